@@ -1,0 +1,164 @@
+"""Rules that span keys. Each is checked on a config whose values are valid one by one."""
+
+from collections.abc import Iterator
+
+from nemo_rl.config.paths import locate
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema import Config
+from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.config.schema.megatron import MegatronConfig
+
+
+def find_conflicts(config: Config) -> Iterator[Problem]:
+    yield from _aliases(config)
+    yield from _batches(config)
+    yield from _lengths(config)
+    yield from _rewards(config)
+    yield from _loss(config.loss_fn)
+    yield from _schedule(config.policy.megatron_cfg)
+    yield from _data(config)
+
+
+def _aliases(config: Config) -> Iterator[Problem]:
+    """NeMo-RL has two names for each of these."""
+    for alias, key in (
+        ("grpo.adv_estimator.normalize_rewards", "grpo.normalize_rewards"),
+        ("grpo.adv_estimator.use_leave_one_out_baseline", "grpo.use_leave_one_out_baseline"),
+        ("policy.megatron_cfg.optimizer.clip_grad", "policy.max_grad_norm"),
+    ):
+        if config.at(alias) != config.at(key):
+            cause = f"It conflicts with {key} = {config.at(key)}: the two name one setting."
+            yield Problem(alias, cause, f"Remove it and set {key} alone.", (key,))
+
+
+def _batches(config: Config) -> Iterator[Problem]:
+    grpo, size = config.grpo, config.policy.train_global_batch_size
+    samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    batch_keys = ("policy.train_global_batch_size", "grpo.num_prompts_per_step", "grpo.num_generations_per_prompt")
+    if samples % size:
+        cause = f"A step has {samples} samples, which updates of {size} do not divide."
+        yield Problem(batch_keys[0], cause, f"Set {batch_keys[0]} to {samples}, or to a divisor of it.", batch_keys[1:])
+    elif config.loss_fn.force_on_policy_ratio and samples != size:
+        cause = f"It needs one update a step, and this recipe makes {samples // size}."
+        yield Problem("loss_fn.force_on_policy_ratio", cause, f"Set {batch_keys[0]} to {samples}.", batch_keys)
+    if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
+        cause, other = "Only dynamic sampling draws extra prompts.", "grpo.use_dynamic_sampling"
+        yield Problem("grpo.batch_multiplier", cause, f"Set it to 1, or turn on {other}.", (other,))
+    if grpo.num_generations_per_prompt == 1 and not config.loss_fn.positive_example_nll_weight:
+        cause = "A response is compared with the others of its group; alone, its advantage is always 0."
+        yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.")
+    if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
+        cause, other = "Sequence packing is on as well.", "policy.sequence_packing.enabled"
+        yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))
+    if config.loss_fn.reference_policy_kl_penalty and grpo.skip_reference_policy_logprobs_calculation:
+        cause, other = "The KL penalty needs the reference model.", "loss_fn.reference_policy_kl_penalty"
+        yield Problem("grpo.skip_reference_policy_logprobs_calculation", cause, f"Set {other} to 0.", (other,))
+
+
+def _lengths(config: Config) -> Iterator[Problem]:
+    length_key = "policy.max_total_sequence_length"
+    length = config.policy.max_total_sequence_length
+    must_hold_a_sequence = ["policy.generation.vllm_cfg.max_model_len"] * (config.policy.generation.backend == "vllm")
+    for section in ("policy.sequence_packing", "policy.dynamic_batching"):
+        if config.at(section).enabled:
+            must_hold_a_sequence += [f"{section}.train_mb_tokens", f"{section}.logprob_mb_tokens"]
+    for key in must_hold_a_sequence:
+        if config.at(key) < length:
+            cause = f"{config.at(key)} tokens cannot hold one sequence of {length}."
+            yield Problem(key, cause, f"Raise {key} to {length}, or lower {length_key}.", (length_key,))
+
+
+def _rewards(config: Config) -> Iterator[Problem]:
+    grpo = config.grpo
+    for low, high, applies in (
+        ("grpo.advantage_clip_low", "grpo.advantage_clip_high", True),
+        ("grpo.reward_scaling.source_min", "grpo.reward_scaling.source_max", grpo.reward_scaling.enabled),
+        ("grpo.reward_scaling.target_min", "grpo.reward_scaling.target_max", grpo.reward_scaling.enabled),
+        ("loss_fn.truncated_importance_sampling_ratio_min", "loss_fn.truncated_importance_sampling_ratio", True),
+    ):
+        if applies and None not in (config.at(low), config.at(high)) and config.at(low) >= config.at(high):
+            yield Problem(low, f"{low} is not below {high} = {config.at(high)}.", "Widen the range.", (high,))
+    shaping = grpo.reward_shaping
+    by_length = shaping.enabled and shaping.stop_properly_penalty_coef is None
+    if by_length and shaping.overlong_buffer_length > shaping.max_response_length:
+        key, other = "grpo.reward_shaping.overlong_buffer_length", "grpo.reward_shaping.max_response_length"
+        cause = f"The buffer is longer than a whole response ({shaping.max_response_length}), so all are penalised."
+        yield Problem(key, cause, f"Shorten {key}.", (other, "grpo.reward_shaping.enabled"))
+    metric, threshold = "grpo.stop_at_validation_metric", "grpo.stop_at_validation_threshold"
+    if (config.at(metric) is None) != (config.at(threshold) is None):
+        yield Problem(metric, f"{metric} and {threshold} work together.", "Set both, or neither.", (threshold,))
+    elif config.at(metric) and not grpo.val_period:
+        yield Problem(metric, "No validation runs during training.", "Set grpo.val_period.", ("grpo.val_period",))
+
+
+def _loss(loss: LossConfig) -> Iterator[Problem]:
+    def clash(name: str, other: str, cause: str, remedy: str) -> Problem:
+        return Problem(f"loss_fn.{name}", cause, remedy.format(f"loss_fn.{other}"), (f"loss_fn.{other}",))
+
+    sequence, kind = "sequence_level_importance_ratios", "truncated_importance_sampling_type"
+    upper, lower = "truncated_importance_sampling_ratio", "truncated_importance_sampling_ratio_min"
+    if loss.sequence_level_importance_ratios and loss.token_level_loss:
+        yield clash(sequence, "token_level_loss", "GSPO averages over sequences.", "Set {} to false.")
+    if loss.use_cispo:
+        if not loss.token_level_loss:
+            yield clash("use_cispo", "token_level_loss", "CISPO averages over tokens.", "Set {} to true.")
+        for other in ("ratio_clip_c", sequence, "force_on_policy_ratio", "disable_ppo_ratio"):
+            if getattr(loss, other):
+                yield clash("use_cispo", other, f"CISPO cannot be combined with {other}.", "Remove {}.")
+    if loss.truncated_importance_sampling_type is None:
+        for bound in (upper, lower):
+            if getattr(loss, bound) is not None:
+                yield clash(bound, kind, "No kind of truncation is chosen.", "Set {} to tis, icepop or seq-mask-tis.")
+        return
+    if not loss.use_importance_sampling_correction:
+        yield clash(kind, "use_importance_sampling_correction", "There are no weights to truncate.", "Turn on {}.")
+    for bound in (upper,) if loss.truncated_importance_sampling_type == "tis" else (upper, lower):
+        if getattr(loss, bound) is None:
+            yield clash(kind, bound, "Its bound is missing.", "Set {}.")
+    if loss.truncated_importance_sampling_type == "seq-mask-tis" and loss.sequence_level_importance_ratios:
+        yield clash(kind, sequence, "seq-mask-tis keeps a weight for each token.", "Set {} to false.")
+
+
+def _schedule(megatron: MegatronConfig) -> Iterator[Problem]:
+    optimizer, scheduler = megatron.optimizer, megatron.scheduler
+    lr, prefix = "policy.megatron_cfg.optimizer.lr", "policy.megatron_cfg.scheduler."
+    decays = scheduler.lr_decay_style != "constant"
+    if decays and optimizer.min_lr > optimizer.lr:
+        key = "policy.megatron_cfg.optimizer.min_lr"
+        yield Problem(key, f"The rate would rise from {optimizer.lr} to {optimizer.min_lr}.", f"Lower {key}.", (lr,))
+    if scheduler.lr_warmup_iters and scheduler.lr_warmup_init > optimizer.lr:
+        key, cause = f"{prefix}lr_warmup_init", f"Warm-up would fall from {scheduler.lr_warmup_init} to {optimizer.lr}."
+        yield Problem(key, cause, f"Lower {key}.", (lr, f"{prefix}lr_warmup_iters"))
+    if decays and scheduler.lr_warmup_iters >= scheduler.lr_decay_iters:
+        key, other = f"{prefix}lr_decay_iters", f"{prefix}lr_warmup_iters"
+        yield Problem(key, "The decay would end before the warm-up does.", f"Raise {key} above {other}.", (other,))
+    start, end, style = (
+        prefix + name for name in ("start_weight_decay", "end_weight_decay", "weight_decay_incr_style")
+    )
+    if scheduler.start_weight_decay > scheduler.end_weight_decay:
+        yield Problem(start, "Weight decay can only grow.", f"Raise {end}.", (end,))
+    elif scheduler.weight_decay_incr_style == "constant" and scheduler.start_weight_decay != scheduler.end_weight_decay:
+        yield Problem(
+            start, "A constant weight decay has one value.", f"Set {style} to linear or cosine.", (end, style)
+        )
+
+
+def _data(config: Config) -> Iterator[Problem]:
+    for key, source in config.data.sources("train") + config.data.sources("validation"):
+        if source.env_name not in config.env:
+            cause = f"There is no environment called {source.env_name}."
+            remedy = f"Define env.{source.env_name}, or use one of: {', '.join(config.env)}."
+            yield Problem(f"{key}.env_name", cause, remedy, ("data.default.env_name", f"env.{source.env_name}"))
+        if source.dataset_name == "ResponseDataset" and source.data_path is None:
+            yield Problem(f"{key}.data_path", "ResponseDataset reads a file.", f"Set {key}.data_path.", (key,))
+        for name in ("prompt_file", "system_prompt_file"):
+            if (file := getattr(source, name)) and not locate(file).is_file():
+                remedy = "Give a path from the folder that you run in, or null."
+                yield Problem(f"{key}.{name}", f"There is no file {file}.", remedy, (f"data.default.{name}",))
+    for name, env in config.env.items():
+        if env.reward is None and name != "math":
+            yield Problem(f"env.{name}", "It has no reward.", f"Set env.{name}.reward to a function's import path.")
+        elif env.reward is None and env.options:
+            yield Problem(f"env.{name}.options", "The math reward takes none.", "Remove them.", (f"env.{name}.reward",))
+        elif env.reward and env.math_verify_impl != "hf_math_verify":
+            yield Problem(f"env.{name}.math_verify_impl", f"env.{name}.reward replaces it.", "Remove one of the two.")

@@ -1,0 +1,103 @@
+"""Reading a recipe file and its `defaults:` parents."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from nemo_rl.config.paths import find_recipe
+from nemo_rl.config.tree import Tree, join, origin_of, walk
+from nemo_rl.errors import UserError
+
+MAX_BYTES = 256 << 10
+MAX_VALUES = 5_000  # with aliases expanded
+MAX_DEPTH = 20
+MAX_FILES = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as OmegaConf reads it: `1e-6` is a number, and a date is text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_recipe(path: Path) -> Tree:
+    """Later parents win over earlier ones, and the file itself over all."""
+    files_read = 0
+
+    def inherit(path: Path, children: tuple[Path, ...]) -> Tree:
+        nonlocal files_read
+        files_read += 1
+        if files_read > MAX_FILES:
+            raise UserError(f"{children[0]}: inherits from more than {MAX_FILES} files.\n  Flatten its `defaults:`.")
+        own, tree, lineage = _read_file(path), Tree(), (*children, path.resolve())
+        parents = own.values.pop("defaults", None) or []
+        for name in parents if isinstance(parents, list) else [parents]:
+            place = f"{own.origins['defaults'].place}: defaults"
+            if not isinstance(name, str):
+                raise UserError(f"{place}: {name} is not a path.\n  Give one file or a list; there are no groups.")
+            try:
+                parent = find_recipe(name, beside=path.parent)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            if parent.resolve() in lineage:
+                cycle = " -> ".join(file.name for file in (*lineage, parent))
+                raise UserError(f"{place}: the files inherit from each other ({cycle}).\n  Remove one of the links.")
+            tree.update(inherit(parent, lineage))
+        tree.update(own)
+        return tree
+
+    return inherit(path, ())
+
+
+def _read_file(path: Path) -> Tree:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path}: larger than {MAX_BYTES >> 10} KiB.\n  Is this really a recipe?")
+    try:
+        loader = _Loader(path.read_bytes())
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path}: holds no keys.\n  A recipe is a YAML mapping, such as `grpo: {{seed: 1}}`.")
+        lines = _key_lines(root, path)
+        values = loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(
+            f"{path}:{line}: not valid YAML: {error.problem}.\n"
+            "  Indent with spaces, and quote a value that holds `: `, `#` or a leading `{`, `[` or `*`."
+        ) from None
+    except (yaml.YAMLError, OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be read: {str(error).splitlines()[0]}.\n  Save it as UTF-8 YAML.") from None
+    except RecursionError:
+        raise UserError(f"{path}: nested more than {MAX_DEPTH} deep.\n  Is this really a recipe?") from None
+    places = {key: f"{path}:{line}" for key, line in lines.items()}
+    return Tree(values, {key: origin_of(places.get(key, str(path)), value) for key, value in walk(values)})
+
+
+def _key_lines(root: yaml.MappingNode, path: Path) -> dict[str, int]:
+    """Also enforces the limits, before aliases are expanded in memory."""
+    lines: dict[str, int] = {}
+
+    def visit(node: yaml.Node, section: str, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(node, yaml.MappingNode):
+            entries = [(str(name.value), name, child) for name, child in node.value]
+        else:
+            items = node.value if isinstance(node, yaml.SequenceNode) else []
+            entries = [(str(index), child, child) for index, child in enumerate(items)]
+        for name, mark, child in entries:
+            key, line = join(section, name), mark.start_mark.line + 1
+            if "." in name:
+                raise UserError(f"{path}:{line}: {key}: a key cannot hold a dot.\n  Nest it, one name a line.")
+            if key in lines:
+                raise UserError(f"{path}:{line}: {key} is already set on line {lines[key]}.\n  Merge the two.")
+            if len(lines) >= MAX_VALUES:
+                raise UserError(f"{path}: more than {MAX_VALUES} values, aliases included.\n  Is this really a recipe?")
+            lines[key] = line
+            visit(child, key, depth + 1)
+
+    visit(root, "", 0)
+    return lines

@@ -1,0 +1,69 @@
+"""Command-line overrides, in Hydra's grammar: `a.b=1`, `+a.b=1`, `++a.b=1` and `~a.b`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from nemo_rl.config.problems import Origin, Problem
+from nemo_rl.config.schema import is_free_form
+from nemo_rl.config.tree import Tree, merged, origin_of, walk
+
+PLACE = "command line"
+
+
+def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem, Origin]]:
+    """Changes `tree`, and yields what is wrong with the overrides that it leaves out."""
+    parser = OverridesParser.create()
+    for text in texts:
+        try:
+            objection = _apply(tree, parser.parse_override(text))
+        except (HydraException, RecursionError):
+            objection = (
+                "This is not an override.",
+                """Write key=value. Quote a value that holds `=`, `,` or brackets: "key='a=b'".""",
+            )
+        if objection:
+            yield Problem(text, *objection), Origin(PLACE)
+
+
+def _apply(tree: Tree, override: Override) -> tuple[str, str] | None:
+    key, present = override.get_key_element().lstrip("+~"), dict(walk(tree.values))
+    if override.is_sweep_override():
+        return "Commas make a sweep, and a run takes one value.", "Write a list as [a,b], or quote the text."
+    value = override.value()
+    if override.is_delete():
+        if key not in present:
+            return "The recipe does not set this key.", "Leave the override out."
+        if value is not None and value != present[key]:
+            return f"The key's value is {present[key]}.", f"Write ~{key} to delete it whatever its value."
+        tree.remove(key)
+    elif override.is_add() and key in present and not isinstance(value, dict):
+        return "`+` adds a key, and the recipe already sets this one.", "Drop the `+`, or write `++`."
+    elif not (override.is_add() or override.is_force_add()) and key not in present and is_free_form(key):
+        return "The recipe does not set this key.", f"Write +{key}=... to add it."
+    else:
+        return _assign(tree, key, value)
+    return None
+
+
+def _assign(tree: Tree, key: str, value: Any) -> tuple[str, str] | None:
+    names = key.split(".")
+    holder: Any = tree.values
+    for depth, name in enumerate(names, start=1):
+        slot: Any = name
+        if isinstance(holder, list):
+            if not name.isdigit() or int(name) >= len(holder):
+                return f"{'.'.join(names[: depth - 1])} is a list of {len(holder)}.", "Name an entry by number, from 0."
+            slot = int(name)
+        current = holder[slot] if isinstance(holder, list) else holder.get(slot)
+        if depth == len(names):
+            holder[slot] = merged(current, value)
+        elif not isinstance(current, dict | list):
+            holder[slot] = {}
+            tree.origins[".".join(names[:depth])] = Origin(PLACE)
+        holder = holder[slot]
+    tree.update(Tree({}, {k: origin_of(PLACE, v) for k, v in [(key, value), *walk(value, key)]}))
+    return None

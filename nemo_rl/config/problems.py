@@ -1,0 +1,49 @@
+"""Mistakes in a recipe, and how they read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nemo_rl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: str
+    cause: str
+    remedy: str
+    involves: tuple[str, ...] = ()  # the other keys of a conflict
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a key was written, and its value as it stood there."""
+
+    place: str
+    text: str | None = None
+
+
+def is_within(key: str, section: str) -> bool:
+    return key == section or key.startswith(section + ".")
+
+
+class RecipeError(UserError):
+    """Code that finds a problem names the key; `Recipe.locating` adds the file and line."""
+
+    def __init__(self, problems: Iterable[Problem], origins: Mapping[str, Origin] | None = None) -> None:
+        self.problems = list(problems)
+        self.origins = origins or {}
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"{self._heading(p)}\n  {p.cause}\n  {p.remedy}" for p in self.problems)
+
+    def _heading(self, problem: Problem) -> str:
+        keys = (problem.key, *problem.involves)
+        key = next((key for key in keys if key in self.origins), None)
+        if key is None:
+            return f"{self.origins[''].place}: {problem.key}" if "" in self.origins else problem.key
+        origin = self.origins[key]
+        return f"{origin.place}: {key}" + ("" if origin.text is None else f" = {origin.text}")
+
+
+def refuse(key: str, cause: str, remedy: str) -> RecipeError:
+    return RecipeError([Problem(key, cause, remedy)])

@@ -1,0 +1,96 @@
+"""The schema, one file a section. It holds every default."""
+
+from collections.abc import Iterator
+from functools import cache, reduce
+from typing import Any, get_args, get_origin
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.logger import LoggerConfig
+from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.section import Follows, Inert, Refused, Section, inert, mark_of, switched_off
+
+
+class Config(Section):
+    grpo: GrpoConfig
+    loss_fn: LossConfig
+    policy: PolicyConfig
+    data: DataConfig
+    env: dict[str, EnvConfig] = Field(default={"math": {}})  # type: ignore[dict-item]
+    """Environments by name; a data set picks one with `env_name`."""
+    logger: LoggerConfig
+    cluster: ClusterConfig
+
+    checkpointing: Any = switched_off("checkpoints are not implemented")
+    reward_penalties: Any = switched_off("penalties belong in your own reward function")
+    on_policy_distillation: Any = switched_off("distillation is not implemented")
+    data_plane: Any = inert("trajectories travel through Ray")
+    git_meta: Any = inert("a launcher's note")
+    container: Any = inert("a launcher's note")
+
+    def at(self, key: str) -> Any:
+        return reduce(getattr, key.split("."), self)
+
+    def settings(self) -> dict[str, Any]:
+        """As a recipe that loads to the same config, for logs. The values of `env_vars` may be secrets, and stay out."""
+        hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
+        return self.model_dump(mode="json", exclude_unset=True, exclude=hidden)
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a key holds, be it alone, in a list or by name."""
+    if isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+@cache
+def schema_keys() -> dict[str, FieldInfo]:
+    """Every dotted key. `*` stands for a name of the user's choice."""
+
+    def keys(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+        for name, field in section.model_fields.items():
+            yield prefix + name, field
+            if child := section_in(field.annotation):
+                yield from keys(child, prefix + name + (".*." if get_origin(field.annotation) is dict else "."))
+
+    return dict(keys(Config, ""))
+
+
+def default_values(section: type[Section] = Config) -> dict[str, Any]:
+    """The layer under every recipe, so that `${...}` can name a key that no file sets."""
+    values: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if source := mark_of(field, Follows):
+            values[name] = "${" + source.expression + "}"
+        elif not field.is_required():
+            default = field.get_default(call_default_factory=True)
+            values[name] = list(default) if isinstance(default, tuple) else default
+        elif (child := section_in(field.annotation)) and child is field.annotation:
+            values[name] = default_values(child)
+    return values
+
+
+def is_inert(key: str) -> bool:
+    field = schema_keys().get(".".join(step for step in key.split(".") if not step.isdigit()))
+    refused = field and mark_of(field, Refused)
+    return bool(field and (mark_of(field, Inert) or (refused and refused.is_section)))
+
+
+def is_free_form(key: str) -> bool:
+    """Whether `key` lies in a mapping whose names the schema leaves to the user, such as `vllm_kwargs`."""
+    steps = key.split(".")
+    if steps[0] == "env" and len(steps) > 1:
+        steps[1] = "*"
+    fields = (schema_keys().get(".".join(steps[:depth])) for depth in range(1, len(steps)))
+    return any(field and not section_in(field.annotation) and _is_mapping(field.annotation) for field in fields)
+
+
+def _is_mapping(annotation: Any) -> bool:
+    return any(get_origin(member) is dict for member in (annotation, *get_args(annotation)))

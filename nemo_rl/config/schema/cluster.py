@@ -1,0 +1,20 @@
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.section import Section, inert
+
+
+class ClusterConfig(Section):
+    num_nodes: PositiveInt = 1
+    """More than one needs a running Ray cluster."""
+    gpus_per_node: NonNegativeInt = 1
+    """0 trains on CPU ranks."""
+    cpu_ranks: PositiveInt = 1
+    """Policy ranks when there are no GPUs."""
+    timeout_s: PositiveFloat = 7200
+    """The run stops when a worker takes longer over one call."""
+
+    segment_size: Any = inert("it only affects which nodes Slurm picks")
+    master_port_range_low: Any = inert("free ports are chosen by the system")
+    master_port_range_high: Any = inert("free ports are chosen by the system")

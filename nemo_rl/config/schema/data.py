@@ -1,0 +1,67 @@
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from nemo_rl.config.schema.section import Section, follows, inert, only
+
+DatasetName = Literal[
+    "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
+    "AIME2024", "Sums", "CommonestLetter",
+]  # fmt: skip
+
+
+class DatasetConfig(Section):
+    dataset_name: DatasetName = "ResponseDataset"
+    data_path: str | None = None
+    """A JSONL, JSON, CSV or Parquet file, or a Hub name. For a named data set, a copy in its own format."""
+    split: str | None = None
+    """Of a Hub data set. Null: the one that is meant for this use."""
+    subset: str | None = None
+    """Of a Hub data set."""
+    input_key: str = "input"
+    """ResponseDataset's column with the prompt, as text or as messages."""
+    output_key: str = "output"
+    """ResponseDataset's column with the gold answer."""
+    prompt_file: str | None = None
+    """Text with one `{}`, where the prompt goes."""
+    system_prompt_file: str | None = None
+    num_shots: NonNegativeInt = 0
+    """The first this many rows become worked examples in front of every other row."""
+    env_name: str = "math"
+    split_validation_size: float = Field(default=0, ge=0, lt=1)
+    """The share of distinct prompts that is held out for validation."""
+    seed: NonNegativeInt | None = None
+    """Of that split, and of generated tasks. Null: `grpo.seed`."""
+
+    processor: Any = only("math_hf_data_processor", "prompts are shaped by `prompt_file` and the chat template")
+
+
+class DataConfig(Section):
+    train: tuple[DatasetConfig, ...] = Field(min_length=1)
+    """A data set or a list of them, each with the keys of `data.default`."""
+    validation: tuple[DatasetConfig, ...] = ()
+    """The same, or null."""
+    default: DatasetConfig | None = None
+    """Fills the gaps of every data set."""
+    max_input_seq_length: PositiveInt = follows("policy.max_total_sequence_length")
+    """A longer prompt is dropped and counted, as is one that leaves no room for a response."""
+    shuffle: bool = True
+
+    num_workers: Any = inert("prompts are tokenised as they are drawn")
+    use_multiple_dataloader: Any = only(False, "the data sets of `data.train` are shuffled together")
+
+    @field_validator("train", "validation", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return () if value in (None, "None") else [value] if isinstance(value, dict) else value
+
+    def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:
+        """Each data set with its gaps filled, and its key in the recipe."""
+        sources, base = getattr(self, use), self.default or DatasetConfig()
+        return [
+            (
+                f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}",
+                base.model_copy(update=source.model_dump(exclude_unset=True)),
+            )
+            for index, source in enumerate(sources)
+        ]

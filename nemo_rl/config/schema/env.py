@@ -1,0 +1,22 @@
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.section import Section
+
+
+class EnvConfig(Section):
+    reward: str | None = None
+    """A function, as `module.function` or `file.py:function`. Null in `env.math`, which grades math answers."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for that function."""
+    math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
+    """`dapo_math_verify` reads the last line that starts with `Answer:`."""
+    num_workers: PositiveInt = 8
+    """Calls at once: processes for a plain function, tasks for an async one."""
+    timeout_s: PositiveFloat = 30
+    """For one call."""
+    retries: NonNegativeInt = 0
+    """Further tries after a call raises or times out."""
+    max_failure_rate: float = Field(default=0.1, ge=0, lt=1)
+    """Stop the run when a larger share of one batch has no reward."""

@@ -1,0 +1,103 @@
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from nemo_rl.config.schema.section import Section, follows, inert, only
+
+_NO_FP8 = "FP8 rollouts are not implemented"
+_PORTS = "free ports are chosen by the system"
+_NO_HTTP = "weights never travel over HTTP"
+_NO_VLLM_METRICS = "vLLM's own metrics are not collected"
+
+
+class VllmConfig(Section):
+    precision: Literal["bfloat16", "float32"] = follows("policy.precision")
+    tensor_parallel_size: PositiveInt = 1
+    pipeline_parallel_size: PositiveInt = 1
+    expert_parallel_size: PositiveInt = 1
+    """1, or a multiple of `tensor_parallel_size`: that many ranks share the experts, in lockstep."""
+    gpu_memory_utilization: float = Field(default=0.6, gt=0, le=1)
+    max_model_len: PositiveInt = follows("policy.max_total_sequence_length")
+    enforce_eager: bool = False
+    enable_prefix_caching: bool | None = None
+    """Null leaves it to vLLM. Every refit empties the cache."""
+    env_vars: dict[str, str] | None = None
+    """Set in every vLLM worker."""
+
+    kv_cache_dtype: Any = only("auto", _NO_FP8)
+    logprobs_mode: Any = only("processed_logprobs", "the loss needs the distribution that was really sampled")
+    use_deep_gemm: Any = inert(_NO_FP8)
+    num_first_layers_in_bf16: Any = inert(_NO_FP8)
+    num_last_layers_in_bf16: Any = inert(_NO_FP8)
+    async_engine: Any = inert("the engine is always asynchronous")
+    use_tqdm: Any = inert("the console shows progress")
+    enable_vllm_metrics_logger: Any = inert(_NO_VLLM_METRICS)
+    vllm_metrics_logger_interval: Any = inert(_NO_VLLM_METRICS)
+    http_refit_api_key_env_var: Any = inert(_NO_HTTP)
+    http_refit_server_port: Any = inert(_NO_HTTP)
+    zmq_refit_server_port: Any = inert(_PORTS)
+    reset_encoder_cache_after_weight_update: Any = inert("the models are text-only")
+
+
+class EngineResources(Section):
+    gpus_per_node: NonNegativeInt | None = None
+    """GPUs of a single-node cluster that go to generation."""
+    num_nodes: PositiveInt | None = None
+    """Nodes of a larger cluster that go to generation."""
+
+
+class Colocation(Section):
+    enabled: bool = True
+    """The engines share the policy's devices, and sleep while it trains."""
+    resources: EngineResources
+
+
+class GuardConfig(Section):
+    max_logprob_error: PositiveFloat | None = None
+    """Stop when sampler and trainer differ by more, on average over a step's tokens. Null: by precision."""
+    max_probe_error: PositiveFloat | None = None
+    """The same for the probe sequence after a refit."""
+
+
+class GenerationConfig(Section):
+    backend: Literal["vllm", "transformers"] = "vllm"
+    """`transformers` is the embedded engine."""
+    max_new_tokens: PositiveInt = follows("policy.max_total_sequence_length")
+    temperature: float = Field(default=1.0, ge=0.01)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    val_temperature: NonNegativeFloat = follows(".temperature")
+    """0 is greedy."""
+    val_top_p: float = follows(".top_p")
+    val_top_k: PositiveInt | None = follows(".top_k")
+    stop_token_ids: tuple[NonNegativeInt, ...] | None = None
+    """Null: the end-of-text tokens of the model, its generation config and its tokenizer."""
+    stop_strings: tuple[str, ...] | None = None
+    cpu_replicas: PositiveInt = 1
+    """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
+    refit_bucket_mb: PositiveFloat = 512
+    """Weights move in buckets of this size, or of the largest tensor's."""
+    colocated: Colocation
+    guard: GuardConfig
+    vllm_cfg: VllmConfig
+    vllm_kwargs: dict[str, Any] | None = Field(default_factory=dict)
+    """Further arguments of vLLM's engine."""
+
+    refit_transport: Any = only(None, "refits use CUDA IPC when colocated and NCCL otherwise")
+    refit_cfg: Any = inert("it configures other transports")
+    port_range_low: Any = inert(_PORTS)
+    port_range_high: Any = inert(_PORTS)
+    mcore_generation_config: Any = inert("it configures another engine")
+    real_quant_export_cpu_offload: Any = inert("nothing is quantised")
+
+    @field_validator("top_k", "val_top_k", mode="before")
+    @classmethod
+    def _minus_one_is_off(cls, value: Any) -> Any:
+        return None if value == -1 else value
+
+    @field_validator("val_top_p")
+    @classmethod
+    def _is_a_probability(cls, value: float) -> float:
+        if not 0 < value <= 1:
+            raise ValueError("It should be above 0 and at most 1")
+        return value

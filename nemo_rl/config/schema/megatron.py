@@ -1,0 +1,121 @@
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from nemo_rl.config.schema.section import Section, follows, inert, only, switched_off
+
+_OWN_KERNELS = "the layers have their own kernels"
+_NO_GRAPHS = "CUDA graphs are not used"
+_NO_OFFLOAD = "offloading is not implemented"
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 5e-6
+    min_lr: NonNegativeFloat = 5e-7
+    """Where a decaying schedule ends."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled, as in AdamW. Norms and biases have none."""
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
+    adam_eps: PositiveFloat = 1e-8
+    clip_grad: NonNegativeFloat | None = follows("policy.max_grad_norm")
+    use_distributed_optimizer: bool = True
+    """Shard master weights and Adam's state over data-parallel ranks."""
+
+    optimizer: Any = only("adam", "Adam is the only optimizer")
+    fp16: Any = only(False, "float16 training is not implemented")
+    optimizer_cpu_offload: Any = only(False, _NO_OFFLOAD)
+    optimizer_offload_fraction: Any = only(0, _NO_OFFLOAD)
+    overlap_cpu_optimizer_d2h_h2d: Any = inert(_NO_OFFLOAD)
+    bf16: Any = inert("`policy.precision` decides")
+    params_dtype: Any = inert("`policy.precision` decides")
+    use_precision_aware_optimizer: Any = inert("the optimizer's state is always float32")
+    sgd_momentum: Any = inert("Adam is the only optimizer")
+
+
+class SchedulerConfig(Section):
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
+    lr_decay_iters: PositiveInt = 1000
+    """Schedules count steps, however many updates a step has."""
+    lr_warmup_iters: NonNegativeInt = 13
+    lr_warmup_init: NonNegativeFloat = 5e-7
+    start_weight_decay: NonNegativeFloat = follows("policy.megatron_cfg.optimizer.weight_decay")
+    end_weight_decay: NonNegativeFloat = follows("policy.megatron_cfg.optimizer.weight_decay")
+    """Reached at `lr_decay_iters`."""
+    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = "constant"
+
+
+class DataParallelConfig(Section):
+    grad_reduce_in_fp32: bool = True
+    """Accumulate and reduce gradients in float32."""
+    overlap_grad_reduce: Any = inert("gradients are reduced once, in the update")
+    overlap_param_gather: Any = inert("weights are gathered in the update, so that a refit never sends stale shards")
+    use_custom_fsdp: Any = only(False, "FSDP is not implemented")
+    data_parallel_sharding_strategy: Any = inert("it configures FSDP")
+
+
+class MegatronConfig(Section):
+    tensor_model_parallel_size: PositiveInt = 1
+    pipeline_model_parallel_size: PositiveInt = 1
+    num_layers_in_first_pipeline_stage: PositiveInt | None = None
+    num_layers_in_last_pipeline_stage: PositiveInt | None = None
+    """The other stages share the remaining layers equally."""
+    context_parallel_size: PositiveInt = 1
+    expert_model_parallel_size: PositiveInt = 1
+    """Experts fold over a stage's tensor, context and data ranks."""
+    expert_tensor_parallel_size: PositiveInt = 1
+    moe_token_dispatcher_type: Literal["alltoall", "allgather"] = "alltoall"
+
+    mtp_num_layers: Literal[0, 1] = 0
+    """1 trains the model's multi-token prediction layer."""
+    mtp_loss_scaling_factor: NonNegativeFloat = 0.0
+    mtp_detach_heads: bool = False
+    """The MTP loss moves only the MTP layer."""
+
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass."""
+    recompute_granularity: Literal["full", "selective"] = "full"
+    """Whole layers, or only `recompute_modules`."""
+    recompute_modules: tuple[Literal["core_attn", "mlp", "moe"], ...] | None = None
+    """For `selective`; null means `core_attn`, which recomputes the attention block."""
+    freeze_moe_router: bool = True
+    moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
+    empty_unused_memory_level: Literal[0, 1, 2] = 1
+    """Return cached GPU memory never (0), after an update (1), or after every pass too (2)."""
+    env_vars: dict[str, str] | None = None
+    """Set in every policy worker."""
+    optimizer: OptimizerConfig
+    scheduler: SchedulerConfig
+    distributed_data_parallel_config: DataParallelConfig
+
+    enabled: Any = only(True, "Megatron is the only training back end")
+    sequence_parallel: Any = inert("tensor parallelism always shards the sequence too")
+    pipeline_dtype: Any = inert("`policy.precision` decides")
+    cp_comm_type: Any = inert("context parallelism always gathers the keys")
+    moe_enable_deepep: Any = only(False, "DeepEP is not supported")
+    moe_shared_expert_overlap: Any = inert("it only reorders work")
+    model_overrides: Any = only(None, "the model comes from its config; see `policy.hf_config_overrides`")
+    moe_router_load_balancing_type: Any = only("none", "there is no load-balancing loss")
+    moe_router_bias_update_rate: Any = only(0, "the router's bias is frozen")
+    moe_router_enable_expert_bias: Any = inert("the model's config decides")
+    moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
+    mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")
+    fine_grained_activation_offloading: Any = only(False, _NO_OFFLOAD)
+    offload_modules: Any = inert(_NO_OFFLOAD)
+    peft: Any = switched_off("LoRA is not implemented")
+    fp8_cfg: Any = switched_off("FP8 training is not implemented")
+    checkpoint: Any = inert("checkpoints are not implemented")
+    force_reconvert_from_hf: Any = inert("weights load with no conversion step")
+    use_gloo_process_groups: Any = inert("the device decides")
+    use_fused_linear_logprobs: Any = inert("the head is always chunked")
+    fused_linear_logprobs_chunk_size: Any = inert("see `policy.logprob_chunk_size`")
+    defer_fp32_logits: Any = inert("logits become float32 a chunk at a time")
+    cuda_graph_impl: Any = inert(_NO_GRAPHS)
+    cuda_graph_modules: Any = inert(_NO_GRAPHS)
+    cuda_graph_warmup_steps: Any = inert(_NO_GRAPHS)
+    moe_grouped_gemm: Any = inert(_OWN_KERNELS)
+    moe_permute_fusion: Any = inert(_OWN_KERNELS)
+    apply_rope_fusion: Any = inert(_OWN_KERNELS)
+    bias_activation_fusion: Any = inert(_OWN_KERNELS)
+    gradient_accumulation_fusion: Any = inert(_OWN_KERNELS)
+    use_fused_weighted_squared_relu: Any = inert(_OWN_KERNELS)

@@ -1,0 +1,81 @@
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.config.schema.section import Section, follows, inert, switched_off
+
+_FLAT = "micro-batches are flat, with no padding"
+
+
+class TokenizerConfig(Section):
+    name: str = follows("policy.model_name")
+    """A Hub name, a folder, or `bytes` for a built-in tokenizer that suits random weights."""
+    chat_template: str | None = None
+    """A Jinja template, or a `.jinja` file, in place of the tokenizer's own."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the template, such as `enable_thinking`."""
+    use_fastokens: Any = inert("it gives the same tokens")
+
+
+class DynamicBatching(Section):
+    enabled: bool = False
+    """Fill micro-batches up to a number of tokens, and compute a group's prompt once."""
+    train_mb_tokens: PositiveInt = follows("mul:${policy.max_total_sequence_length},${policy.train_micro_batch_size}")
+    logprob_mb_tokens: PositiveInt = follows("mul:${policy.max_total_sequence_length},${policy.logprob_batch_size}")
+    sequence_length_round: Any = inert(_FLAT)
+
+
+class SequencePacking(DynamicBatching):
+    enabled: bool = True
+    """Fill micro-batches up to a number of tokens, and compute a group's prompt once."""
+    algorithm: Any = inert("the gradient is the same for any packing")
+    microbatch_order: Any = inert("the gradient is the same in any order")
+    fuse_loss: Any = inert("the loss always runs on the packed batch")
+
+
+class PolicyConfig(Section):
+    model_name: str = "Qwen/Qwen2.5-1.5B"
+    """A Hub name, or a folder with `config.json` and safetensors."""
+    hf_config_overrides: dict[str, Any] | None = Field(default_factory=dict)
+    """Merged into the model's `config.json`, for the trainer and the engine alike."""
+    random_init: bool = False
+    """Start from seeded random weights. The model needs only its `config.json`."""
+    tokenizer: TokenizerConfig
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    """Of weights and activations. The optimizer keeps float32 master weights."""
+
+    max_total_sequence_length: int = Field(default=512, ge=2)
+    """Prompt plus response, in tokens."""
+    train_global_batch_size: PositiveInt = follows(
+        "mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}"
+    )
+    """Samples in one optimizer update."""
+    train_micro_batch_size: PositiveInt = 4
+    """Samples in one pass on one rank, when packing is off."""
+    logprob_batch_size: PositiveInt = follows("policy.train_micro_batch_size")
+    """The same for passes without gradients."""
+    generation_batch_size: PositiveInt = 32
+    """Responses that the embedded engine decodes at once."""
+    logprob_chunk_size: PositiveInt | None = None
+    """Tokens whose logits exist at once; null for as many as fit in 1 GiB of float32."""
+    max_grad_norm: NonNegativeFloat | None = 1.0
+    """Null or 0 turns clipping off."""
+
+    sequence_packing: SequencePacking
+    dynamic_batching: DynamicBatching
+    megatron_cfg: MegatronConfig
+    generation: GenerationConfig
+
+    make_sequence_length_divisible_by: Any = inert(_FLAT)
+    offload_optimizer_for_logprob: Any = inert("the optimizer stays on the device")
+    dtensor_cfg: Any = switched_off("Megatron is the only training back end")
+    optimizer: Any = inert("it configures DTensor; see `policy.megatron_cfg.optimizer`")
+    scheduler: Any = inert("it configures DTensor; see `policy.megatron_cfg.scheduler`")
+    draft: Any = switched_off("draft models are not implemented")
+    router_replay: Any = switched_off("routing replay is not implemented")
+
+    @property
+    def engine_precision(self) -> str:
+        return self.generation.vllm_cfg.precision if self.generation.backend == "vllm" else self.precision

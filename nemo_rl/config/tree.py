@@ -1,0 +1,64 @@
+"""A recipe as written: nested values, and where each key came from."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_rl.config.problems import Origin, is_within
+
+REPLACE_MARKER = "_override_"
+
+
+def join(section: str, name: object) -> str:
+    return f"{section}.{name}" if section else str(name)
+
+
+def walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key below `value`, parents first."""
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for name, child in children:
+        yield join(key, name), child
+        yield from walk(child, join(key, name))
+
+
+def merged(base: Any, update: Any) -> Any:
+    """Mappings merge deeply, unless marked `_override_`; anything else replaces. `???` keeps what is there."""
+    if not isinstance(update, dict):
+        return base if update == "???" and base is not None else update
+    result = dict(base) if isinstance(base, dict) and not update.get(REPLACE_MARKER) else {}
+    for name, value in update.items():
+        if name != REPLACE_MARKER:
+            result[name] = merged(result.get(name), value)
+    return result
+
+
+def origin_of(place: str, value: Any) -> Origin:
+    if isinstance(value, dict | list):
+        return Origin(place)
+    text = value if isinstance(value, str) and value.isprintable() and value else json.dumps(value, default=str)
+    return Origin(place, text if len(text) <= 80 else text[:77] + "...")
+
+
+@dataclass
+class Tree:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+
+    def update(self, other: "Tree") -> None:
+        self.values = merged(self.values, other.values)
+        origins = self.origins | other.origins
+        self.origins = {key: origins[key] for key, _ in walk(self.values) if key in origins}
+
+    def holder(self, key: str) -> Any:
+        """The mapping or list that `key` is, or would be, an entry of; None if there is none."""
+        section = key.rpartition(".")[0]
+        return dict(walk(self.values)).get(section) if section else self.values
+
+    def remove(self, key: str) -> None:
+        holder, name = self.holder(key), key.rpartition(".")[2]
+        if isinstance(holder, list):
+            del holder[int(name)]
+        else:
+            del holder[next(held for held in holder if str(held) == name)]
+        self.origins = {k: origin for k, origin in self.origins.items() if not is_within(k, key)}

@@ -1,0 +1,18 @@
+"""A vLLM platform plugin for machines without a GPU. It does nothing until build_kernels.py has run."""
+
+import os
+from importlib.metadata import entry_points, version
+from pathlib import Path
+
+
+def kernel_library() -> Path:
+    return Path.home() / ".cache" / "nemo_rl" / f"vllm-{version('vllm')}-torch-{version('torch')}-avx2.so"
+
+
+def register() -> str | None:
+    has_rival = len(entry_points(group="vllm.platform_plugins")) > 1  # vLLM allows one
+    if has_rival or Path("/dev/nvidiactl").exists() or not kernel_library().exists():
+        return None
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # when this is empty, vLLM expects Triton to work
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return "vllm_on_cpu.platform.Avx2Platform"
