@@ -1,0 +1,1 @@
+"""One file a family: its config as an architecture, and the table of its tensors."""

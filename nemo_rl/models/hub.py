@@ -1,0 +1,22 @@
+"""A model's files, from a folder or the Hugging Face Hub."""
+
+from pathlib import Path
+
+from nemo_rl.config.paths import locate
+from nemo_rl.config.problems import refuse
+
+
+def fetch(name: str, key: str, patterns: list[str]) -> Path:
+    """The folder that holds the files. `key` is the recipe's key that gave `name`."""
+    if (folder := locate(name)).is_dir():
+        return folder.resolve()
+    if name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise refuse(key, f"There is no folder {name}.", "Give the folder that holds config.json, or a Hub name.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
+        cause = f"{name} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
+        raise refuse(key, cause, "Check the name and the network; a gated model needs HF_TOKEN.") from None

@@ -1,0 +1,19 @@
+"""Llama, and SmolLM2 with it."""
+
+from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.hf_config import HfConfig, read_decoder, read_rope
+
+
+def llama(config: HfConfig, engine: str) -> Architecture:
+    config.require(attention_bias=False)
+    return read_grouped_decoder(config)
+
+
+def read_grouped_decoder(config: HfConfig, head_dim: int | None = None, **features: bool) -> Architecture:
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error("num_key_value_heads", f"{kv_heads} key-value heads do not divide {heads} heads.")
+    head_dim = config.size("head_dim", head_dim or config.size("hidden_size") // heads)
+    attention = GroupedAttention(heads, kv_heads, head_dim, **features)
+    return read_decoder(config, 1e-6, attention=attention, rope=read_rope(config, head_dim))

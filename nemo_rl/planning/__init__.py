@@ -1,0 +1,1 @@
+"""What follows from a recipe and its model, before anything starts."""

@@ -1,0 +1,36 @@
+"""The arithmetic that a training pass needs, for the utilisation metric."""
+
+import numpy as np
+
+from nemo_rl.models.architecture import GroupedAttention
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import EMBEDDING, HEAD
+from nemo_rl.records.micro_batch import MicroBatch
+
+# Dense bfloat16 rates, by a part of the device's name.
+_PEAK_FLOPS = {"A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "GB200": 2500e12, "B200": 2250e12}
+
+
+def peak_flops(device_name: str) -> float | None:
+    return next((rate for name, rate in _PEAK_FLOPS.items() if name in device_name), None)
+
+
+class FlopCounter:
+    """Forward plus backward over the rows that are really computed, without recompute or the indexer."""
+
+    def __init__(self, model: Model) -> None:
+        architecture, attention = model.architecture, model.architecture.attention
+        used = architecture.experts.per_token if architecture.experts else 0
+        layers = [w for w in model.weights if w.name not in (EMBEDDING, HEAD) and ".indexer." not in w.name]
+        self._per_row = 6 * sum(weight.size for weight in layers if weight.expert is None or weight.expert < used)
+        self._per_target = 6 * architecture.vocab_size * architecture.hidden_size
+        if isinstance(attention, GroupedAttention):
+            width = 2 * attention.head_dim
+        else:
+            width = attention.nope_dim + attention.rope_dim + attention.value_dim
+        self._per_key = 6 * attention.heads * width * architecture.num_layers
+        self._most_keys = architecture.indexer.top_k if architecture.indexer else architecture.context
+
+    def count(self, batch: MicroBatch) -> float:
+        keys = float(np.minimum(batch.positions + 1, self._most_keys).sum(dtype=np.int64))
+        return self._per_row * len(batch.tokens) + self._per_target * len(batch.targets) + self._per_key * keys

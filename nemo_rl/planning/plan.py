@@ -1,0 +1,103 @@
+"""The plan: a recipe and its model, as ranks and engines on a cluster."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.models.model import Model, read_model
+from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
+from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
+
+_RESOURCES = "policy.generation.colocated.resources"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Devices are numbered node by node. The policy has the first; the engines the same ones, or the rest."""
+
+    model: Model
+    on_gpus: bool
+    colocated: bool
+    policy: PolicyLayout
+    engines: EngineLayout
+
+    @property
+    def devices(self) -> int:
+        ranks = (self.policy.ranks, self.engines.ranks)
+        return max(ranks) if self.colocated else sum(ranks)
+
+    def summary(self) -> str:
+        parameters, policy = sum(weight.size for weight in self.model.weights), self.policy
+        axes = {
+            "TP": policy.tensor,
+            "PP": len(policy.stages),
+            "CP": policy.context,
+            "DP": policy.data,
+            "EP": policy.expert,
+        }
+        layout = " x ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
+        engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
+        return f"{parameters:,} parameters on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
+
+
+def make_plan(config: Config) -> Plan:
+    """Raises one error with every problem."""
+    model = read_model(config.policy)
+    problems = [*_cluster_problems(config), *_context_problems(config, model)]
+    if problems:
+        raise RecipeError(problems)
+    cluster, colocated = config.cluster, config.policy.generation.colocated.enabled
+    gpus = cluster.num_nodes * cluster.gpus_per_node
+    engine_gpus = gpus if colocated else _engine_gpus(config)
+    ranks = (gpus if colocated else gpus - engine_gpus) or cluster.cpu_ranks
+    megatron = config.policy.megatron_cfg
+    problems += policy_problems(megatron, model.architecture, ranks, cluster.gpus_per_node)
+    problems += engine_problems(config.policy.generation, model, engine_gpus, cluster.gpus_per_node)
+    if problems:
+        raise RecipeError(problems)
+    policy = policy_layout(megatron, model.architecture, ranks)
+    return Plan(model, gpus > 0, colocated, policy, engine_layout(config.policy.generation, engine_gpus))
+
+
+def _engine_gpus(config: Config) -> int:
+    resources, cluster = config.policy.generation.colocated.resources, config.cluster
+    return (
+        (resources.gpus_per_node or 0) if cluster.num_nodes == 1 else (resources.num_nodes or 0) * cluster.gpus_per_node
+    )
+
+
+def _cluster_problems(config: Config) -> Iterator[Problem]:
+    cluster, generation = config.cluster, config.policy.generation
+    resources, enabled = generation.colocated.resources, ("policy.generation.colocated.enabled",)
+    if not cluster.gpus_per_node:
+        if cluster.num_nodes > 1:
+            yield Problem("cluster.num_nodes", "CPU ranks run on one machine.", "Set it to 1.")
+        if resources.gpus_per_node or resources.num_nodes:
+            yield Problem(_RESOURCES, "There are no GPUs to set aside.", "Use policy.generation.cpu_replicas.")
+        return
+    for key in ("cluster.cpu_ranks", "policy.generation.cpu_replicas"):
+        if config.at(key) != 1:
+            yield Problem(key, "It applies only without GPUs.", "Remove it, or set cluster.gpus_per_node to 0.")
+    if generation.colocated.enabled:
+        return
+    name = "gpus_per_node" if cluster.num_nodes == 1 else "num_nodes"
+    if not 0 < (getattr(resources, name) or 0) < (total := getattr(cluster, name)):
+        cause = f"Engines that are not colocated need a part of cluster.{name} = {total}, and the policy the rest."
+        yield Problem(f"{_RESOURCES}.{name}", cause, f"Set {_RESOURCES}.{name} above 0 and below {total}.", enabled)
+    elif cluster.num_nodes > 1 and resources.gpus_per_node not in (None, cluster.gpus_per_node):
+        cause = "On several nodes, the engines take whole nodes."
+        yield Problem(f"{_RESOURCES}.gpus_per_node", cause, f"Set it to {cluster.gpus_per_node}.", enabled)
+    elif cluster.num_nodes == 1 and resources.num_nodes not in (None, 1):
+        yield Problem(f"{_RESOURCES}.num_nodes", "The cluster has one node.", "Remove it.", enabled)
+
+
+def _context_problems(config: Config, model: Model) -> Iterator[Problem]:
+    architecture, generation = model.architecture, config.policy.generation
+    if config.policy.max_total_sequence_length > architecture.context:
+        cause = f"The model's context is {architecture.context} tokens."
+        remedy = "Lower it, or raise policy.hf_config_overrides.max_position_embeddings."
+        yield Problem("policy.max_total_sequence_length", cause, remedy)
+    if any(token >= architecture.vocab_size for token in generation.stop_token_ids or ()):
+        cause = f"The model has only {architecture.vocab_size} tokens."
+        yield Problem("policy.generation.stop_token_ids", cause, "Take the ids from this model's tokenizer.")

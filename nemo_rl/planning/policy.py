@@ -1,0 +1,154 @@
+"""How the policy is laid out, and the rules that a layout must keep."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.models.architecture import Architecture, GroupedAttention
+
+_PREFIX = "policy.megatron_cfg."
+_TENSOR, _PIPELINE, _CONTEXT, _EXPERT, _EXPERT_TENSOR = (
+    f"{_PREFIX}{axis}_parallel_size"
+    for axis in ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
+)
+_FIRST, _LAST = (f"{_PREFIX}num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
+
+
+@dataclass(frozen=True)
+class PolicyLayout:
+    """Ranks count through tensor, context, data and pipeline, in that order, so tensor ranks are neighbours."""
+
+    ranks: int
+    tensor: int
+    context: int
+    expert: int
+    expert_tensor: int
+    stages: tuple[range, ...]  # the layers of each
+
+    @property
+    def data(self) -> int:
+        return self.ranks // (self.tensor * self.context * len(self.stages))
+
+    def data_rank(self, rank: int) -> int:
+        return rank // (self.tensor * self.context) % self.data
+
+    @property
+    def row_multiple(self) -> int:
+        """Each context rank takes two runs of a micro-batch's rows, and divides them among its tensor ranks."""
+        return self.tensor * (2 * self.context if self.context > 1 else 1)
+
+
+def policy_layout(config: MegatronConfig, model: Architecture, ranks: int) -> PolicyLayout:
+    stages = _split(model.num_layers, *_stage_keys(config))
+    assert stages, "policy_problems refuses this layout"
+    return PolicyLayout(
+        ranks,
+        config.tensor_model_parallel_size,
+        config.context_parallel_size,
+        config.expert_model_parallel_size,
+        config.expert_tensor_parallel_size if model.experts else 1,
+        stages,
+    )
+
+
+def policy_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus_per_node: int) -> Iterator[Problem]:
+    yield from _rank_problems(config, model, ranks, gpus_per_node)
+    yield from _size_problems(config, model)
+    yield from _stage_problems(config, model)
+    mtp, scale = f"{_PREFIX}mtp_num_layers", f"{_PREFIX}mtp_loss_scaling_factor"
+    if config.mtp_num_layers > model.mtp_layers:
+        yield Problem(mtp, "The model has no multi-token prediction layer.", "Set it to 0.")
+    elif config.mtp_num_layers and model.tied_head:
+        yield Problem(mtp, "An MTP layer cannot be trained with a tied head.", "Set it to 0.")
+    elif bool(config.mtp_num_layers) != bool(config.mtp_loss_scaling_factor):
+        cause = "Training the MTP layer takes both the layer and a weight for its loss."
+        yield Problem(scale, cause, f"Set {mtp} to 1 and {scale} to 0.1, say, or both to 0.", (mtp,))
+
+
+def _rank_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus_per_node: int) -> Iterator[Problem]:
+    tensor, pipeline, context = (
+        config.tensor_model_parallel_size,
+        config.pipeline_model_parallel_size,
+        config.context_parallel_size,
+    )
+    expert, expert_tensor = config.expert_model_parallel_size, config.expert_tensor_parallel_size
+    grow = "Change the sizes, or " + ("the cluster." if gpus_per_node else "cluster.cpu_ranks.")
+    if ranks % (tensor * pipeline * context):
+        cause = f"TP {tensor} x PP {pipeline} x CP {context} does not divide the policy's {ranks} ranks."
+        yield Problem(_TENSOR if tensor > 1 else _PIPELINE if pipeline > 1 else _CONTEXT, cause, grow)
+    elif model.experts and ranks % (expert * expert_tensor * pipeline):
+        cause = f"EP {expert} x ETP {expert_tensor} x PP {pipeline} does not divide the policy's {ranks} ranks."
+        yield Problem(_EXPERT if expert > 1 else _EXPERT_TENSOR, cause, grow)
+    if ranks > gpus_per_node > 0 and gpus_per_node % tensor:
+        cause = f"Tensor parallelism must stay within a node of {gpus_per_node} GPUs."
+        yield Problem(_TENSOR, cause, f"Use a divisor of {gpus_per_node}.")
+    if expert > 1 and not model.experts:
+        yield Problem(_EXPERT, "The model has no experts.", "Set it to 1.")
+
+
+def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
+    by_tensor = {"attention heads": model.attention.heads, "vocabulary entries": model.vocab_size}
+    if isinstance(model.attention, GroupedAttention):
+        by_tensor["key-value heads"] = model.attention.kv_heads
+    if any(model.experts_in(layer) is None for layer in range(model.num_layers)):
+        by_tensor["MLP units"] = model.mlp_size
+    axes = [(_TENSOR, config.tensor_model_parallel_size, by_tensor)]
+    if model.experts:
+        by_tensor["shared expert's units"] = model.experts.shared_size
+        axes.append((_EXPERT, config.expert_model_parallel_size, {"experts": model.experts.count}))
+        axes.append((_EXPERT_TENSOR, config.expert_tensor_parallel_size, {"units of an expert": model.experts.size}))
+    for key, parts, sizes in axes:
+        if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parts]:
+            valid = max(n for n in range(1, parts) if all(size % n == 0 for size in sizes.values()))
+            yield Problem(
+                key, f"It does not divide the model's {' or '.join(uneven)}.", f"The next size that does is {valid}."
+            )
+
+
+def _stage_keys(config: MegatronConfig) -> tuple[int, int | None, int | None]:
+    first, last = config.num_layers_in_first_pipeline_stage, config.num_layers_in_last_pipeline_stage
+    return config.pipeline_model_parallel_size, first, last
+
+
+def _split(layers: int, stages: int, first: int | None, last: int | None) -> tuple[range, ...] | None:
+    sizes = [first, *[None] * (stages - 2), last] if stages > 1 else [None]
+    rest, open_stages = layers - sum(size or 0 for size in sizes), sizes.count(None)
+    if (rest % open_stages or rest < open_stages) if open_stages else rest:
+        return None
+    bounds = accumulate((size or rest // open_stages for size in sizes), initial=0)
+    return tuple(range(start, stop) for start, stop in pairwise(bounds))
+
+
+def _unindexed_stage(model: Architecture, stages: tuple[range, ...]) -> int | None:
+    starts = (index for index, stage in enumerate(stages) if model.indexer and stage.start not in model.indexer.layers)
+    return next(starts, None)
+
+
+def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
+    count, first, last = _stage_keys(config)
+    key = _FIRST if first else _LAST if last else _PIPELINE
+    if count == 1 and (first or last):
+        yield Problem(key, "There is only one stage.", f"Remove it, or raise {_PIPELINE}.")
+    elif (stages := _split(model.num_layers, count, first, last)) is None:
+        cause = f"{model.num_layers} layers do not divide into {count} stages in this way."
+        yield Problem(key, cause, _nearest_split(model, count, first, last))
+    elif model.indexer and (stage := _unindexed_stage(model, stages)):
+        start = stages[stage].start
+        owner = max(layer for layer in model.indexer.layers if layer < start)
+        cause = (
+            f"Stage {stage} would start at layer {start}, which reuses layer {owner}'s sparse-attention index.\n"
+            "  Stages must start on a layer that has an indexer."
+        )
+        yield Problem(key, cause, _nearest_split(model, count, first, last))
+
+
+def _nearest_split(model: Architecture, count: int, first: int | None, last: int | None) -> str:
+    ends, even = range(1, model.num_layers), model.num_layers / count
+    splits = (_split(model.num_layers, count, a, b) for a in ends for b in ends)
+    valid = [[len(stage) for stage in stages] for stages in splits if stages and not _unindexed_stage(model, stages)]
+    if not valid:
+        return f"No split into {count} stages is valid: lower {_PIPELINE}."
+    best = min(valid, key=lambda sizes: (abs(sizes[0] - (first or even)) + abs(sizes[-1] - (last or even)), max(sizes)))
+    return f"The nearest valid split is {', '.join(map(str, best))}: set {_FIRST}={best[0]} and {_LAST}={best[-1]}."

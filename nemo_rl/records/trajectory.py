@@ -1,0 +1,42 @@
+"""The record that flows from the engines to the loss. Text is tokenised once, and never again."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Floats = NDArray[np.float32]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    prompt: Tokens  # one array for the whole group
+    response: Tokens  # the stop token included
+    written: NDArray[np.bool_]  # [response]: which tokens the policy wrote
+    logprobs: Floats  # [written]: under the distribution that was sampled
+    versions: NDArray[np.int32]  # [written]: of the weights that sampled
+    finish_reason: FinishReason
+    group: int
+    text: str = ""
+    reward: float | None = None  # None: the verifier failed
+    components: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What the policy is given: a sequence, and the values that the loss wants for each of its targets."""
+
+    prompt: Tokens
+    response: Tokens
+    targets: NDArray[np.bool_]  # [response]
+    columns: dict[str, Floats] = field(default_factory=dict)  # each [targets]
+
+    def with_columns(self, **columns: Floats) -> "Sample":
+        return Sample(self.prompt, self.response, self.targets, self.columns | columns)
