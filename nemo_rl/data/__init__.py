@@ -1,0 +1,1 @@
+"""Data sets, prompts, their order, and packing."""

@@ -1,0 +1,24 @@
+"""Tasks that need no download."""
+
+import itertools
+import random
+from collections.abc import Iterator
+
+from nemo_rl.data.files import Row
+
+
+def sums(seed: int) -> Iterator[Row]:
+    """Each pair appears in one order only, so that a held-out problem is really unseen."""
+    rng = random.Random(seed)
+    for pair in itertools.combinations_with_replacement(range(2, 31), 2):
+        a, b = rng.sample(pair, 2)
+        yield {"input": f"What is {a} + {b}?", "output": str(a + b)}
+
+
+def commonest_letter(seed: int) -> Iterator[Row]:
+    """23 to 31 of the letters a to d, and the one that is most frequent."""
+    rng = random.Random(seed)
+    for _ in range(4096):
+        favourite = rng.choice("abcd")
+        letters = "".join(favourite if rng.random() < 0.6 else rng.choice("abcd") for _ in range(rng.randint(23, 31)))
+        yield {"input": letters, "output": max("abcd", key=letters.count)}

@@ -1,0 +1,114 @@
+"""Samples become micro-batches: the same number on every rank, balanced by tokens."""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_rl.records.micro_batch import MicroBatch, Segment
+from nemo_rl.records.trajectory import Sample
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Either so many tokens in a micro-batch, with prompts shared, or so many samples."""
+
+    max_tokens: int | None
+    max_samples: int | None
+    multiple: int = 1  # the rows of a micro-batch must divide by this
+
+
+@dataclass
+class _Piece:
+    """Samples with one prompt, which is computed once for them."""
+
+    samples: list[int]
+    rows: int
+
+
+def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[MicroBatch]]:
+    shares: list[list[_Piece]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for piece in sorted(_pieces(samples, packing, ranks), key=lambda piece: -piece.rows):
+        load, rank = loads[0]
+        shares[rank].append(piece)
+        heapq.heapreplace(loads, (load + piece.rows, rank))
+    bins = [_first_fit(share, packing) for share in shares]
+    count = max(1, *map(len, bins))
+    return [
+        [_assemble(pieces, samples, packing.multiple) for pieces in own + [[]] * (count - len(own))] for own in bins
+    ]
+
+
+def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator[_Piece]:
+    by_prompt: dict[object, list[int]] = {}
+    for index, sample in enumerate(samples):
+        by_prompt.setdefault(sample.prompt.tobytes() if packing.max_tokens else index, []).append(index)
+    prefixes = [len(samples[indices[0]].prompt) - 1 for indices in by_prompt.values()]
+    # A large group is split rather than leave ranks idle.
+    fair_share = math.ceil(sum(len(sample.response) for sample in samples) / ranks)
+    for prefix, indices in zip(prefixes, by_prompt.values(), strict=True):
+        limit = min(packing.max_tokens or 0, prefix + fair_share)
+        piece = _Piece([], prefix)
+        for index in indices:
+            length = len(samples[index].response)
+            if piece.samples and piece.rows + length > limit:
+                yield piece
+                piece = _Piece([], prefix)
+            piece.samples.append(index)
+            piece.rows += length
+        yield piece
+
+
+def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
+    if packing.max_samples:
+        return [pieces[start : start + packing.max_samples] for start in range(0, len(pieces), packing.max_samples)]
+    bins: list[list[_Piece]] = []
+    room = np.full(len(pieces), packing.max_tokens)
+    for piece in pieces:
+        index = int(np.argmax(room >= piece.rows))
+        room[index] -= piece.rows
+        if index == len(bins):
+            bins.append([])
+        bins[index].append(piece)
+    return bins
+
+
+def _assemble(pieces: list[_Piece], samples: Sequence[Sample], multiple: int) -> MicroBatch:
+    tokens, positions, segments, rows = [], [], [], []
+
+    def add(segment_tokens: np.ndarray, parent: Segment | None = None) -> Segment:
+        start = segments[-1].stop if segments else 0
+        tokens.append(segment_tokens)
+        positions.append(np.arange(len(segment_tokens)) + (parent.stop - parent.start if parent else 0))
+        segments.append(Segment(start, start + len(segment_tokens), parent))
+        return segments[-1]
+
+    for piece in pieces:
+        prompt = samples[piece.samples[0]].prompt
+        # The prompt's last row is the first whose target differs between responses, so it is not shared.
+        prefix = add(prompt[:-1])
+        for sample in (samples[index] for index in piece.samples):
+            own = add(np.concatenate([prompt[-1:], sample.response])[:-1], prefix)
+            rows.append(own.start + np.flatnonzero(sample.targets))
+    used = segments[-1].stop if segments else 0
+    add(np.zeros(-used % multiple if used else multiple, np.int32))
+
+    indices = [index for piece in pieces for index in piece.samples]
+    members = [samples[index] for index in indices]
+    return MicroBatch(
+        tokens=_joined(tokens, np.int32),
+        positions=_joined(positions, np.int32),
+        segments=tuple(segments),
+        rows=_joined(rows, np.int64),
+        targets=_joined([sample.response[sample.targets] for sample in members], np.int32),
+        owners=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
+        samples=tuple(indices),
+        columns={name: _joined([s.columns[name] for s in members], np.float32) for name in samples[0].columns},
+    )
+
+
+def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:
+    return np.concatenate([np.zeros(0, dtype), *arrays]).astype(dtype, copy=False)

@@ -1,0 +1,73 @@
+"""The order in which examples are drawn, as tokenised prompts."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.examples import Example
+from nemo_rl.records.trajectory import Tokens
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    example: Example
+    tokens: Tokens
+    serial: int  # its place in the stream, which seeds its responses and names its group
+
+
+class PromptStream:
+    """Every example once an epoch. A draw runs on into the next epoch, and only the last can come short."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        encode: Callable[[Example], Tokens],
+        max_length: int,
+        epochs: int = 1,
+        shuffle_seed: int | None = None,
+    ) -> None:
+        self.position = 0  # the stream's whole state
+        self.dropped = 0
+        self._examples, self._encode, self._max_length, self._seed = examples, encode, max_length, shuffle_seed
+        self._end = epochs * len(examples)
+        self._order = (-1, np.arange(0))
+        # Encodes until one prompt fits, so that a broken template or a short context is known before workers start.
+        if examples and all(len(encode(example)) > max_length for example in examples):
+            cause = f"Every prompt is longer than {max_length} tokens, such as {examples[0].place}."
+            remedy = "Raise policy.max_total_sequence_length and data.max_input_seq_length."
+            raise refuse("policy.max_total_sequence_length", cause, remedy)
+
+    @property
+    def remaining(self) -> int:
+        return self._end - self.position
+
+    def take(self, count: int) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        too_long = []
+        while len(prompts) < count and self.remaining > 0:
+            example = self._at(self.position)
+            tokens = self._encode(example)
+            if len(tokens) <= self._max_length:
+                prompts.append(Prompt(example, tokens, self.position))
+            else:
+                too_long.append(example.place)
+            self.position += 1
+        if too_long:
+            self.dropped += len(too_long)
+            logger.warning(
+                "Dropped %d prompts of over %d tokens, such as %s.", len(too_long), self._max_length, too_long[0]
+            )
+        return prompts
+
+    def _at(self, position: int) -> Example:
+        epoch, index = divmod(position, len(self._examples))
+        if self._seed is None:
+            return self._examples[index]
+        if self._order[0] != epoch:
+            self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))
+        return self._examples[self._order[1][index]]

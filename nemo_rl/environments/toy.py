@@ -1,0 +1,23 @@
+"""Rewards for the small recipes, and examples of a user's own."""
+
+import re
+import zlib
+
+from nemo_rl.environments.attempt import Attempt
+
+
+def last_integer(attempt: Attempt) -> float:
+    """1 if the last integer of the response is the gold."""
+    return float(re.findall(r"-?\d+", attempt.response)[-1:] == [attempt.gold])
+
+
+def exact_answer(attempt: Attempt) -> dict[str, float]:
+    """Half for starting with the gold, and half for ending right after it."""
+    starts = attempt.gold is not None and attempt.response.startswith(attempt.gold)
+    ends = attempt.response == attempt.gold and attempt.finish_reason == "stop"
+    return {"starts": starts / 2, "ends": ends / 2}
+
+
+def coin_flip(attempt: Attempt) -> float:
+    """A synthetic reward, fixed by the text, for models that can solve nothing."""
+    return float(zlib.crc32(attempt.response.encode()) % 2)
