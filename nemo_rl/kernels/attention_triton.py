@@ -1,0 +1,187 @@
+"""Flash attention that reads its mask as bits and skips empty tiles. It uses no atomics, so it is deterministic."""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads a kernel's annotations as types of its own.
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_rl.kernels.key_mask import TILE, KeyMask
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_TILE = tl.constexpr(TILE)
+
+
+@triton.jit
+def _load(base, tokens, count, stride, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """[tokens, WIDTH] of one head, zero past the last token and past DIM."""
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = (tokens < count)[:, None]
+    if DIM != WIDTH:
+        inside &= columns < DIM
+    return tl.load(base + tokens.to(tl.int64)[:, None] * stride + columns, inside, 0.0)
+
+
+@triton.jit
+def _store(base, block, tokens, count, stride, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = (tokens < count)[:, None] & (columns < DIM)
+    tl.store(base + tokens.to(tl.int64)[:, None] * stride + columns, block.to(base.dtype.element_ty), inside)
+
+
+@triton.jit
+def _is_set(words, bits):
+    halves = tl.where(bits < 32, words.to(tl.int32), (words >> 32).to(tl.int32))
+    return ((halves >> (bits & 31)) & 1) != 0
+
+
+@triton.jit
+def _forward(
+    Q, K, V, Out, LogSum, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride, k_head, v_stride, v_head,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr, VO: tl.constexpr,
+    VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
+    rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
+    K += head // GROUP * k_head
+    V += head // GROUP * v_head
+    q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+    peak = tl.full([BLOCK], -1e30, tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    out = tl.zeros([BLOCK, VO_WIDTH], tl.float32)
+    for entry in range(tl.load(Counts + block)):
+        tile = tl.load(Indices + block * num_tiles + entry)
+        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        k = _load(K, tile * _TILE + bits, num_keys, k_stride, QK, QK_WIDTH)
+        v = _load(V, tile * _TILE + bits, num_keys, v_stride, VO, VO_WIDTH)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+        scores = tl.where(_is_set(words[:, None], bits[None, :]), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
+        peak = new_peak
+    total = tl.where(total > 0, total, 1.0)
+    _store(Out + head * VO, out / total[:, None], rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+    tl.store(LogSum + head * num_rows + rows, peak + tl.log2(total), rows < num_rows)
+
+
+@triton.jit
+def _query_gradient(
+    Q, K, V, Out, DOut, DQ, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride,
+    k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
+    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Also writes `Delta`, each row's output dotted with its gradient, which the keys' kernel reads."""
+    block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
+    K += head // GROUP * k_head
+    V += head // GROUP * v_head
+    q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+    d_out = _load(DOut + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+    out = _load(Out + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    tl.store(Delta + head * num_rows + rows, delta, rows < num_rows)
+    log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
+    d_q = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
+    for entry in range(tl.load(Counts + block)):
+        tile = tl.load(Indices + block * num_tiles + entry)
+        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        k = _load(K, tile * _TILE + bits, num_keys, k_stride, QK, QK_WIDTH)
+        v = _load(V, tile * _TILE + bits, num_keys, v_stride, VO, VO_WIDTH)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+        weights = tl.exp2(tl.where(_is_set(words[:, None], bits[None, :]), scores - log_sum[:, None], float("-inf")))
+        d_scores = weights * (tl.dot(d_out, tl.trans(v), input_precision="ieee") - delta[:, None])
+        d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
+    _store(DQ + head * QK, d_q * scale, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+
+
+@triton.jit
+def _key_value_gradient(
+    Q, K, V, DOut, DK, DV, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_blocks, k_stride,
+    k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
+    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    bits = tl.arange(0, _TILE)
+    keys = tile * _TILE + bits
+    k = _load(K + kv_head * k_head, keys, num_keys, k_stride, QK, QK_WIDTH)
+    v = _load(V + kv_head * v_head, keys, num_keys, v_stride, VO, VO_WIDTH)
+    d_k = tl.zeros([_TILE, QK_WIDTH], tl.float32)
+    d_v = tl.zeros([_TILE, VO_WIDTH], tl.float32)
+    for entry in range(tl.load(Counts + tile) * GROUP):
+        head = kv_head * GROUP + entry % GROUP
+        rows = tl.load(Indices + tile * num_blocks + entry // GROUP) * BLOCK + tl.arange(0, BLOCK)
+        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
+        delta = tl.load(Delta + head * num_rows + rows, rows < num_rows, 0.0)
+        q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+        d_out = _load(DOut + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+        scores = tl.dot(k, tl.trans(q), input_precision="ieee") * (scale * _LOG2_E)  # [keys, rows]
+        weights = tl.exp2(tl.where(_is_set(words[None, :], bits[:, None]), scores - log_sum[None, :], float("-inf")))
+        d_v = tl.dot(weights.to(v.dtype), d_out, d_v, input_precision="ieee")
+        d_scores = weights * (tl.dot(v, tl.trans(d_out), input_precision="ieee") - delta[None, :])
+        d_k = tl.dot(d_scores.to(k.dtype), q, d_k, input_precision="ieee")
+    _store(DK + kv_head * QK, d_k * scale, keys, num_keys, HEADS // GROUP * QK, QK, QK_WIDTH)
+    _store(DV + kv_head * VO, d_v, keys, num_keys, HEADS // GROUP * VO, VO, VO_WIDTH)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    rows: int
+    warps: int
+    stages: int
+
+
+# By the bytes of one head's vector, up to: forward, the queries' gradient, the keys' and values'.
+_LAUNCHES = {
+    256: (_Launch(128, 8, 3), _Launch(128, 8, 2), _Launch(64, 4, 2)),
+    512: (_Launch(128, 8, 2), _Launch(64, 4, 2), _Launch(64, 8, 2)),
+    1024: (_Launch(16, 8, 1), _Launch(16, 8, 1), _Launch(16, 8, 1)),
+}
+
+
+def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask) -> None:
+    query, key, value = tensors[:3]
+    qk, vo = query.shape[2], value.shape[2]
+    qk_width, vo_width = (max(16, triton.next_power_of_2(dim)) for dim in (qk, vo))
+    launches = _LAUNCHES[max(256, max(qk_width, vo_width) * query.element_size())]
+    launch = launches[(_forward, _query_gradient, _key_value_gradient).index(kernel)]
+    by_key = kernel is _key_value_gradient
+    tiles = mask.tiles(launch.rows, by_key)
+    kernel[len(tiles.counts), (key if by_key else query).shape[1]](
+        *tensors, mask.words, tiles.counts, tiles.indices, qk**-0.5, len(query), len(key), tiles.indices.shape[1],
+        *key.stride()[:2], *value.stride()[:2], query.shape[1], query.shape[1] // key.shape[1], qk, qk_width, vo,
+        vo_width, launch.rows, num_warps=launch.warps, num_stages=launch.stages,
+    )  # fmt: skip
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+        out = query.new_empty(*query.shape[:2], value.shape[2])
+        log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+        _run(_forward, (query, key, value, out, log_sum), mask)
+        ctx.save_for_backward(query, key, value, out, log_sum)
+        ctx.mask = mask
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, out, log_sum = ctx.saved_tensors
+        d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+        d_out, delta = d_out.contiguous(), torch.empty_like(log_sum)
+        _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), ctx.mask)
+        _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), ctx.mask)
+        return d_query, d_key, d_value, None
+
+
+def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+    assert key.stride(2) == value.stride(2) == 1 and mask.words.is_contiguous()
+    out: Tensor = _Attention.apply(query.contiguous(), key, value, mask)
+    return out

@@ -1,0 +1,59 @@
+"""Which keys each row attends to, at one bit a pair. It serves packing, shared prompts and sparse attention alike."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TILE = 64  # keys in a word, and in a kernel's tile
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """For each block along one axis, the blocks along the other that hold any visible pair."""
+
+    counts: Tensor  # [blocks]
+    indices: Tensor  # [blocks, other blocks]; the first `counts` of a row are meant
+
+
+@dataclass(eq=False)
+class KeyMask:
+    words: Tensor  # [key tiles, rows], int64
+    keys: int
+    _tiles: dict[tuple[int, bool], Tiles] = field(default_factory=dict)
+
+    @classmethod
+    def from_spans(cls, spans: Tensor, keys: int) -> "KeyMask":
+        """`spans` is [rows, 4]: the start and stop of two runs of keys."""
+        tile_starts = torch.arange(0, keys, TILE, device=spans.device)[:, None]
+
+        def below(column: int) -> Tensor:
+            count = (spans[:, column] - tile_starts).clamp(0, TILE)
+            return torch.where(count == TILE, -1, (1 << count.clamp(max=TILE - 1)) - 1)
+
+        return cls((below(0) ^ below(1)) | (below(2) ^ below(3)), keys)
+
+    def dense(self, rows: slice = slice(None)) -> Tensor:
+        """[rows, keys], bool."""
+        octets = self.words[:, rows].T.flatten().view(torch.uint8).view(-1, len(self.words) * 8, 1)
+        return (octets & _bit_values(octets.device)).bool().flatten(1)[:, : self.keys]
+
+    def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
+        if (row_block, by_key) not in self._tiles:
+            padded = F.pad(self.words != 0, (0, -self.words.shape[1] % row_block))
+            occupied = padded.unflatten(1, (-1, row_block)).any(2)  # [key tiles, row blocks]
+            occupied = (occupied if by_key else occupied.T).to(torch.uint8).contiguous()
+            order = occupied.argsort(dim=1, descending=True, stable=True)
+            self._tiles[row_block, by_key] = Tiles(occupied.sum(1, dtype=torch.int32), order.int())
+        return self._tiles[row_block, by_key]
+
+
+def pack_bits(visible: Tensor) -> Tensor:
+    """[rows, keys] of bool, as the words of a `KeyMask`."""
+    bits = F.pad(visible, (0, -visible.shape[1] % TILE)).unflatten(1, (-1, 8))
+    return (bits * _bit_values(visible.device)).sum(2, dtype=torch.uint8).view(torch.int64).T
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)

@@ -1,0 +1,1 @@
+"""The model being trained, on megatron-core."""

@@ -1,0 +1,22 @@
+"""Without Transformer Engine, Megatron's norm waits for the device once a tensor, and its clipping copies each one."""
+
+from typing import Any
+
+import torch
+from megatron.core.optimizer import clip_grads
+from torch import Tensor
+
+_CPU_RUN = 1 << 16  # torch's CPU norm loses digits over long float32 runs
+
+
+def _norm(chunk_size: int, flag: Tensor, tensors: list[list[Tensor]], *args: Any) -> tuple[Tensor, None]:
+    runs = [run for tensor in tensors[0] for run in ([tensor] if tensor.is_cuda else tensor.view(-1).split(_CPU_RUN))]
+    return torch.stack(torch._foreach_norm(runs)).double().norm().float().reshape(1), None
+
+
+def _scale(chunk_size: int, flag: Tensor, tensors: list[list[Tensor]], factor: float) -> None:
+    torch._foreach_mul_(tensors[0], factor)
+
+
+def batch_gradient_clipping() -> None:
+    clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _norm, _scale

@@ -1,0 +1,27 @@
+"""Importing megatron-core: the version that the patches fit, without optional packages that take seconds to load."""
+
+import importlib
+import logging
+import sys
+import warnings
+from importlib.metadata import version
+
+from nemo_rl.errors import UserError
+
+MEGATRON_VERSION = "0.19.0"
+_UNUSED = ("flashinfer", "wandb", "transformer_engine", "apex")  # the last two would also change the optimizer
+
+
+def import_megatron() -> None:
+    if (found := version("megatron-core")).split("+")[0] != MEGATRON_VERSION:
+        raise UserError(f"megatron-core is {found}, and nemo_rl needs {MEGATRON_VERSION}.\n  Run `uv sync`.")
+    hidden = [name for name in _UNUSED if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for name in ("models.gpt", "optimizer", "dist_checkpointing"):
+                importlib.import_module(f"megatron.core.{name}")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+    logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -1,0 +1,76 @@
+"""The policy worker group, as the driver sees it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.data.packing import Packing, pack
+from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.workers import RemoteWorker, Supervisor, call_all
+from nemo_rl.losses.interface import Loss
+from nemo_rl.planning.flops import FlopCounter, peak_flops
+from nemo_rl.policy.spec import PassResult, PolicySpec, Update
+from nemo_rl.records.micro_batch import MicroBatch
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.refit.transports import StoreAddress
+
+WORKER = "nemo_rl.policy.worker:PolicyWorker"
+
+
+class Policy:
+    def __init__(self, workers: list[RemoteWorker], spec: PolicySpec, store: StoreAddress, device_name: str) -> None:
+        self.workers, self.store, self._spec = workers, store, spec
+        self.peak_flops = (peak_flops(device_name) or 0) * len(workers)  # 0: unknown
+        self._flops = FlopCounter(spec.model)
+
+    @classmethod
+    async def start(
+        cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], timeout: float
+    ) -> "Policy":
+        peers = sum(device.node_id == devices[0].node_id for device in devices)
+        env_vars = spec.config.megatron_cfg.env_vars or {}
+        workers = [supervisor.spawn(f"policy rank {rank}", [d], peers, env_vars) for rank, d in enumerate(devices)]
+        store, shared = StoreAddress(workers[0].address, await workers[0].free_port(), timeout), ray.put(spec)
+        on_gpu = devices[0].gpu is not None
+        await asyncio.gather(
+            *(worker.build(WORKER, shared, rank, store, on_gpu) for rank, worker in enumerate(workers))
+        )
+        return cls(workers, spec, store, await workers[0].call("device_name"))
+
+    async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
+        """The log-probabilities of each sample's targets, under the current weights or the starting ones."""
+        result = await self._pass("forward", self._pack(samples, training=False), sampling, reference)
+        return [result.logprobs[index] for index in range(len(samples))]
+
+    async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
+        """Gradients accumulate until `step`."""
+        shares = self._pack(samples, training=True)
+        result = await self._pass("forward_backward", shares, sampling, loss)
+        result.statistics["flops"] = sum(self._flops.count(batch) for share in shares for batch in share)
+        return result
+
+    async def step(self, training_step: int) -> Update:
+        update: Update = (await call_all(self.workers, "step", training_step))[0]
+        return update
+
+    def _pack(self, samples: Sequence[Sample], training: bool) -> list[list[MicroBatch]]:
+        layout = self._spec.layout
+        return pack(samples, packing_of(self._spec.config, training, layout.row_multiple), layout.data)
+
+    async def _pass(self, method: str, shares: list[list[MicroBatch]], *args: Any) -> PassResult:
+        stored, data_rank, total = [ray.put(share) for share in shares], self._spec.layout.data_rank, PassResult()
+        calls = (worker.call(method, stored[data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
+        for result in await asyncio.gather(*calls):
+            total.add(result)
+        return total
+
+
+def packing_of(config: PolicyConfig, training: bool, multiple: int) -> Packing:
+    for by_tokens in (config.sequence_packing, config.dynamic_batching):
+        if by_tokens.enabled:
+            return Packing(by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens, None, multiple)
+    return Packing(None, config.train_micro_batch_size if training else config.logprob_batch_size, multiple)

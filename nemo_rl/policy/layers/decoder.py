@@ -1,0 +1,88 @@
+"""A decoder layer, and the multi-token prediction layer that wraps one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
+from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
+from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.mlp import Mixture, Mlp
+from nemo_rl.policy.layers.rows import Rows
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: Architecture
+    config: MegatronConfig
+    mesh: Mesh
+    dtype: torch.dtype
+    device: torch.device
+
+    def build[Module: nn.Module](self, make: Callable[..., Module], *args: Any) -> Module:
+        """With memory that is not initialised: every value comes from the weight table's loader."""
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            with torch.device("meta"):
+                module = make(*args)
+        finally:
+            torch.set_default_dtype(previous)
+        return module.to_empty(device=self.device)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, blueprint: Blueprint, layer: int) -> None:
+        super().__init__()
+        model, config, mesh = blueprint.model, blueprint.config, blueprint.mesh
+        hidden, experts = model.hidden_size, model.experts_in(layer)
+        self.layer_number = layer + 1  # as Megatron counts
+        self.input_layernorm = nn.RMSNorm(hidden, model.norm_eps)
+        self.self_attn = (
+            GroupedAttentionLayer(model.attention, hidden, model.norm_eps, mesh)
+            if isinstance(model.attention, GroupedAttention)
+            else LatentAttentionLayer(model.attention, hidden, layer, mesh)
+        )
+        self.post_attention_layernorm = nn.RMSNorm(hidden, model.norm_eps)
+        self.mlp = Mixture(experts, hidden, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
+
+        self._mlp_kind = "moe" if experts else "mlp"
+        parts = ("layer",) if config.recompute_granularity == "full" else config.recompute_modules or ("core_attn",)
+        self._recomputed = parts if config.activation_checkpointing else ()
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: Rows, **unused: Any) -> tuple[Tensor, None]:
+        """Megatron's block passes [rows, 1, hidden], and hands on whatever it was given as `packed_seq_params`."""
+        return self.transform(hidden_states[:, 0], packed_seq_params)[:, None], None
+
+    def transform(self, x: Tensor, rows: Rows) -> Tensor:
+        return self._run("layer", self._layer, x, rows)
+
+    def _layer(self, x: Tensor, rows: Rows) -> Tensor:
+        x = x + self._run("core_attn", lambda x: self.self_attn(self.input_layernorm(x), rows), x)
+        return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x)), x)
+
+    def _run(self, part: str, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        if part in self._recomputed and torch.is_grad_enabled():
+            return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+        return function(*args)
+
+
+class MtpLayer(DecoderLayer):
+    """From a row's final state and the next token, the state that predicts the token after that."""
+
+    def __init__(self, blueprint: Blueprint, layer: int) -> None:
+        super().__init__(blueprint, layer)
+        hidden, eps = blueprint.model.hidden_size, blueprint.model.norm_eps
+        self.enorm, self.hnorm, self.final_layernorm = (nn.RMSNorm(hidden, eps) for _ in range(3))
+        self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+
+    def predict(self, hidden: Tensor, next_embedding: Tensor, rows: Rows) -> Tensor:
+        joined = self.eh_proj(torch.cat([self.enorm(next_embedding), self.hnorm(hidden)], 1))
+        out: Tensor = self.final_layernorm(self.transform(joined, rows))
+        return out

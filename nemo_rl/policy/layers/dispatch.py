@@ -1,0 +1,54 @@
+"""Getting rows to their experts and back, wherever those are. `choices` and `weights` are [rows, experts a row]."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.kernels.permutation import Permutation
+from nemo_rl.policy.layers.mesh import Mesh
+
+Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # rows sorted by local expert, their weights, and the counts
+Dispatcher = Callable[[Tensor, Tensor, Tensor, Compute, int, Mesh], Tensor]
+
+
+def choose_dispatcher(config: MegatronConfig, mesh: Mesh) -> Dispatcher:
+    if mesh.mixture.size == 1:
+        return _here
+    return {"alltoall": _all_to_all, "allgather": _all_gather}[config.moe_token_dispatcher_type]
+
+
+def _here(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
+    by_expert = Permutation.of(choices, local)
+    return by_expert.collect(compute(by_expert.spread(x), weights.reshape(-1, 1)[by_expert.order], by_expert.counts))
+
+
+def _all_to_all(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
+    """Each part of an expert counts as an expert of its own, so one exchange serves both expert axes."""
+    axis, parts = mesh.mixture, mesh.expert_tensor.size
+    ranks = (choices // local * parts)[..., None] + torch.arange(parts, device=x.device)
+    outgoing = Permutation.of((ranks * local + (choices % local)[..., None]).flatten(1), axis.size * local)
+    counts = torch.stack([outgoing.counts, axis.exchange(outgoing.counts)]).view(2, axis.size, local)
+    send, receive = counts.sum(2).tolist()
+
+    arrived = axis.exchange(outgoing.spread(x), send, receive)
+    their_weights = axis.exchange(weights.reshape(-1, 1)[outgoing.order // parts], send, receive)
+    experts = torch.arange(local, device=x.device).repeat(axis.size)
+    their_choices = experts.repeat_interleave(counts[1].flatten(), output_size=len(arrived))[:, None]
+    out = _here(arrived, their_choices, their_weights, compute, local, mesh)
+    return outgoing.collect(axis.exchange(out, receive, send))
+
+
+def _all_gather(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
+    axis, rows = mesh.mixture, len(x)
+    padding = (0, 0, 0, int(axis.max(choices.new_tensor(rows))) - rows)  # data ranks have micro-batches of their own
+    x, weights = (axis.gather(F.pad(tensor, padding)) for tensor in (x, weights))
+    choices = axis.gather(F.pad(choices, padding, value=-1)).flatten() - mesh.expert.rank * local
+
+    pairs = ((choices >= 0) & (choices < local)).nonzero()[:, 0]
+    sources = pairs // weights.shape[1]
+    out = _here(x[sources], choices[pairs, None], weights.flatten()[pairs], compute, local, mesh)
+    summed = torch.zeros_like(x, dtype=torch.float32).index_put_((sources,), out.float(), accumulate=True)
+    return axis.scatter_sum(summed.to(x.dtype))[:rows]

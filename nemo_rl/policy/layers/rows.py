@@ -1,0 +1,64 @@
+"""A micro-batch on this rank's device."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.models.architecture import Rope
+from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.rope import Rotation
+from nemo_rl.records.micro_batch import MicroBatch
+
+
+class Rows:
+    """The rows of this context rank: an early run and a late one, so that ranks see equally many keys.
+
+    Between layers they are divided again among the tensor ranks; that part is called the shard.
+    """
+
+    def __init__(self, batch: MicroBatch, rope: Rope, mesh: Mesh, device: torch.device) -> None:
+        self.batch, self._rope, self._mesh, self._device = batch, rope, mesh, device
+        by_rank = np.arange(len(batch.tokens))[None]
+        if (ranks := mesh.context.size) > 1:
+            runs = by_rank.reshape(2 * ranks, -1)
+            by_rank = np.concatenate([runs[:ranks], runs[::-1][:ranks]], 1)
+        self._own, self._gathered_at = by_rank[mesh.context.rank], by_rank.flatten().argsort()
+        self.longest = int(batch.positions.max()) + 1
+        self.selections: dict[int, KeyMask] = {}  # sparse attention's, by the layer that chose them
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def own(self, values: np.ndarray) -> Tensor:
+        """This rank's entries of an array with one for each row."""
+        return self.tensor(values[self._own])
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `rows` are this rank's, and where they are here."""
+        rank, place = np.divmod(self._gathered_at[rows], len(self._own))
+        ours = np.flatnonzero(rank == self._mesh.context.rank)
+        return ours, place[ours]
+
+    def all_keys(self, own: Tensor) -> Tensor:
+        """The rows of every context rank, in the micro-batch's order."""
+        return own if self._mesh.context.size == 1 else self._mesh.context.gather(own)[self._key_order]
+
+    @cached_property
+    def _key_order(self) -> Tensor:
+        return self.tensor(self._gathered_at)
+
+    @cached_property
+    def visible(self) -> KeyMask:
+        return KeyMask.from_spans(self.own(self.batch.visible_spans()), len(self.batch.tokens))
+
+    @cached_property
+    def rotate(self) -> Rotation:
+        return Rotation.at(self.own(self.batch.positions), self._rope)
+
+    @cached_property
+    def rotate_shard(self) -> Rotation:
+        own = self._mesh.tensor.own
+        return Rotation(own(self.rotate.cos), own(self.rotate.sin), self.rotate.interleaved)

@@ -1,0 +1,132 @@
+"""One rank of the policy: `forward`, `forward_backward` and `step`. The same code runs over gloo and over NCCL."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_rl.losses.interface import Loss
+from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
+from nemo_rl.policy.layers.decoder import Blueprint
+from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.transformer import Transformer
+from nemo_rl.policy.loading import draw_weights, load_weights
+from nemo_rl.policy.optimizer import Optimizer
+from nemo_rl.policy.shards import bind
+from nemo_rl.policy.spec import PassResult, PolicySpec, Update
+from nemo_rl.records.micro_batch import MicroBatch
+from nemo_rl.records.sampling import Sampling
+
+
+class Trainer:
+    """torch.distributed is already up."""
+
+    def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
+        config, architecture = spec.config.megatron_cfg, spec.model.architecture
+        self.device, self._config = device, config
+        self._mesh = _start_megatron(spec, device, timeout)
+        blueprint = Blueprint(architecture, config, self._mesh, getattr(torch, spec.config.precision), device)
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.model = Transformer(blueprint, spec.layout, stage, spec.config.logprob_chunk_size)
+        self.shards = bind(self.model, spec.model.weights_with_mtp(config.mtp_num_layers))
+        self.ddp = DistributedDataParallel(
+            self.model.config,
+            DistributedDataParallelConfig(
+                use_distributed_optimizer=config.optimizer.use_distributed_optimizer,
+                grad_reduce_in_fp32=config.distributed_data_parallel_config.grad_reduce_in_fp32,
+            ),
+            self.model,
+        )
+        if spec.files is None:
+            draw_weights(self.shards, spec.seed, architecture.init_std)
+        else:
+            load_weights(self.shards, spec.files)
+        self.optimizer = Optimizer(self.ddp, config)
+        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained} if spec.keeps_reference else None
+
+    def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
+        with torch.no_grad(), self._reference_weights() if reference else contextlib.nullcontext():
+            return self._run(batches, sampling, None)
+
+    def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
+        """Gradients accumulate until `step`."""
+        return self._run(batches, sampling, loss)
+
+    def step(self, training_step: int) -> Update:
+        """Every rank's parameters are whole when this returns."""
+        finalize_model_grads([self.ddp])
+        update = self.optimizer.step(training_step)
+        self.ddp.zero_grad_buffer()
+        self._release_memory(level=1)
+        return update
+
+    def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
+        result = PassResult()
+
+        def finish(rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+            targets = self.model.score(hidden, rows, sampling)
+            value, statistics = loss(targets) if loss else (hidden.new_zeros(()), {})
+            if self._mesh.tensor.rank == self._mesh.context.rank == 0:
+                logprobs = rows.batch.split(targets.logprobs.detach().cpu().numpy())
+                result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
+            return value, torch.tensor(0, dtype=torch.int), None
+
+        def start(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
+            rows = Rows(next(queue), self.model.blueprint.model.rope, self._mesh, self.device)
+            return model(rows), partial(finish, rows)
+
+        get_forward_backward_func()(
+            forward_step_func=start,
+            data_iterator=iter(batches),
+            model=[self.ddp],
+            num_microbatches=len(batches),
+            seq_length=len(batches[0].tokens),
+            micro_batch_size=1,
+            forward_only=loss is None,
+        )
+        self._release_memory(level=2)
+        return result
+
+    @contextlib.contextmanager
+    def _reference_weights(self) -> Iterator[None]:
+        """The starting weights wait on the host, and trade places with the current ones."""
+
+        def swap() -> None:
+            assert self._reference is not None
+            for parameter, stored in self._reference.items():
+                self._reference[parameter] = parameter.detach().to("cpu", copy=True)
+                parameter.data.copy_(stored)
+
+        swap()
+        yield
+        swap()
+
+    def _release_memory(self, level: int) -> None:
+        if self.device.type == "cuda" and self._config.empty_unused_memory_level >= level:
+            torch.cuda.empty_cache()
+
+
+def _start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Mesh:
+    if device.type == "cpu":
+        run_megatron_on_cpu()
+    layout = spec.layout
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        layout.tensor,
+        len(layout.stages),
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=layout.expert_tensor,
+        distributed_timeout_minutes=timeout.total_seconds() / 60,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(spec.seed)
+    return Mesh.from_megatron()
