@@ -1,0 +1,1 @@
+"""GRPO: the loop, and what it is handed."""

@@ -1,0 +1,89 @@
+"""Comparing the sampler's log-probabilities with the trainer's, every step and after every refit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_rl.config.schema.generation import GuardConfig
+from nemo_rl.config.schema.loss import KlEstimator
+from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Probe
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.refit.verification import refit_error
+from nemo_rl.tracking.sinks import Metrics
+
+_WORST_SHOWN = 3
+_LEAST_TAIL = 16
+
+
+@dataclass(frozen=True)
+class Guard:
+    """The limits are on the mean absolute difference."""
+
+    step_limit: float
+    probe_limit: float
+    sparse_from: int | None  # the first position that sparse attention affects
+
+    @classmethod
+    def of(cls, config: GuardConfig, model: Architecture, precisions: set[str]) -> "Guard":
+        # Healthy bfloat16 runs show 0.01 to 0.05, and broken ones about 1. In float32, rounding still flips the odd
+        # choice of expert or key, and one flip moves a token far.
+        limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
+        sparse_from = model.indexer.top_k if model.indexer else None
+        return cls(config.max_logprob_error or limit, config.max_probe_error or limit, sparse_from)
+
+    def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
+        sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
+        errors = np.abs(sampled - trained)
+        if errors.mean() <= self.step_limit:
+            return
+        tokens = np.concatenate([sample.response[sample.targets] for sample in samples])
+        positions = np.concatenate([len(sample.prompt) + np.flatnonzero(sample.targets) for sample in samples])
+        worst = "".join(
+            f"\n  token {tokens[i]} at position {positions[i]}: sampler {sampled[i]:.4f}, trainer {trained[i]:.4f}"
+            for i in np.argsort(errors)[::-1][:_WORST_SHOWN]
+        )
+        raise RunError(
+            f"At step {step} the sampler and the trainer disagree: their log-probabilities differ by {errors.mean():.4g} "
+            f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}\n"
+            "  The engine is not sampling from the policy. If that is meant, raise "
+            "policy.generation.guard.max_logprob_error."
+        )
+
+    def check_probe(self, version: int, engine: str, probe: Probe, trainer: Floats) -> float:
+        if probe.cached_tokens:
+            cause = f"{engine} has a stale prefix cache: it served {probe.cached_tokens} tokens from the old weights."
+            raise refit_error(version, cause)
+        errors = np.abs(probe.logprobs - trainer)
+        parts = {"the probe sequence": errors}
+        if self.sparse_from and len(errors) >= self.sparse_from + _LEAST_TAIL:
+            parts["the probe's tokens beyond index_topk"] = errors[self.sparse_from :]
+        for part, own in parts.items():
+            if not own.mean() <= self.probe_limit:
+                raise refit_error(
+                    version,
+                    f"{engine} and the trainer disagree on {part}, by {own.mean():.4g} on average "
+                    f"(policy.generation.guard.max_probe_error is {self.probe_limit:g}). Every tensor arrived intact, "
+                    "so the engine loaded one wrongly, kept old weights, or computes another model.",
+                )
+        return float(errors.mean())
+
+
+def mismatch_metrics(samples: Sequence[Sample], trainer: Sequence[Floats], estimator: KlEstimator) -> Metrics:
+    sampled = np.concatenate([sample.columns["sampler"] for sample in samples]).astype(np.float64)
+    trained = np.concatenate(trainer).astype(np.float64)
+    middle = np.logaddexp(sampled, trained) - np.log(2)
+    return {
+        "token_mult_prob_error": float(np.exp(np.abs(sampled - trained)).mean()),
+        "gen_kl_error": _mean_kl(trained - sampled, estimator),
+        "policy_kl_error": _mean_kl(sampled - trained, estimator),
+        "js_divergence_error": (_mean_kl(trained - middle, "k3") + _mean_kl(sampled - middle, "k3")) / 2,
+    }
+
+
+def _mean_kl(log_ratio: np.ndarray, estimator: KlEstimator) -> float:
+    if estimator == "k1":
+        return float(-log_ratio.mean())
+    return float((np.square(log_ratio) / 2 if estimator == "k2" else np.expm1(log_ratio) - log_ratio).mean())

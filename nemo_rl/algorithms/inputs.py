@@ -1,0 +1,58 @@
+"""Everything that a run reads before a worker starts, so that a mistake in any of it costs seconds."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.examples import Example, load_examples
+from nemo_rl.data.prompts import Prompt, PromptStream
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.environments.environment import Environment
+from nemo_rl.models.model import Model
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...]
+    environments: dict[str, Environment]
+    examples: list[Example]
+    prompts: PromptStream
+    validation: list[Prompt]
+
+    def last_step(self, config: Config) -> int:
+        """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
+        draws = math.ceil(self.prompts.remaining / int(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier))
+        return min(config.grpo.max_num_steps, draws)
+
+
+def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
+    grpo, data = config.grpo, config.data
+    environments = {}
+    for name in sorted({source.env_name for _, source in data.sources("train") + data.sources("validation")}):
+        environments[name] = Environment(name, config.env[name])
+        closing.callback(environments[name].close)
+
+    splits = load_examples(data, grpo.seed, [name for name, env in config.env.items() if env.reward is None])
+    for key in ("val_at_start", "val_at_end", "stop_at_validation_metric"):
+        if getattr(grpo, key) and not splits.validation:
+            remedy = "Set data.validation, or data.train.split_validation_size."
+            raise refuse(f"grpo.{key}", "There is no validation data.", remedy)
+
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size)
+    longest = min(data.max_input_seq_length, config.policy.max_total_sequence_length - 1)
+    prompts = PromptStream(
+        splits.train, tokenizer.encode, longest, grpo.max_num_epochs, grpo.seed if data.shuffle else None
+    )
+    # Shuffled, so that a sample of it draws on every validation set.
+    held_out = PromptStream(splits.validation, tokenizer.encode, longest, shuffle_seed=0)
+    validation = held_out.take(grpo.max_val_samples or len(splits.validation))
+    return Inputs(tokenizer, _stop_tokens(config, model, tokenizer), environments, splits.train, prompts, validation)
+
+
+def _stop_tokens(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+    if (chosen := config.policy.generation.stop_token_ids) is not None:
+        return chosen
+    return tuple(token for token in dict.fromkeys([*model.end_tokens, tokenizer.hf.eos_token_id]) if token is not None)

@@ -1,0 +1,107 @@
+"""A step's metrics, under NeMo-RL's names."""
+
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+from nemo_rl.algorithms.advantages import Scored, shaped_reward
+from nemo_rl.algorithms.batches import Batch
+from nemo_rl.algorithms.rollouts import Group, questions_and_answers
+from nemo_rl.algorithms.validation import validation_metrics
+from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.planning.plan import Plan
+from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.tracker import Tracker
+
+
+class Report:
+    def __init__(self, tracker: Tracker, config: GrpoConfig, plan: Plan, peak_flops: float) -> None:
+        self.timer, self.validation_timer = Timer(), Timer()
+        self._tracker, self._config, self._plan, self._peak_flops = tracker, config, plan, peak_flops
+        self._step_started = time.perf_counter()
+
+    def start(self, step: int, validation: Sequence[Group]) -> None:
+        """Closes the set-up, whose time belongs to no step."""
+        self.timer.take()
+        if validation:
+            self._tracker.log(step, self._validation(validation))
+            self._tracker.keep_samples("val", step, questions_and_answers(validation))
+        self._step_started = time.perf_counter()
+
+    def step(
+        self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics, validation: Sequence[Group]
+    ) -> None:
+        metrics = self._validation(validation)
+        seconds = self.timer.take()
+        elapsed = time.perf_counter() - self._step_started
+        seconds["total_step_time"] = elapsed - metrics.get("timing/validation/total_validation_time", 0)
+        train = self._rollout(batch, scored) | update
+        performance = self._performance(train, train.pop("flops", 0), seconds)
+        seconds["valid_tokens_per_sec_per_gpu"] = (
+            train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
+        )
+        self._tracker.log(step, _under("train", train) | metrics | _under("timing/train", seconds) | performance)
+        self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
+        if validation:
+            self._tracker.keep_samples("val", step, questions_and_answers(validation))
+        self._step_started = time.perf_counter()
+
+    def _validation(self, groups: Sequence[Group]) -> Metrics:
+        if not groups:
+            return {}
+        return _under("validation", validation_metrics(groups)) | _under(
+            "timing/validation", self.validation_timer.take()
+        )
+
+    def _rollout(self, batch: Batch, scored: Sequence[Scored]) -> Metrics:
+        trajectories = [trajectory for group in batch.generated for trajectory in group.trajectories]
+        advantages = [entry.advantage for entry in scored]
+        prompts, responses = (fmean(len(getattr(t, part)) for t in trajectories) for part in ("prompt", "response"))
+        written, truncated = fmean(t.written.sum() for t in trajectories), fmean(t.truncated for t in trajectories)
+        metrics = {
+            "reward": self._mean_reward(batch.generated),
+            "filtered_reward": self._mean_reward(batch.groups),
+            "advantages/mean": fmean(advantages),
+            "advantages/min": min(advantages),
+            "advantages/max": max(advantages),
+            "total_num_tokens": round((prompts + responses) * len(trajectories)),
+            "mean_prompt_length": prompts,
+            "mean_gen_tokens_per_sample": written,
+            "mean_env_tokens_per_sample": responses - written,
+            "mean_total_tokens_per_sample": prompts + responses,
+            "truncation_rate": truncated,
+            "natural_termination_rate": 1 - truncated,
+            "avg_turns_per_sample": 1,
+            "num_gen_batches": batch.rounds,
+            "dropped_prompts": batch.dropped_prompts,
+            "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
+        }
+        for name in sorted({name for trajectory in trajectories for name in trajectory.components}):
+            metrics[f"reward/{name}"] = fmean(t.components[name] for t in trajectories if name in t.components)
+        return metrics
+
+    def _mean_reward(self, groups: Sequence[Group]) -> float:
+        rewards = (shaped_reward(trajectory, self._config) for group in groups for trajectory in group.trajectories)
+        return fmean(reward for reward in rewards if reward is not None)
+
+    def _performance(self, train: Metrics, flops: float, seconds: dict[str, float]) -> Metrics:
+        """Without GPUs, a rank counts as one."""
+        plan = self._plan
+        phases = {
+            "": ("total_step_time", plan.devices),
+            "generation_": ("generation", plan.engines.ranks),
+            "policy_training_": ("policy_training", plan.policy.ranks),
+        }
+        metrics = {
+            f"{name}tokens_per_sec_per_gpu": train["total_num_tokens"] / seconds[phase] / devices
+            for name, (phase, devices) in phases.items()
+            if phase in seconds
+        }
+        if flops and self._peak_flops:
+            metrics["train_fp_utilization"] = flops / seconds["policy_training"] / self._peak_flops
+        return _under("performance", metrics)
+
+
+def _under(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -1,0 +1,103 @@
+"""A step's optimizer updates. The guard has its say before the first of them changes a weight."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import batched
+
+import numpy as np
+
+from nemo_rl.algorithms.advantages import Scored
+from nemo_rl.algorithms.guard import Guard, mismatch_metrics
+from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.errors import RunError
+from nemo_rl.generation.group import Engines
+from nemo_rl.losses.grpo import GrpoLoss
+from nemo_rl.policy.group import Policy
+from nemo_rl.policy.spec import PassResult
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.timer import Timer
+
+logger = logging.getLogger(__name__)
+
+Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
+
+
+@dataclass(frozen=True)
+class Updater:
+    policy: Policy
+    engines: Engines
+    guard: Guard
+    config: LossConfig
+    sampling: Sampling
+    update_size: int
+    sample_error_limit: float | None
+    mtp_weight: float
+    timer: Timer
+
+    async def train(self, step: int, scored: Sequence[Scored]) -> Metrics:
+        with self.timer("training_prep"):
+            await self.engines.make_room()
+        samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
+        with self.timer("policy_and_reference_logprobs"):
+            # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
+            if samples and (len(scored) > self.update_size or self.sample_error_limit):
+                samples = await self._with_column("old", samples, self.sampling)
+                self.guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
+                samples = {index: sample for index, sample in samples.items() if self._is_trusted(sample)}
+            if samples and self.config.reference_policy_kl_penalty:
+                samples = await self._with_column("reference", samples, Sampling(self.sampling.temperature))
+        if not samples:
+            logger.warning("Step %d changes no weight: every response is masked.", step)
+            return {
+                "loss": 0.0,
+                "grad_norm": 0.0,
+                "num_valid_samples": 0,
+                "global_valid_seqs": 0,
+                "global_valid_toks": 0,
+            }
+
+        parts = ([samples[i] for i in part if i in samples] for part in batched(range(len(scored)), self.update_size))
+        with self.timer("policy_training"):
+            return _combined([await self._update(step, part) for part in parts if part])
+
+    async def _with_column(self, name: str, samples: Samples, sampling: Sampling) -> Samples:
+        logprobs = await self.policy.forward(list(samples.values()), sampling, reference=name == "reference")
+        return {
+            i: sample.with_columns(**{name: own}) for (i, sample), own in zip(samples.items(), logprobs, strict=True)
+        }
+
+    def _is_trusted(self, sample: Sample) -> bool:
+        error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()
+        return self.sample_error_limit is None or bool(error <= self.sample_error_limit)
+
+    async def _update(self, step: int, samples: list[Sample]) -> Metrics:
+        tokens = sum(len(sample.columns["sampler"]) for sample in samples)
+        positive_tokens = sum(int(sample.columns["positive"].sum()) for sample in samples)
+        loss = GrpoLoss(self.config, tokens, len(samples), positive_tokens, self.mtp_weight)
+        result = await self.policy.forward_backward(samples, self.sampling, loss)
+        before: list[Floats] = [sample.columns.get("old", result.logprobs[i]) for i, sample in enumerate(samples)]
+        if "old" not in samples[0].columns:
+            self.guard.check_step(step, samples, before)
+
+        update = await self.policy.step(step)
+        if not math.isfinite(update.grad_norm):
+            raise RunError(
+                f"The gradient at step {step} is not finite (the loss is {result.statistics['loss']:g}).\n"
+                "  Look for extreme rewards or advantages in the log folder's samples, or lower the learning rate."
+            )
+        counts = {"num_valid_samples": len(samples), "global_valid_seqs": len(samples), "global_valid_toks": tokens}
+        mismatch = mismatch_metrics(samples, before, self.config.reference_policy_kl_type)
+        return result.statistics | mismatch | asdict(update) | counts
+
+
+def _combined(updates: list[Metrics]) -> Metrics:
+    """Counts add up, extremes stay extremes, and the rest is averaged."""
+    total = PassResult()
+    for update in updates:
+        total.add(PassResult(statistics=update))
+    kept = ("_min", "_max", "flops", "num_valid_samples", "global_valid_seqs", "global_valid_toks")
+    return {name: value if name.endswith(kept) else value / len(updates) for name, value in total.statistics.items()}

@@ -1,0 +1,35 @@
+"""`nemo-rl`. Exit status: 0 done, 2 the user's input is wrong, 1 the run failed, 130 interrupted."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from nemo_rl.cli.train import train
+from nemo_rl.errors import RunError, UserError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+
+
+@app.callback()
+def _description() -> None:
+    """Reinforcement-learning post-training for very large sparse language models."""
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    handler, logger = logging.StreamHandler(sys.stdout), logging.getLogger("nemo_rl")
+    handler.setFormatter(_Formatter())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="nemo-rl")
+    except (UserError, RunError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

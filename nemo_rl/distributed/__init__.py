@@ -1,0 +1,1 @@
+"""Ray: start-up, placement, workers and their liveness."""

@@ -1,0 +1,75 @@
+"""The Ray actor that a worker lives in. It prepares the process before the worker's imports run."""
+
+import asyncio
+import ctypes
+import inspect
+import os
+import pkgutil
+import socket
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nemo_rl.errors import RunError, UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Worker:
+    async def watch(self) -> None:
+        """Raises when something that the worker started has died. It never returns."""
+        await asyncio.Event().wait()
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: UserError | RunError
+
+
+class Host:
+    def __init__(self, environment: dict[str, str], import_path: list[str], log: Path, share_of_cores: float) -> None:
+        threads = max(1, int(min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1) * share_of_cores))
+        os.environ.update({"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)} | environment)
+        sys.path += [folder for folder in import_path if folder not in sys.path]
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        if not environment["CUDA_VISIBLE_DEVICES"]:
+            # Keep freed memory: otherwise every large CPU tensor is paged in anew, which costs a quarter of a step.
+            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        self._built = asyncio.Event()
+
+    async def free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return int(probe.getsockname()[1])
+
+    async def build(self, worker_class: str, *args: Any) -> Failure | None:
+        try:
+            self._worker: Worker = pkgutil.resolve_name(worker_class)(*args)
+        except BaseException as error:
+            return _report(error)
+        self._built.set()
+        return None
+
+    async def call(self, method: str, *args: Any) -> Any:
+        try:
+            await self._built.wait()
+            result = getattr(self._worker, method)(*args)
+            return await result if inspect.isawaitable(result) else result
+        except BaseException as error:
+            return _report(error)
+
+
+def _report(error: BaseException) -> Failure:
+    """Only text crosses to the driver, which may not be able to unpickle an engine's exception."""
+    traceback.print_exc()
+    if isinstance(error, UserError):
+        return Failure(error)
+    return Failure(RunError(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"[:2000]))

@@ -1,0 +1,78 @@
+"""Starting Ray, or joining it, with no connection that the recipe did not ask for and no process left behind."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import joins_a_cluster
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@contextlib.contextmanager
+def ray_runtime(cluster: ClusterConfig) -> Iterator[None]:
+    local = not joins_a_cluster(cluster)
+    assert not (local and ray_constants.ENABLE_RAY_CLUSTER), "restrict_connections must come before Ray's import"
+    with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, _reaping():
+        try:
+            if local:
+                with _scratch_home(Path(home)):
+                    ray.init(
+                        address="local",
+                        _node_ip_address="127.0.0.1",
+                        num_cpus=0,  # workers are placed by device; with CPUs to offer, Ray would start idle ones
+                        num_gpus=None if cluster.gpus_per_node else 0,
+                        object_store_memory=psutil.virtual_memory().total // 16,
+                        include_dashboard=False,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                    )
+            else:
+                try:
+                    ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
+                except ConnectionError:
+                    cause = f"The recipe needs a running Ray cluster of {cluster.num_nodes} nodes, and none answers."
+                    raise refuse("cluster.num_nodes", cause, "Start one and run this on its head node.") from None
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _scratch_home(home: Path) -> Iterator[None]:
+    """Ray's head asks three clouds' metadata servers where it runs, opt-out or not, unless this file exists."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    real = str(Path.home())
+    os.environ["HOME"] = str(home)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real
+
+
+@contextlib.contextmanager
+def _reaping() -> Iterator[None]:
+    """Ends every process that was started inside, orphans included: a killed engine leaves its children behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    me = psutil.Process()
+    earlier = set(me.children(recursive=True))
+    try:
+        yield
+    finally:
+        ours = []
+        for process in set(me.children(recursive=True)) - earlier:
+            with contextlib.suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(process.cmdline()):  # Python's own, which ends with us
+                    process.kill()
+                    ours.append(process)
+        psutil.wait_procs(ours, timeout=5)

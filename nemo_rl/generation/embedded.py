@@ -1,0 +1,90 @@
+"""The embedded engine: transformers' own model, for CPUs and for machines without vLLM."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from nemo_rl.errors import RunError
+from nemo_rl.generation.decoding import Decoder
+from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.records.sampling import Completion, Request
+from nemo_rl.records.trajectory import Tokens
+from nemo_rl.refit.receiver import Connection, NamedTensors, Receiver
+from nemo_rl.refit.routes import Destination
+from nemo_rl.refit.transports import device_identity
+from nemo_rl.refit.verification import Acknowledgement
+
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+class EmbeddedEngine(Engine):
+    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+        self._name, self._version = seat.name, -1
+        self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
+        with self._device, no_init_weights():
+            config = AutoConfig.for_model(**spec.hf_config)
+            self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.precision))
+        self._model.tie_weights()
+        self._model.eval().requires_grad_(False)
+        self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
+        self._sizes = {parameter: parameter.untyped_storage().nbytes() for parameter in self._model.parameters()}
+        self._decoder = Decoder(self._model, spec)
+        self._poison()
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        return self._decoder.complete(requests, self._version)
+
+    async def probe(self, tokens: Tokens) -> Probe:
+        # Each call of `generate` starts from an empty cache, so none can outlive the weights.
+        return Probe(self._decoder.score(tokens), cached_tokens=0)
+
+    async def sleep(self) -> None:
+        if self._device.type == "cuda":
+            for parameter in self._sizes:
+                parameter.untyped_storage().resize_(0)
+            torch.cuda.empty_cache()
+
+    async def destinations(self) -> list[Destination]:
+        return [Destination(self._name, device_identity(self._device))]
+
+    async def connect(self, connections: dict[str, Connection]) -> None:
+        self._receiver = Receiver(self._name, connections[self._name], self._device)
+
+    async def begin_refit(self) -> None:
+        if any(not parameter.untyped_storage().nbytes() for parameter in self._sizes):
+            for parameter, size in self._sizes.items():
+                parameter.untyped_storage().resize_(size)
+            self._poison()
+
+    async def receive(self, round_: int) -> None:
+        self._receiver.receive(round_, self._load)
+
+    async def finish_refit(self, version: int) -> Acknowledgement:
+        self._version = version
+        return Acknowledgement(self._name, self._version, [self._receiver.receipt(self._tensors.values())])
+
+    def _poison(self) -> None:
+        """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""
+        for parameter in self._sizes:
+            parameter.fill_(torch.nan)
+
+    def _load(self, tensors: NamedTensors) -> None:
+        for name, tensor in tensors:
+            target = self._place_of(name)
+            if target.shape != tensor.shape:
+                raise RunError(f"{name} arrived as {tuple(tensor.shape)}, and the model has {tuple(target.shape)}.")
+            target.copy_(tensor)
+
+    def _place_of(self, name: str) -> Tensor:
+        """transformers stacks a layer's experts, with each one's gate above its up projection."""
+        if not (match := _EXPERT.fullmatch(name)):
+            return self._tensors[name]
+        experts, index, kind = match.groups()
+        if kind == "down":
+            return self._tensors[f"{experts}.down_proj"][int(index)]
+        return self._tensors[f"{experts}.gate_up_proj"][int(index)].chunk(2)[kind == "up"]

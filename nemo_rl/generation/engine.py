@@ -1,0 +1,75 @@
+"""What every engine offers. Neither shares model code with the trainer, so comparing them means something."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.distributed.host import Worker
+from nemo_rl.records.sampling import Completion, Request
+from nemo_rl.records.trajectory import Floats, Tokens
+from nemo_rl.refit.receiver import Connection
+from nemo_rl.refit.routes import Destination
+from nemo_rl.refit.verification import Acknowledgement
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    config: GenerationConfig
+    hf_config: dict[str, Any]
+    precision: str
+    on_gpus: bool
+    batch_size: int
+    stop_tokens: tuple[int, ...]
+    tokenizer: Any  # only with stop strings
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A process's place in its replica, which is `lockstep` engines of `nodes` processes each."""
+
+    name: str
+    engine: int = 0
+    lockstep: int = 1
+    node: int = 0
+    nodes: int = 1
+    leader: str = "127.0.0.1"  # the address of the replica's first process
+    ports: tuple[int, ...] = ()  # free there
+
+
+@dataclass(frozen=True)
+class Probe:
+    logprobs: Floats  # of each token but the first, at temperature 1
+    cached_tokens: int  # that a prefix cache served
+
+
+class Engine(Worker, ABC):
+    """It starts with dummy weights, so the first refit has to be complete."""
+
+    @abstractmethod
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Many calls may be in flight."""
+
+    @abstractmethod
+    async def probe(self, tokens: Tokens) -> Probe: ...
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """Gives the device's memory to the trainer, and discards the weights. A refit wakes it."""
+
+    @abstractmethod
+    async def destinations(self) -> list[Destination]: ...
+
+    @abstractmethod
+    async def connect(self, connections: dict[str, Connection]) -> None: ...
+
+    @abstractmethod
+    async def begin_refit(self) -> None: ...
+
+    @abstractmethod
+    async def receive(self, round_: int) -> None: ...
+
+    @abstractmethod
+    async def finish_refit(self, version: int) -> Acknowledgement:
+        """Also empties the prefix cache."""

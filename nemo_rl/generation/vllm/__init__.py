@@ -1,0 +1,1 @@
+"""vLLM, the production engine."""

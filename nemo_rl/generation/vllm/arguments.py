@@ -1,0 +1,79 @@
+"""The arguments that vLLM starts with."""
+
+import dataclasses
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
+
+from nemo_rl.config.problems import Problem, RecipeError, refuse
+from nemo_rl.generation.engine import EngineSpec, Seat
+from nemo_rl.generation.vllm.extension import TRANSPORT
+
+_CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
+
+
+def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineArgs:
+    """Writes the model that vLLM sees into `folder`: a config, and no weights."""
+    if not spec.on_gpus and not current_platform.is_cpu():
+        remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
+        raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
+    (folder / "config.json").write_text(json.dumps(spec.hf_config))
+    if spec.tokenizer:
+        spec.tokenizer.save_pretrained(folder)
+
+    config = spec.config.vllm_cfg
+    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "load_format": "dummy",
+        "generation_config": "vllm",
+        "skip_tokenizer_init": spec.tokenizer is None,
+        "dtype": spec.precision,
+        "logprobs_mode": config.logprobs_mode,
+        "max_model_len": config.max_model_len,
+        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "enforce_eager": config.enforce_eager,
+        "enable_prefix_caching": config.enable_prefix_caching,
+        "enable_sleep_mode": spec.on_gpus and spec.config.colocated.enabled,
+        "tensor_parallel_size": config.tensor_parallel_size,
+        "pipeline_parallel_size": config.pipeline_parallel_size,
+        "enable_expert_parallel": config.expert_parallel_size > 1,
+        "distributed_executor_backend": "mp" if ranks > 1 else "uni",
+        "weight_transfer_config": {"backend": TRANSPORT},
+        "worker_extension_cls": "nemo_rl.generation.vllm.extension.RefitExtension",
+        "disable_log_stats": True,
+    }
+    if seat.lockstep > 1:
+        arguments |= {
+            "data_parallel_size": seat.lockstep,
+            "data_parallel_rank": seat.engine,
+            "data_parallel_external_lb": True,
+            "data_parallel_address": seat.leader,
+            "data_parallel_rpc_port": seat.ports[0],
+        }
+    if seat.nodes > 1:
+        arguments |= {
+            "nnodes": seat.lockstep * seat.nodes,
+            "node_rank": seat.engine * seat.nodes + seat.node,
+            "master_addr": seat.leader,
+            "master_port": seat.ports[1],
+        }
+    return AsyncEngineArgs(
+        **({} if spec.on_gpus else _CPU_DEFAULTS) | arguments | _checked(spec.config.vllm_kwargs or {})
+    )
+
+
+def _checked(kwargs: dict[str, Any]) -> dict[str, Any]:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    problems = []
+    for name in sorted(kwargs.keys() - known):
+        near = difflib.get_close_matches(name, known, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else "Remove it."
+        problems.append(Problem(f"policy.generation.vllm_kwargs.{name}", "This is an unknown key to vLLM.", remedy))
+    if problems:
+        raise RecipeError(problems)
+    return kwargs

@@ -1,0 +1,124 @@
+"""vLLM's `AsyncLLM` behind our engine interface."""
+
+import asyncio
+import itertools
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+from nemo_rl.distributed.host import Worker
+from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.generation.vllm.arguments import engine_arguments
+from nemo_rl.records.sampling import Completion, Request
+from nemo_rl.records.trajectory import Tokens
+from nemo_rl.refit.receiver import Connection
+from nemo_rl.refit.routes import Destination
+from nemo_rl.refit.verification import Acknowledgement
+
+_HEALTH_SECONDS = 1
+_DISCARD_WEIGHTS = 2
+
+
+class VllmEngine(Engine):
+    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+        self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
+        self._request_ids = map(str, itertools.count())
+        with tempfile.TemporaryDirectory() as folder:
+            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)))
+
+    async def watch(self) -> None:
+        while not self._llm.errored:
+            await asyncio.sleep(_HEALTH_SECONDS)
+        raise RunError("vLLM's engine process died.")
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        groups = (asyncio.gather(*(self._complete(request, seed) for seed in request.seeds)) for request in requests)
+        return await asyncio.gather(*groups)
+
+    async def probe(self, tokens: Tokens) -> Probe:
+        # Scoring a prompt bypasses the prefix cache, so a plain request goes first to show what the cache holds.
+        plain = await self._run(tokens, max_tokens=1)
+        scored = await self._run(tokens, max_tokens=1, prompt_logprobs=0)
+        return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(_DISCARD_WEIGHTS)
+        self._asleep = True
+
+    async def destinations(self) -> list[Destination]:
+        return list(map(pickle.loads, await self._llm.collective_rpc("refit_destination", args=(self._name,))))
+
+    async def connect(self, connections: dict[str, Connection]) -> None:
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickle.dumps(connections)}))
+
+    async def begin_refit(self) -> None:
+        if self._asleep:
+            await self._llm.wake_up(["weights"])
+        await self._llm.start_weight_update()
+
+    async def receive(self, round_: int) -> None:
+        await self._llm.update_weights(WeightTransferUpdateRequest({"index": round_}))
+
+    async def finish_refit(self, version: int) -> Acknowledgement:
+        await self._llm.finish_weight_update(str(version))
+        if self._asleep:
+            await self._llm.wake_up()
+            self._asleep = False
+        if not await self._llm.reset_prefix_cache():
+            raise RunError("vLLM could not empty its prefix cache, which holds keys from the old weights.")
+        self._version = int(await self._llm.get_weight_version())
+        receipts = await self._llm.collective_rpc("refit_receipt")
+        return Acknowledgement(self._name, self._version, list(map(pickle.loads, receipts)))
+
+    async def _complete(self, request: Request, seed: int) -> Completion:
+        result = await self._run(
+            request.prompt,
+            seed=seed,
+            max_tokens=request.max_new_tokens,
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k or 0,
+            logprobs=0,
+            ignore_eos=True,  # the stop tokens are the recipe's, and no others
+            stop_token_ids=list(self._spec.stop_tokens),
+            stop=list(self._spec.config.stop_strings or ()),
+            skip_special_tokens=False,
+        )
+        output = result.outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
+        tokens = np.array(output.token_ids, np.int32)
+        return Completion(tokens, _chosen(output.logprobs, output.token_ids), output.finish_reason, self._version)
+
+    async def _run(self, prompt: Tokens, **settings: Any) -> Any:
+        detokenize = self._spec.tokenizer is not None
+        parameters = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, detokenize=detokenize, **settings)
+        results = self._llm.generate({"prompt_token_ids": prompt.tolist()}, parameters, next(self._request_ids))
+        return [result async for result in results][-1]
+
+
+class VllmFollower(Worker):
+    """The workers of an engine on one of its further nodes. The engine's first node drives them."""
+
+    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            config = engine_arguments(spec, seat, Path(folder)).create_engine_config(headless=True)
+            self._executor = MultiprocExecutor(config, monitor_workers=False)
+
+    async def watch(self) -> None:
+        await asyncio.to_thread(self._executor.start_worker_monitor, inline=True)
+        raise RunError("a vLLM worker process died.")
+
+
+def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> np.ndarray:
+    return np.array([entry[token].logprob for entry, token in zip(candidates, tokens, strict=True)], np.float32)

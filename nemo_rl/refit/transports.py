@@ -1,0 +1,94 @@
+"""The hop from an outlet to an engine worker: memory that both see when colocated, a communicator otherwise."""
+
+import mmap
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from nemo_rl.refit.routes import Bucket, Slot
+
+_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the same GPU has another index in another process
+
+
+def device_identity(device: torch.device) -> str:
+    return f"GPU {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else socket.gethostname()
+
+
+def view(buffer: Tensor, slot: Slot) -> Tensor:
+    return buffer[slot.offset : slot.end].view(getattr(torch, slot.dtype)).view(slot.shape)
+
+
+def buffer_bytes(buckets: list[Bucket]) -> int:
+    return max((slot.end for bucket in buckets for slot in bucket), default=1)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@dataclass(frozen=True)
+class SharedBuffer:
+    """How another process on the same device opens an outlet's buffer: by CUDA IPC, or as an anonymous file."""
+
+    cuda_handle: tuple[Any, ...] | None = None
+    file: str | None = None
+
+    @staticmethod
+    def create(size: int, device: torch.device) -> tuple[Tensor, "SharedBuffer"]:
+        if device.type == "cuda":
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            return buffer, SharedBuffer(cuda_handle=reduce_tensor(buffer)[1])
+        descriptor = os.memfd_create("refit")
+        os.ftruncate(descriptor, size)
+        shared = SharedBuffer(file=f"/proc/{os.getpid()}/fd/{descriptor}")
+        return shared.open(device), shared
+
+    def open(self, device: torch.device) -> Tensor:
+        if self.cuda_handle:
+            arguments = list(self.cuda_handle)
+            arguments[_DEVICE_ARGUMENT] = device.index
+            buffer: Tensor = rebuild_cuda_tensor(*arguments)
+            return buffer
+        with Path(str(self.file)).open("r+b") as file:
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    host: str
+    port: int
+    timeout_s: float
+
+    def connect(self) -> dist.Store:
+        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_s))
+
+    def serve(self) -> dist.Store:
+        """Listens on this address only; torch would take every interface."""
+        listener = socket.create_server((self.host, self.port), backlog=4096)
+        timeout = timedelta(seconds=self.timeout_s)
+        return dist.TCPStore(
+            self.host, self.port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+class Link:
+    """A communicator of two, made once and apart from either side's own process groups."""
+
+    def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
+        store, rank = dist.PrefixStore(f"refit/{name}", address.connect()), 0 if sending else 1
+        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))
+
+    def transfer(self, buffer: Tensor, bucket: Bucket) -> None:
+        """Both ends call this, with the same bucket."""
+        for work in [self._group.broadcast(buffer[slot.offset : slot.end], 0) for slot in bucket]:
+            work.wait()
