@@ -1,6 +1,7 @@
 """A step's groups: the next prompts' rollouts, or under dynamic sampling, the next that can teach something."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from nemo_rl.algorithms.rollouts import Group, Rollouts
 from nemo_rl.config.schema.grpo import GrpoConfig
@@ -50,6 +51,6 @@ def _too_few(kept: list[Group], generated: list[Group], config: GrpoConfig) -> R
     rewards = [reward for group in generated for reward in group.rewards]
     return RunError(
         f"Dynamic sampling found {len(kept)} of the {config.num_prompts_per_step} groups that a step needs: in the "
-        f"other {len(generated) - len(kept)}, every response had the same reward (mean {sum(rewards) / len(rewards):.3g}).\n"
+        f"other {len(generated) - len(kept)}, every response had the same reward (mean {fmean(rewards):.3g}).\n"
         "  The task is too hard or too easy. Check the reward, or raise grpo.dynamic_sampling_max_gen_batches."
     )

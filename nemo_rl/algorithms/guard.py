@@ -46,7 +46,7 @@ class Guard:
             for i in np.argsort(errors)[::-1][:_WORST_SHOWN]
         )
         raise RunError(
-            f"At step {step} the sampler and the trainer disagree: their log-probabilities differ by {errors.mean():.4g} "
+            f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
             f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}\n"
             "  The engine is not sampling from the policy. If that is meant, raise "
             "policy.generation.guard.max_logprob_error."

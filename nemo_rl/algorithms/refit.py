@@ -17,7 +17,7 @@ from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
-_PROBE_TOKENS = 272  # beyond index_topk; more than one block of any prefix cache
+_PROBE_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,17 @@ class Refit:
 
 
 def probe_sequence(
-    examples: Iterable[Example], encode: Callable[[Example], Tokens], model: Architecture, context: int
+    examples: Iterable[Example],
+    encode: Callable[[Example], Tokens],
+    model: Architecture,
+    context: int,
+    cache_block: int,
 ) -> Tokens:
-    """Real prompts, end to end: on random tokens, precision alone would part engine and trainer."""
-    length = max(2, min(context - 1, _PROBE_TOKENS + (model.indexer.top_k if model.indexer else 0)))
+    """Real prompts, end to end: on random tokens, precision alone would part engine and trainer.
+
+    Where the context allows, it reaches into sparse attention, and fills a block of the prefix cache.
+    """
+    length = min(context - 1, _PROBE_TOKENS + max(cache_block, model.indexer.top_k if model.indexer else 0))
     tokens, source = np.zeros(0, np.int32), cycle(examples)
     while len(tokens) < length:
         tokens = np.concatenate([tokens, encode(next(source))])

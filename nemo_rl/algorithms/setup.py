@@ -115,7 +115,9 @@ async def _assemble(
     transfer = await WeightTransfer.connect(
         policy.workers, engines.workers, model.weights, precision, bucket_bytes, store
     )
-    probe = probe_sequence(inputs.examples, inputs.tokenizer.encode, model.architecture, context)
+    probe = probe_sequence(
+        inputs.examples, inputs.tokenizer.encode, model.architecture, context, await engines.cache_block()
+    )
     refit = Refit(transfer, policy, engines, guard, probe, report.timer)
     batches, validator = Batches(inputs.prompts, training, grpo), Validator(inputs.validation, validation, grpo)
     return Grpo(grpo, batches, updater, refit, validator, report)

@@ -140,7 +140,7 @@ def _with_gold(examples: list[Example], form: Format) -> list[Example]:
     empty = [example.place for example in examples if example.gold is None]
     if len(empty) == len(examples):
         raise UserError(
-            f"{empty[0]}: no row has a gold answer in {form.gold}; the columns are {_some(list(examples[0].row), 10)}.\n"
+            f"{empty[0]}: no row has a gold answer in {form.gold}. Columns: {_some(list(examples[0].row), 10)}.\n"
             "  Name the answer's column with the data set's output_key."
         )
     if empty:

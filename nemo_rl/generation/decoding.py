@@ -112,7 +112,7 @@ class Decoder:
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting its distribution at that row's own uniform, and the token's log-probability."""
+    """Each row's token and its log-probability, by inverting the row's distribution at its own uniform."""
     if not sampling.temperature:
         logprobs, tokens = logits.log_softmax(1).max(1)
         return tokens, logprobs

@@ -40,8 +40,10 @@ class EmbeddedEngine(Engine):
         return self._decoder.complete(requests, self._version)
 
     async def probe(self, tokens: Tokens) -> Probe:
-        # Each call of `generate` starts from an empty cache, so none can outlive the weights.
         return Probe(self._decoder.score(tokens), cached_tokens=0)
+
+    async def cache_block(self) -> int:
+        return 0  # each call of `generate` starts from an empty cache, so none can outlive the weights
 
     async def sleep(self) -> None:
         if self._device.type == "cuda":

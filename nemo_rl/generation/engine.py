@@ -55,6 +55,10 @@ class Engine(Worker, ABC):
     async def probe(self, tokens: Tokens) -> Probe: ...
 
     @abstractmethod
+    async def cache_block(self) -> int:
+        """The fewest tokens that a prefix cache would keep; 0 without one."""
+
+    @abstractmethod
     async def sleep(self) -> None:
         """Gives the device's memory to the trainer, and discards the weights. A refit wakes it."""
 

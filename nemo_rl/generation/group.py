@@ -44,6 +44,9 @@ class Engines:
     async def probe(self, tokens: Tokens) -> dict[str, Probe]:
         return dict(zip((w.name for w in self.workers), await call_all(self.workers, "probe", tokens), strict=True))
 
+    async def cache_block(self) -> int:
+        return int(await self.workers[0].call("cache_block"))
+
     async def make_room(self) -> None:
         if self.colocated:
             await call_all(self.workers, "sleep")

@@ -15,6 +15,7 @@ from nemo_rl.kernels.key_mask import TILE, KeyMask
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _TILE = tl.constexpr(TILE)
+_LENGTHS = ["num_rows", "num_keys", "num_tiles"]  # or a new micro-batch may compile the kernels again
 
 
 @triton.jit
@@ -40,10 +41,10 @@ def _is_set(words, bits):
     return ((halves >> (bits & 31)) & 1) != 0
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_LENGTHS)
 def _forward(
-    Q, K, V, Out, LogSum, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride, k_head, v_stride, v_head,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr, VO: tl.constexpr,
+    Q, K, V, Out, LogSum, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride, k_head, v_stride,
+    v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr, VO: tl.constexpr,
     VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
@@ -71,7 +72,7 @@ def _forward(
     tl.store(LogSum + head * num_rows + rows, peak + tl.log2(total), rows < num_rows)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_LENGTHS)
 def _query_gradient(
     Q, K, V, Out, DOut, DQ, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride,
     k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
@@ -101,9 +102,9 @@ def _query_gradient(
     _store(DQ + head * QK, d_q * scale, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_LENGTHS)
 def _key_value_gradient(
-    Q, K, V, DOut, DK, DV, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_blocks, k_stride,
+    Q, K, V, DOut, DK, DV, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride,
     k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
     VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -116,7 +117,7 @@ def _key_value_gradient(
     d_v = tl.zeros([_TILE, VO_WIDTH], tl.float32)
     for entry in range(tl.load(Counts + tile) * GROUP):
         head = kv_head * GROUP + entry % GROUP
-        rows = tl.load(Indices + tile * num_blocks + entry // GROUP) * BLOCK + tl.arange(0, BLOCK)
+        rows = tl.load(Indices + tile * num_tiles + entry // GROUP) * BLOCK + tl.arange(0, BLOCK)
         words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
         log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
         delta = tl.load(Delta + head * num_rows + rows, rows < num_rows, 0.0)

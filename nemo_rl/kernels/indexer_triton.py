@@ -13,7 +13,7 @@ from nemo_rl.kernels.key_mask import TILE
 _ROWS, _WORDS = 64, 2
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows", "num_keys", "word_stride"])
 def _scores(
     Q, K, Weights, Words, Out, num_rows, num_keys, word_stride, HEADS: tl.constexpr, DIM: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, TILE: tl.constexpr,

@@ -1,10 +1,14 @@
-"""GLM-5, 5.1 and 5.2: latent attention, made sparse by an indexer, and a mixture of experts."""
+"""GLM-4.7-Flash: latent attention and a mixture of experts. GLM-5, 5.1 and 5.2 add an indexer, for sparse attention."""
 
 from nemo_rl.models.architecture import Architecture, Experts, Indexer, LatentAttention
 from nemo_rl.models.hf_config import HfConfig, read_decoder, read_rope
 
 # The layers implement these values. vLLM would default some of them otherwise.
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "rope_interleave": True, "n_group": 1, "topk_group": 1}
+
+
+def glm47_flash(config: HfConfig, engine: str) -> Architecture:
+    return _read_latent_decoder(config, engine, indexer=None, default_scale=1.8)
 
 
 def glm5(config: HfConfig, engine: str) -> Architecture:
@@ -20,7 +24,7 @@ def glm5(config: HfConfig, engine: str) -> Architecture:
         top_k=config.size("index_topk"),
         layers=_layers_of_kind(config, kinds, "full"),
     )
-    return _read_latent_decoder(config, engine, indexer)
+    return _read_latent_decoder(config, engine, indexer, default_scale=2.5)
 
 
 def _indexer_type(config: HfConfig, layer: int) -> str:
@@ -36,7 +40,7 @@ def _layers_of_kind(config: HfConfig, kinds: list[str], kind: str) -> frozenset[
     return frozenset(layer for layer, entry in enumerate(kinds + mtp) if entry == kind)
 
 
-def _read_latent_decoder(config: HfConfig, engine: str, indexer: Indexer | None) -> Architecture:
+def _read_latent_decoder(config: HfConfig, engine: str, indexer: Indexer | None, default_scale: float) -> Architecture:
     config.require(attention_bias=False, moe_layer_freq=1, **_FIXED)
     config.values |= _FIXED
     attention = LatentAttention(
@@ -57,12 +61,12 @@ def _read_latent_decoder(config: HfConfig, engine: str, indexer: Indexer | None)
         1e-5,
         attention=attention,
         rope=read_rope(config, attention.rope_dim, interleaved=True),
-        experts=_read_experts(config),
+        experts=_read_experts(config, default_scale),
         mtp_layers=config.size("num_nextn_predict_layers", 0, least=0),
     )
 
 
-def _read_experts(config: HfConfig) -> Experts:
+def _read_experts(config: HfConfig, default_scale: float) -> Experts:
     dense = config.size("first_k_dense_replace", least=0)
     # vLLM reads the count and transformers the list, so the list is rebuilt when a recipe changes the count.
     if "first_k_dense_replace" in config.overrides and "mlp_layer_types" not in config.overrides:
@@ -70,8 +74,9 @@ def _read_experts(config: HfConfig) -> Experts:
     kinds = config.per_layer("mlp_layer_types", ["dense", "sparse"], lambda i: "dense" if i < dense else "sparse")
     if any((kind == "dense") != (layer < dense) for layer, kind in enumerate(kinds)):
         raise config.error("mlp_layer_types", f"mlp_layer_types disagrees with first_k_dense_replace = {dense}.")
+    config.values["n_shared_experts"] = config.size("n_shared_experts", 1)
     size, per_token = config.size("moe_intermediate_size"), config.size("num_experts_per_tok")
-    config.values["routed_scaling_factor"] = config.number("routed_scaling_factor", 2.5)
+    config.values["routed_scaling_factor"] = config.number("routed_scaling_factor", default_scale)
     config.values["norm_topk_prob"] = bool(config.get("norm_topk_prob", True))
     return Experts(
         count=config.size("n_routed_experts", least=max(per_token, 2)),

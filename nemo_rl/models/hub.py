@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hugging Face Hub."""
 
+import sys
 from pathlib import Path
 
 from nemo_rl.config.paths import locate
@@ -14,7 +15,10 @@ def fetch(name: str, key: str, patterns: list[str]) -> Path:
         raise refuse(key, f"There is no folder {name}.", "Give the folder that holds config.json, or a Hub name.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses

@@ -20,6 +20,7 @@ FAMILIES: dict[str, tuple[str, Callable[[HfConfig, str], Architecture]]] = {
     "llama": ("LlamaForCausalLM", llama.llama),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm47_flash),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", glm.glm5),
 }
 

@@ -10,8 +10,8 @@ from nemo_rl.models.model import Model
 _VLLM = "policy.generation.vllm_cfg"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
 # What the product sets itself, and the key that decides it where a recipe has a say.
-RESERVED_VLLM_KWARGS = {name: f"{_VLLM}.{name}" for name in (*_SIZES[:2], "gpu_memory_utilization", "max_model_len")} | {
-    "enforce_eager": f"{_VLLM}.enforce_eager",
+RESERVED_VLLM_KWARGS = {
+    **{name: f"{_VLLM}.{name}" for name in (*_SIZES[:2], "gpu_memory_utilization", "max_model_len", "enforce_eager")},
     "enable_prefix_caching": f"{_VLLM}.enable_prefix_caching",
     "dtype": f"{_VLLM}.precision",
     "kv_cache_dtype": f"{_VLLM}.kv_cache_dtype",

@@ -38,7 +38,7 @@ class Config(Section):
         return reduce(getattr, key.split("."), self)
 
     def settings(self) -> dict[str, Any]:
-        """As a recipe that loads to the same config, for logs. The values of `env_vars` may be secrets, and stay out."""
+        """As a recipe that loads to the same config, for logs. `env_vars` may hold secrets, and stay out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
         return self.model_dump(mode="json", exclude_unset=True, exclude=hidden)
 

@@ -46,7 +46,7 @@ class PolicyConfig(Section):
     precision: Literal["bfloat16", "float32"] = "bfloat16"
     """Of weights and activations. The optimizer keeps float32 master weights."""
 
-    max_total_sequence_length: int = Field(default=512, ge=2)
+    max_total_sequence_length: int = Field(default=512, ge=3)
     """Prompt plus response, in tokens."""
     train_global_batch_size: PositiveInt = follows(
         "mul:${grpo.num_prompts_per_step},${grpo.num_generations_per_prompt}"

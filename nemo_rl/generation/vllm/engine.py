@@ -51,6 +51,9 @@ class VllmEngine(Engine):
         scored = await self._run(tokens, max_tokens=1, prompt_logprobs=0)
         return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
 
+    async def cache_block(self) -> int:
+        return int(self._llm.vllm_config.cache_config.block_size)
+
     async def sleep(self) -> None:
         await self._llm.sleep(_DISCARD_WEIGHTS)
         self._asleep = True

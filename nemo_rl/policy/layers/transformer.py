@@ -40,14 +40,14 @@ class Transformer(GPTModel):
         )
         self.layers: dict[int, nn.Module] = dict(zip(layers, self.decoder.layers, strict=True))
         if self.mtp_process:
-            self.layers[model.num_layers] = self.mtp
+            self.layers[model.num_layers] = self.next_but_one
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron calls this last in its constructor, and ties every stage's copy of the embedding here."""
         model = self.blueprint.model
         self.mtp_process = bool(self.post_process and self.config.mtp_num_layers)
         if self.mtp_process:
-            self.mtp = self.blueprint.build(MtpLayer, self.blueprint, model.num_layers)
+            self.next_but_one = self.blueprint.build(MtpLayer, self.blueprint, model.num_layers)
             if not self.pre_process:
                 self.embedding = LanguageModelEmbedding(self.config, model.vocab_size, model.context, "none")
         super().setup_embeddings_and_output_layer()
@@ -91,7 +91,7 @@ class Transformer(GPTModel):
         if self.blueprint.config.mtp_detach_heads:
             hidden, following, head = hidden.detach(), following.detach(), head.detach()
         earlier = rows.batch.previous_rows()[rows.batch.rows]
-        states, valid = self.mtp.predict(hidden, following, rows), earlier >= 0
+        states, valid = self.next_but_one.predict(hidden, following, rows), earlier >= 0
         return self._logprobs(states, head, rows, earlier[valid], rows.batch.targets[valid], Sampling())[:, 0]
 
 

@@ -15,4 +15,5 @@ def register() -> str | None:
         return None
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # when this is empty, vLLM expects Triton to work
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one busy-waiting process fewer
     return "vllm_on_cpu.platform.Avx2Platform"

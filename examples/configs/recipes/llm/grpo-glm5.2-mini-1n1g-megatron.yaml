@@ -3,8 +3,8 @@
 # Offline, add data.train.data_path=<a copy of GSM8K's train.jsonl>.
 # Largest hardware it has run on: one H100.
 grpo:
-  num_prompts_per_step: 2
-  num_generations_per_prompt: 4
+  num_prompts_per_step: 3
+  num_generations_per_prompt: 8
   max_num_steps: 10
   use_leave_one_out_baseline: false
 loss_fn:
@@ -15,7 +15,7 @@ policy:
   random_init: true
   tokenizer:
     name: bytes
-  max_total_sequence_length: 6656
+  max_total_sequence_length: 7168
   train_micro_batch_size: 1
   megatron_cfg:
     activation_checkpointing: true

@@ -4,7 +4,7 @@
 grpo:
   num_prompts_per_step: 16
   num_generations_per_prompt: 16
-  max_num_steps: 100
+  max_num_steps: 80
   use_leave_one_out_baseline: false
   val_at_start: true
   val_period: 20

@@ -3,8 +3,9 @@
 grpo:
   num_prompts_per_step: 4
   num_generations_per_prompt: 8
-  max_num_steps: 20
+  max_num_steps: 10
   use_leave_one_out_baseline: false
+  max_val_samples: 64
   val_at_start: true
   val_period: 0
   val_at_end: true
@@ -17,7 +18,7 @@ policy:
   generation_batch_size: 64
   megatron_cfg:
     optimizer:
-      lr: 1e-5
+      lr: 1.5e-5
       weight_decay: 0
     scheduler:
       lr_warmup_iters: 0

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import restrict_connections
+
+os.environ.pop("RAY_ADDRESS", None)
+restrict_connections(ClusterConfig())
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs, one a rank")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public data sets and model configs, which are kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """A tiny checkpoint's folder, by family."""
+    from tests.support.models import Checkpoints
+
+    return Checkpoints(tmp_path_factory.mktemp("models"))

@@ -1,0 +1,128 @@
+"""Tiny random checkpoints, written by transformers, that look like published ones."""
+
+import json
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nemo_rl.records.trajectory import Sample
+
+VOCAB = 288
+_BASE = {
+    "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "max_position_embeddings": 512, "initializer_range": 0.1, "bos_token_id": None, "eos_token_id": 0,
+}  # fmt: skip
+_LATENT = _BASE | {
+    "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24,
+    "v_head_dim": 16, "moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 2,
+    "first_k_dense_replace": 1, "num_nextn_predict_layers": 1,
+}  # fmt: skip
+_SPARSE = _LATENT | {"model_type": "glm_moe_dsa", "index_topk": 8, "index_head_dim": 16, "index_n_heads": 32}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}  # fmt: skip
+FAMILIES = {
+    "llama": _BASE | {"model_type": "llama", "num_key_value_heads": 2, "rope_parameters": _LLAMA3_ROPE},
+    "qwen2": _BASE | {"model_type": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "qwen3": _BASE | {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 32},
+    "glm5": _SPARSE,
+    "glm5.2": _SPARSE | {"indexer_types": ["full", "shared", "full", "shared"]},
+    "glm4.7-flash": _LATENT | {"model_type": "glm4_moe_lite"},
+}
+# vLLM's CPU kernels want these sizes.
+FOR_VLLM = {
+    "vllm-moe": FAMILIES["glm4.7-flash"]
+    | {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 32,
+    }
+    | {"v_head_dim": 32, "moe_intermediate_size": 64, "num_hidden_layers": 3},
+    "vllm-dense": FAMILIES["qwen3"] | {"hidden_size": 128, "num_hidden_layers": 2},
+}
+
+
+class Checkpoints:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, family):
+        if not (self.folder / family).exists():
+            write_checkpoint((FAMILIES | FOR_VLLM)[family], self.folder / family)
+        return self.folder / family
+
+
+def write_checkpoint(config, folder):
+    """Norms and biases are random too, since ones and zeros hide faults."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1:
+            tensor.normal_(0 if "bias" in name else 1, 0.1)
+    model.save_pretrained(folder, max_shard_size="300KB")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    if config.get("num_nextn_predict_layers"):
+        _add_mtp_layer(folder, config["num_hidden_layers"], config["hidden_size"])
+
+
+def _add_mtp_layer(folder, layer, hidden):
+    """transformers writes none. Layer 2 has experts and an indexer, as an MTP layer does."""
+    shapes = {k.removeprefix("model.layers.2."): v.shape for k, v in read_tensors(folder).items() if ".layers.2." in k}
+    shapes |= {f"{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    shapes["eh_proj.weight"] = (hidden, 2 * hidden)
+    mtp = {
+        f"model.layers.{layer}.{k}": torch.randn(shape) / 10 + k.endswith("norm.weight") for k, shape in shapes.items()
+    }
+    save_file(mtp, folder / "model-mtp.safetensors", {"format": "pt"})
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(mtp, "model-mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def read_tensors(folder):
+    return {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()}
+
+
+def load_reference(folder, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def reference_logprobs(model, sample, temperature=1.0):
+    """One whole sequence, with no packing and no shared prompt."""
+    ids = torch.tensor(np.concatenate([sample.prompt, sample.response]), device=model.device).long()
+    logits = model(ids[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(1).gather(1, ids[len(sample.prompt) :, None])[:, 0][sample.targets]
+
+
+def gradients_by_stored_name(model):
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        if parameter.grad is None:
+            continue
+        experts, _, kind = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            gradients[name] = parameter.grad
+            continue
+        parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
+        for index, expert in enumerate(parameter.grad):
+            for part, gradient in zip(parts, expert.chunk(len(parts)), strict=True):
+                gradients[f"{experts}.{index}.{part}_proj.weight"] = gradient
+    return gradients
+
+
+def random_samples(seed, groups=4, group_size=3, longest_prompt=25, vocab=VOCAB):
+    """Uneven lengths, beyond the tiny models' index_topk, with a one-token prompt and gaps among the targets."""
+    rng, samples = np.random.default_rng(seed), []
+    for group in range(groups):
+        prompt = rng.integers(vocab, size=rng.integers(5, longest_prompt) if group else 1, dtype=np.int32)
+        for _ in range(group_size):
+            response = rng.integers(vocab, size=rng.integers(1, 16), dtype=np.int32)
+            targets = (rng.random(len(response)) < 0.8) | (np.arange(len(response)) == 0)
+            weights = rng.normal(size=targets.sum()).astype(np.float32)
+            samples.append(Sample(prompt, response, targets, {"weight": weights}))
+    return samples

@@ -1,0 +1,50 @@
+import contextlib
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.recipes import environment
+
+
+@contextlib.contextmanager
+def running(arguments):
+    process = psutil.Popen(
+        arguments,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment(),
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            for own in [process, *process.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    own.kill()
+
+
+def wait_until(condition, process, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_logged(log_dir):
+    path = Path(log_dir) / "metrics.jsonl"
+    return lambda: path.exists() and path.stat().st_size
+
+
+def writers_of(log_name, processes):
+    """A worker, and whatever it started, have its log as their output."""
+    return [own for own in processes if Path(f"/proc/{own.pid}/fd/1").resolve().name == log_name]
+
+
+def survivors(processes):
+    _, alive = psutil.wait_procs(processes, timeout=3)
+    return [own.cmdline() for own in alive if own.status() != psutil.STATUS_ZOMBIE]

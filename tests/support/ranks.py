@@ -1,0 +1,57 @@
+"""Running functions on several real ranks. They are forked from one process that has imported Megatron."""
+
+import multiprocessing
+import pickle
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = timedelta(seconds=120)
+multiprocessing.set_forkserver_preload(["tests.support.training"])
+
+
+def on_ranks(count, jobs, device="cpu"):
+    """`jobs` maps a name to (function, *arguments). Returns, by name, each rank's `function(device, *arguments)`.
+
+    `device` is cpu, nccl (a GPU for each rank) or shared-gpu (all on one, over gloo).
+    """
+    method = "spawn" if Path("/dev/nvidiactl").exists() else "forkserver"  # importing Megatron starts CUDA
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (count, pickle.dumps(jobs), device, Path(folder))
+        torch.multiprocessing.start_processes(_rank, arguments, count, start_method=method)
+        results = [pickle.loads((Path(folder) / str(rank)).read_bytes()) for rank in range(count)]
+    return {name: [own[name] for own in results] for name in jobs}
+
+
+def _rank(rank, count, jobs, kind, folder):
+    torch.set_num_threads(1)
+    device = torch.device("cpu") if kind == "cpu" else torch.device("cuda", rank if kind == "nccl" else 0)
+    if kind != "cpu":
+        torch.cuda.set_device(device)
+    backend = "nccl" if kind == "nccl" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", TIMEOUT, world_size=count, rank=rank)
+    dist.all_reduce(torch.zeros(1, device=device))
+    if kind == "shared-gpu":
+        _refuse_cpu_tensors()
+    results = {name: function(device, *arguments) for name, (function, *arguments) in pickle.loads(jobs).items()}
+    (folder / str(rank)).write_bytes(pickle.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _refuse_cpu_tensors():
+    """Gloo forgives a CPU tensor where NCCL would not."""
+
+    def strict(collective):
+        def checked(*arguments, **options):
+            tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+            assert all(tensor.is_cuda for tensor in tensors), f"a CPU tensor in {collective.__name__}"
+            return collective(*arguments, **options)
+
+        return checked
+
+    for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast"):
+        setattr(dist, name, strict(getattr(dist, name)))

@@ -1,0 +1,144 @@
+"""What the ranks of a test run, and how their parts are put together again."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+import nemo_rl.policy.layers  # noqa: F401  # imports Megatron without its optional packages
+
+# isort: split
+from nemo_rl.data.packing import pack
+from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.plan import make_plan
+from nemo_rl.policy.group import packing_of
+from nemo_rl.policy.spec import PassResult, PolicySpec
+from nemo_rl.policy.trainer import Trainer
+from nemo_rl.records.sampling import Sampling
+from tests.support.models import random_samples
+from tests.support.ranks import TIMEOUT
+from tests.support.recipes import megatron, tiny
+
+# A rate that moves the weights, and an epsilon under which Adam does not magnify rounding in tiny gradients.
+LEARNING = [
+    *megatron(**{"optimizer.lr": 1e-2, "optimizer.adam_eps": 1e-3, "optimizer.weight_decay": 0.1}),
+    *megatron(freeze_moe_router="false"),
+    "policy.max_grad_norm=0.5",
+    "policy.sequence_packing.train_mb_tokens=64",
+]
+SAMPLING = Sampling(temperature=0.7)
+
+
+@dataclass(frozen=True)
+class WeightedLoss:
+    tokens: int
+
+    def __call__(self, targets):
+        loss = (targets.logprobs * targets.columns["weight"]).sum() / self.tokens
+        if targets.mtp_logprobs is not None:
+            loss = loss - 0.3 * targets.mtp_logprobs.sum() / self.tokens
+        return loss, {"loss": loss.detach()}
+
+
+class Rank:
+    def __init__(self, device, overrides):
+        config = tiny(*LEARNING, f"cluster.cpu_ranks={dist.get_world_size()}", *overrides)
+        plan, policy = make_plan(config), config.policy
+        files = None if policy.random_init else find_tensors(policy.model_name, plan.model)
+        self.spec = PolicySpec(policy, plan.model, plan.policy, files, config.grpo.seed, keeps_reference=True)
+        self.trainer = Trainer(self.spec, device, TIMEOUT)
+
+    def share(self, samples):
+        layout = self.spec.layout
+        shares = pack(samples, packing_of(self.spec.config, True, layout.row_multiple), layout.data)
+        return shares[layout.data_rank(dist.get_rank())]
+
+    def samples(self, seed, **shape):
+        return random_samples(seed, vocab=self.spec.model.architecture.vocab_size, **shape)
+
+    def update(self, step, sampling=SAMPLING, **shape):
+        samples = self.samples(step, **shape)
+        loss = WeightedLoss(sum(sample.targets.sum() for sample in samples))
+        result = self.trainer.forward_backward(self.share(samples), sampling, loss)
+        record = {"pass": result}
+        apply = self.trainer.optimizer.step
+
+        def look_then_apply(step):
+            record["gradients"] = self._gradients()
+            return apply(step)
+
+        self.trainer.optimizer.step = look_then_apply
+        record["update"] = self.trainer.step(step)
+        self.trainer.optimizer.step = apply
+        return record | {"weights": self.weights()}
+
+    def weights(self):
+        return [_piece(shard, shard.data) for shard in self.trainer.shards]
+
+    def _gradients(self):
+        ddp = self.trainer.ddp
+        for buffer in ddp.buffers + ddp.expert_parallel_buffers if ddp.ddp_config.use_distributed_optimizer else ():
+            for bucket in buffer.buckets:  # each rank has reduced only its own slice
+                group = buffer.data_parallel_group
+                own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
+        trained = (shard for shard in self.trainer.shards if shard.parameter.requires_grad)
+        return [_piece(shard, shard.within(shard.parameter.main_grad)) for shard in trained]
+
+
+def _piece(shard, values):
+    return shard.weight.name, shard.weight.shape, shard.region, values.detach().float().cpu().clone()
+
+
+def two_updates(device, overrides, sampling=SAMPLING, shape=None):
+    rank = Rank(device, overrides)
+    start = rank.weights()
+    first, second = (rank.update(step, sampling, **shape or {}) for step in (1, 2))
+    reference = rank.trainer.forward(rank.share(rank.samples(1, **shape or {})), sampling, reference=True)
+    return {"start": start, 1: first, 2: second, "reference": reference, "end": rank.weights()}
+
+
+def whole(pieces_by_rank):
+    """Also requires that replicas agree exactly, and that the pieces cover every tensor."""
+    tensors = {}
+    for name, shape, region, values in (piece for pieces in pieces_by_rank for piece in pieces):
+        held = tensors.setdefault(name, torch.full(shape, torch.nan))[region]
+        assert held.isnan().all() or torch.equal(held, values), f"replicas of {name} differ"
+        held.copy_(values)
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+    return tensors
+
+
+def total(passes):
+    result = PassResult()
+    for own in passes:
+        result.add(own)
+    return result
+
+
+@dataclass
+class Outcome:
+    """One update, over all ranks."""
+
+    loss: float
+    logprobs: dict
+    grad_norm: float
+    gradients: dict
+    weights: dict
+
+    @classmethod
+    def of(cls, records):
+        result = total(record["pass"] for record in records)
+        (norm,) = {record["update"].grad_norm for record in records}
+        gradients, weights = (whole(record[part] for record in records) for part in ("gradients", "weights"))
+        return cls(result.statistics["loss"], result.logprobs, norm, gradients, weights)
+
+
+def worst_error(actual, expected, origin=None):
+    """The largest error of any tensor, relative to that tensor's largest entry, or largest move from `origin`."""
+    assert actual.keys() == expected.keys()
+    sizes = {name: (tensor - (origin[name] if origin else 0)).abs().max() for name, tensor in expected.items()}
+    floor = max(sizes.values()) * 1e-3  # a gradient that should cancel to 0 has no scale of its own
+    return max(
+        (float((actual[name] - expected[name]).abs().max() / sizes[name].clamp(floor)), name) for name in expected
+    )

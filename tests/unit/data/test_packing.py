@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from nemo_rl.data.packing import Packing, pack
+from nemo_rl.records.trajectory import Sample
+from tests.support.models import random_samples
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_target_is_scored_once_with_exactly_its_own_context(seed):
+    rng = np.random.default_rng(seed)
+    samples = random_samples(seed, groups=rng.integers(1, 7), group_size=rng.integers(1, 6))
+    ranks, multiple = int(rng.integers(1, 6)), int(rng.choice([1, 2, 8]))
+    packing = Packing(int(rng.integers(5, 20)) * 8, None, multiple) if seed % 2 else Packing(None, 3, multiple)
+    shares, seen = pack(samples, packing, ranks), []
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+    for batch in (batch for share in shares for batch in share):
+        assert len(batch.tokens) % multiple == 0 and 0 < len(batch.tokens) <= (packing.max_tokens or 999)
+        assert len(batch.samples) <= (packing.max_samples or 999)
+        spans, previous = batch.visible_spans(), batch.previous_rows()
+        for index, pairs in batch.split(np.arange(len(batch.rows))).items():
+            sample = samples[index]
+            seen.append(index)
+            assert np.array_equal(batch.columns["weight"][pairs], sample.columns["weight"])
+            for pair, place in zip(pairs, np.flatnonzero(sample.targets), strict=True):
+                a, b, c, d = spans[batch.rows[pair]]
+                context = np.r_[a:b, c:d]
+                assert batch.tokens[context].tolist() == [*sample.prompt, *sample.response[:place]]
+                assert batch.positions[context].tolist() == list(range(len(context)))
+                assert batch.targets[pair] == sample.response[place]
+                assert previous[batch.rows[pair]] == [-1, *context][-2]
+    assert sorted(seen) == list(range(len(samples)))
+
+
+def group(prompt, responses, length):
+    return [Sample(prompt, np.ones(length, np.int32), np.ones(length, bool)) for _ in range(responses)]
+
+
+def test_a_groups_prompt_is_computed_once():
+    ((batch,),) = pack(group(np.arange(101, dtype=np.int32), 8, 5), Packing(1000, None), 1)
+    assert len(batch.tokens) == 100 + 8 * 5
+
+
+def test_ranks_get_about_as_many_tokens_even_from_one_group():
+    for samples in (random_samples(0, groups=64), group(np.arange(9, dtype=np.int32), 16, 50)):
+        loads = [sum(len(batch.tokens) for batch in share) for share in pack(samples, Packing(999, None), 4)]
+        assert max(loads) < 1.1 * min(loads)

@@ -1,0 +1,71 @@
+import asyncio
+
+import pytest
+
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments import Attempt
+from nemo_rl.environments.environment import Environment
+from nemo_rl.errors import RunError, UserError
+
+REWARDS = "tests.support.rewards"
+
+
+def score(responses, gold=None, **settings):
+    environment = Environment("mine", EnvConfig(**{"num_workers": 1} | settings))
+    attempts = [Attempt([{"role": "user", "content": "q"}], text, "length", gold, {"level": 3}) for text in responses]
+    try:
+        return asyncio.run(environment.score(attempts))
+    finally:
+        environment.close()
+
+
+def test_a_reward_gets_the_attempt_and_its_options_and_may_name_components():
+    (result,) = score(["abcd"], reward=f"{REWARDS}.everything", options={"scale": 0.5})
+    assert (result.reward, result.components) == (6, {"length": 2, "level": 3, "seen": 1})
+
+
+def test_a_reward_can_be_a_file(tmp_path):
+    (tmp_path / "my_own_reward.py").write_text("def reward(attempt):\n    return 0.25\n")
+    assert score(["a"], reward=f"{tmp_path}/my_own_reward.py:reward")[0].reward == 0.25
+
+
+@pytest.mark.parametrize(("function", "more"), [("unsound", ["exit"]), ("unsound_async", [])])
+def test_a_failure_is_counted_frees_its_worker_and_is_never_a_zero(function, more, caplog):
+    bad = ["raise", "hang", "nan", "none", "text", *more]
+    scores = score([*bad, "fine"], reward=f"{REWARDS}.{function}", timeout_s=1, max_failure_rate=0.9)
+    assert [own.reward for own in scores] == [None] * len(bad) + [1]
+    assert f"failed on {len(bad)} of {len(bad) + 1}" in caplog.text and "KeyError: 'oops'" in caplog.text
+
+
+def test_past_the_limit_the_run_stops_without_waiting_for_the_rest():
+    with pytest.raises(RunError, match=r"env.mine failed on 2 of 10 responses, first with: KeyError"):
+        score(["raise"] * 2 + ["hang"] * 8, reward=f"{REWARDS}.unsound", timeout_s=999)
+
+
+def test_retries(tmp_path):
+    settings = {"reward": f"{REWARDS}.second_time_lucky", "options": {"marker": str(tmp_path / "marker")}}
+    assert score(["a"], retries=1, **settings)[0].reward == 1
+
+
+def test_an_async_reward_runs_as_many_at_once_as_the_recipe_says():
+    assert max(own.reward for own in score(["a"] * 12, reward=f"{REWARDS}.concurrency", num_workers=4)) == 4
+
+
+def test_a_math_check_that_never_returns_times_out():
+    responses = [r"\boxed{1 + x}", r"\boxed{x + 9^{9^{9^{9}}}}", r"\boxed{x}"]
+    assert [own.reward for own in score(responses, "x+1", timeout_s=8, max_failure_rate=0.5)] == [1, None, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"reward": "no.such.module"}, "ModuleNotFoundError"),
+        ({"reward": f"{REWARDS}.nope"}, "AttributeError"),
+        ({"reward": "gone.py:reward"}, "FileNotFoundError"),
+        ({"reward": f"{REWARDS}.everything"}, "missing a required argument: 'scale'"),
+        ({"reward": f"{REWARDS}.zero", "options": {"scale": 1}}, "unexpected keyword argument 'scale'"),
+    ],
+)
+def test_a_reward_that_cannot_be_called_is_refused_at_the_start(settings, expected):
+    with pytest.raises(UserError, match=expected):
+        Environment("mine", EnvConfig(**settings))

@@ -1,0 +1,128 @@
+"""Every layout against one rank. With --nccl the same matrix runs on this machine's GPUs."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.records.sampling import Sampling
+from tests.support.ranks import on_ranks
+from tests.support.recipes import megatron, on_checkpoint
+from tests.support.training import SAMPLING, Outcome, two_updates, whole, worst_error
+
+MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
+ALLGATHER = megatron(moe_token_dispatcher_type="allgather")
+RECOMPUTE = megatron(activation_checkpointing="true")
+UNPACKED = ["policy.sequence_packing.enabled=false", "policy.train_micro_batch_size=2"]
+# The checkpoint, what changes the function, and how the targets are scored.
+MODELS = {
+    "llama": ("llama", [], SAMPLING),
+    "tied": ("qwen2", [], SAMPLING),
+    "filtered": ("qwen3", [], Sampling(0.7, top_p=0.9, top_k=100)),
+    "glm": ("glm5.2", [], SAMPLING),
+    "random": ("glm5.2", ["policy.random_init=true"], SAMPLING),
+    "glm+mtp": ("glm5.2", MTP, SAMPLING),
+    "flash+mtp": ("glm4.7-flash", MTP, SAMPLING),
+}
+CASES = {
+    "unpacked": (1, "glm", UNPACKED),
+    "recompute": (1, "glm+mtp", RECOMPUTE),
+    "selective recompute": (
+        1,
+        "glm",
+        RECOMPUTE + megatron(recompute_granularity="selective", recompute_modules="[core_attn,moe]"),
+    ),
+    "chunked head": (1, "filtered", ["policy.logprob_chunk_size=5"]),
+    "dp2": (2, "glm", []),
+    "dp2 plain optimizer": (2, "glm", megatron(**{"optimizer.use_distributed_optimizer": "false"})),
+    "tp2": (2, "glm", megatron(tp=2)),
+    "tp2 tied": (2, "tied", megatron(tp=2)),
+    "tp2 filtered": (2, "filtered", [*megatron(tp=2), "policy.logprob_chunk_size=5"]),
+    "pp2": (2, "glm", megatron(pp=2)),
+    "pp2 uneven tied": (2, "tied", megatron(pp=2, first=1)),
+    "pp2 uneven mtp": (2, "flash+mtp", megatron(pp=2, first=3)),
+    "cp2": (2, "glm", megatron(cp=2)),
+    "cp2 llama": (2, "llama", megatron(cp=2)),
+    "ep2": (2, "glm", megatron(ep=2)),
+    "ep2 allgather": (2, "glm", megatron(ep=2) + ALLGATHER),
+    "etp2": (2, "glm", megatron(etp=2)),
+    "tp2 ep2 random": (2, "random", megatron(tp=2, ep=2)),
+    "tp2 dp2 ep4": (4, "glm", megatron(tp=2, ep=4) + RECOMPUTE),
+    "tp2 dp2 ep2 etp2": (4, "glm", megatron(tp=2, ep=2, etp=2) + UNPACKED),
+    "tp2 cp2 ep2 etp2 allgather": (4, "glm+mtp", megatron(tp=2, cp=2, ep=2, etp=2) + ALLGATHER),
+    "pp2 dp2 ep2 mtp": (4, "flash+mtp", megatron(pp=2, first=1, ep=2)),
+    "tp2 pp2 tied": (4, "tied", megatron(tp=2, pp=2)),
+    "pp2 cp2 filtered": (4, "filtered", megatron(pp=2, cp=2) + RECOMPUTE),
+    "pp4": (4, "llama", megatron(pp=4)),
+    "tp2 pp2 cp2 ep4 mtp": (8, "glm+mtp", megatron(tp=2, pp=2, cp=2, ep=4) + RECOMPUTE),
+    "tp2 pp2 cp2 ep4 uneven mtp": (8, "flash+mtp", megatron(tp=2, pp=2, cp=2, ep=4, first=3) + ALLGATHER),
+    "dp8 with idle ranks": (8, "glm", megatron(ep=8)),
+}
+
+
+@pytest.fixture(scope="module")
+def launch(request, checkpoints):
+    device = "nccl" if request.config.getoption("--nccl") else "cpu"
+
+    def job(model, overrides=()):
+        family, own, sampling = MODELS[model]
+        return two_updates, [*on_checkpoint(checkpoints[family]), *own, *overrides], sampling
+
+    @cache
+    def results(ranks):
+        if device == "nccl" and ranks > torch.cuda.device_count():
+            pytest.skip(f"needs {ranks} GPUs")
+        jobs = {name: job(*case) for name, (count, *case) in CASES.items() if count == ranks}
+        return on_ranks(
+            ranks, jobs | ({("alone", model): job(model) for model in MODELS} if ranks == 1 else {}), device
+        )
+
+    return results
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_one_rank(launch, case):
+    count, model, _ = CASES[case]
+    ranks, alone = launch(count)[case], launch(1)["alone", model]
+    start = whole([alone[0]["start"]])
+    assert worst_error(whole(rank["start"] for rank in ranks), start)[0] == 0
+    for step in (1, 2):
+        actual, expected = (Outcome.of([rank[step] for rank in run]) for run in (ranks, alone))
+        assert actual.loss == pytest.approx(expected.loss, abs=1e-5)
+        assert actual.grad_norm == pytest.approx(expected.grad_norm, rel=1e-4)
+        for sample, logprobs in expected.logprobs.items():
+            np.testing.assert_allclose(actual.logprobs[sample], logprobs, atol=1e-4)
+        assert worst_error(actual.gradients, expected.gradients)[0] < 1e-4
+        assert worst_error(actual.weights, expected.weights, start)[0] < 1e-3
+
+
+@pytest.mark.gpu
+def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints):
+    """In bfloat16, a layout must be as close to float32 as one rank is."""
+    shape = {"longest_prompt": 300, "groups": 6}
+    base = [*on_checkpoint(checkpoints["glm5.2"]), "+policy.hf_config_overrides.index_topk=64"]
+    base += [
+        "policy.max_total_sequence_length=400",
+        "policy.sequence_packing={train_mb_tokens:800,logprob_mb_tokens:800}",
+    ]
+
+    def outcomes(ranks, precision, **layouts):
+        jobs = {
+            k: (two_updates, [*base, f"policy.precision={precision}", *v], SAMPLING, shape) for k, v in layouts.items()
+        }
+        return {k: Outcome.of([rank[1] for rank in run]) for k, run in on_ranks(ranks, jobs, "shared-gpu").items()}
+
+    def distance(outcome, exact):
+        flat = [
+            torch.cat([own.gradients[name].flatten() for name in sorted(own.gradients)]) for own in (outcome, exact)
+        ]
+        return float((flat[0] - flat[1]).norm() / flat[1].norm())
+
+    layouts = {axis: megatron(**{axis: 2}) for axis in ("tp", "ep", "cp")}
+    exact = outcomes(1, "float32", alone=[])["alone"]
+    rounding = distance(outcomes(1, "bfloat16", alone=[])["alone"], exact)
+    for precision, limit in (("float32", 1e-3), ("bfloat16", 1.5 * rounding)):
+        for axis, outcome in outcomes(2, precision, **layouts).items():
+            print(f"{axis} 2 in {precision}: {distance(outcome, exact):.2e}; one rank in bfloat16: {rounding:.2e}")
+            assert distance(outcome, exact) < limit

@@ -1,0 +1,113 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.errors import RunError
+from nemo_rl.models.model import read_model
+from nemo_rl.refit.checksum import checksums, positional_sum
+from nemo_rl.refit.receiver import Receipt
+from nemo_rl.refit.routes import ITEM_BYTES, Destination, Part, choose_outlets, find_holders, plan_routes
+from nemo_rl.refit.verification import Acknowledgement, Ledger
+from tests.support.recipes import tiny
+
+WEIGHTS = read_model(tiny().policy).weights
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checksum_sees_every_change_and_every_move(device, dtype):
+    torch.manual_seed(0)
+    original = torch.randn(101, 101).to(device, dtype)
+    signs, last_bit = original.clone(), original.clone()
+    signs[0, 1:4:2] *= -1
+    last_bit.view(torch.uint8)[-1, -1] ^= 1
+    variants = [original, original.T, original.flip(0), original.roll(2), signs, last_bit, original * 0]
+    assert len(set(checksums(variants))) == len(variants)
+    assert len({positional_sum(own.flatten().view(torch.uint8)).item() for own in variants}) == len(variants)
+    elsewhere = torch.cat([original.new_zeros(1), original.flatten()])[1:]
+    assert checksums([elsewhere, original.T.contiguous().T]) == checksums([original]) * 2
+
+
+def holdings(stages, tensor):
+    """Layers split over stages, and matrices over tensor ranks."""
+    return [
+        {
+            w.name: Part(0, 1) if w.split is None else Part(rank, tensor)
+            for w in WEIGHTS
+            if (w.layer or 0) % stages == stage
+        }
+        for stage in range(stages)
+        for rank in range(tensor)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_routes_give_each_worker_its_tensors_once_in_bounded_buckets(seed):
+    rng = np.random.default_rng(seed)
+    held, limit = holdings(rng.choice([1, 2, 4]), rng.choice([1, 2])), int(rng.integers(1_000, 200_000))
+    owners = rng.choice([1, 2, 4])
+    destinations = [
+        Destination(f"w{i}", "cpu", frozenset(range(i % owners, 4, owners))) for i in range(owners * rng.integers(1, 4))
+    ]
+    outlets = choose_outlets(destinations, ["cpu"] * len(held), colocated=seed % 2)
+    routes = plan_routes(WEIGHTS, find_holders(held), destinations, outlets, len(held), "bfloat16", limit)
+    for destination in destinations:
+        delivery = routes.deliveries[destination.name]
+        names = sorted(slot.name for bucket in delivery.buckets for slot in bucket)
+        assert names == sorted(w.name for w in WEIGHTS if w.expert is None or w.expert in destination.experts)
+        for bucket, staged in zip(delivery.buckets, routes.outlets[delivery.outlet], strict=True):
+            assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
+            assert all(a.end <= b.offset for a, b in zip(staged, staged[1:], strict=False))  # noqa: RUF007
+            assert all(slot.end - slot.offset == math.prod(slot.shape) * ITEM_BYTES[slot.dtype] for slot in staged)
+
+
+def test_every_stage_sends_from_the_first_round():
+    holders = find_holders(holdings(4, 1))
+    routes = plan_routes(WEIGHTS, holders, [Destination("w", "cpu")], [0], 4, "float32", 100_000)
+    assert {holders[slot.name][0][0] for slot in routes.outlets[0][0]} == {0, 1, 2, 3}
+
+
+def ledger_and_truth(value):
+    ledger = Ledger(WEIGHTS, find_holders(holdings(1, 1) * 2), [Destination("w", "cpu")])
+    return (
+        ledger,
+        [dict.fromkeys((w.name for w in WEIGHTS), value)] * 2,
+        Receipt("w", [(w.name, [value]) for w in WEIGHTS], 7),
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda seen: seen[:-1], "w never received lm_head.weight"),
+        (lambda seen: [*seen, seen[-1]], "more than one copy of lm_head.weight"),
+        (lambda seen: [*seen, ("other", [1])], "should not have received other"),
+        (lambda seen: [(name, [2]) for name, _ in seen], r"another checksum .* and \d+ more"),
+    ],
+)
+def test_a_receipt_must_match_what_was_sent(change, expected):
+    ledger, sent, receipt = ledger_and_truth(1)
+    with pytest.raises(RunError, match=expected):
+        ledger.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, seen=change(receipt.seen))])])
+
+
+def test_versions_replicas_and_silent_workers():
+    ledger, sent, receipt = ledger_and_truth(1)
+    with pytest.raises(RunError, match="acknowledged version 2"):
+        ledger.verify(3, sent, [Acknowledgement("e", 2, [receipt])])
+    with pytest.raises(RunError, match="w gave no receipt"):
+        ledger.verify(3, sent, [Acknowledgement("e", 3, [])])
+    with pytest.raises(RunError, match="ranks 0 and 1 hold different values of lm_head"):
+        ledger.verify(3, [sent[0], sent[0] | {"lm_head.weight": 9}], [Acknowledgement("e", 3, [receipt])])
+
+
+def test_unchanged_parameters_are_a_fault_only_when_the_weights_changed():
+    ledger, sent, receipt = ledger_and_truth(1)
+    for version in (0, 1):
+        ledger.verify(version, sent, [Acknowledgement("e", version, [receipt])])
+    _, sent, receipt = ledger_and_truth(2)
+    with pytest.raises(RunError, match="kept its old weights"):
+        ledger.verify(2, sent, [Acknowledgement("e", 2, [receipt])])
