@@ -108,7 +108,8 @@ def compare(model: Model, peer: nn.Module, layer: DecoderLayer, tokens: int) -> 
     if max(errors) > MOST_ERROR:
         sys.exit(f"At {tokens} tokens the layers disagree: {errors}.")
     ratio = best.milliseconds / ours.milliseconds
-    return f"{row} {best.milliseconds:.1f} ms, {best.gibibytes:.1f} GiB | {ratio:.2f}x | {errors[0]:.3f}, {errors[1]:.3f} |"
+    row += f" {best.milliseconds:.1f} ms, {best.gibibytes:.1f} GiB |"
+    return f"{row} {ratio:.2f}x | {errors[0]:.3f}, {errors[1]:.3f} |"
 
 
 if __name__ == "__main__":

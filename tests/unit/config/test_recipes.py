@@ -196,7 +196,7 @@ def test_every_key_of_nemo_rls_base_recipe_is_known(shared_data):
 
 
 def test_a_mistake_exits_with_2_before_torch_is_imported():
-    code = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import nemo_rl.cli.main as m; m.main()"
+    code = "import sys, atexit, nemo_rl.cli.main as m; atexit.register(lambda: print('torch' in sys.modules)); m.main()"
     for mistake in ("grpo.sed=1", "policy.megatron_cfg.tensor_model_parallel_size=3"):
         result = subprocess.run(
             [sys.executable, "-c", code, "train", "--config", TINY, mistake], capture_output=True, text=True

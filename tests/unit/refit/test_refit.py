@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_routes_give_each_worker_its_tensors_once_in_bounded_buckets(seed):
         assert names == sorted(w.name for w in WEIGHTS if w.expert is None or w.expert in destination.experts)
         for bucket, staged in zip(delivery.buckets, routes.outlets[delivery.outlet], strict=True):
             assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
-            assert all(a.end <= b.offset for a, b in zip(staged, staged[1:], strict=False))  # noqa: RUF007
+            assert all(a.end <= b.offset for a, b in pairwise(staged))
             assert all(slot.end - slot.offset == math.prod(slot.shape) * ITEM_BYTES[slot.dtype] for slot in staged)
 
 
