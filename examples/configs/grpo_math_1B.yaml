@@ -12,3 +12,5 @@ data:
     prompt_file: examples/prompts/cot.txt
 logger:
   log_dir: logs/grpo_math_1B
+checkpointing:
+  enabled: true

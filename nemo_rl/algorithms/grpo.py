@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from nemo_rl.algorithms.advantages import to_samples
 from nemo_rl.algorithms.batches import Batches
+from nemo_rl.algorithms.checkpoints import Checkpoints
+from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.refit import Refit
 from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.update import Updater
@@ -18,23 +20,27 @@ class Grpo:
     updater: Updater
     refit: Refit
     validator: Validator
+    checkpoints: Checkpoints
+    deadline: Deadline
     report: Report
 
     async def run(self) -> None:
-        await self.refit(version=0)
-        self.report.start(0, await self.validator.if_due(0, is_last=False))
+        step = await self.checkpoints.resume()
+        await self.refit(version=step)
+        self.report.start(step, await self.validator.at_start(step))
+        self.deadline.start_timing()
 
-        for step in range(1, self.config.max_num_steps + 1):
-            batch = await self.batches.next()
-            if not batch.groups:
-                return
+        is_last = step >= self.config.max_num_steps
+        while not is_last and (batch := await self.batches.next()).groups:
+            step += 1
+            is_last = step == self.config.max_num_steps or self.batches.exhausted
             with self.report.timer("advantage_calculation"):
                 samples = to_samples(batch.groups, self.config)
             update = await self.updater.train(step, samples)
+            await self.checkpoints.start_if_due(step, is_last)
             update |= await self.refit(version=step)
-
-            is_last = step == self.config.max_num_steps or self.batches.exhausted
             validation = await self.validator.if_due(step, is_last)
-            self.report.step(step, batch, samples, update, validation)
-            if is_last or self.validator.is_good_enough(validation):
-                return
+            await self.checkpoints.finish_step(step, self.report.step(step, batch, samples, update, validation))
+            is_last = is_last or self.validator.is_good_enough(validation) or self.deadline.is_near()
+
+        await self.checkpoints.save_last()

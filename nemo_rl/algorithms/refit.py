@@ -7,10 +7,9 @@ from itertools import cycle
 import numpy as np
 
 from nemo_rl.algorithms.guard import Guard
+from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.data.examples import Example
-from nemo_rl.generation.group import Engines
 from nemo_rl.models.architecture import Architecture
-from nemo_rl.policy.group import Policy
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
@@ -23,8 +22,7 @@ _PROBE_TOKENS = 48
 @dataclass(frozen=True)
 class Refit:
     transfer: WeightTransfer
-    policy: Policy
-    engines: Engines
+    sharing: DeviceSharing
     guard: Guard
     probe: Tokens
     timer: Timer
@@ -33,10 +31,12 @@ class Refit:
         with self.timer("prepare_for_generation/total"):
             # The trainer goes first, while a colocated engine is still asleep.
             sample = Sample(self.probe[:1], self.probe[1:], np.ones(len(self.probe) - 1, bool))
-            (expected,) = await self.policy.forward([sample], Sampling())
+            (expected,) = await self.sharing.policy.forward([sample], Sampling())
+            await self.sharing.share_for_refit()
             with self.timer("prepare_for_generation/transfer_and_update_weights"):
                 await self.transfer.send(version)
-            answers = await self.engines.probe(self.probe)
+            await self.sharing.give_to_engines()
+            answers = await self.sharing.engines.probe(self.probe)
         return {
             "refit_probe_error": max(self.guard.check_probe(version, *answer, expected) for answer in answers.items())
         }

@@ -24,6 +24,7 @@ class Report:
     def start(self, step: int, validation: Sequence[Group]) -> None:
         """Closes the set-up, whose time belongs to no step."""
         self.timer.take()
+        self._tracker.continue_after(step)
         if validation:
             self._tracker.log(step, self._validation(validation))
             self._tracker.keep_samples("val", step, questions_and_answers(validation))
@@ -31,7 +32,7 @@ class Report:
 
     def step(
         self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics, validation: Sequence[Group]
-    ) -> None:
+    ) -> Metrics:
         metrics = self._validation(validation)
         seconds = self.timer.take()
         elapsed = time.perf_counter() - self._step_started
@@ -41,11 +42,13 @@ class Report:
         seconds["valid_tokens_per_sec_per_gpu"] = (
             train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
         )
-        self._tracker.log(step, _under("train", train) | metrics | _under("timing/train", seconds) | performance)
+        metrics = _under("train", train) | metrics | _under("timing/train", seconds) | performance
+        self._tracker.log(step, metrics)
         self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
         if validation:
             self._tracker.keep_samples("val", step, questions_and_answers(validation))
         self._step_started = time.perf_counter()
+        return metrics
 
     def _validation(self, groups: Sequence[Group]) -> Metrics:
         if not groups:

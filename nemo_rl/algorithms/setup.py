@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from nemo_rl.algorithms.batches import Batches
+from nemo_rl.algorithms.checkpoints import Candidates, Checkpoints
+from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.guard import Guard
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
 from nemo_rl.algorithms.refit import Refit, probe_sequence
 from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.rollouts import Rollouts
+from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config import Config
 from nemo_rl.distributed.placement import reserve
 from nemo_rl.distributed.runtime import ray_runtime
-from nemo_rl.distributed.workers import Supervisor
+from nemo_rl.distributed.workers import RemoteWorker, Supervisor
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
 from nemo_rl.models.stored import find_tensors
@@ -26,7 +30,9 @@ from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.refit.coordinator import WeightTransfer
-from nemo_rl.tracking.tracker import Tracker
+from nemo_rl.refit.transports import StoreAddress
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.tracker import Tracker, claim_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,31 +40,31 @@ logger = logging.getLogger(__name__)
 def train(config: Config, plan: Plan) -> None:
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
-        specs = _policy_spec(config, plan), engine_spec(config, plan, inputs)
+        candidates = Candidates.find(config, plan.model)
+        closing.enter_context(claim_folder(config.logger.log_dir, "logger.log_dir"))
+        if config.checkpointing.enabled:
+            closing.enter_context(claim_folder(candidates.store.root, "checkpointing.checkpoint_dir"))
+        specs = _policy_spec(config, plan, resumes=bool(candidates.whole)), engine_spec(config, plan, inputs)
         tracker = Tracker(config.logger, config.settings(), inputs.last_step(config))
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
 
         async def start_and_run(supervisor: Supervisor) -> None:
-            devices = await reserve(config.cluster, plan.devices)
-            policy, engines = await asyncio.gather(
-                Policy.start(supervisor, specs[0], devices[: plan.policy.ranks], config.cluster.timeout_s),
-                Engines.start(supervisor, specs[1], plan.engines, devices[-plan.engines.ranks :]),
-            )
-            grpo = await _assemble(config, plan, inputs, tracker, policy, engines)
-            await grpo.run()
+            deadline = Deadline(config.checkpointing.deadline_seconds if config.checkpointing.enabled else None)
+            if config.checkpointing.enabled:
+                deadline.catch_signals()
+            sharing = await _start_workers(supervisor, config, plan, *specs)
+            await (await _assemble(config, plan, inputs, tracker, sharing, candidates, deadline)).run()
 
         with ray_runtime(config.cluster):
             asyncio.run(Supervisor(tracker.folder / "workers", config.cluster.timeout_s).supervise(start_and_run))
 
 
-def _policy_spec(config: Config, plan: Plan) -> PolicySpec:
-    policy = config.policy
-    files = (
-        None if policy.random_init else find_tensors(policy.model_name, plan.model, policy.megatron_cfg.mtp_num_layers)
-    )
+def _policy_spec(config: Config, plan: Plan, resumes: bool) -> PolicySpec:
+    policy, mtp_layers = config.policy, config.policy.megatron_cfg.mtp_num_layers
+    files = None if policy.random_init else find_tensors(policy.model_name, plan.model, mtp_layers)
     keeps_reference = config.loss_fn.reference_policy_kl_penalty > 0
-    return PolicySpec(policy, plan.model, plan.policy, files, config.grpo.seed, keeps_reference)
+    return PolicySpec(policy, plan.model, plan.policy, files, config.grpo.seed, keeps_reference, resumes)
 
 
 def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
@@ -74,50 +80,86 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
     )
 
 
-async def _assemble(
-    config: Config, plan: Plan, inputs: Inputs, tracker: Tracker, policy: Policy, engines: Engines
-) -> Grpo:
-    grpo, generation, model = config.grpo, config.policy.generation, plan.model
-    context, precision = config.policy.max_total_sequence_length, config.policy.engine_precision
-    report = Report(tracker, grpo, plan, policy.peak_flops)
-    guard = Guard.of(generation.guard, model.architecture, {config.policy.precision, precision})
-    sampling = Sampling(generation.temperature, generation.top_p, generation.top_k)
-    training = Rollouts(
+async def _start_workers(
+    supervisor: Supervisor, config: Config, plan: Plan, policy_spec: PolicySpec, spec: EngineSpec
+) -> DeviceSharing:
+    devices = await reserve(config.cluster, plan.devices)
+    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, devices[-plan.engines.ranks :]))
+    shares_gpus_with_vllm = plan.on_gpus and plan.colocated and spec.config.backend == "vllm"
+    if shares_gpus_with_vllm:
+        await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
+    policy, engines = await asyncio.gather(
+        Policy.start(supervisor, policy_spec, devices[: plan.policy.ranks]), starting
+    )
+    offloads = spec.config.colocated.offload_policy
+    return DeviceSharing(policy, engines, shares_gpus_with_vllm if offloads is None else offloads)
+
+
+async def connect(
+    config: Config, plan: Plan, sources: Sequence[RemoteWorker], engines: Engines, store: StoreAddress | None
+) -> WeightTransfer:
+    dtype, bucket_bytes = config.policy.engine_precision, int(config.policy.generation.refit_bucket_mb * 2**20)
+    return await WeightTransfer.connect(sources, engines.workers, plan.model.weights, dtype, bucket_bytes, store)
+
+
+def _rollouts(config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> Rollouts:
+    generation = config.policy.generation
+    return Rollouts(
         engines,
         inputs.environments,
         inputs.tokenizer,
-        sampling,
-        grpo.num_generations_per_prompt,
+        Sampling(generation.temperature, generation.top_p, generation.top_k),
+        config.grpo.num_generations_per_prompt,
         generation.max_new_tokens,
-        context,
-        seed=(grpo.seed, 0),
-        timer=report.timer,
+        config.policy.max_total_sequence_length,
+        seed=(config.grpo.seed, 0),
+        timer=timer,
     )
-    validation = replace(
-        training,
+
+
+def validator_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> Validator:
+    generation = config.policy.generation
+    rollouts = replace(
+        _rollouts(config, inputs, engines, timer),
         sampling=Sampling(generation.val_temperature, generation.val_top_p, generation.val_top_k),
-        group_size=grpo.val_num_generations_per_prompt,
-        seed=(grpo.seed, 1),
-        timer=report.validation_timer,
+        group_size=config.grpo.val_num_generations_per_prompt,
+        seed=(config.grpo.seed, 1),
     )
-    updater = Updater(
-        policy,
-        engines,
-        guard,
-        config.loss_fn,
-        sampling,
-        config.policy.train_global_batch_size,
-        grpo.seq_logprob_error_threshold,
-        config.policy.megatron_cfg.mtp_loss_scaling_factor,
-        report.timer,
+    return Validator(inputs.validation, rollouts, config.grpo)
+
+
+async def _assemble(
+    config: Config,
+    plan: Plan,
+    inputs: Inputs,
+    tracker: Tracker,
+    sharing: DeviceSharing,
+    candidates: Candidates,
+    deadline: Deadline,
+) -> Grpo:
+    policy, engines, settings, architecture = sharing.policy, sharing.engines, config.policy, plan.model.architecture
+    report = Report(tracker, config.grpo, plan, policy.peak_flops)
+    guard = Guard.of(settings.generation.guard, architecture, {settings.precision, settings.engine_precision})
+    rollouts = _rollouts(config, inputs, engines, report.timer)
+    transfer = await connect(config, plan, policy.workers, engines, None if plan.colocated else policy.store)
+    context, cache_block = settings.max_total_sequence_length, await engines.cache_block()
+    probe = probe_sequence(inputs.examples, inputs.tokenizer.encode, architecture, context, cache_block)
+    return Grpo(
+        config.grpo,
+        Batches(inputs.prompts, rollouts, config.grpo),
+        Updater(
+            sharing,
+            guard,
+            config.loss_fn,
+            rollouts.sampling,
+            settings.train_global_batch_size,
+            config.grpo.seq_logprob_error_threshold,
+            settings.megatron_cfg.mtp_loss_scaling_factor,
+            report.timer,
+        ),
+        Refit(transfer, sharing, guard, probe, report.timer),
+        validator_of(config, inputs, engines, report.validation_timer),
+        Checkpoints(config, candidates, plan.model, inputs, sharing, report.timer),
+        deadline,
+        report,
     )
-    bucket_bytes, store = int(generation.refit_bucket_mb * 2**20), None if plan.colocated else policy.store
-    transfer = await WeightTransfer.connect(
-        policy.workers, engines.workers, model.weights, precision, bucket_bytes, store
-    )
-    probe = probe_sequence(
-        inputs.examples, inputs.tokenizer.encode, model.architecture, context, await engines.cache_block()
-    )
-    refit = Refit(transfer, policy, engines, guard, probe, report.timer)
-    batches, validator = Batches(inputs.prompts, training, grpo), Validator(inputs.validation, validation, grpo)
-    return Grpo(grpo, batches, updater, refit, validator, report)

@@ -10,11 +10,10 @@ import numpy as np
 
 from nemo_rl.algorithms.advantages import Scored
 from nemo_rl.algorithms.guard import Guard, mismatch_metrics
+from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.errors import RunError
-from nemo_rl.generation.group import Engines
 from nemo_rl.losses.grpo import GrpoLoss
-from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import PassResult
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample
@@ -28,8 +27,7 @@ Samples = dict[int, Sample]  # those that take part in the loss, by their place 
 
 @dataclass(frozen=True)
 class Updater:
-    policy: Policy
-    engines: Engines
+    sharing: DeviceSharing
     guard: Guard
     config: LossConfig
     sampling: Sampling
@@ -39,8 +37,8 @@ class Updater:
     timer: Timer
 
     async def train(self, step: int, scored: Sequence[Scored]) -> Metrics:
-        with self.timer("training_prep"):
-            await self.engines.make_room()
+        with self.timer("logprob_inference_prep"):
+            await self.sharing.give_to_policy()
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
@@ -60,12 +58,14 @@ class Updater:
                 "global_valid_toks": 0,
             }
 
-        parts = ([samples[i] for i in part if i in samples] for part in batched(range(len(scored)), self.update_size))
+        with self.timer("training_prep"):
+            updates = batched(range(len(scored)), self.update_size)
+            parts = [[samples[index] for index in update if index in samples] for update in updates]
         with self.timer("policy_training"):
             return _combined([await self._update(step, part) for part in parts if part])
 
     async def _with_column(self, name: str, samples: Samples, sampling: Sampling) -> Samples:
-        logprobs = await self.policy.forward(list(samples.values()), sampling, reference=name == "reference")
+        logprobs = await self.sharing.policy.forward(list(samples.values()), sampling, reference=name == "reference")
         return {
             i: sample.with_columns(**{name: own}) for (i, sample), own in zip(samples.items(), logprobs, strict=True)
         }
@@ -78,12 +78,12 @@ class Updater:
         tokens = sum(len(sample.columns["sampler"]) for sample in samples)
         positive_tokens = sum(int(sample.columns["positive"].sum()) for sample in samples)
         loss = GrpoLoss(self.config, tokens, len(samples), positive_tokens, self.mtp_weight)
-        result = await self.policy.forward_backward(samples, self.sampling, loss)
+        result = await self.sharing.policy.forward_backward(samples, self.sampling, loss)
         before: list[Floats] = [sample.columns.get("old", result.logprobs[i]) for i, sample in enumerate(samples)]
         if "old" not in samples[0].columns:
             self.guard.check_step(step, samples, before)
 
-        update = await self.policy.step(step)
+        update = await self.sharing.policy.step(step)
         if not math.isfinite(update.grad_norm):
             raise RunError(
                 f"The gradient at step {step} is not finite (the loss is {result.statistics['loss']:g}).\n"

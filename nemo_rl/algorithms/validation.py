@@ -20,11 +20,15 @@ class Validator:
     rollouts: Rollouts
     config: GrpoConfig
 
+    async def at_start(self, step: int) -> list[Group]:
+        """A resumed run has had its start."""
+        return await self.run() if step == 0 and self.config.val_at_start else []
+
     async def if_due(self, step: int, is_last: bool) -> list[Group]:
         """Empty when it is not."""
         config = self.config
         periodic = config.val_period and step % config.val_period == 0 and step >= config.val_start_at
-        is_due = config.val_at_start if step == 0 else periodic or (is_last and config.val_at_end)
+        is_due = periodic or (is_last and config.val_at_end)
         return await self.run() if is_due and self.prompts else []
 
     async def run(self) -> list[Group]:

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 
 import typer
 
+from nemo_rl.cli.evaluate import evaluate
+from nemo_rl.cli.export import export
 from nemo_rl.cli.train import train
 from nemo_rl.errors import RunError, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(train)
+app.command("eval")(evaluate)
+app.command()(export)
 
 
 @app.callback()

@@ -1,11 +1,16 @@
 """The arguments that every command with a recipe takes."""
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from nemo_rl.config.recipe import Recipe, load_recipe
+from nemo_rl.config import Config
+from nemo_rl.config.recipe import load_recipe
+from nemo_rl.distributed.network import restrict_connections
+from nemo_rl.planning.plan import Plan, make_plan
 
 logger = logging.getLogger(__name__)
 
@@ -15,8 +20,12 @@ ConfigOption = Annotated[
 Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1.", show_default=False)]
 
 
-def open_recipe(name: str, overrides: list[str] | None) -> Recipe:
-    recipe = load_recipe(name, overrides or ())
+@contextmanager
+def planned_recipe(name: str, overrides: Sequence[str]) -> Iterator[tuple[Config, Plan]]:
+    """Problems that are found inside get the recipe's file and line too."""
+    recipe = load_recipe(name, overrides)
     if recipe.inert_keys:
         logger.info("These keys have no effect here (docs/config.md says why): %s.", ", ".join(recipe.inert_keys))
-    return recipe
+    with recipe.locating():
+        restrict_connections(recipe.config.cluster)
+        yield recipe.config, make_plan(recipe.config)

@@ -16,6 +16,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _rewards(config)
     yield from _loss(config.loss_fn)
     yield from _schedule(config.policy.megatron_cfg)
+    yield from _switches(config.policy.megatron_cfg)
     yield from _data(config)
 
 
@@ -141,6 +142,18 @@ def _schedule(megatron: MegatronConfig) -> Iterator[Problem]:
         yield Problem(
             start, "A constant weight decay has one value.", f"Set {style} to linear or cosine.", (end, style)
         )
+
+
+def _switches(megatron: MegatronConfig) -> Iterator[Problem]:
+    """Settings that would do nothing without another."""
+    prefix, optimizer = "policy.megatron_cfg.", megatron.optimizer
+    if optimizer.optimizer_cpu_offload != (optimizer.optimizer_offload_fraction > 0):
+        switch, share = f"{prefix}optimizer.optimizer_cpu_offload", f"{prefix}optimizer.optimizer_offload_fraction"
+        remedy = f"Set {switch} to true and {share} to 1, say, or remove both."
+        yield Problem(switch, "Offloading takes both the switch and a share above 0.", remedy, (share,))
+    if megatron.moe_token_dispatcher_type == "flex" and not megatron.moe_enable_deepep:
+        key, other = f"{prefix}moe_token_dispatcher_type", f"{prefix}moe_enable_deepep"
+        yield Problem(key, "`flex` means DeepEP here.", f"Turn on {other}, or use alltoall.", (other,))
 
 
 def _data(config: Config) -> Iterator[Problem]:

@@ -1,17 +1,19 @@
 """Resolving `${...}`, after inheritance and overrides, so that an override reaches every key that follows it."""
 
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
-from nemo_rl.config.problems import Problem, RecipeError, refuse
-from nemo_rl.config.tree import join
+from nemo_rl.config.problems import Problem, refuse
+from nemo_rl.config.tree import join, walk
+from nemo_rl.errors import UserError
 
-MAX_TEXT = 100_000
-MAX_VALUES = 20_000
+MAX_EXPANSIONS = 2_000
+_REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _REMEDY = r"Name an existing key, as in ${grpo.seed}, or write \${ for plain text."
 
 
@@ -28,16 +30,11 @@ for _name, _function in {"add": operator.add, "mul": operator.mul, "div": operat
     OmegaConf.register_new_resolver(_name, _numeric(_function), replace=True)
 
 
-def resolve(values: dict[str, Any]) -> dict[str, Any]:
-    """Raises one error that names every key that does not resolve."""
+def resolve(values: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
+    """A key that does not resolve is null in the result, and has a problem."""
     problems: list[Problem] = []
-    budget = MAX_VALUES
 
     def plain(node: Any, section: str) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or (isinstance(node, str) and len(node) > MAX_TEXT):
-            raise refuse(section, f"It expands past {MAX_VALUES} values or {MAX_TEXT} characters.", "Shorten it.")
         if isinstance(node, DictConfig):
             return {name: entry(node, name, join(section, name)) for name in node}
         if isinstance(node, ListConfig):
@@ -47,16 +44,35 @@ def resolve(values: dict[str, Any]) -> dict[str, Any]:
     def entry(node: Any, name: Any, key: str) -> Any:
         try:
             return plain(node[name], key)
-        except MissingMandatoryValue:
-            problems.append(Problem(key, "This key has no value yet.", f"Set it, or pass {key}=..."))
-        except (OmegaConfBaseException, RecursionError) as error:
+        except OmegaConfBaseException as error:
             problems.append(Problem(key, f"{str(error).splitlines()[0]}.", _REMEDY))
 
+    _refuse_endless_expansion(values)
     try:
-        resolved = plain(OmegaConf.create(values), "")
+        return plain(OmegaConf.create(values), ""), problems
     except OmegaConfBaseException as error:
-        key = str(error.full_key).replace("[", ".").replace("]", "")
-        raise refuse(key, f"{str(error).splitlines()[0]}.", _REMEDY) from None
-    if problems:
-        raise RecipeError(problems)
-    return resolved
+        raise refuse(_dotted(str(error.full_key)), f"{str(error).splitlines()[0]}.", _REMEDY) from None
+    except RecursionError:
+        raise UserError("An interpolation is nested too deeply.\n  Write its value out.") from None
+
+
+def _dotted(key: str) -> str:
+    return key.replace("[", ".").replace("]", "")
+
+
+def _refuse_endless_expansion(values: dict[str, Any]) -> None:
+    """OmegaConf would follow references that double at each level for ever."""
+    entries, expansions = dict(walk(values)), 0
+    texts = {key: value for key, value in entries.items() if isinstance(value, str) and "${" in value}
+    for origin in texts:
+        pending = [origin]
+        while pending:
+            key = pending.pop()
+            for dots, name in _REFERENCE.findall(texts[key]):
+                target = ".".join([*key.split(".")[: -len(dots)], _dotted(name)] if dots else [_dotted(name)])
+                inside = dict(walk(entries.get(target), target))
+                expansions += 1 + len(inside) + len(str(entries.get(target))) // 1000
+                pending += [found for found in (target, *inside) if found in texts]
+            if expansions > MAX_EXPANSIONS:
+                cause = f"It refers to itself, or the recipe expands to more than {MAX_EXPANSIONS} values."
+                raise refuse(origin, cause, "Write its value out.")

@@ -8,11 +8,11 @@ from pathlib import Path
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.files import read_recipe
 from nemo_rl.config.interpolation import resolve
-from nemo_rl.config.overrides import apply_overrides
+from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
 from nemo_rl.config.schema import Config, default_values, is_inert
-from nemo_rl.config.tree import Tree, merged
+from nemo_rl.config.tree import Tree, merged, walk
 from nemo_rl.config.validation import validate
 
 
@@ -55,23 +55,33 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         if not any(is_within(key, bad.key) or is_within(bad.key, key) for key in keys for bad in invalid):
             problems.append(conflict)
     if problems or config is None:
-        order = {key: index for index, key in enumerate(origins)}
+        order = {key: index for index, key in enumerate(sorted(origins, key=lambda key: origins[key].place == PLACE))}
         raise RecipeError(sorted(problems, key=lambda problem: order.get(problem.key, len(order))), origins)
     return Recipe(config, origins)
 
 
 def _validate_the_rest(tree: Tree) -> tuple[Config | None, list[Problem]]:
     """Sets bad keys aside and tries again, so that one mistake hides no other."""
-    found: list[Problem] = []
+    found: dict[str, Problem] = {}
     while True:
-        try:
-            return validate(resolve(merged(default_values(), tree.values))), found
-        except RecipeError as error:
-            # A default that follows a bad key fails too, and mends once that key is gone.
-            written = [problem for problem in error.problems if problem.key in tree.origins]
-            if not written:
-                return None, found + [p for p in error.problems if all(p.key != seen.key for seen in found)]
-            found += written
-            for problem in sorted(written, key=lambda p: list(tree.origins).index(p.key), reverse=True):
-                if problem.key in tree.origins:
-                    tree.remove(problem.key)
+        config, problems = _try(tree)
+        # A default that follows a bad key fails too, and mends once that key is gone.
+        written = {problem.key: problem for problem in reversed(problems) if problem.key in tree.origins}
+        if not written:
+            return config, list((found | {p.key: p for p in reversed(problems) if p.key not in found}).values())
+        found = written | found
+        for key in reversed(list(tree.origins)):
+            if key in written:
+                tree.remove(key)
+
+
+def _try(tree: Tree) -> tuple[Config | None, list[Problem]]:
+    unset = [key for key, value in walk(tree.values) if value == "???"]
+    problems = [Problem(key, "This key has no value yet.", f"Set it, or pass {key}=...") for key in unset]
+    try:
+        values, unresolved = resolve(merged(default_values(), tree.values))
+        problems += unresolved
+        config = validate(values)
+    except RecipeError as error:
+        return None, problems + error.problems
+    return None if problems else config, problems

@@ -65,7 +65,7 @@ class Supervisor:
     """Starts workers, and fails as soon as any of them dies, busy or idle."""
 
     def __init__(self, log_folder: Path, timeout: float) -> None:
-        self._log_folder, self._timeout = log_folder.resolve(), timeout
+        self._log_folder, self.timeout = log_folder.resolve(), timeout
         self._watchers: list[asyncio.Task[None]] = []
 
     def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
@@ -77,7 +77,7 @@ class Supervisor:
             num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)
         )
         actor = host.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
-        worker = RemoteWorker(name, actor, first.address, log, self._timeout)
+        worker = RemoteWorker(name, actor, first.address, log, self.timeout)
         self._watchers.append(asyncio.create_task(self._watch(worker)))
         return worker
 

@@ -82,7 +82,8 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
     if generation.colocated.enabled:
         return
     name = "gpus_per_node" if cluster.num_nodes == 1 else "num_nodes"
-    if not 0 < (getattr(resources, name) or 0) < (total := getattr(cluster, name)):
+    total = getattr(cluster, name)
+    if not 0 < (getattr(resources, name) or 0) < total:
         cause = f"Engines that are not colocated need a part of cluster.{name} = {total}, and the policy the rest."
         yield Problem(f"{_RESOURCES}.{name}", cause, f"Set {_RESOURCES}.{name} above 0 and below {total}.", enabled)
     elif cluster.num_nodes > 1 and resources.gpus_per_node not in (None, cluster.gpus_per_node):

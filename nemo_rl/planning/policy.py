@@ -84,6 +84,8 @@ def _rank_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus
     if ranks > gpus_per_node > 0 and gpus_per_node % tensor:
         cause = f"Tensor parallelism must stay within a node of {gpus_per_node} GPUs."
         yield Problem(_TENSOR, cause, f"Use a divisor of {gpus_per_node}.")
+    if config.moe_enable_deepep and (not gpus_per_node or expert_tensor > 1):
+        yield Problem(f"{_PREFIX}moe_enable_deepep", "DeepEP needs GPUs, and whole experts on each.", "Turn it off.")
     if expert > 1 and not model.experts:
         yield Problem(_EXPERT, "The model has no experts.", "Set it to 1.")
 

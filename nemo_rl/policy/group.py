@@ -1,11 +1,13 @@
 """The policy worker group, as the driver sees it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
 
+from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.packing import Packing, pack
 from nemo_rl.distributed.placement import Device
@@ -16,6 +18,7 @@ from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.refit.source import Membership
 from nemo_rl.refit.transports import StoreAddress
 
 WORKER = "nemo_rl.policy.worker:PolicyWorker"
@@ -28,17 +31,9 @@ class Policy:
         self._flops = FlopCounter(spec.model)
 
     @classmethod
-    async def start(
-        cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], timeout: float
-    ) -> "Policy":
-        peers = sum(device.node_id == devices[0].node_id for device in devices)
+    async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device]) -> "Policy":
         env_vars = spec.config.megatron_cfg.env_vars or {}
-        workers = [supervisor.spawn(f"policy rank {rank}", [d], peers, env_vars) for rank, d in enumerate(devices)]
-        store, shared = StoreAddress(workers[0].address, await workers[0].free_port(), timeout), ray.put(spec)
-        on_gpu = devices[0].gpu is not None
-        await asyncio.gather(
-            *(worker.build(WORKER, shared, rank, store, on_gpu) for rank, worker in enumerate(workers))
-        )
+        workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec,), devices, env_vars)
         return cls(workers, spec, store, await workers[0].call("device_name"))
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
@@ -57,6 +52,23 @@ class Policy:
         update: Update = (await call_all(self.workers, "step", training_step))[0]
         return update
 
+    async def offload(self, weights_too: bool) -> None:
+        await call_all(self.workers, "offload", weights_too)
+
+    async def reload(self) -> None:
+        await call_all(self.workers, "reload")
+
+    async def start_save(self, folder: Path, with_optimizer: bool) -> int:
+        """Training may go on once this returns. The result is the number of updates so far."""
+        return int((await call_all(self.workers, "start_save", folder, with_optimizer))[0])
+
+    async def finish_save(self) -> list[Block]:
+        return [block for own in await call_all(self.workers, "finish_save") for block in own]
+
+    async def load(self, folder: Path, updates: int) -> None:
+        if damage := next(filter(None, await call_all(self.workers, "load", folder, updates)), None):
+            raise DamagedCheckpoint(damage)
+
     def _pack(self, samples: Sequence[Sample], training: bool) -> list[list[MicroBatch]]:
         layout = self._spec.layout
         return pack(samples, packing_of(self._spec.config, training, layout.row_multiple), layout.data)
@@ -67,6 +79,24 @@ class Policy:
         for result in await asyncio.gather(*calls):
             total.add(result)
         return total
+
+
+async def start_ranks(
+    supervisor: Supervisor,
+    title: str,
+    worker_class: str,
+    arguments: tuple[Any, ...],
+    devices: Sequence[Device],
+    env_vars: Mapping[str, str],
+) -> tuple[list[RemoteWorker], StoreAddress]:
+    """One process group, with a rank on each device."""
+    peers = sum(device.node_id == devices[0].node_id for device in devices)
+    workers = [supervisor.spawn(f"{title} {rank}", [device], peers, env_vars) for rank, device in enumerate(devices)]
+    store = StoreAddress(workers[0].address, await workers[0].free_port(), supervisor.timeout)
+    members = [Membership(rank, len(devices), store, device.gpu is not None) for rank, device in enumerate(devices)]
+    shared = [ray.put(argument) for argument in arguments]
+    await asyncio.gather(*(worker.build(worker_class, members[rank], *shared) for rank, worker in enumerate(workers)))
+    return workers, store
 
 
 def packing_of(config: PolicyConfig, training: bool, multiple: int) -> Packing:

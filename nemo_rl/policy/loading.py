@@ -5,18 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl.checkpointing.tensors import read_tensor
 from nemo_rl.models.table import Weight
 from nemo_rl.policy.shards import Shard
 
 
 def load_weights(shards: Sequence[Shard], files: Mapping[str, Path]) -> None:
     for shard in shards:
-        # Opened for each tensor, since the pages of an open file count against the process's memory.
-        with safe_open(files[shard.weight.name], "pt") as file:
-            shard.data.copy_(file.get_slice(shard.weight.name)[shard.region])
+        shard.data.copy_(read_tensor(files[shard.weight.name], shard.weight.name, shard.region))
 
 
 def draw_weights(shards: Sequence[Shard], seed: int, std: float) -> None:

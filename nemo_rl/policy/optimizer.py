@@ -1,13 +1,31 @@
 """Megatron's Adam, and the schedule of its learning rate and weight decay."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor, nn
 
+from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, MASTER, SECOND_MOMENT
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.policy.compat.adam import ownerships, step_wherever_the_moments_are
 from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping
+from nemo_rl.policy.parking import Parking
 from nemo_rl.policy.spec import Update
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """For elements `span` of a flattened parameter: its two moments, and its master weights if it is not float32."""
+
+    span: range
+    tensors: dict[str, Tensor]
+    step: Tensor
 
 
 class Optimizer:
@@ -29,8 +47,9 @@ class Optimizer:
             ),
             [model],
         )
-        for group in self.megatron.param_groups:
-            group["fused"] = True  # one pass, and no temporaries of the model's size
+        self.is_sharded, self.updates = adam.use_distributed_optimizer, 0
+        self.state: dict[nn.Parameter, State] = {}
+        self._create_state(list(model.parameters()), adam.optimizer_offload_fraction)
         self._schedule = OptimizerParamScheduler(
             self.megatron,
             init_lr=min(schedule.lr_warmup_init, adam.lr),
@@ -48,6 +67,43 @@ class Optimizer:
     def step(self, training_step: int) -> Update:
         """The schedule is a function of the step, counted from 1, however many updates that step has."""
         self._schedule.step(training_step - 1 - self._schedule.num_steps)
-        _, grad_norm, _ = self.megatron.step()
+        with self.masters_on_device():
+            _, grad_norm, _ = self.megatron.step()
         self.megatron.zero_grad()
+        self.updates += 1
         return Update(float(grad_norm), self._schedule.get_lr({}), self._schedule.get_wd())
+
+    def restart(self, updates: int) -> None:
+        """From the model's current weights, with empty moments, as if after so many updates."""
+        self.updates = updates
+        self.megatron.reload_model_params()
+        for state in self.state.values():
+            state.step.fill_(updates)
+            state.tensors[FIRST_MOMENT].zero_()
+            state.tensors[SECOND_MOMENT].zero_()
+
+    @contextmanager
+    def masters_on_device(self) -> Iterator[None]:
+        self._offloaded_masters.fetch()
+        try:
+            yield
+        finally:
+            self._offloaded_masters.park()
+
+    def _create_state(self, parameters: list[nn.Parameter], offloaded_share: float) -> None:
+        """Now and not at the first update, so that a checkpoint has somewhere to load into."""
+        owned = list(ownerships(self.megatron, parameters))
+        room = offloaded_share * sum(len(own.span) for own in owned)
+        offloaded: list[Tensor] = []
+        resident: list[Tensor] = []
+        for own in owned:
+            on_host, room = room > 0, room - len(own.span)
+            first, second = (torch.zeros_like(own.main, device="cpu" if on_host else None) for _ in range(2))
+            step = torch.zeros((), device=own.main.device)
+            own.adam.state[own.main] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+            own.adam.step = partial(step_wherever_the_moments_are, own.adam)  # type: ignore[method-assign]
+            master = {} if own.parameter.dtype == torch.float32 else {MASTER: own.main.detach()}
+            self.state[own.parameter] = State(own.span, master | {FIRST_MOMENT: first, SECOND_MOMENT: second}, step)
+            (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else (first, second))])
+        self._offloaded_masters, self.resident = Parking(offloaded), Parking(resident)
+        self._offloaded_masters.park()

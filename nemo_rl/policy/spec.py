@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.model import Model
+from nemo_rl.models.table import HEAD
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.records.trajectory import Floats
 
@@ -17,6 +18,13 @@ class PolicySpec:
     files: dict[str, Path] | None  # None: random weights
     seed: int
     keeps_reference: bool
+    resumes: bool = False  # a checkpoint will replace the starting weights
+
+    @property
+    def carried_files(self) -> dict[str, Path]:
+        """Of the stored tensors that the policy does not hold. A tied head's copy would go stale, and is dropped."""
+        held = {weight.name for weight in self.model.weights_with_mtp(self.config.megatron_cfg.mtp_num_layers)}
+        return {name: file for name, file in (self.files or {}).items() if name not in held and name != HEAD}
 
 
 @dataclass(frozen=True)

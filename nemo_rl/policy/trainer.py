@@ -20,6 +20,7 @@ from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.loading import draw_weights, load_weights
 from nemo_rl.policy.optimizer import Optimizer
+from nemo_rl.policy.parking import Parking
 from nemo_rl.policy.shards import bind
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
@@ -47,11 +48,15 @@ class Trainer:
         )
         if spec.files is None:
             draw_weights(self.shards, spec.seed, architecture.init_std)
-        else:
+        elif spec.keeps_reference or not spec.resumes:
             load_weights(self.shards, spec.files)
         self.optimizer = Optimizer(self.ddp, config)
         trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
         self._reference = {p: p.detach().to("cpu", copy=True) for p in trained} if spec.keeps_reference else None
+        buffers = self.ddp.buffers + self.ddp.expert_parallel_buffers
+        self._gradients = Parking((buffer.grad_data for buffer in buffers), zeros=True)
+        self._gradients.park()  # they have memory only from a backward pass to its update
+        self._weights = Parking(self.model.parameters())
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
         with torch.no_grad(), self._reference_weights() if reference else contextlib.nullcontext():
@@ -59,6 +64,7 @@ class Trainer:
 
     def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`."""
+        self._gradients.fetch()
         return self._run(batches, sampling, loss)
 
     def step(self, training_step: int) -> Update:
@@ -66,8 +72,19 @@ class Trainer:
         finalize_model_grads([self.ddp])
         update = self.optimizer.step(training_step)
         self.ddp.zero_grad_buffer()
+        self._gradients.park()
         self._release_memory(level=1)
         return update
+
+    def offload(self, weights_too: bool) -> None:
+        """Between steps only. Nothing may run until `reload`, but a refit while the weights remain."""
+        for parking in (self.optimizer.resident, *[self._weights] * weights_too):
+            parking.park()
+        self._release_memory(level=0)
+
+    def reload(self) -> None:
+        for parking in (self._weights, self.optimizer.resident):
+            parking.fetch()
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
         result = PassResult()

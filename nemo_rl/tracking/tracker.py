@@ -1,9 +1,16 @@
 """A run's log folder: `metrics.jsonl`, and a folder for each launch."""
 
+import errno
 import fcntl
 import json
 import logging
-from collections.abc import Sequence
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +25,50 @@ from nemo_rl.tracking.sinks import FORMAT_VERSION, JsonLines, Metrics, Sink, Ten
 logger = logging.getLogger(__name__)
 
 
+@contextmanager
+def claim_folder(folder: str | Path, key: str) -> Iterator[None]:
+    """Two runs in one folder would mix their files. `key` is the recipe's key that names it."""
+    folder = Path(folder).expanduser()
+    with ExitStack() as closing:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            fcntl.lockf(closing.enter_context((folder / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refuse(key, f"Another run is writing to {folder}.", "Give this one its own.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+                raise refuse(key, f"It cannot be written: {error}.", "Choose another folder.") from None
+            logger.warning("The file system of %s has no locks: start no second run in it.", folder)
+        yield
+
+
+def new_launch_folder(root: Path, kind: str) -> Path:
+    numbers = (path.name.removeprefix(f"{kind}_") for path in root.glob(f"{kind}_*"))
+    folder = root / f"{kind}_{max((int(number) for number in numbers if number.isdigit()), default=0) + 1:03d}"
+    folder.mkdir(parents=True)
+    return folder
+
+
 class Tracker:
     def __init__(self, config: LoggerConfig, settings: dict[str, Any], last_step: int) -> None:
-        self._config, root = config, Path(config.log_dir).expanduser()
-        try:
-            root.mkdir(parents=True, exist_ok=True)
-            self._lock = (root / ".lock").open("w")
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise refuse("logger.log_dir", f"Another run is writing to {root}.", "Give this one its own.") from None
-        except OSError as error:
-            raise refuse("logger.log_dir", f"It cannot be written: {error}.", "Choose another folder.") from None
-        launches = [int(path.name[4:]) for path in root.glob("exp_*") if path.name[4:].isdigit()]
-        self.folder = root / f"exp_{max(launches, default=0) + 1:03d}"
-        self.folder.mkdir()
+        self._config, self.folder = config, new_launch_folder(Path(config.log_dir).expanduser(), "exp")
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
-
-        metrics = root / "metrics.jsonl"
-        if metrics.exists() and metrics.stat().st_size:
-            kept = metrics.rename(self.folder / "earlier_metrics.jsonl")
-            logger.info("An earlier run's metrics are now in %s.", kept)
-        self._sinks: list[Sink] = [JsonLines(metrics), Console(last_step)]
+        self._sinks: list[Sink] = [Console(last_step)]
         if config.tensorboard_enabled:
             self._sinks.append(TensorBoard(self.folder / "tensorboard"))
         if config.wandb_enabled:
             self._sinks.append(WeightsAndBiases(config.wandb, self.folder, settings))
+
+    def continue_after(self, step: int) -> None:
+        """metrics.jsonl keeps its steps up to `step`. If it held more, a copy goes to this launch's folder."""
+        path = self.folder.parent / "metrics.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        kept = list(takewhile(lambda line: step and _step_of(line) <= step, lines))
+        if len(kept) < len(lines):
+            copy = shutil.copy(path, self.folder / "earlier_metrics.jsonl")
+            os.truncate(path, sum(map(len, kept)))
+            logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1, copy)
+        self._sinks.insert(0, JsonLines(path))
 
     def log(self, step: int, metrics: Metrics) -> None:
         for sink in self._sinks:
@@ -56,7 +82,12 @@ class Tracker:
     def close(self) -> None:
         for sink in self._sinks:
             sink.close()
-        self._lock.close()
+
+
+def _step_of(line: bytes) -> float:
+    """A line that a crash cut short counts as later than any."""
+    found = re.match(rb'\{"step": (\d+),.*\}\n', line)
+    return int(found[1]) if found else math.inf
 
 
 def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:

@@ -1,8 +1,10 @@
 """Running functions on several real ranks. They are forked from one process that has imported Megatron."""
 
+import faulthandler
 import multiprocessing
 import pickle
 import tempfile
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -27,6 +29,7 @@ def on_ranks(count, jobs, device="cpu"):
 
 
 def _rank(rank, count, jobs, kind, folder):
+    faulthandler.enable()
     torch.set_num_threads(1)
     device = torch.device("cpu") if kind == "cpu" else torch.device("cuda", rank if kind == "nccl" else 0)
     if kind != "cpu":
@@ -35,7 +38,11 @@ def _rank(rank, count, jobs, kind, folder):
     dist.init_process_group(backend, f"file://{folder}/store", TIMEOUT, world_size=count, rank=rank)
     dist.all_reduce(torch.zeros(1, device=device))
     if kind == "shared-gpu":
+        from megatron.core.distributed import param_and_grad_buffer
+
         _refuse_cpu_tensors()
+        # Gloo crashes on coalesced collectives of CUDA tensors, so they go one by one.
+        param_and_grad_buffer._coalescing_manager = lambda *arguments, **options: nullcontext()
     results = {name: function(device, *arguments) for name, (function, *arguments) in pickle.loads(jobs).items()}
     (folder / str(rank)).write_bytes(pickle.dumps(results))
     dist.barrier()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-import nemo_rl.policy.layers  # noqa: F401  # imports Megatron without its optional packages
+import nemo_rl.policy.worker  # noqa: F401  # imports Megatron without its optional packages
 
 # isort: split
 from nemo_rl.data.packing import pack
@@ -93,7 +93,10 @@ def _piece(shard, values):
 def two_updates(device, overrides, sampling=SAMPLING, shape=None):
     rank = Rank(device, overrides)
     start = rank.weights()
-    first, second = (rank.update(step, sampling, **shape or {}) for step in (1, 2))
+    first = rank.update(1, sampling, **shape or {})
+    rank.trainer.offload(weights_too=True)  # as beside a colocated engine
+    rank.trainer.reload()
+    second = rank.update(2, sampling, **shape or {})
     reference = rank.trainer.forward(rank.share(rank.samples(1, **shape or {})), sampling, reference=True)
     return {"start": start, 1: first, 2: second, "reference": reference, "end": rank.weights()}
 

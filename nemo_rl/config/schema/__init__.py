@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.env import EnvConfig
@@ -24,10 +25,10 @@ class Config(Section):
     data: DataConfig
     env: dict[str, EnvConfig] = Field(default={"math": {}})  # type: ignore[dict-item]
     """Environments by name; a data set picks one with `env_name`."""
+    checkpointing: CheckpointingConfig
     logger: LoggerConfig
     cluster: ClusterConfig
 
-    checkpointing: Any = switched_off("checkpoints are not implemented")
     reward_penalties: Any = switched_off("penalties belong in your own reward function")
     on_policy_distillation: Any = switched_off("distillation is not implemented")
     data_plane: Any = inert("trajectories travel through Ray")

@@ -1,6 +1,6 @@
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
@@ -37,7 +37,7 @@ class DatasetConfig(Section):
 
 
 class DataConfig(Section):
-    train: tuple[DatasetConfig, ...] = Field(min_length=1)
+    train: tuple[DatasetConfig, ...]
     """A data set or a list of them, each with the keys of `data.default`."""
     validation: tuple[DatasetConfig, ...] = ()
     """The same, or null."""
@@ -52,7 +52,9 @@ class DataConfig(Section):
 
     @field_validator("train", "validation", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _one_or_many(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "train" and not value:
+            raise ValueError("It should name at least one data set")
         return () if value in (None, "None") else [value] if isinstance(value, dict) else value
 
     def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:

@@ -49,6 +49,8 @@ class EngineResources(Section):
 class Colocation(Section):
     enabled: bool = True
     """The engines share the policy's devices, and sleep while it trains."""
+    offload_policy: bool | None = None
+    """Move the policy to the host while they generate. Null: only beside vLLM on GPUs."""
     resources: EngineResources
 
 

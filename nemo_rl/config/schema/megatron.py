@@ -6,7 +6,8 @@ from nemo_rl.config.schema.section import Section, follows, inert, only, switche
 
 _OWN_KERNELS = "the layers have their own kernels"
 _NO_GRAPHS = "CUDA graphs are not used"
-_NO_OFFLOAD = "offloading is not implemented"
+_FLOAT32_STATE = "the optimizer's state is always float32"
+AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 
 
 class OptimizerConfig(Section):
@@ -21,15 +22,20 @@ class OptimizerConfig(Section):
     clip_grad: NonNegativeFloat | None = follows("policy.max_grad_norm")
     use_distributed_optimizer: bool = True
     """Shard master weights and Adam's state over data-parallel ranks."""
+    optimizer_cpu_offload: bool = False
+    """Keep the optimizer's state on the host between updates."""
+    optimizer_offload_fraction: float = Field(default=0.0, ge=0, le=1)
+    """The share of it that goes there."""
 
     optimizer: Any = only("adam", "Adam is the only optimizer")
+    main_params_dtype: Any = only("float32", _FLOAT32_STATE)
+    exp_avg_dtype: Any = only("float32", _FLOAT32_STATE)
+    exp_avg_sq_dtype: Any = only("float32", _FLOAT32_STATE)
     fp16: Any = only(False, "float16 training is not implemented")
-    optimizer_cpu_offload: Any = only(False, _NO_OFFLOAD)
-    optimizer_offload_fraction: Any = only(0, _NO_OFFLOAD)
-    overlap_cpu_optimizer_d2h_h2d: Any = inert(_NO_OFFLOAD)
+    overlap_cpu_optimizer_d2h_h2d: Any = inert("it only reorders work")
     bf16: Any = inert("`policy.precision` decides")
     params_dtype: Any = inert("`policy.precision` decides")
-    use_precision_aware_optimizer: Any = inert("the optimizer's state is always float32")
+    use_precision_aware_optimizer: Any = inert(_FLOAT32_STATE)
     sgd_momentum: Any = inert("Adam is the only optimizer")
 
 
@@ -54,6 +60,12 @@ class DataParallelConfig(Section):
     data_parallel_sharding_strategy: Any = inert("it configures FSDP")
 
 
+class SaveConfig(Section):
+    async_save: bool = True
+    """Copy a rank's share to the host, and write it while training goes on."""
+    ckpt_assume_constant_structure: Any = inert("a save needs no plan")
+
+
 class MegatronConfig(Section):
     tensor_model_parallel_size: PositiveInt = 1
     pipeline_model_parallel_size: PositiveInt = 1
@@ -64,7 +76,9 @@ class MegatronConfig(Section):
     expert_model_parallel_size: PositiveInt = 1
     """Experts fold over a stage's tensor, context and data ranks."""
     expert_tensor_parallel_size: PositiveInt = 1
-    moe_token_dispatcher_type: Literal["alltoall", "allgather"] = "alltoall"
+    moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
+    moe_enable_deepep: bool = False
+    """Dispatch through DeepEP, which must be installed."""
 
     mtp_num_layers: Literal[0, 1] = 0
     """1 trains the model's multi-token prediction layer."""
@@ -78,12 +92,17 @@ class MegatronConfig(Section):
     """Whole layers, or only `recompute_modules`."""
     recompute_modules: tuple[Literal["core_attn", "mlp", "moe"], ...] | None = None
     """For `selective`; null means `core_attn`, which recomputes the attention block."""
+    fine_grained_activation_offloading: bool = False
+    """Keep the activations of `offload_modules` on the host until the backward pass."""
+    offload_modules: tuple[AttentionPart | Literal["mlp_norm", "expert_fc1", "moe_act"], ...] | None = None
+    """The first four names each mean the attention block, and the others the MLP or the experts; null means both."""
     freeze_moe_router: bool = True
     moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
     empty_unused_memory_level: Literal[0, 1, 2] = 1
     """Return cached GPU memory never (0), after an update (1), or after every pass too (2)."""
     env_vars: dict[str, str] | None = None
     """Set in every policy worker."""
+    checkpoint: SaveConfig
     optimizer: OptimizerConfig
     scheduler: SchedulerConfig
     distributed_data_parallel_config: DataParallelConfig
@@ -92,7 +111,6 @@ class MegatronConfig(Section):
     sequence_parallel: Any = inert("tensor parallelism always shards the sequence too")
     pipeline_dtype: Any = inert("`policy.precision` decides")
     cp_comm_type: Any = inert("context parallelism always gathers the keys")
-    moe_enable_deepep: Any = only(False, "DeepEP is not supported")
     moe_shared_expert_overlap: Any = inert("it only reorders work")
     model_overrides: Any = only(None, "the model comes from its config; see `policy.hf_config_overrides`")
     moe_router_load_balancing_type: Any = only("none", "there is no load-balancing loss")
@@ -100,11 +118,8 @@ class MegatronConfig(Section):
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
     moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
     mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")
-    fine_grained_activation_offloading: Any = only(False, _NO_OFFLOAD)
-    offload_modules: Any = inert(_NO_OFFLOAD)
     peft: Any = switched_off("LoRA is not implemented")
     fp8_cfg: Any = switched_off("FP8 training is not implemented")
-    checkpoint: Any = inert("checkpoints are not implemented")
     force_reconvert_from_hf: Any = inert("weights load with no conversion step")
     use_gloo_process_groups: Any = inert("the device decides")
     use_fused_linear_logprobs: Any = inert("the head is always chunked")

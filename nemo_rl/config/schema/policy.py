@@ -69,7 +69,7 @@ class PolicyConfig(Section):
     generation: GenerationConfig
 
     make_sequence_length_divisible_by: Any = inert(_FLAT)
-    offload_optimizer_for_logprob: Any = inert("the optimizer stays on the device")
+    offload_optimizer_for_logprob: Any = inert("see `policy.megatron_cfg.optimizer.optimizer_cpu_offload`")
     dtensor_cfg: Any = switched_off("Megatron is the only training back end")
     optimizer: Any = inert("it configures DTensor; see `policy.megatron_cfg.optimizer`")
     scheduler: Any = inert("it configures DTensor; see `policy.megatron_cfg.scheduler`")

@@ -13,6 +13,7 @@ _UNUSED = ("flashinfer", "wandb", "transformer_engine", "apex")  # the last two 
 
 
 def import_megatron() -> None:
+    """A worker calls this before any module that imports Megatron."""
     if (found := version("megatron-core")).split("+")[0] != MEGATRON_VERSION:
         raise UserError(f"megatron-core is {found}, and nemo_rl needs {MEGATRON_VERSION}.\n  Run `uv sync`.")
     hidden = [name for name in _UNUSED if name not in sys.modules]

@@ -1,14 +1,16 @@
 """A decoder layer, and the multi-token prediction layer that wraps one."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.config.schema.megatron import AttentionPart, MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
@@ -55,6 +57,11 @@ class DecoderLayer(nn.Module):
         self._mlp_kind = "moe" if experts else "mlp"
         parts = ("layer",) if config.recompute_granularity == "full" else config.recompute_modules or ("core_attn",)
         self._recomputed = parts if config.activation_checkpointing else ()
+        named = config.offload_modules or ("core_attn", "moe_act")
+        blocks = {"core_attn" if name in get_args(AttentionPart) else self._mlp_kind for name in named}
+        self._offloaded = blocks if config.fine_grained_activation_offloading else set()
+        if self._offloaded and "layer" in self._recomputed:
+            self._offloaded = {"layer"}  # its input is all that a recomputed layer keeps
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Rows, **unused: Any) -> tuple[Tensor, None]:
         """Megatron's block passes [rows, 1, hidden], and hands on whatever it was given as `packed_seq_params`."""
@@ -68,9 +75,20 @@ class DecoderLayer(nn.Module):
         return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x)), x)
 
     def _run(self, part: str, function: Callable[..., Tensor], *args: Any) -> Tensor:
-        if part in self._recomputed and torch.is_grad_enabled():
-            return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
-        return function(*args)
+        with saved_tensors_hooks(_to_host, _from_host) if part in self._offloaded else nullcontext():
+            if part in self._recomputed and torch.is_grad_enabled():
+                return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+            return function(*args)
+
+
+def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:
+    """Weights are saved too, and stay where they are."""
+    is_weight = isinstance(saved, nn.Parameter) or isinstance(saved._base, nn.Parameter)
+    return saved.detach() if is_weight else saved.detach().to("cpu"), saved.device
+
+
+def _from_host(packed: tuple[Tensor, torch.device]) -> Tensor:
+    return packed[0].to(packed[1])
 
 
 class MtpLayer(DecoderLayer):

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer.moe import fused_a2a
 from torch import Tensor
 
+from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.kernels.permutation import Permutation
 from nemo_rl.policy.layers.mesh import Mesh
@@ -17,6 +19,12 @@ Dispatcher = Callable[[Tensor, Tensor, Tensor, Compute, int, Mesh], Tensor]
 def choose_dispatcher(config: MegatronConfig, mesh: Mesh) -> Dispatcher:
     if mesh.mixture.size == 1:
         return _here
+    if config.moe_enable_deepep:
+        if not fused_a2a.HAVE_DEEP_EP:
+            raise refuse(
+                "policy.megatron_cfg.moe_enable_deepep", "DeepEP is not installed.", "Install it, or turn it off."
+            )
+        return _deep_ep
     return {"alltoall": _all_to_all, "allgather": _all_gather}[config.moe_token_dispatcher_type]
 
 
@@ -45,10 +53,19 @@ def _all_gather(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, l
     axis, rows = mesh.mixture, len(x)
     padding = (0, 0, 0, int(axis.max(choices.new_tensor(rows))) - rows)  # data ranks have micro-batches of their own
     x, weights = (axis.gather(F.pad(tensor, padding)) for tensor in (x, weights))
-    choices = axis.gather(F.pad(choices, padding, value=-1)).flatten() - mesh.expert.rank * local
+    choices = axis.gather(F.pad(choices, padding, value=-1)) - mesh.expert.rank * local
+    return axis.scatter_sum(_own_pairs(x, choices, weights, compute, local, mesh))[:rows]
 
-    pairs = ((choices >= 0) & (choices < local)).nonzero()[:, 0]
-    sources = pairs // weights.shape[1]
-    out = _here(x[sources], choices[pairs, None], weights.flatten()[pairs], compute, local, mesh)
-    summed = torch.zeros_like(x, dtype=torch.float32).index_put_((sources,), out.float(), accumulate=True)
-    return axis.scatter_sum(summed.to(x.dtype))[:rows]
+
+def _deep_ep(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
+    group = mesh.mixture.group
+    x, choices, weights, _, handle = fused_a2a.fused_dispatch(x, choices, weights, local * mesh.expert.size, group)
+    return fused_a2a.fused_combine(_own_pairs(x, choices, weights, compute, local, mesh), group, handle)[0]
+
+
+def _own_pairs(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
+    """Each row's sum over those of its choices that are this rank's experts, numbered from 0."""
+    pairs = ((choices >= 0) & (choices < local)).flatten().nonzero()[:, 0]
+    sources = pairs // choices.shape[1]
+    out = _here(x[sources], choices.flatten()[pairs, None], weights.flatten()[pairs], compute, local, mesh)
+    return torch.zeros_like(x, dtype=torch.float32).index_put_((sources,), out.float(), accumulate=True).to(x.dtype)

@@ -75,9 +75,9 @@ def test_validation_runs_when_due(collect):
 
     async def steps(prompts, rollouts):
         validator = Validator(prompts.take(2), rollouts, config)
-        return [len(await validator.if_due(step, step == 5)) for step in range(6)]
+        return [len(await validator.if_due(step, step == 5)) for step in range(1, 6)]
 
-    assert collect(steps, ["0", "0"]) == [0, 0, 0, 0, 2, 2]
+    assert collect(steps, ["0", "0"]) == [0, 0, 0, 2, 2]
 
 
 def test_validation_metrics():

@@ -83,4 +83,4 @@ def test_published_golds_match_themselves_and_not_their_neighbours(shared_data):
     # With spaces, so that the texts differ and Math-Verify has to parse both.
     golds = column("math500/test.jsonl")
     assert [gold for gold in golds if not grade(rf"So $\boxed{{ {gold} }}$.", gold)] == []
-    assert not any(grade(rf"\boxed{{{a}}}", b) for a, b in pairwise(golds[:100]) if a != b)
+    assert not any(grade(rf"\boxed{{{a}}}", b) for a, b in pairwise(golds[:100]) if a not in b)

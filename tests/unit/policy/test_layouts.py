@@ -9,11 +9,14 @@ import torch
 from nemo_rl.records.sampling import Sampling
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, on_checkpoint
-from tests.support.training import SAMPLING, Outcome, two_updates, whole, worst_error
+from tests.support.training import SAMPLING, Outcome, Rank, two_updates, whole, worst_error
 
 MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
 ALLGATHER = megatron(moe_token_dispatcher_type="allgather")
 RECOMPUTE = megatron(activation_checkpointing="true")
+OFFLOAD = megatron(
+    optimizer="{optimizer_cpu_offload:true,optimizer_offload_fraction:0.7}", fine_grained_activation_offloading="true"
+)
 UNPACKED = ["policy.sequence_packing.enabled=false", "policy.train_micro_batch_size=2"]
 # The checkpoint, what changes the function, and how the targets are scored.
 MODELS = {
@@ -33,6 +36,7 @@ CASES = {
         "glm",
         RECOMPUTE + megatron(recompute_granularity="selective", recompute_modules="[core_attn,moe]"),
     ),
+    "offload": (1, "glm", OFFLOAD),
     "chunked head": (1, "filtered", ["policy.logprob_chunk_size=5"]),
     "dp2": (2, "glm", []),
     "dp2 plain optimizer": (2, "glm", megatron(**{"optimizer.use_distributed_optimizer": "false"})),
@@ -126,3 +130,30 @@ def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints):
         for axis, outcome in outcomes(2, precision, **layouts).items():
             print(f"{axis} 2 in {precision}: {distance(outcome, exact):.2e}; one rank in bfloat16: {rounding:.2e}")
             assert distance(outcome, exact) < limit
+
+
+def memory_and_outcome(device, overrides):
+    """The bytes that the policy frees as it leaves the device, and that a forward pass keeps for the backward one."""
+    rank, shape, kept = Rank(device, overrides), {"longest_prompt": 300, "groups": 8}, []
+    rank.update(1, **shape)
+    between = torch.cuda.memory_allocated()
+    rank.trainer.offload(weights_too=True)
+    freed = between - torch.cuda.memory_allocated()
+    rank.trainer.reload()
+    rank.trainer.model.register_forward_hook(lambda *_: kept.append(torch.cuda.memory_allocated() - between))
+    record = rank.update(2, **shape)
+    return {"freed": freed, "pass": max(kept)}, record
+
+
+@pytest.mark.gpu
+def test_offloading_frees_the_device_and_changes_nothing(checkpoints):
+    base = [*on_checkpoint(checkpoints["glm5.2"]), "policy.precision=bfloat16", "policy.max_total_sequence_length=400"]
+    base += ["policy.sequence_packing={train_mb_tokens:4000,logprob_mb_tokens:4000}"]
+    everything = [*OFFLOAD, *megatron(optimizer="{optimizer_offload_fraction:1}")]
+    jobs = {"plain": (memory_and_outcome, base), "offloaded": (memory_and_outcome, base + everything)}
+    ((plain, expected),), ((offloaded, actual),) = on_ranks(1, jobs, "nccl").values()
+    print(plain, offloaded)
+    assert worst_error(Outcome.of([actual]).weights, Outcome.of([expected]).weights)[0] == 0
+    trained = sum(tensor.numel() for tensor in Outcome.of([expected]).gradients.values())
+    assert plain["freed"] >= 14 * trained and 2 * trained <= offloaded["freed"] < 3 * trained
+    assert offloaded["pass"] < plain["pass"] / 2

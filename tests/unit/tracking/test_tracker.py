@@ -4,7 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_rl.errors import UserError
-from nemo_rl.tracking.tracker import Tracker
+from nemo_rl.tracking.tracker import Tracker, claim_folder
 from tests.support.groups import trajectory
 from tests.support.recipes import megatron, read_metrics, tiny
 
@@ -14,6 +14,7 @@ STEP = {"train/reward": 0.5, "train/grad_norm": float("nan"), "timing/train/tota
 def track(folder, *overrides, steps=(1, 2)):
     config = tiny(f"logger.log_dir={folder}", *overrides)
     tracker = Tracker(config.logger, config.settings(), last_step=5)
+    tracker.continue_after(steps[0] - 1)
     for step in steps:
         tracker.log(step, STEP)
         tracker.keep_samples("train", step, [("\x1b[2J?", trajectory(1.0))])
@@ -48,5 +49,14 @@ def test_tensorboard_and_wandb_get_the_metrics_and_no_file_gets_a_secret(tmp_pat
 
 def test_a_log_folder_that_cannot_be_written_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="cannot be written"):
-        track(tmp_path / "file" / "logs")
+    with pytest.raises(UserError, match="cannot be written"), claim_folder(tmp_path / "file" / "logs", "key"):
+        pass
+
+
+def test_a_resumed_run_has_no_step_twice_even_after_a_line_was_cut_short(tmp_path):
+    track(tmp_path, steps=(1, 2, 3))
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "train/rew')
+    for steps in ((4, 5), (3, 4)):
+        track(tmp_path, steps=steps)
+        assert [row["step"] for row in read_metrics(tmp_path)] == list(range(1, steps[-1] + 1))

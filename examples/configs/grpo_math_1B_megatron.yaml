@@ -1,0 +1,8 @@
+# The parent of recipes that were written for NeMo-RL's Megatron back end, which leaves checkpoints off.
+# Largest hardware it has run on: none.
+defaults: grpo_math_1B.yaml
+checkpointing:
+  enabled: false
+  checkpoint_dir: results/grpo_megatron
+logger:
+  log_dir: logs/grpo_math_1B_megatron

@@ -1,0 +1,46 @@
+"""What differs between the recipe that saved a checkpoint and the one that resumes it."""
+
+from typing import Any
+
+from nemo_rl.checkpointing.checkpoint import Checkpoint
+from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
+from nemo_rl.config.tree import walk
+from nemo_rl.models.hf_config import HfConfig
+from nemo_rl.models.model import Model, describe
+
+_DEFINE_THE_MODEL = (
+    "policy.model_name",
+    "policy.hf_config_overrides",
+    "policy.random_init",
+    "policy.tokenizer.name",
+    "policy.precision",
+    "policy.megatron_cfg.mtp_num_layers",
+    "policy.megatron_cfg.freeze_moe_router",
+)
+_NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
+
+
+def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:
+    """Refuses a change to the model, and describes each of the others."""
+    before, now = _leaves(checkpoint.settings()), _leaves(settings)
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    problems = [
+        Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", f"Change it back, {_NEW_RUN}")
+        for key in changed
+        if any(is_within(key, section) for section in _DEFINE_THE_MODEL)
+    ]
+    if problems:
+        raise RecipeError(problems)
+    if stored_model(checkpoint, "vllm").weights != model.weights:
+        raise refuse(
+            "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
+        )
+    return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed]
+
+
+def stored_model(checkpoint: Checkpoint, engine: str) -> Model:
+    return describe(HfConfig(checkpoint.hf_config(), {}), engine, {})
+
+
+def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in walk(settings) if not isinstance(value, dict | list)}

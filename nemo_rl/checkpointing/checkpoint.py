@@ -1,0 +1,81 @@
+"""One checkpoint's folder, under NeMo-RL's layout."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nemo_rl.checkpointing.tensors import DamagedCheckpoint
+from nemo_rl.errors import UserError
+
+FORMAT_VERSION = 1
+MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
+    "optimizer.param.",
+    "optimizer.exp_avg.",
+    "optimizer.exp_avg_sq.",
+)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """training_info.json. Sampling is seeded by a prompt's place in the stream, so this is all that the driver has."""
+
+    total_steps: int = 0
+    consumed_samples: int = 0  # prompts drawn, over all epochs
+    current_epoch: int = 0
+    total_valid_tokens: int = 0
+    optimizer_updates: int = 0  # 0 also when the optimizer's state was not saved
+    metrics: dict[str, float] | None = None  # of this step, for ranking
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @property
+    def tensors(self) -> Path:
+        """A weight is under its Hugging Face name, and its optimizer state under that name with a prefix."""
+        return self.folder / "policy" / "weights" / "iter_0000000"
+
+    @property
+    def model_files(self) -> Path:
+        """The model's config and its tokenizer."""
+        return self.folder / "policy" / "tokenizer"
+
+    def write_state(self, progress: Progress, settings: dict[str, Any]) -> None:
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
+        (self.folder / "training_info.json").write_text(json.dumps(info, indent=2))
+
+    def progress(self) -> Progress:
+        try:
+            info = json.loads((self.folder / "training_info.json").read_bytes())
+            version = info.pop("format_version", None)
+            if version is None:
+                raise UserError(
+                    f"{self.folder} was written by another trainer, such as NVIDIA's NeMo-RL, and is left as it is.\n"
+                    "  Convert it to Hugging Face files with that trainer, name those as policy.model_name, and "
+                    "choose a new checkpointing.checkpoint_dir."
+                )
+            if version > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.folder} has format {version}, and this release reads {FORMAT_VERSION}.\n  Upgrade."
+                )
+            del info["current_step"]
+            return Progress(**info)
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise DamagedCheckpoint(f"{self.folder}/training_info.json cannot be read ({error})") from None
+
+    def settings(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.safe_load((self.folder / "config.yaml").read_bytes()))
+        except (OSError, ValueError, TypeError, yaml.YAMLError):
+            raise DamagedCheckpoint(f"{self.folder}/config.yaml cannot be read") from None
+
+    def hf_config(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.model_files / "config.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise DamagedCheckpoint(f"{self.model_files}/config.json cannot be read") from None

@@ -1,0 +1,47 @@
+"""A checkpoint as Hugging Face files. One output file is in memory at a time."""
+
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint
+from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.errors import UserError
+
+
+def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not empty.\n  Name a new folder.")
+    stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
+    sizes = {
+        name: math.prod(first.shape) * getattr(torch, first.dtype).itemsize
+        for name, (first, *_) in sorted(stored.blocks.items())
+        if not name.startswith(OPTIMIZER_STATE)
+    }
+    files, room = list[list[str]](), 0
+    for name, size in sizes.items():
+        if size > room:
+            files.append([])
+            room = file_bytes
+        files[-1].append(name)
+        room -= size
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"tmp_{target.name}_") as scratch:
+        draft = Path(shutil.copytree(checkpoint.model_files, Path(scratch) / "model"))
+        weight_map = {}
+        for number, names in enumerate(files, start=1):
+            file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+            save_file({name: stored.read(name) for name in names}, draft / file, {"format": "pt"})
+            shutil.copymode(draft / "config.json", draft / file)  # safetensors makes its files private
+            weight_map |= dict.fromkeys(names, file)
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in sizes):
+            (draft / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}, indent=2))
+        draft.replace(target)

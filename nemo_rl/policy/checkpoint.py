@@ -1,0 +1,90 @@
+"""A rank's share of a checkpoint: boxes of whole tensors, by name, so that any layout can read them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT
+from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, read_tensor, write_pieces
+from nemo_rl.policy.shards import Shard
+from nemo_rl.policy.spec import PolicySpec
+from nemo_rl.policy.trainer import Trainer
+
+
+def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Block]]:
+    """The trainer may go on once this returns: its share is written by then, or copied to the host."""
+    in_background, rank = spec.config.megatron_cfg.checkpoint.async_save, dist.get_rank()
+    with trainer.optimizer.masters_on_device():
+        own: Iterable[Piece] = _own_pieces(trainer, with_optimizer)
+        if in_background:
+            own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
+        writer = ThreadPoolExecutor(1)
+        saving = writer.submit(write_pieces, folder, rank, chain(own, _carried_pieces(spec.carried_files)))
+        writer.shutdown(wait=not in_background)
+    return saving
+
+
+def _own_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
+    """Each element is written by one rank, and replicas share the work."""
+    is_first_tensor_rank = trainer.model.blueprint.mesh.tensor.rank == 0
+    for shard in trainer.shards:
+        if vars(shard.parameter).get("shared") or not (shard.weight.split is not None or is_first_tensor_rank):
+            continue  # a later stage's copy of the embedding, or what every tensor rank holds
+        own = _even_share(shard)
+        yield from _boxes("", shard, shard.parameter.data.view(-1), 0, own)
+        if with_optimizer and (state := trainer.optimizer.state.get(shard.parameter)):
+            span = state.span if trainer.optimizer.is_sharded else own
+            for prefix, values in state.tensors.items():
+                yield from _boxes(prefix, shard, values.view(-1), state.span.start, span)
+
+
+def _carried_pieces(files: Mapping[str, Path]) -> Iterator[Piece]:
+    """Tensors that nothing computes with, such as an untrained MTP layer, come straight from the model's files."""
+    for name in sorted(files)[dist.get_rank() :: dist.get_world_size()]:
+        tensor = read_tensor(files[name], name)
+        yield Piece(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
+
+
+def restore(trainer: Trainer, stored: StoredTensors, updates: int) -> None:
+    for shard in trainer.shards:
+        stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
+    has_state = any(key.startswith(FIRST_MOMENT) for key in stored.blocks)
+    with trainer.optimizer.masters_on_device():
+        trainer.optimizer.restart(updates)
+        for shard in trainer.shards:
+            if has_state and (state := trainer.optimizer.state.get(shard.parameter)):
+                for prefix, values in state.tensors.items():
+                    for piece in _boxes(prefix, shard, values.view(-1), state.span.start, state.span):
+                        stored.read_into(piece)
+
+
+def _even_share(shard: Shard) -> range:
+    if shard.weight.expert is None:
+        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    else:
+        replicas = parallel_state.get_expert_data_parallel_group()
+    size = shard.parameter.numel()
+    return range(size * replicas.rank() // replicas.size(), size * (replicas.rank() + 1) // replicas.size())
+
+
+def _boxes(prefix: str, shard: Shard, values: Tensor, first: int, span: range) -> Iterator[Piece]:
+    """`values` holds the flattened parameter from element `first` on.
+
+    A flat run of a matrix is the end of a row, some whole rows, and the start of a row.
+    """
+    width = shard.shape[1] if len(shard.shape) == 2 else 1
+    start, stop = max(span.start - shard.start, 0), min(span.stop - shard.start, shard.size)
+    while start < stop:
+        row, column = divmod(start, width)
+        is_partial = column or stop - start < width
+        rows, columns = (1, min(width - column, stop - start)) if is_partial else ((stop - start) // width, width)
+        data = values[shard.start + start - first :][: rows * columns].view((rows, columns)[: len(shard.shape)])
+        offsets = tuple(origin + place for origin, place in zip(shard.offsets, (row, column), strict=False))
+        yield Piece(prefix + shard.weight.name, shard.weight.shape, offsets, data)
+        start += rows * columns
