@@ -5,11 +5,13 @@ import pytest
 
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
+from nemo_rl.policy.compat.imports import import_megatron
 
 os.environ.pop("RAY_ADDRESS", None)
 restrict_connections(ClusterConfig())
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+import_megatron()
 
 
 def pytest_addoption(parser):

@@ -34,7 +34,7 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"tmp_{target.name}_") as scratch:
         draft = Path(shutil.copytree(checkpoint.model_files, Path(scratch) / "model"))
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(files, start=1):
             file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
             save_file({name: stored.read(name) for name in names}, draft / file, {"format": "pt"})

@@ -17,7 +17,7 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _REMEDY = r"Name an existing key, as in ${grpo.seed}, or write \${ for plain text."
 
 
-def _numeric(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _numeric(function: Any) -> Callable[[Any, Any], Any]:
     def resolver(left: Any, right: Any) -> Any:
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
             raise TypeError(f"{left!r} and {right!r} must both be numbers")

@@ -77,7 +77,8 @@ def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
 
 
 def _assemble(pieces: list[_Piece], samples: Sequence[Sample], multiple: int) -> MicroBatch:
-    tokens, positions, segments, rows = [], [], [], []
+    tokens, positions, rows = [], [], []
+    segments: list[Segment] = []
 
     def add(segment_tokens: np.ndarray, parent: Segment | None = None) -> Segment:
         start = segments[-1].stop if segments else 0

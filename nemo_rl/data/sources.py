@@ -25,7 +25,9 @@ _GSM8K = Format("question", "answer", "openai/gsm8k", "main", validation_split="
 NAMED = {
     "GSM8K": _GSM8K,
     "gsm8k": _GSM8K,
-    "OpenMathInstruct-2": Format("problem", "expected_answer", "nvidia/OpenMathInstruct-2", None, *["train_1M"] * 2),
+    "OpenMathInstruct-2": Format(
+        "problem", "expected_answer", "nvidia/OpenMathInstruct-2", None, "train_1M", "train_1M"
+    ),
     "DAPOMath17K": Format("prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/DAPO-Math-17k"),
     "DAPOMathAIME2024": Format("prompt", "reward_model.ground_truth", "BytedTsinghua-SIA/AIME-2024"),
     "DeepScaler": Format("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),

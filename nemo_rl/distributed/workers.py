@@ -83,7 +83,7 @@ class Supervisor:
 
     async def supervise[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
         self._death: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        task = asyncio.ensure_future(work(self))
+        task: asyncio.Future[Any] = asyncio.ensure_future(work(self))
         try:
             await asyncio.wait([task, self._death], return_when=asyncio.FIRST_COMPLETED)
             if task.done() and isinstance(task.exception(), RunError):

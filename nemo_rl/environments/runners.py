@@ -33,7 +33,7 @@ class ProcessRunner:
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
-        self._pool.stop()  # type: ignore[no-untyped-call]
+        self._pool.stop()
         self._pool.join(10)
 
 

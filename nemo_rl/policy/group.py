@@ -13,7 +13,7 @@ from nemo_rl.data.packing import Packing, pack
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.workers import RemoteWorker, Supervisor, call_all
 from nemo_rl.losses.interface import Loss
-from nemo_rl.planning.flops import FlopCounter, peak_flops
+from nemo_rl.policy.flops import FlopCounter, peak_flops
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling

@@ -101,7 +101,7 @@ class Optimizer:
             first, second = (torch.zeros_like(own.main, device="cpu" if on_host else None) for _ in range(2))
             step = torch.zeros((), device=own.main.device)
             own.adam.state[own.main] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
-            own.adam.step = partial(step_wherever_the_moments_are, own.adam)  # type: ignore[method-assign]
+            vars(own.adam)["step"] = partial(step_wherever_the_moments_are, own.adam)
             master = {} if own.parameter.dtype == torch.float32 else {MASTER: own.main.detach()}
             self.state[own.parameter] = State(own.span, master | {FIRST_MOMENT: first, SECOND_MOMENT: second}, step)
             (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else (first, second))])

@@ -31,7 +31,7 @@ class Parking:
         for index, (storage, size) in enumerate(self._sizes):
             storage.resize_(size)
             if self._zeros:
-                storage.fill_(0)
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
             else:
                 storage.copy_(self._copies[index].untyped_storage())
         self.is_parked = False

@@ -110,7 +110,7 @@ class Trainer:
             micro_batch_size=1,
             forward_only=loss is None,
         )
-        self._release_memory(level=2)
+        self._release_memory(level=2 if loss else 1)
         return result
 
     @contextlib.contextmanager

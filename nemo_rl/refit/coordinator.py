@@ -51,7 +51,8 @@ class WeightTransfer:
         return cls(trainers, engines, routes.rounds, Ledger(weights, holders, destinations))
 
     async def send(self, version: int) -> None:
-        sent, _ = await asyncio.gather(call_all(self.trainers, "checksums"), call_all(self.engines, "begin_refit"))
+        sent = await call_all(self.trainers, "checksums")
+        await call_all(self.engines, "begin_refit")
         for round_ in range(self.rounds):
             await call_all(self.trainers, "stage", round_)
             await asyncio.gather(call_all(self.trainers, "transmit", round_), call_all(self.engines, "receive", round_))

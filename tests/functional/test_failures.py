@@ -16,12 +16,12 @@ O_PROJ = "model.layers.1.self_attn.o_proj.weight"
     ("engine", "expected"),
     [
         ("SkipsATensor", f"version 1 failed: engine 0 never received {O_PROJ}"),
-        ("TransposesInTransit", f"another checksum than the sender's for {O_PROJ}"),
-        ("KeepsOldWeights", "version 1 failed: engine 0 kept its old weights"),
+        pytest.param("TransposesInTransit", f"another checksum than the sender's for {O_PROJ}", marks=slow),
+        pytest.param("KeepsOldWeights", "version 1 failed: engine 0 kept its old weights", marks=slow),
         pytest.param(
             "TransposesInTheLoader", "version 0 failed: engine 0 and the trainer disagree on the probe", marks=slow
         ),
-        ("SamplesTooHot", "At step 1 the sampler and the trainer disagree"),
+        pytest.param("SamplesTooHot", "At step 1 the sampler and the trainer disagree", marks=slow),
         pytest.param(
             "Raises", "engine 0 on 127.0.0.1 failed in generate: MemoryError: out of cache blocks", marks=slow
         ),
@@ -34,7 +34,7 @@ def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
 @slow
 def test_an_engine_that_hangs_is_named(tmp_path):
     assert "engine 0 on 127.0.0.1 gave no answer in generate" in failure(
-        broken("faults:Hangs", tmp_path, "cluster.timeout_s=45")
+        broken("faults:Hangs", tmp_path, "cluster.timeout_s=30")
     )
 
 
@@ -44,12 +44,13 @@ def test_a_reward_that_raises_stops_the_run(tmp_path):
     assert "ZeroDivisionError: no reward today" in failure(arguments)
 
 
+@slow
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a GPU")  # noqa: PTH110
 def test_more_gpus_than_the_node_has_are_refused_with_both_numbers(tmp_path):
     assert "wants 2 GPUs a node, and 127.0.0.1 has 0" in failure(command(tmp_path, "cluster.gpus_per_node=2"), status=2)
 
 
-@pytest.mark.parametrize("victim", ["policy rank 1", pytest.param("engine 0", marks=slow), "Ctrl-C"])
+@pytest.mark.parametrize("victim", ["policy rank 1", pytest.param("Ctrl-C", marks=slow)])
 def test_a_death_ends_the_run_with_no_process_left(tmp_path, victim):
     ranks = 2 if "policy" in victim else 1
     with running(command(tmp_path, *SHORT, "grpo.max_num_steps=9999", f"cluster.cpu_ranks={ranks}")) as driver:

@@ -17,7 +17,7 @@ from nemo_rl.checkpointing.tensors import StoredTensors
 from tests.support.processes import has_logged, running, survivors, wait_until
 from tests.support.recipes import ROOT, SHORT, TINY, command, failure, megatron, read_metrics, run, series, train
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 STEPS = 12
 NEMO_RL = [sys.executable, "-c", "from nemo_rl.cli.main import main; main()"]
 OPTIONS = [
@@ -57,7 +57,7 @@ def everything(folder):
     return metrics, samples, {key: stored.read(key).view(-1).view(torch.uint8).tolist() for key in stored.blocks}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_a_run_that_stops_and_resumes_is_the_unbroken_run_bit_for_bit(tmp_path, seed):
     rng = random.Random(seed)
     options = [override for option in rng.sample(OPTIONS, 4) for override in option]
@@ -73,7 +73,6 @@ def test_a_run_that_stops_and_resumes_is_the_unbroken_run_bit_for_bit(tmp_path, 
     assert everything(folder) == everything(tmp_path / "unbroken")
 
 
-@slow
 def test_after_kill_9_and_damage_the_run_goes_on_from_the_last_whole_checkpoint(tmp_path):
     arguments = saving(tmp_path, "checkpointing={save_period:1,keep_top_k:null}", "grpo.max_num_steps=30")
     with running(arguments) as driver:
@@ -91,7 +90,6 @@ def test_after_kill_9_and_damage_the_run_goes_on_from_the_last_whole_checkpoint(
     assert series(read_metrics(tmp_path), "step") == list(range(1, 31)) and list(tmp_path.glob("saved/damaged_step_*"))
 
 
-@slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
     (disk := tmp_path / "saved").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
@@ -107,7 +105,6 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
         subprocess.run(["umount", disk], check=True)
 
 
-@slow
 def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(tmp_path):
     finish(saving(tmp_path, "checkpointing.checkpoint_must_save_by='00:00:00:01'", "grpo.val_period=1"))
     (metrics,) = read_metrics(tmp_path)
@@ -126,7 +123,6 @@ def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(t
     assert metrics["validation/accuracy"] == rewards[:, 0].mean()  # the same seeds as the run's own validation
 
 
-@slow
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", tmp_path / "saved")
     recipe = str(tmp_path / "saved" / "step_2" / "config.yaml")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = timedelta(seconds=120)
-multiprocessing.set_forkserver_preload(["tests.support.training"])
+multiprocessing.set_forkserver_preload(["tests.support.warm"])
 
 
 def on_ranks(count, jobs, device="cpu"):

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-import nemo_rl.policy.worker  # noqa: F401  # imports Megatron without its optional packages
-
-# isort: split
 from nemo_rl.data.packing import pack
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import make_plan

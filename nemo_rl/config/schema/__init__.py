@@ -73,7 +73,7 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
         elif not field.is_required():
             default = field.get_default(call_default_factory=True)
             values[name] = list(default) if isinstance(default, tuple) else default
-        elif (child := section_in(field.annotation)) and child is field.annotation:
+        elif (child := section_in(field.annotation)) and get_origin(field.annotation) is None:
             values[name] = default_values(child)
     return values
 

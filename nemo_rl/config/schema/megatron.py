@@ -99,7 +99,7 @@ class MegatronConfig(Section):
     freeze_moe_router: bool = True
     moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
     empty_unused_memory_level: Literal[0, 1, 2] = 1
-    """Return cached GPU memory never (0), after an update (1), or after every pass too (2)."""
+    """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
     env_vars: dict[str, str] | None = None
     """Set in every policy worker."""
     checkpoint: SaveConfig

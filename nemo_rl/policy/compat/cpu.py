@@ -56,4 +56,4 @@ def run_megatron_on_cpu() -> None:
         return result.replace("torch.", "torch.cuda.") if from_optimizer and isinstance(result, str) else result
 
     torch.Tensor.type = type_name  # type: ignore[method-assign, assignment]
-    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign, assignment]
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
