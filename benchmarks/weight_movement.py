@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.export import export
-from nemo_rl.checkpointing.tensors import StoredTensors, write_index
+from nemo_rl.checkpointing.tensors import write_index
 from nemo_rl.config import load_config
 from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.models.stored import find_tensors
@@ -113,7 +113,7 @@ def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
     original = checksums(trainer.model.parameters())
     works: dict[str, Callable[[], object]] = {
         "save": lambda: save(trainer, spec, checkpoint),
-        "resume": lambda: restore(trainer, StoredTensors(checkpoint.tensors), 0),
+        "resume": lambda: restore(trainer, checkpoint.tensors, 0),
         "export": lambda: dist.get_rank() or export(checkpoint, folder / "model", BUCKET),
         "load": lambda: load_weights(trainer.shards, find_tensors(str(folder / "model"), spec.model)),
         "refit": lambda: refit(trainer, spec),

@@ -1,5 +1,6 @@
 """A step's groups: the next prompts' rollouts, or under dynamic sampling, the next that can teach something."""
 
+import logging
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -7,6 +8,8 @@ from nemo_rl.algorithms.rollouts import Group, Rollouts
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.data.prompts import PromptStream
 from nemo_rl.errors import RunError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Batches:
             rounds += 1
         if generated and not kept and len(generated) + self.prompts.dropped == self.prompts.position:
             raise _too_few(kept, generated, config)  # the whole run would end without one update
+        if not kept:
+            logger.warning(
+                "The data is used up (grpo.max_num_epochs), so the run ends with no further step or validation."
+            )
         return Batch(kept[:wanted], generated, rounds, self.prompts.dropped - dropped)
 
 

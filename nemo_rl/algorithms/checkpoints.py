@@ -4,6 +4,7 @@ A save starts right after the update, while the policy has the devices, and is c
 """
 
 import asyncio
+import contextlib
 import json
 import logging
 import shutil
@@ -24,6 +25,8 @@ from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)
+
+_SALVAGE_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,8 @@ class Checkpoints:
         self._draft: Checkpoint | None = None
         self._committing: asyncio.Task[None] | None = None
 
-    async def resume(self) -> int:
-        """The step that the run goes on from; 0 at the start."""
+    async def resume(self) -> tuple[int, Metrics]:
+        """The step that the run goes on from, which is 0 at the start, and that step's metrics."""
         candidates = self._candidates
         while candidates.whole:
             checkpoint = candidates.whole[0]
@@ -92,7 +95,7 @@ class Checkpoints:
             candidates.store.set_aside(checkpoint)
         self._inputs.prompts.position = self._progress.consumed_samples
         self._saved_step = self._progress.total_steps
-        return self._saved_step
+        return self._saved_step, self._progress.metrics or {}
 
     async def start_if_due(self, step: int, is_last: bool) -> None:
         with self._timer("checkpointing"):
@@ -123,6 +126,11 @@ class Checkpoints:
             await self._start(self._progress.total_steps)
             await self._commit_draft()
         await self._wait()
+
+    async def salvage(self) -> None:
+        """When the run fails, a save that is being written in the background may still get done."""
+        with contextlib.suppress(RunError, TimeoutError):
+            await asyncio.wait_for(self._wait(), _SALVAGE_SECONDS)
 
     async def _commit_draft(self) -> None:
         if self._draft:

@@ -57,6 +57,7 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
             engines = await Engines.start(supervisor, engine_spec(config, plan, inputs), plan.engines, devices)
             readers, _ = await start_ranks(supervisor, "weight reader", _READER, (plan.model, source), devices, {})
             await (await connect(config, plan, readers, engines, store=None)).send(version=0)
+            await engines.wake()
             return await validator_of(config, inputs, engines, Timer()).run()
 
         with ray_runtime(config.cluster):

@@ -25,12 +25,12 @@ class Grpo:
     report: Report
 
     async def run(self) -> None:
-        step = await self.checkpoints.resume()
+        step, metrics = await self.checkpoints.resume()
         await self.refit(version=step)
         self.report.start(step, await self.validator.at_start(step))
         self.deadline.start_timing()
 
-        is_last = step >= self.config.max_num_steps
+        is_last = step >= self.config.max_num_steps or self.validator.is_good_enough(metrics)
         while not is_last and (batch := await self.batches.next()).groups:
             step += 1
             is_last = step == self.config.max_num_steps or self.batches.exhausted
@@ -40,7 +40,8 @@ class Grpo:
             await self.checkpoints.start_if_due(step, is_last)
             update |= await self.refit(version=step)
             validation = await self.validator.if_due(step, is_last)
-            await self.checkpoints.finish_step(step, self.report.step(step, batch, samples, update, validation))
-            is_last = is_last or self.validator.is_good_enough(validation) or self.deadline.is_near()
+            metrics = self.report.step(step, batch, samples, update, validation)
+            await self.checkpoints.finish_step(step, metrics)
+            is_last = is_last or self.validator.is_good_enough(metrics) or self.deadline.is_near()
 
         await self.checkpoints.save_last()

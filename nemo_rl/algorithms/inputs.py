@@ -1,5 +1,6 @@
 """Everything that a run reads before a worker starts, so that a mistake in any of it costs seconds."""
 
+import logging
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from nemo_rl.data.prompts import Prompt, PromptStream
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.environment import Environment
 from nemo_rl.models.model import Model
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
     # Shuffled, so that a sample of it draws on every validation set.
     held_out = PromptStream(splits.validation, tokenizer.encode, longest, shuffle_seed=0)
     validation = held_out.take(grpo.max_val_samples or len(splits.validation))
+    if held_out.remaining:
+        logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", len(validation), len(splits.validation))
     return Inputs(tokenizer, _stop_tokens(config, model, tokenizer), environments, splits.train, prompts, validation)
 
 

@@ -22,6 +22,7 @@ from nemo_rl.config import Config
 from nemo_rl.distributed.placement import reserve
 from nemo_rl.distributed.runtime import ray_runtime
 from nemo_rl.distributed.workers import RemoteWorker, Supervisor
+from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
 from nemo_rl.models.stored import find_tensors
@@ -54,7 +55,12 @@ def train(config: Config, plan: Plan) -> None:
             if config.checkpointing.enabled:
                 deadline.catch_signals()
             sharing = await _start_workers(supervisor, config, plan, *specs)
-            await (await _assemble(config, plan, inputs, tracker, sharing, candidates, deadline)).run()
+            grpo = await _assemble(config, plan, inputs, tracker, sharing, candidates, deadline)
+            try:
+                await grpo.run()
+            except RunError:
+                await grpo.checkpoints.salvage()
+                raise
 
         with ray_runtime(config.cluster):
             asyncio.run(Supervisor(tracker.folder / "workers", config.cluster.timeout_s).supervise(start_and_run))

@@ -25,3 +25,4 @@ class DeviceSharing:
     async def give_to_engines(self) -> None:
         if self.offloads_policy:
             await self.policy.offload(weights_too=True)
+        await self.engines.wake()

@@ -1,6 +1,7 @@
 """Scoring held-out prompts. They get the same seeds every time, so a change in the score is a change in the policy."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import batched
@@ -36,9 +37,9 @@ class Validator:
         with self.rollouts.timer("total_validation_time"):
             return [group for part in parts for group in await self.rollouts.collect(part)]
 
-    def is_good_enough(self, groups: Sequence[Group]) -> bool:
+    def is_good_enough(self, metrics: Metrics) -> bool:
         metric, threshold = self.config.stop_at_validation_metric, self.config.stop_at_validation_threshold
-        if not groups or metric is None or threshold is None or validation_metrics(groups)[metric] < threshold:
+        if threshold is None or metrics.get(f"validation/{metric}", -math.inf) < threshold:
             return False
         logger.info("Validation %s has reached %g, so the run ends.", metric, threshold)
         return True

@@ -31,7 +31,7 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     ]
     if problems:
         raise RecipeError(problems)
-    if stored_model(checkpoint, "vllm").weights != model.weights:
+    if stored_model(checkpoint, now["policy.generation.backend"]).architecture != model.architecture:
         raise refuse(
             "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
         )

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError
+from nemo_rl.models.table import EMBEDDING, HEAD
 
 
 def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
@@ -20,8 +21,9 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
     stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
     sizes = {
         name: math.prod(first.shape) * getattr(torch, first.dtype).itemsize
-        for name, (first, *_) in sorted(stored.blocks.items())
+        for name in sorted(stored.blocks)
         if not name.startswith(OPTIMIZER_STATE)
+        for first in stored.blocks[_current(name, stored)][:1]
     }
     files, room = list[list[str]](), 0
     for name, size in sizes.items():
@@ -37,7 +39,7 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
         weight_map: dict[str, str] = {}
         for number, names in enumerate(files, start=1):
             file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-            save_file({name: stored.read(name) for name in names}, draft / file, {"format": "pt"})
+            save_file({name: stored.read(_current(name, stored)) for name in names}, draft / file, {"format": "pt"})
             shutil.copymode(draft / "config.json", draft / file)  # safetensors makes its files private
             weight_map |= dict.fromkeys(names, file)
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -45,3 +47,10 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
         if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in sizes):
             (draft / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}, indent=2))
         draft.replace(target)
+
+
+def _current(name: str, stored: StoredTensors) -> str:
+    """An MTP layer's copies of the embedding and the head were carried, while the model's own were trained."""
+    if name.endswith(".shared_head.head.weight"):
+        return HEAD if HEAD in stored.blocks else EMBEDDING
+    return EMBEDDING if name.endswith(".embed_tokens.weight") else name

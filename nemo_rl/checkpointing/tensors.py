@@ -1,7 +1,7 @@
 """A checkpoint's tensors, in Megatron's distributed format (`torch_dist`): blocks of tensors, in a file for each rank.
 
 Megatron and torch find the blocks through `.metadata`, a pickle that can run code. We write it for them and never
-read it: `index.json` says the same, with a checksum for each block. So ranks need no collective to write or read.
+read it: `index.jsonl` says the same, with a checksum for each block. So ranks need no collective to write or read.
 """
 
 import io
@@ -9,7 +9,7 @@ import json
 import math
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,7 +72,8 @@ def write_index(folder: Path, blocks: list[Block]) -> None:
     for block in blocks:
         covered[block.key] = covered.get(block.key, 0) + math.prod(block.sizes)
     assert all(covered[block.key] == math.prod(block.shape) for block in blocks), "the ranks' pieces do not tile"
-    (folder / "index.json").write_text(json.dumps([list(vars(block).values()) for block in blocks]))
+    lines = [len(blocks), *(list(vars(block).values()) for block in blocks)]
+    (folder / "index.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     common = _serialised([{}])
     (folder / "common.distcp").write_bytes(common)
@@ -90,15 +91,21 @@ def write_index(folder: Path, blocks: list[Block]) -> None:
 
 
 class StoredTensors:
-    def __init__(self, folder: Path) -> None:
-        """Raises `DamagedCheckpoint` for what shows without reading the blocks."""
+    def __init__(self, folder: Path, only: Container[str] | None = None) -> None:
+        """Raises `DamagedCheckpoint` for what shows without reading the blocks. A rank keeps `only` its own keys."""
         self._folder = folder
         self.blocks: dict[str, list[Block]] = {}
         try:
             ends: dict[str, int] = {}
-            for block in (Block(*fields) for fields in json.loads((folder / "index.json").read_bytes())):
-                self.blocks.setdefault(block.key, []).append(block)
-                ends[block.file] = max(ends.get(block.file, 0), block.start + block.length)
+            with (folder / "index.jsonl").open("rb") as index:
+                missing = int(index.readline())
+                for block in (Block(*json.loads(line)) for line in index):
+                    missing -= 1
+                    ends[block.file] = max(ends.get(block.file, 0), block.start + block.length)
+                    if only is None or block.key in only:
+                        self.blocks.setdefault(block.key, []).append(block)
+            if missing:
+                raise DamagedCheckpoint(f"{index.name} is cut short")
             for name, end in ends.items():
                 if Path(name).name != name or (folder / name).stat().st_size < end:
                     raise DamagedCheckpoint(f"{folder / name} is cut short")

@@ -17,7 +17,7 @@ def evaluate(
 ) -> None:
     """Score a model or a checkpoint on the recipe's validation data, with the engines alone."""
     overrides = [*(overrides or ()), *([f"grpo.val_num_generations_per_prompt={k}"] if k else ())]
-    with planned_recipe(config, overrides) as (settings, plan):
+    with planned_recipe(config, overrides, trains=False) as (settings, plan):
         from nemo_rl.algorithms.evaluation import evaluate as score
         from nemo_rl.checkpointing.store import find_checkpoint
 

@@ -21,11 +21,11 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1
 
 
 @contextmanager
-def planned_recipe(name: str, overrides: Sequence[str]) -> Iterator[tuple[Config, Plan]]:
+def planned_recipe(name: str, overrides: Sequence[str], trains: bool = True) -> Iterator[tuple[Config, Plan]]:
     """Problems that are found inside get the recipe's file and line too."""
     recipe = load_recipe(name, overrides)
     if recipe.inert_keys:
         logger.info("These keys have no effect here (docs/config.md says why): %s.", ", ".join(recipe.inert_keys))
     with recipe.locating():
         restrict_connections(recipe.config.cluster)
-        yield recipe.config, make_plan(recipe.config)
+        yield recipe.config, make_plan(recipe.config, trains)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
+from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.config.schema.megatron import MegatronConfig
 
@@ -151,19 +152,32 @@ def _switches(megatron: MegatronConfig) -> Iterator[Problem]:
         switch, share = f"{prefix}optimizer.optimizer_cpu_offload", f"{prefix}optimizer.optimizer_offload_fraction"
         remedy = f"Set {switch} to true and {share} to 1, say, or remove both."
         yield Problem(switch, "Offloading takes both the switch and a share above 0.", remedy, (share,))
+    if megatron.recompute_modules and megatron.activation_checkpointing and megatron.recompute_granularity == "full":
+        key, other = f"{prefix}recompute_modules", f"{prefix}recompute_granularity"
+        yield Problem(key, "Whole layers are recomputed.", f"Remove it, or set {other} to selective.", (other,))
     if megatron.moe_token_dispatcher_type == "flex" and not megatron.moe_enable_deepep:
         key, other = f"{prefix}moe_token_dispatcher_type", f"{prefix}moe_enable_deepep"
         yield Problem(key, "`flex` means DeepEP here.", f"Turn on {other}, or use alltoall.", (other,))
 
 
+def _unused_keys(source: DatasetConfig, key: str) -> set[str]:
+    columns = {"input_key": source.input_key != "input", "output_key": source.output_key != "output"}
+    unused = {name for name, is_changed in columns.items() if is_changed and source.dataset_name != "ResponseDataset"}
+    return unused | ({"split_validation_size"} if source.split_validation_size and "validation" in key else set())
+
+
 def _data(config: Config) -> Iterator[Problem]:
-    for key, source in config.data.sources("train") + config.data.sources("validation"):
+    for index, (key, source) in enumerate(config.data.sources("train") + config.data.sources("validation")):
         if source.env_name not in config.env:
             cause = f"There is no environment called {source.env_name}."
             remedy = f"Define env.{source.env_name}, or use one of: {', '.join(config.env)}."
             yield Problem(f"{key}.env_name", cause, remedy, ("data.default.env_name", f"env.{source.env_name}"))
         if source.dataset_name == "ResponseDataset" and source.data_path is None:
             yield Problem(f"{key}.data_path", "ResponseDataset reads a file.", f"Set {key}.data_path.", (key,))
+        own = config.data.train + config.data.validation
+        for name in _unused_keys(source, key) & own[index].model_fields_set:
+            cause = f"It has no meaning for {source.dataset_name} as {key}."
+            yield Problem(f"{key}.{name}", cause, "Remove it. ResponseDataset reads columns of your choice.")
         for name in ("prompt_file", "system_prompt_file"):
             if (file := getattr(source, name)) and not locate(file).is_file():
                 remedy = "Give a path from the folder that you run in, or null."

@@ -97,7 +97,7 @@ def _messages(row: Row, form: Format, template: tuple[str, str], place: str) -> 
     if form.prompt not in row and "messages" not in row:
         raise UserError(
             f"{place}: there is no column {form.prompt}, only {_some(list(row), 10) or 'none'}.\n"
-            "  Name the prompt's column with the data set's input_key."
+            "  Name the prompt's column with input_key, in a ResponseDataset."
         )
     prompt = row.get(form.prompt, row.get("messages"))
     if isinstance(prompt, str | int | float):
@@ -141,7 +141,7 @@ def _with_gold(examples: list[Example], form: Format) -> list[Example]:
     if len(empty) == len(examples):
         raise UserError(
             f"{empty[0]}: no row has a gold answer in {form.gold}. Columns: {_some(list(examples[0].row), 10)}.\n"
-            "  Name the answer's column with the data set's output_key."
+            "  Name the answer's column with output_key, in a ResponseDataset."
         )
     if empty:
         logger.warning("%d rows have an empty gold answer and are left out: %s.", len(empty), _some(empty))

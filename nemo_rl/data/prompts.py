@@ -44,18 +44,20 @@ class PromptStream:
 
     @property
     def remaining(self) -> int:
-        return self._end - self.position
+        return max(0, self._end - self.position)  # a resumed run may have fewer epochs than it has done
 
     def take(self, count: int) -> list[Prompt]:
         prompts: list[Prompt] = []
         too_long = []
-        while len(prompts) < count and self.remaining > 0:
+        while self.remaining:
             example = self._at(self.position)
             tokens = self._encode(example)
-            if len(tokens) <= self._max_length:
+            if len(tokens) > self._max_length:
+                too_long.append(example.place)
+            elif len(prompts) < count:
                 prompts.append(Prompt(example, tokens, self.position))
             else:
-                too_long.append(example.place)
+                break  # only at a prompt that fits, so that the last step knows that it is the last
             self.position += 1
         if too_long:
             self.dropped += len(too_long)

@@ -12,7 +12,8 @@ _ANSWER_LINE = re.compile(r"answer\**\s*:(.*)", re.IGNORECASE)
 _NUMBER = r"-?(?:\d[\d,]*\.?\d*|\.\d+)"
 _INTEGER = re.compile(r"-?\d[\d,]*(?:\.0*)?")
 _PLAIN_NUMBER = re.compile(rf"{_NUMBER}(?:/\d+)?|-?\\[dt]?frac\{{\d+\}}\{{\d+\}}")
-_OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.]|\\[dt]?frac|\\left)")
+_DECORATION = re.compile(r"\\[,;:! $%]|\\q?quad|\\left|\\right|[~$%]|\^\{?\\circ\}?")
+_OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.{]|\\[dt]?frac)")
 _QUOTIENT_OR_POWER = re.compile(r"[\d)]\s*[/^]\s*[{(]?-?\d|\\[dt]?frac|\\sqrt|\\binom|\d!(?!\s*[,\d])")
 
 # It warns that its own time limits are off; ours are the worker pool's.
@@ -95,7 +96,7 @@ def _unless_malformed(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _restates_the_question(answer: str, gold: str) -> bool:
     """Math-Verify evaluates `20 + 10` to 30, and a policy soon learns to echo the question."""
-    result = answer.rpartition("=")[2]
+    result, gold = (_DECORATION.sub("", text) for text in (answer.rpartition("=")[2], gold))
     if _INTEGER.fullmatch(gold) and _QUOTIENT_OR_POWER.search(result):
         return True
     return bool(_PLAIN_NUMBER.fullmatch(gold) and _OPERATION.search(result))

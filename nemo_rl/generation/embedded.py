@@ -70,6 +70,9 @@ class EmbeddedEngine(Engine):
         self._version = version
         return Acknowledgement(self._name, self._version, [self._receiver.receipt(self._tensors.values())])
 
+    async def wake(self) -> None:
+        """It has no cache to make."""
+
     def _poison(self) -> None:
         """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""
         for parameter in self._sizes:

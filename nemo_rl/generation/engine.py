@@ -60,7 +60,7 @@ class Engine(Worker, ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Gives the device's memory to the trainer, and discards the weights. A refit wakes it."""
+        """Gives the device's memory to the trainer, and discards the weights."""
 
     @abstractmethod
     async def destinations(self) -> list[Destination]: ...
@@ -75,5 +75,8 @@ class Engine(Worker, ABC):
     async def receive(self, round_: int) -> None: ...
 
     @abstractmethod
-    async def finish_refit(self, version: int) -> Acknowledgement:
-        """Also empties the prefix cache."""
+    async def finish_refit(self, version: int) -> Acknowledgement: ...
+
+    @abstractmethod
+    async def wake(self) -> None:
+        """After a refit, once the trainer has made room: takes the memory for a cache, and starts it empty."""

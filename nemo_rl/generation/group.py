@@ -47,6 +47,9 @@ class Engines:
     async def cache_block(self) -> int:
         return int(await self.workers[0].call("cache_block"))
 
+    async def wake(self) -> None:
+        await call_all(self.workers, "wake")
+
     async def make_room(self) -> None:
         if self.colocated:
             await call_all(self.workers, "sleep")

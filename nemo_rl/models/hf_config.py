@@ -7,6 +7,11 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.models.architecture import Architecture, Llama3Scaling, Rope
 
+_ROPE_KEYS = {
+    "default": ("rope_theta",),
+    "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
 
 class HfConfig:
     """A family reads it, and writes into `values` what an engine might otherwise default differently.
@@ -58,19 +63,30 @@ class HfConfig:
 
 def read_rope(config: HfConfig, dim: int, interleaved: bool = False) -> Rope:
     """Leaves one spelling in the config: with both the old and the new, engines differ on which wins."""
-    rope = {"rope_theta": config.get("rope_theta", 10_000.0)} | config.get("rope_parameters", {})
-    rope |= config.get("rope_scaling", {})
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope: dict[str, Any] = {"rope_theta": config.number("rope_theta", 10_000.0)}
+    for part in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
+        if not isinstance(part, dict):
+            raise config.error(name, f"{name} should be a mapping.")
+        rope |= part
     rope["rope_theta"] = config.overrides.get("rope_theta", rope["rope_theta"])
-    kind = rope["rope_type"] = rope.get("rope_type") or rope.pop("type", "default")
-    if kind not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-        name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        raise config.error(name, f"RoPE is {rope}, and only the default and llama3 kinds are implemented.")
+    kind = rope.pop("rope_type", None) or rope.get("type", "default")
+    numbers = {
+        key: value for key, value in rope.items() if key != "type" and (key, value) != ("partial_rotary_factor", 1)
+    }
+    needs = _ROPE_KEYS.get(str(kind), ())
+    if numbers.keys() != set(needs) or not all(type(value) in (int, float) and value > 0 for value in numbers.values()):
+        kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _ROPE_KEYS.items())
+        raise config.error(name, f"RoPE is {kind} with {numbers}. These are implemented: {kinds}.")
+    if dim % 2:
+        raise config.error(
+            "qk_rope_head_dim" if interleaved else "head_dim", f"RoPE turns pairs, and has {dim} values."
+        )
     config.require(partial_rotary_factor=1)
     config.values = {k: v for k, v in config.values.items() if k not in ("rope_theta", "rope_scaling")}
-    config.values["rope_parameters"] = rope
-    names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    scaling = Llama3Scaling(*(rope[name] for name in names)) if kind == "llama3" else None
-    return Rope(float(rope["rope_theta"]), dim, interleaved, scaling)
+    config.values["rope_parameters"] = {"rope_type": kind, **numbers}
+    theta, *scaling = (numbers[key] for key in needs)
+    return Rope(float(theta), dim, interleaved, Llama3Scaling(*scaling) if scaling else None)
 
 
 def read_decoder(config: HfConfig, default_norm_eps: float, **parts: Any) -> Architecture:

@@ -64,11 +64,14 @@ def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -
     class_name, family = FAMILIES[kind]
     architecture = family(config, engine)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
+    end_tokens = [token for entry in ends for token in (entry if isinstance(entry, list) else [entry])]
+    if any(type(token) is not int for token in end_tokens):
+        raise config.error("eos_token_id", "eos_token_id should be a token's number, or a list of them.")
     _refuse_unknown_overrides(config)
     return Model(
         architecture,
         {name: value for name, value in config.values.items() if name != "auto_map"} | {"architectures": [class_name]},
-        tuple(dict.fromkeys(token for entry in ends for token in (entry if isinstance(entry, list) else [entry]))),
+        tuple(dict.fromkeys(end_tokens)),
         cut_short=architecture.num_layers < config.stored.get("num_hidden_layers", 0),
     )
 

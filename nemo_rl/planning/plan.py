@@ -41,8 +41,8 @@ class Plan:
         return f"{parameters:,} parameters on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
 
 
-def make_plan(config: Config) -> Plan:
-    """Raises one error with every problem."""
+def make_plan(config: Config, trains: bool = True) -> Plan:
+    """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
     model = read_model(config.policy)
     problems = [*_cluster_problems(config), *_context_problems(config, model)]
     if problems:
@@ -52,11 +52,11 @@ def make_plan(config: Config) -> Plan:
     engine_gpus = gpus if colocated else _engine_gpus(config)
     ranks = (gpus if colocated else gpus - engine_gpus) or cluster.cpu_ranks
     megatron = config.policy.megatron_cfg
-    problems += policy_problems(megatron, model.architecture, ranks, cluster.gpus_per_node)
+    problems += policy_problems(megatron, model.architecture, ranks, cluster.gpus_per_node) if trains else ()
     problems += engine_problems(config.policy.generation, model, engine_gpus, cluster.gpus_per_node)
     if problems:
         raise RecipeError(problems)
-    policy = policy_layout(megatron, model.architecture, ranks)
+    policy = policy_layout(megatron, model.architecture, ranks) if trains else PolicyLayout(0, 1, 1, 1, 1, ())
     return Plan(model, gpus > 0, colocated, policy, engine_layout(config.policy.generation, engine_gpus))
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT
+from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, OPTIMIZER_STATE
 from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, read_tensor, write_pieces
 from nemo_rl.policy.shards import Shard
 from nemo_rl.policy.spec import PolicySpec
@@ -51,7 +51,10 @@ def _carried_pieces(files: Mapping[str, Path]) -> Iterator[Piece]:
         yield Piece(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
 
 
-def restore(trainer: Trainer, stored: StoredTensors, updates: int) -> None:
+def restore(trainer: Trainer, folder: Path, updates: int) -> None:
+    stored = StoredTensors(
+        folder, {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
+    )
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
     has_state = any(key.startswith(FIRST_MOMENT) for key in stored.blocks)

@@ -30,7 +30,11 @@ class StoredWeights(WeightSource):
         """`source` is a checkpoint's folder of tensors, or the safetensors file of each name."""
         super().__init__(member)
         names = [weight.name for weight in model.weights[member.rank :: member.ranks]]
-        read = StoredTensors(source).read if isinstance(source, Path) else lambda name: read_tensor(source[name], name)
+        read = (
+            StoredTensors(source, set(names)).read
+            if isinstance(source, Path)
+            else lambda name: read_tensor(source[name], name)
+        )
         self._tensors = _OnDemand(names, read)
 
     def holdings(self) -> dict[str, Part]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint, StoredTensors
+from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.losses.interface import Loss
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
@@ -65,7 +65,7 @@ class PolicyWorker(WeightSource):
     def load(self, folder: Path, updates: int) -> str | None:
         """What is damaged, if anything."""
         try:
-            restore(self._trainer, StoredTensors(folder), updates)
+            restore(self._trainer, folder, updates)
         except DamagedCheckpoint as error:
             return str(error)
         return None

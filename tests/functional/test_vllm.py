@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
-from tests.support.recipes import SHORT, broken, command, failure, megatron, on_checkpoint, read_metrics, series, train
+from tests.support.recipes import SHORT, broken, command, failure, megatron, on_checkpoint, read_metrics, series
 
 pytestmark = pytest.mark.vllm
 VLLM = [
@@ -16,31 +16,21 @@ VLLM = [
 ]
 
 
-def check(metrics):
-    assert len(metrics) >= 3 and min(series(metrics, "train/grad_norm")) > 0
-    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
-    assert max(series(metrics, "train/refit_probe_error")) < 1e-3
-
-
-def test_a_mixture_of_experts_stays_exact_after_each_refit_until_vllms_process_dies(checkpoints, tmp_path):
+def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(checkpoints, tmp_path):
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-moe"]), "grpo.max_num_steps=999"]
-    with running(command(tmp_path, *overrides, "policy.generation={temperature:0.8,top_k:50}")) as driver:
+    overrides += [
+        "policy.generation={temperature:0.8,top_k:50,vllm_cfg:{tensor_parallel_size:2,expert_parallel_size:2}}"
+    ]
+    with running(command(tmp_path, *overrides, "cluster.cpu_ranks=2", *megatron(pp=2, first=1))) as driver:
         wait_until(lambda: has_logged(tmp_path)() and len(read_metrics(tmp_path)) >= 3, driver)
         family = driver.children(recursive=True)
         (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
         core.kill()
         _, errors = driver.communicate(timeout=30)
-    check(read_metrics(tmp_path))
+    metrics = read_metrics(tmp_path)
+    assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/refit_probe_error")) < 1e-3
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
     assert driver.returncode == 1 and "engine 0 on 127.0.0.1 failed" in errors and survivors(family) == []
-
-
-def test_tensor_and_expert_parallel_engines_on_their_own_devices(checkpoints, tmp_path):
-    layout = [
-        "policy.generation={colocated:{enabled:false},vllm_cfg:{tensor_parallel_size:2,expert_parallel_size:2}}",
-        "cluster.cpu_ranks=2",
-        *megatron(pp=2, first=1),
-    ]
-    check(train(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-moe"]), *layout))
 
 
 def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):

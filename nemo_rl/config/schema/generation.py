@@ -1,4 +1,4 @@
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -74,7 +74,7 @@ class GenerationConfig(Section):
     val_top_k: PositiveInt | None = follows(".top_k")
     stop_token_ids: tuple[NonNegativeInt, ...] | None = None
     """Null: the end-of-text tokens of the model, its generation config and its tokenizer."""
-    stop_strings: tuple[str, ...] | None = None
+    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     cpu_replicas: PositiveInt = 1
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512

@@ -32,6 +32,7 @@ _DISCARD_WEIGHTS = 2
 class VllmEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
         self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
+        self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
         with tempfile.TemporaryDirectory() as folder:
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)))
@@ -55,11 +56,15 @@ class VllmEngine(Engine):
         return int(self._llm.vllm_config.cache_config.block_size)
 
     async def sleep(self) -> None:
+        await self.destinations()  # it reads the device, which a sleeping engine has given up
         await self._llm.sleep(_DISCARD_WEIGHTS)
         self._asleep = True
 
     async def destinations(self) -> list[Destination]:
-        return list(map(pickle.loads, await self._llm.collective_rpc("refit_destination", args=(self._name,))))
+        if not self._destinations:
+            answers = await self._llm.collective_rpc("refit_destination", args=(self._name,))
+            self._destinations = list(map(pickle.loads, answers))
+        return self._destinations
 
     async def connect(self, connections: dict[str, Connection]) -> None:
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickle.dumps(connections)}))
@@ -74,14 +79,16 @@ class VllmEngine(Engine):
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         await self._llm.finish_weight_update(str(version))
+        self._version = int(await self._llm.get_weight_version())
+        receipts = await self._llm.collective_rpc("refit_receipt")
+        return Acknowledgement(self._name, self._version, list(map(pickle.loads, receipts)))
+
+    async def wake(self) -> None:
         if self._asleep:
             await self._llm.wake_up()
             self._asleep = False
         if not await self._llm.reset_prefix_cache():
             raise RunError("vLLM could not empty its prefix cache, which holds keys from the old weights.")
-        self._version = int(await self._llm.get_weight_version())
-        receipts = await self._llm.collective_rpc("refit_receipt")
-        return Acknowledgement(self._name, self._version, list(map(pickle.loads, receipts)))
 
     async def _complete(self, request: Request, seed: int) -> Completion:
         result = await self._run(

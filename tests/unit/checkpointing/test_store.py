@@ -59,7 +59,7 @@ def test_the_best_and_the_latest_are_kept(tmp_path, settings, kept):
     assert json.loads((tmp_path / "latest_checkpoint_status.json").read_text())["last_checkpoint_step"] == 6
 
 
-@pytest.mark.parametrize("file", ["training_info.json", "config.yaml", "index.json", "__0_0.distcp", "config.json"])
+@pytest.mark.parametrize("file", ["training_info.json", "config.yaml", "index.jsonl", "__0_0.distcp", "config.json"])
 def test_a_damaged_checkpoint_is_named_and_skipped(tmp_path, caplog, file):
     store = store_at(tmp_path)
     older, newer = commit(store, 10), commit(store, 11)
@@ -131,3 +131,10 @@ def test_a_checkpoint_of_format_1_opens_whole(tmp_path):
     assert torch.equal(load_reference(tmp_path / "model").lm_head.weight, stored.read("lm_head.weight").float())
     with pytest.raises(UserError, match="not empty"):
         export(checkpoint, tmp_path / "model", 1 << 20)
+
+
+def test_an_edited_config_json_is_a_change_to_the_model(tmp_path):
+    config = commit(store_at(tmp_path), 1).model_files / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"index_topk": 4}))
+    with pytest.raises(UserError, match="no longer fits"):
+        candidates(tmp_path)

@@ -111,6 +111,8 @@ def test_the_override_grammar():
         ("loss_fn={use_cispo:true,ratio_clip_c:3}", "CISPO cannot"),
         ("grpo.async_grpo.enabled=true", "Refused"),
         ("logger.mlflow_enabled=true", "Refused"),
+        ("data.train.input_key=mine", "no meaning for CommonestLetter"),
+        ("data.validation={dataset_name:Sums,split_validation_size:0.1}", "no meaning"),
         ("data.train.env_name=nope", "no environment called nope"),
         ("data.train.prompt_file=nope.txt", "no file nope.txt"),
     ],
@@ -207,3 +209,10 @@ def test_a_mistake_exits_with_2_before_torch_is_imported():
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == render()
+
+
+def test_a_secret_reaches_the_reward_and_not_the_logs(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    config = tiny("+env.letters.options.header='Bearer ${oc.env:JUDGE_API_KEY}'")
+    assert config.env["letters"].options == {"header": "Bearer correct-horse"}
+    assert config.settings()["env"]["letters"]["options"] == {"header": "Bearer ${oc.env:JUDGE_API_KEY}"}

@@ -73,3 +73,10 @@ def test_a_prompt_reaches_the_model_unchanged_with_the_templates_variables():
 def test_a_tokenizer_that_cannot_work_is_refused(settings, vocabulary, expected):
     with pytest.raises(UserError, match=expected):
         Tokenizer(TokenizerConfig(**{"name": "bytes"} | settings), vocabulary).encode(example("row"))
+
+
+def test_the_stream_ends_with_its_last_prompt_that_fits_and_stays_ended():
+    prompts = stream(["a", "long"], max_length=3)
+    assert len(prompts.take(1)) == 1 and prompts.remaining == 0
+    prompts.position = 9
+    assert prompts.remaining == 0 and prompts.take(1) == []

@@ -1,29 +1,40 @@
-"""vLLM's CPU experts are repacked once, at the first load, so a refit would write over the packed layout.
+"""Plain-torch experts for vLLM on a CPU.
 
-Here they keep the checkpoint's layout and are packed for each call, which only tiny models can afford.
+Its own kernel repacks the weights once, at the first load, so a refit would corrupt them. It also ignores the expert
+map, and crashes under expert parallelism.
 """
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
-from vllm._cpu_ops import cpu_prepack_moe_weight
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-_apply_packed = CPUUnquantizedExperts.apply
+
+def _apply(
+    experts: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    **settings: Any,
+) -> None:
+    assert settings["activation"].value == "silu" and not settings["apply_router_weight_on_input"]
+    local_ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    total = hidden_states.new_zeros(output.shape)  # vLLM may pass the input as the output too
+    for expert, (gate_up, down) in enumerate(zip(w1, w2, strict=True)):
+        rows, choices = (local_ids == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(hidden_states[rows], gate_up).chunk(2, 1)
+        total[rows] += F.linear(F.silu(gate) * up, down) * topk_weights[rows, choices, None]
+    output.copy_(total)
 
 
-def _leave_unpacked(experts: Any, layer: Any) -> None:
-    experts._use_zentorch = False
-
-
-def _pack_and_apply(experts: Any, output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, **rest: Any) -> Any:
-    packed = (cpu_prepack_moe_weight(weight, experts.isa) for weight in (w1, w2))
-    return _apply_packed(experts, output, hidden_states, *packed, **rest)
-
-
-CPUUnquantizedExperts.process_weights_after_loading = _leave_unpacked
-CPUUnquantizedExperts.apply = _pack_and_apply
+CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
+CPUUnquantizedExperts.apply = _apply
 
 
 class RefittableWorker(CPUWorker):
