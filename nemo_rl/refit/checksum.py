@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -20,7 +21,8 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _hash(data: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(data.numpy().data) >> 1
+    # Not `.numpy()`, which would fix the storage's size for good, and offloading resizes it.
+    return xxhash.xxh3_64_intdigest(np.from_dlpack(data).data) >> 1
 
 
 def positional_sum(data: Tensor) -> Tensor:

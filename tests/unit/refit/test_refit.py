@@ -30,6 +30,7 @@ def test_a_checksum_sees_every_change_and_every_move(device, dtype):
     assert len({positional_sum(own.flatten().view(torch.uint8)).item() for own in variants}) == len(variants)
     elsewhere = torch.cat([original.new_zeros(1), original.flatten()])[1:]
     assert checksums([elsewhere, original.T.contiguous().T]) == checksums([original]) * 2
+    original.untyped_storage().resize_(0)  # offloading must still be possible
 
 
 def holdings(stages, tensor):
