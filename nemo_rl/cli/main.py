@@ -28,6 +28,7 @@ class _Formatter(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a job's locale may be ASCII
     handler, logger = logging.StreamHandler(sys.stdout), logging.getLogger("nemo_rl")
     handler.setFormatter(_Formatter())
     logger.handlers, logger.propagate = [handler], False
