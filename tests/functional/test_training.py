@@ -55,11 +55,12 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
     assert 0 < one_rank[0]["train/kl_penalty"] < one_rank[-1]["train/kl_penalty"]
 
 
+@slow
 @pytest.mark.parametrize(
     "layout",
     [
         ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
-        pytest.param(["cluster.cpu_ranks=8", *megatron(tp=2, pp=2, ep=2)], marks=slow),
+        ["cluster.cpu_ranks=8", *megatron(tp=2, pp=2, ep=2)],
     ],
     ids=["dp2, with two engines of their own", "tp2 pp2 ep2"],
 )

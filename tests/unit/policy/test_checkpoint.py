@@ -82,6 +82,7 @@ def test_an_export_gives_the_trainers_logprobs_in_transformers_and_keeps_the_mtp
         assert torch.equal(exported[projection], original[projection]) == (name == "untrained mtp")
 
 
+@pytest.mark.slow
 def test_kill_9_at_20_random_moments_never_loses_the_last_whole_checkpoint(checkpoints, tmp_path):
     context, rng, reached = multiprocessing.get_context("forkserver"), random.Random(0), 0
     for _ in range(20):
