@@ -95,7 +95,7 @@ def test_nothing_in_a_checkpoint_can_run_code(tmp_path, monkeypatch):
 def test_a_change_to_the_model_is_refused_and_others_are_listed(tmp_path, caplog):
     caplog.set_level("INFO")
     commit(store_at(tmp_path), 1)
-    assert candidates(tmp_path, "grpo.max_num_steps=999") and "grpo.max_num_steps: 80 -> 999" in caplog.text
+    assert candidates(tmp_path, "grpo.max_num_steps=999") and "grpo.max_num_steps: 100 -> 999" in caplog.text
     for change in ("+policy.hf_config_overrides.index_topk=8", "policy.precision=bfloat16"):
         with pytest.raises(UserError, match="It changes the model"):
             candidates(tmp_path, change)

@@ -1,10 +1,10 @@
 # A random, tiny GLM-5.2 learns to name the commonest of about 27 letters. It needs no download.
 # Its index_topk is 16, so every prompt uses sparse attention.
-# Largest hardware it has run on: 2 CPU cores.
+# Largest hardware it has run on: one GPU.
 grpo:
   num_prompts_per_step: 16
   num_generations_per_prompt: 16
-  max_num_steps: 80
+  max_num_steps: 100
   use_leave_one_out_baseline: false
   val_at_start: true
   val_period: 20
