@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
+from nemo_rl.cli import dashboard, prepare, status, submit, suite
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
 from nemo_rl.cli.train import train
@@ -15,6 +16,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
+for _module in (prepare, submit, status, suite, dashboard):
+    app.add_typer(_module.app)
 
 
 @app.callback()

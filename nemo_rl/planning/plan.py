@@ -71,10 +71,7 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
     cluster, generation = config.cluster, config.policy.generation
     resources, enabled = generation.colocated.resources, ("policy.generation.colocated.enabled",)
     if not cluster.gpus_per_node:
-        if cluster.num_nodes > 1:
-            yield Problem("cluster.num_nodes", "CPU ranks run on one machine.", "Set it to 1.")
-        if resources.gpus_per_node or resources.num_nodes:
-            yield Problem(_RESOURCES, "There are no GPUs to set aside.", "Use policy.generation.cpu_replicas.")
+        yield from _cpu_problems(config)
         return
     for key in ("cluster.cpu_ranks", "policy.generation.cpu_replicas"):
         if config.at(key) != 1:
@@ -91,6 +88,19 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
         yield Problem(f"{_RESOURCES}.gpus_per_node", cause, f"Set it to {cluster.gpus_per_node}.", enabled)
     elif cluster.num_nodes == 1 and resources.num_nodes not in (None, 1):
         yield Problem(f"{_RESOURCES}.num_nodes", "The cluster has one node.", "Remove it.", enabled)
+
+
+def _cpu_problems(config: Config) -> Iterator[Problem]:
+    cluster, colocation = config.cluster, config.policy.generation.colocated
+    engine_nodes = colocation.resources.num_nodes or 0
+    if colocation.resources.gpus_per_node:
+        yield Problem(_RESOURCES, "There are no GPUs to set aside.", "Use policy.generation.cpu_replicas.")
+    elif engine_nodes and (colocation.enabled or engine_nodes >= cluster.num_nodes):
+        cause = f"Engines that are not colocated may take a part of cluster.num_nodes = {cluster.num_nodes}."
+        yield Problem(f"{_RESOURCES}.num_nodes", cause, "Remove it, or add nodes and turn colocation off.")
+    elif cluster.cpu_ranks % (nodes := cluster.num_nodes - engine_nodes):
+        cause = f"{cluster.cpu_ranks} ranks do not spread evenly over the policy's {nodes} nodes."
+        yield Problem("cluster.cpu_ranks", cause, f"Use a multiple of {nodes}.", ("cluster.num_nodes",))
 
 
 def _context_problems(config: Config, model: Model) -> Iterator[Problem]:

@@ -1,0 +1,1 @@
+"""From a login node to a running job: Slurm, snapshots and the preflight."""

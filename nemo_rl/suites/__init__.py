@@ -1,0 +1,1 @@
+"""Test suites: their scripts, checks and runs."""
