@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ os.environ.pop("RAY_ADDRESS", None)
 restrict_connections(ClusterConfig())
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+gc.set_threshold(200_000)  # as the command line does
 import_megatron()
 
 

@@ -17,8 +17,6 @@ import torch
 import xxhash
 from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from nemo_rl.errors import UserError
 
@@ -68,6 +66,9 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Block
 
 def write_index(folder: Path, blocks: list[Block]) -> None:
     """Once every rank has written its file."""
+    from torch.distributed.checkpoint import metadata as dcp  # it takes seconds, and only a run that saves needs it
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
     covered: dict[str, int] = {}
     for block in blocks:
         covered[block.key] = covered.get(block.key, 0) + math.prod(block.sizes)

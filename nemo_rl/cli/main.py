@@ -1,5 +1,7 @@
 """`nemo-rl`. Exit status: 0 done, 2 the user's input is wrong, 1 the run failed, 130 interrupted."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -31,6 +33,9 @@ class _Formatter(logging.Formatter):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Searching torch's modules for garbage, as they are imported and again at exit, would take seconds.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a job's locale may be ASCII
     handler, logger = logging.StreamHandler(sys.stdout), logging.getLogger("nemo_rl")
     handler.setFormatter(_Formatter())

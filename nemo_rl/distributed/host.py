@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import inspect
 import os
 import pkgutil
@@ -52,7 +53,7 @@ class Host:
 
     async def build(self, worker_class: str, *args: Any) -> Failure | None:
         try:
-            self._worker: Worker = pkgutil.resolve_name(worker_class)(*args)
+            self._worker: Worker = _imported(worker_class)(*args)
         except BaseException as error:
             return _report(error)
         self._built.set()
@@ -65,6 +66,15 @@ class Host:
             return await result if inspect.isawaitable(result) else result
         except BaseException as error:
             return _report(error)
+
+
+def _imported(name: str) -> Any:
+    """Modules are never garbage, and searching them for it is a quarter of the time that torch takes to import."""
+    gc.disable()
+    found = pkgutil.resolve_name(name)
+    gc.freeze()
+    gc.enable()
+    return found
 
 
 def _report(error: BaseException) -> Failure:
