@@ -1,0 +1,174 @@
+"""What is worth keeping of a run's log folder, at a bounded size."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby, islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import xxhash
+import yaml
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from nemo_rl.config.problems import is_within
+from nemo_rl.config.tree import walk
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.stored import parse_line
+
+LOG_FORMAT = 1  # of metrics.jsonl and the sample files
+MAX_POINTS, MAX_CHARACTERS = 200, 2000
+_TRAIN_STEPS, _VALIDATION_STEPS, _GROUPS, _LINES_READ = 6, 2, 4, 1024
+_KEPT = (
+    *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
+    *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
+    "validation/accuracy",
+    "timing/train",
+    "performance",
+)
+_CHANGES_NO_RESULT = ("logger", "checkpointing.checkpoint_dir")
+_REMEDY = "Remove that line, or leave this run out."
+
+
+class Series(BaseModel):
+    steps: list[int]
+    values: list[float | None]  # None is a value that was not finite
+
+    @model_validator(mode="after")
+    def _one_value_a_step(self) -> "Series":
+        if not 0 < len(self.steps) == len(self.values):
+            raise ValueError("a series needs as many values as steps")
+        return self
+
+
+class Response(BaseModel):
+    group: int
+    prompt: str
+    response: str
+    finish_reason: str
+    reward: float | None
+    components: dict[str, float | None] = {}
+    format_version: int = LOG_FORMAT
+
+
+class SampledStep(BaseModel):
+    kind: Literal["train", "val"]
+    step: int
+    responses: list[Response]
+
+
+class Digest(BaseModel):
+    series: dict[str, Series] = {}
+    samples: list[SampledStep] = []
+    settings: dict[str, Any] = {}  # by dotted key
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | None]
+    step: int
+    format_version: int = LOG_FORMAT
+
+
+def read_digest(log_dir: Path) -> Digest:
+    """Of a run at any stage: one that died before its first step gives an empty digest."""
+    rows = _rows(log_dir / "metrics.jsonl")
+    launches = launch_folders(log_dir)
+    samples = []
+    wanted: list[tuple[Literal["train", "val"], str, int]] = [
+        ("train", "train/reward", _TRAIN_STEPS),
+        ("val", "validation/accuracy", _VALIDATION_STEPS),
+    ]
+    for kind, metric, count in wanted:
+        # After a resume, a later launch's file replaces an earlier one's.
+        files = {path.name: path for launch in launches for path in launch.glob(f"{kind}_data_step*.jsonl")}
+        names = {step: f"{kind}_data_step{step}.jsonl" for step, row in rows.items() if metric in row}
+        for step in _spread([step for step, name in names.items() if name in files], count):
+            samples.append(SampledStep(kind=kind, step=step, responses=_responses(files[names[step]])))
+    recipes = [launch / "config.yaml" for launch in launches if (launch / "config.yaml").exists()]
+    return Digest(series=_series(rows), samples=samples, settings=_settings(recipes[-1]) if recipes else {})
+
+
+def launch_folders(log_dir: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(log_dir.glob("exp_[0-9]*"), key=lambda path: (len(path.name), path.name))
+
+
+def config_hash(settings: dict[str, Any]) -> str:
+    """Of `Config.settings()` or `Digest.settings`. Where a run writes its logs and checkpoints does not count."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(_deciding(settings), sort_keys=True, default=str).encode())[:12]
+
+
+def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in walk(settings)
+        if not isinstance(value, dict | list) and not any(is_within(key, section) for section in _CHANGES_NO_RESULT)
+    }
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        return _deciding(yaml.load(path.read_bytes(), yaml.CSafeLoader))
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}: it is damaged.\n  {' '.join(str(error).split())}\n  Remove that file.") from None
+
+
+def _lines[Record: BaseModel](kind: type[Record], path: Path, limit: int | None = None) -> list[Record]:
+    """A last line that a crash cut short, or that is still being written, is left out."""
+    with path.open("rb") as file:
+        return [
+            parse_line(kind, line, f"{path}:{number}", LOG_FORMAT, _REMEDY)
+            for number, line in enumerate(islice(file, limit), 1)
+            if line.endswith(b"\n")
+        ]
+
+
+def _rows(path: Path) -> dict[int, dict[str, float | None]]:
+    rows = _lines(_Row, path) if path.exists() else []
+    return {row.step: row.model_extra or {} for row in sorted(rows, key=lambda row: row.step)}
+
+
+def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
+    points = defaultdict(list)
+    for step, row in rows.items():
+        for name, value in row.items():
+            points[name].append((step, value))
+    return {name: thinned(points[name], MAX_POINTS) for name in points if any(is_within(name, kept) for kept in _KEPT)}
+
+
+def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> Series:
+    """Means of neighbouring steps, each under its last step. A value that was not finite stays in sight."""
+    width = math.ceil(len(points) / limit)
+    steps: list[int] = []
+    values: list[float | None] = []
+    for start in range(0, len(points), width):
+        part = points[start : start + width]
+        finite = [value for _, value in part if value is not None and math.isfinite(value)]
+        steps.append(part[-1][0])
+        values.append(float(f"{fmean(finite):.9g}") if len(finite) == len(part) else None)
+    return Series(steps=steps, values=values)
+
+
+def _spread(steps: list[int], count: int) -> list[int]:
+    return sorted({steps[round(index * (len(steps) - 1) / (count - 1))] for index in range(count)}) if steps else []
+
+
+def _responses(path: Path) -> list[Response]:
+    """The best and the worst of the first few groups. A verifier's failure counts as the worst."""
+    kept = []
+    groups = groupby(_lines(Response, path, _LINES_READ), key=lambda response: response.group)
+    for _, group in islice(groups, _GROUPS):
+        ranked = sorted(group, key=lambda response: math.inf if response.reward is None else -response.reward)
+        kept += ranked[:1] + ranked[1:][-1:]
+    return [r.model_copy(update={"prompt": shortened(r.prompt), "response": shortened(r.response)}) for r in kept]
+
+
+def shortened(text: str) -> str:
+    """Both ends, as the answer and the cause come last."""
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    half = MAX_CHARACTERS // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"

@@ -1,0 +1,121 @@
+"""The nightly history: a folder with one small file for each run, which outlives the run's logs.
+
+    record(history, Run(recipe=..., suite=..., started=..., commit=..., status=..., checks=[...]), log_dir)
+    for entry in read(history): entry.run.status, entry.digest.series, ...
+
+A file appears whole or not at all, and no file is shared, so that several collectors may write at once.
+"""
+
+import gzip
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator
+from datetime import UTC, date
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+from pydantic import AwareDatetime, BaseModel, ConfigDict
+
+from nemo_rl.errors import UserError
+from nemo_rl.tracking.digest import Digest, config_hash, read_digest, shortened
+from nemo_rl.tracking.stored import parse_line
+
+FORMAT_VERSION = 1
+SUFFIX = ".run.json.gz"
+_MAX_BYTES = 16 << 20  # unpacked; `record` writes well under 2 MiB
+_REMEDY = "Remove that file, and collect its run again if the logs are still there."
+
+# "failed": a check failed. "unfinished": it crashed, stopped short or never started. "unchecked": it has no checks.
+Status = Literal["passed", "failed", "unfinished", "unchecked"]
+
+
+class Check(BaseModel):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+    expression: str
+    value: float | str | None = None  # what was measured, or why nothing could be
+    passed: bool
+
+
+class Run(BaseModel):
+    """`recipe`, `suite` and `started` name a run: recording it again replaces the first record."""
+
+    model_config = ConfigDict(extra="forbid")
+    recipe: str
+    suite: str = ""
+    started: AwareDatetime
+    night: date | None = None  # the column that it goes in; by default the day of `started`
+    commit: str = ""
+    subject: str = ""  # of the commit
+    config_hash: str = ""  # by default, that of the recipe in the log folder
+    status: Status
+    checks: list[Check] = []
+    error: str = ""  # the first
+    gpu_hours: float = 0
+    log_dir: str = ""  # filled in by `record`
+
+    @property
+    def day(self) -> date:
+        return self.night or self.started.date()
+
+
+class Entry(BaseModel):
+    format_version: int
+    run: Run
+    digest: Digest
+
+
+def entry_of(run: Run, log_dir: Path) -> Entry:
+    """`log_dir` is the run's `logger.log_dir`. It need not exist, as a run may never have started."""
+    digest = read_digest(log_dir)
+    hashed = run.config_hash or (config_hash(digest.settings) if digest.settings else "")
+    run = run.model_copy(update={"config_hash": hashed, "error": shortened(run.error), "log_dir": str(log_dir)})
+    return Entry(format_version=FORMAT_VERSION, run=run, digest=digest)
+
+
+def record(history: Path, run: Run, log_dir: Path) -> Path:
+    """Adds a run to `history`, which is made if need be, and returns its file."""
+    return write(history, entry_of(run, log_dir))
+
+
+def path_of(history: Path, run: Run) -> Path:
+    """It exists once the run is recorded."""
+    folder = re.sub(r"^\.|[^\w.+-]", "_", run.recipe, flags=re.ASCII)[:120] or "_"
+    started = run.started.astimezone(UTC)
+    name = xxhash.xxh32_hexdigest(ascii((run.recipe, run.suite, started.isoformat())).encode())
+    return history / folder / f"{started:%Y%m%dT%H%M%SZ}-{name}{SUFFIX}"
+
+
+def write(history: Path, entry: Entry) -> Path:
+    path = path_of(history, entry.run)
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(gzip.compress(entry.model_dump_json().encode(), compresslevel=6, mtime=0))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"{history}: it cannot be written.\n  {error}.\n  Make room, or name another folder.") from None
+    return path
+
+
+def files(history: Path) -> list[Path]:
+    """Recipe by recipe, oldest first. Empty if `history` is not one."""
+    return sorted(history.glob(f"*/*{SUFFIX}"))
+
+
+def load(path: Path) -> Entry:
+    try:
+        with gzip.open(path) as file:
+            text = file.read(_MAX_BYTES)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: it cannot be read.\n  {error}.\n  {_REMEDY}") from None
+    return parse_line(Entry, text, str(path), FORMAT_VERSION, _REMEDY)
+
+
+def read(history: Path) -> Iterator[Entry]:
+    return map(load, files(history))
