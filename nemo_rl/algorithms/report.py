@@ -9,6 +9,7 @@ from nemo_rl.algorithms.batches import Batch
 from nemo_rl.algorithms.rollouts import Group, questions_and_answers
 from nemo_rl.algorithms.validation import validation_metrics
 from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
@@ -16,7 +17,10 @@ from nemo_rl.tracking.tracker import Tracker
 
 
 class Report:
-    def __init__(self, tracker: Tracker, config: GrpoConfig, plan: Plan, peak_flops: float) -> None:
+    def __init__(
+        self, tracker: Tracker, monitor: NodeMonitor, config: GrpoConfig, plan: Plan, peak_flops: float
+    ) -> None:
+        self._monitor = monitor
         self.timer, self.validation_timer = Timer(), Timer()
         self._tracker, self._config, self._plan, self._peak_flops = tracker, config, plan, peak_flops
         self._step_started = time.perf_counter()
@@ -24,6 +28,7 @@ class Report:
     def start(self, step: int, validation: Sequence[Group]) -> None:
         """Closes the set-up, whose time belongs to no step."""
         self.timer.take()
+        self._monitor.start()
         self._tracker.continue_after(step)
         if validation:
             self._tracker.log(step, self._validation(validation))
@@ -42,7 +47,9 @@ class Report:
         seconds["valid_tokens_per_sec_per_gpu"] = (
             train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
         )
-        metrics = _under("train", train) | metrics | _under("timing/train", seconds) | performance
+        metrics = (
+            _under("train", train) | metrics | _under("timing/train", seconds) | performance | self._monitor.take()
+        )
         self._tracker.log(step, metrics)
         self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
         if validation:

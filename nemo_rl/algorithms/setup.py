@@ -19,6 +19,7 @@ from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config import Config
+from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.distributed.placement import reserve
 from nemo_rl.distributed.runtime import ray_runtime
 from nemo_rl.distributed.workers import RemoteWorker, Supervisor
@@ -144,7 +145,7 @@ async def _assemble(
     deadline: Deadline,
 ) -> Grpo:
     policy, engines, settings, architecture = sharing.policy, sharing.engines, config.policy, plan.model.architecture
-    report = Report(tracker, config.grpo, plan, policy.peak_flops)
+    report = Report(tracker, NodeMonitor(config.logger, config.cluster), config.grpo, plan, policy.peak_flops)
     guard = Guard.of(settings.generation.guard, architecture, {settings.precision, settings.engine_precision})
     rollouts = _rollouts(config, inputs, engines, report.timer)
     transfer = await connect(config, plan, policy.workers, engines, None if plan.colocated else policy.store)

@@ -25,8 +25,8 @@ _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
     "validation/accuracy",
-    "timing/train",
-    "performance",
+    "timing/train/",
+    "performance/",
 )
 _CHANGES_NO_RESULT = ("logger", "checkpointing.checkpoint_dir")
 _REMEDY = "Remove that line, or leave this run out."
@@ -136,7 +136,7 @@ def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
     for step, row in rows.items():
         for name, value in row.items():
             points[name].append((step, value))
-    return {name: thinned(points[name], MAX_POINTS) for name in points if any(is_within(name, kept) for kept in _KEPT)}
+    return {name: thinned(points[name], MAX_POINTS) for name in points if name.startswith(_KEPT)}
 
 
 def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> Series:

@@ -7,6 +7,7 @@ A file appears whole or not at all, and no file is shared, so that several colle
 """
 
 import gzip
+import math
 import os
 import re
 import secrets
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 import xxhash
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict, field_validator
 
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.digest import Digest, config_hash, read_digest, shortened
@@ -33,10 +34,15 @@ Status = Literal["passed", "failed", "unfinished", "unchecked"]
 
 
 class Check(BaseModel):
-    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
+    model_config = ConfigDict(extra="forbid")
     expression: str
     value: float | str | None = None  # what was measured, or why nothing could be
     passed: bool
+
+    @field_validator("value")
+    @classmethod
+    def _json_has_no_nan(cls, value: float | str | None) -> float | str | None:
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Run(BaseModel):

@@ -1,10 +1,15 @@
 from typing import Any
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveFloat
 
 from nemo_rl.config.schema.section import Section, inert, only
 
-_NO_GPU_MONITOR = "GPU counters are not collected"
+
+class GpuMonitoringConfig(Section):
+    collection_interval: PositiveFloat = 10
+    """Seconds between two readings on a node."""
+    flush_interval: PositiveFloat = 10
+    """Seconds between two deliveries of a node's readings to the driver."""
 
 
 class WandbConfig(Section):
@@ -21,11 +26,12 @@ class LoggerConfig(Section):
     tensorboard_enabled: bool = False
     wandb_enabled: bool = False
     wandb: WandbConfig
+    monitor_gpus: bool = True
+    """Logs every node's GPU memory, GPU utilisation and host memory. Without GPUs, the host memory."""
+    gpu_monitoring: GpuMonitoringConfig
 
     mlflow_enabled: Any = only(False, "MLflow is not supported")
     swanlab_enabled: Any = only(False, "SwanLab is not supported")
     mlflow: Any = inert("MLflow is not supported")
     swanlab: Any = inert("SwanLab is not supported")
     tensorboard: Any = inert("TensorBoard needs no settings")
-    monitor_gpus: Any = inert(_NO_GPU_MONITOR)
-    gpu_monitoring: Any = inert(_NO_GPU_MONITOR)

@@ -1,0 +1,67 @@
+"""Bringing every node's GPU and memory readings to the driver. No step ever waits for them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.logger import LoggerConfig
+from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.usage import MAX_READINGS, Reading, Sampler, usage_metrics
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 10
+
+
+class NodeMonitor:
+    def __init__(self, config: LoggerConfig, cluster: ClusterConfig) -> None:
+        self._config, self._cluster = config, cluster
+        self._fresh: dict[int, list[Reading]] = {}
+        self._newest: dict[int, Reading] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        """It ends with the event loop."""
+        if not self._config.monitor_gpus:
+            return
+        settings = self._config.gpu_monitoring.collection_interval, self._cluster.gpus_per_node > 0
+        if not joins_a_cluster(self._cluster):
+            sampler = Sampler(*settings, in_worker=False)  # one node needs no further process
+            self._follow(0, "this node", partial(asyncio.to_thread, sampler.take))
+            self._tasks[0].add_done_callback(lambda _: sampler.stop())
+            return
+        nodes = [node for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not settings[1])]
+        for index, node in enumerate(sorted(nodes, key=lambda node: node["NodeManagerAddress"])):
+            placement = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            actor = ray.remote(Sampler).options(num_cpus=0, scheduling_strategy=placement).remote(*settings, True)
+            self._follow(index, node["NodeManagerAddress"], partial(lambda own, wait: own.take.remote(wait), actor))
+
+    def take(self) -> Metrics:
+        """Of the readings since the last call. A node that has sent none counts with its newest."""
+        fresh, self._fresh = self._fresh, {}
+        return usage_metrics({node: fresh.get(node, [newest]) for node, newest in sorted(self._newest.items())})
+
+    def _follow(self, node: int, name: str, take: Callable[[float], Awaitable[tuple[list[Reading], str]]]) -> None:
+        async def follow() -> None:
+            said = ""
+            while True:
+                try:
+                    readings, problem = await take(_PATIENCE)
+                except ray.exceptions.RayError as error:
+                    logger.warning("Monitoring of %s has ended: %s", name, str(error).strip().splitlines()[-1])
+                    self._newest.pop(node, None)
+                    return
+                if problem and problem != said:
+                    logger.warning("Monitoring of %s is incomplete: %s. Training goes on.", name, said := problem)
+                if readings:
+                    self._fresh[node] = (self._fresh.get(node, []) + readings)[-MAX_READINGS:]
+                    self._newest[node] = readings[-1]
+                await asyncio.sleep(self._config.gpu_monitoring.flush_interval)
+
+        self._tasks.append(asyncio.create_task(follow()))
