@@ -1,1 +1,1 @@
-"""From a login node to a running job: Slurm, snapshots and the preflight."""
+"""Slurm: the site profile, snapshots, submitting a command under ray.sub, and what runs on each node."""

@@ -1,0 +1,136 @@
+"""The site profile: what a cluster needs on every submission, typed once."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+
+from nemo_rl.errors import UserError
+
+DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
+MAX_BYTES = 64 << 10
+SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+# The product sets these, and its arithmetic and chains rely on them.
+_OURS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
+
+
+def minutes_of(time: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time, re.ASCII)
+    parts = [int(part) for part in found[2].split(":")] if found else []
+    units = (3600, 60, 1) if found and (found[1] or len(parts) == 3) else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    if not found or not (seconds := seconds + 86_400 * int(found[1] or 0)):
+        raise ValueError("It should be a time above 0: minutes, H:MM:SS or D-H:MM:SS")
+    return -(-seconds // 60)
+
+
+class Site(BaseModel):
+    """An empty value is one that is not set."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = 1
+    account: str = ""
+    partition: str = ""
+    time: str = ""
+    container: str = ""
+    mounts: tuple[str, ...] = ()
+    sbatch: tuple[str, ...] = ()
+    gres: bool = True
+    python: str = ""
+    setup_command: str = ""
+    env: dict[str, str] = {}
+    snapshots: str = "code_snapshots"
+
+    @field_validator("format_version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError("This release reads version 1. Upgrade nemo-rl")
+        return version
+
+    @field_validator("time")
+    @classmethod
+    def _is_a_time(cls, time: str) -> str:
+        if time:
+            minutes_of(time)
+        return time
+
+    @field_validator("mounts", "sbatch", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] * bool(value) if isinstance(value, str) else value
+
+    @field_validator("sbatch")
+    @classmethod
+    def _are_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        for option in options:
+            if not re.fullmatch(r"--[\w-]+(=.*)?|-\w\S*", option, re.DOTALL):
+                raise ValueError(f"{option} is not one option. Write each as --name=value")
+            if _OURS.match(option):
+                raise ValueError(f"{option} would undo what nemo-rl sets. Use the recipe, --time, --name or --runs")
+        return options
+
+    @field_validator("env")
+    @classmethod
+    def _are_plain_variables(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name} is not a variable's name. Use letters, digits and _")
+            if SECRET_NAME.search(name):
+                raise ValueError(f"{name} would be written to the job's script. Export it in your shell instead")
+        return env
+
+
+def load_site(path: Path | None = None, **options: Any) -> Site:
+    """The profile, under the command line's `options`. Those that are None are not given, and lists add up."""
+    file = path or Path(DEFAULT_PATH).expanduser()
+    values, places = _read(file) if path or file.exists() else ({}, {})
+    profile = _validated(values, places)
+    given = {key: value for key, value in options.items() if value is not None}
+    typed = _validated(given, {key: f"--{key}" for key in given})
+    lists = {key: getattr(profile, key) + getattr(typed, key) for key in ("mounts", "sbatch")}
+    site = profile.model_copy(update={key: getattr(typed, key) for key in given} | lists)
+    if site.mounts and not site.container:
+        raise UserError("There are mounts but no container.\n  Give --container, or leave the mounts out.")
+    return site
+
+
+def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Every value stays text: YAML would read 4:00:00 as 14400, and the account 0123 as 83."""
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise UserError(f"{file}: larger than {MAX_BYTES >> 10} KiB.\n  Is this really a site profile?")
+        loader = yaml.BaseLoader(file.read_bytes())
+        root = loader.get_single_node()
+        values = loader.construct_document(root) if root else {}
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise UserError(f"{file}: cannot be read: {cause}\n  A site profile is a YAML file in UTF-8.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{file}: holds no keys.\n  A site profile is a YAML mapping, such as `account: my-team`.")
+    places: dict[str, str] = {}
+    for key, _ in root.value if root else ():
+        place = f"{file}:{key.start_mark.line + 1}: {key.value}"
+        if places.setdefault(key.value, place) != place:
+            raise UserError(f"{place}\n  It is already set above. Merge the two.")
+    return {key: value for key, value in values.items() if value not in ("", "null", "~")}, places
+
+
+def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
+    try:
+        return Site(**values)
+    except ValidationError as error:
+        messages = []
+        for problem in error.errors(include_input=False):
+            key, cause = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ") + "."
+            if problem["type"] == "extra_forbidden":
+                near = difflib.get_close_matches(key, Site.model_fields, n=1)
+                remedy = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(Site.model_fields)}."
+                cause = f"This is an unknown key. {remedy}"
+            messages.append(f"{places[key]}\n  {cause}")
+        raise UserError("\n".join(messages)) from None
