@@ -1,0 +1,78 @@
+"""From a suite's folder to the history and to JUnit XML."""
+
+import logging
+from collections import deque
+from datetime import date, datetime
+from pathlib import Path
+
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.suites.junit import write_junit
+from nemo_rl.suites.manifest import OUTPUT, Manifest
+from nemo_rl.suites.slurm import active_jobs, wait_for
+from nemo_rl.suites.verdict import Verdict
+from nemo_rl.tracking.history import Check, Run, Status, record
+
+logger = logging.getLogger(__name__)
+
+_LINES_KEPT = 12
+
+
+def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None:
+    """Raises `RunError` if a script failed, once everything is written. Collecting again replaces the records."""
+    folder = folder.resolve()
+    manifest = Manifest.read(folder)
+    folders = [folder / name for name in manifest.gpus]
+    if wait:
+        wait_for(folders)
+    elif jobs := active_jobs(folders):
+        raise UserError(f"{folder}: its jobs {', '.join(jobs)} have not ended.\n  Collect it later, or add --wait.")
+    runs, seconds = [], {}
+    for own in folders:
+        try:
+            verdict = Verdict.read(own) or Verdict("It never started, or was killed.", 0, False, 0, [])
+            record(history, run := _run(manifest, own, verdict), own / "logs")
+        except UserError as error:  # one damaged file does not cost the other scripts their records
+            verdict = Verdict(str(error), 0, False, 0, [])
+            record(history, run := _run(manifest, own, verdict), own / "no logs")
+        runs.append(run)
+        seconds[own.name] = verdict.seconds
+        logger.info("%s %s%s", "FAIL" if run.error else "PASS", own.name, ": " * bool(run.error) + _indented(run.error))
+    junit = junit or folder / "junit.xml"
+    write_junit(junit, manifest, runs, seconds)
+    logger.info("Recorded in %s and %s.", history, junit)
+    if failed := sum(bool(run.error) for run in runs):
+        raise RunError(f"{manifest.suite} failed at {manifest.commit[:10]}: {failed} of {len(runs)} scripts.")
+
+
+def _run(manifest: Manifest, folder: Path, verdict: Verdict) -> Run:
+    status: Status = "passed" if verdict.checks else "unchecked"
+    error = verdict.failure or ""
+    if error:
+        status = "failed" if verdict.final else "unfinished"
+    if status == "unfinished":
+        error = f"{error}\n{_last_words(folder)}".strip()
+    return Run(
+        recipe=folder.name,
+        suite=manifest.suite,
+        started=datetime.fromisoformat(manifest.started),
+        night=date.fromisoformat(manifest.night),
+        commit=manifest.commit,
+        subject=manifest.subject,
+        status=status,
+        checks=[Check(expression=own.expression, value=own.detail, passed=own.passed) for own in verdict.checks],
+        error=error,
+        gpu_hours=manifest.gpus[folder.name] * verdict.seconds / 3600,
+    )
+
+
+def _last_words(folder: Path) -> str:
+    """The end of the log that is nearest to the cause."""
+    for pattern in (OUTPUT, "*-logs/ray-driver.log", "slurm-*.out"):
+        if logs := [path for path in folder.glob(pattern) if path.stat().st_size]:
+            with max(logs, key=lambda path: path.stat().st_mtime).open(errors="replace") as file:
+                return "".join(deque((line for line in file if not line.startswith("FAIL ")), _LINES_KEPT))
+    return ""
+
+
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n    ")
