@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import shutil
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import Model
 from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.status import StatusFile
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)
@@ -65,7 +67,14 @@ class Candidates:
 
 class Checkpoints:
     def __init__(
-        self, config: Config, candidates: Candidates, model: Model, inputs: Inputs, sharing: DeviceSharing, timer: Timer
+        self,
+        config: Config,
+        candidates: Candidates,
+        model: Model,
+        inputs: Inputs,
+        sharing: DeviceSharing,
+        timer: Timer,
+        status: StatusFile,
     ) -> None:
         self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
@@ -74,6 +83,12 @@ class Checkpoints:
         self._progress, self._saved_step = Progress(), 0
         self._draft: Checkpoint | None = None
         self._committing: asyncio.Task[None] | None = None
+        self._status, self._save_started, self._longest_save = status, 0.0, 0.0
+
+    @property
+    def save_seconds(self) -> float | None:
+        """From a save's start to its commit: this job's longest, or until it has one, the last job's."""
+        return self._longest_save or self._status.earlier.longest_save_s or None
 
     async def resume(self) -> tuple[int, Metrics]:
         """The step that the run goes on from, which is 0 at the start, and that step's metrics."""
@@ -87,6 +102,7 @@ class Checkpoints:
                 candidates.reject(candidates.whole.pop(0), error)
                 continue
             logger.info("Resumed from %s.", checkpoint.folder)
+            self._status.update(checkpoint=str(checkpoint.folder))
             break
         candidates.require_one()
         if self._config.enabled:
@@ -97,11 +113,13 @@ class Checkpoints:
         self._saved_step = self._progress.total_steps
         return self._saved_step, self._progress.metrics or {}
 
-    async def start_if_due(self, step: int, is_last: bool) -> None:
+    async def start_if_due(self, step: int, is_last: bool, has_deadline: bool) -> None:
+        """A run with a deadline saves its first step too, to learn how long that takes."""
+        is_trial = has_deadline and not self._save_started and self.save_seconds is None
         with self._timer("checkpointing"):
             if self._committing and self._committing.done():
                 await self._wait()  # a failed save ends the run now, not at the next one
-            if self._config.enabled and (is_last or step % self._config.save_period == 0):
+            if self._config.enabled and (is_last or is_trial or step % self._config.save_period == 0):
                 await self._start(step)
 
     async def finish_step(self, step: int, metrics: Metrics) -> None:
@@ -140,6 +158,7 @@ class Checkpoints:
 
     async def _start(self, step: int) -> None:
         await self._wait()
+        self._save_started = time.time()
         self._draft, self._saved_step = self._candidates.store.draft(step), step
         updates = await self._policy.start_save(self._draft.tensors, self._config.save_optimizer)
         self._progress = replace(self._progress, optimizer_updates=updates * self._config.save_optimizer)
@@ -168,4 +187,6 @@ class Checkpoints:
                 f"Step {progress.total_steps} could not be saved: {error}\n"
                 "  The earlier checkpoints are whole. Make room, and run the same command to resume."
             ) from None
+        self._longest_save = max(self._longest_save, time.time() - self._save_started)
+        self._status.saved(self._candidates.store.root / f"step_{progress.total_steps}", self._longest_save)
         logger.info("Saved step %d in %s.", progress.total_steps, self._candidates.store.root)

@@ -2,24 +2,39 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import time
 
 import psutil
 
+from nemo_rl.tracking.status import job_folder
+
 logger = logging.getLogger(__name__)
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_SLACK = 1.2  # the next step and save may be the longest yet
+_EXIT_SECONDS = 30  # for the workers, Ray and the job to end before Slurm ends them
 
 
 class Deadline:
-    def __init__(self, seconds: int | None) -> None:
+    def __init__(self, seconds: int | None, expected_step: float = 0, saves: bool = True) -> None:
+        """`expected_step` is an earlier job's longest, which may have validated where this one has not yet.
+
+        A run that never saves gains nothing by stopping early, and has no deadline.
+        """
+        self._saves = saves
         # A Slurm job's clock started with its allocation, before this process did.
         started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
-        self._end = None if seconds is None else started + seconds
-        self._step_started, self._longest_step = time.time(), 0.0
+        self._save_by = math.inf if seconds is None else started + seconds
+        self._step_started, self._expected_step = time.time(), expected_step
         self._signal: signal.Signals | None = None
+        self.longest_step, self.reached = 0.0, False
+
+    @property
+    def exists(self) -> bool:
+        return self._saves and min(self._save_by, _end_of_job()) < math.inf
 
     def catch_signals(self) -> None:
         for number in SIGNALS:
@@ -32,11 +47,26 @@ class Deadline:
     def start_timing(self) -> None:
         self._step_started = time.time()
 
-    def is_near(self) -> bool:
-        """After each step: whether another and then a save might not fit. A save is allowed as long as a step."""
-        self._longest_step = max(self._longest_step, time.time() - self._step_started)
+    def is_near(self, save: float | None = None) -> bool:
+        """After each step: whether another and then a save might not fit. An unmeasured save counts as a step."""
+        self.longest_step = max(self.longest_step, time.time() - self._step_started)
         self.start_timing()
-        if self._end is not None and time.time() + 2 * self._longest_step > self._end:
-            logger.info("checkpointing.checkpoint_must_save_by is near: the run saves and exits.")
-            return True
-        return self._signal is not None
+        step = max(self.longest_step, self._expected_step)
+        save = step if save is None else save
+        needed = _SLACK * (max(step, save) + save)  # a save in the background must end before the next begins
+        ends = {
+            "checkpointing.checkpoint_must_save_by": self._save_by,
+            "The job's time limit": _end_of_job() - _EXIT_SECONDS,
+        }
+        reason = next((name for name, end in ends.items() if self._saves and time.time() + needed > end), None)
+        if reason:
+            logger.info("%s is near: the run saves and exits. A step takes %.1f s, a save %.1f s.", reason, step, save)
+        self.reached = reason is not None or self._signal is not None
+        return self.reached
+
+
+def _end_of_job() -> float:
+    """ray.sub keeps it in a file, since it may change. It is a word if the job has no limit."""
+    folder = job_folder()
+    text = (folder / "end_time").read_text().strip() if folder else os.environ.get("SLURM_JOB_END_TIME", "")
+    return float(text) if text.isdigit() else math.inf

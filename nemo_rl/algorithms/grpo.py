@@ -11,6 +11,7 @@ from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.tracking.status import StatusFile
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,11 @@ class Grpo:
     checkpoints: Checkpoints
     deadline: Deadline
     report: Report
+    status: StatusFile
 
     async def run(self) -> None:
         step, metrics = await self.checkpoints.resume()
+        self.status.update(step=step)
         await self.refit(version=step)
         self.report.start(step, await self.validator.at_start(step))
         self.deadline.start_timing()
@@ -37,11 +40,14 @@ class Grpo:
             with self.report.timer("advantage_calculation"):
                 samples = to_samples(batch.groups, self.config)
             update = await self.updater.train(step, samples)
-            await self.checkpoints.start_if_due(step, is_last)
+            await self.checkpoints.start_if_due(step, is_last, self.deadline.exists)
             update |= await self.refit(version=step)
             validation = await self.validator.if_due(step, is_last)
             metrics = self.report.step(step, batch, samples, update, validation)
             await self.checkpoints.finish_step(step, metrics)
-            is_last = is_last or self.validator.is_good_enough(metrics) or self.deadline.is_near()
+            is_last = is_last or self.validator.is_good_enough(metrics)
+            is_last = is_last or self.deadline.is_near(self.checkpoints.save_seconds)
+            self.status.update(step=step, longest_step_s=self.deadline.longest_step)
 
-        await self.checkpoints.save_last()
+        with self.report.timer("checkpointing"):
+            await self.checkpoints.save_last()

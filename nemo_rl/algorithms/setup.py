@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from nemo_rl.algorithms.batches import Batches
 from nemo_rl.algorithms.checkpoints import Candidates, Checkpoints
@@ -20,9 +21,12 @@ from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
-from nemo_rl.distributed.placement import reserve
+from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.distributed.placement import Placement, place
+from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
 from nemo_rl.distributed.runtime import ray_runtime
 from nemo_rl.distributed.workers import RemoteWorker, Supervisor
+from nemo_rl.environments.functions import reward_path
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
@@ -33,6 +37,7 @@ from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.refit.transports import StoreAddress
+from nemo_rl.tracking.status import FINISHED, PAUSED, StatusFile
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker, claim_folder
 
@@ -44,6 +49,8 @@ def train(config: Config, plan: Plan) -> None:
         inputs = read_inputs(config, plan.model, closing)
         candidates = Candidates.find(config, plan.model)
         closing.enter_context(claim_folder(config.logger.log_dir, "logger.log_dir"))
+        status = StatusFile(Path(config.logger.log_dir).expanduser(), inputs.last_step(config))
+        closing.enter_context(status.recording_failure())
         if config.checkpointing.enabled:
             closing.enter_context(claim_folder(candidates.store.root, "checkpointing.checkpoint_dir"))
         specs = _policy_spec(config, plan, resumes=bool(candidates.whole)), engine_spec(config, plan, inputs)
@@ -52,16 +59,23 @@ def train(config: Config, plan: Plan) -> None:
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
 
         async def start_and_run(supervisor: Supervisor) -> None:
-            deadline = Deadline(config.checkpointing.deadline_seconds if config.checkpointing.enabled else None)
-            if config.checkpointing.enabled:
+            saving = config.checkpointing
+            deadline = Deadline(saving.deadline_seconds, status.earlier.longest_step_s, saving.enabled)
+            if saving.enabled:
                 deadline.catch_signals()
-            sharing = await _start_workers(supervisor, config, plan, *specs)
-            grpo = await _assemble(config, plan, inputs, tracker, sharing, candidates, deadline)
+            placement = await place(config, plan)
+            if joins_a_cluster(config.cluster):
+                status.enter("preflight")
+                await _preflight(config, specs[0], inputs, supervisor).run(placement.policy + placement.engines)
+            status.enter("loading")
+            sharing = await _start_workers(supervisor, plan, placement, *specs)
+            grpo = await _assemble(config, plan, inputs, tracker, sharing, candidates, deadline, status)
             try:
                 await grpo.run()
             except RunError:
                 await grpo.checkpoints.salvage()
                 raise
+            status.enter(PAUSED if deadline.reached else FINISHED)
 
         with ray_runtime(config.cluster):
             asyncio.run(Supervisor(tracker.folder / "workers", config.cluster.timeout_s).supervise(start_and_run))
@@ -87,17 +101,24 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
     )
 
 
+def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Supervisor) -> Preflight:
+    names = [config.logger.log_dir, *[config.checkpointing.checkpoint_dir] * config.checkpointing.enabled]
+    folders = [Path(name).expanduser().resolve() for name in names]
+    # A node that has a folder of its own under that name does not see this run's lock in it.
+    paths = [*(folder / ".lock" for folder in folders), *sorted(set((spec.files or {}).values()))]
+    rewards = [reward_path(config.env[name]) for name in inputs.environments]
+    env_vars = config.policy.megatron_cfg.env_vars or {}
+    return Preflight(paths, folders, rewards, env_vars, supervisor.log_folder, min(supervisor.timeout, MAX_SECONDS))
+
+
 async def _start_workers(
-    supervisor: Supervisor, config: Config, plan: Plan, policy_spec: PolicySpec, spec: EngineSpec
+    supervisor: Supervisor, plan: Plan, placement: Placement, policy_spec: PolicySpec, spec: EngineSpec
 ) -> DeviceSharing:
-    devices = await reserve(config.cluster, plan.devices)
-    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, devices[-plan.engines.ranks :]))
+    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, placement.engines))
     shares_gpus_with_vllm = plan.on_gpus and plan.colocated and spec.config.backend == "vllm"
     if shares_gpus_with_vllm:
         await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
-    policy, engines = await asyncio.gather(
-        Policy.start(supervisor, policy_spec, devices[: plan.policy.ranks]), starting
-    )
+    policy, engines = await asyncio.gather(Policy.start(supervisor, policy_spec, placement.policy), starting)
     offloads = spec.config.colocated.offload_policy
     return DeviceSharing(policy, engines, shares_gpus_with_vllm if offloads is None else offloads)
 
@@ -143,9 +164,11 @@ async def _assemble(
     sharing: DeviceSharing,
     candidates: Candidates,
     deadline: Deadline,
+    status: StatusFile,
 ) -> Grpo:
     policy, engines, settings, architecture = sharing.policy, sharing.engines, config.policy, plan.model.architecture
     report = Report(tracker, NodeMonitor(config.logger, config.cluster), config.grpo, plan, policy.peak_flops)
+    report.timer.on_phase, report.validation_timer.on_phase = status.enter, lambda _: status.enter("validation")
     guard = Guard.of(settings.generation.guard, architecture, {settings.precision, settings.engine_precision})
     rollouts = _rollouts(config, inputs, engines, report.timer)
     transfer = await connect(config, plan, policy.workers, engines, None if plan.colocated else policy.store)
@@ -166,7 +189,8 @@ async def _assemble(
         ),
         Refit(transfer, sharing, guard, probe, report.timer),
         validator_of(config, inputs, engines, report.validation_timer),
-        Checkpoints(config, candidates, plan.model, inputs, sharing, report.timer),
+        Checkpoints(config, candidates, plan.model, inputs, sharing, report.timer, status),
         deadline,
         report,
+        status,
     )

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from nemo_rl.distributed.network import interface_settings
 from nemo_rl.errors import RunError, UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -34,6 +35,7 @@ class Failure:
 class Host:
     def __init__(self, environment: dict[str, str], import_path: list[str], log: Path, share_of_cores: float) -> None:
         threads = max(1, int(min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1) * share_of_cores))
+        os.environ.update(interface_settings(environment["VLLM_HOST_IP"]))
         os.environ.update({"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)} | environment)
         sys.path += [folder for folder in import_path if folder not in sys.path]
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -46,9 +48,9 @@ class Host:
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         self._built = asyncio.Event()
 
-    async def free_port(self) -> int:
+    async def free_port(self, address: str) -> int:
         with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
+            probe.bind((address, 0))
             return int(probe.getsockname()[1])
 
     async def build(self, worker_class: str, *args: Any) -> Failure | None:

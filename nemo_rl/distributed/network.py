@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import socket
 
 from nemo_rl.config.schema.cluster import ClusterConfig
 
@@ -14,8 +15,8 @@ NO_REPORTING = {
     "WANDB_ERROR_REPORTING": "false",
 }
 # Without these, Ray and vLLM find their own address by connecting to a public DNS server.
-LOOPBACK = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+NO_ADDRESS_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOOPBACK = NO_ADDRESS_PROBE | {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -33,3 +34,19 @@ def restrict_connections(cluster: ClusterConfig) -> None:
     if not joins_a_cluster(cluster):
         os.environ.update(LOOPBACK)
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into a home folder
+
+
+def address_towards(host: str) -> str:
+    """This machine's address as `host` sees it. Its own name is no guide, as that often resolves to loopback."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # which looks up the route, and sends nothing
+        return str(probe.getsockname()[0])
+
+
+def interface_settings(address: str) -> dict[str, str]:
+    """Gloo would go by the machine's name. NCCL makes a better choice by itself, and a site's own setting wins."""
+    import psutil  # not at the top, which every command imports
+
+    names = (name for name, held in psutil.net_if_addrs().items() if any(own.address == address for own in held))
+    name = os.environ.get("GLOO_SOCKET_IFNAME") or next(names, None)
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}

@@ -1,30 +1,49 @@
 """Reserving the cluster's devices. They are numbered node by node, so that neighbouring ranks share a node."""
 
 import asyncio
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import ray
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError
+from nemo_rl.planning.plan import Plan
 
+RANK_LABEL = "nemo-rl/rank"  # a node's place in its Slurm allocation, whose order follows the network's
 _RESERVATION_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Device:
     node_id: str
+    node: str  # its name
     address: str
-    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it on that node
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it on that node
+
+
+@dataclass(frozen=True)
+class Placement:
+    policy: list[Device]
+    engines: list[Device]
+
+
+async def place(config: Config, plan: Plan) -> Placement:
+    if plan.on_gpus:
+        devices = await reserve(config.cluster, plan.devices)
+        return Placement(devices[: plan.policy.ranks], devices[-plan.engines.ranks :])
+    nodes = _cpu_nodes(config.cluster)
+    split = len(nodes) - (config.policy.generation.colocated.resources.num_nodes or 0)
+    return Placement(_spread(plan.policy.ranks, nodes[:split]), _spread(plan.engines.ranks, nodes[split:] or nodes))
 
 
 async def reserve(cluster: ClusterConfig, count: int) -> list[Device]:
+    """Every GPU of the recipe's nodes, or `count` CPU ranks over them."""
     if not cluster.gpus_per_node:
-        return [Device(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), None)] * count
+        return _spread(count, _cpu_nodes(cluster))
     _check_nodes(cluster)
     group = placement_group([{"GPU": cluster.gpus_per_node}] * cluster.num_nodes, strategy="STRICT_SPREAD")
     survey = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_node)(_devices_here)
@@ -38,12 +57,30 @@ async def reserve(cluster: ClusterConfig, count: int) -> list[Device]:
         raise RunError(
             f"The cluster's GPUs were not free within {_RESERVATION_SECONDS} s. Is another job on it?"
         ) from None
-    return [Device(*device) for node in sorted(nodes, key=lambda node: node[0][1]) for device in node]
+    gpus = dict(nodes)
+    return [replace(node, gpu=gpu) for node in _nodes() for gpu in gpus.get(node.node_id, ())]
 
 
-def _devices_here() -> list[tuple[Any, ...]]:
-    node = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-    return [(*node, str(gpu)) for gpu in ray.get_gpu_ids()]
+def _devices_here() -> tuple[str, list[str]]:
+    return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
+
+
+def _nodes() -> list[Device]:
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    alive.sort(key=lambda node: (int(node["Labels"].get(RANK_LABEL, 0)), node["NodeManagerAddress"]))
+    return [Device(node["NodeID"], node["NodeName"], node["NodeManagerAddress"]) for node in alive]
+
+
+def _cpu_nodes(cluster: ClusterConfig) -> list[Device]:
+    """The last ones, so that a head that is there to spare stays free."""
+    if len(nodes := _nodes()) < cluster.num_nodes:
+        cause = f"The recipe wants {cluster.num_nodes} nodes, and the cluster has {len(nodes)}."
+        raise refuse("cluster.num_nodes", cause, "Add nodes, or lower it.")
+    return nodes[-cluster.num_nodes :]
+
+
+def _spread(count: int, nodes: list[Device]) -> list[Device]:
+    return [nodes[rank * len(nodes) // count] for rank in range(count)]
 
 
 def _check_nodes(cluster: ClusterConfig) -> None:

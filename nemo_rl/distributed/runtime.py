@@ -23,10 +23,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 def ray_runtime(cluster: ClusterConfig) -> Iterator[None]:
     local = not joins_a_cluster(cluster)
     assert not (local and ray_constants.ENABLE_RAY_CLUSTER), "restrict_connections must come before Ray's import"
-    with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, _reaping():
+    with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, reaping():
         try:
             if local:
-                with _scratch_home(Path(home)):
+                with scratch_home(Path(home)):
                     ray.init(
                         address="local",
                         _node_ip_address="127.0.0.1",
@@ -39,17 +39,20 @@ def ray_runtime(cluster: ClusterConfig) -> Iterator[None]:
                     )
             else:
                 try:
-                    ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
+                    # Ray puts our working folder first on the workers' path, where a checkout would hide a snapshot.
+                    with contextlib.chdir(home):
+                        ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
                 except ConnectionError:
                     cause = f"The recipe needs a running Ray cluster of {cluster.num_nodes} nodes, and none answers."
-                    raise refuse("cluster.num_nodes", cause, "Start one and run this on its head node.") from None
+                    remedy = "Use `nemo-rl submit`, or start one and run this on its head node."
+                    raise refuse("cluster.num_nodes", cause, remedy) from None
             yield
         finally:
             ray.shutdown()
 
 
 @contextlib.contextmanager
-def _scratch_home(home: Path) -> Iterator[None]:
+def scratch_home(home: Path) -> Iterator[None]:
     """Ray's head asks three clouds' metadata servers where it runs, opt-out or not, unless this file exists."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     real = str(Path.home())
@@ -61,7 +64,7 @@ def _scratch_home(home: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reaping() -> Iterator[None]:
+def reaping() -> Iterator[None]:
     """Ends every process that was started inside, orphans included: a killed engine leaves its children behind."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     me = psutil.Process()

@@ -19,12 +19,12 @@ _LOG_LINES = 6
 
 
 class RemoteWorker:
-    def __init__(self, name: str, actor: Any, address: str, log: Path, timeout: float) -> None:
-        self.name, self.address = name, address
+    def __init__(self, name: str, actor: Any, device: Device, log: Path, timeout: float) -> None:
+        self.name, self.node, self.address = name, device.node, device.address
         self._actor, self._log, self._timeout = actor, log, timeout
 
     async def free_port(self) -> int:
-        port: int = await self._result(self._actor.free_port.remote(), "starting", self._timeout)
+        port: int = await self._result(self._actor.free_port.remote(self.address), "starting", self._timeout)
         return port
 
     async def build(self, worker_class: str, *args: Any) -> None:
@@ -35,6 +35,9 @@ class RemoteWorker:
 
     async def watch(self) -> None:
         await self._result(self._actor.call.remote("watch"), "in the background", None)
+
+    def end(self) -> None:
+        ray.kill(self._actor)
 
     async def _result(self, reference: Any, doing: str, timeout: float | None) -> Any:
         try:
@@ -48,7 +51,7 @@ class RemoteWorker:
         return result
 
     def _error(self, what: str) -> RunError:
-        return RunError(f"{self.name} on {self.address} {what}\n  Its log is {self._log}")
+        return RunError(f"{self.name} on {self.node} {what}\n  Its log is {self._log}")
 
     def _last_words(self) -> str:
         lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:] if self._log.exists() else []
@@ -58,26 +61,34 @@ class RemoteWorker:
 def _cause_of_death(report: str) -> str:
     if "connection error code 2" in report or "SIGKILL" in report:
         return "its process ended without warning (killed, out of memory, or crashed)."
+    if "node has died" in report or "node was terminated" in report:
+        return "its node, or Ray on that node, went down."
     return report.strip().splitlines()[-1][:500]
+
+
+def start_process(
+    name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str], log_folder: Path, timeout: float
+) -> RemoteWorker:
+    first, log = devices[0], log_folder / f"{name.replace(' ', '-')}.log"
+    environment = NO_REPORTING | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu is not None)
+    host = ray.remote(Host).options(
+        num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)
+    )
+    actor = host.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
+    return RemoteWorker(name, actor, first, log, timeout)
 
 
 class Supervisor:
     """Starts workers, and fails as soon as any of them dies, busy or idle."""
 
     def __init__(self, log_folder: Path, timeout: float) -> None:
-        self._log_folder, self.timeout = log_folder.resolve(), timeout
+        self.log_folder, self.timeout = log_folder.resolve(), timeout
         self._watchers: list[asyncio.Task[None]] = []
 
     def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
         """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
-        first, log = devices[0], self._log_folder / f"{name.replace(' ', '-')}.log"
-        environment = NO_REPORTING | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu is not None)
-        host = ray.remote(Host).options(
-            num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)
-        )
-        actor = host.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
-        worker = RemoteWorker(name, actor, first.address, log, self.timeout)
+        worker = start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
         self._watchers.append(asyncio.create_task(self._watch(worker)))
         return worker
 

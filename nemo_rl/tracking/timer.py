@@ -1,6 +1,6 @@
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -9,9 +9,11 @@ class Timer:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
+        self.on_phase: Callable[[str], None] = lambda phase: None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
+        self.on_phase(phase)
         start = time.perf_counter()
         yield
         self._seconds[phase] += time.perf_counter() - start

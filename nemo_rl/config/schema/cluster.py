@@ -14,7 +14,8 @@ class ClusterConfig(Section):
     """Policy ranks when there are no GPUs."""
     timeout_s: PositiveFloat = 7200
     """The run stops when a worker takes longer over one call."""
+    segment_size: PositiveInt | None = None
+    """Nodes to keep in one NVLink domain: `nemo-rl submit` passes it to `sbatch --segment`."""
 
-    segment_size: Any = inert("it only affects which nodes Slurm picks")
     master_port_range_low: Any = inert("free ports are chosen by the system")
     master_port_range_high: Any = inert("free ports are chosen by the system")

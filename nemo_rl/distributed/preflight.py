@@ -1,0 +1,111 @@
+"""Trying every node before any weight loads, so that a bad one is named in a minute and not after an hour's hang."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.workers import RemoteWorker, start_process
+from nemo_rl.errors import RunError
+
+logger = logging.getLogger(__name__)
+
+PROBE = "nemo_rl.distributed.probe:Probe"
+MAX_SECONDS = 300
+_CAUSES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Preflight:
+    paths: Sequence[Path]  # files that every node must be able to read
+    folders: Sequence[Path]  # where every node must be able to write
+    rewards: Sequence[str]
+    env_vars: Mapping[str, str]  # the policy's, which may steer NCCL
+    log_folder: Path
+    timeout: float
+
+    async def run(self, devices: Sequence[Device]) -> None:
+        nodes = [list(own) for _, own in groupby(dict.fromkeys(devices), key=lambda device: device.node_id)]
+        probes = self._start("preflight", nodes)
+        try:
+            leaders = {own[0] for own in nodes}
+            found = await asyncio.gather(*(self._inspect(probes[device], device in leaders) for device in probes))
+            if faults := [(device.node, fault) for device, own in zip(probes, found, strict=True) for fault in own]:
+                raise self._error(faults, len(nodes))
+            failure = await _all_reduce(list(probes.values()), self.timeout)
+        finally:
+            _end(probes)
+        if failure:
+            raise self._error(await self._blame(nodes, failure), len(nodes))
+        logger.info("Preflight passed on %d node(s): devices, paths, rewards and an all-reduce.", len(nodes))
+
+    def _start(self, title: str, nodes: Sequence[Sequence[Device]]) -> dict[Device, RemoteWorker]:
+        devices, timeout = [device for own in nodes for device in own], 2 * self.timeout  # a probe gives up first
+        return {
+            device: start_process(f"{title} {rank}", [device], len(nodes[0]), self.env_vars, self.log_folder, timeout)
+            for rank, device in enumerate(devices)
+        }
+
+    async def _inspect(self, probe: RemoteWorker, with_files: bool) -> list[str]:
+        try:
+            await probe.build(PROBE)
+            faults: list[str] = await probe.call("try_device")
+            if with_files:
+                faults += await probe.call("try_files", self.paths, self.folders, self.rewards)
+        except RunError as error:
+            return [str(error)]
+        return faults
+
+    async def _blame(self, nodes: Sequence[Sequence[Device]], failure: str) -> list[tuple[str, str]]:
+        """An all-reduce fails for everyone. In a ring of pairs, a bad node fails with both of its neighbours."""
+
+        async def fails(index: int) -> bool:
+            probes = self._start(f"preflight pair {index}", [nodes[index - 1], nodes[index]])
+            try:
+                await asyncio.gather(*(probe.build(PROBE) for probe in probes.values()))
+                return await _all_reduce(list(probes.values()), self.timeout) is not None
+            except RunError:
+                return True
+            finally:
+                _end(probes)
+
+        failed = await asyncio.gather(*map(fails, range(len(nodes)))) if len(nodes) > 2 else [True] * len(nodes)
+        return [(nodes[index][0].node, f"the all-reduce failed: {failure}") for index in suspects(failed)]
+
+    def _error(self, faults: Sequence[tuple[str, str]], total: int) -> RunError:
+        by_cause = defaultdict(list)
+        for node, cause in dict.fromkeys(faults):
+            by_cause[cause].append(node)
+        bad = list(dict.fromkeys(node for node, _ in faults))
+        lines = [f"{','.join(names)}: {cause}" for cause, names in list(by_cause.items())[:_CAUSES_SHOWN]]
+        if len(bad) < total:
+            lines.append(f"Have them repaired, or submit with --sbatch=--exclude={','.join(bad)}")
+        lines.append(f"The logs are in {self.log_folder}")
+        return RunError("\n  ".join([f"Preflight failed on {len(bad)} of {total} node(s).", *lines]))
+
+
+def suspects(failed: Sequence[bool]) -> list[int]:
+    """`failed[i]` is about nodes i - 1 and i. Without a clear culprit: the ends of a bad link, or else everyone."""
+    links = [(failed[index], failed[(index + 1) % len(failed)]) for index in range(len(failed))]
+    both, either = ([index for index, own in enumerate(links) if test(own)] for test in (all, any))
+    return both or either or list(range(len(failed)))
+
+
+async def _all_reduce(probes: Sequence[RemoteWorker], timeout: float) -> str | None:
+    """What went wrong first, if anything."""
+    try:
+        port = await probes[0].call("host_meeting", probes[0].address, timeout)
+        meeting = (len(probes), probes[0].address, port, timeout)
+        await asyncio.gather(*(probe.call("all_reduce", rank, *meeting) for rank, probe in enumerate(probes)))
+    except RunError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def _end(probes: Mapping[Device, RemoteWorker]) -> None:
+    for probe in probes.values():
+        probe.end()

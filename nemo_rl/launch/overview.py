@@ -1,0 +1,125 @@
+"""Where a run is, from its own status file, its jobs' folders and Slurm."""
+
+import json
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.launch.queue import JobState, job_states
+from nemo_rl.launch.training import FORMAT_VERSION, RECORD
+from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
+
+
+@dataclass(frozen=True)
+class Overview:
+    run: str
+    jobs: dict[str, str]
+    phase: str
+    step: int
+    last_step: int
+    seconds_since_update: int | None
+    checkpoint: str | None
+    first_error: str | None
+    job_logs: str | None
+    format_version: int = FORMAT_VERSION
+
+    def __str__(self) -> str:
+        age = "" if self.seconds_since_update is None else f" (as of {self.seconds_since_update} s ago)"
+        rows = [
+            ("run", self.run),
+            *((f"job {job}", state) for job, state in self.jobs.items()),
+            ("phase", self.phase + age),
+            ("step", f"{self.step} of {self.last_step}" if self.last_step else "none yet"),
+            ("checkpoint", self.checkpoint or "none"),
+            ("first error", (self.first_error or "none").replace("\n", "\n" + " " * 12)),
+            *[("job logs", self.job_logs)] * bool(self.job_logs),
+        ]
+        return "\n".join(f"{name:<12} {text}" for name, text in rows)
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """A run's log folder, or a sweep's."""
+
+    def is_run(path: Path) -> bool:
+        return (path / RECORD).is_file() or (path / "status.json").is_file()
+
+    runs = [path for path in [folder, *sorted(folder.glob("*/"))] if is_run(path)]
+    if not runs:
+        raise UserError(f"{folder}: no run was submitted or started here.\n  Give the recipe's logger.log_dir.")
+    return runs
+
+
+def overview(log_dir: Path) -> Overview:
+    status, folder = read_status(log_dir), _submission(log_dir)
+    ids = (folder / "jobs").read_text().split() if folder and (folder / "jobs").exists() else []
+    ids += [status.slurm_job] if status and status.slurm_job and not ids else []
+    try:
+        states = job_states(ids)
+        jobs = {job: _describe(job, states, folder) for job in ids}
+    except RunError as silence:
+        states, jobs = None, dict.fromkeys(ids, f"unknown. {silence}")
+    error = _first_error(folder, ids) if folder else None
+    if status is None:
+        phase = FAILED if error else "not started"
+        return Overview(str(log_dir), jobs, phase, 0, 0, None, None, error, str(folder))
+    is_silent = status.phase not in (FINISHED, PAUSED, FAILED) and _is_gone(status, ids, states)
+    return Overview(
+        str(log_dir),
+        jobs,
+        f"killed during {status.phase}" if is_silent else status.phase,
+        status.step,
+        status.last_step,
+        round(time.time() - status.updated),
+        status.checkpoint,
+        error or status.error,
+        str(folder) if folder else None,
+    )
+
+
+def _submission(log_dir: Path) -> Path | None:
+    if not (path := log_dir / RECORD).exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path}: written by a later release.\n  Upgrade nemo-rl.")
+        return Path(record["folder"])
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path}: damaged.\n  Delete it; the next submission writes it anew.") from None
+
+
+def _attempts(folder: Path, job: str) -> list[Path]:
+    """A job's log folders: the first, and one for each time that it was requeued."""
+    return sorted(folder.glob(f"{job}-*logs"), key=lambda path: (len(path.name), path.name))
+
+
+def _describe(job: str, states: dict[str, JobState], folder: Path | None) -> str:
+    if state := states.get(job):
+        if state.state == "RUNNING":
+            return f"RUNNING on {state.where}, {state.time_left} left"
+        return f"{state.state} {state.where}" if state.active else state.state
+    last = _attempts(folder, job)[-1:] if folder else []
+    return (
+        f"ended with status {(last[0] / 'status').read_text()}" if last and (last[0] / "status").exists() else "ended"
+    )
+
+
+def _first_error(folder: Path, ids: list[str]) -> str | None:
+    """Of the newest chain: continue.sh starts another."""
+    followers = {path.read_text().strip() for path in folder.glob("*.next")}
+    start = max((index for index, job in enumerate(ids) if job not in followers), default=0)
+    for job in ids[start:]:
+        for attempt in _attempts(folder, job):
+            if (attempt / "error").exists():
+                return f"job {job}: {(attempt / 'error').read_text(errors='replace').rstrip()}"
+    return None
+
+
+def _is_gone(status: Status, ids: list[str], states: dict[str, JobState] | None) -> bool:
+    if status.slurm_job in ids and states is not None:
+        return status.slurm_job not in states or states[status.slurm_job].state not in ("RUNNING", "SUSPENDED")
+    return status.host == socket.gethostname() and not psutil.pid_exists(status.pid)

@@ -1,0 +1,99 @@
+"""Fetching what a job needs while there is a network, and proving that it is whole."""
+
+import hashlib
+import logging
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from nemo_rl.algorithms.inputs import read_inputs
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.errors import UserError
+from nemo_rl.launch.site import Site
+from nemo_rl.models.model import Model
+from nemo_rl.models.stored import find_tensors
+
+logger = logging.getLogger(__name__)
+
+_READERS = 4  # a login node is shared
+_REINSTALL = "  Run `uv sync --locked`, or install nemo-rl again."
+
+
+def check_environment(config: Config, site: Site) -> None:
+    if site.container:
+        if site.container.startswith(("/", ".")) and not Path(site.container).is_file():
+            raise UserError(f"There is no container image {site.container}.\n  Make it with `enroot import`.")
+        missing = [
+            source
+            for mounts in site.mounts
+            for mount in mounts.split(",")
+            if not Path(source := mount.split(":")[0]).exists()
+        ]
+        if missing:
+            raise UserError(f"{missing[0]} is to be mounted, and does not exist.\n  Make it, or correct the mounts.")
+        logger.info("environment  %s, which is first opened by the job", site.container)
+        return
+    if site.python and site.python != sys.executable:
+        raise UserError(f"The site's jobs run {site.python}, and this is {sys.executable}.\n  Run that one's nemo-rl.")
+    if wrong := unmet(metadata.requires("nemo-rl") or ()):
+        raise UserError(f"The environment in {sys.prefix} lacks {', '.join(wrong)}.\n{_REINSTALL}")
+    from nemo_rl.generation.group import ENGINES
+    from nemo_rl.policy.group import WORKER
+
+    for worker in (WORKER, ENGINES[config.policy.generation.backend]):
+        try:
+            pkgutil.resolve_name(worker)
+        except Exception as error:  # a broken installation fails in any way
+            raise UserError(f"{worker} cannot be imported: {type(error).__name__}: {error}\n{_REINSTALL}") from None
+    logger.info("environment  %s: the trainer and %s import", sys.prefix, config.policy.generation.backend)
+
+
+def unmet(requirements: Iterable[str]) -> list[str]:
+    wrong = []
+    for wanted in map(Requirement, requirements):
+        found = next(iter(metadata.distributions(name=wanted.name)), None)
+        is_met = found is not None and wanted.specifier.contains(found.version, prereleases=True)
+        if not is_met and (wanted.marker is None or wanted.marker.evaluate({"extra": ""})):
+            wrong.append(f"{wanted} (it has {found.version if found else 'none'})")
+    return wrong
+
+
+def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
+    with ExitStack() as closing:  # first, since weights take hours and a mistake here seconds
+        inputs = read_inputs(config, model, closing)
+    logger.info("tokenizer    %s", config.policy.tokenizer.name)
+    logger.info("data         %d prompts, and %d for validation", len(inputs.examples), len(inputs.validation))
+    logger.info("rewards      %s", ", ".join(inputs.environments))
+    if config.policy.random_init:
+        logger.info("weights      none are needed (policy.random_init)")
+        return
+    tensors = find_tensors(config.policy.model_name, model, config.policy.megatron_cfg.mtp_num_layers)
+    files = sorted(set(tensors.values()))
+    size, summed = sum(file.stat().st_size for file in files) / 1e9, verify_checksums(files) if checksums else 0
+    logger.info(
+        "weights      %d tensors, %.2f GB; SHA-256 matched for %d of %d files", len(tensors), size, summed, len(files)
+    )
+
+
+def verify_checksums(files: Iterable[Path]) -> int:
+    """The Hub's cache names a large file by its SHA-256. The result is how many files have such a name."""
+
+    def matches(blob: Path) -> bool:
+        with blob.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == blob.name
+
+    blobs = [blob for file in files if re.fullmatch(r"[0-9a-f]{64}", (blob := file.resolve()).name)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        damaged = [str(blob) for blob, whole in zip(blobs, pool.map(matches, blobs), strict=True) if not whole]
+    if damaged:
+        cause = f"These downloads are damaged: {' '.join(damaged)}"
+        raise refuse("policy.model_name", cause, "Delete them, and run this again.")
+    return len(blobs)

@@ -1,0 +1,73 @@
+"""Hydra's sweeps: `a=1,2 b=range(3)` is six runs, each in folders of its own."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from nemo_rl.config import Config
+from nemo_rl.errors import UserError
+
+MAX_RUNS = 256
+_OWN_KEYS = {"logger.log_dir": "/", "checkpointing.checkpoint_dir": "/", "logger.wandb.name": "-"}
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str  # such as lr=1e-06,seed=2, and fit for a folder's name; empty if nothing is swept
+    overrides: tuple[str, ...]
+
+
+def literal(key: str, text: str) -> str:
+    """An override that gives `key` exactly this text."""
+    inert = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return f"++{key}={QuotedString(inert, Quote.single).with_quotes()}"
+
+
+def expand(overrides: Sequence[str]) -> list[Point]:
+    choices, points = [_choices(text) for text in overrides], []
+    for chosen in itertools.islice(itertools.product(*choices), MAX_RUNS + 1):
+        swept = [text for text, typed in zip(chosen, overrides, strict=True) if text != typed]
+        points.append(Point(_label(swept), chosen))
+    if len(points) > MAX_RUNS:
+        raise UserError(f"The sweep has more than {MAX_RUNS} runs.\n  Submit it in parts.")
+    return points
+
+
+def kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point]:
+    """Adds a run's label to its folders and its W&B name, unless the recipe already makes them differ."""
+    shared = [key for key in _OWN_KEYS if len({config.at(key) for config in configs}) < len(configs)]
+    return [
+        Point(point.label, (*point.overrides, *(literal(k, config.at(k) + _OWN_KEYS[k] + point.label) for k in shared)))
+        for point, config in zip(points, configs, strict=True)
+    ]
+
+
+def _choices(text: str) -> list[str]:
+    try:
+        override = OverridesParser.create().parse_override(text)
+    except (HydraException, RecursionError):
+        return [text]  # the recipe's loader says what is wrong with it
+    if not override.is_sweep_override():
+        return [text]
+    if not (override.is_choice_sweep() or override.is_range_sweep()) or "GLOB" in str(override.value_type):
+        raise UserError(f"{text}: this sweep has no list of values.\n  Write a,b,c or range(start,stop,step).")
+    values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+    if not values or len(set(values)) < len(values):
+        raise UserError(f"{text}: it has no value, or one twice.\n  Give each value once.")
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _label(swept: Sequence[str]) -> str:
+    text = ",".join(re.sub(r"^[^=]*[.+]", "", override) for override in swept)
+    safe = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII)[:100]
+    return safe if safe == text else f"{safe}-{digest(text)}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]

@@ -1,0 +1,119 @@
+"""A recipe as a Slurm job: what `nemo-rl submit` checks, freezes and sends."""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from nemo_rl.config import Config
+from nemo_rl.config.files import read_recipe
+from nemo_rl.config.paths import find_recipe
+from nemo_rl.config.problems import refuse
+from nemo_rl.config.tree import walk
+from nemo_rl.errors import UserError
+from nemo_rl.launch.job import Job, submit
+from nemo_rl.launch.site import SECRET_NAME, Site, minutes_of
+from nemo_rl.launch.snapshot import next_folder, snapshot_package
+from nemo_rl.launch.sweep import digest, literal
+from nemo_rl.launch.user_code import UserReward, find_reward
+
+logger = logging.getLogger(__name__)
+
+RECORD, FORMAT_VERSION = "submission.json", 1
+_SHORTEST_SECRET = 12
+
+
+@dataclass(frozen=True)
+class Chain:
+    runs: int
+    requeues: int | None  # None: as suits the recipe
+
+
+@dataclass(frozen=True)
+class Training:
+    job: Job
+    recipe: Path
+    log_dir: Path
+    rewards: dict[Path, UserReward]  # by their folder in the snapshot
+
+    def send(self, site: Site) -> list[str]:
+        folder = self.job.folder
+        snapshot_package(folder)
+        for destination, reward in self.rewards.items():
+            reward.copy_to(destination)
+        # Without its parents, and unresolved, so that overrides and ${oc.env:...} act in the job as they would here.
+        frozen = yaml.dump(read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
+        (folder / "recipe.yaml").write_text(frozen or "{}")
+        self.log_dir.mkdir(parents=True, exist_ok=True)
+        ids = submit(self.job, site)
+        (self.log_dir / RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, "folder": str(folder)}))
+        return ids
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """The text 1e-6 must not come back as a number."""
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if data[:1] in "+-0123456789" else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def plan_training(
+    recipe: str, overrides: Sequence[str], config: Config, site: Site, name: str | None, chain: Chain
+) -> Training:
+    """It writes nothing."""
+    if not site.time:
+        raise UserError("The job has no time limit.\n  Give --time, or set `time` in the site profile.")
+    saves, cluster = config.checkpointing.enabled, config.cluster
+    if not saves and chain.runs > 1:
+        raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
+    if not saves:
+        logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
+    if cluster.segment_size and cluster.num_nodes % cluster.segment_size:
+        cause = f"It does not divide cluster.num_nodes = {cluster.num_nodes}."
+        raise refuse("cluster.segment_size", cause, "Use a divisor.")
+    _refuse_secrets(config, site)
+
+    path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
+    # Jobs of one name run one at a time, which is right exactly when they share a log folder.
+    name = name or f"{path.stem}-{digest(str(log_dir))}"
+    folder = next_folder(site, name)
+    used = sorted({source.env_name for split in ("train", "validation") for _, source in config.data.sources(split)})
+    found = filter(None, (find_reward(env, config.env[env]) for env in used))
+    rewards, roots, moved = {}, dict[Path, Path](), []
+    for reward in found:
+        destination = roots.setdefault(reward.root, folder / f"reward-{len(roots) + 1}")
+        rewards[destination] = reward
+        moved += [literal(reward.key, f"{destination}/{reward.in_root}")] if reward.in_root else []
+    job = Job(
+        name,
+        shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides, *moved]),
+        cluster.num_nodes,
+        cluster.gpus_per_node,
+        minutes_of(site.time),
+        folder,
+        Path.cwd(),
+        (folder, *rewards),
+        chain.runs,
+        (Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
+        cluster.segment_size,
+    )
+    return Training(job, path, log_dir, rewards)
+
+
+def _refuse_secrets(config: Config, site: Site) -> None:
+    """A run saves its settings, and the job's script holds the site's."""
+    for name, secret in os.environ.items():
+        if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET:
+            for key, value in [*walk(config.settings()), *walk(site.model_dump(mode="json"), "site")]:
+                if isinstance(value, str) and secret in value:
+                    raise UserError(
+                        f"{key} holds the value of {name}, which would be written to the run's files.\n"
+                        "  Leave it out: the job and all its workers get this shell's variables."
+                    )

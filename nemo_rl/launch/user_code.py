@@ -1,0 +1,91 @@
+"""The user's reward in a snapshot: its folder again, with the Python files copied and all else linked.
+
+The links keep `Path(__file__).parent / "answers.json"` working, however large that file is.
+"""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.functions import checked_function
+
+MAX_ENTRIES = 10_000
+
+
+@dataclass(frozen=True)
+class UserReward:
+    key: str
+    root: Path  # the folder that it is imported from
+    entries: tuple[Path, ...]
+    in_root: str | None  # file.py:function, if the recipe names a file
+
+    def copy_to(self, destination: Path) -> None:
+        for entry in self.entries:
+            target = destination / entry.relative_to(self.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if entry.suffix == ".py" and entry.is_file():
+                shutil.copyfile(entry, target)
+            else:
+                target.symlink_to(entry)
+
+
+def find_reward(name: str, config: EnvConfig) -> UserReward | None:
+    """None for one that comes with nemo_rl, or with another installed package."""
+    checked_function(name, config)
+    path, key = config.reward or "nemo_rl.", f"env.{name}.reward"
+    if ".py:" in path:
+        given, _, function = path.rpartition(":")
+        file = Path(given).expanduser().resolve()
+        root, in_root = file.parent, f"{file.name}:{function}"
+    elif path.startswith("nemo_rl."):
+        return None
+    else:
+        module = path.replace(":", ".").rpartition(".")[0]
+        file = Path(sys.modules[module].__file__ or "").absolute()
+        root, in_root = file.parents[module.count(".") + (file.stem == "__init__")], None
+        if root.name in ("site-packages", "dist-packages"):
+            return None
+    entries: list[Path] = []
+    for entry in _entries(root):
+        if len(entries) == MAX_ENTRIES:
+            cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."
+            raise refuse(key, cause, "Move the reward into a folder of its own.")
+        entries.append(entry)
+    return UserReward(key, root, tuple(entries), in_root)
+
+
+def _entries(root: Path) -> Iterator[Path]:
+    elsewhere = [folder for folder in sys.path if Path(folder).resolve() != root.resolve()]
+    for entry in root.iterdir():
+        name = entry.name.removesuffix(".py")
+        module = sys.modules.get(name)
+        is_imported = module is not None and str(entry) in [
+            *vars(module).get("__path__", ()),
+            vars(module).get("__file__"),
+        ]
+        if name in ("nemo_rl", "__pycache__", "sitecustomize"):
+            continue
+        if not (is_imported or entry.suffix == ".py" or _is_package(entry)):
+            yield entry
+        # The snapshot goes first on the path, where a stray random.py would hide the real one.
+        elif is_imported or not (name in sys.stdlib_module_names or PathFinder.find_spec(name, elsewhere)):
+            yield from _within(entry)
+
+
+def _within(entry: Path) -> Iterator[Path]:
+    if not entry.is_dir():
+        yield entry
+        return
+    for child in entry.iterdir():
+        if child.name != "__pycache__":
+            holds_code = child.is_dir() and not child.is_symlink() and any(child.glob("*.py"))
+            yield from _within(child) if holds_code else [child]
+
+
+def _is_package(entry: Path) -> bool:
+    return any(entry.glob("__init__.py"))  # unlike exists(), it bears a folder that may not be read

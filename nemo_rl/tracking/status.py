@@ -1,0 +1,96 @@
+"""Where a run is: `status.json` for `nemo-rl status`, and the marks by which ray.sub steers a chain of jobs."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.errors import UserError
+
+FORMAT_VERSION = 1
+FINISHED, PAUSED, FAILED = "finished", "paused", "failed"
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: str = "starting"
+    step: int = 0  # the last that is complete
+    last_step: int = 0
+    checkpoint: str | None = None
+    error: str | None = None
+    longest_step_s: float = 0
+    longest_save_s: float = 0
+    slurm_job: str | None = None
+    host: str = ""
+    pid: int = 0
+    updated: float = 0
+    format_version: int = FORMAT_VERSION
+
+
+def read_status(log_dir: Path) -> Status | None:
+    path = log_dir / "status.json"
+    try:
+        values = json.loads(path.read_bytes())
+        if values["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path}: written by a later release.\n  Upgrade nemo-rl.")
+        return Status(**values)
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path}: damaged.\n  Delete it; the next launch writes it anew.") from None
+
+
+def job_folder() -> Path | None:
+    """The job's log folder, under ray.sub."""
+    return Path(folder) if (folder := os.environ.get("NEMO_RL_JOB_DIR")) else None
+
+
+def note_first_error(folder: Path, message: str) -> None:
+    with contextlib.suppress(FileExistsError), (folder / "error").open("x", errors="backslashreplace") as file:
+        file.write(message + "\n")
+
+
+class StatusFile:
+    def __init__(self, log_dir: Path, last_step: int) -> None:
+        self._path, self.earlier = log_dir / "status.json", Status()
+        with contextlib.suppress(UserError):  # it only holds hints, and is replaced now
+            self.earlier = read_status(log_dir) or self.earlier
+        job = os.environ.get("SLURM_JOB_ID")
+        self._status = Status(last_step=last_step, slurm_job=job, host=socket.gethostname(), pid=os.getpid())
+        self.enter("starting")
+
+    def update(self, **values: Any) -> None:
+        self._status, draft = replace(self._status, updated=time.time(), **values), self._path.with_suffix(".new")
+        with contextlib.suppress(OSError):  # a full disk must show as the metrics' or the checkpoint's failure
+            draft.write_text(json.dumps(asdict(self._status), indent=2))
+            draft.replace(self._path)
+
+    def enter(self, phase: str) -> None:
+        self.update(phase=phase)
+        if folder := job_folder():
+            if phase == FINISHED:
+                (folder / FINISHED).touch()
+            elif phase == "starting":  # a job's second training
+                (folder / FINISHED).unlink(missing_ok=True)
+
+    def saved(self, checkpoint: Path, longest_save_s: float) -> None:
+        self.update(checkpoint=str(checkpoint), longest_save_s=longest_save_s)
+        if folder := job_folder():
+            (folder / "saved").touch()
+
+    @contextlib.contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            message = str(error) or type(error).__name__
+            self.update(phase=FAILED, error=message)
+            if folder := job_folder():
+                with contextlib.suppress(OSError):
+                    note_first_error(folder, message)
+            raise
