@@ -16,9 +16,9 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from nemo_rl.config.problems import is_within
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
+from nemo_rl.tracking.sinks import FORMAT_VERSION
 from nemo_rl.tracking.stored import parse_line
 
-LOG_FORMAT = 1  # of metrics.jsonl and the sample files
 MAX_POINTS, MAX_CHARACTERS = 200, 2000
 _TRAIN_STEPS, _VALIDATION_STEPS, _GROUPS, _LINES_READ = 6, 2, 4, 1024
 _KEPT = (
@@ -50,7 +50,7 @@ class Response(BaseModel):
     finish_reason: str
     reward: float | None
     components: dict[str, float | None] = {}
-    format_version: int = LOG_FORMAT
+    format_version: int = FORMAT_VERSION
 
 
 class SampledStep(BaseModel):
@@ -69,7 +69,7 @@ class _Row(BaseModel):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, float | None]
     step: int
-    format_version: int = LOG_FORMAT
+    format_version: int = FORMAT_VERSION
 
 
 def read_digest(log_dir: Path) -> Digest:
@@ -120,7 +120,7 @@ def _lines[Record: BaseModel](kind: type[Record], path: Path, limit: int | None 
     """A last line that a crash cut short, or that is still being written, is left out."""
     with path.open("rb") as file:
         return [
-            parse_line(kind, line, f"{path}:{number}", LOG_FORMAT, _REMEDY)
+            parse_line(kind, line, f"{path}:{number}", FORMAT_VERSION, _REMEDY)
             for number, line in enumerate(islice(file, limit), 1)
             if line.endswith(b"\n")
         ]

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
@@ -20,7 +21,11 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.console import Console, show_samples
-from nemo_rl.tracking.sinks import FORMAT_VERSION, JsonLines, Metrics, Sink, TensorBoard, WeightsAndBiases
+from nemo_rl.tracking.identity import Identity
+from nemo_rl.tracking.relay import Relay
+from nemo_rl.tracking.sinks import FORMAT_VERSION, JsonLines, Metrics, Sink
+from nemo_rl.tracking.tensorboard import TensorBoard
+from nemo_rl.tracking.weights_and_biases import WeightsAndBiases, log_in
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +59,10 @@ class Tracker:
         self._config, self.folder = config, new_launch_folder(Path(config.log_dir).expanduser(), "exp")
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         self._sinks: list[Sink] = [Console(last_step)]
-        if config.tensorboard_enabled:
-            self._sinks.append(TensorBoard(self.folder / "tensorboard"))
+        self._relays: list[Relay] = []
+        self._settings, self._earlier = settings, Identity.read(self.folder.parent)
         if config.wandb_enabled:
-            self._sinks.append(WeightsAndBiases(config.wandb, self.folder, settings))
+            log_in(config.wandb)
 
     def continue_after(self, step: int) -> None:
         """metrics.jsonl keeps its steps up to `step`. If it held more, a copy goes to this launch's folder."""
@@ -69,10 +74,21 @@ class Tracker:
             os.truncate(path, sum(map(len, kept)))
             logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1, copy)
         self._sinks.insert(0, JsonLines(path))
+        config, root = self._config, self.folder.parent
+        identity = self._earlier if step and self._earlier else Identity.new(self.folder)
+        identity.save(root)
+        if config.tensorboard_enabled:
+            self._relays.append(Relay(TensorBoard(root / identity.first_launch / "tensorboard"), path))
+        if config.wandb_enabled:
+            self._relays.append(
+                Relay(WeightsAndBiases(config.wandb, self.folder, self._settings, identity, step), path)
+            )
 
     def log(self, step: int, metrics: Metrics) -> None:
         for sink in self._sinks:
             sink.write(step, metrics)
+        for relay in self._relays:
+            relay.notify()
 
     def keep_samples(self, kind: str, step: int, samples: Sequence[tuple[str, Trajectory]]) -> None:
         """`kind` is train or val; a sample is a question and a response to it."""
@@ -82,6 +98,8 @@ class Tracker:
     def close(self) -> None:
         for sink in self._sinks:
             sink.close()
+        for relay in self._relays:
+            relay.close(run_failed=sys.exception() is not None)
 
 
 def _step_of(line: bytes) -> float:
