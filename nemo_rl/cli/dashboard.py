@@ -1,3 +1,36 @@
+import logging
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from nemo_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
 app = typer.Typer()
+
+
+@app.command()
+def dashboard(
+    folders: Annotated[list[Path], typer.Argument(help="Histories, runs' log folders, or folders above those.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="It is replaced.")] = Path("dashboard.html"),
+    until: Annotated[
+        datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Show the page as of this night.", show_default=False)
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page: what broke, and each recipe against its earlier nights."""
+    from nemo_rl.dashboard.page import write_page
+    from nemo_rl.dashboard.sources import read_recipes
+
+    if output.suffix not in (".html", ".htm"):
+        raise UserError(f"--output {output}: a browser would not open it as a page.\n  End its name with .html.")
+    recipes = read_recipes(folders, until.date() if until else None)
+    news = write_page(recipes, output)["news"]
+    for item in (item for item in news if item["kind"] != "ended"):
+        first = item["first_bad"]
+        commit = f", commit {first['commit'][:10]}" if first["commit"] else ""
+        logger.info("Regression in %s since %s%s.", item["recipe"], first["key"], commit)
+    runs, size = sum(map(len, recipes.values())), output.stat().st_size / 1e6
+    logger.info("Wrote %s (recipes: %d, runs: %d, %.1f MB).", output, len(recipes), runs, size)

@@ -267,7 +267,8 @@ import psutil
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.tracking import relay, tracker
 relay.CLOSE_SECONDS = 0.5
-run = tracker.Tracker(LoggerConfig(log_dir={str(tmp_path)!r}, wandb={{}}, gpu_monitoring={{}}, wandb_enabled=True), {{}}, 9)
+config = LoggerConfig(log_dir={str(tmp_path)!r}, wandb={{}}, gpu_monitoring={{}}, wandb_enabled=True)
+run = tracker.Tracker(config, {{}}, 9)
 (helper,) = psutil.Process().children()
 helper.suspend()
 run.continue_after(0)

@@ -1,0 +1,83 @@
+// One run of one recipe.
+
+const unpacked = new Map();
+
+function recipeData(index) {
+  if (!unpacked.has(index)) {
+    const text = atob(document.querySelectorAll(".recipe-data")[index].textContent);
+    const bytes = new Uint8Array(text.length).map((_, at) => text.charCodeAt(at));
+    unpacked.set(index, new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json());
+  }
+  return unpacked.get(index);
+}
+
+function facts(run) {
+  const rows = [
+    ["Commit", run.commit && commitOf(run)],
+    ["Started", new Date(run.started).toLocaleString("en-GB") + (run.suite ? `, in the suite ${run.suite}` : "")],
+    ["Config", run.config_hash && html("code", {}, run.config_hash)],
+    ["GPU-hours", run.gpu_hours > 0 && number(run.gpu_hours)],
+    ["Logs", run.log_dir && html("code", {}, run.log_dir)],
+  ];
+  return html("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+}
+
+function verdict(name, { runs, regressions }, selected) {
+  const run = runs[selected];
+  const within = regressions.filter((own) => own.first_bad <= selected && selected <= own.last_bad);
+  const checks = run.checks.map((check) => [
+    html("span", { class: `badge ${check.passed ? "passed" : "failed"}` }, check.passed ? "Pass" : "Fail"),
+    html("code", {}, check.expression),
+    checkValue(check),
+  ]);
+  const findings = [
+    run.error && html("pre", { class: "error" }, run.error),
+    run.worse.length > 0 && html("ul", { class: "reasons" }, run.worse.map((signal) => html("li", {}, departure(run, signal)))),
+    checks.length > 0 && table(["", "Check", "Value"], checks, { class: "checks" }),
+    run.changes && table(["Changed config", "Before", "Now"], run.changes.map((row) => row.map((text) => html("code", {}, text))), { id: "changes" }),
+  ].filter(Boolean);
+  return html("section", { class: `card news ${run.state}`, id: "verdict" },
+    findings.length > 0 && html("div", {}, findings),
+    html("div", {}, facts(run), within.map((own) => blame(name, runs[own.first_bad], runs[own.last_good]))));
+}
+
+function regressionList(name, { runs, regressions }) {
+  const rows = regressions.toReversed().map(({ first_bad: first, last_bad: last, causes, ending }) => [
+    html("a", { href: link({ recipe: name, run: runs[first].key }) }, nightOf(runs[first].key)),
+    commitOf(runs[first]),
+    causes.map((cause) => SIGNALS[cause]?.label ?? STATES[runs[first].state].label).join(", "),
+    `${count(last - first + 1, "run")}, ${ENDINGS[ending]}`,
+  ]);
+  return rows.length > 0 && html("section", { id: "regressions" }, html("h2", {}, "Regressions of this recipe"),
+    html("div", { class: "card scroll" }, table(["Night", "First bad commit", "What", "Lasted"], rows)));
+}
+
+async function recipePage(view) {
+  const back = html("a", { href: "#", class: "eyebrow" }, "← All recipes");
+  const index = OVERVIEW.recipes.findIndex((recipe) => recipe.name === view.recipe);
+  if (index < 0) return [back, html("h1", {}, "This page has no recipe ", view.recipe)];
+  const [recipe, data] = [OVERVIEW.recipes[index], await recipeData(index)];
+  const { name } = recipe;
+  const selected = data.runs.findIndex((run) => run.key === (view.run ?? recipe.key));
+  if (selected < 0) return [back, html("h1", {}, html("a", { href: link({ recipe: name }) }, name), " has no run on ", view.run)];
+  const run = data.runs[selected];
+  const column = OVERVIEW.columns.findIndex(([key]) => key === run.key);
+  const columns = columnsUpTo(Math.min(Math.max(column + 7, COLUMNS - 1), OVERVIEW.columns.length - 1));
+  const neighbour = (id, text, other) => html("button", {
+    id, disabled: !other && "", onclick: () => (location.hash = link({ ...view, run: other.key })),
+  }, text);
+  document.title = `${name} · ${nightOf(run.key)}`;
+  return [
+    html("header", {}, back,
+      html("h1", {}, name),
+      html("div", { class: "bar" },
+        html("p", { class: "night" }, nightOf(run.key), " ", badge(run.state)),
+        roving(html("div", { class: "strip" }, nightLabels(columns), cells(recipe, columns, run.key)), columns),
+        neighbour("earlier", "← Earlier", data.runs[selected - 1]),
+        neighbour("later", "Later →", data.runs[selected + 1]))),
+    verdict(name, data, selected),
+    signalsSection(name, data.runs, selected),
+    samplesSection(name, run, view.step),
+    regressionList(name, data),
+  ];
+}

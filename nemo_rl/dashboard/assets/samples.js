@@ -1,0 +1,36 @@
+// A step's sampled responses, prompt by prompt.
+
+const stepKey = ({ kind, step }) => `${kind}-${step}`;
+
+function responseBox(response, best) {
+  const failed = response.reward === null;
+  const notes = Object.entries(response.components).map(([name, value]) => `${name} ${number(value)}`);
+  if (response.finish_reason === "length") notes.unshift("cut off at the length limit");
+  return html("div", { class: "response" },
+    html("p", {},
+      html("span", { class: `badge ${failed ? "failed" : response.reward > 0 && response.reward === best ? "passed" : "unchecked"}` },
+        failed ? "Verifier failed" : `Reward ${number(response.reward)}`),
+      " ", html("span", { class: "quiet" }, notes.join(" · "))),
+    html("pre", {}, response.response || html("em", { class: "quiet" }, "no text")));
+}
+
+function samplesSection(name, run, asked) {
+  const section = (...content) => html("section", { id: "samples" }, content);
+  const title = html("h2", {}, "Sampled responses");
+  if (!run.samples) return section(title, leftOut("responses", run));
+  if (!run.samples.length) return section(title, html("p", { class: "card empty" }, "This run left no responses."));
+  const chosen = run.samples.find((own) => stepKey(own) === asked)
+    ?? run.samples.findLast((own) => own.kind === "train") ?? run.samples.at(-1);
+  const tabs = run.samples.map((own) => html("a", {
+    class: "button", id: `step-${stepKey(own)}`, "aria-current": own === chosen && "true",
+    href: link({ recipe: name, run: run.key, step: stepKey(own) }),
+  }, `${own.kind === "val" ? "Validation" : "Step"} ${own.step}`));
+  const best = Math.max(...chosen.responses.map((response) => response.reward ?? -Infinity));
+  const groups = [...Map.groupBy(chosen.responses, (response) => response.group).values()];
+  return section(
+    html("div", { class: "bar" }, title, html("nav", { "aria-label": "Steps" }, tabs)),
+    groups.map((group) => html("article", { class: "card group" },
+      html("pre", { class: "prompt" }, group[0].prompt),
+      html("div", { class: "responses" }, group.map((response) => responseBox(response, best))))),
+    html("p", { class: "quiet" }, "The best and the worst response to each of the step's first prompts."));
+}

@@ -1,0 +1,61 @@
+// How states, signals and numbers read.
+
+const STATES = {
+  passed: { letter: "p", mark: "", label: "Passed" },
+  unchecked: { letter: "u", mark: "", label: "No checks" },
+  outside: { letter: "o", mark: "!", label: "Left its band" },
+  failed: { letter: "f", mark: "×", label: "Failed a check" },
+  unfinished: { letter: "x", mark: "–", label: "Did not finish" },
+};
+
+const ENDINGS = {
+  open: "still open",
+  recovered: "recovered",
+  reconfigured: "ended by a change of config",
+  settled: "stayed so long that it is now the usual level",
+};
+
+const SIGNALS = {
+  reward: { label: "Reward", level: "mean of the last quarter" },
+  accuracy: { label: "Accuracy", level: "last validation" },
+  error: { label: "Sampler-trainer error", level: "median of token_mult_prob_error − 1", log: true },
+  time: { label: "Step time", level: "median step", unit: " s" },
+  memory: { label: "Memory", level: "peak", unit: " GiB" },
+  length: { label: "Response length", level: "tokens" },
+  entropy: { label: "Entropy", level: "of the sampled tokens" },
+  gradient: { label: "Gradient norm", level: "before clipping" },
+};
+
+function number(value) {
+  if (value === undefined) return "–";
+  if (value === null) return "not finite";
+  const size = Math.abs(value);
+  if (size && (size < 1e-3 || size >= 1e6)) return value.toExponential(1).replace(".0e", "e");
+  return String(size >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
+}
+
+const measure = (signal, value) => number(value) + (typeof value === "number" ? (SIGNALS[signal].unit ?? "") : "");
+
+const count = (amount, noun) => `${amount} ${noun}${amount === 1 ? "" : "s"}`;
+
+const dateOf = (key) => new Date(`${key.slice(0, 10)}T12:00:00`);
+
+const shortDay = (key) => dateOf(key).toLocaleDateString("en-GB", { day: "numeric", month: "short" });
+
+const nightOf = (key) => key.slice(0, 10) + (key.length > 10 ? `, run ${key.slice(11)}` : "");
+
+const shortCommit = (commit) => commit.replace(/^([0-9a-f]{10})[0-9a-f]+/, "$1");
+
+const badge = (state) => html("span", { class: `badge ${state}` }, STATES[state].label);
+
+const commitOf = (run) =>
+  run.commit ? [html("code", { class: "commit", title: run.commit }, shortCommit(run.commit)), " ", run.subject] : [];
+
+const checkValue = (check) => (typeof check.value === "number" ? number(check.value) : (check.value ?? ""));
+
+function departure(run, signal) {
+  const level = [html("strong", {}, SIGNALS[signal].label), ` is ${measure(signal, run.levels[signal])}`];
+  if (!run.bands[signal]) return level;
+  const [low, usual, high] = run.bands[signal];
+  return [level, `; usually ${measure(signal, usual)}, with a band of ${number(low)} to ${measure(signal, high)}`];
+}

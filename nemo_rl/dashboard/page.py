@@ -1,0 +1,63 @@
+"""Putting the page together: one file, whose policy lets it load nothing and run only its own script."""
+
+import base64
+import gzip
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from nemo_rl.dashboard.detail import Recipe, detail
+from nemo_rl.dashboard.overview import overview
+from nemo_rl.dashboard.sources import Summary
+from nemo_rl.errors import UserError
+
+_SCRIPTS = ("elements", "words", "charts", "grid", "overview", "signals", "samples", "recipe", "app")
+
+
+def write_page(runs: Mapping[str, Sequence[Summary]], output: Path) -> dict[str, Any]:
+    """Returns the overview. A reader of `output` sees the old page or the new one."""
+    recipes = [Recipe.of(name, own) for name, own in runs.items()]
+    first_view = overview(recipes)
+    style, script = _asset("style.css"), '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    page = Template(_asset("page.html")).substitute(
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+        overview=_json(first_view).replace("<", "\\u003c"),
+        recipes="\n".join(_packed(detail(recipe, len(recipes))) for recipe in recipes),
+    )
+    draft = output.parent / f".{secrets.token_hex(8)}.draft"
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(page.encode())
+            draft.replace(output)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"{output}: it cannot be written.\n  {error.strerror}.\n  Choose another --output.") from None
+    return first_view
+
+
+def _asset(name: str) -> str:
+    return files("nemo_rl.dashboard").joinpath("assets", name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _json(data: dict[str, Any]) -> str:
+    return json.dumps(data, separators=(",", ":"), allow_nan=False)
+
+
+def _packed(data: dict[str, Any]) -> str:
+    """The browser skips over it, and unpacks it when its recipe is opened."""
+    text = base64.b64encode(gzip.compress(_json(data).encode(), compresslevel=6, mtime=0)).decode()
+    return f'<script type="application/gzip" class="recipe-data">{text}</script>'
