@@ -72,7 +72,7 @@ def made_up_series(random: np.random.Generator, scale: float, learning: float, s
 
 
 def write_history(folder: Path, recipes: int, nights: int) -> None:
-    """About one run in 50 starts a few nights of trouble."""
+    """About one run in 50 starts a few nights of trouble. Runs too old for the page to show responses get none."""
     random = np.random.default_rng(0)
     samples = [made_up_samples(random) for _ in range(16)]  # far enough apart that gzip sees no repeat
     commits = [random.bytes(20).hex() for _ in range(nights)]
@@ -100,7 +100,8 @@ def write_history(folder: Path, recipes: int, nights: int) -> None:
                 error="policy rank 3 died: its process ended without warning." if trouble == "unfinished" else "",
                 gpu_hours=8 * scale,
             )
-            digest = Digest(series=series, samples=samples[(recipe + night) % 16], settings={"grpo.seed": config})
+            kept = samples[(recipe + night) % 16] if nights - night <= max(40, 100 // recipes) else []
+            digest = Digest(series=series, samples=kept, settings={"grpo.seed": config})
             history.write(folder, history.Entry(format_version=history.FORMAT_VERSION, run=run, digest=digest))
 
 

@@ -10,8 +10,8 @@ from nemo_rl.dashboard.signals import curves, phases
 from nemo_rl.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Digest, shortened
 
-RUNS_WITH_CURVES, RUNS_WITH_SAMPLES = 2000, 200  # shared among the recipes, for the newest runs of each
-_REFERENCE_RUNS, _REGRESSIONS_IN_DEPTH, _MOST_CHANGES = 10, 2, 40
+RUNS_WITH_CURVES, RUNS_WITH_SAMPLES = 1000, 100  # shared among the recipes, for the newest runs of each
+_REFERENCE_RUNS, _RECENT_RUNS, _MOST_CHANGES = 10, 30, 40
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def detail(recipe: Recipe, recipes: int) -> dict[str, Any]:
     runs = [recipe.summary(index) for index in indices]
     turning_points = {
         index
-        for regression in recipe.regressions[-_REGRESSIONS_IN_DEPTH:]
+        for regression in recipe.regressions[-1:]
         for index in (regression.first_bad, regression.last_good)
-        if index is not None
+        if index is not None and regression.last_bad in indices[-_RECENT_RUNS:]
     }
     with_samples = turning_points | set(indices[-max(RUNS_WITH_SAMPLES // recipes, 1) :])
     with_curves = with_samples | set(indices[-max(RUNS_WITH_CURVES // recipes, 1) :])

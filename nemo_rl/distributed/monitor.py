@@ -33,7 +33,7 @@ class NodeMonitor:
         settings = self._config.gpu_monitoring.collection_interval, self._cluster.gpus_per_node > 0
         if not joins_a_cluster(self._cluster):
             sampler = Sampler(*settings, in_worker=False)  # one node needs no further process
-            self._follow(0, "this node", partial(asyncio.to_thread, sampler.take))
+            self._follow(0, "this node", lambda wait: asyncio.to_thread(sampler.take, wait))
             self._tasks[0].add_done_callback(lambda _: sampler.stop())
             return
         nodes = [node for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not settings[1])]

@@ -19,7 +19,7 @@ function verticalScale(values, { log, fromZero }, height) {
   [low, high] = [fromZero ? 0 : low - room, high + room];
   const span = height - MARGIN.top - MARGIN.bottom;
   const place = (value) => MARGIN.top + span * (1 - Math.min(Math.max((warp(value) - low) / (high - low), 0), 1));
-  const wanted = span > 100 ? 5 : 2.5;
+  const wanted = span > 100 ? 5 : 4;
   if (!log) return { place, ticks: ticks(low, high, wanted) };
   const decades = ticks(low, high, Math.min(wanted, high - low)).map((power) => 10 ** power);
   const between = [...decades.map((value) => value * 3), decades[0] * 0.3];

@@ -1,8 +1,10 @@
 // One run of one recipe.
 
 const unpacked = new Map();
+const wholeFile = new Promise((done) => addEventListener("DOMContentLoaded", done));
 
-function recipeData(index) {
+async function recipeData(index) {
+  await wholeFile;
   if (!unpacked.has(index)) {
     const text = atob(document.querySelectorAll(".recipe-data")[index].textContent);
     const bytes = new Uint8Array(text.length).map((_, at) => text.charCodeAt(at));

@@ -61,7 +61,7 @@ function nightChart(signal, name, runs, selected) {
       runs.map((run, index) => run.reconfigured && pen.rule("reconfigured", index)),
       pen.line("trend", levels),
       levels.map((level, index) => isKnown(level) && (isFlagged(runs[index]) || runs.length <= 40)
-        && pen.dot(isFlagged(runs[index]) ? "point worse" : "point night", index, level, 2.5)),
+        && pen.dot(isFlagged(runs[index]) ? "point worse" : "point calm", index, level, 2.5)),
       isKnown(levels[selected]) ? pen.dot("selected", selected, levels[selected], 5.5) : pen.rule("selected", selected),
     ],
     describe: (index) => [
@@ -81,11 +81,12 @@ function phaseCard(run, reference) {
     const change = earlier.length ? now - median(earlier) : undefined;
     const matters = run.worse.includes("time") && change > run.levels.time * 0.05;
     const seconds = (value) => value.toFixed(run.levels.time < 10 ? 2 : 1);
+    const signed = (value) => (Number(seconds(value)) ? (value < 0 ? "−" : "+") : "") + seconds(Math.abs(value));
     return [
       [html("span", { class: `swatch phase-${depth}` }), phase],
       seconds(now),
       earlier.length ? `${seconds(Math.min(...earlier))} to ${seconds(Math.max(...earlier))}` : "–",
-      html("span", { class: matters && "worse" }, earlier.length ? (change < 0 ? "−" : "+") + seconds(Math.abs(change)) : "–"),
+      html("span", { class: matters && "worse" }, earlier.length ? signed(change) : "–"),
     ];
   });
   return html("article", { class: "card signal", id: "phases" },

@@ -1,0 +1,42 @@
+"""Made-up nights."""
+
+from datetime import UTC, datetime, timedelta
+
+from nemo_rl.tracking import history
+from nemo_rl.tracking.digest import Digest, Response, SampledStep, Series
+
+FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
+
+
+def commit(night):
+    return f"{night:04d}" + "c" * 36
+
+
+def run(night, recipe="a", **fields):
+    usual = {"suite": "nightly", "commit": commit(night), "config_hash": "one", "status": "passed"}
+    return history.Run(recipe=recipe, **{"started": FIRST + timedelta(days=night)} | usual | fields)
+
+
+def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed=1, **fields):
+    def series(*values):
+        return Series(steps=list(range(1, len(values) + 1)), values=list(values))
+
+    curves = {
+        "train/reward": series(0.1, 0.4, 0.5, reward),
+        "validation/accuracy": Series(steps=[0, 4], values=[0.1, 0.7]),
+        "train/token_mult_prob_error": series(*[1.01] * 4),
+        "timing/train/generation": series(*[generation] * 4),
+        "timing/train/policy_training": series(*[3] * 4),
+        "timing/train/total_step_time": series(*[generation + 4] * 4),
+        "performance/host_memory_gb": series(1, 2, 2, 2),
+    }
+    samples = [
+        SampledStep(
+            kind="train",
+            step=step,
+            responses=[Response(group=0, prompt=f"Step {step}? {text}", response=text, finish_reason="stop", reward=1)],
+        )
+        for step in (1, 4)
+    ]
+    digest = Digest(series=curves, samples=samples, settings={"grpo.seed": seed})
+    history.write(folder, history.Entry(format_version=1, run=run(night, recipe, **fields), digest=digest))
