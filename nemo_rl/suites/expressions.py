@@ -80,7 +80,8 @@ def _parse(expression: str) -> ast.expr:
             case _ if isinstance(node, _SYNTAX + _LOGIC):
                 pending += [(child, depth + 1) for child in ast.iter_child_nodes(node)]
             case _:
-                raise _refusal(expression, f"`{ast.unparse(node)[:80] or type(node).__name__}` is not allowed")
+                part = ast.get_source_segment(expression.strip(), node) or type(node).__name__
+                raise _refusal(expression, f"`{part[:80]}` is not allowed")
     return tree
 
 
