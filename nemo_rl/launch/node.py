@@ -62,8 +62,8 @@ def _names_in(folder: Path) -> set[str]:
 class Agent:
     def __init__(self) -> None:
         self._folder, self._nodes = Path(os.environ["NEMO_RL_JOB_DIR"]), os.environ["NEMO_RL_NODES"].split()
-        self._rank = int(os.environ["SLURM_NODEID"])
-        self._name = self._nodes[self._rank]
+        self._name = os.environ["SLURMD_NODENAME"]
+        self._rank = self._nodes.index(self._name)
         self._member: Member | None = None
         self._synced = time.monotonic()
 

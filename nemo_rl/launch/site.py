@@ -12,9 +12,21 @@ from nemo_rl.errors import UserError
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
+_UNSET = ("", "null", "~")
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 # The product sets these, and its arithmetic and chains rely on them.
 _OURS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
+_OUR_VARIABLES = {
+    "COMMAND",
+    "CONTAINER",
+    "MOUNTS",
+    "SETUP_COMMAND",
+    "NEMO_RL_PYTHON",
+    "GPUS_PER_NODE",
+    "MAX_REQUEUES",
+    "BASE_LOG_DIR",
+    "DEDICATED_RAY_HEAD",
+}
 
 
 def minutes_of(time: str) -> int:
@@ -81,6 +93,8 @@ class Site(BaseModel):
         for name in env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name} is not a variable's name. Use letters, digits and _")
+            if name in _OUR_VARIABLES:
+                raise ValueError(f"nemo-rl sets {name}. Use the recipe, or the profile's own key for it")
             if SECRET_NAME.search(name):
                 raise ValueError(f"{name} would be written to the job's script. Export it in your shell instead")
         return env
@@ -118,7 +132,7 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
         place = f"{file}:{key.start_mark.line + 1}: {key.value}"
         if places.setdefault(key.value, place) != place:
             raise UserError(f"{place}\n  It is already set above. Merge the two.")
-    return {key: value for key, value in values.items() if value not in ("", "null", "~")}, places
+    return {key: value for key, value in values.items() if value not in _UNSET or key not in Site.model_fields}, places
 
 
 def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:

@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 def next_folder(site: Site, name: str) -> Path:
     """An unused folder for a submission. It is not made."""
-    root, stem = Path(site.snapshots).expanduser().resolve(), re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:100]
+    root, stem = Path(site.snapshots).expanduser().resolve(), re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[-100:]
     return next(path for number in itertools.count(1) if not (path := root / f"{stem}-{number:03d}").exists())
 
 

@@ -78,9 +78,9 @@ def plan_training(
     if cluster.segment_size and cluster.num_nodes % cluster.segment_size:
         cause = f"It does not divide cluster.num_nodes = {cluster.num_nodes}."
         raise refuse("cluster.segment_size", cause, "Use a divisor.")
-    _refuse_secrets(config, site)
 
     path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
+    _refuse_secrets(path, overrides, site)
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
@@ -107,13 +107,17 @@ def plan_training(
     return Training(job, path, log_dir, rewards)
 
 
-def _refuse_secrets(config: Config, site: Site) -> None:
-    """A run saves its settings, and the job's script holds the site's."""
+def _refuse_secrets(recipe: Path, overrides: Sequence[str], site: Site) -> None:
+    """The snapshot holds all three as they were typed."""
+    typed = [
+        *((f"{recipe}: {key}", value) for key, value in walk(read_recipe(recipe).values)),
+        *((f"command line: {text.partition('=')[0]}", text) for text in overrides),
+        *((f"site profile: {key}", value) for key, value in walk(site.model_dump(mode="json"))),
+    ]
     for name, secret in os.environ.items():
-        if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET:
-            for key, value in [*walk(config.settings()), *walk(site.model_dump(mode="json"), "site")]:
-                if isinstance(value, str) and secret in value:
-                    raise UserError(
-                        f"{key} holds the value of {name}, which would be written to the run's files.\n"
-                        "  Leave it out: the job and all its workers get this shell's variables."
-                    )
+        for place, value in typed if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET else ():
+            if isinstance(value, str) and secret in value:
+                raise UserError(
+                    f"{place}\n  It holds the value of {name}, which would be written to the snapshot.\n"
+                    f"  The job gets this shell's variables; in a recipe, write ${{oc.env:{name}}}."
+                )

@@ -9,6 +9,7 @@ import shlex
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nemo_rl.launch.job import Job, submit
@@ -204,9 +205,12 @@ def test_vllm_on_a_node_with_another_address_trains_until_that_nodes_ray_dies(ch
 def test_an_idle_cluster_takes_commands_names_a_bad_node_and_is_requeued_when_one_is_lost(cluster, tmp_path):
     (tmp_path / "picky.py").write_text("import os\nos.environ['INSTALLED']\nreward = lambda attempt: 1\n")
     env = {"SETUP_COMMAND": "[[ $SLURMD_NODENAME == n2 ]] || export INSTALLED=1", "MAX_REQUEUES": "1"}
-    job = cluster.sbatch("--nodes=2", ROOT / "ray.sub", env=env, cwd=tmp_path)
+    sbatch = ["prlimit", "--nofile=256:", "sbatch", "--parsable", "--nodes=2", ROOT / "ray.sub"]
+    job = cluster.run(*sbatch, env=env, cwd=tmp_path).stdout.strip()
     attach = tmp_path / f"{job}-attach.sh"
     while_running(cluster, job, attach.exists)
+    soft, hard = psutil.Process(int((tmp_path / f"{job}-logs" / "driver.pid").read_text())).rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard > 256
 
     train = [
         "nemo-rl",
