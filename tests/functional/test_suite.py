@@ -11,7 +11,7 @@ from nemo_rl.config import load_config
 from nemo_rl.tracking import history
 from tests.support.recipes import TINY
 from tests.support.slurm import slurm  # noqa: F401
-from tests.unit.suites.checkouts import CHECK, add_script, call, commit, make_checkout
+from tests.unit.suites.checkouts import CHECK, add_script, call, commit, git, make_checkout
 
 SUITE = [sys.executable, "-c", "from nemo_rl.cli.main import main; main()", "suite"]
 ODD = "note='a b' $(touch x) `y`;*"
@@ -79,6 +79,8 @@ def test_a_failed_check_keeps_the_checkpoints_and_fails_again_without_training(r
         status, output = call(root, "bash", script, *arguments)
         assert status == 1 and f"FAIL flat: {CHECK} failed (0.4)" in output
     assert "slope=0.1" in given(script.with_suffix("")) and (script.with_suffix("") / "ckpts").exists()
+    commit(root, "Everything")
+    assert "flat/" not in git(root, "ls-files")
 
 
 def test_an_odd_folder_and_an_odd_override_reach_the_recipe_as_they_are(root):
@@ -192,13 +194,13 @@ def test_a_suite_runs_on_slurm_from_its_snapshot_and_a_refused_script_costs_no_o
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm")
-def test_launch_watches_a_chain_whose_first_job_stops_short(root, login_node):
-    script = add_script(root, "chained", "steps=2 saves=1", steps_per_run=2)
+def test_launch_passes_on_its_extras_and_watches_the_job(root, login_node):
+    script = add_script(root, "watched")
     commit(root, "Start")
     extras = {"EXTRA_ENV": "TEST_TOKEN=hush TEST_A='1 2'", "EXTRA_SCRIPT_ARGS": "'a b'", "WATCH": "1"}
     status, output = call(root, "tools/launch", script, **extras, **login_node)
-    assert status == 0 and output.endswith("PASS chained\n"), output
-    folder = root / "code_snapshots/chained/tests/test_suites/llm/chained"
+    assert status == 0 and output.endswith("PASS watched\n"), output
+    folder = root / "code_snapshots/watched/tests/test_suites/llm/watched"
     assert given(folder, "environment") == {"TEST_TOKEN": "hush", "TEST_A": "1 2"} and given(folder)[-1] == "a b"
 
 

@@ -3,7 +3,7 @@
 # This script has never run here. Its limits and its time are those of NeMo-RL's test of this recipe.
 SCRIPT=$0
 [[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
-source "$(dirname "$SCRIPT")/common.env"
+source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
 # ===== BEGIN CONFIG =====
 NUM_NODES=64

@@ -3,7 +3,7 @@
 # This script has never run: its limits and its time are estimates.
 SCRIPT=$0
 [[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
-source "$(dirname "$SCRIPT")/common.env"
+source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
 # ===== BEGIN CONFIG =====
 NUM_NODES=64

@@ -4,7 +4,7 @@
 # The reward is synthetic, so nothing is to converge.
 SCRIPT=$0
 [[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
-source "$(dirname "$SCRIPT")/common.env"
+source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
 # ===== BEGIN CONFIG =====
 NUM_NODES=1

@@ -2,7 +2,7 @@
 #SBATCH --nodes=1 --time=30 --exclusive
 SCRIPT=$0
 [[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
-source "$(dirname "$SCRIPT")/common.env"
+source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
 # ===== BEGIN CONFIG =====
 NUM_NODES=1

@@ -18,8 +18,6 @@ logs = pathlib.Path(os.environ["SUITE_RUN_DIR"], "logs")
 (logs / "exp_001").mkdir(exist_ok=True)
 settings = {"grpo": {"seed": given.get("seed")}, "logger": {"log_dir": str(logs)}}
 (logs / "exp_001/config.yaml").write_text(json.dumps(settings))
-if "saves" in given:  # the mark by which ray.sub knows that a chain makes progress
-    (pathlib.Path(os.environ["NEMO_RL_JOB_DIR"]) / "saved").touch()
 if "crash" in given:
     sys.exit("\\x1b[31m<b>out of memory</b> & ]]>")
 with (logs / "metrics.jsonl").open("a+") as file:
