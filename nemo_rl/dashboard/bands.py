@@ -39,7 +39,7 @@ class Baseline:
         margin = _student_quantile(count - 1) * deviation * math.sqrt(1 + 1 / count)
         if signal.smallest:
             margin = min(max(margin, math.log1p(signal.tolerance)), 30)
-            return Band(math.exp(centre - margin), math.exp(centre), math.exp(centre + margin))
+            return Band(math.exp(centre - margin), math.exp(centre), max(math.exp(centre + margin), signal.harmless))
         margin = max(margin, signal.tolerance * max(abs(centre), _LEAST_SCALE))
         return Band(centre - margin, centre, centre + margin)
 

@@ -1,5 +1,6 @@
 """What a recipe's view shows: a summary of every run, and curves and responses for a bounded number of them."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def detail(recipe: Recipe, recipes: int) -> dict[str, Any]:
         digest = recipe.runs[index].load().digest
         runs[index] |= _curves(digest) | {"reference": [i for i in recipe.reference(index) if i in with_curves]}
         if index in with_samples:
-            runs[index]["samples"] = [step.model_dump(mode="json") for step in digest.samples]
+            runs[index]["samples"] = [json.loads(step.model_dump_json()) for step in digest.samples]  # NaN becomes null
     for index, judgement in enumerate(recipe.judgements):
         if (before := judgement.reconfigured_from) is not None:
             runs[index]["changes"] = _changes(*(recipe.runs[own].load().digest.settings for own in (before, index)))

@@ -4,7 +4,6 @@ import base64
 import gzip
 import hashlib
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -15,6 +14,7 @@ from nemo_rl.dashboard.detail import Recipe, detail
 from nemo_rl.dashboard.overview import overview
 from nemo_rl.dashboard.sources import Summary
 from nemo_rl.errors import UserError
+from nemo_rl.tracking.stored import write_whole
 
 _SCRIPTS = ("elements", "words", "charts", "grid", "overview", "signals", "samples", "recipe", "app")
 
@@ -32,14 +32,8 @@ def write_page(runs: Mapping[str, Sequence[Summary]], output: Path) -> dict[str,
         overview=_json(first_view).replace("<", "\\u003c"),
         recipes="\n".join(_packed(detail(recipe, len(recipes))) for recipe in recipes),
     )
-    draft = output.parent / f".{secrets.token_hex(8)}.draft"
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(page.encode())
-            draft.replace(output)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(output, page.encode())
     except OSError as error:
         raise UserError(f"{output}: it cannot be written.\n  {error.strerror}.\n  Choose another --output.") from None
     return first_view

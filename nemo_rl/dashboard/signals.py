@@ -18,6 +18,7 @@ class Signal:
     higher_is_better: bool
     tolerance: float  # a relative change that is never flagged, however steady the nights were
     smallest: float = 0  # above 0, levels are compared as ratios, and those below it are all alike
+    harmless: float = 0  # a level that is never too high
     offset: float = 0
 
     def curve(self, series: Mapping[str, Series]) -> Series | None:
@@ -30,7 +31,7 @@ class Signal:
 SIGNALS = (
     Signal("reward", ("train/reward",), lambda values: fmean(values[len(values) * 3 // 4 :]), True, 0.05),
     Signal("accuracy", ("validation/accuracy",), lambda values: values[-1], True, 0.05),
-    Signal("error", ("train/token_mult_prob_error",), median, False, 0.5, smallest=1e-5, offset=1),
+    Signal("error", ("train/token_mult_prob_error",), median, False, 0.5, smallest=1e-8, harmless=1e-5, offset=1),
     # The first step compiles and warms up.
     Signal("time", ("timing/train/total_step_time",), lambda values: median(values[1:] or values), False, 0.15, 1e-3),
     Signal("memory", ("performance/gpu_memory_gb", "performance/host_memory_gb"), max, False, 0.1, smallest=1e-3),

@@ -62,6 +62,8 @@ class NodeMonitor:
                 if readings:
                     self._fresh[node] = (self._fresh.get(node, []) + readings)[-MAX_READINGS:]
                     self._newest[node] = readings[-1]
+                elif problem:
+                    self._newest.pop(node, None)  # or a node that is stuck would look steady
                 await asyncio.sleep(self._config.gpu_monitoring.flush_interval)
 
         self._tasks.append(asyncio.create_task(follow()))

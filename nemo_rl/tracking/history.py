@@ -8,9 +8,7 @@ A file appears whole or not at all, and no file is shared, so that several colle
 
 import gzip
 import math
-import os
 import re
-import secrets
 import zlib
 from collections.abc import Iterator
 from datetime import UTC, date
@@ -22,7 +20,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, field_validator
 
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.digest import Digest, config_hash, read_digest, shortened
-from nemo_rl.tracking.stored import parse_line
+from nemo_rl.tracking.stored import parse_line, write_whole
 
 FORMAT_VERSION = 1
 SUFFIX = ".run.json.gz"
@@ -96,14 +94,8 @@ def path_of(history: Path, run: Run) -> Path:
 
 def write(history: Path, entry: Entry) -> Path:
     path = path_of(history, entry.run)
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(gzip.compress(entry.model_dump_json().encode(), compresslevel=6, mtime=0))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_whole(path, gzip.compress(entry.model_dump_json().encode(), compresslevel=6, mtime=0))
     except OSError as error:
         raise UserError(f"{history}: it cannot be written.\n  {error}.\n  Make room, or name another folder.") from None
     return path

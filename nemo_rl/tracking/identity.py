@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from nemo_rl.tracking.stored import parse_line
+from nemo_rl.tracking.stored import parse_line, write_whole
 
 FORMAT_VERSION = 1
 
@@ -28,9 +28,4 @@ class Identity(BaseModel):
         return parse_line(cls, path.read_bytes(), str(path), FORMAT_VERSION, remedy) if path.exists() else None
 
     def save(self, log_dir: Path) -> None:
-        draft = log_dir / ".run.json.draft"
-        with draft.open("w") as file:
-            file.write(self.model_dump_json() + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(log_dir / "run.json")
+        write_whole(log_dir / "run.json", self.model_dump_json().encode())

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -37,14 +38,16 @@ class Sampler:
         self._root = psutil.Process(psutil.Process().ppid()) if in_worker else psutil.Process()
         self._readings: deque[Reading] = deque(maxlen=MAX_READINGS)
         self._problem = ""
+        self._reading_since: float | None = time.monotonic()
         self._handles: list[Any] = []
         self._has_read, self._stopped = threading.Event(), threading.Event()
         threading.Thread(target=self._sample, args=(interval, on_gpus), name="usage", daemon=True).start()
 
     def take(self, patience: float) -> tuple[list[Reading], str]:
         """The readings since the last call, and what has gone wrong, if anything has."""
-        if not self._has_read.wait(patience):
-            return [], f"its first reading has taken over {patience:g} s"
+        self._has_read.wait(patience)
+        if (since := self._reading_since) is not None and time.monotonic() - since >= patience:
+            return [], f"a reading has taken over {patience:g} s"
         return [self._readings.popleft() for _ in range(len(self._readings))], self._problem
 
     def stop(self) -> None:
@@ -53,15 +56,17 @@ class Sampler:
     def _sample(self, interval: float, on_gpus: bool) -> None:
         visible = self._root.environ().get("CUDA_VISIBLE_DEVICES") if on_gpus else ""
         while not self._stopped.is_set():
+            self._reading_since = time.monotonic()
             gpus = self._gpus(visible) if on_gpus else []
             self._readings.append(Reading(self._run_memory(), psutil.virtual_memory().percent / 100, gpus))
+            self._reading_since = None
             self._has_read.set()
             self._stopped.wait(interval)
 
     def _run_memory(self) -> int:
         total = 0
         for process in (self._root, *self._root.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 memory = process.memory_info()
                 total += memory.rss - memory.shared  # or each rank would count the same libraries and weight files
         return total

@@ -22,7 +22,10 @@ def log_in(config: WandbConfig) -> None:
 
     try:
         wandb.Settings(project=config.project, entity=config.entity)
-        is_ready = wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False, verify=False)
+        settings = wandb.setup().settings
+        was_silent, settings.silent = settings.silent, True  # or it waits for the server, to greet the user by name
+        is_ready = settings.mode in ("offline", "disabled") or wandb.login(prompt=False, verify=False)
+        settings.silent = was_silent
     except (wandb.errors.UsageError, wandb.errors.AuthenticationError, ValueError) as error:
         raise refuse("logger.wandb_enabled", f"W&B refuses its settings: {error}", "Correct them.") from None
     except Exception as error:  # not the user's mistake, so it is an outage like any other

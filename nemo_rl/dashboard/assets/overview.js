@@ -30,14 +30,32 @@ function blame(recipe, bad, good) {
     row("First bad", bad), good && row("Last good", good), hint && [html("dt"), html("dd", { class: "quiet" }, hint)]);
 }
 
+// The bad run's two most telling curves. They are unpacked once the card comes into sight.
+function glance(name, key) {
+  const holder = html("div", { class: "glance" });
+  const watcher = new IntersectionObserver(async (entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    watcher.disconnect();
+    const { runs } = await recipeData(OVERVIEW.recipes.findIndex((recipe) => recipe.name === name));
+    const run = runs.find((own) => own.key === key);
+    const signals = [...new Set([...run.worse, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
+    holder.append(...signals.slice(0, 2).map((signal) => html("div", {},
+      html("p", { class: "quiet" }, `${SIGNALS[signal].label} by step`),
+      stepChart(signal, run, run.reference.map((index) => runs[index]), 132))));
+  });
+  watcher.observe(holder);
+  return holder;
+}
+
 function newsCard({ recipe, kind, ending, runs, first_bad: bad, last_good: good }) {
   const age = { new: "", still: `for ${count(runs, "run")}`, ended: `for ${count(runs, "run")}, then ${ENDINGS[ending]}` };
   return html("article", { class: `card news ${kind} ${bad.state}` },
     html("div", {},
       html("h3", {}, html("a", { href: link({ recipe, run: bad.key }) }, recipe), " ", badge(bad.state), " ",
         html("span", { class: "quiet" }, age[kind])),
-      reasons(bad)),
-    blame(recipe, bad, good));
+      reasons(bad),
+      blame(recipe, bad, good)),
+    glance(recipe, bad.key));
 }
 
 function newsSection(kind, title) {

@@ -8,7 +8,7 @@ function valueAt({ steps, values }, step) {
   return values[after - 1] + share * (values[after] - values[after - 1]);
 }
 
-function stepChart(signal, run, reference) {
+function stepChart(signal, run, reference, height = 180) {
   const own = run.curves[signal];
   const others = reference.map((earlier) => earlier.curves[signal]).filter(Boolean);
   // The steps go on to where earlier nights ended, so that a run that stopped short looks it.
@@ -20,7 +20,7 @@ function stepChart(signal, run, reference) {
   const stack = (depth) => own.steps.map((_, index) => phases.slice(0, depth).reduce((sum, [, seconds]) => sum + seconds[index], 0));
   return chart({
     label: `${SIGNALS[signal].label} by step`,
-    height: 180,
+    height,
     xs,
     values: [...own.values, ...lows, ...highs],
     log: SIGNALS[signal].log,

@@ -50,7 +50,8 @@ def test_only_the_newest_runs_and_a_regressions_ends_carry_detail(tmp_path, monk
 
 
 def test_log_folders_of_format_1_open_and_those_of_one_name_are_one_recipe(tmp_path):
-    sample = {"group": 0, "prompt": "2+2?", "response": "4", "finish_reason": "stop", "reward": 1.0, "components": {}}
+    sample = {"group": 0, "prompt": "2+2?", "response": "4", "finish_reason": "stop", "reward": 1.0}
+    sample["components"] = {"odd": float("nan")}
     for folder in ("monday/math/logs", "tuesday/math/logs", "mine"):
         (launch := tmp_path / folder / "exp_001").mkdir(parents=True)
         (launch.parent / "metrics.jsonl").write_text('{"step": 1, "train/reward": 0.5, "format_version": 1}\n')

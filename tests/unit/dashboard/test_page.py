@@ -84,6 +84,8 @@ def test_what_broke_comes_first_with_its_first_bad_commit_and_leads_to_the_cause
     expect(card.locator("dd")).to_have_text(
         ["2026-02-08 0038cccccc", "2026-02-07 0037cccccc", "git log 0037cccccc..0038cccccc"]
     )
+    card.scroll_into_view_if_needed()
+    expect(card.locator(".glance p")).to_have_text(["Step time by step", "Reward by step"])
     card.get_by_role("link", name="slower").click()
     expect(page.locator("#phases tr:has(.worse) td")).to_have_text(["Generation", "12.0", "6.0 to 6.0", "+6.0"])
     for signal in ("reward", "accuracy", "error", "time", "memory"):

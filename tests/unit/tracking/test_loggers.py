@@ -167,7 +167,7 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.is_up, self.runs, self.rows = True, set(), []
+        self.is_up, self.refused, self.runs, self.rows = True, False, set(), []
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def answer(self, request):
@@ -203,6 +203,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         reply = json.dumps({"data": self.server.answer(request)} if self.server.is_up else {}).encode()
+        self.server.refused |= not self.server.is_up
         self.send_response(200 if self.server.is_up else 503)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
@@ -233,6 +234,7 @@ def test_a_missing_api_key_is_the_users_mistake(tmp_path, server):
         start(tmp_path, 0, wandb_enabled=True)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # W&B's, when its helper dies
 def test_the_wandb_server_gets_each_step_once_despite_an_outage_and_a_dead_helper(
     tmp_path, server, monkeypatch, caplog
 ):
@@ -241,9 +243,12 @@ def test_the_wandb_server_gets_each_step_once_despite_an_outage_and_a_dead_helpe
     assert points(server.rows, "_step") == points(read_metrics(tmp_path))
 
     server.is_up = False
+    tracker = start(tmp_path, 2, wandb_enabled=True)
+    log(tracker, 3, 4)
+    wait_until(lambda: server.refused)
     with monkeypatch.context() as hurried:
-        hurried.setattr(relay, "CLOSE_SECONDS", 0.2)
-        launch(tmp_path, (3, 4), wandb_enabled=True)
+        hurried.setattr(relay, "CLOSE_SECONDS", 0)
+        tracker.close()
     assert "W&B did not get every step" in caplog.text
     server.is_up = True
     wait_until(lambda: all(thread.name != "W&B" for thread in threading.enumerate()))
@@ -252,8 +257,9 @@ def test_the_wandb_server_gets_each_step_once_despite_an_outage_and_a_dead_helpe
     tracker = start(tmp_path, 4, wandb_enabled=True)
     log(tracker, 5)
     wait_until(lambda: json.loads((tmp_path / "run.json").read_text())["wandb_next_step"] == 6)
-    (helper,) = (child for child in psutil.Process().children() if child.name() == "wandb-core")
-    helper.kill()
+    helpers = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+    for helper in helpers:
+        helper.kill()
     log(tracker, 6)
     tracker.close()
     assert "W&B is down" in caplog.text and "W&B is back" in caplog.text

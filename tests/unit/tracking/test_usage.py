@@ -53,6 +53,15 @@ def test_only_the_visible_gpus_are_read_and_a_failure_of_nvml_is_reported(monkey
     assert reading.run_memory and not reading.gpus and "GPU is lost" in problem
 
 
+def test_a_reading_that_hangs_is_reported(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(Sampler, "_run_memory", lambda _: released.wait())
+    sampler = Sampler(3600, on_gpus=False, in_worker=False)
+    assert sampler.take(patience=0) == ([], "a reading has taken over 0 s")
+    sampler.stop()
+    released.set()
+
+
 @pytest.mark.parametrize(("collection", "flush", "deliveries"), [(0.001, 0.001, 3), (3600, 0.001, 1), (0.001, 3600, 1)])
 def test_both_intervals_are_honoured(monkeypatch, collection, flush, deliveries):
     keys = f"logger.gpu_monitoring.collection_interval={collection}", f"logger.gpu_monitoring.flush_interval={flush}"
