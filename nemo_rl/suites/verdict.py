@@ -29,7 +29,8 @@ class Verdict:
         if not (folder / RESULT).exists():
             return None
         record = read_record(folder / RESULT, *(field.name for field in fields(cls)))
-        return cls(**record | {"checks": [Outcome(**check) for check in record["checks"]]})
+        record["checks"] = [Outcome(**check) for check in record["checks"]]
+        return cls(**record)
 
 
 def read_checks(path: Path) -> list[Outcome]:
