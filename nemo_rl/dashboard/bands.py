@@ -10,6 +10,7 @@ from nemo_rl.dashboard.signals import Signal
 FEWEST, MOST = 3, 30  # runs in a band
 BETTER_FOR, WORSE_FOR = 3, 14  # runs in a row on one side, after which that is the usual level
 _Z = 3.6  # 1 healthy level in 6,000 is worse than its band: a suite of 100 recipes has 500 levels a night
+_WIDEST = 8  # deviations; a band of 3 to 6 runs would otherwise let a collapse through
 _LEAST_SCALE = 0.4  # so that a reward near 0 has a tolerance too
 
 
@@ -36,7 +37,7 @@ class Baseline:
             return None
         centre = fmean(self._usual)
         deviation = math.sqrt(sum((value - centre) ** 2 for value in self._usual) / (count - 1))
-        margin = _student_quantile(count - 1) * deviation * math.sqrt(1 + 1 / count)
+        margin = min(_student_quantile(count - 1), _WIDEST) * deviation * math.sqrt(1 + 1 / count)
         if signal.smallest:
             margin = min(max(margin, math.log1p(signal.tolerance)), 30)
             return Band(math.exp(centre - margin), math.exp(centre), max(math.exp(centre + margin), signal.harmless))

@@ -6,7 +6,8 @@ const MOST_CARDS = 6;
 
 function reasons(run) {
   const failed = run.checks.filter((check) => !check.passed);
-  const lines = failed.slice(0, 3).map((check) => [html("code", {}, check.expression), " ", checkValue(check)]);
+  const lines = failed.slice(0, 3).map((check) =>
+    [html("code", {}, check.expression), " ", checkValue(check) && html("span", { class: "worse" }, `→\u00a0${checkValue(check)}`)]);
   if (failed.length > 3) lines.push(`and ${count(failed.length - 3, "more check")}`);
   if (run.error && (run.state === "unfinished" || !failed.length)) lines.unshift(run.error.split("\n")[0]);
   lines.push(...run.worse.map((signal) => departure(run, signal)));
@@ -41,7 +42,7 @@ function glance(name, key) {
     const signals = [...new Set([...run.worse, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
     holder.append(...signals.slice(0, 2).map((signal) => html("div", {},
       html("p", { class: "quiet" }, `${SIGNALS[signal].label} by step`),
-      stepChart(signal, run, run.reference.map((index) => runs[index]), 132))));
+      stepChart(signal, run, run.reference.map((index) => runs[index]), 140))));
   });
   watcher.observe(holder);
   return holder;

@@ -37,6 +37,10 @@ def test_small_changes_improvements_and_young_recipes_are_not_flagged():
     assert not found(night(), night(), night(reward=0))
 
 
+def test_five_noisy_nights_are_enough_to_show_a_collapse():
+    assert found(*(night(accuracy=value) for value in (0.58, 0.45, 0.53, 0.47, 0.52, 0)))[0].causes == ["accuracy"]
+
+
 def test_a_value_that_is_not_finite_is_flagged_without_a_band():
     assert found(night(reward=math.nan), night()) == [Regression(0, 0, None, ["reward"], "recovered")]
 
@@ -75,7 +79,7 @@ def test_noisy_nights_raise_few_alarms_and_a_real_drop_still_shows():
     assert all(drop and (drop[0].first_bad, drop[0].causes) == (30, ["reward"]) for drop in drops)
 
 
-@pytest.mark.parametrize(("count", "quantile"), [(4, 19.0), (10, 5.6), (30, 4.1)])
+@pytest.mark.parametrize(("count", "quantile"), [(8, 6.55), (10, 5.6), (30, 4.1)])
 def test_the_band_is_students_prediction_interval(count, quantile):
     """The quantiles are of Student's t at 1 - 1.59e-4."""
     baseline = Baseline(SIGNALS[0])
