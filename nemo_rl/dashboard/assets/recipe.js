@@ -6,7 +6,7 @@ const wholeFile = new Promise((done) => addEventListener("DOMContentLoaded", don
 async function recipeData(index) {
   await wholeFile;
   if (!unpacked.has(index)) {
-    const text = atob(document.querySelectorAll(".recipe-data")[index].textContent);
+    const text = atob(document.querySelectorAll(".recipe-data")[index].value);
     const bytes = new Uint8Array(text.length).map((_, at) => text.charCodeAt(at));
     unpacked.set(index, new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json());
   }

@@ -15,7 +15,7 @@ from tests.unit.dashboard.nights import FIRST, commit, record
 def dashboard(output, *arguments):
     CliRunner().invoke(app, [*map(str, arguments), "--output", str(output)], catch_exceptions=False)
     page = output.read_text()
-    packed = re.findall(r'class="recipe-data">(.*?)</script>', page)
+    packed = re.findall(r'class="recipe-data" value="(.*?)"', page)
     overview = json.loads(re.search(r'id="overview">(.*?)</script>', page)[1])
     return overview, [json.loads(gzip.decompress(base64.b64decode(own))) for own in packed]
 
