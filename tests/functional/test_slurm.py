@@ -193,7 +193,7 @@ def test_vllm_on_a_node_with_another_address_trains_until_that_nodes_ray_dies(ch
         while_running(cluster, job, lambda: has_logged(run)() and len(read_metrics(run)) >= 3)
         assert [node_of(cluster, job, log) for log in ("policy-rank-0.log", "engine-0.log")] == ["n1", "n2"]
         (trainer,) = writers_of("policy-rank-0.log", cluster.processes(job))
-        assert "10.77.0.2" in {own.raddr.ip for own in trainer.net_connections() if own.raddr}
+        assert f"pid={trainer.pid}," in cluster.run("ss", "-Htnp", "dst", "10.77.0.2").stdout
         raylet(cluster, job, "n2").kill()
         assert cluster.wait(job) == ("FAILED", 1) and nothing_is_left(cluster, job)
         assert "n2 failed: Ray's raylet died" in status_of(cluster, run)["first_error"]
@@ -246,16 +246,22 @@ def test_a_commands_status_is_the_jobs_and_a_chain_without_progress_ends(cluster
     assert "| no luck" in (tmp_path / f"{first}-logs" / "error").read_text()
 
 
-def test_a_node_that_goes_down_requeues_the_job_and_one_that_never_joins_is_named(cluster, monkeypatch, tmp_path):
-    site = Site(setup_command="touch set-up; sleep 9999", env={"START_TIMEOUT": "8"})
-    (job,) = chain(cluster, monkeypatch, tmp_path, "true", 1, site)
+def test_a_node_that_goes_down_requeues_the_job(cluster, monkeypatch, tmp_path):
+    (job,) = chain(cluster, monkeypatch, tmp_path, "true", 1, Site(setup_command="touch set-up; sleep 9999"))
     while_running(cluster, job, (tmp_path / "set-up").exists)
     cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     until(lambda: cluster.field(job, "State") == "PENDING")
     cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    while_running(cluster, job, (tmp_path / f"{job}-1-logs").exists)
+    assert cluster.field(job, "RestartCnt") == "1"
+
+
+def test_nodes_that_never_join_are_named(cluster, monkeypatch, tmp_path):
+    site = Site(setup_command="sleep 9999", env={"START_TIMEOUT": "1"})
+    (job,) = chain(cluster, monkeypatch, tmp_path, "true", 1, site)
     assert cluster.wait(job) == ("FAILED", 1) and nothing_is_left(cluster, job)
-    assert "n1 n2 did not join within START_TIMEOUT = 8 s" in (tmp_path / f"{job}-1-logs" / "error").read_text()
+    assert "n1 n2 did not join within START_TIMEOUT = 1 s" in (tmp_path / f"slurm-{job}.out").read_text()
 
 
 def test_the_job_after_one_that_was_killed_without_progress_does_not_start_ray(cluster, monkeypatch, tmp_path):

@@ -41,7 +41,6 @@ MailProg=/bin/true
 SelectType=select/linear
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-ReturnToService=2
 MessageTimeout=60
 MinJobAge=3600
 NodeName=n1 NodeHostname={host} NodeAddr={addresses[0]} Port={ports[1]} CPUs=2
