@@ -5,7 +5,6 @@ Prints the library's path. The result is cached by vLLM and torch version; a bui
 
 import hashlib
 import io
-import os
 import subprocess
 import sys
 import sysconfig
@@ -20,10 +19,14 @@ from pathlib import Path
 from vllm_on_cpu import kernel_library
 
 LOCK = Path(__file__).parents[2] / "uv.lock"
-UNITS = [
-    "cpu_attn", "sgl-kernels/fla", "torch_bindings", "cpu_fused_moe", "utils", "spec_decode_utils",
-    "cpu_isa", "mamba_cpu", "sampling_kernels", "fp8_quant", "activation", "layernorm", "mla_decode",
-    "pos_encoding", "dynamic_4bit_int_moe_cpu", "block_table", "input_batch",
+# Each batch is compiled as one unit, since torch's headers cost more than most of these files do.
+BATCHES = [
+    ["cpu_attn", "torch_bindings"],
+    [
+        "sgl-kernels/fla", "cpu_fused_moe", "utils", "spec_decode_utils", "cpu_isa", "mamba_cpu", "sampling_kernels",
+        "fp8_quant", "activation", "layernorm", "mla_decode", "pos_encoding", "dynamic_4bit_int_moe_cpu", "block_table",
+        "input_batch",
+    ],
 ]  # fmt: skip
 DEFINES = ["NDEBUG", "VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "VLLM_STANDALONE_CPU_MRV2", "TORCH_EXTENSION_NAME=_C"]
 
@@ -58,13 +61,14 @@ def build(library: Path, scratch: Path) -> None:
     compiler = ["g++", "-std=c++20", "-O2", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c"]
     compiler += [f"-D{name}" for name in DEFINES] + [f"-I{folder}" for folder in includes]
 
-    def compile_unit(unit: str) -> Path:
-        target = scratch / f"{Path(unit).name}.o"
-        subprocess.run([*compiler, "-c", csrc / f"cpu/{unit}.cpp", "-o", target], check=True)
-        return target
+    def compile_batch(names: list[str]) -> Path:
+        unit = scratch / f"{Path(names[0]).name}.cpp"
+        unit.write_text("".join(f'#include "cpu/{name}.cpp"\n' for name in names))
+        subprocess.run([*compiler, "-c", unit, "-o", unit.with_suffix(".o")], check=True)
+        return unit.with_suffix(".o")
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_unit, UNITS))
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(compile_batch, BATCHES))
     linked = scratch / library.name
     libraries = [f"-L{torch / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10"]
     subprocess.run(["g++", "-shared", "-fopenmp", "-s", *objects, *libraries, "-o", linked], check=True)
