@@ -38,14 +38,16 @@ def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
         environments[name] = Environment(name, config.env[name])
         closing.callback(environments[name].close)
 
-    splits = load_examples(data, grpo.seed, [name for name, env in config.env.items() if env.reward is None])
+    splits = load_examples(config)
+    for warning in splits.warnings():
+        logger.warning("%s", warning.cause)
     for key in ("val_at_start", "val_at_end", "stop_at_validation_metric"):
         if getattr(grpo, key) and not splits.validation:
             remedy = "Set data.validation, or data.train.split_validation_size."
             raise refuse(f"grpo.{key}", "There is no validation data.", remedy)
 
     tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size)
-    longest = min(data.max_input_seq_length, config.policy.max_total_sequence_length - 1)
+    longest = config.longest_prompt
     prompts = PromptStream(
         splits.train, tokenizer.encode, longest, grpo.max_num_epochs, grpo.seed if data.shuffle else None
     )

@@ -119,8 +119,7 @@ async def _start_workers(
     if shares_gpus_with_vllm:
         await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
     policy, engines = await asyncio.gather(Policy.start(supervisor, policy_spec, placement.policy), starting)
-    offloads = spec.config.colocated.offload_policy
-    return DeviceSharing(policy, engines, shares_gpus_with_vllm if offloads is None else offloads)
+    return DeviceSharing(policy, engines, plan.offloads_policy(spec.config))
 
 
 async def connect(

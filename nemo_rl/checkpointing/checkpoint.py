@@ -1,5 +1,6 @@
 """One checkpoint's folder, under NeMo-RL's layout."""
 
+import contextlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint
 from nemo_rl.errors import UserError
 
 FORMAT_VERSION = 1
@@ -16,6 +16,16 @@ MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
     "optimizer.exp_avg.",
     "optimizer.exp_avg_sq.",
 )
+
+
+HOW_TO_CARRY_OVER = (
+    "To carry its weights over, run NeMo-RL's examples/converters/convert_megatron_to_hf.py on a step's "
+    "policy/weights/iter_0000000, name the result as policy.model_name, and choose a new checkpointing.checkpoint_dir."
+)
+
+
+class DamagedCheckpoint(UserError):
+    """A resuming run skips it. To a command that was given this very checkpoint, it is bad input."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +59,21 @@ class Checkpoint:
         info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
         (self.folder / "training_info.json").write_text(json.dumps(info, indent=2))
 
+    def is_foreign(self) -> bool:
+        """Whether NeMo-RL wrote it, or began to."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if "format_version" not in json.loads((self.folder / "training_info.json").read_bytes()):
+                return True
+        return any(self.folder.glob("train_dataloader*.pt"))
+
     def progress(self) -> Progress:
         try:
             info = json.loads((self.folder / "training_info.json").read_bytes())
-            version = info.pop("format_version", None)
-            if version is None:
+            if self.is_foreign():
                 raise UserError(
-                    f"{self.folder} was written by another trainer, such as NVIDIA's NeMo-RL, and is left as it is.\n"
-                    "  Convert it to Hugging Face files with that trainer, name those as policy.model_name, and "
-                    "choose a new checkpointing.checkpoint_dir."
+                    f"{self.folder} was written by NVIDIA's NeMo-RL, and is left as it is.\n  {HOW_TO_CARRY_OVER}"
                 )
+            version = info.pop("format_version")
             if version > FORMAT_VERSION:
                 raise UserError(
                     f"{self.folder} has format {version}, and this release reads {FORMAT_VERSION}.\n  Upgrade."

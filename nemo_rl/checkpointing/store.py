@@ -9,8 +9,7 @@ import shutil
 import time
 from pathlib import Path
 
-from nemo_rl.checkpointing.checkpoint import Checkpoint
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint
+from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.errors import UserError
 

@@ -18,14 +18,10 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from nemo_rl.errors import UserError
+from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
 
 BLOCK_BYTES = 8 << 20
 _COMMON_STATE = "common_state/shard_0_1"  # where Megatron looks for what is not a tensor
-
-
-class DamagedCheckpoint(UserError):
-    """A resuming run skips it. To a command that was given this very checkpoint, it is bad input."""
 
 
 @dataclass(frozen=True, eq=False)

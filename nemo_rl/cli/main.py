@@ -9,12 +9,16 @@ from collections.abc import Sequence
 import typer
 
 from nemo_rl.cli import dashboard, prepare, status, submit, suite
+from nemo_rl.cli.check import check
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
+from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.train import train
 from nemo_rl.errors import RunError, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(check)
+app.command()(rehearse)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)

@@ -1,16 +1,20 @@
 """The arguments that every command with a recipe takes."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
+from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.verdict import judge
 from nemo_rl.config import Config
-from nemo_rl.config.recipe import load_recipe
-from nemo_rl.distributed.network import restrict_connections
-from nemo_rl.planning.plan import Plan, make_plan
+from nemo_rl.config.problems import RecipeError
+from nemo_rl.distributed.network import NO_REPORTING, restrict_connections
+from nemo_rl.planning.hardware import GPUS, gpu_here
+from nemo_rl.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -21,11 +25,20 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1
 
 
 @contextmanager
-def planned_recipe(name: str, overrides: Sequence[str], trains: bool = True) -> Iterator[tuple[Config, Plan]]:
-    """Problems that are found inside get the recipe's file and line too."""
-    recipe = load_recipe(name, overrides)
-    if recipe.inert_keys:
-        logger.info("These keys have no effect here (docs/config.md says why): %s.", ", ".join(recipe.inert_keys))
-    with recipe.locating():
-        restrict_connections(recipe.config.cluster)
-        yield recipe.config, make_plan(recipe.config, trains)
+def planned_recipe(
+    name: str, overrides: Sequence[str], trains: bool = True, from_memory: bool = False
+) -> Iterator[tuple[Config, Plan]]:
+    """The checks of `nemo-rl check`. Problems that are found inside get the recipe's file and line too."""
+    os.environ.update(NO_REPORTING)
+    verdict = judge(Subject(name, overrides, trains, from_memory), gpu_here() or GPUS["H100"])
+    found = verdict.diagnosis
+    if found.errors or found.unavailable:
+        raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)
+    assert found.recipe and found.plan
+    if found.recipe.inert:
+        logger.info("These keys have no effect here (docs/migrating.md says why): %s.", ", ".join(found.recipe.inert))
+    for warning in verdict.warnings:
+        logger.warning("%s", RecipeError([warning], found.origins))
+    with found.recipe.locating():
+        restrict_connections(found.recipe.config.cluster)
+        yield found.recipe.config, found.plan

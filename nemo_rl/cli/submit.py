@@ -48,7 +48,7 @@ def submit(
         points = kept_apart(points, [load_config(config, point.overrides) for point in points])
     trainings = []
     for point in points:  # all are checked before any is sent
-        with planned_recipe(config, point.overrides) as (settings, plan):
+        with planned_recipe(config, point.overrides, from_memory=True) as (settings, plan):
             own_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, own_name, Chain(runs, requeues))
         trainings.append((training, script(job := training.job, profile)))

@@ -37,12 +37,15 @@ def _batches(config: Config) -> Iterator[Problem]:
     grpo, size = config.grpo, config.policy.train_global_batch_size
     samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
     batch_keys = ("policy.train_global_batch_size", "grpo.num_prompts_per_step", "grpo.num_generations_per_prompt")
+    one_update = ({batch_keys[0]: samples},)
     if samples % size:
         cause = f"A step has {samples} samples, which updates of {size} do not divide."
-        yield Problem(batch_keys[0], cause, f"Set {batch_keys[0]} to {samples}, or to a divisor of it.", batch_keys[1:])
+        remedy = f"Set {batch_keys[0]} to {samples}, or to a divisor of it."
+        yield Problem(batch_keys[0], cause, remedy, batch_keys[1:], one_update)
     elif config.loss_fn.force_on_policy_ratio and samples != size:
         cause = f"It needs one update a step, and this recipe makes {samples // size}."
-        yield Problem("loss_fn.force_on_policy_ratio", cause, f"Set {batch_keys[0]} to {samples}.", batch_keys)
+        remedy = f"Set {batch_keys[0]} to {samples}."
+        yield Problem("loss_fn.force_on_policy_ratio", cause, remedy, batch_keys, one_update)
     if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
         cause, other = "Only dynamic sampling draws extra prompts.", "grpo.use_dynamic_sampling"
         yield Problem("grpo.batch_multiplier", cause, f"Set it to 1, or turn on {other}.", (other,))
@@ -54,20 +57,16 @@ def _batches(config: Config) -> Iterator[Problem]:
         yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))
     if config.loss_fn.reference_policy_kl_penalty and grpo.skip_reference_policy_logprobs_calculation:
         cause, other = "The KL penalty needs the reference model.", "loss_fn.reference_policy_kl_penalty"
-        yield Problem("grpo.skip_reference_policy_logprobs_calculation", cause, f"Set {other} to 0.", (other,))
+        key = "grpo.skip_reference_policy_logprobs_calculation"
+        yield Problem(key, cause, f"Set {other} to 0.", (other,), ({other: 0},))
 
 
 def _lengths(config: Config) -> Iterator[Problem]:
-    length_key = "policy.max_total_sequence_length"
-    length = config.policy.max_total_sequence_length
-    must_hold_a_sequence = ["policy.generation.vllm_cfg.max_model_len"] * (config.policy.generation.backend == "vllm")
-    for section in ("policy.sequence_packing", "policy.dynamic_batching"):
-        if config.at(section).enabled:
-            must_hold_a_sequence += [f"{section}.train_mb_tokens", f"{section}.logprob_mb_tokens"]
-    for key in must_hold_a_sequence:
-        if config.at(key) < length:
-            cause = f"{config.at(key)} tokens cannot hold one sequence of {length}."
-            yield Problem(key, cause, f"Raise {key} to {length}, or lower {length_key}.", (length_key,))
+    key, other = "policy.generation.vllm_cfg.max_model_len", "policy.max_total_sequence_length"
+    length = config.at(other)
+    if config.policy.generation.backend == "vllm" and config.at(key) < length:
+        cause = f"{config.at(key)} tokens cannot hold one sequence of {length}."
+        yield Problem(key, cause, f"Raise {key} to {length}, or lower {other}.", (other,), ({key: length},))
 
 
 def _rewards(config: Config) -> Iterator[Problem]:
@@ -124,13 +123,14 @@ def _loss(loss: LossConfig) -> Iterator[Problem]:
 def _schedule(megatron: MegatronConfig) -> Iterator[Problem]:
     optimizer, scheduler = megatron.optimizer, megatron.scheduler
     lr, prefix = "policy.megatron_cfg.optimizer.lr", "policy.megatron_cfg.scheduler."
-    decays = scheduler.lr_decay_style != "constant"
+    decays, tenth = scheduler.lr_decay_style != "constant", float(f"{optimizer.lr / 10:.3g}")
     if decays and optimizer.min_lr > optimizer.lr:
         key = "policy.megatron_cfg.optimizer.min_lr"
-        yield Problem(key, f"The rate would rise from {optimizer.lr} to {optimizer.min_lr}.", f"Lower {key}.", (lr,))
+        cause = f"The rate would rise from {optimizer.lr} to {optimizer.min_lr}."
+        yield Problem(key, cause, f"Lower {key}.", (lr,), ({key: tenth},))
     if scheduler.lr_warmup_iters and scheduler.lr_warmup_init > optimizer.lr:
         key, cause = f"{prefix}lr_warmup_init", f"Warm-up would fall from {scheduler.lr_warmup_init} to {optimizer.lr}."
-        yield Problem(key, cause, f"Lower {key}.", (lr, f"{prefix}lr_warmup_iters"))
+        yield Problem(key, cause, f"Lower {key}.", (lr, f"{prefix}lr_warmup_iters"), ({key: tenth},))
     if decays and scheduler.lr_warmup_iters >= scheduler.lr_decay_iters:
         key, other = f"{prefix}lr_decay_iters", f"{prefix}lr_warmup_iters"
         yield Problem(key, "The decay would end before the warm-up does.", f"Raise {key} above {other}.", (other,))
@@ -151,13 +151,17 @@ def _switches(megatron: MegatronConfig) -> Iterator[Problem]:
     if optimizer.optimizer_cpu_offload != (optimizer.optimizer_offload_fraction > 0):
         switch, share = f"{prefix}optimizer.optimizer_cpu_offload", f"{prefix}optimizer.optimizer_offload_fraction"
         remedy = f"Set {switch} to true and {share} to 1, say, or remove both."
-        yield Problem(switch, "Offloading takes both the switch and a share above 0.", remedy, (share,))
+        fix = {share: 1} if optimizer.optimizer_cpu_offload else {switch: True}
+        yield Problem(switch, "Offloading takes both the switch and a share above 0.", remedy, (share,), (fix,))
     if megatron.recompute_modules and megatron.activation_checkpointing and megatron.recompute_granularity == "full":
         key, other = f"{prefix}recompute_modules", f"{prefix}recompute_granularity"
-        yield Problem(key, "Whole layers are recomputed.", f"Remove it, or set {other} to selective.", (other,))
-    if megatron.moe_token_dispatcher_type == "flex" and not megatron.moe_enable_deepep:
-        key, other = f"{prefix}moe_token_dispatcher_type", f"{prefix}moe_enable_deepep"
-        yield Problem(key, "`flex` means DeepEP here.", f"Turn on {other}, or use alltoall.", (other,))
+        yield Problem(
+            key,
+            "Whole layers are recomputed.",
+            f"Remove it, or set {other} to selective.",
+            (other,),
+            ({other: "selective"},),
+        )
 
 
 def _unused_keys(source: DatasetConfig, key: str) -> set[str]:
@@ -184,7 +188,8 @@ def _data(config: Config) -> Iterator[Problem]:
                 yield Problem(f"{key}.{name}", f"There is no file {file}.", remedy, (f"data.default.{name}",))
     for name, env in config.env.items():
         if env.reward is None and name != "math":
-            yield Problem(f"env.{name}", "It has no reward.", f"Set env.{name}.reward to a function's import path.")
+            cause = "Refused: it has no reward, and NeMo-RL's environments other than math are not built in."
+            yield Problem(f"env.{name}", cause, f"Set env.{name}.reward to a function's import path.")
         elif env.reward is None and env.options:
             yield Problem(f"env.{name}.options", "The math reward takes none.", "Remove them.", (f"env.{name}.reward",))
         elif env.reward and env.math_verify_impl != "hf_math_verify":

@@ -45,7 +45,10 @@ def resolve(values: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
         try:
             return plain(node[name], key)
         except OmegaConfBaseException as error:
-            problems.append(Problem(key, f"{str(error).splitlines()[0]}.", _REMEDY))
+            if unset := re.search(r"Environment variable '(.*)' not found", str(error)):
+                problems.append(Problem(key, f"The environment variable {unset[1]} is not set.", "Export it."))
+            else:
+                problems.append(Problem(key, f"{str(error).splitlines()[0]}.", _REMEDY))
 
     _refuse_endless_expansion(values)
     try:

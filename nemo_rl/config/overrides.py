@@ -1,25 +1,48 @@
 """Command-line overrides, in Hydra's grammar: `a.b=1`, `+a.b=1`, `++a.b=1` and `~a.b`."""
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
-
-from nemo_rl.config.problems import Origin, Problem
+from nemo_rl.config.problems import Change, Origin, Problem
 from nemo_rl.config.schema import is_free_form
 from nemo_rl.config.tree import Tree, merged, origin_of, walk
+
+if TYPE_CHECKING:
+    from hydra.core.override_parser.types import Override
 
 PLACE = "command line"
 
 
+def as_overrides(change: Change) -> tuple[str, ...]:
+    return tuple(
+        f"~{key}" if value is ... else f"{'++' * is_free_form(key)}{key}={spelled(value)}"
+        for key, value in change.items()
+    )
+
+
+def spelled(value: Any) -> str:
+    """As an override writes it."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{spelled(own)}" for name, own in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spelled, value))}]"
+    if isinstance(value, str):
+        from hydra.core.override_parser.types import Quote, QuotedString
+
+        is_plain = re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", value, re.ASCII)
+        return value if is_plain else QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else str(value).lower()
+
+
 def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem, Origin]]:
     """Changes `tree`, and yields what is wrong with the overrides that it leaves out."""
-    parser = OverridesParser.create()
     for text in texts:
+        from hydra.core.override_parser.overrides_parser import OverridesParser  # slow, and often not needed
+        from hydra.errors import HydraException
+
         try:
-            objection = _apply(tree, parser.parse_override(text))
+            objection = _apply(tree, OverridesParser.create().parse_override(text))
         except (HydraException, RecursionError):
             objection = (
                 "This is not an override.",
@@ -29,7 +52,7 @@ def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem,
             yield Problem(text, *objection), Origin(PLACE)
 
 
-def _apply(tree: Tree, override: Override) -> tuple[str, str] | None:
+def _apply(tree: Tree, override: "Override") -> tuple[str, str] | None:
     key, present = override.get_key_element().lstrip("+~"), dict(walk(tree.values))
     if override.is_sweep_override():
         return "Commas make a sweep, and a run takes one value.", "Write a list as [a,b], or quote the text."

@@ -1,9 +1,13 @@
 """Mistakes in a recipe, and how they read."""
 
+import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from nemo_rl.errors import UserError
+
+Change = Mapping[str, Any]  # new values by key; `...` removes one
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,8 @@ class Problem:
     cause: str
     remedy: str
     involves: tuple[str, ...] = ()  # the other keys of a conflict
+    fixes: tuple[Change, ...] = field(default=(), compare=False)  # worth trying, the likeliest first
+    verified: tuple[str, ...] = ()  # overrides that were tried, and mended it
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,13 @@ class RecipeError(UserError):
         self.origins = origins or {}
 
     def __str__(self) -> str:
-        return "\n\n".join(f"{self._heading(p)}\n  {p.cause}\n  {p.remedy}" for p in self.problems)
+        return "\n\n".join(map(self._paragraph, self.problems))
 
-    def _heading(self, problem: Problem) -> str:
+    def _paragraph(self, problem: Problem) -> str:
+        fix = f"\n  Verified fix: {shlex.join(problem.verified)}" if problem.verified else ""
+        return f"{self.heading(problem)}\n  {problem.cause}\n  {problem.remedy}{fix}"
+
+    def heading(self, problem: Problem) -> str:
         keys = (problem.key, *problem.involves)
         key = next((key for key in keys if key in self.origins), None)
         if key is None:

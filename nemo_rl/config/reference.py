@@ -1,60 +1,75 @@
-"""Writes docs/config.md from the schema: `python -m nemo_rl.config.reference > docs/config.md`."""
+"""Writes the lists of keys in docs/ from the schema: `python -m nemo_rl.config.reference`."""
 
 import json
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from nemo_rl.config.schema import schema_keys, section_in
+from nemo_rl.config.schema.kinds import KINDS, OTHER_VALUES
 from nemo_rl.config.schema.section import Follows, Inert, Refused, mark_of
 
 _INTRODUCTION = """# Config reference
 
 Generated from the schema by `python -m nemo_rl.config.reference`. [recipes.md](recipes.md) explains how keys are set.
-An *inert* key is accepted and cannot change a result; a run lists those that its recipe sets. A *refused* key is an
-error, except at the value shown.
+These keys are honoured. [migrating.md](migrating.md#keys-that-are-not-honoured) lists those that are inert or refused.
 """
+_GENERATED = "<!-- The rest is written by `python -m nemo_rl.config.reference`. -->\n"
 _TYPE_NAMES = {bool: "true, false", int: "integer", float: "number", str: "text", NoneType: "null"}
 
 
-def render() -> str:
-    # Training and validation data sets have the keys of data.default.
-    keys = {k: field for k, field in schema_keys().items() if not k.startswith(("data.train.", "data.validation."))}
-    leaves = [(*k.rpartition("."), field) for k, field in keys.items() if field.annotation is not _section(field)]
-    sections = list(dict.fromkeys(section for section, *_ in leaves))
-    leaves.sort(key=lambda leaf: sections.index(leaf[0]))
-    parts = [_INTRODUCTION]
-    for section, group in groupby(leaves, key=lambda leaf: leaf[0]):
-        fields = {name: field for _, _, name, field in group}
-        parts.append(f"## `{section}`\n" if section else "## Top level\n")
-        parts += filter(None, (_honoured(fields), _not_honoured(fields)))
-    return "\n".join(parts)
+def pages(docs: Path) -> dict[Path, str]:
+    by_hand, _, _ = (docs / "migrating.md").read_text().partition(_GENERATED)
+    return {docs / "config.md": _honoured(), docs / "migrating.md": by_hand + _GENERATED + _not_honoured()}
 
 
-def _section(field: FieldInfo) -> Any:
-    return section_in(field.annotation)
+def _leaves() -> Iterator[tuple[str, str, FieldInfo]]:
+    for key, field in schema_keys().items():
+        # Training and validation data sets have the keys of data.default.
+        if not key.startswith(("data.train.", "data.validation.")) and field.annotation is not section_in(
+            field.annotation
+        ):
+            section, _, name = key.rpartition(".")
+            yield section, name, field
 
 
-def _honoured(fields: dict[str, FieldInfo]) -> str:
-    rows = [
-        f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {field.description or ''} |\n"
-        for name, field in fields.items()
-        if not (mark_of(field, Inert) or mark_of(field, Refused))
-    ]
-    return "| Key | Type | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows) if rows else ""
+def _honoured() -> str:
+    rows: dict[str, str] = defaultdict(lambda: "| Key | Type | Default | Meaning |\n|---|---|---|---|\n")
+    for section, name, field in _leaves():
+        if not (mark_of(field, Inert) or mark_of(field, Refused)):
+            rows[section] += (
+                f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {field.description or ''} |\n"
+            )
+    tables = (f"## {f'`{section}`' if section else 'Top level'}\n\n{table}" for section, table in rows.items())
+    return "\n".join([_INTRODUCTION, *tables])
 
 
-def _not_honoured(fields: dict[str, FieldInfo]) -> str:
-    names_by_verdict: dict[str, list[str]] = {}
-    for name, field in fields.items():
-        if inert := mark_of(field, Inert):
-            names_by_verdict.setdefault(f"Inert, as {inert.reason}", []).append(f"`{name}`")
-        elif refused := mark_of(field, Refused):
-            accepted = "switched off" if refused.is_section else _default(field)
-            names_by_verdict.setdefault(f"Refused, as {refused.reason}", []).append(f"`{name}` ({accepted})")
-    return "".join(f"- {verdict}: {', '.join(names)}\n" for verdict, names in names_by_verdict.items())
+def _not_honoured() -> str:
+    names: dict[tuple[type, str, str], list[str]] = defaultdict(list)
+    for section, name, field in _leaves():
+        if verdict := mark_of(field, Inert) or mark_of(field, Refused):
+            has_value = isinstance(verdict, Refused) and not verdict.is_section and field.default
+            names[type(verdict), section, verdict.reason].append(
+                f"`{name}`" + f" ({_default(field)})" * bool(has_value)
+            )
+    for kind in KINDS:
+        names[type(kind.verdict), kind.section, kind.verdict.reason] += [f"`{name}`" for name in kind.names.split()]
+    for key, field in schema_keys().items():
+        if (child := section_in(field.annotation)) and child.other_keys:
+            names[Refused, key, child.other_keys.reason].append("any other")
+    for name, reason in OTHER_VALUES.items():
+        names[Refused, "*", reason].append(f"`{name}`, at a value that config.md does not list")
+
+    tables: dict[type, str] = {
+        own: f"\n### {own.__name__}\n\n| Section | Keys | Why |\n|---|---|---|\n" for own in (Refused, Inert)
+    }
+    for (own, section, reason), listed in sorted(names.items(), key=lambda entry: entry[0][1].lstrip("{")):
+        tables[own] += f"| {f'`{section}`' if section else 'Top level'} | {', '.join(listed)} | {reason} |\n"
+    return "".join(tables.values())
 
 
 def _default(field: FieldInfo) -> str:
@@ -77,4 +92,5 @@ def _type(annotation: Any) -> str:
 
 
 if __name__ == "__main__":
-    print(render(), end="")
+    for path, text in pages(Path("docs")).items():
+        path.write_text(text)

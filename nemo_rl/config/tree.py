@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nemo_rl.config.problems import Origin, is_within
+from nemo_rl.config.problems import Origin
 
 REPLACE_MARKER = "_override_"
 
@@ -55,10 +55,14 @@ class Tree:
         section = key.rpartition(".")[0]
         return dict(walk(self.values)).get(section) if section else self.values
 
-    def remove(self, key: str) -> None:
-        holder, name = self.holder(key), key.rpartition(".")[2]
-        if isinstance(holder, list):
-            del holder[int(name)]
-        else:
-            del holder[next(held for held in holder if str(held) == name)]
-        self.origins = {k: origin for k, origin in self.origins.items() if not is_within(k, key)}
+    def remove(self, *keys: str) -> None:
+        def without(value: Any, section: str) -> Any:
+            if isinstance(value, dict):
+                return {k: without(v, join(section, k)) for k, v in value.items() if join(section, k) not in gone}
+            if isinstance(value, list):
+                return [without(v, join(section, i)) for i, v in enumerate(value) if join(section, i) not in gone]
+            return value
+
+        gone = set(keys)
+        self.values = without(self.values, "")
+        self.origins = {key: self.origins[key] for key, _ in walk(self.values) if key in self.origins}

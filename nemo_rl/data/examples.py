@@ -1,21 +1,25 @@
 """Rows become examples: messages for the model, and a gold answer for the reward."""
 
-import logging
 import random
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
+from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import refuse
-from nemo_rl.config.schema.data import DataConfig, DatasetConfig
+from nemo_rl.config.problems import Problem, refuse
+from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.files import Row, read_text
 from nemo_rl.data.sources import Format, format_of, rows_of
 from nemo_rl.errors import UserError
 
-logger = logging.getLogger(__name__)
+_FAULTS = {
+    "empty_golds": "rows have an empty gold answer and are left out",
+    "duplicates": "training rows repeat another row's prompt",
+    "validation_overlap": "validation prompts are training prompts too",
+}
 
 Message = dict[str, Any]
 
@@ -37,35 +41,45 @@ class Example:
 class Splits:
     train: list[Example]
     validation: list[Example]
+    faults: dict[str, list[str]]  # the places of the rows with each of `_FAULTS`
+
+    def warnings(self) -> list[Problem]:
+        return [
+            Problem("data", f"{len(places)} {_FAULTS[name]}: {_some(places)}.", "Mend or remove those rows.")
+            for name, places in self.faults.items()
+            if places
+        ]
 
 
-def load_examples(data: DataConfig, seed: int, envs_that_need_gold: Collection[str]) -> Splits:
-    train, validation = [], []
-    for key, source in data.sources("train"):
-        own_seed = seed if source.seed is None else source.seed
-        kept, held_out = _hold_out(_load(source, key, own_seed, envs_that_need_gold), source, key, own_seed)
-        train += kept
-        validation += held_out
-    for key, source in data.sources("validation"):
-        validation += _load(source, key, seed if source.seed is None else source.seed, envs_that_need_gold)
+def load_examples(config: Config) -> Splits:
+    train, validation, empty = list[Example](), list[Example](), list[str]()
+    for use in ("train", "validation"):
+        for key, source in config.data.sources(use):
+            seed = config.grpo.seed if source.seed is None else source.seed
+            examples = _load(source, key, seed, config.env[source.env_name].reward is None, empty)
+            kept, held_out = _hold_out(examples, source, key, seed) if use == "train" else ([], examples)
+            train += kept
+            validation += held_out
 
-    seen = {example.identity for example in train}
-    if len(seen) < len(train):
-        logger.warning("%d of %d training rows repeat another row's prompt.", len(train) - len(seen), len(train))
-    if leaked := [example.place for example in validation if example.identity in seen]:
-        logger.warning("%d validation prompts are training prompts too: %s.", len(leaked), _some(leaked))
-    return Splits(train, validation)
+    first = {example.identity: example for example in reversed(train)}
+    faults = {
+        "empty_golds": empty,
+        "duplicates": [example.place for example in train if first[example.identity] is not example],
+        "validation_overlap": [example.place for example in validation if example.identity in first],
+    }
+    return Splits(train, validation, faults)
 
 
-def _load(source: DatasetConfig, key: str, seed: int, envs_that_need_gold: Collection[str]) -> list[Example]:
+def _load(source: DatasetConfig, key: str, seed: int, needs_gold: bool, without_gold: list[str]) -> list[Example]:
     form, template = format_of(source), _read_template(source.prompt_file)
     examples = [
         Example(_messages(row, form, template, place), _gold(row, form), row, place, source.env_name)
-        for place, row in rows_of(source, key, seed)
+        for place, row in islice(rows_of(source, key, seed), source.max_samples)
     ]
     if not examples:
         raise refuse(f"{key}.data_path", "The data set has no rows.", "Add some, or name another.")
-    if source.env_name in envs_that_need_gold or source.num_shots:
+    if needs_gold or source.num_shots:
+        without_gold += [example.place for example in examples if example.gold is None]
         examples = _with_gold(examples, form)
 
     shots, examples = examples[: source.num_shots], examples[source.num_shots :]
@@ -137,14 +151,12 @@ def _gold(row: Row, form: Format) -> str | None:
 
 
 def _with_gold(examples: list[Example], form: Format) -> list[Example]:
-    empty = [example.place for example in examples if example.gold is None]
-    if len(empty) == len(examples):
+    if all(example.gold is None for example in examples):
         raise UserError(
-            f"{empty[0]}: no row has a gold answer in {form.gold}. Columns: {_some(list(examples[0].row), 10)}.\n"
+            f"{examples[0].place}: no row has a gold answer in {form.gold}. "
+            f"Columns: {_some(list(examples[0].row), 10)}.\n"
             "  Name the answer's column with output_key, in a ResponseDataset."
         )
-    if empty:
-        logger.warning("%d rows have an empty gold answer and are left out: %s.", len(empty), _some(empty))
     return [example for example in examples if example.gold is not None]
 
 

@@ -68,7 +68,7 @@ def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
     bins: list[list[_Piece]] = []
     room = np.full(len(pieces), packing.max_tokens)
     for piece in pieces:
-        index = int(np.argmax(room >= piece.rows))
+        index = int(np.argmax(room >= min(piece.rows, packing.max_tokens or 0)))  # a longer sequence goes alone
         room[index] -= piece.rows
         if index == len(bins):
             bins.append([])

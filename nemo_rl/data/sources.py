@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import generated
 from nemo_rl.data.files import SUFFIXES, Row, read_rows
+from nemo_rl.models.hub import Unavailable
 
 
 @dataclass(frozen=True)
@@ -71,5 +72,6 @@ def _from_hub(name: str, subset: str | None, split: str, key: str) -> Iterator[t
         dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # it raises whatever its HTTP client and its file readers do
         cause = f"The data set {name} could not be loaded: {str(error).strip().splitlines()[0]}"
-        raise refuse(key, cause, f"Check the name, split and network, or give a copy as {key}.data_path.") from None
+        remedy = f"Check the name, split and network, or give a copy as {key}.data_path."
+        raise Unavailable([Problem(key, cause, remedy)]) from None
     return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, start=1))

@@ -29,10 +29,10 @@ _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% en
 
 
 class Tokenizer:
-    def __init__(self, config: TokenizerConfig, model_vocab_size: int) -> None:
-        self.hf = _byte_tokenizer(model_vocab_size) if config.name == "bytes" else _load(config.name)
+    def __init__(self, config: TokenizerConfig, model_vocab_size: int | None) -> None:
+        self.hf = _byte_tokenizer(model_vocab_size or 0) if config.name == "bytes" else _load(config.name)
         self.size = len(self.hf)
-        if self.size > model_vocab_size:
+        if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
             raise refuse(f"{_KEY}.name", cause, "Use the model's own tokenizer.")
         if config.chat_template:
@@ -91,4 +91,6 @@ def _byte_tokenizer(size: int) -> Any:
     backend = Backend(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", chat_template=_PLAIN_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<eos>", eos_token="<eos>", chat_template=_PLAIN_TEMPLATE
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ class Environment:
         async def score_one(attempt: Attempt) -> Score:
             outcome = await self._try(attempt)
             if not isinstance(outcome, str):
+                if noise := self._config.reward_noise:
+                    outcome["noise"] = noise * (zlib.crc32(attempt.response.encode()) / 2**31 - 1)
                 return Score(sum(outcome.values()), {name: value for name, value in outcome.items() if name})
             failures.append(outcome)
             if len(failures) > self._config.max_failure_rate * len(attempts):

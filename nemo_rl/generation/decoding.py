@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from nemo_rl.generation.engine import EngineSpec
+from nemo_rl.planning.engine_memory import PREFILL_TOKENS
 from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import FinishReason, Floats, Tokens
 
-_PREFILL_TOKENS = 4096  # padding included; transformers' attention and indexer are quadratic in memory
 _SCORED_AT_ONCE = 1024
 
 
@@ -58,7 +58,7 @@ class Decoder:
         prompts = 0
         for row in sorted(rows, key=lambda row: len(row.request.prompt)):
             is_new = not batch or batch[-1].request is not row.request
-            too_wide = is_new and (prompts + 1) * len(row.request.prompt) > _PREFILL_TOKENS
+            too_wide = is_new and (prompts + 1) * len(row.request.prompt) > PREFILL_TOKENS
             if batch and (
                 too_wide or len(batch) == self._spec.batch_size or batch[0].request.sampling != row.request.sampling
             ):

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels.key_mask import KeyMask, pack_bits
-
-_SCORES_AT_ONCE = 1 << 26
+from nemo_rl.planning.activations import INDEX_SCORES_AT_ONCE
 
 
 def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, visible: KeyMask, top_k: int) -> KeyMask:
     """`query` is [rows, heads, dim], `key` is [keys, dim] and `head_weights` is [rows, heads]."""
     words = torch.empty_like(visible.words)
-    step = max(1, _SCORES_AT_ONCE // len(key))
+    step = max(1, INDEX_SCORES_AT_ONCE // len(key))
     for start in range(0, len(query), step):
         rows = slice(start, start + step)
         scores = _scores(query[rows], key, head_weights[rows], visible.words[:, rows])

@@ -27,6 +27,15 @@ class GroupedAttention:
     qkv_bias: bool = False
     qk_norm: bool = False
 
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+    @property
+    def key_value_width(self) -> int:
+        """Of what attention keeps of a token."""
+        return 2 * self.kv_heads * self.head_dim
+
 
 @dataclass(frozen=True)
 class Indexer:
@@ -48,6 +57,10 @@ class LatentAttention:
     value_dim: int
     norm_eps: float
     indexer: Indexer | None
+
+    @property
+    def key_value_width(self) -> int:
+        return self.kv_rank + self.rope_dim
 
 
 @dataclass(frozen=True)

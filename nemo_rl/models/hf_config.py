@@ -7,6 +7,7 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.models.architecture import Architecture, Llama3Scaling, Rope
 
+_LIMITS = {"num_hidden_layers": 1024, "num_nextn_predict_layers": 16, "n_routed_experts": 4096}
 _ROPE_KEYS = {
     "default": ("rope_theta",),
     "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -30,8 +31,9 @@ class HfConfig:
 
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) is not int or value < least:
-            raise self.error(name, f"{name} is {value}, and should be a whole number of at least {least}.")
+        most = _LIMITS.get(name, 1 << 30)
+        if type(value) is not int or not least <= value <= most:
+            raise self.error(name, f"{name} is {value}, and should be a whole number from {least} to {most}.")
         return value
 
     def number(self, name: str, default: float) -> float:
@@ -44,7 +46,7 @@ class HfConfig:
         """Features that the layers implement in one way only."""
         for name, value in supported.items():
             if self.get(name, value) != value:
-                raise self.error(name, f"{name} is {self.values[name]}, and only {value} is implemented.")
+                raise self.lacks(name, f"{name} is {self.values[name]}, and only {value} is implemented.")
 
     def per_layer(self, name: str, kinds: list[str], rule: Callable[[int], str]) -> list[str]:
         """A list with an entry for each layer, cut to their number. `rule` gives it where the config has none."""
@@ -54,6 +56,11 @@ class HfConfig:
             raise self.error(name, f"{name} should list one of {', '.join(kinds)} for each of {layers} layers.")
         self.values[name] = entries[:layers]
         return entries[:layers]
+
+    def lacks(self, name: str, cause: str) -> RecipeError:
+        if name in self.overrides:
+            return refuse(f"policy.hf_config_overrides.{name}", f"Refused: {cause}", "Remove the override.")
+        return refuse("policy.model_name", f"Refused: {cause}", "Use another model.")
 
     def error(self, name: str, cause: str) -> RecipeError:
         if name in self.overrides:
@@ -77,7 +84,7 @@ def read_rope(config: HfConfig, dim: int, interleaved: bool = False) -> Rope:
     needs = _ROPE_KEYS.get(str(kind), ())
     if numbers.keys() != set(needs) or not all(type(value) in (int, float) and value > 0 for value in numbers.values()):
         kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _ROPE_KEYS.items())
-        raise config.error(name, f"RoPE is {kind} with {numbers}. These are implemented: {kinds}.")
+        raise config.lacks(name, f"RoPE is {kind} with {numbers}. These are implemented: {kinds}.")
     if dim % 2:
         raise config.error(
             "qk_rope_head_dim" if interleaved else "head_dim", f"RoPE turns pairs, and has {dim} values."

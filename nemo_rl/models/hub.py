@@ -4,15 +4,20 @@ import sys
 from pathlib import Path
 
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import Problem, RecipeError
+
+
+class Unavailable(RecipeError):
+    """The files are not here, though they may be where the job will run."""
 
 
 def fetch(name: str, key: str, patterns: list[str]) -> Path:
     """The folder that holds the files. `key` is the recipe's key that gave `name`."""
     if (folder := locate(name)).is_dir():
         return folder.resolve()
-    if name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise refuse(key, f"There is no folder {name}.", "Give the folder that holds config.json, or a Hub name.")
+    if name.count("/") > 1 or name.startswith((".", "/", "~")) or locate(name).exists():
+        remedy = "Give the folder that holds config.json, or a Hub name."
+        raise Unavailable([Problem(key, f"There is no folder {name}.", remedy)])
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -23,4 +28,5 @@ def fetch(name: str, key: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
         cause = f"{name} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
-        raise refuse(key, cause, "Check the name and the network; a gated model needs HF_TOKEN.") from None
+        remedy = "Check the name and the network; a gated model needs HF_TOKEN."
+        raise Unavailable([Problem(key, cause, remedy)]) from None

@@ -8,14 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import glm, llama, qwen
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch
+from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.table import Role, Weight, weight_table
 
+MAX_CONFIG_BYTES = 4 << 20
 FAMILIES: dict[str, tuple[str, Callable[[HfConfig, str], Architecture]]] = {
     "llama": ("LlamaForCausalLM", llama.llama),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
@@ -37,6 +40,24 @@ class Model:
         return weight_table(self.architecture)
 
     @cached_property
+    def outline(self) -> dict[int | None, list[Weight]]:
+        """The table by layer, with one expert standing for all: 60,000 entries would take seconds to go through."""
+        layers: dict[int | None, list[Weight]] = {}
+        for weight in weight_table(self.architecture, every_expert=False):
+            layers.setdefault(weight.layer, []).append(weight)
+        return layers
+
+    def copies(self, weight: Weight) -> int:
+        """How many tensors an entry of the outline stands for."""
+        return self.architecture.experts.count if self.architecture.experts and weight.expert is not None else 1
+
+    @property
+    def parameters(self) -> int:
+        """As transformers counts them: without an MTP layer or the routers' biases."""
+        own = (weight for layer in [None, *range(self.architecture.num_layers)] for weight in self.outline[layer])
+        return sum(w.size * self.copies(w) for w in own if w.role is not Role.CARRIED and not w.float32)
+
+    @cached_property
     def weights(self) -> list[Weight]:
         """The tensors that give the next token's distribution, which are those that an engine needs."""
         return self.weights_with_mtp(0)
@@ -46,21 +67,29 @@ class Model:
         return [weight for weight in self.table if weight.role is not Role.CARRIED and (weight.layer or 0) < layers]
 
 
-def read_model(policy: PolicyConfig) -> Model:
-    folder = fetch(policy.model_name, "policy.model_name", ["config.json", "generation_config.json"])
-    generation = folder / "generation_config.json"
-    return describe(
-        HfConfig(_read_json(folder / "config.json"), policy.hf_config_overrides or {}),
-        policy.generation.backend,
-        _read_json(generation) if generation.exists() else {},
-    )
+def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
+    """With `from_memory`, a model whose sizes ship with the package is not looked up."""
+    name, generation = policy.model_name, {}
+    if locate(name).is_file():
+        stored = _read_json(locate(name))
+    elif from_memory and is_remembered(name):
+        stored = PUBLISHED[name]
+    else:
+        folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])
+        stored, file = _read_json(folder / "config.json"), folder / "generation_config.json"
+        generation = _read_json(file) if file.exists() else {}
+    return describe(HfConfig(stored, policy.hf_config_overrides or {}), policy.generation.backend, generation)
+
+
+def is_remembered(name: str) -> bool:
+    return name in PUBLISHED and not locate(name).exists()
 
 
 def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -> Model:
-    if (kind := config.get("model_type")) not in FAMILIES:
-        raise config.error("model_type", f"model_type is {kind}. The known families are {', '.join(FAMILIES)}.")
+    if (kind := str(config.get("model_type"))) not in FAMILIES:
+        raise config.lacks("model_type", f"the family {kind} is not implemented, only {', '.join(FAMILIES)}.")
     if config.get("quantization_config"):
-        raise config.error("quantization_config", "the weights are quantised, and loading those is not implemented.")
+        raise config.lacks("quantization_config", "the weights are quantised, and loading those is not implemented.")
     class_name, family = FAMILIES[kind]
     architecture = family(config, engine)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
@@ -81,13 +110,17 @@ def _refuse_unknown_overrides(config: HfConfig) -> None:
     for name in sorted(config.overrides.keys() - config.known):
         near = difflib.get_close_matches(name, config.known, n=1)
         remedy = f"Did you mean {near[0]}?" if near else "Remove it."
-        problems.append(Problem(f"policy.hf_config_overrides.{name}", "This is an unknown key for this model.", remedy))
+        key = f"policy.hf_config_overrides.{name}"
+        fixes = tuple({key: ..., f"policy.hf_config_overrides.{meant}": config.overrides[name]} for meant in near)
+        problems.append(Problem(key, "This is an unknown key for this model.", remedy, fixes=fixes))
     if problems:
         raise RecipeError(problems)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise refuse("policy.model_name", f"{path} cannot be read: {error}.", "Name a Hugging Face model.") from None

@@ -35,14 +35,18 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def is_trained(self, frozen_router: bool) -> bool:
+        return self.role is Role.TRAINED and not (frozen_router and self.parameter == "mlp.gate.weight")
 
-def weight_table(model: Architecture) -> list[Weight]:
+
+def weight_table(model: Architecture, every_expert: bool = True) -> list[Weight]:
+    """Without `every_expert`, the first stands for all. A layer's weights are in the order of its parameters."""
     matrix = (model.vocab_size, model.hidden_size)
     table = [Weight(EMBEDDING, matrix, "embedding.word_embeddings.weight", ROWS)]
     for layer in range(model.num_layers):
-        table += _in_layer(layer, _decoder_layer(model, layer))
+        table += _in_layer(layer, _decoder_layer(model, layer, every_expert))
     for layer in range(model.num_layers, model.num_layers + model.mtp_layers):
-        table += _in_layer(layer, _mtp_layer(model, layer))
+        table += _in_layer(layer, _mtp_layer(model, layer, every_expert))
     table.append(_norm("model.norm", model.hidden_size, "decoder.final_layernorm"))
     table.append(Weight(HEAD, matrix, "output_layer.weight", ROWS, Role.CARRIED if model.tied_head else Role.TRAINED))
     return table
@@ -60,7 +64,7 @@ def _linear(module: str, rows: int, columns: int, split: int | None = None, fuse
     return Weight(f"{module}.weight", (rows, columns), f"{fused or module}.weight", split)
 
 
-def _decoder_layer(model: Architecture, layer: int) -> Iterator[Weight]:
+def _decoder_layer(model: Architecture, layer: int, every_expert: bool) -> Iterator[Weight]:
     hidden = model.hidden_size
     yield _norm("input_layernorm", hidden)
     if isinstance(model.attention, GroupedAttention):
@@ -71,14 +75,14 @@ def _decoder_layer(model: Architecture, layer: int) -> Iterator[Weight]:
             yield from (replace(w, role=Role.FROZEN) for w in _indexer(model.indexer, hidden, model.attention.q_rank))
     yield _norm("post_attention_layernorm", hidden)
     experts = model.experts_in(layer)
-    yield from _mixture(experts, hidden) if experts else _mlp("mlp", hidden, model.mlp_size)
+    yield from _mixture(experts, hidden, every_expert) if experts else _mlp("mlp", hidden, model.mlp_size)
 
 
-def _mtp_layer(model: Architecture, layer: int) -> Iterator[Weight]:
+def _mtp_layer(model: Architecture, layer: int, every_expert: bool) -> Iterator[Weight]:
     hidden = model.hidden_size
-    yield from (_norm("enorm", hidden), _norm("hnorm", hidden), _linear("eh_proj", hidden, 2 * hidden))
-    yield from _decoder_layer(model, layer)
-    yield _norm("shared_head.norm", hidden, "final_layernorm")
+    yield from _decoder_layer(model, layer, every_expert)
+    yield from (_norm("enorm", hidden), _norm("hnorm", hidden), _norm("shared_head.norm", hidden, "final_layernorm"))
+    yield _linear("eh_proj", hidden, 2 * hidden)
     for copy in ("embed_tokens", "shared_head.head"):  # some checkpoints repeat the model's own here
         yield replace(_linear(copy, model.vocab_size, hidden), role=Role.CARRIED)
 
@@ -121,11 +125,11 @@ def _mlp(module: str, hidden: int, size: int, trainer_module: str | None = None)
     yield _linear(f"{module}.down_proj", hidden, size, COLUMNS, fused=f"{trainer_module}.down_proj")
 
 
-def _mixture(experts: Experts, hidden: int) -> Iterator[Weight]:
+def _mixture(experts: Experts, hidden: int, every_expert: bool) -> Iterator[Weight]:
     bias = "mlp.gate.e_score_correction_bias"
     yield _linear("mlp.gate", experts.count, hidden)
     yield Weight(bias, (experts.count,), bias, role=Role.FROZEN, init="zeros", float32=True)
     yield from _mlp("mlp.shared_experts", hidden, experts.shared_size)
-    for expert in range(experts.count):
+    for expert in range(experts.count if every_expert else 1):
         for weight in _mlp(f"mlp.experts.{expert}", hidden, experts.size, "mlp.experts"):
             yield replace(weight, expert=expert)

@@ -1,31 +1,17 @@
-"""How the engines are laid out."""
+"""How the engines are laid out, and the rules that their layout must keep."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema.generation import GenerationConfig
-from nemo_rl.models.model import Model
+from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
+from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.planning.vllm_arguments import argument_problems
 
 _VLLM = "policy.generation.vllm_cfg"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
-# What the product sets itself, and the key that decides it where a recipe has a say.
-RESERVED_VLLM_KWARGS = {
-    **{name: f"{_VLLM}.{name}" for name in (*_SIZES[:2], "gpu_memory_utilization", "max_model_len", "enforce_eager")},
-    "enable_prefix_caching": f"{_VLLM}.enable_prefix_caching",
-    "dtype": f"{_VLLM}.precision",
-    "kv_cache_dtype": f"{_VLLM}.kv_cache_dtype",
-    "logprobs_mode": f"{_VLLM}.logprobs_mode",
-    "data_parallel_size": f"{_VLLM}.expert_parallel_size",
-    "enable_expert_parallel": f"{_VLLM}.expert_parallel_size",
-    "model": "policy.model_name",
-    "hf_overrides": "policy.hf_config_overrides",
-    "tokenizer": "policy.tokenizer.name",
-    "seed": "grpo.seed",
-    **dict.fromkeys(["load_format", "weight_transfer_config", "worker_extension_cls", "generation_config"], ""),
-    **dict.fromkeys(["distributed_executor_backend", "enable_sleep_mode", "skip_tokenizer_init", "nnodes"], ""),
-    **dict.fromkeys(["speculative_config", "quantization", "enable_lora", "enable_eplb"], ""),
-}  # fmt: skip
+TENSOR, PIPELINE, EXPERT = (f"{_VLLM}.{name}" for name in _SIZES)
+_FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -50,35 +36,65 @@ def engine_layout(generation: GenerationConfig, gpus: int) -> EngineLayout:
     return EngineLayout(gpus // (lockstep * engine_ranks) if gpus else generation.cpu_replicas, lockstep, engine_ranks)
 
 
-def engine_problems(generation: GenerationConfig, model: Model, gpus: int, gpus_per_node: int) -> Iterator[Problem]:
-    vllm, architecture = generation.vllm_cfg, model.architecture
-    tensor, _, expert = (f"{_VLLM}.{name}" for name in _SIZES)
+def engine_problems(
+    generation: GenerationConfig, model: Architecture | None, gpus: int, gpus_per_node: int
+) -> Iterator[Problem]:
+    """Without a model, those that do not depend on it."""
+    vllm = generation.vllm_cfg
     if generation.backend != "vllm":
         for name in _SIZES:
             if getattr(vllm, name) > 1:
                 yield Problem(f"{_VLLM}.{name}", "The embedded engine runs on one device.", "Set it to 1, or use vllm.")
         return
-    for name in sorted(RESERVED_VLLM_KWARGS.keys() & (generation.vllm_kwargs or {}).keys()):
-        remedy = f"Use {RESERVED_VLLM_KWARGS[name]}." if RESERVED_VLLM_KWARGS[name] else "Remove it."
-        yield Problem(f"policy.generation.vllm_kwargs.{name}", "Refused: refits depend on this argument.", remedy)
-    if architecture.indexer and not gpus:
-        remedy = "Set policy.generation.backend to transformers."
-        yield Problem("policy.generation.backend", "vLLM has no sparse attention on a CPU.", remedy)
-    if architecture.attention.heads % vllm.tensor_parallel_size:
-        yield Problem(tensor, f"It does not divide the model's {architecture.attention.heads} heads.", "Use a divisor.")
-    if vllm.expert_parallel_size > 1:
-        if architecture.experts is None:
-            yield Problem(expert, "The model has no experts.", "Set it to 1.")
-        elif architecture.experts.count % vllm.expert_parallel_size:
-            yield Problem(
-                expert, f"It does not divide the model's {architecture.experts.count} experts.", "Use a divisor."
-            )
-        elif vllm.expert_parallel_size % vllm.tensor_parallel_size:
-            yield Problem(expert, f"It is not a multiple of {tensor}.", "Use 1, or a multiple.", (tensor,))
+
+    yield from argument_problems(generation.vllm_kwargs or {})
+    if vllm.precision == "fp8":
+        yield Problem(f"{_VLLM}.precision", "Refused: FP8 rollouts are not implemented.", "Remove it.")
+    if model and model.indexer and not gpus:
+        key, remedy = "policy.generation.backend", "Set policy.generation.backend to transformers."
+        yield Problem(key, "vLLM has no sparse attention on a CPU.", remedy, fixes=({key: "transformers"},))
+    yield from _size_problems(vllm, model) if model else ()
+    yield from _block_problems(vllm, model) if model and vllm.precision == "fp8" else ()
+
     layout = engine_layout(generation, gpus)
-    if gpus % (replica := layout.lockstep * layout.engine_ranks):
+    if vllm.expert_parallel_size > 1 and vllm.expert_parallel_size % vllm.tensor_parallel_size:
+        yield Problem(EXPERT, f"It is not a multiple of {TENSOR}.", "Use 1, or a multiple.", (TENSOR,))
+    elif gpus % (replica := layout.lockstep * layout.engine_ranks):
         cause = f"A replica takes {replica} GPUs, which does not divide the engines' {gpus}."
-        yield Problem(expert if layout.lockstep > 1 else tensor, cause, "Change the parallel sizes or the cluster.")
+        key, remedy = EXPERT if layout.lockstep > 1 else TENSOR, "Change the parallel sizes or the cluster."
+        yield Problem(key, cause, remedy, (TENSOR, PIPELINE, "cluster.num_nodes", "cluster.gpus_per_node"))
     elif gpus > gpus_per_node and layout.engine_ranks % gpus_per_node and gpus_per_node % layout.engine_ranks:
         cause = f"An engine of {layout.engine_ranks} GPUs would lie unevenly on nodes of {gpus_per_node}."
-        yield Problem(tensor, cause, f"Use a divisor or a multiple of {gpus_per_node}.")
+        yield Problem(TENSOR, cause, f"Use a divisor or a multiple of {gpus_per_node}.", (PIPELINE,))
+
+
+def _size_problems(vllm: VllmConfig, model: Architecture) -> Iterator[Problem]:
+    tensor, attention, experts = vllm.tensor_parallel_size, model.attention, model.experts
+    sizes = {"heads": attention.heads, "MLP units": model.mlp_size}
+    if isinstance(attention, GroupedAttention) and tensor % attention.kv_heads:  # with fewer, vLLM repeats them
+        sizes["key-value heads"] = attention.kv_heads
+    if experts:
+        sizes["shared expert's units"] = experts.shared_size
+    if experts and vllm.expert_parallel_size == 1:
+        sizes["units of an expert"] = experts.size
+    if uneven := [f"{size} {name}" for name, size in sizes.items() if size % tensor]:
+        yield Problem(TENSOR, f"It does not divide the model's {' or '.join(uneven)}.", "Use a divisor.")
+    if vllm.pipeline_parallel_size > model.num_layers:
+        yield Problem(PIPELINE, f"The model has only {model.num_layers} layers.", "Lower it.")
+    if vllm.expert_parallel_size > 1 and not experts:
+        yield Problem(EXPERT, "The model has no experts.", "Set it to 1.")
+    elif experts and experts.count % vllm.expert_parallel_size:
+        yield Problem(EXPERT, f"It does not divide the model's {experts.count} experts.", "Use a divisor.")
+
+
+def _block_problems(vllm: VllmConfig, model: Architecture) -> Iterator[Problem]:
+    tensor, experts = vllm.tensor_parallel_size, model.experts
+    sizes = {model.mlp_size, *([experts.shared_size] if experts else [])}
+    sizes |= {experts.size} if experts and vllm.expert_parallel_size == 1 else set()
+    sizes.add(model.attention.heads * model.attention.value_dim)
+    if tensor > 1 and (uneven := [size for size in sizes if size % (tensor * _FP8_BLOCK)]):
+        cause = (
+            f"In FP8 a shard must hold whole {_FP8_BLOCK}x{_FP8_BLOCK} blocks, and a matrix of {min(uneven):,} rows "
+            f"over {tensor} ranks does not."
+        )
+        yield Problem(TENSOR, cause, "Lower it.", (f"{_VLLM}.precision",))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
@@ -27,37 +29,48 @@ class Plan:
         ranks = (self.policy.ranks, self.engines.ranks)
         return max(ranks) if self.colocated else sum(ranks)
 
+    def offloads_policy(self, generation: GenerationConfig) -> bool:
+        beside_vllm = self.on_gpus and self.colocated and generation.backend == "vllm"
+        return beside_vllm if generation.colocated.offload_policy is None else generation.colocated.offload_policy
+
     def summary(self) -> str:
-        parameters, policy = sum(weight.size for weight in self.model.weights), self.policy
-        axes = {
-            "TP": policy.tensor,
-            "PP": len(policy.stages),
-            "CP": policy.context,
-            "DP": policy.data,
-            "EP": policy.expert,
-        }
-        layout = " x ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
+        parameters, layout = self.model.parameters, self.policy.summary()
         engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
         return f"{parameters:,} parameters on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
 
 
-def make_plan(config: Config, trains: bool = True) -> Plan:
+def make_plan(config: Config, trains: bool = True, model: Model | None = None) -> Plan:
     """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
-    model = read_model(config.policy)
-    problems = [*_cluster_problems(config), *_context_problems(config, model)]
-    if problems:
+    model = model or read_model(config.policy)
+    if problems := list(plan_problems(config, model.architecture, trains)):
         raise RecipeError(problems)
-    cluster, colocated = config.cluster, config.policy.generation.colocated.enabled
-    gpus = cluster.num_nodes * cluster.gpus_per_node
-    engine_gpus = gpus if colocated else _engine_gpus(config)
-    ranks = (gpus if colocated else gpus - engine_gpus) or cluster.cpu_ranks
-    megatron = config.policy.megatron_cfg
-    problems += policy_problems(megatron, model.architecture, ranks, cluster.gpus_per_node) if trains else ()
-    problems += engine_problems(config.policy.generation, model, engine_gpus, cluster.gpus_per_node)
-    if problems:
-        raise RecipeError(problems)
+    ranks, engine_gpus = devices_of(config)
+    megatron, generation = config.policy.megatron_cfg, config.policy.generation
     policy = policy_layout(megatron, model.architecture, ranks) if trains else PolicyLayout(0, 1, 1, 1, 1, ())
-    return Plan(model, gpus > 0, colocated, policy, engine_layout(config.policy.generation, engine_gpus))
+    engines = engine_layout(generation, engine_gpus)
+    return Plan(model, config.cluster.gpus_per_node > 0, generation.colocated.enabled, policy, engines)
+
+
+def plan_problems(config: Config, model: Architecture | None, trains: bool = True) -> Iterator[Problem]:
+    """Without a model, those that do not depend on it."""
+    of_cluster, per_node = list(_cluster_problems(config)), config.cluster.gpus_per_node
+    ranks, engine_gpus = devices_of(config)
+    problems = [
+        *(_context_problems(config, model) if model else ()),
+        *(policy_problems(config.policy.megatron_cfg, model, ranks, per_node) if trains else ()),
+        *engine_problems(config.policy.generation, model, engine_gpus, per_node),
+    ]
+    yield from of_cluster
+    # While the devices cannot be divided, their numbers mean nothing.
+    yield from (problem for problem in problems if not (of_cluster and "cluster.num_nodes" in problem.involves))
+
+
+def devices_of(config: Config) -> tuple[int, int]:
+    """The policy's ranks, and the engines' GPUs."""
+    gpus = config.cluster.num_nodes * config.cluster.gpus_per_node
+    apart = 0 if config.policy.generation.colocated.enabled else _engine_gpus(config)
+    apart = apart if apart < gpus else 0
+    return gpus - apart or config.cluster.cpu_ranks, apart or gpus
 
 
 def _engine_gpus(config: Config) -> int:
@@ -82,7 +95,9 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
     total = getattr(cluster, name)
     if not 0 < (getattr(resources, name) or 0) < total:
         cause = f"Engines that are not colocated need a part of cluster.{name} = {total}, and the policy the rest."
-        yield Problem(f"{_RESOURCES}.{name}", cause, f"Set {_RESOURCES}.{name} above 0 and below {total}.", enabled)
+        key = f"{_RESOURCES}.{name}"
+        fixes = tuple({key: total // part} for part in (2, 4, 8) if total >= part)
+        yield Problem(key, cause, f"Set {key} above 0 and below {total}.", enabled, fixes)
     elif cluster.num_nodes > 1 and resources.gpus_per_node not in (None, cluster.gpus_per_node):
         cause = "On several nodes, the engines take whole nodes."
         yield Problem(f"{_RESOURCES}.gpus_per_node", cause, f"Set it to {cluster.gpus_per_node}.", enabled)
@@ -103,12 +118,13 @@ def _cpu_problems(config: Config) -> Iterator[Problem]:
         yield Problem("cluster.cpu_ranks", cause, f"Use a multiple of {nodes}.", ("cluster.num_nodes",))
 
 
-def _context_problems(config: Config, model: Model) -> Iterator[Problem]:
-    architecture, generation = model.architecture, config.policy.generation
+def _context_problems(config: Config, architecture: Architecture) -> Iterator[Problem]:
+    generation = config.policy.generation
     if config.policy.max_total_sequence_length > architecture.context:
         cause = f"The model's context is {architecture.context} tokens."
         remedy = "Lower it, or raise policy.hf_config_overrides.max_position_embeddings."
-        yield Problem("policy.max_total_sequence_length", cause, remedy)
+        key = "policy.max_total_sequence_length"
+        yield Problem(key, cause, remedy, fixes=({key: architecture.context},))
     if any(token >= architecture.vocab_size for token in generation.stop_token_ids or ()):
         cause = f"The model has only {architecture.vocab_size} tokens."
         yield Problem("policy.generation.stop_token_ids", cause, "Take the ids from this model's tokenizer.")

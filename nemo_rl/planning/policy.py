@@ -9,11 +9,11 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 
 _PREFIX = "policy.megatron_cfg."
-_TENSOR, _PIPELINE, _CONTEXT, _EXPERT, _EXPERT_TENSOR = (
+TENSOR, PIPELINE, CONTEXT, EXPERT, EXPERT_TENSOR = (
     f"{_PREFIX}{axis}_parallel_size"
     for axis in ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 )
-_FIRST, _LAST = (f"{_PREFIX}num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
+FIRST, LAST = (f"{_PREFIX}num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,14 @@ class PolicyLayout:
     @property
     def data(self) -> int:
         return self.ranks // (self.tensor * self.context * len(self.stages))
+
+    @property
+    def axes(self) -> dict[str, int]:
+        dense = {"TP": self.tensor, "PP": len(self.stages), "CP": self.context, "DP": self.data}
+        return dense | {"EP": self.expert, "ETP": self.expert_tensor}
+
+    def summary(self) -> str:
+        return " x ".join(f"{name} {size}" for name, size in self.axes.items() if size > 1) or "one rank"
 
     def data_rank(self, rank: int) -> int:
         return rank // (self.tensor * self.context) % self.data
@@ -53,21 +61,33 @@ def policy_layout(config: MegatronConfig, model: Architecture, ranks: int) -> Po
     )
 
 
-def policy_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus_per_node: int) -> Iterator[Problem]:
+def policy_problems(
+    config: MegatronConfig, model: Architecture | None, ranks: int, gpus_per_node: int
+) -> Iterator[Problem]:
+    """Without a model, those that do not depend on it."""
     yield from _rank_problems(config, model, ranks, gpus_per_node)
+    if model is None:
+        return
     yield from _size_problems(config, model)
     yield from _stage_problems(config, model)
     mtp, scale = f"{_PREFIX}mtp_num_layers", f"{_PREFIX}mtp_loss_scaling_factor"
     if config.mtp_num_layers > model.mtp_layers:
-        yield Problem(mtp, "The model has no multi-token prediction layer.", "Set it to 0.")
+        yield Problem(
+            mtp, "The model has no multi-token prediction layer.", "Set it to 0.", fixes=({mtp: 0, scale: 0},)
+        )
     elif config.mtp_num_layers and model.tied_head:
-        yield Problem(mtp, "An MTP layer cannot be trained with a tied head.", "Set it to 0.")
+        yield Problem(
+            mtp, "An MTP layer cannot be trained with a tied head.", "Set it to 0.", fixes=({mtp: 0, scale: 0},)
+        )
     elif bool(config.mtp_num_layers) != bool(config.mtp_loss_scaling_factor):
         cause = "Training the MTP layer takes both the layer and a weight for its loss."
-        yield Problem(scale, cause, f"Set {mtp} to 1 and {scale} to 0.1, say, or both to 0.", (mtp,))
+        fix = {mtp: 1, scale: config.mtp_loss_scaling_factor or 0.1}
+        yield Problem(scale, cause, f"Set {mtp} to 1 and {scale} to 0.1, say, or both to 0.", (mtp,), (fix,))
 
 
-def _rank_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus_per_node: int) -> Iterator[Problem]:
+def _rank_problems(
+    config: MegatronConfig, model: Architecture | None, ranks: int, gpus_per_node: int
+) -> Iterator[Problem]:
     tensor, pipeline, context = (
         config.tensor_model_parallel_size,
         config.pipeline_model_parallel_size,
@@ -75,19 +95,22 @@ def _rank_problems(config: MegatronConfig, model: Architecture, ranks: int, gpus
     )
     expert, expert_tensor = config.expert_model_parallel_size, config.expert_tensor_parallel_size
     grow = "Change the sizes, or " + ("the cluster." if gpus_per_node else "cluster.cpu_ranks.")
+    cluster = ("cluster.num_nodes", "cluster.gpus_per_node") if gpus_per_node else ("cluster.cpu_ranks",)
     if ranks % (tensor * pipeline * context):
         cause = f"TP {tensor} x PP {pipeline} x CP {context} does not divide the policy's {ranks} ranks."
-        yield Problem(_TENSOR if tensor > 1 else _PIPELINE if pipeline > 1 else _CONTEXT, cause, grow)
-    elif model.experts and ranks % (expert * expert_tensor * pipeline):
+        yield Problem(
+            TENSOR if tensor > 1 else PIPELINE if pipeline > 1 else CONTEXT, cause, grow, (CONTEXT, PIPELINE, *cluster)
+        )
+    if (model is None or model.experts) and expert * expert_tensor > 1 and ranks % (expert * expert_tensor * pipeline):
         cause = f"EP {expert} x ETP {expert_tensor} x PP {pipeline} does not divide the policy's {ranks} ranks."
-        yield Problem(_EXPERT if expert > 1 else _EXPERT_TENSOR, cause, grow)
+        yield Problem(EXPERT if expert > 1 else EXPERT_TENSOR, cause, grow, (EXPERT_TENSOR, PIPELINE, *cluster))
     if ranks > gpus_per_node > 0 and gpus_per_node % tensor:
         cause = f"Tensor parallelism must stay within a node of {gpus_per_node} GPUs."
-        yield Problem(_TENSOR, cause, f"Use a divisor of {gpus_per_node}.")
+        yield Problem(TENSOR, cause, f"Use a divisor of {gpus_per_node}.", cluster)
     if config.moe_enable_deepep and (not gpus_per_node or expert_tensor > 1):
         yield Problem(f"{_PREFIX}moe_enable_deepep", "DeepEP needs GPUs, and whole experts on each.", "Turn it off.")
-    if expert > 1 and not model.experts:
-        yield Problem(_EXPERT, "The model has no experts.", "Set it to 1.")
+    if expert > 1 and model and not model.experts:
+        yield Problem(EXPERT, "The model has no experts.", "Set it to 1.")
 
 
 def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
@@ -96,17 +119,20 @@ def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Prob
         by_tensor["key-value heads"] = model.attention.kv_heads
     if any(model.experts_in(layer) is None for layer in range(model.num_layers)):
         by_tensor["MLP units"] = model.mlp_size
-    axes = [(_TENSOR, config.tensor_model_parallel_size, by_tensor)]
+    axes = [(TENSOR, config.tensor_model_parallel_size, by_tensor)]
     if model.experts:
         by_tensor["shared expert's units"] = model.experts.shared_size
-        axes.append((_EXPERT, config.expert_model_parallel_size, {"experts": model.experts.count}))
-        axes.append((_EXPERT_TENSOR, config.expert_tensor_parallel_size, {"units of an expert": model.experts.size}))
+        axes.append((EXPERT, config.expert_model_parallel_size, {"experts": model.experts.count}))
+        axes.append((EXPERT_TENSOR, config.expert_tensor_parallel_size, {"units of an expert": model.experts.size}))
     for key, parts, sizes in axes:
         if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parts]:
-            valid = max(n for n in range(1, parts) if all(size % n == 0 for size in sizes.values()))
-            yield Problem(
-                key, f"It does not divide the model's {' or '.join(uneven)}.", f"The next size that does is {valid}."
+            valid = max(
+                n for n in range(1, min(parts, *sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())
             )
+            cause = f"It does not divide the model's {' or '.join(uneven)}."
+            if uneven == [f"{sizes.get('key-value heads')} key-value heads"] and not parts % sizes["key-value heads"]:
+                cause = f"Refused: repeating key-value heads on several ranks is not implemented. {cause}"
+            yield Problem(key, cause, f"The next size that does is {valid}.", fixes=({key: valid},))
 
 
 def _stage_keys(config: MegatronConfig) -> tuple[int, int | None, int | None]:
@@ -115,6 +141,8 @@ def _stage_keys(config: MegatronConfig) -> tuple[int, int | None, int | None]:
 
 
 def _split(layers: int, stages: int, first: int | None, last: int | None) -> tuple[range, ...] | None:
+    if stages > layers:
+        return None
     sizes = [first, *[None] * (stages - 2), last] if stages > 1 else [None]
     rest, open_stages = layers - sum(size or 0 for size in sizes), sizes.count(None)
     if (rest % open_stages or rest < open_stages) if open_stages else rest:
@@ -130,12 +158,18 @@ def _unindexed_stage(model: Architecture, stages: tuple[range, ...]) -> int | No
 
 def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
     count, first, last = _stage_keys(config)
-    key = _FIRST if first else _LAST if last else _PIPELINE
+    key = FIRST if first else LAST if last else PIPELINE
     if count == 1 and (first or last):
-        yield Problem(key, "There is only one stage.", f"Remove it, or raise {_PIPELINE}.")
+        yield Problem(
+            key,
+            "There is only one stage.",
+            f"Remove it, or raise {PIPELINE}.",
+            (PIPELINE,),
+            ({FIRST: None, LAST: None},),
+        )
     elif (stages := _split(model.num_layers, count, first, last)) is None:
         cause = f"{model.num_layers} layers do not divide into {count} stages in this way."
-        yield Problem(key, cause, _nearest_split(model, count, first, last))
+        yield _with_nearest_split(key, cause, model, config)
     elif model.indexer and (stage := _unindexed_stage(model, stages)):
         start = stages[stage].start
         owner = max(layer for layer in model.indexer.layers if layer < start)
@@ -143,14 +177,37 @@ def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Pro
             f"Stage {stage} would start at layer {start}, which reuses layer {owner}'s sparse-attention index.\n"
             "  Stages must start on a layer that has an indexer."
         )
-        yield Problem(key, cause, _nearest_split(model, count, first, last))
+        yield _with_nearest_split(key, cause, model, config)
 
 
-def _nearest_split(model: Architecture, count: int, first: int | None, last: int | None) -> str:
-    ends, even = range(1, model.num_layers), model.num_layers / count
-    splits = (_split(model.num_layers, count, a, b) for a in ends for b in ends)
-    valid = [[len(stage) for stage in stages] for stages in splits if stages and not _unindexed_stage(model, stages)]
-    if not valid:
-        return f"No split into {count} stages is valid: lower {_PIPELINE}."
+def valid_splits(model: Architecture, count: int) -> list[list[int]]:
+    """The layers of each stage, for every split that the two keys can express."""
+    layers, inner = model.num_layers, count - 2
+    if count == 1:
+        return [[layers]]
+    splits = (
+        [first, *[middle] * inner, layers - first - middle * inner]
+        for middle in range(1, layers // inner + 1 if inner else 2)
+        for first in range(1, layers - middle * inner)
+    )
+    return [own for own in splits if not model.indexer or model.indexer.layers.issuperset(accumulate(own[:-1]))]
+
+
+def split_keys(sizes: list[int]) -> dict[str, int | None]:
+    is_even = len(set(sizes)) == 1
+    return {FIRST: None if is_even else sizes[0], LAST: None if is_even else sizes[-1]}
+
+
+def _with_nearest_split(key: str, cause: str, model: Architecture, config: MegatronConfig) -> Problem:
+    count, first, last = _stage_keys(config)
+    if not (valid := valid_splits(model, count)):
+        fixes = tuple(
+            {PIPELINE: fewer} | split_keys(min(splits, key=max))
+            for fewer in range(min(count, model.num_layers), 0, -1)
+            if count % fewer == 0 and (splits := valid_splits(model, fewer))
+        )
+        return Problem(key, cause, f"No split into {count} stages is valid: lower {PIPELINE}.", (PIPELINE,), fixes)
+    even = model.num_layers / count
     best = min(valid, key=lambda sizes: (abs(sizes[0] - (first or even)) + abs(sizes[-1] - (last or even)), max(sizes)))
-    return f"The nearest valid split is {', '.join(map(str, best))}: set {_FIRST}={best[0]} and {_LAST}={best[-1]}."
+    remedy = f"The nearest valid split is {', '.join(map(str, best))}: set {FIRST}={best[0]} and {LAST}={best[-1]}."
+    return Problem(key, cause, remedy, (PIPELINE, FIRST, LAST), (split_keys(best),))

@@ -5,10 +5,11 @@ import numpy as np
 from nemo_rl.models.architecture import GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import EMBEDDING, HEAD
+from nemo_rl.planning.hardware import GPUS
 from nemo_rl.records.micro_batch import MicroBatch
 
 # Dense bfloat16 rates, by a part of the device's name.
-_PEAK_FLOPS = {"A100": 312e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "GB200": 2500e12, "B200": 2250e12}
+_PEAK_FLOPS = {"H100 PCIe": 756e12} | {name: gpu.flops for name, gpu in GPUS.items()}
 
 
 def peak_flops(device_name: str) -> float | None:

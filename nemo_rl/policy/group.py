@@ -100,7 +100,6 @@ async def start_ranks(
 
 
 def packing_of(config: PolicyConfig, training: bool, multiple: int) -> Packing:
-    for by_tokens in (config.sequence_packing, config.dynamic_batching):
-        if by_tokens.enabled:
-            return Packing(by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens, None, multiple)
+    if by_tokens := config.batching_by_tokens:
+        return Packing(by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens, None, multiple)
     return Packing(None, config.train_micro_batch_size if training else config.logprob_batch_size, multiple)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from nemo_rl.models.table import EMBEDDING, Role, Weight
+from nemo_rl.models.table import EMBEDDING, Weight
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.routes import Part
@@ -50,10 +50,7 @@ def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
         shards.append(Shard(weight, parameter, filled[parameter], shape, Part(axis.rank, axis.size)))
         filled[parameter] += shards[-1].size
 
-        is_router = weight.parameter == "mlp.gate.weight"
-        parameter.requires_grad_(
-            weight.role is Role.TRAINED and not (is_router and model.blueprint.config.freeze_moe_router)
-        )
+        parameter.requires_grad_(weight.is_trained(model.blueprint.config.freeze_moe_router))
         vars(parameter).update(
             tensor_model_parallel=weight.split is not None,
             sequence_parallel=weight.split is None,  # each tensor rank has the gradient of its own rows only

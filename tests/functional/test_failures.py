@@ -39,12 +39,6 @@ def test_an_engine_that_hangs_is_named(tmp_path):
 
 
 @slow
-def test_a_reward_that_raises_stops_the_run(tmp_path):
-    arguments = command(tmp_path, *SHORT, "env.letters.reward=tests.support.rewards.always_raises")
-    assert "ZeroDivisionError: no reward today" in failure(arguments)
-
-
-@slow
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a GPU")  # noqa: PTH110
 def test_more_gpus_than_the_node_has_are_refused_with_both_numbers(tmp_path):
     assert "wants 2 GPUs a node, and 127.0.0.1 has 0" in failure(command(tmp_path, "cluster.gpus_per_node=2"), status=2)

@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -15,11 +14,22 @@ from transformers import AutoTokenizer
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
 from tests.support.processes import has_logged, running, survivors, wait_until
-from tests.support.recipes import ROOT, SHORT, TINY, command, failure, megatron, read_metrics, run, series, train
+from tests.support.recipes import (
+    NEMO_RL,
+    ROOT,
+    SHORT,
+    TINY,
+    command,
+    failure,
+    megatron,
+    read_metrics,
+    run,
+    series,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 STEPS = 12
-NEMO_RL = [sys.executable, "-c", "from nemo_rl.cli.main import main; main()"]
 OPTIONS = [
     ["loss_fn.reference_policy_kl_penalty=0.1"],
     [

@@ -1,6 +1,7 @@
 """Running functions on several real ranks. They are forked from one process that has imported Megatron."""
 
 import faulthandler
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 
 TIMEOUT = timedelta(seconds=120)
 multiprocessing.set_forkserver_preload(["tests.support.warm"])
@@ -43,10 +45,23 @@ def _rank(rank, count, jobs, kind, folder):
         _refuse_cpu_tensors()
         # Gloo crashes on coalesced collectives of CUDA tensors, so they go one by one.
         param_and_grad_buffer._coalescing_manager = lambda *arguments, **options: nullcontext()
-    results = {name: function(device, *arguments) for name, (function, *arguments) in pickle.loads(jobs).items()}
+    results = {}
+    for name, (function, *arguments) in pickle.loads(jobs).items():
+        results[name] = function(device, *arguments)
+        _end_subgroups()
     (folder / str(rank)).write_bytes(pickle.dumps(results))
     dist.barrier()
     dist.destroy_process_group()
+
+
+def _end_subgroups():
+    """Megatron leaves most of its groups behind, and the threads of a few hundred bring a machine to a halt."""
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+    gc.collect()
 
 
 def _refuse_cpu_tensors():

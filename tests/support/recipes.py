@@ -8,6 +8,8 @@ from nemo_rl.config import load_config
 
 ROOT = Path(__file__).parents[2]
 TINY = "grpo-glm5.2-tiny-1n0g-megatron"
+FLAGSHIP = "grpo-glm5.1-64n8g-megatron"
+NEMO_RL = [sys.executable, "-c", "from nemo_rl.cli.main import main; main()"]
 SHORT = [
     "grpo.max_num_steps=2",
     "grpo.num_prompts_per_step=4",

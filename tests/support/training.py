@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT
 from nemo_rl.data.packing import pack
 from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import PassResult, PolicySpec
@@ -38,7 +40,7 @@ class WeightedLoss:
 
 
 class Rank:
-    def __init__(self, device, overrides):
+    def __init__(self, device, overrides, make_plan=make_plan):
         config = tiny(*LEARNING, f"cluster.cpu_ranks={dist.get_world_size()}", *overrides)
         plan, policy = make_plan(config), config.policy
         files = None if policy.random_init else find_tensors(policy.model_name, plan.model)
@@ -69,6 +71,16 @@ class Rank:
         self.trainer.optimizer.step = apply
         return record | {"weights": self.weights()}
 
+    def held(self):
+        """The elements of parameters and of optimizer state that it has, and those that `check` predicts."""
+        layout, rank = self.spec.layout, dist.get_rank()
+        stage = Stage.of(
+            self.spec.model, self.spec.config.megatron_cfg, layout, rank * len(layout.stages) // layout.ranks
+        )
+        moments = (state.tensors[FIRST_MOMENT] for state in self.trainer.optimizer.state.values())
+        actual = [sum(map(torch.numel, tensors)) for tensors in (self.trainer.model.parameters(), moments)]
+        return actual, [stage.size, stage.optimized(rank)]
+
     def weights(self):
         return [_piece(shard, shard.data) for shard in self.trainer.shards]
 
@@ -95,7 +107,7 @@ def two_updates(device, overrides, sampling=SAMPLING, shape=None):
     rank.trainer.reload()
     second = rank.update(2, sampling, **shape or {})
     reference = rank.trainer.forward(rank.share(rank.samples(1, **shape or {})), sampling, reference=True)
-    return {"start": start, 1: first, 2: second, "reference": reference, "end": rank.weights()}
+    return {"held": rank.held(), "start": start, 1: first, 2: second, "reference": reference, "end": rank.weights()}
 
 
 def whole(pieces_by_rank):

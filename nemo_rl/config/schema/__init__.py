@@ -1,5 +1,6 @@
 """The schema, one file a section. It holds every default."""
 
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.config.schema.section import Follows, Inert, Refused, Section, inert, mark_of, switched_off
+from nemo_rl.config.schema.section import Follows, Section, inert, mark_of, switched_off
 
 
 class Config(Section):
@@ -33,12 +34,25 @@ class Config(Section):
 
     reward_penalties: Any = switched_off("penalties belong in your own reward function")
     on_policy_distillation: Any = switched_off("distillation is not implemented")
+    async_rl: Any = switched_off("asynchronous rollouts are not implemented")
     data_plane: Any = inert("trajectories travel through Ray")
     git_meta: Any = inert("a launcher's note")
     container: Any = inert("a launcher's note")
 
     def at(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)
+
+    @property
+    def longest_prompt(self) -> int:
+        return min(self.data.max_input_seq_length, self.policy.max_total_sequence_length - 1)
+
+    def changed(self, changes: dict[str, Any]) -> "Config":
+        """With other values for some dotted keys. Keys that followed those keep the values that they have."""
+        values = self.model_dump(exclude_unset=True)
+        for key, value in changes.items():
+            *sections, name = key.split(".")
+            reduce(operator.getitem, sections, values)[name] = value
+        return Config.model_validate(values)
 
     def settings(self) -> dict[str, Any]:
         """As a recipe that loads to the same config, for logs. `env_vars` may hold secrets, and stay out."""
@@ -91,12 +105,6 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
         elif (child := section_in(field.annotation)) and get_origin(field.annotation) is None:
             values[name] = default_values(child)
     return values
-
-
-def is_inert(key: str) -> bool:
-    field = schema_keys().get(".".join(step for step in key.split(".") if not step.isdigit()))
-    refused = field and mark_of(field, Refused)
-    return bool(field and (mark_of(field, Inert) or (refused and refused.is_section)))
 
 
 def is_free_form(key: str) -> bool:

@@ -10,6 +10,8 @@ _EXPORT = "`nemo-rl export` writes Hugging Face files"
 
 
 class CheckpointingConfig(Section):
+    is_optional = True
+
     enabled: bool = False
     """Save, and resume from the newest whole checkpoint in `checkpoint_dir`."""
     checkpoint_dir: str = "results/grpo"
@@ -31,8 +33,12 @@ class CheckpointingConfig(Section):
     @field_validator("metric_name")
     @classmethod
     def _names_a_metric(cls, name: str | None) -> str | None:
+        name = "val:accuracy" if name in ("val:reward", "val_reward") else name  # its older names
         if name is not None and not re.fullmatch(rf"train:.+|val:({'|'.join(VALIDATION_METRICS)})", name):
-            raise ValueError(f"It should be train:<metric>, or val: and one of {', '.join(VALIDATION_METRICS)}")
+            refusal = "Refused: validation has no other metrics, such as NeMo Gym's. " * ("/" in name)
+            raise ValueError(
+                f"{refusal}It should be train:<metric>, or val: and one of {', '.join(VALIDATION_METRICS)}"
+            )
         return name
 
     @field_validator("checkpoint_must_save_by")

@@ -25,6 +25,8 @@ class DatasetConfig(Section):
     prompt_file: str | None = None
     """Text with one `{}`, where the prompt goes."""
     system_prompt_file: str | None = None
+    max_samples: PositiveInt | None = None
+    """Read only the first this many rows."""
     num_shots: NonNegativeInt = 0
     """The first this many rows become worked examples in front of every other row."""
     env_name: str = "math"
@@ -43,7 +45,7 @@ class DataConfig(Section):
     """The same, or null."""
     default: DatasetConfig | None = None
     """Fills the gaps of every data set."""
-    max_input_seq_length: PositiveInt = follows("policy.max_total_sequence_length")
+    max_input_seq_length: PositiveInt = follows("policy.max_total_sequence_length", null_too=True)
     """A longer prompt is dropped and counted, as is one that leaves no room for a response."""
     shuffle: bool = True
 

@@ -1,6 +1,6 @@
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.section import Section
 
@@ -20,3 +20,5 @@ class EnvConfig(Section):
     """Further tries after a call raises or times out."""
     max_failure_rate: float = Field(default=0.1, ge=0, lt=1)
     """Stop the run when a larger share of one batch has no reward."""
+    reward_noise: NonNegativeFloat = 0
+    """Moves a reward by up to this much, fixed by the text, so that a model which solves nothing has a gradient."""

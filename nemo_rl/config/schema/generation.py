@@ -11,7 +11,8 @@ _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
 
 
 class VllmConfig(Section):
-    precision: Literal["bfloat16", "float32"] = follows("policy.precision")
+    precision: Literal["bfloat16", "float32", "fp8"] = follows("policy.precision")
+    """`fp8` is checked against the layout, and then refused: it is not implemented."""
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
     expert_parallel_size: PositiveInt = 1

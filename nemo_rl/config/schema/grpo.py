@@ -1,11 +1,13 @@
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from nemo_rl.config.schema.section import Section, follows, inert, only, switched_off
 
 
 class RewardScaling(Section):
+    is_optional = True
+
     enabled: bool = False
     """Clamp rewards to the source range, then map that linearly onto the target range."""
     source_min: float = 0.0
@@ -15,6 +17,8 @@ class RewardScaling(Section):
 
 
 class RewardShaping(Section):
+    is_optional = True
+
     enabled: bool = False
     """Penalise long responses, after scaling."""
     overlong_buffer_length: PositiveInt = 128
@@ -65,8 +69,8 @@ class GrpoConfig(Section):
     batch_multiplier: float = Field(default=1, ge=1)
     """A round of dynamic sampling draws this many times `num_prompts_per_step`."""
 
-    val_period: NonNegativeInt = 10
-    """Validate every this many steps; 0 for never."""
+    val_period: Annotated[NonNegativeInt, BeforeValidator(lambda steps: 0 if steps == -1 else steps)] = 10
+    """Validate every this many steps; 0 or -1 for never."""
     val_start_at: int = -1
     """No periodic validation before this step."""
     val_at_start: bool = False

@@ -1,13 +1,16 @@
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from nemo_rl.config.schema.section import Section, follows, inert, only, switched_off
+from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
 
 _OWN_KERNELS = "the layers have their own kernels"
 _NO_GRAPHS = "CUDA graphs are not used"
 _FLOAT32_STATE = "the optimizer's state is always float32"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
+Block = Literal["layer", "core_attn", "mlp", "moe"]
+_BLOCKS = {"mlp": "mlp"} | dict.fromkeys(["core_attn", "mla_up_proj", "layernorm"], "core_attn")
+_BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 
 
 class OptimizerConfig(Section):
@@ -41,8 +44,8 @@ class OptimizerConfig(Section):
 
 class SchedulerConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
-    lr_decay_iters: PositiveInt = 1000
-    """Schedules count steps, however many updates a step has."""
+    lr_decay_iters: PositiveInt = or_else(1000, "grpo.max_num_steps")
+    """Schedules count steps, however many updates a step has. Null: `grpo.max_num_steps`."""
     lr_warmup_iters: NonNegativeInt = 13
     lr_warmup_init: NonNegativeFloat = 5e-7
     start_weight_decay: NonNegativeFloat = follows("policy.megatron_cfg.optimizer.weight_decay")
@@ -66,6 +69,17 @@ class SaveConfig(Section):
     ckpt_assume_constant_structure: Any = inert("a save needs no plan")
 
 
+class ModelOverrides(Section):
+    other_keys = Refused("Megatron's own layers are not used; see `policy.hf_config_overrides`")
+
+    dsa_indexer_rope_interleaved: Any = only(True, "the indexer is implemented as GLM-5 has it")
+    dsa_indexer_k_norm_epsilon: Any = only(1e-6, "the indexer is implemented as GLM-5 has it")
+
+
+class FrozenParts(Section):
+    other_keys = Refused("freezing a part of the language model is not implemented")
+
+
 class MegatronConfig(Section):
     tensor_model_parallel_size: PositiveInt = 1
     pipeline_model_parallel_size: PositiveInt = 1
@@ -77,6 +91,7 @@ class MegatronConfig(Section):
     """Experts fold over a stage's tensor, context and data ranks."""
     expert_tensor_parallel_size: PositiveInt = 1
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
+    """`flex` is DeepEP with `moe_enable_deepep`, and otherwise `alltoall`: HybridEP gives the same sums."""
     moe_enable_deepep: bool = False
     """Dispatch through DeepEP, which must be installed."""
 
@@ -90,8 +105,10 @@ class MegatronConfig(Section):
     """Recompute activations in the backward pass."""
     recompute_granularity: Literal["full", "selective"] = "full"
     """Whole layers, or only `recompute_modules`."""
-    recompute_modules: tuple[Literal["core_attn", "mlp", "moe"], ...] | None = None
-    """For `selective`; null means `core_attn`, which recomputes the attention block."""
+    recompute_modules: (
+        tuple[Literal["core_attn", "mlp", "moe", "mla_up_proj", "layernorm", "moe_act", "shared_experts"], ...] | None
+    ) = None
+    """For `selective`; null means `core_attn`. A name stands for its whole block: attention, MLP or experts."""
     fine_grained_activation_offloading: bool = False
     """Keep the activations of `offload_modules` on the host until the backward pass."""
     offload_modules: tuple[AttentionPart | Literal["mlp_norm", "expert_fc1", "moe_act"], ...] | None = None
@@ -102,6 +119,8 @@ class MegatronConfig(Section):
     """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
     env_vars: dict[str, str] | None = None
     """Set in every policy worker."""
+    model_overrides: ModelOverrides | None = None
+    freeze_config: FrozenParts | None = None
     checkpoint: SaveConfig
     optimizer: OptimizerConfig
     scheduler: SchedulerConfig
@@ -112,7 +131,6 @@ class MegatronConfig(Section):
     pipeline_dtype: Any = inert("`policy.precision` decides")
     cp_comm_type: Any = inert("context parallelism always gathers the keys")
     moe_shared_expert_overlap: Any = inert("it only reorders work")
-    model_overrides: Any = only(None, "the model comes from its config; see `policy.hf_config_overrides`")
     moe_router_load_balancing_type: Any = only("none", "there is no load-balancing loss")
     moe_router_bias_update_rate: Any = only(0, "the router's bias is frozen")
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
@@ -134,3 +152,14 @@ class MegatronConfig(Section):
     bias_activation_fusion: Any = inert(_OWN_KERNELS)
     gradient_accumulation_fusion: Any = inert(_OWN_KERNELS)
     use_fused_weighted_squared_relu: Any = inert(_OWN_KERNELS)
+
+    def recomputes(self, block: Block) -> bool:
+        if self.recompute_granularity == "full":
+            return self.activation_checkpointing and block == "layer"
+        return self.activation_checkpointing and block in map(_BLOCKS.get, self.recompute_modules or ("core_attn",))
+
+    def offloads(self, block: Block) -> bool:
+        if not self.fine_grained_activation_offloading or self.recomputes("layer"):
+            return self.fine_grained_activation_offloading and block == "layer"  # its input is all that it keeps
+        in_attention = {name in get_args(AttentionPart) for name in self.offload_modules or ("core_attn", "moe_act")}
+        return block != "layer" and (block == "core_attn") in in_attention

@@ -20,6 +20,8 @@ class TokenizerConfig(Section):
 
 
 class DynamicBatching(Section):
+    is_optional = True
+
     enabled: bool = False
     """Fill micro-batches up to a number of tokens, and compute a group's prompt once."""
     train_mb_tokens: PositiveInt = follows("mul:${policy.max_total_sequence_length},${policy.train_micro_batch_size}")
@@ -37,7 +39,7 @@ class SequencePacking(DynamicBatching):
 
 class PolicyConfig(Section):
     model_name: str = "Qwen/Qwen2.5-1.5B"
-    """A Hub name, or a folder with `config.json` and safetensors."""
+    """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
     hf_config_overrides: dict[str, Any] | None = Field(default_factory=dict)
     """Merged into the model's `config.json`, for the trainer and the engine alike."""
     random_init: bool = False
@@ -79,3 +81,11 @@ class PolicyConfig(Section):
     @property
     def engine_precision(self) -> str:
         return self.generation.vllm_cfg.precision if self.generation.backend == "vllm" else self.precision
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def batching_by_tokens(self) -> DynamicBatching | None:
+        return next((own for own in (self.sequence_packing, self.dynamic_batching) if own.enabled), None)

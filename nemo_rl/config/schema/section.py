@@ -1,15 +1,19 @@
 """The base of every section, and the kinds of key: honoured, inert or refused."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
-from pydantic_core import PydanticCustomError
 
 
 @dataclass(frozen=True)
 class Follows:
+    expression: str
+
+
+@dataclass(frozen=True)
+class NullMeans:
     expression: str
 
 
@@ -26,15 +30,20 @@ class Refused:
     is_section: bool = False
 
 
-def _marked(mark: object, **field: Any) -> Any:
+def _marked(*marks: object, **field: Any) -> Any:
     info = Field(**field)
-    info.metadata.append(mark)
+    info.metadata += marks
     return info
 
 
-def follows(expression: str) -> Any:
+def follows(expression: str, null_too: bool = False) -> Any:
     """A key whose default is the interpolation `${expression}`."""
-    return _marked(Follows(expression))
+    return _marked(Follows(expression), *[NullMeans(expression)] * null_too)
+
+
+def or_else(default: Any, expression: str) -> Any:
+    """A key for which null means `${expression}`."""
+    return _marked(NullMeans(expression), default=default)
 
 
 def inert(reason: str) -> Any:
@@ -65,29 +74,14 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         protected_namespaces=(),
     )
+    is_optional: ClassVar[bool] = False  # with `enabled: false`, nothing reads the rest
+    other_keys: ClassVar[Refused | None] = None  # the verdict on keys that have neither a field nor a kind
 
     @field_validator("*", mode="before")
     @classmethod
     def _screen(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[str(info.field_name)]
         value = None if value == "None" else value  # NeMo-RL's recipes spell null this way too
-        if refused := mark_of(field, Refused):
-            _enforce(refused, field.default, value)
-        elif isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
+        if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
             raise ValueError("It is not a switch, so it cannot be true or false")
         return value
-
-
-def _enforce(refused: Refused, default: Any, value: Any) -> None:
-    if refused.is_section:
-        accepted = value is None or (isinstance(value, dict) and not _is_on(value))
-        remedy = "Switch the section off, or remove it."
-    else:
-        accepted = value == default or not (value or default)
-        remedy = f"Remove it, or set it to {str(default).lower() if default is not None else 'null'}."
-    if not accepted:
-        raise PydanticCustomError("refused", "{cause}", {"cause": f"Refused: {refused.reason}.", "remedy": remedy})
-
-
-def _is_on(section: dict[str, Any]) -> bool:
-    return bool(section["enabled"]) if "enabled" in section else any(value is True for value in section.values())

@@ -1,7 +1,5 @@
 """The arguments that vLLM starts with."""
 
-import dataclasses
-import difflib
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from nemo_rl.config.problems import Problem, RecipeError, refuse
+from nemo_rl.config.problems import refuse
 from nemo_rl.generation.engine import EngineSpec, Seat
 from nemo_rl.generation.vllm.extension import TRANSPORT
 
@@ -62,18 +60,4 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "master_addr": seat.leader,
             "master_port": seat.ports[1],
         }
-    return AsyncEngineArgs(
-        **({} if spec.on_gpus else _CPU_DEFAULTS) | arguments | _checked(spec.config.vllm_kwargs or {})
-    )
-
-
-def _checked(kwargs: dict[str, Any]) -> dict[str, Any]:
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    problems = []
-    for name in sorted(kwargs.keys() - known):
-        near = difflib.get_close_matches(name, known, n=1)
-        remedy = f"Did you mean {near[0]}?" if near else "Remove it."
-        problems.append(Problem(f"policy.generation.vllm_kwargs.{name}", "This is an unknown key to vLLM.", remedy))
-    if problems:
-        raise RecipeError(problems)
-    return kwargs
+    return AsyncEngineArgs(**({} if spec.on_gpus else _CPU_DEFAULTS) | arguments | (spec.config.vllm_kwargs or {}))

@@ -9,7 +9,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-_STREAMED_AT_ONCE = 1 << 25
+from nemo_rl.planning.memory import STREAMED_AT_ONCE
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +51,7 @@ def step_wherever_the_moments_are(adam: torch.optim.Optimizer) -> None:
             if state["exp_avg"].device == main.device:
                 resident.append((*tensors, state["step"]))
                 continue
-            for weights, gradient, *moments in zip(
-                *(t.view(-1).split(_STREAMED_AT_ONCE) for t in tensors), strict=True
-            ):
+            for weights, gradient, *moments in zip(*(t.view(-1).split(STREAMED_AT_ONCE) for t in tensors), strict=True):
                 visiting = [moment.to(main.device) for moment in moments]
                 _update([(weights, gradient, *visiting, state["step"].clone())], group)
                 torch._foreach_copy_(moments, visiting)

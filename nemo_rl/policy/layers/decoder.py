@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from nemo_rl.config.schema.megatron import AttentionPart, MegatronConfig
+from nemo_rl.config.schema.megatron import Block, MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
@@ -54,14 +54,8 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(hidden, model.norm_eps)
         self.mlp = Mixture(experts, hidden, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
 
-        self._mlp_kind = "moe" if experts else "mlp"
-        parts = ("layer",) if config.recompute_granularity == "full" else config.recompute_modules or ("core_attn",)
-        self._recomputed = parts if config.activation_checkpointing else ()
-        named = config.offload_modules or ("core_attn", "moe_act")
-        blocks = {"core_attn" if name in get_args(AttentionPart) else self._mlp_kind for name in named}
-        self._offloaded = blocks if config.fine_grained_activation_offloading else set()
-        if self._offloaded and "layer" in self._recomputed:
-            self._offloaded = {"layer"}  # its input is all that a recomputed layer keeps
+        self._mlp_kind: Block = "moe" if experts else "mlp"
+        self._config = config
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Rows, **unused: Any) -> tuple[Tensor, None]:
         """Megatron's block passes [rows, 1, hidden], and hands on whatever it was given as `packed_seq_params`."""
@@ -74,9 +68,9 @@ class DecoderLayer(nn.Module):
         x = x + self._run("core_attn", lambda x: self.self_attn(self.input_layernorm(x), rows), x)
         return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x)), x)
 
-    def _run(self, part: str, function: Callable[..., Tensor], *args: Any) -> Tensor:
-        with saved_tensors_hooks(_to_host, _from_host) if part in self._offloaded else nullcontext():
-            if part in self._recomputed and torch.is_grad_enabled():
+    def _run(self, part: Block, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        with saved_tensors_hooks(_to_host, _from_host) if self._config.offloads(part) else nullcontext():
+            if self._config.recomputes(part) and torch.is_grad_enabled():
                 return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
             return function(*args)
 

@@ -25,7 +25,7 @@ def choose_dispatcher(config: MegatronConfig, mesh: Mesh) -> Dispatcher:
                 "policy.megatron_cfg.moe_enable_deepep", "DeepEP is not installed.", "Install it, or turn it off."
             )
         return _deep_ep
-    return {"alltoall": _all_to_all, "allgather": _all_gather}[config.moe_token_dispatcher_type]
+    return _all_gather if config.moe_token_dispatcher_type == "allgather" else _all_to_all
 
 
 def _here(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:

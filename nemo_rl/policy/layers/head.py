@@ -5,17 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.planning.activations import LOGITS_AT_ONCE
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.records.sampling import Sampling
-
-_LOGITS_AT_ONCE = 1 << 28
 
 
 def target_logprobs(
     hidden: Tensor, weight: Tensor, targets: Tensor, sampling: Sampling, vocabulary: Axis, chunk: int | None
 ) -> Tensor:
     """[targets, 2]: under the distribution that is sampled, and under that without top-k and top-p."""
-    chunk = chunk or max(1, _LOGITS_AT_ONCE // (len(weight) * (vocabulary.size if sampling.filters else 1)))
+    chunk = chunk or max(1, LOGITS_AT_ONCE // (len(weight) * (vocabulary.size if sampling.filters else 1)))
     if len(targets) <= chunk:
         return _chunk(hidden, weight, targets, sampling, vocabulary)
     return torch.cat(

@@ -102,7 +102,7 @@ def test_a_change_to_the_model_is_refused_and_others_are_listed(tmp_path, caplog
 
 
 @pytest.mark.parametrize(
-    ("info", "expected"), [({"total_steps": 5}, "another trainer"), ({"format_version": 99}, "Upgrade")]
+    ("info", "expected"), [({"total_steps": 5}, "NVIDIA's NeMo-RL"), ({"format_version": 99}, "Upgrade")]
 )
 def test_a_checkpoint_that_is_not_ours_is_refused_untouched(tmp_path, info, expected):
     (tmp_path / "step_5").mkdir()

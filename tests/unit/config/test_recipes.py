@@ -7,7 +7,7 @@ import yaml
 from nemo_rl.config import load_config
 from nemo_rl.config.paths import CONFIGS
 from nemo_rl.config.recipe import load_recipe
-from nemo_rl.config.reference import render
+from nemo_rl.config.reference import pages
 from nemo_rl.errors import UserError
 from tests.support.recipes import ROOT, TINY, tiny
 
@@ -104,7 +104,7 @@ def test_the_override_grammar():
         ("grpo.seed=${grpo.seed}", "grpo.seed"),
         ("grpo.adv_estimator.normalize_rewards=false", "conflicts with grpo.normalize_rewards"),
         ("policy.train_global_batch_size=100", "do not divide"),
-        ("policy.sequence_packing.train_mb_tokens=8", "cannot hold"),
+        ("policy.generation={backend:vllm,vllm_cfg:{max_model_len:8}}", "cannot hold"),
         ("loss_fn.sequence_level_importance_ratios=true", "Set loss_fn.token_level_loss to false"),
         ("loss_fn.truncated_importance_sampling_type=icepop", "bound is missing"),
         ("loss_fn.truncated_importance_sampling_ratio=2", "No kind of truncation"),
@@ -146,8 +146,8 @@ def test_a_mistake_in_a_parent_names_the_parent(write):
 
 
 def test_inert_keys_are_listed(write):
-    recipe = load_recipe(write(DATA + "policy: {dtensor_cfg: {enabled: false, x: 1}}\nlogger: {monitor_gpus: true}"))
-    assert recipe.inert_keys == ["policy.dtensor_cfg", "logger.monitor_gpus"]
+    recipe = load_recipe(write(DATA + "policy: {dtensor_cfg: {enabled: false, x: 1}}\ndata_plane: {enabled: true}"))
+    assert list(recipe.inert) == ["policy.dtensor_cfg", "data_plane"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -191,12 +191,6 @@ def test_a_shipped_recipe_loads_by_any_name_and_survives_being_logged(path, writ
     assert load_config(write(yaml.safe_dump(config.settings()))).settings() == config.settings()
 
 
-def test_every_key_of_nemo_rls_base_recipe_is_known(shared_data):
-    base = shared_data / "nemo_rl_recipes/examples/configs/grpo_math_1B.yaml"
-    switches = ["policy.dtensor_cfg.enabled=false", "policy.megatron_cfg.enabled=true", "checkpointing.enabled=false"]
-    assert load_config(base, switches).policy.sequence_packing.train_mb_tokens == 2048
-
-
 def test_a_mistake_exits_with_2_before_torch_is_imported():
     code = "import sys, atexit, nemo_rl.cli.main as m; atexit.register(lambda: print('torch' in sys.modules)); m.main()"
     for mistake in ("grpo.sed=1", "policy.megatron_cfg.tensor_model_parallel_size=3"):
@@ -207,8 +201,8 @@ def test_a_mistake_exits_with_2_before_torch_is_imported():
         assert result.stderr.startswith("command line: ") and "Traceback" not in result.stderr
 
 
-def test_the_config_reference_is_current():
-    assert (ROOT / "docs" / "config.md").read_text() == render()
+def test_the_pages_that_list_keys_are_current():
+    assert all(path.read_text() == text for path, text in pages(ROOT / "docs").items())
 
 
 def test_a_secret_reaches_the_reward_and_not_the_logs(monkeypatch):

@@ -5,9 +5,9 @@ import datasets
 import pyarrow.parquet
 import pytest
 
-from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
+from tests.support.recipes import tiny
 
 ROWS = [
     {"input": 'Is {x} in ${HOME}, "a;b"?\u2028\nNext', "output": "007"},
@@ -16,9 +16,17 @@ ROWS = [
 ]
 
 
+BASE = tiny("grpo.seed=0")
+
+
 def load(path=None, envs=("math",), validation=None, **source):
     train = source | ({"data_path": str(path)} if path else {})
-    return load_examples(DataConfig(train=train, validation=validation, max_input_seq_length=99), 0, envs)
+    env = {"math": {} if envs else {"reward": "mine.reward"}}
+    return load_examples(BASE.changed({"data.train": train, "data.validation": validation, "env": env}))
+
+
+def said(splits):
+    return " ".join(warning.cause for warning in splits.warnings())
 
 
 def pairs(splits):
@@ -62,9 +70,9 @@ def test_golds_of_any_type_become_text(tmp_path):
     ]
 
 
-def test_empty_golds_are_named_and_never_rewarded(tmp_path, caplog):
+def test_empty_golds_are_named_and_never_rewarded(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [ROWS[0], {"input": "a", "output": ""}, {"input": "b", "output": None}])
-    assert len(load(path).train) == 1 and f"{path}:2, {path}:3" in caplog.text
+    assert len(load(path).train) == 1 and f"{path}:2, {path}:3" in said(load(path))
     assert [example.gold for example in load(path, envs=()).train] == ["007", None, None]
 
 
@@ -117,13 +125,12 @@ def test_a_last_assistant_message_is_the_gold(tmp_path):
     assert (example.messages, example.gold, example.row["level"]) == (chat[:1], "4", 3)
 
 
-def test_duplicates_are_reported_and_never_straddle_the_split(tmp_path, caplog):
+def test_duplicates_are_reported_and_never_straddle_the_split(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"input": f"q{i % 10}", "output": "1"} for i in range(100)])
     splits = load(path, split_validation_size=0.2)
-    assert (len(splits.train), len(splits.validation)) == (80, 2) and "72 of 80 training rows repeat" in caplog.text
+    assert (len(splits.train), len(splits.validation)) == (80, 2) and "72 training rows repeat" in said(splits)
     assert not {e.identity for e in splits.train} & {e.identity for e in splits.validation}
-    load(path, validation={"data_path": str(path)})
-    assert "100 validation prompts are training prompts too" in caplog.text
+    assert "100 validation prompts are training prompts too" in said(load(path, validation={"data_path": str(path)}))
 
 
 CHAT = {"prompt": [{"role": "user", "content": "q"}], "reward_model": {"ground_truth": "4", "style": "rule"}}

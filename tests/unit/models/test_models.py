@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nemo_rl.errors import UserError
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe, read_model
+from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.stored import find_tensors
 from tests.support.models import FAMILIES, read_tensors
 from tests.support.recipes import on_checkpoint, tiny
@@ -25,6 +26,17 @@ def test_a_published_model_has_as_many_parameters_as_in_transformers(shared_data
     with torch.device("meta"):
         reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stored))
     assert sum(w.size for w in model.weights if not w.float32) == sum(p.numel() for p in reference.parameters())
+    assert model.parameters == reference.num_parameters()
+    remembered = describe(HfConfig(PUBLISHED[name.replace("--", "/")], {}), "vllm", {})
+    assert (remembered.architecture, remembered.end_tokens) == (model.architecture, model.end_tokens)
+
+
+def test_the_remembered_glm_flash_is_transformers_default_for_the_family():
+    with torch.device("meta"):
+        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm4_moe_lite"))
+    assert (
+        describe(HfConfig(PUBLISHED["zai-org/GLM-4.7-Flash"], {}), "vllm", {}).parameters == reference.num_parameters()
+    )
 
 
 def test_index_sharing_follows_from_the_frequency_too(shared_data):
@@ -68,7 +80,7 @@ def test_overrides_reach_the_trainer_and_the_engine(checkpoints):
     [
         ("index_top_k:4", "Did you mean index_topk"),
         ("hidden_size:0", "whole number"),
-        ("model_type:gpt2", "known families are llama"),
+        ("model_type:gpt2", "not implemented, only llama"),
         ("hidden_act:gelu", "only silu"),
         ("indexer_rope_interleave:false", "only True"),
         ("rope_scaling:{rope_type:yarn}", "RoPE"),

@@ -1,7 +1,6 @@
 import pytest
-from transformers import Glm4MoeLiteConfig
 
-from nemo_rl.config import load_config
+from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.errors import UserError
 from nemo_rl.planning.engines import EngineLayout
 from nemo_rl.planning.plan import make_plan
@@ -71,20 +70,16 @@ def test_a_layout_that_cannot_run_is_refused(overrides, expected):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "model", "data_ranks", "replicas"),
+    ("recipe", "data_ranks", "replicas"),
     [
-        ("grpo_math_1B_megatron", "Qwen--Qwen2.5-1.5B", 1, 1),
-        ("grpo-glm5.1-64n8g-megatron", "zai-org--GLM-5.1", 8, 4),
-        ("grpo-glm5.2-64n8g-megatron-6K-colocated", "zai-org--GLM-5.2", 4, 4),
-        ("grpo-glm5.2-72n8g-megatron-noncolocated", "zai-org--GLM-5.2", 1, 1),
-        ("grpo-glm5.2-5layer-1n4g-megatron", "zai-org--GLM-5.2", 1, 1),
-        ("grpo-glm4.7-flash-1n8g-megatron", None, 1, 2),
+        ("grpo_math_1B_megatron", 1, 1),
+        ("grpo-glm5.1-64n8g-megatron", 8, 4),
+        ("grpo-glm5.2-64n8g-megatron-6K-colocated", 4, 4),
+        ("grpo-glm5.2-72n8g-megatron-noncolocated", 1, 1),
+        ("grpo-glm5.2-5layer-1n4g-megatron", 1, 1),
+        ("grpo-glm4.7-flash-1n8g-megatron", 1, 2),
     ],
 )
-def test_a_shipped_recipe_has_a_valid_plan(shared_data, tmp_path, recipe, model, data_ranks, replicas):
-    if model:
-        (tmp_path / "config.json").write_bytes((shared_data / "model_configs" / f"{model}.json").read_bytes())
-    else:  # transformers' defaults for the family are GLM-4.7-Flash's
-        Glm4MoeLiteConfig(first_k_dense_replace=1, num_nextn_predict_layers=1).save_pretrained(tmp_path)
-    plan = make_plan(load_config(recipe, [f"policy.model_name={tmp_path}"]))
+def test_a_shipped_recipe_has_a_valid_plan(recipe, data_ranks, replicas):
+    plan = Subject(recipe).diagnose().plan
     assert (plan.policy.data, plan.engines.replicas) == (data_ranks, replicas)

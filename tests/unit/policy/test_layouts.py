@@ -101,6 +101,12 @@ def test_matches_one_rank(launch, case):
         assert worst_error(actual.weights, expected.weights, start)[0] < 1e-3
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_each_rank_holds_exactly_what_check_predicts(launch, case):
+    actual, predicted = zip(*(rank["held"] for rank in launch(CASES[case][0])[case]), strict=True)
+    assert actual == predicted
+
+
 @pytest.mark.gpu
 def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints):
     """In bfloat16, a layout must be as close to float32 as one rank is."""

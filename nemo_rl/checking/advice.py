@@ -1,0 +1,89 @@
+"""Warnings about a recipe that will run, but perhaps not as its author expects."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_rl.config import Config
+from nemo_rl.config.paths import locate
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.recipe import Recipe
+from nemo_rl.planning.memory import micro_batch_tokens
+from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.policy import PIPELINE
+
+_MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
+
+
+def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
+    yield from _keys_without_effect(recipe)
+    yield from _lengths(recipe.config)
+    yield from _prompt_files(recipe)
+    if plan:
+        yield from _idle_ranks(recipe.config, plan)
+        yield from _model(recipe.config, plan)
+
+
+def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
+    megatron, written = recipe.config.policy.megatron_cfg, recipe.origins
+    if "policy.optimizer.kwargs" in written and f"{_MEGATRON}.enabled" not in written:
+        cause = f"It configures DTensor. Megatron trains here, at the learning rate {megatron.optimizer.lr:g}."
+        yield Problem("policy.optimizer", cause, f"Move its settings to {_MEGATRON}.optimizer.")
+    for key in recipe.inert:
+        if key.rpartition(".")[0] == "env" and "nemo_gym" not in key:
+            yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
+    switches = {
+        "recompute_modules": "activation_checkpointing",
+        "offload_modules": "fine_grained_activation_offloading",
+    }
+    for name, switch in switches.items():
+        if getattr(megatron, name) and not getattr(megatron, switch):
+            yield Problem(f"{_MEGATRON}.{name}", f"It has no effect while {switch} is off.", "Turn that on.")
+
+
+def _lengths(config: Config) -> Iterator[Problem]:
+    policy, length = config.policy, config.policy.max_total_sequence_length
+    section = "sequence_packing" if policy.sequence_packing.enabled else "dynamic_batching"
+    for name in ("train_mb_tokens", "logprob_mb_tokens") if policy.batching_by_tokens else ():
+        if getattr(policy.batching_by_tokens, name) < length:
+            cause = f"A sequence may have {length} tokens. A longer one than this gets a micro-batch of its own."
+            yield Problem(f"policy.{section}.{name}", cause, "Memory is estimated for that.", (_LENGTH,))
+
+
+def _prompt_files(recipe: Recipe) -> Iterator[Problem]:
+    """A recipe in a NeMo-RL checkout names that checkout's prompts by the paths that ours have too."""
+    for key, origin in recipe.origins.items():
+        if key.endswith("prompt_file") and (name := origin.text or "").startswith("examples/"):
+            beside = (folder / name for folder in Path(origin.place.rpartition(":")[0]).resolve().parents)
+            meant, used = next(filter(Path.is_file, beside), None), locate(name)
+            if meant and used.is_file() and meant != used.resolve():
+                cause = f"From this folder the path means {used.resolve()}, and the recipe's checkout has {meant}."
+                yield Problem(key, cause, "Run from that checkout's root, or give the whole path.")
+
+
+def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:
+    samples, data, stages = config.policy.train_global_batch_size, plan.policy.data, len(plan.policy.stages)
+    key = "policy.train_global_batch_size"
+    if samples < data:
+        yield Problem(key, f"An update's {samples} samples leave some of {data} data ranks idle.", "Raise it.")
+    elif plan.on_gpus and (count := micro_batch_tokens(config, plan, training=True)[1]) < stages - 1:
+        idle = (stages - 1) / (count + stages - 1)
+        cause = f"With {count} micro-batches for {stages} stages, the pipeline is idle {idle:.0%} of an update."
+        yield Problem(PIPELINE, cause, f"Raise {key}, or use smaller micro-batches.")
+    engines = plan.engines.replicas * plan.engines.lockstep
+    if (prompts := math.ceil(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier)) < engines:
+        cause = (
+            f"A group stays on one engine, so {prompts} prompts leave {engines - prompts} of {engines} engines idle."
+        )
+        yield Problem("grpo.num_prompts_per_step", cause, "Raise it, or use fewer and larger engines.")
+
+
+def _model(config: Config, plan: Plan) -> Iterator[Problem]:
+    model, policy = plan.model.architecture, config.policy
+    if model.indexer and policy.max_total_sequence_length <= model.indexer.top_k:
+        cause = f"No sequence is longer than index_topk = {model.indexer.top_k}, so sparse attention is never used."
+        yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")
+    differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
+    if model.experts and differs and not config.loss_fn.use_importance_sampling_correction:
+        cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
+        yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")

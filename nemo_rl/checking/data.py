@@ -1,0 +1,64 @@
+"""A recipe's data, read and tokenised as a run would."""
+
+import random
+from dataclasses import dataclass, field
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.data.examples import Splits, load_examples
+from nemo_rl.errors import UserError
+from nemo_rl.models.hub import Unavailable
+from nemo_rl.models.model import Model
+
+MAX_TOKENISED = 20_000
+_LENGTH = "policy.max_total_sequence_length"
+
+
+@dataclass
+class DataReport:
+    figures: dict[str, int] = field(default_factory=dict)
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def check_data(config: Config, model: Model | None) -> DataReport:
+    report = DataReport()
+    try:
+        splits = load_examples(config)
+        report.figures = {"training_rows": len(splits.train), "validation_rows": len(splits.validation)}
+        report.figures |= {name: len(places) for name, places in splits.faults.items()}
+        report.warnings += splits.warnings()
+        _measure_prompts(config, model, splits, report)
+    except Unavailable as error:
+        what = "Prompt lengths" if report.figures else "The data"
+        report.skipped.append(f"{what}. {error.problems[0].cause}")
+    except RecipeError as error:
+        report.errors += error.problems
+    except UserError as error:
+        cause, _, remedy = str(error).partition("\n")
+        report.errors.append(Problem("data", cause, remedy.strip()))
+    return report
+
+
+def _measure_prompts(config: Config, model: Model | None, splits: Splits, report: DataReport) -> None:
+    from nemo_rl.data.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None)
+    examples = splits.train + splits.validation
+    chosen = random.Random(0).sample(examples, MAX_TOKENISED) if len(examples) > MAX_TOKENISED else examples
+    lengths = [len(tokenizer.encode(example)) for example in chosen]
+    limit, ordered = config.longest_prompt, sorted(lengths)
+    too_long = [example.place for example, length in zip(chosen, lengths, strict=True) if length > limit]
+    report.figures |= {
+        "prompts_tokenised": len(chosen),
+        "median_prompt_tokens": ordered[len(ordered) // 2],
+        "longest_prompt_tokens": ordered[-1],
+        "prompt_token_limit": limit,
+        "prompts_too_long": len(too_long),
+    }
+    if too_long:
+        key = "data.max_input_seq_length" if limit == config.data.max_input_seq_length else _LENGTH
+        cause = f"{len(too_long)} of {len(chosen)} prompts have over {limit} tokens, such as {too_long[0]}."
+        problem = Problem(key, cause, f"They are dropped. The longest has {ordered[-1]} tokens.")
+        (report.errors if len(too_long) == len(chosen) else report.warnings).append(problem)

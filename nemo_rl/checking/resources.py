@@ -1,0 +1,118 @@
+"""A run's needs against what there is: GPU memory, host memory, KV cache and disk. A shortfall is only a warning."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_rl.checkpointing.store import Store
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem
+from nemo_rl.models.table import Role
+from nemo_rl.planning.hardware import GIB, Gpu
+from nemo_rl.planning.memory import Memory, estimate_memory
+from nemo_rl.planning.plan import Plan
+
+_SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."
+
+
+@dataclass(frozen=True)
+class Disk:
+    checkpoint: int  # bytes
+    at_once: int  # those that are kept, and one being written
+    present: int
+    free: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    gpu: Gpu
+    host_memory: float  # of a node
+    memory: Memory
+    disk: Disk | None
+    model_bytes: int  # in the engine's precision
+
+    @classmethod
+    def of(cls, config: Config, plan: Plan, gpu: Gpu, host_memory: float | None = None) -> "Resources":
+        if host_memory is None and not plan.on_gpus:
+            import psutil
+
+            host_memory = psutil.virtual_memory().total
+        return cls(
+            gpu,
+            host_memory or gpu.host_memory * config.cluster.gpus_per_node,
+            estimate_memory(config, plan, gpu),
+            _disk(config, plan) if config.checkpointing.enabled else None,
+            plan.model.parameters * (4 if config.policy.engine_precision == "float32" else 2),
+        )
+
+    def memory_warnings(self, config: Config, plan: Plan) -> Iterator[Problem]:
+        memory, gpu = self.memory, self.gpu
+        ranks = {f"stage {index}": rank for index, rank in enumerate(memory.stages)}
+        ranks |= {"an engine": memory.engine_rank} if memory.engine_rank else {}
+        needs = [
+            (sum(parts.values()), name, phase) for name, rank in ranks.items() for phase, parts in rank.phases.items()
+        ]
+        need, name, phase = max(needs)
+        if plan.on_gpus and need > gpu.memory:
+            cause = f"A GPU of {name} needs about {size(need)} for {phase}, and the {gpu.name} has {size(gpu.memory)}."
+            yield Problem("policy.generation" if phase == "generation" else "policy.megatron_cfg", cause, _SUGGEST)
+        if (need := sum(memory.node.values())) > self.host_memory:
+            cause = f"A node needs about {size(need)} of host memory, and is taken to have {size(self.host_memory)}."
+            remedy = "Offload less, turn off policy.megatron_cfg.checkpoint.async_save, or add nodes."
+            yield Problem("cluster", cause, remedy)
+        generation = config.policy.generation
+        if (
+            plan.on_gpus
+            and generation.backend == "vllm"
+            and memory.engine.cache_tokens < generation.vllm_cfg.max_model_len
+        ):
+            cause = (
+                f"On the {gpu.name}, {size(memory.engine.parts['engine weights'])} of weights leave a cache of about "
+                f"{memory.engine.cache_tokens:,} tokens. vLLM does not start unless one sequence fits."
+            )
+            yield Problem("policy.generation.vllm_cfg.gpu_memory_utilization", cause, f"Raise it. {_SUGGEST}")
+
+    def disk_warnings(self) -> Iterator[Problem]:
+        if (disk := self.disk) and disk.checkpoint * (disk.at_once - disk.present) > disk.free:
+            cause = (
+                f"{disk.at_once} checkpoints of {decimal_size(disk.checkpoint)} will exist at once, and this "
+                f"machine has {decimal_size(disk.free)} free there."
+            )
+            yield Problem(
+                "checkpointing.checkpoint_dir", cause, "Use a larger disk, or lower checkpointing.keep_top_k."
+            )
+
+
+def size(count: float) -> str:
+    return f"{count / GIB:,.1f} GiB"
+
+
+def decimal_size(count: float) -> str:
+    power = min(5, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}B"
+
+
+def checkpoint_bytes(config: Config, plan: Plan) -> int:
+    policy, model, total = config.policy, plan.model, 0
+    held = model.architecture.num_layers + policy.megatron_cfg.mtp_num_layers
+    state = (8 + 4 * (policy.item_bytes < 4)) * config.checkpointing.save_optimizer
+    for layer, weights in model.outline.items():
+        is_held = layer is None or layer < held
+        if is_held or not (policy.random_init or model.cut_short):  # an MTP layer is carried along
+            for weight in (own for own in weights if own.role is not Role.CARRIED):
+                trained = is_held and weight.is_trained(policy.megatron_cfg.freeze_moe_router)
+                each = (4 if weight.float32 else policy.item_bytes) + state * trained
+                total += each * weight.size * model.copies(weight)
+    return total
+
+
+def _disk(config: Config, plan: Plan) -> Disk:
+    settings, store = config.checkpointing, Store(config.checkpointing)
+    saves = math.ceil(config.grpo.max_num_steps / settings.save_period)
+    # The latest is kept beside the best, and nothing is pruned before the next is whole.
+    kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves
+    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    return Disk(
+        checkpoint_bytes(config, plan), min(saves, kept), len(store.newest_first()), shutil.disk_usage(existing).free
+    )

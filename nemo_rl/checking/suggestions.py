@@ -1,0 +1,116 @@
+"""The valid layouts that fit a cluster, best first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import Any
+
+from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.resources import Resources
+from nemo_rl.config import Config
+from nemo_rl.config.overrides import as_overrides
+from nemo_rl.config.problems import Change
+from nemo_rl.models.model import Model
+from nemo_rl.planning import engines, policy
+from nemo_rl.planning.cost import CostModel
+from nemo_rl.planning.engine_memory import engine_memory
+from nemo_rl.planning.hardware import Gpu
+from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
+from nemo_rl.planning.plan import Plan, devices_of
+
+SHOWN = 8
+_LEAST_ROWS = 512  # of a sequence, on a context rank
+_PREFIX = "policy.megatron_cfg."
+_RECOMPUTE, _GRANULARITY = f"{_PREFIX}activation_checkpointing", f"{_PREFIX}recompute_granularity"
+_OFFLOAD, _SHARE = f"{_PREFIX}optimizer.optimizer_cpu_offload", f"{_PREFIX}optimizer.optimizer_offload_fraction"
+_UTILIZATION = "policy.generation.vllm_cfg.gpu_memory_utilization"
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    layout: str
+    seconds: float
+    peak_memory: float
+    overrides: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Search:
+    subject: Subject
+    config: Config  # its layout may be invalid
+    model: Model
+    gpu: Gpu
+    host_memory: float | None
+
+    def best(self) -> list[Suggestion]:
+        """Each is checked as the user would check it, with its overrides on the command line."""
+        engine = next(self._engines(), None)
+        return [] if engine is None else list(islice(self._policies(engine), SHOWN))
+
+    def _engines(self) -> Iterator[Change]:
+        """The recipe's own layout if it will do, and otherwise the smallest replica."""
+        config, gpus = self.config, devices_of(self.config)[1]
+        generation, sizes = config.policy.generation, _divisors(gpus)
+        shapes = sorted(product(sizes, sizes), key=lambda shape: (max(shape), -shape[1], shape[0] > 8, -shape[0]))
+        share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
+        others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
+        for change in ({}, *others) if generation.backend == "vllm" else [{}]:
+            own, per_node = config.changed(change), config.cluster.gpus_per_node
+            is_valid = not any(engines.engine_problems(own.policy.generation, self.model.architecture, gpus, per_node))
+            if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
+                yield change
+
+    def _policies(self, engine: Change) -> Iterator[Suggestion]:
+        base, taken = self.config.changed(dict(engine)), set()
+        own_engine = engine_memory(base, self.model, self.gpu)
+        for seconds, change, plan in sorted(self._layouts(base), key=lambda entry: entry[0]):
+            layout = plan.policy
+            axes = (layout.tensor, layout.context, len(layout.stages), layout.expert)
+            config = base.changed(change)
+            # Most do not fit, and the longest stage shows that quickly.
+            longest = max(range(len(layout.stages)), key=lambda stage: len(layout.stages[stage]))
+            if axes in taken or estimate_stage(config, plan, longest, own_engine).peak > self.gpu.memory:
+                continue
+            resources = Resources.of(config, plan, self.gpu, self.host_memory)
+            overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
+            if not any(resources.memory_warnings(config, plan)) and self.subject.diagnose(*overrides).plan:
+                taken.add(axes)
+                savings = ", recompute" * change[_RECOMPUTE] + ", optimizer offload" * change[_OFFLOAD]
+                yield Suggestion(layout.summary() + savings, seconds, resources.memory.peak, overrides)
+
+    def _layouts(self, config: Config) -> Iterator[tuple[float, dict[str, Any], Plan]]:
+        model, per_node, (ranks, engine_gpus) = (
+            self.model.architecture,
+            config.cluster.gpus_per_node,
+            devices_of(config),
+        )
+        cost = CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, per_node)
+        generation = config.policy.generation
+        engine_layout = engines.engine_layout(generation, engine_gpus)
+        for stages in _divisors(ranks):
+            split = min(policy.valid_splits(model, stages), key=lambda own: (max(own), own[-1], own[0]), default=None)
+            sizes = _divisors(ranks // stages) if split else []
+            for tensor, context, expert in product(_divisors(per_node), sizes, sizes if model.experts else [1]):
+                change: dict[str, Any] = {policy.TENSOR: tensor, policy.CONTEXT: context, policy.PIPELINE: stages}
+                change |= policy.split_keys(split or []) | {policy.EXPERT: expert, policy.EXPERT_TENSOR: 1}
+                megatron = config.policy.megatron_cfg.model_copy(update=_names(change))
+                if context * _LEAST_ROWS > max(config.policy.max_total_sequence_length, _LEAST_ROWS):
+                    continue
+                if any(policy.policy_problems(megatron, model, ranks, per_node)):
+                    continue
+                layout = policy.policy_layout(megatron, model, ranks)
+                plan = Plan(self.model, True, generation.colocated.enabled, layout, engine_layout)
+                for recomputes, offloads in product((False, True), repeat=2):
+                    seconds = cost.seconds(layout, *micro_batch_tokens(config, plan, True), recomputes, offloads)
+                    savings = {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)}
+                    whole = {_GRANULARITY: "full", f"{_PREFIX}recompute_modules": None} if recomputes else {}
+                    dispatcher = {f"{_PREFIX}moe_token_dispatcher_type": "alltoall"} if expert > 1 else {}
+                    yield seconds, change | savings | whole | dispatcher, plan
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _names(change: Change) -> dict[str, Any]:
+    return {key.removeprefix(_PREFIX): value for key, value in change.items()}

@@ -1,0 +1,120 @@
+"""A verdict, for people. Nothing is wrapped or cut, so that overrides can be copied."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from nemo_rl.checking.resources import Resources, decimal_size, size
+from nemo_rl.checking.suggestions import Suggestion
+from nemo_rl.checking.verdict import Verdict
+from nemo_rl.config import Config
+from nemo_rl.config.problems import RecipeError
+from nemo_rl.models.model import is_remembered
+from nemo_rl.planning import cost
+from nemo_rl.planning.hardware import GIB
+from nemo_rl.planning.memory import RankMemory
+from nemo_rl.planning.plan import Plan
+
+_WIDTH = 116
+
+
+def paragraphs(verdict: Verdict) -> Iterator[str]:
+    """The errors come last, where a terminal shows them."""
+    found = verdict.diagnosis
+    if found.recipe and found.plan and verdict.resources:
+        config = found.recipe.config
+        yield _overview(config, found.plan, verdict.resources)
+        yield from [_gpu_memory(found.plan, verdict.resources)] if found.plan.on_gpus else ()
+        yield _host_memory(verdict.resources)
+    if verdict.data:
+        yield "Data\n" + _table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
+    if verdict.suggestions is not None:
+        yield from _suggestions(verdict.suggestions)
+    if found.recipe and (inert := found.recipe.inert):
+        yield _wrapped(f"Keys with no effect here (--json says why): {', '.join(inert)}")
+    yield from (_wrapped(f"Skipped: {text}") for text in verdict.skipped)
+    yield from (f"warning: {RecipeError([own], found.origins)}" for own in verdict.warnings)
+    yield from (f"error: {RecipeError([own], found.origins)}" for own in found.errors)
+    if len(found.errors) > 1 and verdict.fix_for_all:
+        yield f"With these overrides the recipe has no error:\n  {shlex.join(verdict.fix_for_all)}"
+    counts = {"error": len(found.errors), "warning": len(verdict.warnings), "skipped check": len(verdict.skipped)}
+    summary = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    yield f"{'Passed' if verdict.ok else 'Failed'}{': ' * bool(summary)}{summary}."
+
+
+def _overview(config: Config, plan: Plan, resources: Resources) -> str:
+    policy, engines, engine, disk = config.policy, plan.engines, resources.memory.engine, resources.disk
+    source = " (sizes that ship with nemo-rl)" * is_remembered(policy.model_name)
+    stages = ", ".join(str(len(stage)) for stage in plan.policy.stages)
+    kind = "GPU" if plan.on_gpus else "CPU"
+    samples = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
+    sequences = engine.cache_tokens // policy.max_total_sequence_length
+    rows = {
+        "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
+        "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
+        "Engines": (
+            f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
+            f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
+        ),
+        "Step": f"{samples:,} samples in {samples // policy.train_global_batch_size} update(s)",
+        "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
+        "Refit": (
+            f"{decimal_size(resources.model_bytes)} of weights; each engine worker receives "
+            f"{decimal_size(engine.refit_bytes)}, {decimal_size(engine.refit_bytes * engines.ranks)} in all"
+        ),
+        "Checkpoints": disk
+        and f"{decimal_size(disk.checkpoint)} each, up to {disk.at_once:,} at once; {decimal_size(disk.free)} free",
+    }
+    return "\n".join(f"{name:<13}{text}" for name, text in rows.items() if text)
+
+
+def _gpu_memory(plan: Plan, resources: Resources) -> str:
+    memory, groups = resources.memory, []
+    for _, run in groupby(enumerate(memory.stages), key=lambda entry: entry[1].phases["training"]["weights"]):
+        indices, ranks = zip(*run, strict=True)
+        name = f"stages {indices[0]}-{indices[-1]}" if indices[1:] else f"stage {indices[0]}"
+        groups.append((name, max(ranks, key=lambda rank: sum(rank.phases["training"].values()))))
+    groups += [("engine", memory.engine_rank)] if memory.engine_rank else []
+    parts = [part for part in _PARTS if any(own.get(part) for _, rank in groups for own in rank.phases.values())]
+    rows = [("", *parts, "total", "")]
+    rows += [row for name, rank in groups for row in _phases(name, rank, parts, resources.gpu.memory)]
+    return (
+        f"GPU memory in GiB, on the fullest rank. The {resources.gpu.name} has {size(resources.gpu.memory)}.\n"
+        + _table(rows)
+    )
+
+
+_PARTS = ("weights", "optimizer", "gradients", "activations", "engine weights", "KV cache", "buffers", "overhead")
+
+
+def _phases(name: str, rank: RankMemory, parts: Sequence[str], limit: float) -> Iterator[tuple[str, ...]]:
+    for index, (phase, own) in enumerate(rank.phases.items()):
+        cells = (f"{own[part] / GIB:.1f}" if own.get(part) else "-" for part in parts)
+        total = sum(own.values())
+        yield f"{name * (index == 0):<12} {phase}", *cells, f"{total / GIB:.1f}", "too much" * (total > limit)
+
+
+def _host_memory(resources: Resources) -> str:
+    node = resources.memory.node
+    rows = [(part, size(count)) for part, count in (node | {"total": sum(node.values())}).items() if count]
+    return f"Host memory on the fullest node, which is taken to have {size(resources.host_memory)}.\n" + _table(rows)
+
+
+def _suggestions(suggestions: list[Suggestion]) -> Iterator[str]:
+    if not suggestions:
+        yield "No layout fits this cluster. Add nodes, shorten sequences or micro-batches, or name a larger --gpu."
+        return
+    yield _wrapped(f"Layouts that fit, best first. The cost is {cost.DESCRIPTION}")
+    for number, own in enumerate(suggestions, start=1):
+        overrides = shlex.join(own.overrides) or "(the recipe as it is)"
+        yield f"{number}. {own.layout}: cost {own.seconds:.3g}, {size(own.peak_memory)} a GPU\n   {overrides}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)

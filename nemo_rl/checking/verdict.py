@@ -1,0 +1,93 @@
+"""The whole result of checking a recipe."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from nemo_rl.checking.advice import advice
+from nemo_rl.checking.data import DataReport
+from nemo_rl.checking.diagnosis import Diagnosis, Subject
+from nemo_rl.checking.fixes import fix_for_all, with_fixes
+from nemo_rl.checking.resources import Resources
+from nemo_rl.checking.suggestions import Suggestion
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.planning.hardware import Gpu
+from nemo_rl.planning.vllm_arguments import vllms_arguments
+
+FORMAT_VERSION = 1
+_NEEDS_THE_MODEL = "divisibility of the model's sizes, stage splits, memory, KV cache, checkpoint and refit sizes"
+
+
+@dataclass
+class Verdict:
+    diagnosis: Diagnosis
+    fix_for_all: tuple[str, ...] = ()
+    warnings: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    resources: Resources | None = None
+    data: dict[str, int] | None = None
+    suggestions: list[Suggestion] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return not self.diagnosis.errors
+
+    def add(self, data: DataReport) -> None:
+        self.diagnosis = replace(self.diagnosis, errors=self.diagnosis.errors + data.errors)
+        self.fix_for_all = () if data.errors else self.fix_for_all
+        self.warnings, self.skipped, self.data = (
+            self.warnings + data.warnings,
+            self.skipped + data.skipped,
+            data.figures,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        found, resources, suggestions = self.diagnosis, self.resources, self.suggestions
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "errors": list(map(self._entry, found.errors)),
+            "warnings": list(map(self._entry, self.warnings)),
+            "skipped": self.skipped,
+            "fix_for_all": self.fix_for_all,
+            "parameters": found.model and found.model.parameters,
+            "inert": found.recipe.inert if found.recipe else {},
+            "layout": found.plan and found.plan.policy.summary(),
+            "resources": resources and asdict(resources),
+            "data": self.data,
+            "suggestions": None if suggestions is None else list(map(asdict, suggestions)),
+        }
+
+    def _entry(self, problem: Problem) -> dict[str, Any]:
+        where = RecipeError([], self.diagnosis.origins).heading(problem)
+        return {
+            "key": problem.key,
+            "where": where,
+            "cause": problem.cause,
+            "remedy": problem.remedy,
+            "fix": problem.verified,
+        }
+
+
+def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdict:
+    diagnosis = with_fixes(subject, subject.diagnose())
+    verdict, recipe, plan = Verdict(diagnosis), diagnosis.recipe, diagnosis.plan
+    if diagnosis.errors:
+        verdict.fix_for_all = fix_for_all(subject, diagnosis)
+    if recipe is None:
+        verdict.skipped.append("Everything beyond the keys, until they are mended.")
+        return verdict
+
+    config = recipe.config
+    if diagnosis.model is None:
+        why = diagnosis.unavailable.cause if diagnosis.unavailable else "It has an error."
+        verdict.skipped.append(f"What needs the model's config.json: {_NEEDS_THE_MODEL}. {why}")
+    elif diagnosis.errors or not plan:
+        verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are mended.")
+    if config.policy.generation.backend == "vllm" and config.policy.generation.vllm_kwargs and not vllms_arguments():
+        verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
+    if subject.trains:
+        verdict.warnings += recipe.real(advice(recipe, None if diagnosis.errors else plan))
+    if subject.trains and plan and not diagnosis.errors:
+        verdict.resources = resources = Resources.of(config, plan, gpu, host_memory)
+        verdict.warnings += [*resources.memory_warnings(config, plan), *resources.disk_warnings()]
+    return verdict

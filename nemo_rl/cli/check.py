@@ -1,0 +1,62 @@
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from nemo_rl.checking.data import check_data
+from nemo_rl.checking.diagnosis import Diagnosis, Subject
+from nemo_rl.checking.suggestions import Search
+from nemo_rl.checking.text import paragraphs
+from nemo_rl.checking.verdict import Verdict, judge
+from nemo_rl.cli.options import ConfigOption, Overrides
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.resolved import as_yaml, sources
+from nemo_rl.distributed.network import NO_REPORTING
+from nemo_rl.errors import UserError
+from nemo_rl.planning.hardware import gibibytes, gpu_named
+
+
+def check(
+    overrides: Overrides = None,
+    config: ConfigOption = "grpo_math_1B",
+    gpu: Annotated[str, typer.Option(help="A100, H100, H200, B200, GB200, or a size such as 48GB.")] = "H100",
+    host_memory: Annotated[str | None, typer.Option(help="Of a node, such as 1TB. By default, as is usual.")] = None,
+    data: Annotated[bool, typer.Option("--data", help="Read and tokenise the data too.")] = False,
+    suggest: Annotated[bool, typer.Option("--suggest", help="List the layouts that fit the cluster.")] = False,
+    resolved: Annotated[bool, typer.Option("--resolved", help="Print the final config and its sources.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Find a recipe's mistakes, and estimate what it needs, with no GPU and no weights."""
+    os.environ.update(NO_REPORTING)
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or the tokenizer's library would import it
+    subject, card = Subject(config, overrides or ()), gpu_named(gpu)
+    complaint = f"--host-memory {host_memory}: not a size.\n  Write it as 512GB or 2TB."
+    host = gibibytes(host_memory, complaint) if host_memory else None
+    try:
+        verdict = judge(subject, card, host)
+    except UserError as error:  # the file cannot be read
+        if not as_json:
+            raise
+        cause, _, remedy = str(error).partition("\n")
+        verdict = Verdict(Diagnosis([Problem("", cause, remedy.strip())], {}))
+
+    recipe, model = verdict.diagnosis.recipe, verdict.diagnosis.model
+    if data and recipe and not any(map(recipe.doubts, ("data", "policy.tokenizer"))):
+        verdict.add(check_data(recipe.config, model))
+    elif data:
+        verdict.skipped.append("The data, until its keys are mended.")
+    if suggest and recipe and model and recipe.config.cluster.gpus_per_node:
+        verdict.suggestions = Search(subject, recipe.config, model, card, host).best()
+    elif suggest:
+        verdict.skipped.append("Suggestions, which need the model's sizes and a cluster with GPUs.")
+
+    if as_json:
+        print(json.dumps(verdict.as_json() | ({"resolved": sources(recipe)} if resolved and recipe else {}), indent=2))
+    else:
+        if resolved and recipe:
+            print(as_yaml(recipe))
+        print("\n\n".join(paragraphs(verdict)), file=sys.stderr if resolved else sys.stdout, flush=True)
+    if not verdict.ok:
+        raise typer.Exit(2)

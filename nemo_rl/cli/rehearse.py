@@ -1,0 +1,31 @@
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import restrict_connections
+
+logger = logging.getLogger(__name__)
+
+
+def rehearse(
+    overrides: Overrides = None,
+    config: ConfigOption = "grpo_math_1B",
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Use a built-in tokenizer and generated data in place of downloads.")
+    ] = False,
+    keep: Annotated[Path | None, typer.Option(help="A new folder for the logs, checkpoints and export.")] = None,
+) -> None:
+    """Run a miniature of a recipe on CPU ranks: generate, train, refit, save, resume and export."""
+    if offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.pop("RAY_ADDRESS", None)
+    with planned_recipe(config, overrides or (), from_memory=True) as (settings, plan):
+        restrict_connections(ClusterConfig())
+        from nemo_rl.rehearsal.run import rehearse as run  # torch comes with it
+
+        logger.info("\n%s", run(settings, plan, offline, keep))

@@ -1,0 +1,112 @@
+"""NeMo-RL's keys that have no field in the schema, by kind. In a pattern, `*` is any text and `{a,b}` either name."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from nemo_rl.config.schema.section import Inert, Refused
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A refused kind is inert while it is off: null, false, 0, empty, or a section that is switched off."""
+
+    verdict: Inert | Refused
+    section: str
+    names: str
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        text = f"{self.section}.{{{','.join(self.names.split())}}}".lstrip(".")
+        return re.compile(text.translate(str.maketrans({".": r"\.", "*": "[^.]*", "{": "(", "}": ")", ",": "|"})))
+
+
+_MEGATRON = "policy.{megatron_cfg,megatron_cfg.model_overrides}"
+_PART = "policy.megatron_cfg."
+_VLLM = "policy.generation.vllm_cfg"
+_DATA_SET = "data.{default,train,validation,train.*,validation.*}"
+_ORDER = Inert("it only reorders or lays out work")
+
+# The first that matches decides.
+KINDS = (
+    Kind(Refused("GRPO is the only algorithm"), "", "sft dpo ppo rm distillation teacher* value* effort_levels"),
+    Kind(Inert("it only changes what is logged, or where advantages are computed"), "grpo", "debug_* *_on_gpu"),
+    Kind(Inert("the models are text-only"), "grpo", "*multimodal*"),
+    Kind(Inert("it belongs to another estimator"), "grpo.adv_estimator", "reward_weights gae_* *lambda* gamma"),
+    Kind(Refused("there is one series of checkpoints; see `save_period`"), "checkpointing", "ft_*"),
+    Kind(Inert("it configures DTensor's checkpoints"), "checkpointing", "model_cache_dir model_repo_id is_* peft_*"),
+    Kind(Refused("quantisation is not implemented"), "{policy,policy.generation}", "quant_cfg real_quant"),
+    Kind(Inert("nothing is quantised"), "{policy,policy.generation}", "quant_* real_quant_* *modelopt*"),
+    Kind(Inert("see `policy.generation.refit_bucket_mb`"), "policy", "refit_buffer_*"),
+    Kind(Refused("only text policies are trained"), "policy", "is_vlm reward_model_cfg"),
+    Kind(Refused("weights load from Hugging Face files only"), "policy", "pretrained_checkpoint"),
+    Kind(Inert("it configures another engine"), "policy.generation", "sglang_* trtllm_* dynamo_* mcore_*"),
+    Kind(Refused("this way to sample is not implemented"), "policy.generation", "bad_words ignore_eos *_penalty min_p"),
+    Kind(Inert("it applies to FP8 rollouts only"), _VLLM, "is_mx quantization_* pow2_* fp8_*"),
+    Kind(Refused("the engines serve no HTTP"), _VLLM, "expose_http_server"),
+    Kind(Inert("the engines serve no HTTP"), _VLLM, "http_* *_parser *_parser_plugin"),
+    Kind(Inert("`expert_parallel_size` decides"), _VLLM, "enable_expert_parallel"),
+    Kind(Inert("the engine gets tokens, and its weights from a refit"), _VLLM, "skip_tokenizer_init load_format"),
+    Kind(Refused("trainer and engine share `policy.hf_config_overrides`"), _VLLM, "hf_overrides"),
+    Kind(Inert("it tunes a dispatcher, and all give the same sums"), _MEGATRON, "moe_*epep_* *hybridep* moe_flex_*"),
+    Kind(
+        Inert("the layers have their own kernels"),
+        _MEGATRON,
+        "*_fusion *_fusion_* *fused* *_backend *_impl persist_layer_norm *cuda_graph* use_te_*",
+    ),
+    Kind(
+        _ORDER,
+        _MEGATRON,
+        "*overlap* delay_wgrad_compute deallocate_* clear_memory_* recompute_method recompute_num_layers manual_gc*",
+    ),
+    Kind(Inert("the model's config names its family"), _MEGATRON, "converter_type"),
+    Kind(Inert("the run counts its own steps"), _MEGATRON, "train_iters"),
+    Kind(Inert("it applies to FP8 training only"), _MEGATRON, "first_last_layers_bf16 num_layers_at_*_in_bf16"),
+    Kind(Inert("the models are text-only"), f"{{{_MEGATRON},{_PART}freeze_config}}", "freeze_{vision,audio,sound}_*"),
+    Kind(Refused("the router has no auxiliary loss"), _MEGATRON, "moe_aux_loss_coeff moe_z_loss_coeff"),
+    Kind(Refused("no token is dropped or rerouted"), _MEGATRON, "*capacity* moe_router_force_* moe_input_jitter_eps"),
+    Kind(Refused("dropout is not implemented"), _MEGATRON, "*_dropout"),
+    Kind(
+        Refused("only the first and last pipeline stage can be sized, and stages are not interleaved"),
+        _MEGATRON,
+        "*virtual_pipeline* pipeline_model_parallel_layout account_for_*",
+    ),
+    Kind(Refused("the indexer is not trained"), _MEGATRON, "dsa_indexer_loss_coeff"),
+    Kind(Inert("the indexer is not trained"), _MEGATRON, "dsa_indexer_use_sparse_loss"),
+    Kind(Inert("rotating queries and keys alike changes no score"), _MEGATRON, "dsa_indexer_rotate_activation"),
+    Kind(_ORDER, f"{_PART}distributed_data_parallel_config", "average_in_collective *bucket* overlap_* *nccl* fp8_*"),
+    Kind(_ORDER, f"{_PART}optimizer", "pin_cpu_* store_param_remainders *_for_cpu_offload overlap_*"),
+    Kind(Inert("it belongs to another optimizer"), f"{_PART}optimizer", "muon_* lion_* soap_*"),
+    Kind(Inert("it belongs to the WSD schedule"), f"{_PART}scheduler", "*wsd_*"),
+    Kind(Inert("a resumed run follows the recipe's schedule"), f"{_PART}scheduler", "override_opt_param_scheduler"),
+    Kind(Refused("warm-up is counted in steps; see `lr_warmup_iters`"), f"{_PART}scheduler", "lr_warmup_fraction"),
+    Kind(Inert("each rank writes its own share"), f"{_PART}checkpoint", "ckpt_* fully_parallel_* async_*_* *_strategy"),
+    Kind(
+        Refused("the flat layout of `data` is not read; a data set goes under `data.train`"),
+        "data",
+        "dataset_name *prompt_file *data_path *_key *_split",
+    ),
+    Kind(Inert("it applies to supervised training"), "data", "add_bos add_eos add_generation_prompt add_system_prompt"),
+    Kind(Refused("the data sets of `data.train` are shuffled together"), "data", "*_dataloader"),
+    Kind(Inert("Hugging Face's cache holds downloads"), _DATA_SET, "download_dir"),
+    Kind(Refused("rows are not repeated; see `grpo.val_num_generations_per_prompt`"), _DATA_SET, "repeat"),
+    Kind(Refused("NeMo Gym is not supported"), "env", "*nemo_gym*"),
+    Kind(Inert("it only labels the run"), "logger.wandb", "tags group notes job_type"),
+    Kind(Inert("free ports are chosen by the system"), f"{{cluster,policy.generation,{_VLLM}}}", "*port_range_*"),
+)
+
+# For keys with a fixed list of values: why one that is not a misspelling of those is refused.
+OTHER_VALUES = {
+    "precision": "other precisions are not implemented",
+    "backend": "other engines are not implemented",
+    "dataset_name": "other data sets are not built in; ResponseDataset reads any file or Hub data set",
+    "math_verify_impl": "other graders are not built in; `reward` names your own",
+    "mtp_num_layers": "training several MTP layers is not implemented",
+    "moe_router_dtype": "routing in a lower precision is not implemented",
+    "lr_decay_style": "other schedules are not implemented",
+}
+REAL_VALUES = re.compile(r"float16|mxfp8|AIME\d+|OpenMathInstruct-1")  # they only look like misspellings
+
+
+def kind_of(key: str) -> Kind | None:
+    return next((kind for kind in KINDS if kind.pattern.fullmatch(key)), None)

@@ -1,0 +1,167 @@
+"""The bytes that a pass needs on one policy rank, beside its weights. It follows policy/layers, tensor by tensor.
+
+Micro-batches are taken to be full, every token to be a target, and experts to be evenly loaded.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nemo_rl.config.schema.megatron import Block
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models.architecture import Architecture, Experts, GroupedAttention
+from nemo_rl.planning.policy import PolicyLayout
+
+LOGITS_AT_ONCE = 1 << 28
+INDEX_SCORES_AT_ONCE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Cost:
+    kept: float  # from the forward pass to the backward one
+    backward: float  # at the backward pass's peak, beyond that
+    forward: float  # at the peak of a pass without gradients
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One micro-batch of `tokens` through a stage."""
+
+    model: Architecture
+    config: PolicyConfig
+    layout: PolicyLayout
+    stage: int
+    tokens: int
+    filters: bool  # top-k or top-p
+
+    def without_gradients(self) -> float:
+        blocks = [cost.forward for layer in self._layers() for cost in self._blocks(layer).values()]
+        return self._masks() + 3 * self._state + max(*blocks, self._selecting(), self._head().forward)
+
+    def with_gradients(self, in_flight: int) -> tuple[float, float]:
+        """The peak on the device, and what is offloaded to the host."""
+        kept, offloaded, peak = self._masks() + self._state, 0.0, 0.0
+        for layer in self._layers():
+            cost, on_host = self._layer(layer)
+            kept, offloaded = kept + cost.kept, offloaded + on_host
+            peak = max(peak, kept + cost.backward, kept + self._selecting())
+        head = self._head()
+        embedding = self._item * self._vocabulary * self.model.hidden_size * (1 + self.model.tied_head)
+        peak = max(peak, kept + head.kept + head.backward, embedding if self.stage == 0 else 0)
+        return peak + (in_flight - 1) * kept, offloaded * in_flight
+
+    @property
+    def _item(self) -> int:
+        return self.config.item_bytes
+
+    @property
+    def _rows(self) -> float:
+        """Of a context rank. Between layers, each tensor rank has a shard of them."""
+        return self.tokens / self.layout.context
+
+    @property
+    def _state(self) -> float:
+        return self._item * self.model.hidden_size * self._rows / self.layout.tensor
+
+    @property
+    def _vocabulary(self) -> int:
+        return self.model.vocab_size // self.layout.tensor
+
+    @property
+    def _is_last(self) -> bool:
+        return self.stage == len(self.layout.stages) - 1
+
+    @property
+    def _is_sparse(self) -> bool:
+        return bool(self.model.indexer and self.config.max_total_sequence_length > self.model.indexer.top_k)
+
+    def _layers(self) -> Sequence[int]:
+        mtp = self.config.megatron_cfg.mtp_num_layers * self._is_last
+        return [*self.layout.stages[self.stage], *[self.model.num_layers] * mtp]
+
+    def _layer(self, layer: int) -> tuple[Cost, float]:
+        """With recompute and offload applied, and the bytes on the host."""
+        megatron, kept, backward, on_host = self.config.megatron_cfg, 0.0, 0.0, 0.0
+        blocks = self._blocks(layer)
+        if megatron.recomputes("layer"):
+            attention, mlp = blocks.values()
+            extra = max(attention.backward, mlp.kept + mlp.backward) - mlp.kept
+            blocks = {"layer": Cost(attention.kept + mlp.kept, extra, 0)}
+        for block, cost in blocks.items():
+            stays = self._state if megatron.recomputes(block) else cost.kept
+            on_host += stays * megatron.offloads(block)
+            stays *= not megatron.offloads(block)
+            # A block that is offloaded and not recomputed comes back one tensor at a time.
+            returns = cost.kept - stays if megatron.recomputes(block) else (cost.kept - stays) / 2
+            kept, backward = kept + stays, max(backward - stays, returns + cost.backward)
+        return Cost(kept, backward + self._state, 0), on_host
+
+    def _blocks(self, layer: int) -> dict[Block, Cost]:
+        experts = self.model.experts_in(layer)
+        if experts:
+            return {"core_attn": self._attention(), "moe": self._mixture(experts)}
+        return {"core_attn": self._attention(), "mlp": self._mlp(self.model.mlp_size)}
+
+    def _attention(self) -> Cost:
+        shape, item, rows, tensor = self.model.attention, self._item, self._rows, self.layout.tensor
+        heads, state = shape.heads / tensor, self._state
+        out = item * rows * heads * shape.value_dim
+        if isinstance(shape, GroupedAttention):
+            key = item * self.tokens * shape.kv_heads / tensor * shape.head_dim
+            projected = out + 2 * key / self.layout.context
+            kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
+            rotating = 2 * out * 4 / item  # in float32
+            return Cost(kept + projected * shape.qk_norm, max(2 * out + 2 * key, rotating), 2 * projected + rotating)
+        query = item * rows * heads * (shape.nope_dim + shape.rope_dim)
+        key = query * self.layout.context
+        expanded = item * self.tokens * heads * (shape.nope_dim + shape.value_dim)
+        value = item * self.tokens * heads * shape.value_dim
+        latents = item * (shape.q_rank * rows * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + rows / tensor))
+        kept = 2 * state + latents + query + key + expanded + out
+        return Cost(kept, out + query + key + value, kept + query)
+
+    def _mlp(self, size: int) -> Cost:
+        units, gathered = self._item * self._rows * size / self.layout.tensor, self._state * self.layout.tensor
+        gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size
+        return Cost(self._state + gathered + 4 * units, max(2 * units, gradient - 2 * units), gathered + 4 * units)
+
+    def _mixture(self, experts: Experts) -> Cost:
+        megatron, layout, hidden = self.config.megatron_cfg, self.layout, self.model.hidden_size
+        routed = self._state * experts.per_token * layout.expert_tensor
+        units = routed / hidden * experts.size / layout.expert_tensor
+        router_input = self._state / self._item * (8 if megatron.moe_router_dtype == "fp64" else 4)
+        gradient = self._item * experts.count / layout.expert * 2 * experts.size / layout.expert_tensor * hidden
+        ranks, moving = layout.expert * layout.expert_tensor, 2 * routed
+        if ranks > 1 and megatron.moe_token_dispatcher_type == "allgather":
+            moving += ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and their sums in float32
+        elif ranks > 1:
+            moving += 2 * routed
+        shared = self._mlp(experts.shared_size)
+        kept = routed + 5 * units + router_input * (not megatron.freeze_moe_router)
+        backward = max(moving, gradient + routed - 3 * units) - shared.kept + 2 * self._state
+        return Cost(kept + shared.kept, max(backward, shared.backward), max(routed + 4 * units, moving + routed))
+
+    def _masks(self) -> float:
+        """One bit for each row and key: what is visible, and each indexer's selection."""
+        indexer = self.model.indexer
+        selections = sum(layer in indexer.layers for layer in self._layers()) if indexer and self._is_sparse else 0
+        return (1 + selections) * self._rows * self.tokens / 8
+
+    def _selecting(self) -> float:
+        if not (self.model.indexer and self._is_sparse):
+            return 0
+        rows, indexer = self._rows / self.layout.tensor, self.model.indexer
+        scores = min(rows * self.tokens, INDEX_SCORES_AT_ONCE)
+        return self._item * rows * indexer.heads * indexer.head_dim + 20 * scores
+
+    def _head(self) -> Cost:
+        if not self._is_last:
+            return Cost(0, 0, 0)
+        width = self.model.vocab_size if self.filters else self._vocabulary
+        chunk = min(self._rows, self.config.logprob_chunk_size or LOGITS_AT_ONCE // width)
+        logits, chunks = 4 * chunk * self._vocabulary, math.ceil(self._rows / chunk)
+        gradient = self._item * self._vocabulary * self.model.hidden_size
+        ranking = 4 * chunk * width * 8 * self.filters  # a sort keeps 64-bit indices, twice
+        states = self._state * (1 + self.layout.tensor)
+        backward = max(4 * logits, logits + ranking, logits * self._item / 4 + gradient) + gradient * (chunks > 1)
+        return Cost(states, backward + states, states + 2 * logits + ranking)

@@ -1,0 +1,67 @@
+"""The memory of an engine's fullest GPU, its KV cache, and the bytes that a refit brings it."""
+
+from dataclasses import dataclass
+
+from nemo_rl.config import Config
+from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import Role
+from nemo_rl.planning.hardware import GIB, Gpu
+
+PREFILL_TOKENS = 4096  # of the embedded engine, padding included: transformers' attention is quadratic in memory
+_VLLM_WORKSPACE = 3 * GIB  # a guess: vLLM measures its own at start-up
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    parts: dict[str, float]
+    cache_tokens: int  # of one engine
+    bucket: float
+    refit_bytes: float  # that each worker receives
+
+
+def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
+    policy, generation = config.policy, config.policy.generation
+    vllm, item = generation.vllm_cfg, 4 if policy.engine_precision == "float32" else 2
+    tensor, expert, stages = vllm.tensor_parallel_size, vllm.expert_parallel_size, vllm.pipeline_parallel_size
+
+    served = [weight for layer in [None, *range(model.architecture.num_layers)] for weight in model.outline[layer]]
+    served = [weight for weight in served if weight.role is not Role.CARRIED]
+    in_experts = item * sum(weight.size * model.copies(weight) for weight in served if weight.expert is not None)
+    split = item * sum(weight.size for weight in served if weight.expert is None and weight.split is not None)
+    whole = item * sum(weight.size for weight in served if weight.split is None)
+    weights = (whole + split / tensor + in_experts / (expert if expert > 1 else tensor)) / stages
+    bucket = max(generation.refit_bucket_mb * 2**20, item * max(weight.size for weight in served))
+
+    length = policy.max_total_sequence_length
+    if generation.backend == "vllm":
+        per_token = _compressed_cache(model.architecture, tensor, item) / stages
+        room = max(0, vllm.gpu_memory_utilization * gpu.memory - weights - _VLLM_WORKSPACE)
+        cache, workspace = (generation.vllm_kwargs or {}).get("kv_cache_memory_bytes"), float(_VLLM_WORKSPACE)
+        cache = cache if isinstance(cache, int) else room
+    else:
+        per_token, attention = _expanded_cache(model.architecture, item), model.architecture.attention
+        prompts = max(1, PREFILL_TOKENS // max(1, length - generation.max_new_tokens))  # that it decodes together
+        cache = per_token * length * min(policy.generation_batch_size, prompts * config.grpo.num_generations_per_prompt)
+        workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
+    parts = {"engine weights": weights, "KV cache": cache, "activations": workspace}
+    refit_bytes = whole + split + in_experts / expert
+    return EngineMemory(parts, int(cache // per_token), min(bucket, refit_bytes), refit_bytes)
+
+
+def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:
+    """Bytes for a token on one GPU. Every tensor rank has the whole latent, and the indexer's key in FP8."""
+    shape = model.attention
+    if isinstance(shape, GroupedAttention):
+        return model.num_layers * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
+    indexed = sum(layer < model.num_layers for layer in shape.indexer.layers) if shape.indexer else 0
+    index = indexed * (shape.indexer.head_dim + 4) if shape.indexer else 0
+    return model.num_layers * item * shape.key_value_width + index
+
+
+def _expanded_cache(model: Architecture, item: int) -> float:
+    """transformers keeps each head's key and value."""
+    shape = model.attention
+    if isinstance(shape, GroupedAttention):
+        return _compressed_cache(model, 1, item)
+    return model.num_layers * item * shape.heads * (shape.nope_dim + shape.rope_dim + shape.value_dim)

@@ -1,0 +1,61 @@
+"""The GPUs that a recipe can be checked against."""
+
+import re
+from dataclasses import dataclass, replace
+
+from nemo_rl.errors import UserError
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Rates are per second. `host_memory` is one GPU's share of a typical node's."""
+
+    name: str
+    memory: float
+    flops: float  # dense bfloat16
+    link: float  # bytes each way, within a node
+    network: float  # and between nodes
+    host_memory: float = 256 * GIB
+    host_link: float = 25e9
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9),
+        Gpu("H100", 79 * GIB, 989e12, 450e9, 50e9),
+        Gpu("H200", 139 * GIB, 989e12, 450e9, 50e9),
+        Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, 240 * GIB, 200e9),
+        Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9),
+    )
+}
+
+
+def gpu_named(text: str) -> Gpu:
+    """One of `GPUS`, or a size, which is taken to be as fast as an H100."""
+    if text.upper() in GPUS:
+        return GPUS[text.upper()]
+    size = gibibytes(text, f"--gpu {text}: not a GPU that is known.\n  Give a size, as in 48GB, or {', '.join(GPUS)}.")
+    return replace(GPUS["H100"], name=f"GPU of {size / GIB:g} GiB", memory=size)
+
+
+def gpu_here() -> Gpu | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(0)
+        name, memory = pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card).total
+    except pynvml.NVMLError:
+        return None
+    return replace(next((gpu for gpu in GPUS.values() if gpu.name in name), GPUS["H100"]), name=name, memory=memory)
+
+
+def gibibytes(text: str, complaint: str) -> float:
+    """A card that is sold as 80 GB has 80 GiB, so the two spellings mean the same."""
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(?:([GT])(?:I?B)?)?", text.strip().upper())
+    if not found or not float(found[1]):
+        raise UserError(complaint)
+    return float(found[1]) * GIB * (1024 if found[2] == "T" else 1)

@@ -1,0 +1,110 @@
+"""What each policy rank holds, in elements, exactly."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import EMBEDDING, HEAD, Role, Weight
+from nemo_rl.planning.policy import PolicyLayout
+
+# Megatron's distributed optimizer starts a parameter, and ends a bucket, on multiples of these.
+_PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT = 64, 128
+
+
+@dataclass(frozen=True)
+class Parameter:
+    size: int
+    trained: bool
+    of_experts: bool
+    own_bucket: bool  # an embedding that another stage has too
+    float32: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The parameters of any one of a pipeline stage's ranks, in the trainer's order."""
+
+    parameters: list[Parameter]
+    layout: PolicyLayout
+    shards_optimizer: bool
+
+    @classmethod
+    def of(cls, model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> "Stage":
+        sizes, examples = Counter[tuple[int | None, str]](), {}
+        for weight in _weights(model, config, layout, stage):
+            if weight.expert is None:
+                size = weight.size // (1 if weight.split is None else layout.tensor)
+            else:
+                size = weight.size * model.copies(weight) // (layout.expert * layout.expert_tensor)
+            sizes[weight.layer, weight.parameter] += size
+            examples[weight.layer, weight.parameter] = weight
+        shared = len(layout.stages) > 1 and (model.architecture.tied_head or (stage > 0 and config.mtp_num_layers > 0))
+        parameters = [
+            Parameter(
+                sizes[place],
+                weight.is_trained(config.freeze_moe_router),
+                weight.expert is not None,
+                shared and weight.name == EMBEDDING,
+                weight.float32,
+            )
+            for place, weight in examples.items()
+        ]
+        return cls(parameters, layout, config.optimizer.use_distributed_optimizer)
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.size for parameter in self.parameters)
+
+    @property
+    def trained(self) -> int:
+        return sum(parameter.size for parameter in self.parameters if parameter.trained)
+
+    def optimized(self, rank: int) -> int:
+        """The elements for which this rank keeps the optimizer's state."""
+        if not self.shards_optimizer:
+            return self.trained
+        layout = self.layout
+        ranks, total = layout.ranks // len(layout.stages), 0
+        for of_experts, parts in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
+            own = [p for p in reversed(self.parameters) if p.trained and p.of_experts == of_experts]
+            total += sum(_share(bucket, rank % ranks // parts, ranks // parts) for bucket in _buckets(own))
+        return total
+
+
+def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> Iterator[Weight]:
+    architecture, is_last = model.architecture, stage == len(layout.stages) - 1
+    ends = {weight.name: weight for weight in model.outline[None]}
+    if stage == 0:
+        yield ends[EMBEDDING]
+    for layer in layout.stages[stage]:
+        yield from model.outline[layer]
+    if not is_last:
+        return
+    yield from (weight for name, weight in ends.items() if name not in (EMBEDDING, HEAD))
+    if not architecture.tied_head:
+        yield ends[HEAD]
+    if config.mtp_num_layers:
+        yield from (weight for weight in model.outline[architecture.num_layers] if weight.role is not Role.CARRIED)
+    if stage > 0 and (architecture.tied_head or config.mtp_num_layers):
+        yield ends[EMBEDDING]
+
+
+def _buckets(parameters: list[Parameter]) -> list[list[int]]:
+    buckets: list[list[int]] = [[]]
+    for parameter in parameters:
+        buckets += [[parameter.size], []] if parameter.own_bucket else []
+        buckets[-1] += [] if parameter.own_bucket else [parameter.size]
+    return buckets
+
+
+def _share(sizes: list[int], replica: int, replicas: int) -> int:
+    """Each replica takes an equal slice of the padded bucket, and has no state for the padding in it."""
+    spans, end = [], 0
+    for size in sizes:
+        start = end + -end % _PARAMETER_ALIGNMENT
+        spans.append((start, end := start + size))
+    width = (end + -end % math.lcm(replicas, _BUCKET_ALIGNMENT)) // replicas
+    return sum(max(0, min(stop, width * (replica + 1)) - max(start, width * replica)) for start, stop in spans)

@@ -1,0 +1,125 @@
+"""The memory that a run needs: on the fullest GPU of each stage in each phase, and on each node's host."""
+
+import math
+from dataclasses import dataclass
+
+from nemo_rl.config import Config
+from nemo_rl.planning.activations import Pass
+from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
+from nemo_rl.planning.hardware import GIB, Gpu
+from nemo_rl.planning.holdings import Stage
+from nemo_rl.planning.plan import Plan
+
+Parts = dict[str, float]  # bytes
+
+STREAMED_AT_ONCE = 1 << 25  # elements of an offloaded optimizer's moments
+# What torch does not count as tensors: a process's CUDA context, a communicator's buffers, and its imports on the host.
+_CONTEXT, _COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
+_FRAGMENTATION = 0.05  # of the tensors
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    phases: dict[str, Parts]
+    host: Parts
+
+    @property
+    def peak(self) -> float:
+        return max(sum(parts.values()) for parts in self.phases.values())
+
+
+@dataclass(frozen=True)
+class Memory:
+    stages: list[RankMemory]
+    engine: EngineMemory
+    engine_rank: RankMemory | None  # when it has GPUs of its own
+    node: Parts  # the fullest host
+
+    @property
+    def peak(self) -> float:
+        return max(rank.peak for rank in [*self.stages, *filter(None, [self.engine_rank])])
+
+
+def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
+    engine = engine_memory(config, plan.model, gpu)
+    stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
+    own = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": _CONTEXT}}
+    engine_rank = None if plan.colocated else RankMemory(own, {"processes": 2 * _PROCESS})
+
+    per_stage = plan.policy.ranks // len(stages)
+    per_node = config.cluster.gpus_per_node or plan.policy.ranks // config.cluster.num_nodes or 1
+    nodes = []
+    for first in range(0, plan.policy.ranks, per_node):
+        hosts = [stages[rank // per_stage].host for rank in range(first, min(first + per_node, plan.policy.ranks))]
+        nodes.append({part: sum(host[part] for host in hosts) for part in hosts[0]})
+    return Memory(stages, engine, engine_rank, max(nodes, key=lambda node: sum(node.values())))
+
+
+def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
+    """The tokens in a full micro-batch, and the number of those that one data rank runs for an update."""
+    policy, length = config.policy, config.policy.max_total_sequence_length
+    samples = math.ceil(policy.train_global_batch_size / plan.policy.data)
+    if by_tokens := policy.batching_by_tokens:
+        tokens = max(length, by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens)
+    else:
+        tokens = length * (policy.train_micro_batch_size if training else policy.logprob_batch_size)
+    if not training:
+        samples = math.ceil(
+            config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt / plan.policy.data
+        )
+    return min(tokens, samples * length), math.ceil(samples / (tokens // length))
+
+
+def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory) -> RankMemory:
+    policy, layout, item = config.policy, plan.policy, config.policy.item_bytes
+    megatron, generation = policy.megatron_cfg, policy.generation
+    stage = Stage.of(plan.model, megatron, layout, index)
+    ranks = layout.ranks // len(layout.stages)
+    optimized = max(stage.optimized(rank) for rank in {0, ranks // 2, ranks - 1})
+
+    weights = sum(parameter.size * (4 if parameter.float32 else item) for parameter in stage.parameters)
+    masters, offloaded = 4 * optimized * (item < 4), megatron.optimizer.optimizer_offload_fraction
+    state = masters + 8 * optimized
+    in_fp32 = item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
+    gradients = stage.trained * (4 if in_fp32 else item)
+
+    def pass_of(tokens: int) -> Pass:
+        filters = generation.top_p < 1 or generation.top_k is not None
+        return Pass(plan.model.architecture, policy, layout, index, tokens, filters)
+
+    tokens, count = micro_batch_tokens(config, plan, training=True)
+    activations, on_host = pass_of(tokens).with_gradients(in_flight=min(count, len(layout.stages) - index))
+    updating = offloaded * masters + 4 * optimized * (not in_fp32) + 16 * STREAMED_AT_ONCE * bool(offloaded)
+    scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
+
+    axes = sum(size > 1 for size in (layout.tensor, layout.context, layout.data, layout.expert, len(layout.stages)))
+    overhead = _CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * axes
+    held = {"weights": weights, "optimizer": state * (1 - offloaded)}
+    parks = plan.offloads_policy(generation)
+    beside = engine.parts if plan.colocated else {}
+    phases = {
+        "generation": ({} if parks else held) | beside,
+        "log-probabilities": held | {"activations": scoring},
+        # The update comes after the last backward pass, so the two never add up.
+        "training": held | {"gradients": gradients, "activations": max(activations, updating)},
+        "refit": ({"weights": weights} if parks else held) | {k: v for k, v in beside.items() if k == "engine weights"},
+        "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
+    }
+    saved = (weights * optimized / stage.trained if stage.shards_optimizer else weights) + state
+    saves_in_background = config.checkpointing.enabled and megatron.checkpoint.async_save
+    host = {
+        "offloaded optimizer": state * offloaded,
+        "parked policy": sum(held.values()) * parks,
+        "reference weights": stage.trained * item * (config.loss_fn.reference_policy_kl_penalty > 0),
+        "offloaded activations": on_host,
+        "copy for a save": saved * saves_in_background,
+        "processes": _PROCESS * (1 + plan.colocated * (2 if generation.backend == "vllm" else 1)),
+    }
+    if not plan.on_gpus:
+        host["tensors"] = sum(phases["training"].values()) + engine.bucket + engine.parts["engine weights"]
+    if not config.checkpointing.enabled:
+        del phases["save"]
+    for phase, parts in phases.items():
+        slack = _FRAGMENTATION * sum(parts.values()) * (phase != "generation")
+        parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
+    return RankMemory(phases, host)

@@ -1,0 +1,63 @@
+"""Which names `vllm_kwargs` may hold."""
+
+import ast
+import difflib
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.problems import Problem
+
+_KWARGS, _VLLM = "policy.generation.vllm_kwargs", "policy.generation.vllm_cfg"
+_SAME_NAME = """
+tensor_parallel_size pipeline_parallel_size gpu_memory_utilization max_model_len enforce_eager enable_prefix_caching
+kv_cache_dtype logprobs_mode
+"""
+_KEYS_OF_OURS = {name: f"{_VLLM}.{name}" for name in _SAME_NAME.split()} | {
+    "dtype": f"{_VLLM}.precision",
+    "data_parallel_size": f"{_VLLM}.expert_parallel_size",
+    "enable_expert_parallel": f"{_VLLM}.expert_parallel_size",
+    "model": "policy.model_name",
+    "hf_overrides": "policy.hf_config_overrides",
+    "tokenizer": "policy.tokenizer.name",
+    "seed": "grpo.seed",
+}
+_SET_BY_US = """
+load_format weight_transfer_config worker_extension_cls generation_config distributed_executor_backend enable_sleep_mode
+skip_tokenizer_init nnodes
+"""
+_REFUSED = dict.fromkeys([*_KEYS_OF_OURS, *_SET_BY_US.split()], "refits depend on this argument") | {
+    "speculative_config": "speculative decoding is not implemented",
+    "quantization": "quantised rollouts are not implemented",
+    "enable_lora": "LoRA is not implemented",
+    "enable_eplb": "refits cannot follow experts that move",
+}
+
+
+def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
+    for name, value in kwargs.items():
+        key = f"{_KWARGS}.{name}"
+        if ours := _KEYS_OF_OURS.get(name):
+            moved = [{key: ..., ours: value}] if name in (*_SAME_NAME.split(), "seed", "dtype") else []
+            yield Problem(key, f"Refused: {_REFUSED[name]}.", f"Use {ours}.", fixes=tuple(moved))
+        elif name in _REFUSED and (value or name in _SET_BY_US.split()):
+            yield Problem(key, f"Refused: {_REFUSED[name]}.", "Remove it.")
+        elif (known := vllms_arguments()) and name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            fixes = tuple({key: ..., f"{_KWARGS}.{meant}": value} for meant in near)
+            remedy = f"Did you mean {near[0]}?" if near else "Remove it."
+            yield Problem(key, "This is an unknown key to vLLM.", remedy, fixes=fixes)
+
+
+@cache
+def vllms_arguments() -> frozenset[str]:
+    """From its source, since importing it would import torch. Empty if it is not installed."""
+    if (package := find_spec("vllm")) is None:
+        return frozenset()
+    source = ast.parse((Path(str(package.origin)).parent / "engine" / "arg_utils.py").read_bytes())
+    classes = (node for node in source.body if isinstance(node, ast.ClassDef) and node.name.endswith("EngineArgs"))
+    return frozenset(
+        ast.unparse(node.target) for own in classes for node in own.body if isinstance(node, ast.AnnAssign)
+    )

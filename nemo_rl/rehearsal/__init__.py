@@ -1,0 +1,1 @@
+"""A recipe in miniature, on CPU ranks."""

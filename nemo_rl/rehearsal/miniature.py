@@ -1,0 +1,150 @@
+"""A recipe shrunk to run on a CPU in seconds, and an account of all that was replaced."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config import Config
+from nemo_rl.config.paths import locate
+from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.data.sources import format_of
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.planning.plan import Plan
+from nemo_rl.rehearsal.model import kept_layers, tiny_config
+
+PROMPTS, GROUP, NEW_TOKENS, ROWS, LONGEST_PROMPT, NOISE = 4, 4, 8, 256, 8192, 0.1
+_MEGATRON, _GENERATION = "policy.megatron_cfg", "policy.generation"
+
+
+@dataclass
+class Miniature:
+    real: Config
+    changes: dict[str, Any] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)
+
+    def replace(self, what: str, changes: dict[str, Any]) -> None:
+        """Told only if it changes something."""
+        if self.real.changed(changes) != self.real:
+            self.replaced.append(what)
+        self.changes |= changes
+
+
+def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature:
+    miniature = Miniature(config)
+    _shrink_model(miniature, plan, folder / "model", offline)
+    _shrink_data(miniature, offline)
+    _shrink_step(miniature)
+    _ensure_a_gradient(miniature)
+    _move_to_the_cpu(miniature, plan, folder)
+    return miniature
+
+
+def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool) -> None:
+    own, real, ends = miniature.real.policy.tokenizer, plan.model.architecture, list(plan.model.end_tokens)
+    vocabulary: int | None = real.vocab_size
+    if offline and own.name != "bytes" and not locate(own.name).is_dir():
+        kwargs = own.chat_template_kwargs if own.chat_template else None
+        own = own.model_copy(update={"name": "bytes", "chat_template_kwargs": kwargs})
+        template = "with the recipe's chat template" if own.chat_template else "with a plain chat template"
+        miniature.replaced.append(f"The tokenizer: a built-in one {template}.")
+        miniature.changes |= {"policy.tokenizer.chat_template_kwargs": kwargs}
+    if own.name == "bytes":
+        vocabulary, ends = None, [0]
+        miniature.changes[f"{_GENERATION}.stop_token_ids"] = None
+    tokenizer = Tokenizer(own, vocabulary).hf
+    # Random weights sample every id, so the vocabulary has no padding; tensor ranks need it even.
+    tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
+    tokenizer.save_pretrained(folder)
+    config = tiny_config(plan.model, len(tokenizer), [token for token in ends if token < len(tokenizer)])
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    layers = ", ".join(map(str, kept_layers(real)))
+    miniature.replace(
+        f"The model: a random {config['model_type']} of width {config['hidden_size']}, with layers like {layers}.",
+        {"policy.model_name": str(folder), "policy.hf_config_overrides": {}, "policy.random_init": True},
+    )
+    miniature.changes["policy.tokenizer.name"] = str(folder)
+
+
+def _shrink_data(miniature: Miniature, offline: bool) -> None:
+    data = miniature.real.data
+    for use in ("train", "validation"):
+        entries = []
+        for key, source in data.sources(use):
+            rows = min(source.max_samples or ROWS + source.num_shots, ROWS + source.num_shots)
+            if offline and not _is_here(source):
+                miniature.replaced.append(f"{key}, {source.data_path or source.dataset_name}: generated sums.")
+                fresh = dict.fromkeys(["data_path", "split", "subset"]) | {"input_key": "input", "output_key": "output"}
+                source = source.model_copy(update=fresh | {"dataset_name": "Sums"})
+            entries.append(source.model_dump() | {"max_samples": rows})
+        miniature.changes[f"data.{use}"] = entries
+    miniature.replaced.append(f"Only the first {ROWS} rows of a data set are read; `check --data` reads all.")
+    longest = {"data.max_input_seq_length": min(data.max_input_seq_length, LONGEST_PROMPT)}
+    miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} tokens.", longest)
+
+
+def _is_here(source: DatasetConfig) -> bool:
+    return locate(source.data_path).is_file() if source.data_path else format_of(source).generate is not None
+
+
+def _shrink_step(miniature: Miniature) -> None:
+    grpo, policy = miniature.real.grpo, miniature.real.policy
+    group = min(GROUP, grpo.num_generations_per_prompt)
+    updates = min(2, grpo.num_prompts_per_step * grpo.num_generations_per_prompt // policy.train_global_batch_size)
+    miniature.replace(
+        f"A step: {PROMPTS} prompts x {group} responses of up to {NEW_TOKENS} tokens, in {updates} update(s).",
+        {
+            "grpo.num_prompts_per_step": PROMPTS,
+            "grpo.num_generations_per_prompt": group,
+            "policy.train_global_batch_size": PROMPTS * group // updates,
+            "policy.generation_batch_size": min(policy.generation_batch_size, PROMPTS * group),
+            f"{_GENERATION}.max_new_tokens": min(NEW_TOKENS, policy.generation.max_new_tokens),
+        },
+    )
+    miniature.changes |= {
+        "grpo.max_num_epochs": 1000,
+        "grpo.val_period": int(bool(grpo.val_period)),
+        "grpo.val_start_at": -1,
+        "grpo.max_val_samples": PROMPTS,
+        "grpo.val_num_generations_per_prompt": min(2, grpo.val_num_generations_per_prompt),
+        "grpo.stop_at_validation_threshold": grpo.stop_at_validation_metric and 1e9,
+    }
+
+
+def _ensure_a_gradient(miniature: Miniature) -> None:
+    """A random model earns no reward, and ends no response."""
+    real = miniature.real
+    settings = {"reward_noise": NOISE, "num_workers": 1, "max_failure_rate": 0}
+    miniature.replace(
+        f"Rewards: your own, moved by up to {NOISE} so that a group's differ. One failure stops the rehearsal.",
+        {f"env.{name}.{key}": value for name in real.env for key, value in settings.items()},
+    )
+    miniature.replace("grpo.overlong_filtering: off, as every response is cut.", {"grpo.overlong_filtering": False})
+    if real.grpo.reward_shaping.enabled and real.grpo.reward_shaping.stop_properly_penalty_coef == 0:
+        key = "grpo.reward_shaping.stop_properly_penalty_coef"
+        miniature.replace(f"{key}: 0.5, as every response is cut.", {key: 0.5})
+    rate = {f"{_MEGATRON}.optimizer.lr": 1e-3, f"{_MEGATRON}.scheduler.lr_warmup_iters": 0}
+    miniature.replace("The learning rate: 0.001 from the first step, so that stale weights would show.", rate)
+
+
+def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
+    real = miniature.real
+    embedded = {f"{_GENERATION}.vllm_cfg.{axis}_parallel_size": 1 for axis in ("tensor", "pipeline", "expert")}
+    miniature.replace("vLLM: the embedded engine.", embedded | {f"{_GENERATION}.backend": "transformers"})
+    limits = {f"{_GENERATION}.guard.{name}": None for name in ("max_logprob_error", "max_probe_error")}
+    miniature.replace("Precision: float32, with the guard's limits for it.", limits | {"policy.precision": "float32"})
+    miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
+    miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
+    miniature.changes |= {
+        "cluster.num_nodes": 1,
+        "cluster.gpus_per_node": 0,
+        "cluster.segment_size": None,
+        f"{_GENERATION}.cpu_replicas": 1,
+        f"{_GENERATION}.colocated.resources": {},
+        f"{_GENERATION}.colocated.offload_policy": plan.offloads_policy(real.policy.generation),
+        "logger.log_dir": str(folder / "logs"),
+        "checkpointing.enabled": True,
+        "checkpointing.checkpoint_dir": str(folder / "checkpoints"),
+        "checkpointing.checkpoint_must_save_by": None,
+    }

@@ -1,0 +1,40 @@
+"""Spreading a recipe's parallel axes, each at 2, over launches that a laptop can hold."""
+
+from itertools import batched
+from typing import Any
+
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.planning.policy import (
+    CONTEXT,
+    EXPERT,
+    EXPERT_TENSOR,
+    PIPELINE,
+    TENSOR,
+    PolicyLayout,
+    split_keys,
+    valid_splits,
+)
+
+_KEYS = {"TP": TENSOR, "PP": PIPELINE, "CP": CONTEXT, "EP": EXPERT, "ETP": EXPERT_TENSOR}
+
+
+def passes(layout: PolicyLayout) -> list[tuple[str, ...]]:
+    """The axes of each launch, on 4 ranks at most. There are at least two, since the second resumes the first."""
+    used = [name for name, size in layout.axes.items() if size > 1]
+    of_experts = [name for name in used if name in ("EP", "ETP")]
+    waiting, launches = list(of_experts), []
+    for dense in batched([name for name in used if name not in of_experts], 2):
+        room = sum(name != "PP" for name in dense)  # experts fold over a stage's ranks
+        folded = list(dict.fromkeys([*waiting, *of_experts]))[:room]
+        waiting = [name for name in waiting if name not in folded]
+        launches.append((*dense, *folded))
+    launches += [("DP", name) for name in waiting]
+    return [*launches, (), ()][: max(2, len(launches))]
+
+
+def layout_keys(axes: tuple[str, ...], model: Architecture, is_uneven: bool) -> dict[str, Any]:
+    """The stages are uneven if the recipe's are, where the miniature's layers allow it."""
+    splits = valid_splits(model, 2 if "PP" in axes else 1)
+    split = min(splits, key=lambda sizes: ((len(set(sizes)) > 1) != is_uneven, max(sizes)))
+    ranks = 2 ** sum(name not in ("EP", "ETP") for name in axes)
+    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {"cluster.cpu_ranks": ranks}

@@ -1,0 +1,110 @@
+"""Running the miniature through the real loop, and saying what that showed."""
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.algorithms.setup import train
+from nemo_rl.checkpointing.export import export
+from nemo_rl.checkpointing.store import find_checkpoint
+from nemo_rl.config import Config
+from nemo_rl.config.problems import RecipeError
+from nemo_rl.errors import RunError, UserError
+from nemo_rl.models.hub import Unavailable
+from nemo_rl.models.model import read_model
+from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.plan import Plan, make_plan
+from nemo_rl.rehearsal.miniature import shrink
+from nemo_rl.rehearsal.passes import layout_keys, passes
+
+logger = logging.getLogger(__name__)
+
+STEPS = 2  # in each pass
+
+
+def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None) -> str:
+    """A temporary folder outlives a run that fails, whose message may name a log in it."""
+    if keep and keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
+        raise UserError(f"--keep {keep}: it exists and is not empty.\n  Name a new folder.")
+    folder = keep.resolve() if keep else Path(tempfile.mkdtemp(prefix="nemo-rl-rehearsal-"))
+    is_kept = keep is not None
+    try:
+        return _rehearse(config, plan, offline, folder)
+    except RunError as error:
+        is_kept = True
+        raise RunError(f"The rehearsal failed. {error}\n  Its files are in {folder}") from None
+    except Unavailable as error:
+        raise RecipeError(replace(own, remedy=f"{own.remedy} Or use --offline.") for own in error.problems) from None
+    finally:
+        if not is_kept:
+            shutil.rmtree(folder)
+
+
+def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
+    miniature = shrink(config, plan, folder, offline)
+    tiny = config.changed(miniature.changes)
+    model, launches, layouts = read_model(tiny.policy), passes(plan.policy), []
+    is_uneven = len({len(stage) for stage in plan.policy.stages}) > 1
+    for number, axes in enumerate(launches, start=1):
+        own = tiny.changed(layout_keys(axes, model.architecture, is_uneven) | {"grpo.max_num_steps": number * STEPS})
+        own_plan = make_plan(own, model=model)
+        layouts.append(own_plan.policy.summary())
+        logger.info("\nPass %d of %d: %s", number, len(launches), layouts[-1])
+        train(own, own_plan)
+        steps = _checked_steps(folder / "logs", number * STEPS)
+
+    export(find_checkpoint(folder / "checkpoints"), folder / "export", file_bytes=1 << 30)
+    exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
+    tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
+    sections = {
+        "Proved": list(_proved(steps, layouts, len(tensors))),
+        "Replaced": miniature.replaced,
+        "Only GPUs can show" if plan.on_gpus else "Only the real run can show": list(_unproved(config, plan)),
+    }
+    parts = ("\n  - ".join([f"{title}:", *lines]) for title, lines in sections.items())
+    return "\n\n".join([*parts, "The rehearsal passed."])
+
+
+def _checked_steps(logs: Path, count: int) -> list[dict[str, Any]]:
+    """The run itself has stopped on any refit or log-probability that was wrong."""
+    rows = map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())
+    steps = [row for row in rows if row["step"]]
+    if [row["step"] for row in steps] != list(range(1, count + 1)) or any(logs.glob("exp_*/earlier_metrics.jsonl")):
+        raise RunError(f"The run did not go on from its checkpoint to step {count}.")
+    if idle := [row["step"] for row in steps if not row["train/grad_norm"]]:
+        raise RunError(
+            f"Step {idle[0]} had a gradient of 0: the loss masks every token, or each group's rewards are equal.\n"
+            "  Look at grpo.reward_scaling, grpo.advantage_clip_* and the importance sampling bounds."
+        )
+    return steps
+
+
+def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> Iterator[str]:
+    def values(name: str) -> list[float]:
+        return [row[f"train/{name}"] for row in steps]
+
+    samples, validations = sum(values("num_valid_samples")), sum("validation/accuracy" in row for row in steps)
+    yield f"Generation and rewards: {samples} responses in {len(steps)} steps, and {validations} validation(s)."
+    yield f"Training at {', then '.join(layouts)}, with gradient norms of {min(values('grad_norm')):.2g} or more."
+    yield (
+        f"A verified refit after every step. Sampler and trainer agree: token_mult_prob_error is at most "
+        f"{max(values('token_mult_prob_error')):.5f}."
+    )
+    yield f"Saving, and resuming {len(layouts) - 1} time(s) in new processes."
+    yield f"Export: {tensors} tensors, with the names and shapes that the model's config asks for."
+
+
+def _unproved(config: Config, plan: Plan) -> Iterator[str]:
+    yield "That the real weights load, and that the model learns."
+    if plan.on_gpus:
+        yield "Memory, which `nemo-rl check` estimates, and speed."
+        yield f"The Triton kernels, and the sampler-trainer error in {config.policy.precision}."
+    if plan.on_gpus and plan.devices > 1:
+        yield "NCCL, the network, and the axes together at their real sizes."
+    if config.policy.generation.backend == "vllm":
+        yield "vLLM: its model, its layout, its arguments' values, its sleep and its cache."

@@ -1,0 +1,217 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from nemo_rl.checking.data import check_data
+from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.resources import checkpoint_bytes
+from nemo_rl.checking.suggestions import Search
+from nemo_rl.checking.text import paragraphs
+from nemo_rl.checking.verdict import judge
+from nemo_rl.checkpointing.store import find_checkpoint
+from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.config import load_config
+from nemo_rl.config.paths import CONFIGS
+from nemo_rl.config.recipe import load_recipe
+from nemo_rl.config.resolved import as_yaml, sources
+from nemo_rl.errors import UserError
+from nemo_rl.planning.hardware import GIB, GPUS, gpu_named
+from tests.support.recipes import FLAGSHIP, ROOT, TINY, megatron, tiny
+
+GLM_52 = "grpo-glm5.2-64n8g-megatron-6K-colocated"
+VLLM = "policy.generation.vllm_cfg"
+
+
+def verdict_on(recipe, *overrides, gpu="H100", **options):
+    return judge(Subject(str(recipe), overrides), GPUS[gpu], **options)
+
+
+def errors_of(recipe, *overrides):
+    return Subject(str(recipe), overrides).diagnose().errors
+
+
+def warned(verdict):
+    return " ".join(warning.cause for warning in verdict.warnings)
+
+
+def run_check(*arguments):
+    """Also requires that torch is never imported."""
+    code = "import sys, atexit, os, nemo_rl.cli.main as m\n"
+    code += "atexit.register(lambda: sys.modules.get('torch') and os._exit(99)); m.main()"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([sys.executable, "-c", code, "check", *arguments], capture_output=True, env=environment)
+    assert b"Traceback" not in result.stderr
+    return result.returncode, result.stdout.decode()
+
+
+def test_the_flagship_passes_offline():
+    status, output = run_check("--config", FLAGSHIP, "--json")
+    report = json.loads(output)
+    assert (status, report["ok"], report["errors"], report["parameters"]) == (0, True, [], 743_911_199_232)
+    assert "sparse attention is never used" in str(report["warnings"])
+    assert report["resources"]["disk"]["checkpoint"] == pytest.approx(10.4e12, rel=0.01)
+
+
+def test_an_unreadable_file_still_gives_json(tmp_path):
+    (tmp_path / "loop.yaml").write_text("defaults: loop.yaml")
+    status, output = run_check("--config", tmp_path / "loop.yaml", "--json")
+    assert status == 2 and "inherit from each other" in json.loads(output)["errors"][0]["cause"]
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_recipe_passes_and_fits_an_h100(path):
+    verdict = verdict_on(path)
+    assert verdict.ok and not verdict.skipped and "A GPU of" not in warned(verdict) and "cache" not in warned(verdict)
+    assert list(paragraphs(verdict))[-1].startswith("Passed")
+
+
+def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
+    mistakes = {
+        "grpo.max_num_step": "grpo.max_num_step=3",
+        "loss_fn.reference_policy_kl_type": "loss_fn.reference_policy_kl_type=K3",
+        "policy.train_global_batch_size": "policy.train_global_batch_size=100",
+        "policy.megatron_cfg.fp8_cfg": "policy.megatron_cfg.fp8_cfg.enabled=true",
+        "policy.megatron_cfg.expert_model_parallel_size": "policy.megatron_cfg.expert_model_parallel_size=128",
+        "policy.megatron_cfg.num_layers_in_first_pipeline_stage": "policy.megatron_cfg={num_layers_in_first_pipeline_stage:9,num_layers_in_last_pipeline_stage:9}",  # noqa: E501
+        f"{VLLM}.expert_parallel_size": f"{VLLM}.expert_parallel_size=48",
+        "policy.generation.vllm_kwargs.max_num_seq": "+policy.generation.vllm_kwargs.max_num_seq=8",
+    }
+    verdict = verdict_on(GLM_52, *mistakes.values())
+    assert {error.key for error in verdict.diagnosis.errors} == mistakes.keys()
+    for error in verdict.diagnosis.errors:
+        assert error.verified and errors_of(GLM_52, mistakes[error.key], *error.verified) == []
+    pasted = shlex.split(list(paragraphs(verdict))[-2].splitlines()[1])
+    mended = load_config(GLM_52, [*mistakes.values(), *pasted])
+    assert errors_of(GLM_52, *mistakes.values(), *pasted) == []
+    assert (mended.grpo.max_num_steps, mended.policy.generation.vllm_kwargs) == (3, {"max_num_seqs": 8})
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "expected"),
+    [
+        (FLAGSHIP, megatron(tp=3), "does not divide"),
+        (FLAGSHIP, megatron(tp=16), "within a node"),
+        (FLAGSHIP, megatron(pp=1), "only one stage"),
+        (FLAGSHIP, megatron(mtp_num_layers=1), "a weight for its loss"),
+        (FLAGSHIP, [f"{VLLM}.precision=fp8"], "2,048 rows over 32 ranks"),
+        (FLAGSHIP, [f"{VLLM}.tensor_parallel_size=128"], "64 heads"),
+        (FLAGSHIP, ["policy.generation.colocated.enabled=false", "cluster.num_nodes=128"], "not colocated"),
+        (FLAGSHIP, ["+policy.hf_config_overrides.index_top_k=64"], "unknown key for this model"),
+        (FLAGSHIP, ["+policy.generation.vllm_kwargs.enforce_eager=false"], "refits depend"),
+        (FLAGSHIP, ["policy.max_total_sequence_length=999999"], "context is 202752"),
+        (FLAGSHIP, ["loss_fn.sequence_level_importance_ratios=true"], "GSPO"),
+        (FLAGSHIP, ["ratio_clip_max=0.3"], "unknown key"),
+        (TINY, ["cluster.cpu_ranks=4", *megatron(pp=4)], "must start on a layer"),
+        (TINY, ["policy.max_grad_norm=big"], "valid number"),
+        ("grpo_math_1B", ["cluster.gpus_per_node=4", *megatron(tp=4)], "Refused: repeating key-value heads"),
+    ],
+)
+def test_a_mistake_is_found_and_mended(recipe, overrides, expected):
+    verdict = verdict_on(recipe, *overrides)
+    assert expected in " ".join(error.cause for error in verdict.diagnosis.errors)
+    assert verdict.fix_for_all and errors_of(recipe, *overrides, *verdict.fix_for_all) == []
+
+
+def test_no_fix_changes_the_model_or_the_data(shared_data):
+    other = shared_data / "model_configs" / "openai--gpt-oss-20b.json"
+    verdict = verdict_on(FLAGSHIP, f"policy.model_name={other}", "data.train.dataset_name=Mine")
+    assert [(error.cause[:8], error.verified) for error in verdict.diagnosis.errors] == [("Refused:", ())] * 2
+
+
+def test_without_the_model_the_rest_is_checked_and_the_gap_is_named():
+    verdict = verdict_on(FLAGSHIP, "policy.model_name=/lustre/models/glm")
+    assert verdict.ok and verdict.as_json()["parameters"] is None and "stage splits" in verdict.skipped[0]
+    assert errors_of(FLAGSHIP, "policy.model_name=/lustre/models/glm", "cluster.num_nodes=60")
+
+
+def test_too_little_memory_warns_and_never_blocks():
+    small = ["cluster.num_nodes=16", *megatron(ep=16), f"{VLLM}.gpu_memory_utilization=0.2"]
+    verdict = verdict_on(FLAGSHIP, *small, host_memory=256 * GIB)
+    assert verdict.ok and all(text in warned(verdict) for text in ("for training", "host memory", "one sequence fits"))
+    assert "too much" in "".join(paragraphs(verdict))
+    assert "A GPU of" not in warned(verdict_on(FLAGSHIP, *small, gpu="B200"))
+
+
+def test_a_gpu_is_a_name_or_a_size():
+    assert [gpu_named(text).memory / GIB for text in ("h200", "48GB", "48 GiB", "48")] == [139, 48, 48, 48]
+    with pytest.raises(UserError, match="A100, H100"):
+        gpu_named("V100")
+
+
+def test_a_checkpoints_size_is_that_of_a_stored_one():
+    checkpoint = find_checkpoint(ROOT / "tests" / "fixtures" / "format_1")
+    found, stored = Subject(str(checkpoint.folder / "config.yaml")).diagnose(), StoredTensors(checkpoint.tensors)
+    actual = sum(tensor.nbytes for tensor in map(stored.read, stored.blocks) if isinstance(tensor, torch.Tensor))
+    assert checkpoint_bytes(found.recipe.config, found.plan) == actual
+
+
+def test_suggestions_for_a_cluster_that_the_recipe_does_not_fit():
+    subject = Subject(GLM_52, ["cluster.num_nodes=24"])
+    found = subject.diagnose()
+    suggestions = Search(subject, found.recipe.config, found.model, GPUS["H200"], None).best()
+    assert found.errors and len({own.layout for own in suggestions}) == len(suggestions) > 3
+    assert [own.seconds for own in suggestions] == sorted(own.seconds for own in suggestions)
+    for own in suggestions[::3]:
+        verdict = verdict_on(GLM_52, *subject.overrides, *own.overrides, gpu="H200")
+        assert verdict.ok and verdict.resources.memory.peak == own.peak_memory < 139 * GIB
+
+
+def test_nothing_is_suggested_when_nothing_fits():
+    subject = Subject(FLAGSHIP, ["cluster.num_nodes=1"])
+    found = subject.diagnose()
+    assert Search(subject, found.recipe.config, found.model, GPUS["H100"], None).best() == []
+
+
+def test_the_resolved_config_names_its_sources_and_loads_again(tmp_path):
+    template = "policy.tokenizer.chat_template='{{ messages }} # a: b\n\u2028'"
+    recipe = load_recipe(FLAGSHIP, ["grpo.seed=7", "grpo.val_period=${grpo.seed}", template])
+    found = {key: entry["from"].rpartition("/")[2] for key, entry in sources(recipe).items()}
+    assert found["grpo.val_period"] == "command line, as ${grpo.seed}" and found["grpo.max_num_epochs"] == "default"
+    assert found["cluster.num_nodes"].startswith(f"{FLAGSHIP}.yaml:")
+    assert found["data.train.0.dataset_name"].startswith("grpo_math_1B.yaml:")
+    assert found["policy.tokenizer.name"] == "default, ${policy.model_name}"
+    assert yaml.safe_load(as_yaml(recipe)) == recipe.config.settings()
+    (tmp_path / "again.yaml").write_text(as_yaml(recipe))
+    assert load_config(tmp_path / "again.yaml") == recipe.config
+
+
+def test_data_faults_are_counted_without_torch(tmp_path):
+    rows = [("ab", "a"), ("ab", "a"), ("abc", ""), ("cd", "c"), ("a" * 60, "a")]
+    (tmp_path / "train.csv").write_text("input,output\n" + "".join(f"{a},{b}\n" for a, b in rows))
+    (tmp_path / "val.csv").write_text("input,output\ncd,c\ndd,d\n")
+    status, output = run_check(
+        *("--config", TINY, "--data", "--json", "~data.train", f"data.train.data_path={tmp_path}/train.csv"),
+        f"data.validation.data_path={tmp_path}/val.csv",
+    )
+    report = json.loads(output)
+    counts = [report["data"][name] for name in ("empty_golds", "duplicates", "validation_overlap", "prompts_too_long")]
+    assert (status, counts, report["data"]["training_rows"]) == (0, [1, 1, 1, 1], 4)
+    assert all(place in str(report["warnings"]) for place in ("train.csv:3", "train.csv:4", "val.csv:2", "train.csv:6"))
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("data.max_input_seq_length=5", "prompts have over 5 tokens"),
+        ("policy.tokenizer.chat_template='{{ messages.no.way }}'", "chat template or the tokenizer failed"),
+        ("data.train.data_path=nowhere.jsonl", "no file nowhere.jsonl"),
+    ],
+)
+def test_data_that_cannot_be_trained_on_is_an_error(override, expected):
+    assert expected in check_data(tiny(override, "data.train.max_samples=20"), None).errors[0].cause
+
+
+def test_a_folder_that_nemo_rl_wrote_is_refused_untouched(tmp_path):
+    (tmp_path / "tmp_step_5").mkdir()
+    (tmp_path / "tmp_step_5" / "training_info.json").write_text('{"total_steps": 5}')
+    before = list(tmp_path.rglob("*"))
+    script = [sys.executable, ROOT / "examples" / "run_grpo.py", "--config", TINY, "checkpointing.enabled=true"]
+    result = subprocess.run([*script, f"checkpointing.checkpoint_dir={tmp_path}"], capture_output=True, text=True)
+    assert result.returncode == 2 and "convert_megatron_to_hf.py" in result.stderr and "Verified fix" in result.stderr
+    assert list(tmp_path.rglob("*")) == before

@@ -1,0 +1,118 @@
+"""Recipes that were written for NVIDIA's NeMo-RL."""
+
+import shutil
+
+import pytest
+
+from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.verdict import judge
+from nemo_rl.config.paths import CONFIGS
+from nemo_rl.config.recipe import load_recipe
+from nemo_rl.config.tree import walk
+from nemo_rl.errors import UserError
+from nemo_rl.planning.hardware import GPUS
+from tests.support.recipes import TINY
+
+DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32")
+
+
+@pytest.fixture
+def theirs(shared_data, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HOME", "/data")
+    root = shared_data / "nemo_rl_recipes"
+    return [root / line for line in (root / "grpo_megatron_vllm.txt").read_text().split()]
+
+
+def results(found):
+    """What was written for the keys that decide a result."""
+    ignored = (*DOCUMENTED_DEFAULTS, "checkpoint_dir")
+    config = found.recipe.config.model_dump(exclude={"logger": True, "policy": {"megatron_cfg": {"model_overrides"}}})
+    return {key: own for key, own in walk(config) if not isinstance(own, dict | tuple) and not key.endswith(ignored)}
+
+
+@pytest.mark.slow
+def test_each_gets_the_same_verdict_in_its_checkout_and_in_ours(theirs, tmp_path):
+    home = theirs[0].parents[2]
+    shutil.copytree(home, tmp_path, dirs_exist_ok=True)
+    for parent in CONFIGS.glob("*.yaml"):
+        shutil.copy(parent, tmp_path)
+    passed = []
+    for path in theirs:
+        in_place, dropped_in = (Subject(str(own)).diagnose() for own in (path, tmp_path / path.relative_to(home)))
+        assert [error for error in in_place.errors if not error.cause.startswith("Refused: ")] == [], path
+        assert {error.key for error in in_place.errors} == {error.key for error in dropped_in.errors}, path
+        assert results(in_place) == results(dropped_in), path
+        passed += [path.stem] if in_place.plan and not in_place.errors else []
+    assert len(theirs) == 72 and sum("glm5" in name for name in passed) == 3
+
+
+def test_a_recipe_that_would_get_our_prompt_for_its_own_is_told(tmp_path):
+    (tmp_path / "examples" / "prompts").mkdir(parents=True)
+    (tmp_path / "examples" / "prompts" / "cot.txt").write_text("Mine: {}")
+    text = f"defaults: {TINY}\ndata: {{default: {{prompt_file: examples/prompts/cot.txt}}}}\n"
+    (tmp_path / "examples" / "run.yaml").write_text(text + "policy: {optimizer: {kwargs: {lr: 1}}}\nenv: {maht: {}}")
+    warnings = judge(Subject(str(tmp_path / "examples" / "run.yaml")), GPUS["H100"]).warnings
+    assert {warning.key for warning in warnings} == {"data.default.prompt_file", "policy.optimizer", "env.maht"}
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "policy.megatron_cfg.masked_softmax_fusion=true",
+        "policy.megatron_cfg.converter_type=Qwen2ForCausalLM",
+        "policy.megatron_cfg.model_overrides.tp_comm_overlap=true",
+        "policy.megatron_cfg.moe_aux_loss_coeff=0.0",
+        "policy.megatron_cfg.virtual_pipeline_model_parallel_size=null",
+        "policy.generation.sglang_cfg={a:1}",
+        "policy.a_future_feature={enabled:false,size:3}",
+        "policy.draft={enabled:false,model_name:'${no.such.key}'}",
+        "data.train.download_dir=/tmp",
+        "async_rl={sampler:{max_lookahead_versions:0}}",
+        "env.code={num_workers:2,terminate_on_evaluation:true}",
+    ],
+)
+def test_a_key_that_cannot_change_a_result_is_inert(override):
+    recipe = load_recipe(TINY, [override])
+    assert override.partition("=")[0] in recipe.inert
+
+
+def test_a_section_that_is_switched_off_is_inert_whole():
+    recipe = load_recipe(TINY, ["grpo.reward_shaping={enabled:false,overlong_buffer_length:null,novelty:2}"])
+    assert len(recipe.inert) == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("policy.megatron_cfg.moe_aux_loss_coeff=0.01", "Refused: the router has no auxiliary loss"),
+        ("policy.megatron_cfg.model_overrides.num_layers=2", "Refused: Megatron's own layers"),
+        ("policy.megatron_cfg.model_overrides.dsa_indexer_rope_interleaved=false", "Refused: the indexer"),
+        ("policy.megatron_cfg.freeze_config.freeze_language_model=true", "Refused: freezing"),
+        ("policy.generation.backend=sglang", "Refused: other engines"),
+        ("policy.precision=float16", "Refused: other precisions"),
+        ("data.train.dataset_name=AIME2025", "Refused: other data sets"),
+        ("async_rl={sampler:{max_staleness_versions:1}}", "Refused: asynchronous"),
+        ("checkpointing={enabled:true,ft_save_period:1}", "Refused: there is one series"),
+        ("sft={val_period:1}", "Refused: GRPO is the only"),
+        ("policy.a_future_feature={enabled:true}", "unknown key"),
+        ("policy.sequence_pakcing={enabled:false}", "Did you mean policy.sequence_packing?"),
+        ("sequence_packing={enabled:false}", "It belongs at policy.sequence_packing"),
+        ("checkpointing.enable=true", "Did you mean checkpointing.enabled?"),
+        ("checkpointing.every=5", "unknown key"),
+    ],
+)
+def test_a_key_that_would_change_a_result_is_not(override, expected):
+    with pytest.raises(UserError, match=expected):
+        load_recipe(TINY, [override])
+
+
+def test_nemo_rls_spellings_of_never_and_of_no_limit():
+    overrides = [
+        "grpo.val_period=-1",
+        "data.max_input_seq_length=null",
+        "policy.megatron_cfg.scheduler.lr_decay_iters=null",
+    ]
+    config = load_recipe(TINY, overrides).config
+    assert (config.grpo.val_period, config.data.max_input_seq_length) == (0, config.policy.max_total_sequence_length)
+    assert config.policy.megatron_cfg.scheduler.lr_decay_iters == config.grpo.max_num_steps
