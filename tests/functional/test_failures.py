@@ -34,7 +34,7 @@ def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
 @slow
 def test_an_engine_that_hangs_is_named(tmp_path):
     assert "engine 0 on 127.0.0.1 gave no answer in generate" in failure(
-        broken("faults:Hangs", tmp_path, "cluster.timeout_s=60")
+        broken("faults:Hangs", tmp_path, "cluster.timeout_s=90")
     )
 
 

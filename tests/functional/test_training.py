@@ -56,6 +56,7 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
 
 
 @slow
+@pytest.mark.xdist_group("one rank")
 @pytest.mark.parametrize(
     "layout",
     [
