@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.checking.paths import unseen_files
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
@@ -19,6 +20,7 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _keys_without_effect(recipe)
     yield from _lengths(recipe.config)
     yield from _prompt_files(recipe)
+    yield from unseen_files(recipe.config)
     if plan:
         yield from _idle_ranks(recipe.config, plan)
         yield from _model(recipe.config, plan)
@@ -29,8 +31,15 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     if "policy.optimizer.kwargs" in written and f"{_MEGATRON}.enabled" not in written:
         cause = f"It configures DTensor. Megatron trains here, at the learning rate {megatron.optimizer.lr:g}."
         yield Problem("policy.optimizer", cause, f"Move its settings to {_MEGATRON}.optimizer.")
-    for key in recipe.inert:
-        if key.rpartition(".")[0] == "env" and "nemo_gym" not in key:
+    data = recipe.config.data
+    used = {"math", *(source.env_name for _, source in data.sources("train") + data.sources("validation"))}
+    for key in written:
+        if (
+            (name := key.removeprefix("env.")) != key
+            and "." not in name
+            and name not in used
+            and "nemo_gym" not in name
+        ):
             yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
     switches = {
         "recompute_modules": "activation_checkpointing",

@@ -1,10 +1,9 @@
 """Every error of a recipe at once: in its keys, its model, its layout and its checkpoint folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
-from nemo_rl.checkpointing.store import Store
+from nemo_rl.checking.paths import path_problems
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Origin, Problem, RecipeError
 from nemo_rl.config.recipe import Recipe, read_despite_mistakes
@@ -48,7 +47,7 @@ class Subject:
 
         model = found if isinstance(found, Model) else None
         of_layout = list(plan_problems(config, model.architecture if model else None, self.trains))
-        errors += recipe.real([*of_layout, *(_foreign_checkpoints(config) if self.trains else ())])
+        errors += recipe.real([*of_layout, *path_problems(config, self.trains)])
         plan = make_plan(config, self.trains, model) if model and not of_layout else None
         return Diagnosis(errors, recipe.origins, recipe, model, plan, unavailable)
 
@@ -62,10 +61,3 @@ class Subject:
             except RecipeError as error:
                 self._models[key] = error
         return self._models[key]
-
-
-def _foreign_checkpoints(config: Config) -> Iterator[Problem]:
-    root, key = Store(config.checkpointing).root, "checkpointing.checkpoint_dir"
-    if config.checkpointing.enabled and any(Checkpoint(folder).is_foreign() for folder in root.glob("*step_*")):
-        cause = f"Refused: NVIDIA's NeMo-RL wrote {root}, and its checkpoints cannot be read. It is left as it is."
-        yield Problem(key, cause, HOW_TO_CARRY_OVER, ("checkpointing.enabled",), ({key: f"{root}-new"},))

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
-from nemo_rl.config.overrides import as_overrides
+from nemo_rl.config.overrides import PLACE, as_overrides
 from nemo_rl.config.problems import Change, Problem, is_within
-from nemo_rl.config.schema import schema_keys
+from nemo_rl.config.schema import Config, schema_keys, section_in
+from nemo_rl.config.schema.section import Refused, mark_of
+from nemo_rl.config.tree import walk
 from nemo_rl.planning.plan import plan_problems
 
 MAX_ERRORS, MAX_TRIES = 30, 8
@@ -30,7 +33,8 @@ def fix_for_all(subject: Subject, diagnosis: Diagnosis) -> tuple[str, ...]:
     for _ in range(3):  # a fix may uncover an error, or two may set the same key
         if not all(error.verified for error in diagnosis.errors):
             break
-        overrides += tuple(dict.fromkeys(own for error in diagnosis.errors for own in error.verified))
+        wanted = [*overrides, *(own for error in diagnosis.errors for own in error.verified)]
+        overrides = tuple({own.partition("=")[0]: own for own in wanted}.values())  # one for each key
         mended = replace(subject, overrides=[*subject.overrides, *overrides])
         if not (diagnosis := mended.diagnose()).errors:
             return overrides
@@ -40,7 +44,7 @@ def fix_for_all(subject: Subject, diagnosis: Diagnosis) -> tuple[str, ...]:
 
 def _fix(subject: Subject, diagnosis: Diagnosis, error: Problem) -> tuple[str, ...]:
     others = {own.key for own in diagnosis.errors if own != error}
-    for change in islice(_candidates(error, diagnosis), MAX_TRIES):
+    for change in islice(_candidates(subject, error, diagnosis), MAX_TRIES):
         overrides = as_overrides(change)
         left = subject.diagnose(*overrides).errors
         if error not in left and all(own.key in others for own in left):
@@ -48,20 +52,32 @@ def _fix(subject: Subject, diagnosis: Diagnosis, error: Problem) -> tuple[str, .
     return ()
 
 
-def _candidates(error: Problem, diagnosis: Diagnosis) -> Iterator[Change]:
+def _candidates(subject: Subject, error: Problem, diagnosis: Diagnosis) -> Iterator[Change]:
+    """An honoured key is never just removed: the fix shows the value that would be trained with."""
     yield from error.fixes
-    if error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] == "env":
-        return
     recipe = diagnosis.recipe
+    if recipe is None or error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] == "env":
+        return
     for key in (error.key, *error.involves):
-        is_known = recipe and key in schema_keys() and not recipe.doubts(key)
-        value = recipe.config.at(key) if recipe and is_known and not is_within(key, "data") else None
-        if isinstance(value, bool):
+        field, origin = schema_keys().get(key), diagnosis.origins.get(key)
+        was_typed = origin is not None and origin.place == PLACE
+        if field is None or mark_of(field, Refused) is not None or is_within(key, "data"):
+            is_leaf = not (key.rpartition(".")[2].isdigit() or key == "data" or key.endswith(_THE_TASK))
+            yield from [{key: ...}] if origin and is_leaf and key == error.key else ()
+        elif section_in(field.annotation) or key.endswith(_THE_TASK) or (was_typed and key != error.key):
+            continue
+        elif key.endswith("parallel_size") and not recipe.doubts(key):
+            yield from islice(_valid_sizes(key, recipe.config.at(key), error, diagnosis), 2)
+        elif isinstance(value := _value(recipe.config, key), bool) and not recipe.doubts(key):
             yield {key: not value}
-        elif key.endswith("parallel_size") and isinstance(value, int):
-            yield from islice(_valid_sizes(key, value, error, diagnosis), 2)
-        elif key in diagnosis.origins and not key.endswith(_THE_TASK) and not key.startswith("cluster.num"):
-            yield {key: ...}
+        elif origin and not key.startswith("cluster.num"):
+            # What the files say, or else the default.
+            before = replace(subject, overrides=()).diagnose() if was_typed else subject.diagnose(f"~{key}")
+            yield from [{key: _value(before.recipe.config, key)}] if before.recipe else ()
+
+
+def _value(config: Config, key: str) -> Any:
+    return dict(walk(config.model_dump(mode="json"))).get(key)
 
 
 def _valid_sizes(key: str, size: int, error: Problem, diagnosis: Diagnosis) -> Iterator[Change]:

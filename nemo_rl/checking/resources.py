@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nemo_rl.checking.paths import nearest_existing
 from nemo_rl.checkpointing.store import Store
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
@@ -112,7 +113,7 @@ def _disk(config: Config, plan: Plan) -> Disk:
     saves = math.ceil(config.grpo.max_num_steps / settings.save_period)
     # The latest is kept beside the best, and nothing is pruned before the next is whole.
     kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves
-    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    existing = nearest_existing(store.root)
     return Disk(
         checkpoint_bytes(config, plan), min(saves, kept), len(store.newest_first()), shutil.disk_usage(existing).free
     )

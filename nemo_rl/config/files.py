@@ -101,6 +101,8 @@ def _key_lines(root: yaml.MappingNode, path: Path) -> dict[str, int]:
             entries = [(str(index), child, child) for index, child in enumerate(items)]
         for name, mark, child in entries:
             key, line = join(section, name), mark.start_mark.line + 1
+            if mark is not child and mark.tag.endswith(":null"):
+                raise UserError(f"{path}:{line}: a key has no name.\n  Give it one, or remove the line.")
             if "." in name:
                 raise UserError(f"{path}:{line}: {key}: a key cannot hold a dot.\n  Nest it, one name a line.")
             if key in lines:

@@ -64,13 +64,13 @@ def _verdict(key: str, value: Any, section: type[Section]) -> Inert | Refused | 
 
 
 def _require(key: str, value: Any, accepted: Any, verdict: Refused, sifted: Sifted) -> None:
-    if value != accepted and (accepted or _is_on(value)):
+    if value != accepted and (accepted or _is_on(value, verdict)):
         remedy = f"Remove it, or set it to {spelled(accepted)}."
         sifted.refused.append(Problem(key, f"Refused: {verdict.reason}.", remedy))
 
 
 def _require_off(key: str, value: Any, verdict: Refused, sifted: Sifted) -> None:
-    if not _is_on(value):
+    if not _is_on(value, verdict):
         sifted.inert[key] = _OFF
         return
     has_switch = isinstance(value, dict) and "enabled" in value
@@ -79,15 +79,16 @@ def _require_off(key: str, value: Any, verdict: Refused, sifted: Sifted) -> None
     sifted.refused.append(Problem(key, f"Refused: {verdict.reason}.", remedy, fixes=fixes))
 
 
-def _is_on(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return bool(value) and value != "None"
-    if "enabled" in value:
+def _is_on(value: Any, verdict: Refused) -> bool:
+    if value in (None, "None", [], {}, *verdict.neutral):
+        return False
+    if isinstance(value, dict) and "enabled" in value:
         return bool(value["enabled"])
+    if not (verdict.is_section and isinstance(value, dict)):
+        return True
     if lags := [lag for key, lag in walk(value) if key.endswith("_versions")]:  # async_rl's: 0 is synchronous
         return any(lags)
-    switches = [own for own in value.values() if isinstance(own, bool)]
-    return any(switches) if switches else any(value.values())
+    return any(own is True for own in value.values())
 
 
 def _set_unused_environments_aside(values: dict[str, Any], sifted: Sifted) -> None:

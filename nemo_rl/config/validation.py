@@ -67,7 +67,7 @@ def _unknown(key: str, value: Any) -> Problem:
         remedy = f"It belongs at {' or '.join(meant)}."
     else:
         remedy = f"Did you mean {meant[0]}?"
-    return Problem(key, UNKNOWN, remedy, fixes=tuple({key: ..., own: value} for own in meant))
+    return Problem(key, UNKNOWN, remedy, fixes=({key: ..., meant[0]: value},) if len(meant) == 1 else ())
 
 
 def meant_keys(key: str, sure: bool = False) -> list[str]:

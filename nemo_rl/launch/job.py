@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.launch.site import Site
+from nemo_rl.launch.site import Site, refuse_secret
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds it inside the package, a checkout beside it.
@@ -58,6 +58,8 @@ def script(job: Job, site: Site) -> str:
         if forbidden in str(path):
             cause = f"{path}: a job's code and logs cannot be under a name that holds `{forbidden}`."
             raise UserError(f"{cause}\n  Set `snapshots` in the site profile to another folder.")
+    for place, text in {"the job's command": job.command, **job.env}.items():
+        refuse_secret(place, text)
     options = {
         "job-name": job.name,
         "nodes": job.nodes,

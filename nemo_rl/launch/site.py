@@ -1,6 +1,7 @@
 """The site profile: what a cluster needs on every submission, typed once."""
 
 import difflib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from nemo_rl.errors import UserError
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
 _UNSET = ("", "null", "~")
+_SHORTEST_SECRET = 8
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 # The product sets these, and its arithmetic and chains rely on them.
 _OURS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
@@ -148,3 +150,17 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
                 cause = f"This is an unknown key. {remedy}"
             messages.append(f"{places[key]}\n  {cause}")
         raise UserError("\n".join(messages)) from None
+
+
+def refuse_secret(place: str, text: object) -> None:
+    """For text that will be written down. `place` ends with its key."""
+    if not isinstance(text, str):
+        return
+    for name, secret in os.environ.items():
+        if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET and secret in text:
+            raise UserError(
+                f"{place}\n  It holds the value of {name}, which would be written to the snapshot.\n"
+                f"  The job gets this shell's variables; in a recipe, write ${{oc.env:{name}}}."
+            )
+    if SECRET_NAME.search(name := place.partition(".env_vars.")[2]) and "${oc.env:" not in text:
+        raise UserError(f"{place}\n  It would be written to the snapshot.\n  Export {name}; the job gets this shell's.")

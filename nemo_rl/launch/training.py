@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.site import SECRET_NAME, Site, minutes_of
+from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
 from nemo_rl.launch.user_code import UserReward, find_reward
@@ -25,7 +24,6 @@ from nemo_rl.launch.user_code import UserReward, find_reward
 logger = logging.getLogger(__name__)
 
 RECORD, FORMAT_VERSION = "submission.json", 1
-_SHORTEST_SECRET = 12
 
 
 @dataclass(frozen=True)
@@ -75,9 +73,6 @@ def plan_training(
         raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
     if not saves:
         logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
-    if cluster.segment_size and cluster.num_nodes % cluster.segment_size:
-        cause = f"It does not divide cluster.num_nodes = {cluster.num_nodes}."
-        raise refuse("cluster.segment_size", cause, "Use a divisor.")
 
     path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
     _refuse_secrets(path, overrides, site)
@@ -114,10 +109,5 @@ def _refuse_secrets(recipe: Path, overrides: Sequence[str], site: Site) -> None:
         *((f"command line: {text.partition('=')[0]}", text) for text in overrides),
         *((f"site profile: {key}", value) for key, value in walk(site.model_dump(mode="json"))),
     ]
-    for name, secret in os.environ.items():
-        for place, value in typed if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET else ():
-            if isinstance(value, str) and secret in value:
-                raise UserError(
-                    f"{place}\n  It holds the value of {name}, which would be written to the snapshot.\n"
-                    f"  The job gets this shell's variables; in a recipe, write ${{oc.env:{name}}}."
-                )
+    for place, value in typed:
+        refuse_secret(place, value)

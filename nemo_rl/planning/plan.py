@@ -61,6 +61,8 @@ def plan_problems(config: Config, model: Architecture | None, trains: bool = Tru
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
     ]
     yield from of_cluster
+    if (segment := config.cluster.segment_size) and config.cluster.num_nodes % segment:
+        yield Problem("cluster.segment_size", f"It does not divide {config.cluster.num_nodes} nodes.", "Use a divisor.")
     # While the devices cannot be divided, their numbers mean nothing.
     yield from (problem for problem in problems if not (of_cluster and "cluster.num_nodes" in problem.involves))
 

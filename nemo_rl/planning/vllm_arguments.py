@@ -44,6 +44,8 @@ def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(key, f"Refused: {_REFUSED[name]}.", f"Use {ours}.", fixes=tuple(moved))
         elif name in _REFUSED and (value or name in _SET_BY_US.split()):
             yield Problem(key, f"Refused: {_REFUSED[name]}.", "Remove it.")
+        elif name.startswith("mamba_") and name not in vllms_arguments():
+            yield Problem(key, "Refused: Mamba models are not implemented.", "Remove it.")
         elif (known := vllms_arguments()) and name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             fixes = tuple({key: ..., f"{_KWARGS}.{meant}": value} for meant in near)

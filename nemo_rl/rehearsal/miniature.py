@@ -14,6 +14,7 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.rehearsal.model import kept_layers, tiny_config
 
 PROMPTS, GROUP, NEW_TOKENS, ROWS, LONGEST_PROMPT, NOISE = 4, 4, 8, 256, 8192, 0.1
+_CONTEXT = LONGEST_PROMPT + NEW_TOKENS
 _MEGATRON, _GENERATION = "policy.megatron_cfg", "policy.generation"
 
 
@@ -49,14 +50,19 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
         template = "with the recipe's chat template" if own.chat_template else "with a plain chat template"
         miniature.replaced.append(f"The tokenizer: a built-in one {template}.")
         miniature.changes |= {"policy.tokenizer.chat_template_kwargs": kwargs}
+        room = {"policy.max_total_sequence_length": _CONTEXT, "data.max_input_seq_length": LONGEST_PROMPT}
+        miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} bytes, as that has a token for each.", room)
+    elif miniature.real.longest_prompt > LONGEST_PROMPT:
+        miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} tokens.", {"data.max_input_seq_length": LONGEST_PROMPT})
     if own.name == "bytes":
         vocabulary, ends = None, [0]
         miniature.changes[f"{_GENERATION}.stop_token_ids"] = None
     tokenizer = Tokenizer(own, vocabulary).hf
     # Random weights sample every id, so the vocabulary has no padding; tensor ranks need it even.
     tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
-    tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(folder / "tokenizer")  # beside a config.json, it would load as that family's
     config = tiny_config(plan.model, len(tokenizer), [token for token in ends if token < len(tokenizer)])
+    config["max_position_embeddings"] = max(real.context, _CONTEXT)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
     layers = ", ".join(map(str, kept_layers(real)))
@@ -64,7 +70,7 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
         f"The model: a random {config['model_type']} of width {config['hidden_size']}, with layers like {layers}.",
         {"policy.model_name": str(folder), "policy.hf_config_overrides": {}, "policy.random_init": True},
     )
-    miniature.changes["policy.tokenizer.name"] = str(folder)
+    miniature.changes["policy.tokenizer.name"] = str(folder / "tokenizer")
 
 
 def _shrink_data(miniature: Miniature, offline: bool) -> None:
@@ -80,8 +86,6 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
             entries.append(source.model_dump() | {"max_samples": rows})
         miniature.changes[f"data.{use}"] = entries
     miniature.replaced.append(f"Only the first {ROWS} rows of a data set are read; `check --data` reads all.")
-    longest = {"data.max_input_seq_length": min(data.max_input_seq_length, LONGEST_PROMPT)}
-    miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} tokens.", longest)
 
 
 def _is_here(source: DatasetConfig) -> bool:
@@ -124,6 +128,10 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
     if real.grpo.reward_shaping.enabled and real.grpo.reward_shaping.stop_properly_penalty_coef == 0:
         key = "grpo.reward_shaping.stop_properly_penalty_coef"
         miniature.replace(f"{key}: 0.5, as every response is cut.", {key: 0.5})
+    if (scaling := real.grpo.reward_scaling).enabled:
+        wide = {"source_min": min(-10, scaling.source_min), "source_max": max(10, scaling.source_max)}
+        changes = {f"grpo.reward_scaling.{name}": bound for name, bound in wide.items()}
+        miniature.replace("grpo.reward_scaling: a wider source range, so that it keeps that difference.", changes)
     rate = {f"{_MEGATRON}.optimizer.lr": 1e-3, f"{_MEGATRON}.scheduler.lr_warmup_iters": 0}
     miniature.replace("The learning rate: 0.001 from the first step, so that stale weights would show.", rate)
 

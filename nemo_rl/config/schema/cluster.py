@@ -1,16 +1,16 @@
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.section import Section, inert
 
 
 class ClusterConfig(Section):
-    num_nodes: PositiveInt = 1
+    num_nodes: PositiveInt = Field(default=1, le=16_384)
     """More than one needs a running Ray cluster."""
-    gpus_per_node: NonNegativeInt = 1
+    gpus_per_node: NonNegativeInt = Field(default=1, le=128)
     """0 trains on CPU ranks."""
-    cpu_ranks: PositiveInt = 1
+    cpu_ranks: PositiveInt = Field(default=1, le=16_384)
     """Policy ranks when there are no GPUs."""
     timeout_s: PositiveFloat = 7200
     """The run stops when a worker takes longer over one call."""

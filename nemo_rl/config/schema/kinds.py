@@ -41,7 +41,9 @@ KINDS = (
     Kind(Refused("only text policies are trained"), "policy", "is_vlm reward_model_cfg"),
     Kind(Refused("weights load from Hugging Face files only"), "policy", "pretrained_checkpoint"),
     Kind(Inert("it configures another engine"), "policy.generation", "sglang_* trtllm_* dynamo_* mcore_*"),
-    Kind(Refused("this way to sample is not implemented"), "policy.generation", "bad_words ignore_eos *_penalty min_p"),
+    Kind(Refused("this way to sample is not implemented"), "policy.generation", "bad_words ignore_eos min_p"),
+    Kind(Refused("this way to sample is not implemented"), "policy.generation", "presence_penalty frequency_penalty"),
+    Kind(Refused("this way to sample is not implemented", neutral=(1,)), "policy.generation", "repetition_penalty"),
     Kind(Inert("it applies to FP8 rollouts only"), _VLLM, "is_mx quantization_* pow2_* fp8_*"),
     Kind(Refused("the engines serve no HTTP"), _VLLM, "expose_http_server"),
     Kind(Inert("the engines serve no HTTP"), _VLLM, "http_* *_parser *_parser_plugin"),
@@ -89,7 +91,9 @@ KINDS = (
     Kind(Inert("it applies to supervised training"), "data", "add_bos add_eos add_generation_prompt add_system_prompt"),
     Kind(Refused("the data sets of `data.train` are shuffled together"), "data", "*_dataloader"),
     Kind(Inert("Hugging Face's cache holds downloads"), _DATA_SET, "download_dir"),
-    Kind(Refused("rows are not repeated; see `grpo.val_num_generations_per_prompt`"), _DATA_SET, "repeat"),
+    Kind(
+        Refused("rows are not repeated; see `grpo.val_num_generations_per_prompt`", neutral=(1,)), _DATA_SET, "repeat"
+    ),
     Kind(Refused("NeMo Gym is not supported"), "env", "*nemo_gym*"),
     Kind(Inert("it only labels the run"), "logger.wandb", "tags group notes job_type"),
     Kind(Inert("free ports are chosen by the system"), f"{{cluster,policy.generation,{_VLLM}}}", "*port_range_*"),

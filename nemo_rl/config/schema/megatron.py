@@ -70,7 +70,7 @@ class SaveConfig(Section):
 
 
 class ModelOverrides(Section):
-    other_keys = Refused("Megatron's own layers are not used; see `policy.hf_config_overrides`")
+    other_keys = Refused("Megatron's own layers are not used; see `policy.hf_config_overrides`", neutral=())
 
     dsa_indexer_rope_interleaved: Any = only(True, "the indexer is implemented as GLM-5 has it")
     dsa_indexer_k_norm_epsilon: Any = only(1e-6, "the indexer is implemented as GLM-5 has it")

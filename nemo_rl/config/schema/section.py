@@ -1,5 +1,6 @@
 """The base of every section, and the kinds of key: honoured, inert or refused."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
@@ -28,6 +29,7 @@ class Refused:
 
     reason: str
     is_section: bool = False
+    neutral: tuple[Any, ...] = (False,)  # the values that, like null, ask for nothing
 
 
 def _marked(*marks: object, **field: Any) -> Any:
@@ -84,4 +86,9 @@ class Section(BaseModel):
         value = None if value == "None" else value  # NeMo-RL's recipes spell null this way too
         if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
             raise ValueError("It is not a switch, so it cannot be true or false")
+        if isinstance(value, int) and abs(value) >= 2**63:
+            raise ValueError("It is too large")
+        is_path = str(info.field_name).endswith(("_dir", "_file", "_path", "model_name", "reward"))
+        if is_path and isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+            raise ValueError("A path that starts with ~name needs a user of that name; a home folder is ~/")
         return value

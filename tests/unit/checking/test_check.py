@@ -109,6 +109,10 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (FLAGSHIP, ["ratio_clip_max=0.3"], "unknown key"),
         (TINY, ["cluster.cpu_ranks=4", *megatron(pp=4)], "must start on a layer"),
         (TINY, ["policy.max_grad_norm=big"], "valid number"),
+        (TINY, ["grpo.max_num_steps=1" + "0" * 400], "too large"),
+        (TINY, ["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
+        (TINY, ["logger.log_dir=/etc/passwd/x"], "is a file"),
+        (FLAGSHIP, ["cluster.segment_size=7"], "does not divide 64 nodes"),
         ("grpo_math_1B", ["cluster.gpus_per_node=4", *megatron(tp=4)], "Refused: repeating key-value heads"),
     ],
 )
@@ -122,6 +126,23 @@ def test_no_fix_changes_the_model_or_the_data(shared_data):
     other = shared_data / "model_configs" / "openai--gpt-oss-20b.json"
     verdict = verdict_on(FLAGSHIP, f"policy.model_name={other}", "data.train.dataset_name=Mine")
     assert [(error.cause[:8], error.verified) for error in verdict.diagnosis.errors] == [("Refused:", ())] * 2
+
+
+def test_a_fix_shows_the_recipes_own_value_and_removes_no_section():
+    (error,) = verdict_on(FLAGSHIP, *megatron(**{"optimizer.lr": "1e-6x"})).diagnosis.errors
+    assert error.verified == ("policy.megatron_cfg.optimizer.lr=5e-07",)
+    for override in ("policy=null", "policy.megatron_cfg=3", "env=3", "policy.generation.colocated.enabled=false"):
+        assert {error.verified for error in verdict_on(FLAGSHIP, override).diagnosis.errors} == {()}
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["data.train.data_path={}a.jsonl", "env.math.reward='{}a.py:f'", "policy.tokenizer.chat_template={}a.jinja"],
+)
+def test_a_missing_file_is_an_error_unless_its_folder_is_another_machines(override):
+    assert "no file" in errors_of(FLAGSHIP, override.format(""))[0].cause
+    verdict = verdict_on(FLAGSHIP, override.format("/lustre/mine/"))
+    assert verdict.ok and "has no /lustre/mine" in warned(verdict)
 
 
 def test_without_the_model_the_rest_is_checked_and_the_gap_is_named():

@@ -14,7 +14,7 @@ from tests.support.models import FAMILIES
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("drawn")]
 
 RULES = {
     "ranks": "^TP .* does not divide the policy's",
@@ -81,5 +81,4 @@ def test_a_refused_layout_fails(drawn, rule):
     ranks, overrides = drawn[1][rule]
     with pytest.raises(ProcessRaisedException) as caught:
         on_ranks(ranks, {rule: (one_step, overrides)})
-    print("WHY", rule, str(caught.value).splitlines()[-1])
     assert "RecipeError" not in str(caught.value)

@@ -19,7 +19,7 @@ DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32")
 @pytest.fixture
 def theirs(shared_data, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setenv("HF_HOME", "/data")
+    monkeypatch.setenv("HF_HOME", "/lustre/cache")
     root = shared_data / "nemo_rl_recipes"
     return [root / line for line in (root / "grpo_megatron_vllm.txt").read_text().split()]
 
@@ -51,9 +51,16 @@ def test_a_recipe_that_would_get_our_prompt_for_its_own_is_told(tmp_path):
     (tmp_path / "examples" / "prompts").mkdir(parents=True)
     (tmp_path / "examples" / "prompts" / "cot.txt").write_text("Mine: {}")
     text = f"defaults: {TINY}\ndata: {{default: {{prompt_file: examples/prompts/cot.txt}}}}\n"
-    (tmp_path / "examples" / "run.yaml").write_text(text + "policy: {optimizer: {kwargs: {lr: 1}}}\nenv: {maht: {}}")
+    (tmp_path / "examples" / "run.yaml").write_text(
+        text + "policy: {optimizer: {kwargs: {lr: 1}}}\nenv: {maht: {}, mine: {reward: a.b}}"
+    )
     warnings = judge(Subject(str(tmp_path / "examples" / "run.yaml")), GPUS["H100"]).warnings
-    assert {warning.key for warning in warnings} == {"data.default.prompt_file", "policy.optimizer", "env.maht"}
+    assert {warning.key for warning in warnings} == {
+        "data.default.prompt_file",
+        "policy.optimizer",
+        "env.maht",
+        "env.mine",
+    }
 
 
 @pytest.mark.parametrize(
@@ -68,6 +75,7 @@ def test_a_recipe_that_would_get_our_prompt_for_its_own_is_told(tmp_path):
         "policy.a_future_feature={enabled:false,size:3}",
         "policy.draft={enabled:false,model_name:'${no.such.key}'}",
         "data.train.download_dir=/tmp",
+        "policy.generation.repetition_penalty=1.0",
         "async_rl={sampler:{max_lookahead_versions:0}}",
         "env.code={num_workers:2,terminate_on_evaluation:true}",
     ],
@@ -89,6 +97,9 @@ def test_a_section_that_is_switched_off_is_inert_whole():
         ("policy.megatron_cfg.model_overrides.num_layers=2", "Refused: Megatron's own layers"),
         ("policy.megatron_cfg.model_overrides.dsa_indexer_rope_interleaved=false", "Refused: the indexer"),
         ("policy.megatron_cfg.freeze_config.freeze_language_model=true", "Refused: freezing"),
+        ("policy.megatron_cfg.model_overrides.qk_layernorm=false", "Refused: Megatron's own layers"),
+        ("policy.generation.vllm_cfg.hf_overrides={norm_topk_prob:false}", "Refused: trainer and engine"),
+        ("policy.pretrained_checkpoint={path:/x,strict:false}", "Refused: weights load"),
         ("policy.generation.backend=sglang", "Refused: other engines"),
         ("policy.precision=float16", "Refused: other precisions"),
         ("data.train.dataset_name=AIME2025", "Refused: other data sets"),

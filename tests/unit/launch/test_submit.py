@@ -118,6 +118,7 @@ def test_a_reward_is_frozen_with_its_package_and_keeps_its_data(home):
         (["cluster.segment_size=2"], {}, "does not divide"),
         (["env.letters.reward=nowhere.reward"], {}, "cannot be imported"),
         (["+policy.megatron_cfg.env_vars.T=a-secret-of-some-length"], {}, "T\n.*holds the value of HF_TOKEN"),
+        (["+policy.megatron_cfg.env_vars.MY_TOKEN=typed-here"], {}, "Export MY_TOKEN"),
         (["grpo.seed=1,2"], {}, "Commas make a sweep"),
         (["grpo.num_prompts_per_step=4,-1"], {"multirun": True}, "num_prompts_per_step = -1"),
         (["grpo.seed=1,1"], {"multirun": True}, "one twice"),

@@ -6,6 +6,7 @@ import pytest
 from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.config.paths import CONFIGS
 from nemo_rl.config.problems import RecipeError
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.models.model import read_model
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.policy import PolicyLayout
@@ -29,6 +30,7 @@ def test_a_miniature_keeps_the_family_the_layer_pattern_the_loss_and_each_axis(p
     small = real.changed(shrink(real, plan, tmp_path, offline=True).changes)
     model = read_model(small.policy)
     assert model.hf_config["model_type"] == plan.model.hf_config["model_type"] and model.parameters < 1e6
+    assert Tokenizer(small.policy.tokenizer, None).size == model.architecture.vocab_size
     assert changes_of_kind(model.architecture) == changes_of_kind(plan.model.architecture)
     assert (small.loss_fn, small.policy.generation.colocated.enabled) == (real.loss_fn, plan.colocated)
     layouts = [

@@ -1,0 +1,50 @@
+"""The files that a recipe reads, and the folders that it writes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
+from nemo_rl.checkpointing.store import Store
+from nemo_rl.config import Config
+from nemo_rl.config.paths import locate
+from nemo_rl.config.problems import Problem
+from nemo_rl.data.files import SUFFIXES
+
+
+def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
+    for key, name in _missing_files(config):
+        if not _may_be_elsewhere(name):
+            yield Problem(key, f"There is no file {name}.", "Give a path from the folder that you run in.")
+    saves = trains and config.checkpointing.enabled
+    for key in ["logger.log_dir", *["checkpointing.checkpoint_dir"] * saves]:
+        if not (found := nearest_existing(Path(config.at(key)).expanduser().resolve())).is_dir():
+            yield Problem(key, f"{found} is a file, not a folder.", "Choose another folder.")
+    root, key = Store(config.checkpointing).root, "checkpointing.checkpoint_dir"
+    if saves and any(Checkpoint(folder).is_foreign() for folder in root.glob("*step_*")):
+        cause = f"Refused: NVIDIA's NeMo-RL wrote {root}, and its checkpoints cannot be read. It is left as it is."
+        yield Problem(key, cause, HOW_TO_CARRY_OVER, fixes=({key: f"{root}-new"},))
+
+
+def unseen_files(config: Config) -> Iterator[Problem]:
+    for key, name in _missing_files(config):
+        if _may_be_elsewhere(name):
+            yield Problem(key, f"This machine has no {Path(name).parent}.", "Make sure that the job's nodes have it.")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(own for own in (path, *path.parents) if own.exists())
+
+
+def _missing_files(config: Config) -> Iterator[tuple[str, str]]:
+    sources = config.data.sources("train") + config.data.sources("validation")
+    names = {f"{key}.data_path": own.data_path for key, own in sources}
+    names |= {f"env.{name}.reward": (env.reward or "").rpartition(":")[0] for name, env in config.env.items()}
+    names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template
+    for key, name in names.items():
+        if name and name.lower().endswith((*SUFFIXES, ".py", ".jinja")) and not locate(name).is_file():
+            yield key, name
+
+
+def _may_be_elsewhere(name: str) -> bool:
+    """A laptop lacks the cluster's folders. A file that is missing from a folder which it has is a mistake."""
+    return Path(name).is_absolute() and not Path(name).parent.exists()
