@@ -10,7 +10,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.planning.memory import micro_batch_tokens
-from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.plan import Plan, segment_problems
 from nemo_rl.planning.policy import PIPELINE
 
 _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
@@ -21,6 +21,7 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _lengths(recipe.config)
     yield from _prompt_files(recipe)
     yield from unseen_files(recipe.config)
+    yield from segment_problems(recipe.config.cluster)
     if plan:
         yield from _idle_ranks(recipe.config, plan)
         yield from _model(recipe.config, plan)

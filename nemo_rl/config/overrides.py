@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.problems import Change, Origin, Problem
-from nemo_rl.config.schema import is_free_form
+from nemo_rl.config.schema import is_free_form, without_secrets
 from nemo_rl.config.tree import Tree, merged, origin_of, walk
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ PLACE = "command line"
 
 def as_overrides(change: Change) -> tuple[str, ...]:
     return tuple(
-        f"~{key}" if value is ... else f"{'++' * is_free_form(key)}{key}={spelled(value)}"
+        f"~{key}" if value is ... else f"{'++' * is_free_form(key)}{key}={spelled(without_secrets(value))}"
         for key, value in change.items()
     )
 

@@ -12,7 +12,7 @@ import yaml
 from nemo_rl.config import Config
 from nemo_rl.config.files import read_recipe
 from nemo_rl.config.paths import find_recipe
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.launch.job import Job, submit
@@ -20,6 +20,7 @@ from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
 from nemo_rl.launch.user_code import UserReward, find_reward
+from nemo_rl.planning.plan import segment_problems
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,9 @@ def plan_training(
         raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
     if not saves:
         logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
+
+    if problems := list(segment_problems(cluster)):
+        raise RecipeError(problems)
 
     path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
     _refuse_secrets(path, overrides, site)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.model import Model, read_model
@@ -61,10 +62,15 @@ def plan_problems(config: Config, model: Architecture | None, trains: bool = Tru
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
     ]
     yield from of_cluster
-    if (segment := config.cluster.segment_size) and config.cluster.num_nodes % segment:
-        yield Problem("cluster.segment_size", f"It does not divide {config.cluster.num_nodes} nodes.", "Use a divisor.")
     # While the devices cannot be divided, their numbers mean nothing.
     yield from (problem for problem in problems if not (of_cluster and "cluster.num_nodes" in problem.involves))
+
+
+def segment_problems(cluster: ClusterConfig) -> Iterator[Problem]:
+    """Only Slurm minds, so they stop `submit` and nothing else."""
+    if cluster.segment_size and cluster.num_nodes % cluster.segment_size:
+        cause = f"It does not divide {cluster.num_nodes} nodes, so Slurm cannot place the job."
+        yield Problem("cluster.segment_size", cause, "Use a divisor.")
 
 
 def devices_of(config: Config) -> tuple[int, int]:

@@ -57,16 +57,16 @@ class Config(Section):
     def settings(self) -> dict[str, Any]:
         """As a recipe that loads to the same config, for logs. `env_vars` may hold secrets, and stay out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
-        settings: dict[str, Any] = _without_secrets(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
+        settings: dict[str, Any] = without_secrets(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
         return settings
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     """What came from a variable such as JUDGE_API_KEY goes back to `${oc.env:JUDGE_API_KEY}`."""
     if isinstance(value, dict):
-        return {name: _without_secrets(child) for name, child in value.items()}
+        return {name: without_secrets(child) for name, child in value.items()}
     if isinstance(value, list):
-        return list(map(_without_secrets, value))
+        return list(map(without_secrets, value))
     for name, secret in os.environ.items() if isinstance(value, str) else ():
         if len(secret) >= 8 and re.search(r"(KEY|TOKEN|SECRET|PASSWORD)$", name):
             value = value.replace(secret, f"${{oc.env:{name}}}")

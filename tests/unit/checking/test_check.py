@@ -112,7 +112,6 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, ["grpo.max_num_steps=1" + "0" * 400], "too large"),
         (TINY, ["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
         (TINY, ["logger.log_dir=/etc/passwd/x"], "is a file"),
-        (FLAGSHIP, ["cluster.segment_size=7"], "does not divide 64 nodes"),
         ("grpo_math_1B", ["cluster.gpus_per_node=4", *megatron(tp=4)], "Refused: repeating key-value heads"),
     ],
 )
@@ -143,6 +142,17 @@ def test_a_missing_file_is_an_error_unless_its_folder_is_another_machines(overri
     assert "no file" in errors_of(FLAGSHIP, override.format(""))[0].cause
     verdict = verdict_on(FLAGSHIP, override.format("/lustre/mine/"))
     assert verdict.ok and "has no /lustre/mine" in warned(verdict)
+
+
+def test_a_fix_shows_no_secret(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
+    (error,) = verdict_on(TINY, "env.letters.optons={key:'${oc.env:JUDGE_API_KEY}'}").diagnosis.errors
+    assert error.verified[-1] == "env.letters.options={key:'${oc.env:JUDGE_API_KEY}'}"
+
+
+def test_a_segment_that_only_slurm_would_refuse_is_a_warning():
+    verdict = verdict_on(FLAGSHIP, "cluster.segment_size=7")
+    assert verdict.ok and "does not divide 64 nodes" in warned(verdict)
 
 
 def test_without_the_model_the_rest_is_checked_and_the_gap_is_named():

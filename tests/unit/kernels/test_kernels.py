@@ -115,7 +115,7 @@ def test_selection_is_the_same_in_chunks(monkeypatch):
     _, mask = packed_mask(1, 100)
     inputs = torch.randn(mask.keys, 16, 8), torch.randn(mask.keys, 8), torch.randn(mask.keys, 16)
     at_once = select_keys(*inputs, mask, 12)
-    monkeypatch.setattr(indexer, "_SCORES_AT_ONCE", 7 * mask.keys)
+    monkeypatch.setattr(indexer, "INDEX_SCORES_AT_ONCE", 7 * mask.keys)
     assert torch.equal(select_keys(*inputs, mask, 12).words, at_once.words)
     assert torch.equal(at_once.dense().sum(1), mask.dense().sum(1).clamp(max=12))
 
