@@ -52,7 +52,7 @@ class DecoderLayer(nn.Module):
             else LatentAttentionLayer(model.attention, hidden, layer, mesh)
         )
         self.post_attention_layernorm = nn.RMSNorm(hidden, model.norm_eps)
-        self.mlp = Mixture(experts, hidden, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
+        self.mlp = Mixture(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
 
         self._mlp_kind: Block = "moe" if experts else "mlp"
         self._config = config
@@ -66,7 +66,7 @@ class DecoderLayer(nn.Module):
 
     def _layer(self, x: Tensor, rows: Rows) -> Tensor:
         x = x + self._run("core_attn", lambda x: self.self_attn(self.input_layernorm(x), rows), x)
-        return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x)), x)
+        return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x), rows), x)
 
     def _run(self, part: Block, function: Callable[..., Tensor], *args: Any) -> Tensor:
         with saved_tensors_hooks(_to_host, _from_host) if self._config.offloads(part) else nullcontext():

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from nemo_rl.kernels.attention import attend
 from nemo_rl.models.architecture import GroupedAttention
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rows import Rows
 
@@ -14,10 +15,10 @@ class GroupedAttentionLayer(nn.Module):
         super().__init__()
         self.mesh, self.head_dim = mesh, shape.head_dim
         self.heads = [count // mesh.tensor.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        self.qkv_proj = nn.Linear(hidden, sum(self.heads) * shape.head_dim, bias=shape.qkv_bias)
+        self.qkv_proj = Linear(hidden, sum(self.heads) * shape.head_dim, bias=shape.qkv_bias)
         self.q_norm = nn.RMSNorm(shape.head_dim, norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(shape.head_dim, norm_eps) if shape.qk_norm else nn.Identity()
-        self.o_proj = nn.Linear(self.heads[0] * shape.head_dim, hidden, bias=False)
+        self.o_proj = Linear(self.heads[0] * shape.head_dim, hidden)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         projected = self.qkv_proj(self.mesh.tensor.gather(x)).unflatten(1, (-1, self.head_dim))

@@ -7,6 +7,7 @@ from nemo_rl.kernels.attention import attend
 from nemo_rl.kernels.indexer import select_keys
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.architecture import Indexer, LatentAttention
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rows import Rows
 
@@ -15,12 +16,12 @@ class LatentAttentionLayer(nn.Module):
     def __init__(self, shape: LatentAttention, hidden: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.shape, self.layer, self.mesh, self.heads = shape, layer, mesh, shape.heads // mesh.tensor.size
-        self.down_proj = nn.Linear(hidden, shape.q_rank + shape.kv_rank + shape.rope_dim, bias=False)
+        self.down_proj = Linear(hidden, shape.q_rank + shape.kv_rank + shape.rope_dim)
         self.q_a_layernorm = nn.RMSNorm(shape.q_rank, shape.norm_eps)
         self.kv_a_layernorm = nn.RMSNorm(shape.kv_rank, shape.norm_eps)
-        self.q_b_proj = nn.Linear(shape.q_rank, self.heads * (shape.nope_dim + shape.rope_dim), bias=False)
-        self.kv_b_proj = nn.Linear(shape.kv_rank, self.heads * (shape.nope_dim + shape.value_dim), bias=False)
-        self.o_proj = nn.Linear(self.heads * shape.value_dim, hidden, bias=False)
+        self.q_b_proj = Linear(shape.q_rank, self.heads * (shape.nope_dim + shape.rope_dim))
+        self.kv_b_proj = Linear(shape.kv_rank, self.heads * (shape.nope_dim + shape.value_dim))
+        self.o_proj = Linear(self.heads * shape.value_dim, hidden)
         if shape.indexer and layer in shape.indexer.layers:
             self.indexer = IndexerLayer(shape.indexer, hidden, shape.q_rank, shape.rope_dim, mesh)
 
@@ -57,10 +58,10 @@ class IndexerLayer(nn.Module):
     def __init__(self, shape: Indexer, hidden: int, q_rank: int, rope_dim: int, mesh: Mesh) -> None:
         super().__init__()
         self.shape, self.rope_dim, self.mesh = shape, rope_dim, mesh
-        self.wq_b = nn.Linear(q_rank, shape.heads * shape.head_dim, bias=False)
-        self.wk = nn.Linear(hidden, shape.head_dim, bias=False)
+        self.wq_b = Linear(q_rank, shape.heads * shape.head_dim)
+        self.wk = Linear(hidden, shape.head_dim)
         self.k_norm = nn.LayerNorm(shape.head_dim, eps=1e-6)
-        self.weights_proj = nn.Linear(hidden, shape.heads, bias=False)
+        self.weights_proj = Linear(hidden, shape.heads)
 
     @torch.no_grad()
     def forward(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask:

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Experts
 from nemo_rl.policy.layers.dispatch import choose_dispatcher
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.router import Router
+from nemo_rl.policy.layers.rows import Rows
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -19,37 +22,11 @@ class Mlp(nn.Module):
     def __init__(self, hidden: int, size: int, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh
-        self.gate_up_proj = nn.Linear(hidden, 2 * size // mesh.tensor.size, bias=False)
-        self.down_proj = nn.Linear(size // mesh.tensor.size, hidden, bias=False)
+        self.gate_up_proj = Linear(hidden, 2 * size // mesh.tensor.size)
+        self.down_proj = Linear(size // mesh.tensor.size, hidden)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
         return self.mesh.tensor.scatter_sum(self.down_proj(swiglu(self.gate_up_proj(self.mesh.tensor.gather(x)))))
-
-
-class Router(nn.Module):
-    def __init__(self, shape: Experts, hidden: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.shape, self.dtype = shape, dtype
-        self.weight = nn.Parameter(torch.empty(shape.count, hidden))
-        self.e_score_correction_bias = nn.Parameter(torch.empty(shape.count, dtype=torch.float32))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. The bias only selects."""
-        scores = F.linear(x.to(self.dtype), self.weight.to(self.dtype)).sigmoid()
-        choices = (scores + self.e_score_correction_bias).topk(self.shape.per_token).indices
-        weights = scores.gather(1, choices)
-        if self.shape.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return choices, (weights * self.shape.scale).float()
-
-
-class GroupedLinear(nn.Module):
-    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs))
-
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        return torch._grouped_mm(x, self.weight.transpose(1, 2), ends)
 
 
 class GroupedExperts(nn.Module):
@@ -58,8 +35,8 @@ class GroupedExperts(nn.Module):
     def __init__(self, shape: Experts, hidden: int, mesh: Mesh) -> None:
         super().__init__()
         self.count, size = shape.count // mesh.expert.size, shape.size // mesh.expert_tensor.size
-        self.gate_up_proj = GroupedLinear(self.count, hidden, 2 * size)
-        self.down_proj = GroupedLinear(self.count, size, hidden)
+        self.gate_up_proj = Linear(hidden, 2 * size, experts=self.count)
+        self.down_proj = Linear(size, hidden, experts=self.count)
 
     def forward(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Rows are sorted by expert. The weight goes on the activation, which is narrower than the output."""
@@ -69,14 +46,14 @@ class GroupedExperts(nn.Module):
 
 
 class Mixture(nn.Module):
-    def __init__(self, shape: Experts, hidden: int, config: MegatronConfig, mesh: Mesh) -> None:
+    def __init__(self, shape: Experts, hidden: int, layer: int, config: MegatronConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.dispatch = mesh, choose_dispatcher(config, mesh)
-        self.gate = Router(shape, hidden, torch.float64 if config.moe_router_dtype == "fp64" else torch.float32)
+        self.gate = Router(shape, hidden, layer, torch.float64 if config.moe_router_dtype == "fp64" else torch.float32)
         self.experts = GroupedExperts(shape, hidden, mesh)
         self.shared_experts = Mlp(hidden, shape.shared_size, mesh)
 
-    def forward(self, x: Tensor) -> Tensor:
-        choices, weights = self.gate(x)
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        choices, weights = self.gate(x, rows)
         out: Tensor = self.dispatch(x, choices, weights, self.experts, self.experts.count, self.mesh)
-        return out + self.shared_experts(x)
+        return out + self.shared_experts(x, rows)
