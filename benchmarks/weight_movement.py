@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,10 @@ from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.checkpoint import restore, start_save
-from nemo_rl.policy.loading import load_weights
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.refit.assembly import Assembler
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.receiver import Connection, Receiver
 from nemo_rl.refit.routes import Destination, find_holders, plan_routes
@@ -71,6 +72,11 @@ def save(trainer: Trainer, spec: PolicySpec, checkpoint: Checkpoint) -> None:
         (checkpoint.model_files / "config.json").write_text(json.dumps(spec.model.hf_config))
 
 
+def load(trainer: Trainer, spec: PolicySpec) -> None:
+    for shard in trainer.shards:
+        shard.data.copy_(spec.first_value(shard.weight, CPU, shard.region))
+
+
 def refit(trainer: Trainer, spec: PolicySpec) -> None:
     """To an engine worker beside each rank that wants the whole model, and only verifies what it gets."""
     tensors, name = {shard.weight.name: shard.data for shard in trainer.shards}, str(dist.get_rank())
@@ -80,12 +86,12 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     buffer, shared = SharedBuffer.create(buffer_bytes(routes.deliveries[name].buckets), CPU)
     assembler, receiver = (
         Assembler(holders, routes.outlets),
-        Receiver(name, Connection(routes.deliveries[name].buckets, shared), CPU),
+        Receiver(name, Connection({Cargo.MODEL: routes.deliveries[name].buckets}, shared), CPU),
     )
     receiver._buffer = buffer  # a second mapping in one process would be counted twice
     sent = gathered(dict(zip(tensors, checksums(tensors.values()), strict=True)))
     for round_ in range(routes.rounds):
-        assembler.assemble(round_, tensors, buffer)
+        assembler.assemble(round_, tensors.__getitem__, buffer)
         receiver.receive(round_, lambda tensors: None)
     assert dict(receiver.receipt([]).seen) == {
         k: [sent[ranks[0]][k] for ranks in parts] for k, parts in holders.items()
@@ -113,9 +119,9 @@ def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
     original = checksums(trainer.model.parameters())
     works: dict[str, Callable[[], object]] = {
         "save": lambda: save(trainer, spec, checkpoint),
-        "resume": lambda: restore(trainer, checkpoint.tensors, 0),
+        "resume": lambda: restore(trainer, spec, checkpoint.tensors, 0),
         "export": lambda: dist.get_rank() or export(checkpoint, folder / "model", BUCKET),
-        "load": lambda: load_weights(trainer.shards, find_tensors(str(folder / "model"), spec.model)),
+        "load": lambda: load(trainer, replace(spec, files=find_tensors(str(folder / "model"), spec.model))),
         "refit": lambda: refit(trainer, spec),
         "asynchronous save": lambda: save(trainer, specified(async_save=True), checkpoint),
     }

@@ -42,7 +42,7 @@ def _sample(trajectory: Trajectory, advantage: float, positive: bool) -> Sample:
         "advantage": np.full_like(trajectory.logprobs, advantage),
         "positive": np.full_like(trajectory.logprobs, positive),
     }
-    return Sample(trajectory.prompt, trajectory.response, trajectory.written, columns)
+    return Sample(trajectory.prompt, trajectory.response, trajectory.written, columns, trajectory.routes)
 
 
 def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:

@@ -30,7 +30,7 @@ class Batches:
     def exhausted(self) -> bool:
         return not self.prompts.remaining
 
-    async def next(self) -> Batch:
+    async def next(self, step: int) -> Batch:
         """Short, or empty, only when the last epoch ends."""
         config, wanted, dropped = self.config, self.config.num_prompts_per_step, self.prompts.dropped
         kept: list[Group] = []

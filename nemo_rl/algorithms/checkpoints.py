@@ -78,6 +78,7 @@ class Checkpoints:
     ) -> None:
         self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
+        self._lora = model.lora
         self._hf_config = model.hf_config | {"dtype": config.policy.precision}
         self._inputs, self._sharing, self._policy, self._timer = inputs, sharing, sharing.policy, timer
         self._progress, self._saved_step = Progress(), 0
@@ -176,6 +177,8 @@ class Checkpoints:
             (draft.model_files / "generation_config.json").write_text(
                 json.dumps({"eos_token_id": self._inputs.stop_tokens})
             )
+            if self._lora:
+                draft.write_lora(self._lora)
             draft.write_state(progress, self._settings)
             self._candidates.store.commit(draft, progress.total_steps)
 

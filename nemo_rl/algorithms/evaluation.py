@@ -1,6 +1,5 @@
 """Scoring a model or a checkpoint on a recipe's validation data, with the engines alone."""
 
-import asyncio
 import json
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,41 +7,39 @@ from pathlib import Path
 from statistics import fmean
 
 from nemo_rl.algorithms.inputs import read_inputs
+from nemo_rl.algorithms.parts import policy_spec, validator_of
 from nemo_rl.algorithms.rollouts import Group, questions_and_answers
-from nemo_rl.algorithms.setup import connect, engine_spec, validator_of
+from nemo_rl.algorithms.serving import serve
 from nemo_rl.algorithms.validation import validation_metrics
-from nemo_rl.checkpointing.changes import stored_model
+from nemo_rl.checkpointing.changes import check_adapter, stored_model
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
-from nemo_rl.distributed.placement import reserve
-from nemo_rl.distributed.runtime import ray_runtime
-from nemo_rl.distributed.workers import Supervisor
-from nemo_rl.generation.group import Engines
-from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan
-from nemo_rl.policy.group import start_ranks
 from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder, write_samples
-
-_READER = "nemo_rl.policy.stored_weights:StoredWeights"
 
 
 def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple[Metrics, Path]:
     """The scores, and the folder that holds them with the responses."""
     if checkpoint:
         StoredTensors(checkpoint.tensors)
+        check_adapter(checkpoint, plan.model, "Use the recipe that trained it.")
         stored = stored_model(checkpoint, config.policy.generation.backend)
         if stored.weights != plan.model.weights:
             raise refuse(
                 "policy.model_name", f"{checkpoint.folder} holds another model.", "Use the recipe that trained it."
             )
         plan = replace(plan, model=replace(plan.model, hf_config=stored.hf_config))
-    elif config.policy.random_init:
+    elif config.policy.random_init and not (plan.model.lora and config.policy.megatron_cfg.peft.restore_from):
         raise refuse("policy.random_init", "There are no stored weights to score.", "Name some with --checkpoint.")
-    source = checkpoint.tensors if checkpoint else find_tensors(config.policy.model_name, plan.model)
+    # Drafts change no distribution, and a checkpoint of a whole model needs no base.
+    needs_no_base = {"policy.random_init": True} if checkpoint and not plan.model.lora else {}
+    kwargs = {k: v for k, v in (config.policy.generation.vllm_kwargs or {}).items() if k != "speculative_config"}
+    config = config.changed(needs_no_base | {"policy.generation.vllm_kwargs": kwargs})
+    weights = policy_spec(config, plan, resumes=checkpoint is not None), checkpoint.tensors if checkpoint else None
 
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
@@ -51,17 +48,9 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
                 "data.validation", "There is no validation data.", "Set it, or data.train.split_validation_size."
             )
         folder = new_launch_folder(Path(config.logger.log_dir).expanduser(), "eval")
-
-        async def run(supervisor: Supervisor) -> list[Group]:
-            devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
-            engines = await Engines.start(supervisor, engine_spec(config, plan, inputs), plan.engines, devices)
-            readers, _ = await start_ranks(supervisor, "weight reader", _READER, (plan.model, source), devices, {})
-            await (await connect(config, plan, readers, engines, store=None)).send(version=0)
-            await engines.wake()
-            return await validator_of(config, inputs, engines, Timer()).run()
-
-        with ray_runtime(config.cluster):
-            groups = asyncio.run(Supervisor(folder / "workers", config.cluster.timeout_s).supervise(run))
+        groups = serve(
+            config, plan, inputs, weights, folder, lambda engines: validator_of(config, inputs, engines, Timer()).run()
+        )
 
     scores = _scores(groups, config.grpo.val_num_generations_per_prompt)
     write_samples(folder / "responses.jsonl", questions_and_answers(groups))

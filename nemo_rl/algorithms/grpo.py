@@ -6,7 +6,8 @@ from nemo_rl.algorithms.advantages import to_samples
 from nemo_rl.algorithms.batches import Batches
 from nemo_rl.algorithms.checkpoints import Checkpoints
 from nemo_rl.algorithms.deadline import Deadline
-from nemo_rl.algorithms.refit import Refit
+from nemo_rl.algorithms.dumps import DumpedBatches, Dumps
+from nemo_rl.algorithms.refit import NoRefit, Refit
 from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
@@ -17,9 +18,10 @@ from nemo_rl.tracking.status import StatusFile
 @dataclass(frozen=True)
 class Grpo:
     config: GrpoConfig
-    batches: Batches
+    batches: Batches | DumpedBatches
+    dumps: Dumps
     updater: Updater
-    refit: Refit
+    refit: Refit | NoRefit
     validator: Validator
     checkpoints: Checkpoints
     deadline: Deadline
@@ -29,17 +31,19 @@ class Grpo:
     async def run(self) -> None:
         step, metrics = await self.checkpoints.resume()
         self.status.update(step=step)
-        await self.refit(version=step)
+        await self.refit.start(version=step)
+        self.dumps.writer.continue_after(step)
         self.report.start(step, await self.validator.at_start(step))
         self.deadline.start_timing()
 
         is_last = step >= self.config.max_num_steps or self.validator.is_good_enough(metrics)
-        while not is_last and (batch := await self.batches.next()).groups:
+        while not is_last and (batch := await self.batches.next(step + 1)).groups:
             step += 1
             is_last = step == self.config.max_num_steps or self.batches.exhausted
             with self.report.timer("advantage_calculation"):
                 samples = to_samples(batch.groups, self.config)
-            update = await self.updater.train(step, samples)
+            async with self.dumps.keeping(step, batch):
+                update = await self.updater.train(step, samples)
             await self.checkpoints.start_if_due(step, is_last, self.deadline.exists)
             update |= await self.refit(version=step)
             validation = await self.validator.if_due(step, is_last)

@@ -18,6 +18,10 @@ _WORST_SHOWN = 3
 _LEAST_TAIL = 16
 
 
+class Mismatch(RunError):
+    """Raised before any weight has changed."""
+
+
 @dataclass(frozen=True)
 class Guard:
     """The limits are on the mean absolute difference."""
@@ -31,6 +35,7 @@ class Guard:
         # Healthy bfloat16 runs show 0.01 to 0.05, and broken ones about 1. In float32, rounding still flips the odd
         # choice of expert or key, and one flip moves a token far.
         limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
+        limit = 0.3 if "fp8" in precisions else limit
         sparse_from = model.indexer.top_k if model.indexer else None
         return cls(config.max_logprob_error or limit, config.max_probe_error or limit, sparse_from)
 
@@ -45,7 +50,7 @@ class Guard:
             f"\n  token {tokens[i]} at position {positions[i]}: sampler {sampled[i]:.4f}, trainer {trained[i]:.4f}"
             for i in np.argsort(errors)[::-1][:_WORST_SHOWN]
         )
-        raise RunError(
+        raise Mismatch(
             f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
             f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}\n"
             "  The engine is not sampling from the policy. If that is meant, raise "

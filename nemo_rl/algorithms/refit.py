@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 
 import numpy as np
 
+from nemo_rl.algorithms.adapter_probes import AdapterProbes
 from nemo_rl.algorithms.guard import Guard
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.data.examples import Example
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.lora import Lora
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
-_PROBE_TOKENS = 48
+_PROBE_TOKENS, _ADAPTER_PROBE_TOKENS = 48, 64
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,42 @@ class Refit:
     guard: Guard
     probe: Tokens
     timer: Timer
+    lora: Lora | None
+
+    async def start(self, version: int) -> None:
+        noise = (await self(version))["refit_probe_error"]
+        if self.lora:
+            probes = AdapterProbes(self.lora, self.sharing, self.probe[:_ADAPTER_PROBE_TOKENS])
+            await probes.run(partial(self._hand_over, version), noise)
+            await self(version)
 
     async def __call__(self, version: int) -> Metrics:
         with self.timer("prepare_for_generation/total"):
             # The trainer goes first, while a colocated engine is still asleep.
-            sample = Sample(self.probe[:1], self.probe[1:], np.ones(len(self.probe) - 1, bool))
-            (expected,) = await self.sharing.policy.forward([sample], Sampling())
-            await self.sharing.share_for_refit()
-            with self.timer("prepare_for_generation/transfer_and_update_weights"):
-                await self.transfer.send(version)
-            await self.sharing.give_to_engines()
+            (expected,) = await self.sharing.policy.forward(
+                [Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()
+            )
+            size = await self._hand_over(version)
             answers = await self.sharing.engines.probe(self.probe)
-        return {
-            "refit_probe_error": max(self.guard.check_probe(version, *answer, expected) for answer in answers.items())
-        }
+        errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
+        return {"refit_probe_error": max(errors), "refit_bytes": size}
+
+    async def _hand_over(self, version: int) -> int:
+        await self.sharing.share_for_refit()
+        with self.timer("prepare_for_generation/transfer_and_update_weights"):
+            size = await self.transfer.send(version)
+        await self.sharing.give_to_engines()
+        return size
+
+
+class NoRefit:
+    """In a run without engines."""
+
+    async def start(self, version: int) -> None:
+        pass
+
+    async def __call__(self, version: int) -> Metrics:
+        return {}
 
 
 def probe_sequence(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.attempt import Attempt
@@ -26,6 +27,10 @@ class Group:
     def rewards(self) -> list[float]:
         """Of the trajectories whose verifier answered."""
         return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
+
+
+def sampling_of(config: GenerationConfig) -> Sampling:
+    return Sampling(config.temperature, config.top_p, config.top_k)
 
 
 def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory]]:
@@ -74,6 +79,7 @@ class Rollouts:
             finish_reason=completion.finish_reason,
             group=prompt.serial,
             text=self.tokenizer.decode(tokens),
+            routes=completion.routes,
         )
 
     async def _score(self, pairs: list[tuple[Prompt, Trajectory]]) -> list[Trajectory]:

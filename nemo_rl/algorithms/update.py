@@ -14,7 +14,7 @@ from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.errors import RunError
 from nemo_rl.losses.grpo import GrpoLoss
-from nemo_rl.policy.spec import PassResult
+from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.tracking.sinks import Metrics
@@ -91,6 +91,8 @@ class Updater:
             )
         counts = {"num_valid_samples": len(samples), "global_valid_seqs": len(samples), "global_valid_toks": tokens}
         mismatch = mismatch_metrics(samples, before, self.config.reference_policy_kl_type)
+        rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
+        mismatch |= {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
         return result.statistics | mismatch | asdict(update) | counts
 
 

@@ -23,7 +23,7 @@ class Validator:
 
     async def at_start(self, step: int) -> list[Group]:
         """A resumed run has had its start."""
-        return await self.run() if step == 0 and self.config.val_at_start else []
+        return await self.run() if step == 0 and self.config.val_at_start and self.prompts else []
 
     async def if_due(self, step: int, is_last: bool) -> list[Group]:
         """Empty when it is not."""

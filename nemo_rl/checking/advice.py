@@ -9,11 +9,18 @@ from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
+from nemo_rl.models.targets import PEFT, is_experts_output
 from nemo_rl.planning.memory import micro_batch_tokens
 from nemo_rl.planning.plan import Plan, segment_problems
 from nemo_rl.planning.policy import PIPELINE
 
 _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
+_ONLY_IN_FP8 = (
+    "num_first_layers_in_bf16",
+    "num_last_layers_in_bf16",
+    "quantization_ignored_layer_kws",
+    "pow2_weight_scaling_factors",
+)
 
 
 def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
@@ -49,6 +56,12 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for name, switch in switches.items():
         if getattr(megatron, name) and not getattr(megatron, switch):
             yield Problem(f"{_MEGATRON}.{name}", f"It has no effect while {switch} is off.", "Turn that on.")
+    vllm, peft = "policy.generation.vllm_cfg", f"{_MEGATRON}.peft"
+    for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
+        if recipe.config.at(f"{vllm}.{name}"):
+            yield Problem(f"{vllm}.{name}", f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
+    if f"{peft}.enabled" not in written and any(key.startswith(f"{peft}.") for key in written):
+        yield Problem(peft, "It is not switched on, so the whole model is trained.", f"Set {peft}.enabled to true.")
 
 
 def _lengths(config: Config) -> Iterator[Problem]:
@@ -97,3 +110,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     if model.experts and differs and not config.loss_fn.use_importance_sampling_correction:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
         yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")
+    if plan.model.lora and any(map(is_experts_output, plan.model.lora.targets)):
+        cause = (
+            "With the routed experts' down_proj, published runs drifted from 0.005 to 0.058 in log-probability error."
+        )
+        yield Problem(f"{PEFT}.target_modules", cause, f"Add experts.down_proj to {PEFT}.exclude_modules.")

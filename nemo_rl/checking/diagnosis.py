@@ -46,7 +46,7 @@ class Subject:
             errors += found.problems
 
         model = found if isinstance(found, Model) else None
-        of_layout = list(plan_problems(config, model.architecture if model else None, self.trains))
+        of_layout = list(plan_problems(config, model, self.trains))
         errors += recipe.real([*of_layout, *path_problems(config, self.trains)])
         plan = make_plan(config, self.trains, model) if model and not of_layout else None
         return Diagnosis(errors, recipe.origins, recipe, model, plan, unavailable)
@@ -54,7 +54,7 @@ class Subject:
     def _model(self, config: Config) -> Model | RecipeError:
         """Kept, so that trying a fix does not ask the Hub again."""
         policy = config.policy
-        key = repr((policy.model_name, policy.hf_config_overrides, policy.generation.backend))
+        key = repr((policy.model_name, policy.hf_config_overrides, policy.generation.backend, policy.megatron_cfg.peft))
         if key not in self._models:
             try:
                 self._models[key] = read_model(policy, self.from_memory)

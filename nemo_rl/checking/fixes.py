@@ -83,7 +83,7 @@ def _value(config: Config, key: str) -> Any:
 def _valid_sizes(key: str, size: int, error: Problem, diagnosis: Diagnosis) -> Iterator[Change]:
     """The nearest first. The layout's rules are asked directly, since loading the recipe for each would be slow."""
     assert diagnosis.recipe
-    config, model = diagnosis.recipe.config, diagnosis.model.architecture if diagnosis.model else None
+    config, model = diagnosis.recipe.config, diagnosis.model
     allowed = {own.key for own in diagnosis.errors if own != error}
     devices = config.cluster.num_nodes * config.cluster.gpus_per_node or config.cluster.cpu_ranks
     sizes = {n for n in range(1, 1025) if devices % n == 0 or not n & (n - 1)} - {size}

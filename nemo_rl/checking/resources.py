@@ -96,6 +96,8 @@ def decimal_size(count: float) -> str:
 
 def checkpoint_bytes(config: Config, plan: Plan) -> int:
     policy, model, total = config.policy, plan.model, 0
+    if model.lora:
+        return model.adapter_parameters * (4 + 8 * config.checkpointing.save_optimizer)
     held = model.architecture.num_layers + policy.megatron_cfg.mtp_num_layers
     state = (8 + 4 * (policy.item_bytes < 4)) * config.checkpointing.save_optimizer
     for layer, weights in model.outline.items():

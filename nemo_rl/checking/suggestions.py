@@ -56,7 +56,7 @@ class Search:
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
         for change in ({}, *others) if generation.backend == "vllm" else [{}]:
             own, per_node = config.changed(change), config.cluster.gpus_per_node
-            is_valid = not any(engines.engine_problems(own.policy.generation, self.model.architecture, gpus, per_node))
+            is_valid = not any(engines.engine_problems(own.policy.generation, self.model, gpus, per_node))
             if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
                 yield change
 

@@ -1,12 +1,15 @@
 """What differs between the recipe that saved a checkpoint and the one that resumes it."""
 
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.models.hf_config import HfConfig
+from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model, describe
+from nemo_rl.models.targets import PEFT
 
 _DEFINE_THE_MODEL = (
     "policy.model_name",
@@ -31,6 +34,7 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     ]
     if problems:
         raise RecipeError(problems)
+    check_adapter(checkpoint, model, f"Change it back, {_NEW_RUN}")
     if stored_model(checkpoint, now["policy.generation.backend"]).architecture != model.architecture:
         raise refuse(
             "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
@@ -38,8 +42,18 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed]
 
 
+def check_adapter(checkpoint: Checkpoint, model: Model, remedy: str) -> None:
+    if (stored := checkpoint.lora()) == model.lora:
+        return
+    held = "a whole model"
+    if stored:
+        layout, kinds = "shared_outer " * stored.shared_outer, ", ".join(sorted(set(map(kind_of, stored.targets))))
+        held = f"a {layout}adapter with dim {stored.rank} and alpha {stored.alpha:g}, on {kinds}"
+    raise refuse(PEFT, f"It does not fit {checkpoint.folder}, which holds {held}.", remedy)
+
+
 def stored_model(checkpoint: Checkpoint, engine: str) -> Model:
-    return describe(HfConfig(checkpoint.hf_config(), {}), engine, {})
+    return replace(describe(HfConfig(checkpoint.hf_config(), {}), engine, {}), lora=checkpoint.lora())
 
 
 def _leaves(settings: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from nemo_rl.errors import UserError
+from nemo_rl.models.lora import Lora
 
 FORMAT_VERSION = 1
 MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
@@ -58,6 +59,20 @@ class Checkpoint:
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
         (self.folder / "training_info.json").write_text(json.dumps(info, indent=2))
+
+    def write_lora(self, lora: Lora) -> None:
+        fields = {name: value for name, value in asdict(lora).items() if name != "merged"}
+        (self.folder / "adapter.json").write_text(json.dumps(fields, indent=2, default=sorted))
+
+    def lora(self) -> Lora | None:
+        """None if the checkpoint holds a whole model."""
+        if not (self.settings().get("policy", {}).get("megatron_cfg", {}).get("peft") or {}).get("enabled"):
+            return None
+        try:
+            fields = json.loads((self.folder / "adapter.json").read_bytes())
+            return Lora(**fields | {"targets": frozenset(fields["targets"])})
+        except (OSError, ValueError, TypeError, KeyError):
+            raise DamagedCheckpoint(f"{self.folder}/adapter.json cannot be read") from None
 
     def is_foreign(self) -> bool:
         """Whether NeMo-RL wrote it, or began to."""

@@ -1,56 +1,124 @@
-"""A checkpoint as Hugging Face files. One output file is in memory at a time."""
+"""A checkpoint as Hugging Face or PEFT files. One output file is in memory at a time."""
 
 import json
-import math
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
+from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.changes import stored_model
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint
+from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
 from nemo_rl.errors import UserError
+from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
+from nemo_rl.models.model import Model
+from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import EMBEDDING, HEAD
 
+Tensors = Iterable[tuple[str, Tensor]]
 
-def export(checkpoint: Checkpoint, target: Path, file_bytes: int) -> None:
+
+def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None) -> None:
+    """A whole model. An adapter is merged into `base`, or into the model that it was trained on."""
+    stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
+    model = stored_model(checkpoint, "transformers")
+    with _new_folder(target) as draft:
+        shutil.copytree(checkpoint.model_files, draft, dirs_exist_ok=True)
+        tensors = _merged(checkpoint, model, stored, base) if model.lora else _trained(stored)
+        if fp8:
+            matrices = {weight.name: weight.module for weight in model.table if can_be_fp8(weight)}
+            config["quantization_config"] = quantization_config(model.table, frozenset(matrices.values()))
+            tensors = _in_fp8(tensors, set(matrices))
+        names = _write_files(draft, tensors, file_bytes)
+        if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
+            config["num_nextn_predict_layers"] = 0
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
+    stored, model = StoredTensors(checkpoint.tensors), stored_model(checkpoint, "transformers")
+    with _new_folder(target) as draft:
+        base = base or checkpoint.settings()["policy"]["model_name"]
+        write_adapter(draft, model, lambda factor: stored.read(factor.name), base)
+
+
+@contextmanager
+def _new_folder(target: Path) -> Iterator[Path]:
+    """It appears only once it is whole."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty.\n  Name a new folder.")
-    stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
-    sizes = {
-        name: math.prod(first.shape) * getattr(torch, first.dtype).itemsize
-        for name in sorted(stored.blocks)
-        if not name.startswith(OPTIMIZER_STATE)
-        for first in stored.blocks[_current(name, stored)][:1]
-    }
-    files, room = list[list[str]](), 0
-    for name, size in sizes.items():
-        if size > room:
-            files.append([])
-            room = file_bytes
-        files[-1].append(name)
-        room -= size
-
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"tmp_{target.name}_") as scratch:
-        draft = Path(shutil.copytree(checkpoint.model_files, Path(scratch) / "model"))
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(files, start=1):
-            file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-            save_file({name: stored.read(_current(name, stored)) for name in names}, draft / file, {"format": "pt"})
-            shutil.copymode(draft / "config.json", draft / file)  # safetensors makes its files private
-            weight_map |= dict.fromkeys(names, file)
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in sizes):
-            (draft / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 0}, indent=2))
+        (draft := Path(scratch) / "model").mkdir()
+        yield draft
+        for file in draft.glob("*.safetensors"):  # safetensors makes its files private
+            shutil.copymode(next(draft.glob("*config.json")), file)
         draft.replace(target)
 
 
-def _current(name: str, stored: StoredTensors) -> str:
+def _trained(stored: StoredTensors) -> Tensors:
+    names = sorted(name for name in stored.blocks if not name.startswith(OPTIMIZER_STATE))
+    return ((name, stored.read(_current(name, HEAD in names))) for name in names)
+
+
+def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_name: str | None) -> Tensors:
+    settings = checkpoint.settings()
+    policy, is_random = settings["policy"], settings["policy"]["random_init"] and not base_name
+    model = replace(model, cut_short="num_hidden_layers" in (policy["hf_config_overrides"] or {}))
+    files = None if is_random else find_tensors(base_name or policy["model_name"], model)
+    on_gpu = is_random and settings["cluster"]["gpus_per_node"] and torch.cuda.is_available()
+    base = Base(model, files, settings["grpo"]["seed"], torch.device("cuda" if on_gpu else "cpu"))
+    check_witness(stored, base.read(witness_of(model))[0])
+
+    adapted = Adapted(base, lambda factor: stored.read(factor.name), getattr(torch, policy["precision"]))
+    weights, served = {weight.name: weight for weight in model.table}, {weight.name for weight in model.weights}
+    names = sorted(served | (weights.keys() - {HEAD}) & set(files or ()))
+    return ((name, adapted.merged(weights[_current(name, HEAD in served)]).cpu()) for name in names)
+
+
+def _current(name: str, has_head: bool) -> str:
     """An MTP layer's copies of the embedding and the head were carried, while the model's own were trained."""
     if name.endswith(".shared_head.head.weight"):
-        return HEAD if HEAD in stored.blocks else EMBEDDING
+        return HEAD if has_head else EMBEDDING
     return EMBEDDING if name.endswith(".embed_tokens.weight") else name
+
+
+def _in_fp8(tensors: Tensors, matrices: set[str]) -> Tensors:
+    for name, tensor in tensors:
+        yield from zip((name, name + SCALE), quantise(tensor), strict=True) if name in matrices else [(name, tensor)]
+
+
+def _write_files(folder: Path, tensors: Tensors, file_bytes: int) -> list[str]:
+    files, total = list[list[str]](), 0
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        save_file(held, folder / str(len(files)), {"format": "pt"})
+        files.append(list(held))
+        held.clear()
+
+    room = file_bytes
+    for name, tensor in tensors:
+        if held and tensor.nbytes > room and not name.endswith(SCALE):  # some loaders want scales beside their matrix
+            flush()
+            room = file_bytes
+        held[name], room, total = tensor, room - tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(files):
+        file = (folder / str(index)).rename(folder / f"model-{index + 1:05d}-of-{len(files):05d}.safetensors")
+        weight_map |= dict.fromkeys(names, file.name)
+    listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
+    return list(weight_map)

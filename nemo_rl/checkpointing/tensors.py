@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import safe_open
 from torch import Tensor
 
 from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
@@ -90,7 +89,7 @@ def write_index(folder: Path, blocks: list[Block]) -> None:
 class StoredTensors:
     def __init__(self, folder: Path, only: Container[str] | None = None) -> None:
         """Raises `DamagedCheckpoint` for what shows without reading the blocks. A rank keeps `only` its own keys."""
-        self._folder = folder
+        self.folder = folder
         self.blocks: dict[str, list[Block]] = {}
         try:
             ends: dict[str, int] = {}
@@ -126,31 +125,24 @@ class StoredTensors:
                 target.copy_(self._load(block)[_box(overlap, block.offsets)])
                 filled += target.numel()
         if filled != piece.data.numel():
-            raise DamagedCheckpoint(f"{self._folder} lacks a part of {piece.key}")
+            raise DamagedCheckpoint(f"{self.folder} lacks a part of {piece.key}")
 
     def _blocks_of(self, key: str) -> list[Block]:
         if key not in self.blocks:
-            raise DamagedCheckpoint(f"{self._folder} lacks {key}")
+            raise DamagedCheckpoint(f"{self.folder} lacks {key}")
         return self.blocks[key]
 
     def _load(self, block: Block) -> Tensor:
-        with (self._folder / block.file).open("rb") as file:
+        with (self.folder / block.file).open("rb") as file:
             file.seek(block.start)
             blob = file.read(block.length)
         if _checksum(blob) != block.checksum:
-            raise DamagedCheckpoint(f"{self._folder / block.file} has the wrong checksum for {block.key}")
+            raise DamagedCheckpoint(f"{self.folder / block.file} has the wrong checksum for {block.key}")
         try:
             tensor: Tensor = torch.load(io.BytesIO(blob), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            raise DamagedCheckpoint(f"{self._folder / block.file} holds something other than tensors") from None
+            raise DamagedCheckpoint(f"{self.folder / block.file} holds something other than tensors") from None
         return tensor
-
-
-def read_tensor(file: Path, name: str, region: tuple[slice, ...] = (slice(None),)) -> Tensor:
-    """From safetensors. The file is opened each time, since its mapped pages count against the process's memory."""
-    with safe_open(file, "pt") as tensors:
-        tensor: Tensor = tensors.get_slice(name)[region]
-    return tensor
 
 
 def _in_blocks(piece: Piece) -> Iterator[Piece]:

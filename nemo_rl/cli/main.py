@@ -10,6 +10,7 @@ import typer
 
 from nemo_rl.cli import dashboard, prepare, status, submit, suite
 from nemo_rl.cli.check import check
+from nemo_rl.cli.diagnose import diagnose
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
 from nemo_rl.cli.rehearse import rehearse
@@ -22,6 +23,7 @@ app.command()(rehearse)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(diagnose)
 for _module in (prepare, submit, status, suite, dashboard):
     app.add_typer(_module.app)
 

@@ -1,6 +1,7 @@
 """Rules that span keys. Each is checked on a config whose values are valid one by one."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
@@ -19,6 +20,9 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _schedule(config.policy.megatron_cfg)
     yield from _switches(config.policy.megatron_cfg)
     yield from _data(config)
+    yield from _adapter(config.policy.megatron_cfg)
+    yield from _fp8(config)
+    yield from _dumps(config)
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
@@ -162,6 +166,36 @@ def _switches(megatron: MegatronConfig) -> Iterator[Problem]:
             (other,),
             ({other: "selective"},),
         )
+
+
+def _adapter(megatron: MegatronConfig) -> Iterator[Problem]:
+    prefix = "policy.megatron_cfg."
+    peft, mtp = (f"{prefix}peft.enabled",), f"{prefix}mtp_num_layers"
+    if megatron.peft.enabled and not megatron.freeze_moe_router:
+        yield Problem(f"{prefix}freeze_moe_router", "Under LoRA the router is frozen too.", "Set it to true.", peft)
+    if megatron.peft.enabled and megatron.mtp_num_layers:
+        cause = "Refused: adapting the MTP layer is not implemented."
+        yield Problem(mtp, cause, "Set it to 0.", peft, ({mtp: 0, f"{prefix}mtp_loss_scaling_factor": 0},))
+
+
+def _fp8(config: Config) -> Iterator[Problem]:
+    generation, key = config.policy.generation, "loss_fn.use_importance_sampling_correction"
+    if generation.rounds_to_fp8 and not config.at(key):
+        cause = "FP8 rollouts come from a slightly different policy, and the gradient has to be corrected for that."
+        involved = tuple(f"policy.generation.vllm_cfg.{name}" for name in ("precision", "kv_cache_dtype"))
+        yield Problem(key, cause, "Turn it on.", involved, ({key: True},))
+
+
+def _dumps(config: Config) -> Iterator[Problem]:
+    dumps = config.grpo.rollout_dumps
+    write, read, only = (f"grpo.rollout_dumps.{name}" for name in ("write_dir", "read_dir", "generate_only"))
+    folders = [Path(name).expanduser().resolve() for name in (dumps.read_dir, dumps.write_dir) if name]
+    if dumps.generate_only and dumps.read_dir:
+        yield Problem(only, f"With {read}, nothing is generated.", "Remove one of the two.", (read,))
+    elif dumps.generate_only and not dumps.write_dir:
+        yield Problem(only, "The rollouts would go nowhere.", f"Set {write}.", (write,))
+    elif len(folders) == 2 and folders[0] == folders[1]:
+        yield Problem(write, "The run reads its rollouts from there.", "Choose another folder.", (read,))
 
 
 def _unused_keys(source: DatasetConfig, key: str) -> set[str]:

@@ -12,7 +12,7 @@ from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
-from nemo_rl.config.schema import Config, default_values, schema_keys
+from nemo_rl.config.schema import Config, default_values, schema_keys, section_in
 from nemo_rl.config.schema.section import NullMeans, mark_of
 from nemo_rl.config.sifting import Sifted, sift
 from nemo_rl.config.tree import Tree, merged, walk
@@ -114,7 +114,9 @@ def _try(tree: Tree) -> tuple[Config | None, list[Problem], Sifted]:
 def _with_defaults(tree: Tree) -> dict[str, Any]:
     values = Tree(merged(default_values(), tree.values))
     for key, field in schema_keys().items():
-        if (mark := mark_of(field, NullMeans)) and isinstance(holder := values.holder(key), dict):
-            name = key.rpartition(".")[2]
-            holder[name] = f"${{{mark.expression}}}" if holder[name] in (None, "None") else holder[name]
+        mark, section, name = mark_of(field, NullMeans), section_in(field.annotation), key.rpartition(".")[2]
+        if mark and isinstance(holder := values.holder(key), dict) and holder[name] in (None, "None"):
+            holder[name] = f"${{{mark.expression}}}"
+        elif section and section.is_optional and isinstance(holder := values.holder(key), dict):
+            holder[name] = holder[name] or default_values(section) | {"enabled": False}
     return values.values

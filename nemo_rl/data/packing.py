@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl.records.micro_batch import MicroBatch, Segment
-from nemo_rl.records.trajectory import Sample
+from nemo_rl.records.trajectory import Routes, Sample
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[M
 def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator[_Piece]:
     by_prompt: dict[object, list[int]] = {}
     for index, sample in enumerate(samples):
-        by_prompt.setdefault(sample.prompt.tobytes() if packing.max_tokens else index, []).append(index)
+        by_prompt.setdefault(_prefix_of(sample) if packing.max_tokens else index, []).append(index)
     prefixes = [len(samples[indices[0]].prompt) - 1 for indices in by_prompt.values()]
     # A large group is split rather than leave ranks idle.
     fair_share = math.ceil(sum(len(sample.response) for sample in samples) / ranks)
@@ -60,6 +60,12 @@ def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator
             piece.samples.append(index)
             piece.rows += length
         yield piece
+
+
+def _prefix_of(sample: Sample) -> bytes:
+    """An engine may route one prompt in two ways, and each is replayed as it was."""
+    routes = b"" if sample.routes is None else sample.routes[: len(sample.prompt) - 1].tobytes()
+    return sample.prompt.tobytes() + routes
 
 
 def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
@@ -108,7 +114,18 @@ def _assemble(pieces: list[_Piece], samples: Sequence[Sample], multiple: int) ->
         owners=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
         samples=tuple(indices),
         columns={name: _joined([s.columns[name] for s in members], np.float32) for name in samples[0].columns},
+        routes=_routes(pieces, samples),
     )
+
+
+def _routes(pieces: list[_Piece], samples: Sequence[Sample]) -> Routes | None:
+    """In the order of the rows."""
+    parts = []
+    for piece in pieces:
+        for index in piece.samples:
+            if (routes := samples[index].routes) is not None:
+                parts.append(routes if index == piece.samples[0] else routes[len(samples[index].prompt) - 1 :])
+    return np.concatenate(parts) if parts else None
 
 
 def _joined(arrays: list[np.ndarray], dtype: type) -> np.ndarray:

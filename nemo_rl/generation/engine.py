@@ -5,24 +5,47 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.distributed.host import Worker
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import module_of
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
 
 
 @dataclass(frozen=True)
+class Loading:
+    """What an engine makes of the tensors that reach it."""
+
+    lora: Lora | None = None
+    fp8_modules: frozenset[str] = frozenset()
+    powers_of_two: bool = False
+
+    def in_fp8(self, name: str, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Its values and scales, if it is a matrix that the engine holds so."""
+        is_quantised = tensor.dim() == 2 and module_of(name) in self.fp8_modules
+        return quantise(tensor, self.powers_of_two) if is_quantised else None
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     config: GenerationConfig
-    hf_config: dict[str, Any]
+    model: Model
     precision: str
     on_gpus: bool
     batch_size: int
     stop_tokens: tuple[int, ...]
     tokenizer: Any  # only with stop strings
+    loading: Loading = Loading()
+    returns_routes: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +83,7 @@ class Engine(Worker, ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Gives the device's memory to the trainer, and discards the weights."""
+        """Gives the device's memory to the trainer, and discards the weights, unless they are a frozen base."""
 
     @abstractmethod
     async def destinations(self) -> list[Destination]: ...
@@ -69,7 +92,7 @@ class Engine(Worker, ABC):
     async def connect(self, connections: dict[str, Connection]) -> None: ...
 
     @abstractmethod
-    async def begin_refit(self) -> None: ...
+    async def begin_refit(self, cargo: Cargo) -> None: ...
 
     @abstractmethod
     async def receive(self, round_: int) -> None: ...

@@ -13,7 +13,7 @@ from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Tokens
 
 ENGINES = {
-    "transformers": "nemo_rl.generation.embedded:EmbeddedEngine",
+    "transformers": "nemo_rl.generation.embedded.engine:EmbeddedEngine",
     "vllm": "nemo_rl.generation.vllm.engine:VllmEngine",
 }
 _FOLLOWER = "nemo_rl.generation.vllm.engine:VllmFollower"

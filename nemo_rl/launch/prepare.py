@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from nemo_rl.algorithms.inputs import read_inputs
+from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.errors import UserError
@@ -72,10 +73,12 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
     logger.info("tokenizer    %s", config.policy.tokenizer.name)
     logger.info("data         %d prompts, and %d for validation", len(inputs.examples), len(inputs.validation))
     logger.info("rewards      %s", ", ".join(inputs.environments))
+    if model.lora and (name := config.policy.megatron_cfg.peft.restore_from):
+        logger.info("adapter      %s", find_adapter(name, model).parent)
     if config.policy.random_init:
         logger.info("weights      none are needed (policy.random_init)")
         return
-    tensors = find_tensors(config.policy.model_name, model, config.policy.megatron_cfg.mtp_num_layers)
+    tensors = find_tensors(config.policy.model_name, model, config.policy.mtp_layers_needed)
     files = sorted(set(tensors.values()))
     size, summed = sum(file.stat().st_size for file in files) / 1e9, verify_checksums(files) if checksums else 0
     logger.info(

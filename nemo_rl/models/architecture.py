@@ -95,5 +95,15 @@ class Architecture:
     def indexer(self) -> Indexer | None:
         return self.attention.indexer if isinstance(self.attention, LatentAttention) else None
 
+    @property
+    def routed_layers(self) -> list[int]:
+        """Without an MTP layer."""
+        return [layer for layer in range(self.num_layers) if self.experts_in(layer)]
+
+    @property
+    def route_shape(self) -> list[int] | None:
+        """Of one token's choices of experts."""
+        return [len(self.routed_layers), self.experts.per_token] if self.experts and self.routed_layers else None
+
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None

@@ -2,21 +2,25 @@
 
 import difflib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
+from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models import glm, llama, qwen
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.fp8 import LAYOUT
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch
+from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.table import Role, Weight, weight_table
+from nemo_rl.models.targets import choose_targets
 
 MAX_CONFIG_BYTES = 4 << 20
 FAMILIES: dict[str, tuple[str, Callable[[HfConfig, str], Architecture]]] = {
@@ -34,6 +38,7 @@ class Model:
     hf_config: dict[str, Any]  # as the engines see it
     end_tokens: tuple[int, ...]
     cut_short: bool  # the recipe keeps only a checkpoint's first layers
+    lora: Lora | None = None
 
     @cached_property
     def table(self) -> list[Weight]:
@@ -47,6 +52,18 @@ class Model:
             layers.setdefault(weight.layer, []).append(weight)
         return layers
 
+    @property
+    def served_outline(self) -> list[Weight]:
+        """Without an MTP layer."""
+        return [weight for layer in [None, *range(self.architecture.num_layers)] for weight in self.outline[layer]]
+
+    def with_factors(self, weights: Iterable[Weight]) -> list[Weight]:
+        """As the trainer holds them: under LoRA they are frozen, and their adapters' factors follow."""
+        weights = list(weights)
+        if self.lora is None:
+            return weights
+        return [*(replace(weight, role=Role.FROZEN) for weight in weights), *self.lora.factors(weights)]
+
     def copies(self, weight: Weight) -> int:
         """How many tensors an entry of the outline stands for."""
         return self.architecture.experts.count if self.architecture.experts and weight.expert is not None else 1
@@ -54,8 +71,13 @@ class Model:
     @property
     def parameters(self) -> int:
         """As transformers counts them: without an MTP layer or the routers' biases."""
-        own = (weight for layer in [None, *range(self.architecture.num_layers)] for weight in self.outline[layer])
-        return sum(w.size * self.copies(w) for w in own if w.role is not Role.CARRIED and not w.float32)
+        own = (weight for weight in self.served_outline if weight.role is not Role.CARRIED and not weight.float32)
+        return sum(weight.size * self.copies(weight) for weight in own)
+
+    @property
+    def adapter_parameters(self) -> int:
+        factors = self.lora.factors(self.served_outline) if self.lora else []
+        return sum(factor.size * self.copies(factor) for factor in factors)
 
     @cached_property
     def weights(self) -> list[Weight]:
@@ -78,7 +100,16 @@ def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
         folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])
         stored, file = _read_json(folder / "config.json"), folder / "generation_config.json"
         generation = _read_json(file) if file.exists() else {}
-    return describe(HfConfig(stored, policy.hf_config_overrides or {}), policy.generation.backend, generation)
+    model = describe(HfConfig(stored, policy.hf_config_overrides or {}), policy.generation.backend, generation)
+    return _adapted(model, policy.megatron_cfg.peft) if policy.megatron_cfg.peft.enabled else model
+
+
+def _adapted(model: Model, config: PeftConfig) -> Model:
+    lora = choose_targets(config, model.served_outline)
+    if lora.unties:
+        untied = replace(model.architecture, tied_head=False)
+        model = replace(model, architecture=untied, hf_config=model.hf_config | {"tie_word_embeddings": False})
+    return replace(model, lora=lora)
 
 
 def is_remembered(name: str) -> bool:
@@ -88,8 +119,7 @@ def is_remembered(name: str) -> bool:
 def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -> Model:
     if (kind := str(config.get("model_type"))) not in FAMILIES:
         raise config.lacks("model_type", f"the family {kind} is not implemented, only {', '.join(FAMILIES)}.")
-    if config.get("quantization_config"):
-        raise config.lacks("quantization_config", "the weights are quantised, and loading those is not implemented.")
+    _read_quantization(config)
     class_name, family = FAMILIES[kind]
     architecture = family(config, engine)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
@@ -103,6 +133,16 @@ def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -
         tuple(dict.fromkeys(end_tokens)),
         cut_short=architecture.num_layers < config.stored.get("num_hidden_layers", 0),
     )
+
+
+def _read_quantization(config: HfConfig) -> None:
+    """The trainer dequantises as it reads, so the engines never see how the model was stored."""
+    stored = config.get("quantization_config")
+    config.values.pop("quantization_config", None)
+    wanted = {name: LAYOUT[name] for name in ("quant_method", "weight_block_size")}
+    if stored and not (isinstance(stored, dict) and all(stored.get(name) == wanted[name] for name in wanted)):
+        cause = "the weights are quantised, and only FP8 in blocks of 128 x 128 is implemented."
+        raise config.lacks("quantization_config", cause)
 
 
 def _refuse_unknown_overrides(config: HfConfig) -> None:

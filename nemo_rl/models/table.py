@@ -1,6 +1,7 @@
 """The table of a model's tensors, under their on-disk names. Loading, refit and export all read it."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -11,6 +12,7 @@ from nemo_rl.models.architecture import Architecture, Experts, GroupedAttention,
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 ROWS, COLUMNS = 0, 1
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
 
 class Role(Enum):
@@ -35,8 +37,22 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def module(self) -> str:
+        """One name for a projection of all of a layer's experts."""
+        return module_of(self.name)
+
+    @property
+    def unit(self) -> str:
+        """What an engine fuses, and can load only whole."""
+        return f"{self.layer}/{'experts' if self.expert is not None else self.parameter.rpartition('.')[0]}"
+
     def is_trained(self, frozen_router: bool) -> bool:
         return self.role is Role.TRAINED and not (frozen_router and self.parameter == "mlp.gate.weight")
+
+
+def module_of(name: str) -> str:
+    return _EXPERT_NUMBER.sub("", name.rpartition(".")[0])
 
 
 def weight_table(model: Architecture, every_expert: bool = True) -> list[Weight]:

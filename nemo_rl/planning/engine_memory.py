@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from nemo_rl.config import Config
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import Role
+from nemo_rl.models.table import Role, Weight
+from nemo_rl.planning.fp8 import fp8_modules
 from nemo_rl.planning.hardware import GIB, Gpu
 
 PREFILL_TOKENS = 4096  # of the embedded engine, padding included: transformers' attention is quadratic in memory
@@ -25,17 +26,23 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
     vllm, item = generation.vllm_cfg, 4 if policy.engine_precision == "float32" else 2
     tensor, expert, stages = vllm.tensor_parallel_size, vllm.expert_parallel_size, vllm.pipeline_parallel_size
 
-    served = [weight for layer in [None, *range(model.architecture.num_layers)] for weight in model.outline[layer]]
+    served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.speculation else [])
     served = [weight for weight in served if weight.role is not Role.CARRIED]
-    in_experts = item * sum(weight.size * model.copies(weight) for weight in served if weight.expert is not None)
-    split = item * sum(weight.size for weight in served if weight.expert is None and weight.split is not None)
-    whole = item * sum(weight.size for weight in served if weight.split is None)
-    weights = (whole + split / tensor + in_experts / (expert if expert > 1 else tensor)) / stages
+    in_fp8 = fp8_modules(generation, model) if generation.backend == "vllm" else ()  # the embedded one only rounds
+    factors, merged = [], served
+    if lora := model.lora:
+        factors, merged = lora.factors(w for w in served if not lora.merges(w)), list(filter(lora.merges, served))
+
+    def share(weight: Weight) -> float:
+        is_owned = weight.expert is not None and expert > 1
+        return model.copies(weight) / (expert if is_owned else 1 if weight.split is None else tensor) / stages
+
+    weights = sum(w.size * share(w) * (1 if w.module in in_fp8 else item) for w in served + factors)
     bucket = max(generation.refit_bucket_mb * 2**20, item * max(weight.size for weight in served))
 
     length = policy.max_total_sequence_length
     if generation.backend == "vllm":
-        per_token = _compressed_cache(model.architecture, tensor, item) / stages
+        per_token = _compressed_cache(model.architecture, tensor, item if vllm.kv_cache_dtype == "auto" else 1) / stages
         room = max(0, vllm.gpu_memory_utilization * gpu.memory - weights - _VLLM_WORKSPACE)
         cache, workspace = (generation.vllm_kwargs or {}).get("kv_cache_memory_bytes"), float(_VLLM_WORKSPACE)
         cache = cache if isinstance(cache, int) else room
@@ -45,8 +52,11 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
         cache = per_token * length * min(policy.generation_batch_size, prompts * config.grpo.num_generations_per_prompt)
         workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
     parts = {"engine weights": weights, "KV cache": cache, "activations": workspace}
-    refit_bytes = whole + split + in_experts / expert
-    return EngineMemory(parts, int(cache // per_token), min(bucket, refit_bytes), refit_bytes)
+    first, later = (
+        sum(item * w.size * (1 if w.expert is None else model.copies(w) / expert) for w in own)
+        for own in (served, factors + merged)
+    )
+    return EngineMemory(parts, int(cache // per_token), min(bucket, first), later)
 
 
 def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:

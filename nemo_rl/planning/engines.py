@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.model import Model
+from nemo_rl.planning.fp8 import fp8_problems
 from nemo_rl.planning.vllm_arguments import argument_problems
 
 _VLLM = "policy.generation.vllm_cfg"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
 TENSOR, PIPELINE, EXPERT = (f"{_VLLM}.{name}" for name in _SIZES)
-_FP8_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ def engine_layout(generation: GenerationConfig, gpus: int) -> EngineLayout:
 
 
 def engine_problems(
-    generation: GenerationConfig, model: Architecture | None, gpus: int, gpus_per_node: int
+    generation: GenerationConfig, model: Model | None, gpus: int, gpus_per_node: int
 ) -> Iterator[Problem]:
     """Without a model, those that do not depend on it."""
     vllm = generation.vllm_cfg
+    yield from fp8_problems(generation, model) if model else ()
     if generation.backend != "vllm":
         for name in _SIZES:
             if getattr(vllm, name) > 1:
@@ -48,13 +50,10 @@ def engine_problems(
         return
 
     yield from argument_problems(generation.vllm_kwargs or {})
-    if vllm.precision == "fp8":
-        yield Problem(f"{_VLLM}.precision", "Refused: FP8 rollouts are not implemented.", "Remove it.")
-    if model and model.indexer and not gpus:
+    if model and model.architecture.indexer and not gpus:
         key, remedy = "policy.generation.backend", "Set policy.generation.backend to transformers."
         yield Problem(key, "vLLM has no sparse attention on a CPU.", remedy, fixes=({key: "transformers"},))
-    yield from _size_problems(vllm, model) if model else ()
-    yield from _block_problems(vllm, model) if model and vllm.precision == "fp8" else ()
+    yield from _size_problems(vllm, model.architecture) if model else ()
 
     layout = engine_layout(generation, gpus)
     if vllm.expert_parallel_size > 1 and vllm.expert_parallel_size % vllm.tensor_parallel_size:
@@ -85,16 +84,3 @@ def _size_problems(vllm: VllmConfig, model: Architecture) -> Iterator[Problem]:
         yield Problem(EXPERT, "The model has no experts.", "Set it to 1.")
     elif experts and experts.count % vllm.expert_parallel_size:
         yield Problem(EXPERT, f"It does not divide the model's {experts.count} experts.", "Use a divisor.")
-
-
-def _block_problems(vllm: VllmConfig, model: Architecture) -> Iterator[Problem]:
-    tensor, experts = vllm.tensor_parallel_size, model.experts
-    sizes = {model.mlp_size, *([experts.shared_size] if experts else [])}
-    sizes |= {experts.size} if experts and vllm.expert_parallel_size == 1 else set()
-    sizes.add(model.attention.heads * model.attention.value_dim)
-    if tensor > 1 and (uneven := [size for size in sizes if size % (tensor * _FP8_BLOCK)]):
-        cause = (
-            f"In FP8 a shard must hold whole {_FP8_BLOCK}x{_FP8_BLOCK} blocks, and a matrix of {min(uneven):,} rows "
-            f"over {tensor} ranks does not."
-        )
-        yield Problem(TENSOR, cause, "Lower it.", (f"{_VLLM}.precision",))

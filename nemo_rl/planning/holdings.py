@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import EMBEDDING, HEAD, Role, Weight
 from nemo_rl.planning.policy import PolicyLayout
@@ -34,11 +35,12 @@ class Stage:
     @classmethod
     def of(cls, model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> "Stage":
         sizes, examples = Counter[tuple[int | None, str]](), {}
-        for weight in _weights(model, config, layout, stage):
+        for weight in model.with_factors(_weights(model, config, layout, stage)):
             if weight.expert is None:
                 size = weight.size // (1 if weight.split is None else layout.tensor)
             else:
-                size = weight.size * model.copies(weight) // (layout.expert * layout.expert_tensor)
+                size = weight.size * model.copies(weight) // layout.expert
+                size //= 1 if weight.split is None else layout.expert_tensor
             sizes[weight.layer, weight.parameter] += size
             examples[weight.layer, weight.parameter] = weight
         shared = len(layout.stages) > 1 and (model.architecture.tied_head or (stage > 0 and config.mtp_num_layers > 0))
@@ -48,11 +50,11 @@ class Stage:
                 weight.is_trained(config.freeze_moe_router),
                 weight.expert is not None,
                 shared and weight.name == EMBEDDING,
-                weight.float32,
+                weight.float32 or is_factor(weight.name),
             )
             for place, weight in examples.items()
         ]
-        return cls(parameters, layout, config.optimizer.use_distributed_optimizer)
+        return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora)
 
     @property
     def size(self) -> int:

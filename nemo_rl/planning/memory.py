@@ -78,9 +78,10 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     optimized = max(stage.optimized(rank) for rank in {0, ranks // 2, ranks - 1})
 
     weights = sum(parameter.size * (4 if parameter.float32 else item) for parameter in stage.parameters)
-    masters, offloaded = 4 * optimized * (item < 4), megatron.optimizer.optimizer_offload_fraction
+    trained_item = 4 if plan.model.lora else item
+    masters, offloaded = 4 * optimized * (trained_item < 4), megatron.optimizer.optimizer_offload_fraction
     state = masters + 8 * optimized
-    in_fp32 = item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
+    in_fp32 = trained_item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
     gradients = stage.trained * (4 if in_fp32 else item)
 
     def pass_of(tokens: int) -> Pass:
@@ -105,14 +106,16 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         "refit": ({"weights": weights} if parks else held) | {k: v for k, v in beside.items() if k == "engine weights"},
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }
-    saved = (weights * optimized / stage.trained if stage.shards_optimizer else weights) + state
+    saved = 4 * stage.trained if plan.model.lora else weights * optimized / stage.trained
+    keeps_reference = config.loss_fn.reference_policy_kl_penalty > 0 and not plan.model.lora
     saves_in_background = config.checkpointing.enabled and megatron.checkpoint.async_save
     host = {
         "offloaded optimizer": state * offloaded,
         "parked policy": sum(held.values()) * parks,
-        "reference weights": stage.trained * item * (config.loss_fn.reference_policy_kl_penalty > 0),
+        "reference weights": stage.trained * item * keeps_reference,
+        "parked engine": beside.get("engine weights", 0) * bool(plan.model.lora) * plan.on_gpus,
         "offloaded activations": on_host,
-        "copy for a save": saved * saves_in_background,
+        "copy for a save": (saved + state) * saves_in_background,
         "processes": _PROCESS * (1 + plan.colocated * (2 if generation.backend == "vllm" else 1)),
     }
     if not plan.on_gpus:

@@ -10,6 +10,7 @@ from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
+from nemo_rl.planning.features import feature_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
 
 _RESOURCES = "policy.generation.colocated.resources"
@@ -37,13 +38,16 @@ class Plan:
     def summary(self) -> str:
         parameters, layout = self.model.parameters, self.policy.summary()
         engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
-        return f"{parameters:,} parameters on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
+        adapter = f" and an adapter of {self.model.adapter_parameters:,}" if self.model.lora else ""
+        return (
+            f"{parameters:,} parameters{adapter} on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
+        )
 
 
 def make_plan(config: Config, trains: bool = True, model: Model | None = None) -> Plan:
     """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
     model = model or read_model(config.policy)
-    if problems := list(plan_problems(config, model.architecture, trains)):
+    if problems := list(plan_problems(config, model, trains)):
         raise RecipeError(problems)
     ranks, engine_gpus = devices_of(config)
     megatron, generation = config.policy.megatron_cfg, config.policy.generation
@@ -52,14 +56,15 @@ def make_plan(config: Config, trains: bool = True, model: Model | None = None) -
     return Plan(model, config.cluster.gpus_per_node > 0, generation.colocated.enabled, policy, engines)
 
 
-def plan_problems(config: Config, model: Architecture | None, trains: bool = True) -> Iterator[Problem]:
+def plan_problems(config: Config, model: Model | None, trains: bool = True) -> Iterator[Problem]:
     """Without a model, those that do not depend on it."""
     of_cluster, per_node = list(_cluster_problems(config)), config.cluster.gpus_per_node
     ranks, engine_gpus = devices_of(config)
     problems = [
-        *(_context_problems(config, model) if model else ()),
-        *(policy_problems(config.policy.megatron_cfg, model, ranks, per_node) if trains else ()),
+        *(_context_problems(config, model.architecture) if model else ()),
+        *(policy_problems(config.policy.megatron_cfg, model.architecture if model else None, ranks, per_node) if trains else ()),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
+        *feature_problems(config.policy, model),
     ]
     yield from of_cluster
     # While the devices cannot be divided, their numbers mean nothing.

@@ -24,14 +24,18 @@ _KEYS_OF_OURS = {name: f"{_VLLM}.{name}" for name in _SAME_NAME.split()} | {
     "tokenizer": "policy.tokenizer.name",
     "seed": "grpo.seed",
 }
+_FEATURES_OF_OURS = dict.fromkeys(
+    ("enable_lora", "max_lora_rank", "lora_target_modules", "enable_moe_shared_loras"), "policy.megatron_cfg.peft"
+) | {
+    "quantization": f"{_VLLM}.precision",
+    "quantization_config": f"{_VLLM}.precision",
+    "enable_return_routed_experts": "policy.router_replay.enabled",
+}
 _SET_BY_US = """
 load_format weight_transfer_config worker_extension_cls generation_config distributed_executor_backend enable_sleep_mode
 skip_tokenizer_init nnodes
 """
 _REFUSED = dict.fromkeys([*_KEYS_OF_OURS, *_SET_BY_US.split()], "refits depend on this argument") | {
-    "speculative_config": "speculative decoding is not implemented",
-    "quantization": "quantised rollouts are not implemented",
-    "enable_lora": "LoRA is not implemented",
     "enable_eplb": "refits cannot follow experts that move",
 }
 
@@ -42,6 +46,8 @@ def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
         if ours := _KEYS_OF_OURS.get(name):
             moved = [{key: ..., ours: value}] if name in (*_SAME_NAME.split(), "seed", "dtype") else []
             yield Problem(key, f"Refused: {_REFUSED[name]}.", f"Use {ours}.", fixes=tuple(moved))
+        elif name in _FEATURES_OF_OURS and value:
+            yield Problem(key, "Refused: refits depend on this argument.", f"Use {_FEATURES_OF_OURS[name]}.")
         elif name in _REFUSED and (value or name in _SET_BY_US.split()):
             yield Problem(key, f"Refused: {_REFUSED[name]}.", "Remove it.")
         elif name.startswith("mamba_") and name not in vllms_arguments():

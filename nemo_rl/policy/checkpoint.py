@@ -1,17 +1,21 @@
 """A rank's share of a checkpoint: boxes of whole tensors, by name, so that any layout can read them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, OPTIMIZER_STATE
-from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, read_tensor, write_pieces
+from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, write_pieces
+from nemo_rl.checkpointing.whole import WITNESS, check_witness, witness_of
+from nemo_rl.models.fp8 import SCALE
+from nemo_rl.models.table import Weight
 from nemo_rl.policy.shards import Shard
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
@@ -25,16 +29,17 @@ def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer:
         if in_background:
             own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
         writer = ThreadPoolExecutor(1)
-        saving = writer.submit(write_pieces, folder, rank, chain(own, _carried_pieces(spec.carried_files)))
+        saving = writer.submit(write_pieces, folder, rank, chain(own, _of_the_base(trainer, spec)))
         writer.shutdown(wait=not in_background)
     return saving
 
 
 def _own_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
     """Each element is written by one rank, and replicas share the work."""
-    is_first_tensor_rank = trainer.model.blueprint.mesh.tensor.rank == 0
+    mesh = trainer.model.blueprint.mesh
     for shard in trainer.shards:
-        if vars(shard.parameter).get("shared") or not (shard.weight.split is not None or is_first_tensor_rank):
+        axis = mesh.tensor if shard.weight.expert is None else mesh.expert_tensor
+        if vars(shard.parameter).get("shared") or (shard.weight.split is None and axis.rank):
             continue  # a later stage's copy of the embedding, or what every tensor rank holds
         own = _even_share(shard)
         yield from _boxes("", shard, shard.parameter.data.view(-1), 0, own)
@@ -44,17 +49,32 @@ def _own_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
                 yield from _boxes(prefix, shard, values.view(-1), state.span.start, span)
 
 
-def _carried_pieces(files: Mapping[str, Path]) -> Iterator[Piece]:
+def _of_the_base(trainer: Trainer, spec: PolicySpec) -> Iterable[Piece]:
+    if not trainer.adapters:
+        return _carried_pieces(spec, spec.carried[dist.get_rank() :: dist.get_world_size()])
+    return [Piece(WITNESS, tuple(row.shape), (0,), row.to("cpu", copy=True)) for row in _witness(trainer, spec)]
+
+
+def _carried_pieces(spec: PolicySpec, weights: list[Weight]) -> Iterator[Piece]:
     """Tensors that nothing computes with, such as an untrained MTP layer, come straight from the model's files."""
-    for name in sorted(files)[dist.get_rank() :: dist.get_world_size()]:
-        tensor = read_tensor(files[name], name)
-        yield Piece(name, tuple(tensor.shape), (0,) * tensor.dim(), tensor)
+    for weight in weights:
+        tensor = spec.first_value(weight, torch.device("cpu"))
+        is_dequantised = weight.name + SCALE in (spec.files or ())
+        tensor = tensor.to(getattr(torch, spec.config.precision)) if is_dequantised else tensor
+        yield Piece(weight.name, weight.shape, (0,) * tensor.dim(), tensor)
 
 
-def restore(trainer: Trainer, folder: Path, updates: int) -> None:
-    stored = StoredTensors(
-        folder, {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
-    )
+def _witness(trainer: Trainer, spec: PolicySpec) -> list[Tensor]:
+    """Empty on all ranks but the first."""
+    name = witness_of(spec.model).name
+    return [shard.data[0] for shard in trainer.base if shard.weight.name == name and dist.get_rank() == 0]
+
+
+def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> None:
+    keys = {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
+    stored = StoredTensors(folder, keys | {WITNESS})
+    for row in _witness(trainer, spec) if trainer.adapters else ():
+        check_witness(stored, row)
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
     has_state = any(key.startswith(FIRST_MOMENT) for key in stored.blocks)

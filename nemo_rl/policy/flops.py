@@ -23,8 +23,9 @@ class FlopCounter:
         architecture, attention = model.architecture, model.architecture.attention
         used = architecture.experts.per_token if architecture.experts else 0
         layers = [w for w in model.weights if w.name not in (EMBEDDING, HEAD) and ".indexer." not in w.name]
-        self._per_row = 6 * sum(weight.size for weight in layers if weight.expert is None or weight.expert < used)
-        self._per_target = 6 * architecture.vocab_size * architecture.hidden_size
+        passes = 4 if model.lora else 6  # a frozen matrix has no gradient of its own
+        self._per_row = passes * sum(weight.size for weight in layers if weight.expert is None or weight.expert < used)
+        self._per_target = passes * architecture.vocab_size * architecture.hidden_size
         if isinstance(attention, GroupedAttention):
             width = 2 * attention.head_dim
         else:

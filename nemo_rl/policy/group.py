@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ class Policy:
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
         """The log-probabilities of each sample's targets, under the current weights or the starting ones."""
+        samples = [replace(sample, routes=None) for sample in samples] if reference else samples  # it routes itself
         result = await self._pass("forward", self._pack(samples, training=False), sampling, reference)
         return [result.logprobs[index] for index in range(len(samples))]
 
@@ -51,6 +53,10 @@ class Policy:
     async def step(self, training_step: int) -> Update:
         update: Update = (await call_all(self.workers, "step", training_step))[0]
         return update
+
+    async def set_probe(self, kind: str | None, strength: float) -> None:
+        """Puts a random adapter on one kind of target in place of the real one, which None brings back."""
+        await call_all(self.workers, "set_probe", kind, strength)
 
     async def offload(self, weights_too: bool) -> None:
         await call_all(self.workers, "offload", weights_too)

@@ -1,5 +1,6 @@
-"""Megatron's Adam, and the schedule of its learning rate and weight decay."""
+"""Adam's state, wherever it is kept, and the schedule of its learning rate and weight decay."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,15 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, MASTER, SECOND_MOMENT
 from nemo_rl.config.schema.megatron import MegatronConfig
-from nemo_rl.policy.compat.adam import ownerships, step_wherever_the_moments_are
-from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping
-from nemo_rl.policy.parking import Parking
+from nemo_rl.distributed.parking import Parking
+from nemo_rl.policy.compat.adam import Ownership, step_wherever_the_moments_are
 from nemo_rl.policy.spec import Update
 
 
@@ -28,30 +27,16 @@ class State:
     step: Tensor
 
 
-class Optimizer:
-    def __init__(self, model: Any, config: MegatronConfig) -> None:
-        batch_gradient_clipping()
+class Optimizer(ABC):
+    module: Any  # the model as the pipeline's schedule is to call it
+
+    def __init__(self, scheduled: Any, owned: list[Ownership], config: MegatronConfig, is_sharded: bool) -> None:
         adam, schedule = config.optimizer, config.scheduler
-        self.megatron = get_megatron_optimizer(
-            OptimizerConfig(
-                lr=adam.lr,
-                min_lr=min(adam.min_lr, adam.lr),
-                weight_decay=adam.weight_decay,
-                adam_beta1=adam.adam_beta1,
-                adam_beta2=adam.adam_beta2,
-                adam_eps=adam.adam_eps,
-                clip_grad=adam.clip_grad or float("inf"),  # 0 would also skip the norm
-                bf16=model.config.bf16,
-                params_dtype=model.config.params_dtype,
-                use_distributed_optimizer=adam.use_distributed_optimizer,
-            ),
-            [model],
-        )
-        self.is_sharded, self.updates = adam.use_distributed_optimizer, 0
+        self.is_sharded, self.updates = is_sharded, 0
         self.state: dict[nn.Parameter, State] = {}
-        self._create_state(list(model.parameters()), adam.optimizer_offload_fraction)
+        self._create_state(owned, adam.optimizer_offload_fraction)
         self._schedule = OptimizerParamScheduler(
-            self.megatron,
+            scheduled,
             init_lr=min(schedule.lr_warmup_init, adam.lr),
             max_lr=adam.lr,
             min_lr=min(adam.min_lr, adam.lr),
@@ -64,19 +49,28 @@ class Optimizer:
             wd_incr_style=schedule.weight_decay_incr_style,
         )
 
+    def prepare_backward(self) -> None:  # noqa: B027
+        """Gradients accumulate from here until `step`."""
+
+    @abstractmethod
+    def reduce_gradients(self) -> None:
+        """Sums them over each parameter's replicas."""
+
+    @abstractmethod
+    def _apply(self) -> float:
+        """Clips, updates and clears. The result is the gradient's norm."""
+
     def step(self, training_step: int) -> Update:
         """The schedule is a function of the step, counted from 1, however many updates that step has."""
         self._schedule.step(training_step - 1 - self._schedule.num_steps)
         with self.masters_on_device():
-            _, grad_norm, _ = self.megatron.step()
-        self.megatron.zero_grad()
+            grad_norm = self._apply()
         self.updates += 1
-        return Update(float(grad_norm), self._schedule.get_lr({}), self._schedule.get_wd())
+        return Update(grad_norm, self._schedule.get_lr({}), self._schedule.get_wd())
 
     def restart(self, updates: int) -> None:
         """From the model's current weights, with empty moments, as if after so many updates."""
         self.updates = updates
-        self.megatron.reload_model_params()
         for state in self.state.values():
             state.step.fill_(updates)
             state.tensors[FIRST_MOMENT].zero_()
@@ -90,9 +84,8 @@ class Optimizer:
         finally:
             self._offloaded_masters.park()
 
-    def _create_state(self, parameters: list[nn.Parameter], offloaded_share: float) -> None:
+    def _create_state(self, owned: list[Ownership], offloaded_share: float) -> None:
         """Now and not at the first update, so that a checkpoint has somewhere to load into."""
-        owned = list(ownerships(self.megatron, parameters))
         room = offloaded_share * sum(len(own.span) for own in owned)
         offloaded: list[Tensor] = []
         resident: list[Tensor] = []

@@ -11,6 +11,8 @@ from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.routes import Part
 
+_BOUND = "is_in_weight_table"
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -52,11 +54,14 @@ def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
 
         parameter.requires_grad_(weight.is_trained(model.blueprint.config.freeze_moe_router))
         vars(parameter).update(
+            {_BOUND: True},
             tensor_model_parallel=weight.split is not None,
             sequence_parallel=weight.split is None,  # each tensor rank has the gradient of its own rows only
             allreduce=weight.expert is None,  # an expert's replicas are in a group of their own
         )
-    uncovered = [name for name, parameter in model.named_parameters() if filled[parameter] != parameter.numel()]
+    # An adapter is bound after its base, whose parameters then have their marks.
+    unbound = (own for own in model.named_parameters() if own[1] in filled or _BOUND not in vars(own[1]))
+    uncovered = [name for name, parameter in unbound if filled[parameter] != parameter.numel()]
     assert not uncovered, f"the weight table and the layers disagree on {uncovered}"
     return shards
 

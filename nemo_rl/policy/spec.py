@@ -3,11 +3,21 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from nemo_rl.checkpointing.base import Base, Region, draw
+from nemo_rl.checkpointing.peft import read_factor
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import HEAD
+from nemo_rl.models.table import HEAD, Weight
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.records.trajectory import Floats
+from nemo_rl.refit.cargo import Cargo, cargoes_of
+
+# Statistics of a pass that replays routes: of its tokens in layers with experts, those it would route otherwise.
+REPLAY_COUNTS = ("rerouted_tokens", "replayed_tokens")
 
 
 @dataclass(frozen=True)
@@ -19,12 +29,27 @@ class PolicySpec:
     seed: int
     keeps_reference: bool
     resumes: bool = False  # a checkpoint will replace the starting weights
+    adapter_file: Path | None = None  # of the PEFT adapter to start from
 
     @property
-    def carried_files(self) -> dict[str, Path]:
-        """Of the stored tensors that the policy does not hold. A tied head's copy would go stale, and is dropped."""
+    def cargoes(self) -> dict[Cargo, list[Weight]]:
+        return cargoes_of(self.model, drafts=bool(self.config.generation.speculation))
+
+    def first_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
+        if not is_factor(weight.name):
+            return Base(self.model, self.files, self.seed, device).read(weight, region)
+        if self.adapter_file:
+            return read_factor(self.adapter_file, weight)[region]
+        peft, (outputs, inputs) = self.config.megatron_cfg.peft, weight.shape
+        variances = {"zero": 0, "normal": 0.02**2, "xavier": 2 / (inputs + outputs), "kaiming": 1 / (3 * inputs)}
+        method = peft.lora_A_init_method if ".lora_A." in weight.name else peft.lora_B_init_method
+        return draw(weight.name, weight.shape, self.seed, variances[method] ** 0.5, device)[region]
+
+    @property
+    def carried(self) -> list[Weight]:
+        """Stored tensors that the policy does not hold. A tied head's copy would go stale, and is dropped."""
         held = {weight.name for weight in self.model.weights_with_mtp(self.config.megatron_cfg.mtp_num_layers)}
-        return {name: file for name, file in (self.files or {}).items() if name not in held and name != HEAD}
+        return [w for w in self.model.table if w.name in (self.files or ()) and w.name not in held and w.name != HEAD]
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,40 @@
-"""Stands in for the policy when a model is only scored: it reads tensors from disk as a refit asks for them."""
+"""Stands in for the policy when a model only generates: it reads tensors from disk as a refit asks for them."""
 
-from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.tensors import StoredTensors, read_tensor
-from nemo_rl.models.model import Model
+from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.checkpointing.whole import WITNESS, Adapted, check_witness, witness_of
+from nemo_rl.models.lora import is_factor
+from nemo_rl.models.table import Weight
+from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.refit.routes import Part
 from nemo_rl.refit.source import Membership, WeightSource
 
 
-class _OnDemand(Mapping[str, Tensor]):
-    def __init__(self, names: list[str], read: Callable[[str], Tensor]) -> None:
-        self._names, self._read = names, read
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._read(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
 class StoredWeights(WeightSource):
-    def __init__(self, member: Membership, model: Model, source: Path | dict[str, Path]) -> None:
-        """`source` is a checkpoint's folder of tensors, or the safetensors file of each name."""
+    def __init__(self, member: Membership, spec: PolicySpec, checkpoint: Path | None) -> None:
+        """What the checkpoint's folder of tensors lacks comes from the starting weights."""
         super().__init__(member)
-        names = [weight.name for weight in model.weights[member.rank :: member.ranks]]
-        read = (
-            StoredTensors(source, set(names)).read
-            if isinstance(source, Path)
-            else lambda name: read_tensor(source[name], name)
-        )
-        self._tensors = _OnDemand(names, read)
+        wanted = {weight.name: weight for weights in spec.cargoes.values() for weight in weights}
+        self._own = dict(list(wanted.items())[member.rank :: member.ranks])
+        self._spec, self._stored = spec, StoredTensors(checkpoint) if checkpoint else None
+        self._base = Base(spec.model, spec.files, spec.seed, self.device)
+        self._adapted = Adapted(self._base, self._read, getattr(torch, spec.config.precision))
+        if self._stored and WITNESS in self._stored.blocks:
+            check_witness(self._stored, self._base.read(witness_of(spec.model))[0])
 
     def holdings(self) -> dict[str, Part]:
-        return dict.fromkeys(self._tensors, Part(0, 1))
+        return dict.fromkeys(self._own, Part(0, 1))
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        return self._tensors
+    def tensor(self, name: str) -> Tensor:
+        weight, lora = self._own[name], self._spec.model.lora
+        return self._adapted.merged(weight) if lora and lora.merges(weight) else self._read(weight)
+
+    def _read(self, weight: Weight) -> Tensor:
+        if self._stored and (is_factor(weight.name) or not self._spec.model.lora):
+            return self._stored.read(weight.name)
+        return self._spec.first_value(weight, self.device)

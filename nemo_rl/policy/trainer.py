@@ -2,27 +2,30 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nemo_rl.distributed.parking import Parking
 from nemo_rl.losses.interface import Loss
+from nemo_rl.models.table import Role
+from nemo_rl.policy.adapter_optimizer import AdapterOptimizer
+from nemo_rl.policy.adapters import Adapters
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
+from nemo_rl.policy.full_optimizer import FullOptimizer
 from nemo_rl.policy.layers.decoder import Blueprint
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.policy.loading import draw_weights, load_weights
 from nemo_rl.policy.optimizer import Optimizer
-from nemo_rl.policy.parking import Parking
 from nemo_rl.policy.shards import bind
-from nemo_rl.policy.spec import PassResult, PolicySpec, Update
+from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
 
@@ -37,57 +40,50 @@ class Trainer:
         blueprint = Blueprint(architecture, config, self._mesh, getattr(torch, spec.config.precision), device)
         stage = parallel_state.get_pipeline_model_parallel_rank()
         self.model = Transformer(blueprint, spec.layout, stage, spec.config.logprob_chunk_size)
-        self.shards = bind(self.model, spec.model.weights_with_mtp(config.mtp_num_layers))
-        self.ddp = DistributedDataParallel(
-            self.model.config,
-            DistributedDataParallelConfig(
-                use_distributed_optimizer=config.optimizer.use_distributed_optimizer,
-                grad_reduce_in_fp32=config.distributed_data_parallel_config.grad_reduce_in_fp32,
-            ),
-            self.model,
+        lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
+        self.base = bind(self.model, [replace(weight, role=Role.FROZEN) for weight in weights] if lora else weights)
+        self.adapters = Adapters(self.model, self.base, lora) if lora else None
+        self.shards = self.adapters.shards if self.adapters else self.base  # what a checkpoint holds
+        if lora or spec.keeps_reference or not spec.resumes:
+            for shard in dict.fromkeys([*self.base, *self.shards]):
+                shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
+        self.optimizer: Optimizer = (
+            AdapterOptimizer(self.model, self.shards, config) if lora else FullOptimizer(self.model, config)
         )
-        if spec.files is None:
-            draw_weights(self.shards, spec.seed, architecture.init_std)
-        elif spec.keeps_reference or not spec.resumes:
-            load_weights(self.shards, spec.files)
-        self.optimizer = Optimizer(self.ddp, config)
-        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
-        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained} if spec.keeps_reference else None
-        buffers = self.ddp.buffers + self.ddp.expert_parallel_buffers
-        self._gradients = Parking((buffer.grad_data for buffer in buffers), zeros=True)
-        self._gradients.park()  # they have memory only from a backward pass to its update
-        self._weights = Parking(self.model.parameters())
+        parameters = list(self.model.parameters())
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if spec.keeps_reference and not lora}
+        self._weights = [Parking(trained), Parking((p for p in parameters if not p.requires_grad), constant=True)]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
-        with torch.no_grad(), self._reference_weights() if reference else contextlib.nullcontext():
+        as_reference = self.adapters.switched_off if self.adapters else self._starting_weights
+        with torch.no_grad(), as_reference() if reference else contextlib.nullcontext():
             return self._run(batches, sampling, None)
 
     def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`."""
-        self._gradients.fetch()
+        self.optimizer.prepare_backward()
         return self._run(batches, sampling, loss)
 
     def step(self, training_step: int) -> Update:
         """Every rank's parameters are whole when this returns."""
-        finalize_model_grads([self.ddp])
+        self.optimizer.reduce_gradients()
         update = self.optimizer.step(training_step)
-        self.ddp.zero_grad_buffer()
-        self._gradients.park()
         self._release_memory(level=1)
         return update
 
     def offload(self, weights_too: bool) -> None:
         """Between steps only. Nothing may run until `reload`, but a refit while the weights remain."""
-        for parking in (self.optimizer.resident, *[self._weights] * weights_too):
+        for parking in (self.optimizer.resident, *self._weights * weights_too):
             parking.park()
         self._release_memory(level=0)
 
     def reload(self) -> None:
-        for parking in (self._weights, self.optimizer.resident):
+        for parking in (*self._weights, self.optimizer.resident):
             parking.fetch()
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
-        result = PassResult()
+        result, rerouted = PassResult(), list[Tensor]()
 
         def finish(rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
             targets = self.model.score(hidden, rows, sampling)
@@ -99,26 +95,29 @@ class Trainer:
 
         def start(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
             rows = Rows(next(queue), self.model.blueprint.model.rope, self._mesh, self.device)
-            return model(rows), partial(finish, rows)
+            hidden = model(rows)
+            rerouted.extend(self.model.replay_counts() if rows.batch.routes is not None else ())
+            return hidden, partial(finish, rows)
 
         get_forward_backward_func()(
             forward_step_func=start,
             data_iterator=iter(batches),
-            model=[self.ddp],
+            model=[self.optimizer.module],
             num_microbatches=len(batches),
             seq_length=len(batches[0].tokens),
             micro_batch_size=1,
             forward_only=loss is None,
         )
+        if rerouted:
+            result.statistics |= zip(REPLAY_COUNTS, torch.stack(rerouted).sum(0).tolist(), strict=True)
         self._release_memory(level=2 if loss else 1)
         return result
 
     @contextlib.contextmanager
-    def _reference_weights(self) -> Iterator[None]:
+    def _starting_weights(self) -> Iterator[None]:
         """The starting weights wait on the host, and trade places with the current ones."""
 
         def swap() -> None:
-            assert self._reference is not None
             for parameter, stored in self._reference.items():
                 self._reference[parameter] = parameter.detach().to("cpu", copy=True)
                 parameter.data.copy_(stored)

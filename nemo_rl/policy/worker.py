@@ -1,7 +1,7 @@
 """A policy rank as a Ray worker: the trainer, its checkpoints, and its side of a refit."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.routes import Part
 from nemo_rl.refit.source import Membership, WeightSource
 
@@ -26,9 +27,10 @@ class PolicyWorker(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
         super().__init__(member)
         self._spec, self._trainer = spec, Trainer(spec, self.device, self.timeout)
-        served = {weight.name for weight in spec.model.weights}
-        self._served = {shard.weight.name: shard for shard in self._trainer.shards if shard.weight.name in served}
-        self._tensors = {name: shard.data for name, shard in self._served.items()}
+        self._shards = {shard.weight.name: shard for shard in (*self._trainer.base, *self._trainer.shards)}
+        # An MTP layer that only drafts takes no room here: it is read as a refit asks for it.
+        untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.cargoes.get(Cargo.DRAFT, ())
+        self._unheld = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool) -> PassResult:
         return self._trainer.forward(batches, sampling, reference)
@@ -49,10 +51,17 @@ class PolicyWorker(WeightSource):
         return torch.cuda.get_device_name() if self.member.on_gpu else "CPU"
 
     def holdings(self) -> dict[str, Part]:
-        return {name: shard.part for name, shard in self._served.items()}
+        return {name: shard.part for name, shard in self._shards.items()} | dict.fromkeys(self._unheld, Part(0, 1))
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        return self._tensors
+    def tensor(self, name: str) -> Tensor:
+        if name in self._unheld:
+            return self._spec.first_value(self._unheld[name], self.device)
+        shard, adapters = self._shards[name], self._trainer.adapters
+        return adapters.merged(shard) if adapters else shard.data
+
+    def set_probe(self, kind: str | None, strength: float) -> None:
+        assert self._trainer.adapters
+        self._trainer.adapters.set_probe(kind, strength)
 
     def start_save(self, folder: Path, with_optimizer: bool) -> int:
         """The state may change once this returns. The result is the number of updates so far."""
@@ -65,7 +74,7 @@ class PolicyWorker(WeightSource):
     def load(self, folder: Path, updates: int) -> str | None:
         """What is damaged, if anything."""
         try:
-            restore(self._trainer, folder, updates)
+            restore(self._trainer, self._spec, folder, updates)
         except DamagedCheckpoint as error:
             return str(error)
         return None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_rl.records.trajectory import FinishReason, Floats, Tokens
+from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Request:
     seeds: tuple[int, ...]
     max_new_tokens: int
     sampling: Sampling
+    ignores_stops: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +35,4 @@ class Completion:
     logprobs: Floats
     finish_reason: FinishReason
     version: int
+    routes: Routes | None = None

@@ -1,6 +1,6 @@
 """The record that flows from the engines to the loss. Text is tokenised once, and never again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Routes = NDArray[np.uint8 | np.uint16]  # [tokens, layers with experts, experts a token]
 FinishReason = Literal["stop", "length"]
 
 
@@ -23,6 +24,7 @@ class Trajectory:
     text: str = ""
     reward: float | None = None  # None: the verifier failed
     components: dict[str, float] = field(default_factory=dict)
+    routes: Routes | None = None  # the engine's, for every token of prompt and response but the last
 
     @property
     def truncated(self) -> bool:
@@ -37,6 +39,11 @@ class Sample:
     response: Tokens
     targets: NDArray[np.bool_]  # [response]
     columns: dict[str, Floats] = field(default_factory=dict)  # each [targets]
+    routes: Routes | None = None  # to replay
+
+    @classmethod
+    def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":
+        return cls(prompt, response, np.ones(len(response), bool))
 
     def with_columns(self, **columns: Floats) -> "Sample":
-        return Sample(self.prompt, self.response, self.targets, self.columns | columns)
+        return replace(self, columns=self.columns | columns)

@@ -1,6 +1,6 @@
 """Between trainer ranks: each gathers one bucket of whole tensors from the ranks that hold their parts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -28,18 +28,18 @@ class Assembler:
         return receiver if receiver in ranks else ranks[receiver % len(ranks)]
 
     @torch.no_grad()
-    def assemble(self, round_: int, tensors: Mapping[str, Tensor], buffer: Tensor) -> None:
-        """Every rank calls this for every round. `tensors` has this rank's parts."""
+    def assemble(self, round_: int, own_part: Callable[[str], Tensor], buffer: Tensor) -> None:
+        """Every rank calls this for every round."""
         operations, staged, outgoing = [], [], {}
         for rank, slot in self._sends[round_]:
             if slot.name not in outgoing:
-                outgoing[slot.name] = tensors[slot.name].to(buffer.device, getattr(torch, slot.dtype)).contiguous()
+                outgoing[slot.name] = own_part(slot.name).to(buffer.device, getattr(torch, slot.dtype)).contiguous()
             operations.append(dist.P2POp(dist.isend, outgoing[slot.name], rank))
         for slot in self._own[round_]:
             for part, target in enumerate(view(buffer, slot).chunk(slot.parts, slot.axis)):
                 source = self._source(slot, part, self._rank)
                 if source == self._rank:
-                    target.copy_(tensors[slot.name])
+                    target.copy_(own_part(slot.name))
                     continue
                 landing = target if target.is_contiguous() else target.new_empty(target.shape)
                 operations.append(dist.P2POp(dist.irecv, landing, source))

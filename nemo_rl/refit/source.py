@@ -1,7 +1,6 @@
 """A worker that a refit can take weights from: a policy rank, or a reader of stored weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.distributed.host import Worker
 from nemo_rl.refit.assembly import Assembler
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.routes import Part, Routes
 from nemo_rl.refit.transports import Link, SharedBuffer, StoreAddress, buffer_bytes, device_identity, synchronize
@@ -40,20 +40,22 @@ class WeightSource(Worker, ABC):
     def holdings(self) -> dict[str, Part]: ...
 
     @abstractmethod
-    def tensors(self) -> Mapping[str, Tensor]:
-        """The parts that `holdings` names."""
+    def tensor(self, name: str) -> Tensor:
+        """A part that `holdings` names."""
 
     def device_identity(self) -> str:
         return device_identity(self.device)
 
-    def plan_refit(self, routes: Routes) -> None:
-        rank = self.member.rank
-        self._assembler, self._buffer_bytes = (
-            Assembler(routes.holders, routes.outlets),
-            buffer_bytes(routes.outlets[rank]),
-        )
-        self._deliveries = {name: delivery for name, delivery in routes.deliveries.items() if delivery.outlet == rank}
-        self._dtypes = {slot.name: slot.dtype for rounds in routes.outlets for bucket in rounds for slot in bucket}
+    def plan_refit(self, routes: dict[Cargo, Routes]) -> None:
+        rank, model = self.member.rank, routes[Cargo.MODEL]
+        self._routes, self._assemblers = routes, {c: Assembler(own.holders, own.outlets) for c, own in routes.items()}
+        self._buffer_bytes = max(buffer_bytes(own.outlets[rank]) for own in routes.values())
+        self._served = [name for name, delivery in model.deliveries.items() if delivery.outlet == rank]
+        self._dtypes: dict[Cargo, dict[str, str]] = {}  # of the parts that this rank holds
+        for cargo, own in routes.items():
+            held = {name for name, parts in own.holders.items() if any(rank in ranks for ranks in parts)}
+            slots = (slot for rounds in own.outlets for bucket in rounds for slot in bucket)
+            self._dtypes[cargo] = {slot.name: slot.dtype for slot in slots if slot.name in held}
         self._links: dict[str, Link] = {}
 
     def share_refit_buffer(self) -> SharedBuffer:
@@ -62,19 +64,19 @@ class WeightSource(Worker, ABC):
 
     def open_refit_links(self, address: StoreAddress) -> None:
         self._buffer = torch.empty(self._buffer_bytes, dtype=torch.uint8, device=self.device)
-        self._links = {name: Link(address, name, True, self.device) for name in self._deliveries}
+        self._links = {name: Link(address, name, True, self.device) for name in self._served}
 
-    def checksums(self) -> dict[str, int]:
+    def checksums(self, cargo: Cargo) -> dict[str, int]:
         """Of this rank's parts, straight from where they are held, so that every later copy is checked."""
-        tensors = self.tensors()
-        cast = (tensor.to(self.device, getattr(torch, self._dtypes[name])) for name, tensor in tensors.items())
-        return dict(zip(tensors, checksums(cast), strict=True))
+        dtypes = self._dtypes[cargo]
+        cast = (self.tensor(name).to(self.device, getattr(torch, dtype)) for name, dtype in dtypes.items())
+        return dict(zip(dtypes, checksums(cast), strict=True))
 
-    def stage(self, round_: int) -> None:
-        self._assembler.assemble(round_, self.tensors(), self._buffer)
+    def stage(self, cargo: Cargo, round_: int) -> None:
+        self._assemblers[cargo].assemble(round_, self.tensor, self._buffer)
         synchronize(self.device)
 
-    def transmit(self, round_: int) -> None:
+    def transmit(self, cargo: Cargo, round_: int) -> None:
         for name, link in self._links.items():
-            link.transfer(self._buffer, self._deliveries[name].buckets[round_])
+            link.transfer(self._buffer, self._routes[cargo].deliveries[name].buckets[round_])
         synchronize(self.device)

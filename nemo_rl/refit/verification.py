@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nemo_rl.errors import RunError
+from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.routes import Destination, Holders
@@ -25,7 +26,7 @@ class Ledger:
         # From the table and not from the routes, so that a fault in routing shows too.
         wanted = {d.experts: {weight.name for weight in weights if d.wants(weight)} for d in destinations}
         self._expected = {destination.name: wanted[destination.experts] for destination in destinations}
-        self._previous: dict[str, tuple[int, list[int]]] = {}
+        self._previous: dict[tuple[str, str], tuple[int, list[int]]] = {}
 
     def verify(self, version: int, by_rank: Sequence[dict[str, int]], answers: Sequence[Acknowledgement]) -> None:
         sent = self._agreed(version, by_rank)
@@ -62,12 +63,17 @@ class Ledger:
 
     def _check_applied(self, version: int, answer: Acknowledgement) -> None:
         """One update moves log-probabilities less than bfloat16 blurs them, so no probe could tell this."""
-        received = hash(tuple(tuple(sums) for receipt in answer.receipts for _, sums in receipt.seen))
-        digests = [receipt.digest for receipt in answer.receipts]
-        before = self._previous.get(answer.engine)
-        if before and before[0] != received and before[1] == digests:
-            raise refit_error(version, f"{answer.engine} kept its old weights: it received new ones, and none changed.")
-        self._previous[answer.engine] = received, digests
+        seen = [entry for receipt in answer.receipts for entry in receipt.seen]
+        for part, digests in (
+            ("weights", [receipt.digest for receipt in answer.receipts]),
+            ("adapter tensors", [receipt.adapter_digest for receipt in answer.receipts]),
+        ):
+            received = hash(tuple(tuple(sums) for name, sums in seen if is_factor(name) == (part != "weights")))
+            before = self._previous.get((answer.engine, part))
+            if before and before[0] != received and before[1] == digests:
+                cause = f"{answer.engine} kept its old {part}: it received new ones, and none changed."
+                raise refit_error(version, cause)
+            self._previous[answer.engine, part] = received, digests
 
 
 def refit_error(version: int, cause: str) -> RunError:

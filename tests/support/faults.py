@@ -18,7 +18,7 @@ if __name__ == "__main__":
 
 from dataclasses import replace
 
-from nemo_rl.generation.embedded import EmbeddedEngine
+from nemo_rl.generation.embedded.engine import EmbeddedEngine
 
 SQUARE = "model.layers.1.self_attn.o_proj.weight"
 

@@ -42,7 +42,7 @@ def go_on(device, overrides, folder):
     rank, store, step = Rank(device, overrides), store_at(folder), 0
     for checkpoint in store.newest_first()[:1]:
         step = checkpoint.progress().total_steps
-        restore(rank.trainer, checkpoint.tensors, checkpoint.progress().optimizer_updates)
+        restore(rank.trainer, rank.spec, checkpoint.tensors, checkpoint.progress().optimizer_updates)
     dist.barrier()
     record = rank.update(step + 1)
     save(rank, store, step + 1, meanwhile=lambda: rank.update(99))

@@ -1,17 +1,17 @@
 """What the ranks of a test run, and how their parts are put together again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
 
+from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT
 from nemo_rl.data.packing import pack
-from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.group import packing_of
-from nemo_rl.policy.spec import PassResult, PolicySpec
+from nemo_rl.policy.spec import PassResult
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.records.sampling import Sampling
 from tests.support.models import random_samples
@@ -42,9 +42,7 @@ class WeightedLoss:
 class Rank:
     def __init__(self, device, overrides, make_plan=make_plan):
         config = tiny(*LEARNING, f"cluster.cpu_ranks={dist.get_world_size()}", *overrides)
-        plan, policy = make_plan(config), config.policy
-        files = None if policy.random_init else find_tensors(policy.model_name, plan.model)
-        self.spec = PolicySpec(policy, plan.model, plan.policy, files, config.grpo.seed, keeps_reference=True)
+        self.spec = replace(policy_spec(config, make_plan(config)), keeps_reference=True)
         self.trainer = Trainer(self.spec, device, TIMEOUT)
 
     def share(self, samples):
@@ -85,7 +83,9 @@ class Rank:
         return [_piece(shard, shard.data) for shard in self.trainer.shards]
 
     def _gradients(self):
-        ddp = self.trainer.ddp
+        if self.trainer.adapters:
+            return [_piece(shard, shard.within(shard.parameter.grad)) for shard in self.trainer.shards]
+        ddp = self.trainer.optimizer.module
         for buffer in ddp.buffers + ddp.expert_parallel_buffers if ddp.ddp_config.use_distributed_optimizer else ():
             for bucket in buffer.buckets:  # each rank has reduced only its own slice
                 group = buffer.data_parallel_group

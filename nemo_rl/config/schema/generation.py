@@ -4,7 +4,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
-_NO_FP8 = "FP8 rollouts are not implemented"
 _PORTS = "free ports are chosen by the system"
 _NO_HTTP = "weights never travel over HTTP"
 _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
@@ -12,7 +11,15 @@ _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
 
 class VllmConfig(Section):
     precision: Literal["bfloat16", "float32", "fp8"] = follows("policy.precision")
-    """`fp8` is checked against the layout, and then refused: it is not implemented."""
+    """`fp8` is e4m3 in blocks of 128 x 128. The embedded engine heeds only that value, and rounds its weights so."""
+    num_first_layers_in_bf16: NonNegativeInt = 0
+    num_last_layers_in_bf16: NonNegativeInt = 0
+    quantization_ignored_layer_kws: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
+    """Matrices whose name holds one of these stay out of FP8. `*` is any text."""
+    pow2_weight_scaling_factors: bool = False
+    """Round FP8's scales up to powers of two."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_ds_mla"] = "auto"
+    """Passed to vLLM. No scales are calibrated."""
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
     expert_parallel_size: PositiveInt = 1
@@ -25,11 +32,8 @@ class VllmConfig(Section):
     env_vars: dict[str, str] | None = None
     """Set in every vLLM worker."""
 
-    kv_cache_dtype: Any = only("auto", _NO_FP8)
     logprobs_mode: Any = only("processed_logprobs", "the loss needs the distribution that was really sampled")
-    use_deep_gemm: Any = inert(_NO_FP8)
-    num_first_layers_in_bf16: Any = inert(_NO_FP8)
-    num_last_layers_in_bf16: Any = inert(_NO_FP8)
+    use_deep_gemm: Any = inert("vLLM chooses its kernels; `env_vars` can set VLLM_USE_DEEP_GEMM")
     async_engine: Any = inert("the engine is always asynchronous")
     use_tqdm: Any = inert("the console shows progress")
     enable_vllm_metrics_logger: Any = inert(_NO_VLLM_METRICS)
@@ -91,7 +95,21 @@ class GenerationConfig(Section):
     port_range_low: Any = inert(_PORTS)
     port_range_high: Any = inert(_PORTS)
     mcore_generation_config: Any = inert("it configures another engine")
-    real_quant_export_cpu_offload: Any = inert("nothing is quantised")
+    real_quant_export_cpu_offload: Any = inert("ModelOpt is not used")
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.vllm_cfg.precision == "fp8"
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """Its weights, or its cache."""
+        return self.in_fp8 or (self.backend == "vllm" and self.vllm_cfg.kv_cache_dtype != "auto")
+
+    @property
+    def speculation(self) -> Any:
+        """vLLM's `speculative_config`."""
+        return (self.vllm_kwargs or {}).get("speculative_config") if self.backend == "vllm" else None
 
     @field_validator("top_k", "val_top_k", mode="before")
     @classmethod

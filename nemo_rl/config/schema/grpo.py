@@ -37,6 +37,17 @@ class AdvantageEstimator(Section):
     minus_baseline: Any = inert("it belongs to another estimator")
 
 
+class RolloutDumps(Section):
+    write_dir: str | None = None
+    """Keep every step's rollouts here, in a Parquet file each."""
+    with_trainer_logprobs: bool = True
+    """Add what `nemo-rl diagnose` needs. It costs a forward pass a step, or two with routing replay."""
+    generate_only: bool = False
+    """Write dumps from the starting weights, and train nothing."""
+    read_dir: str | None = None
+    """Train on these dumps, and start no engine."""
+
+
 class GrpoConfig(Section):
     num_prompts_per_step: PositiveInt = 32
     num_generations_per_prompt: PositiveInt = 16
@@ -55,6 +66,7 @@ class GrpoConfig(Section):
     adv_estimator: AdvantageEstimator
     reward_scaling: RewardScaling
     reward_shaping: RewardShaping
+    rollout_dumps: RolloutDumps
     overlong_filtering: bool = False
     """Leave truncated responses out of the loss. They still count in baselines."""
     seq_logprob_error_threshold: float | None = Field(default=None, gt=1)

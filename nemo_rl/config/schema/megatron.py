@@ -2,6 +2,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
 
 _OWN_KERNELS = "the layers have their own kernels"
@@ -24,7 +25,7 @@ class OptimizerConfig(Section):
     adam_eps: PositiveFloat = 1e-8
     clip_grad: NonNegativeFloat | None = follows("policy.max_grad_norm")
     use_distributed_optimizer: bool = True
-    """Shard master weights and Adam's state over data-parallel ranks."""
+    """Shard master weights and Adam's state over data-parallel ranks. An adapter's are small, and never sharded."""
     optimizer_cpu_offload: bool = False
     """Keep the optimizer's state on the host between updates."""
     optimizer_offload_fraction: float = Field(default=0.0, ge=0, le=1)
@@ -121,6 +122,7 @@ class MegatronConfig(Section):
     """Set in every policy worker."""
     model_overrides: ModelOverrides | None = None
     freeze_config: FrozenParts | None = None
+    peft: PeftConfig
     checkpoint: SaveConfig
     optimizer: OptimizerConfig
     scheduler: SchedulerConfig
@@ -136,7 +138,6 @@ class MegatronConfig(Section):
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
     moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
     mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")
-    peft: Any = switched_off("LoRA is not implemented")
     fp8_cfg: Any = switched_off("FP8 training is not implemented")
     force_reconvert_from_hf: Any = inert("weights load with no conversion step")
     use_gloo_process_groups: Any = inert("the device decides")

@@ -37,6 +37,13 @@ class SequencePacking(DynamicBatching):
     fuse_loss: Any = inert("the loss always runs on the packed batch")
 
 
+class RouterReplay(Section):
+    is_optional = True
+
+    enabled: bool = False
+    """Train with the experts that the engine chose for each token (R3)."""
+
+
 class PolicyConfig(Section):
     model_name: str = "Qwen/Qwen2.5-1.5B"
     """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
@@ -67,6 +74,7 @@ class PolicyConfig(Section):
 
     sequence_packing: SequencePacking
     dynamic_batching: DynamicBatching
+    router_replay: RouterReplay
     megatron_cfg: MegatronConfig
     generation: GenerationConfig
 
@@ -76,11 +84,18 @@ class PolicyConfig(Section):
     optimizer: Any = inert("it configures DTensor; see `policy.megatron_cfg.optimizer`")
     scheduler: Any = inert("it configures DTensor; see `policy.megatron_cfg.scheduler`")
     draft: Any = switched_off("draft models are not implemented")
-    router_replay: Any = switched_off("routing replay is not implemented")
 
     @property
     def engine_precision(self) -> str:
-        return self.generation.vllm_cfg.precision if self.generation.backend == "vllm" else self.precision
+        """Of its activations, and of the weights as they travel."""
+        if self.generation.backend != "vllm":
+            return self.precision
+        return "bfloat16" if self.generation.in_fp8 else self.generation.vllm_cfg.precision
+
+    @property
+    def mtp_layers_needed(self) -> int:
+        """To be trained, or to draft."""
+        return max(self.megatron_cfg.mtp_num_layers, bool(self.generation.speculation))
 
     @property
     def item_bytes(self) -> int:

@@ -2,14 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vllm import AsyncEngineArgs
+from vllm.config.lora import MaxLoRARanks
 from vllm.platforms import current_platform
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.generation.engine import EngineSpec, Seat
 from nemo_rl.generation.vllm.extension import TRANSPORT
+from nemo_rl.models.fp8 import quantization_config
+from nemo_rl.models.model import Model
 
 _CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
@@ -19,7 +22,10 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
     if not spec.on_gpus and not current_platform.is_cpu():
         remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
         raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
-    (folder / "config.json").write_text(json.dumps(spec.hf_config))
+    hf_config, table = dict(spec.model.hf_config), [weight for own in spec.model.outline.values() for weight in own]
+    if spec.loading.fp8_modules:
+        hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
+    (folder / "config.json").write_text(json.dumps(hf_config))
     if spec.tokenizer:
         spec.tokenizer.save_pretrained(folder)
 
@@ -35,7 +41,9 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "max_model_len": config.max_model_len,
         "gpu_memory_utilization": config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
-        "enable_prefix_caching": config.enable_prefix_caching,
+        "enable_prefix_caching": spec.returns_routes or config.enable_prefix_caching,
+        "enable_return_routed_experts": spec.returns_routes,
+        "kv_cache_dtype": config.kv_cache_dtype,
         "enable_sleep_mode": spec.on_gpus and spec.config.colocated.enabled,
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,
@@ -43,8 +51,14 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "distributed_executor_backend": "mp" if ranks > 1 else "uni",
         "weight_transfer_config": {"backend": TRANSPORT},
         "worker_extension_cls": "nemo_rl.generation.vllm.extension.RefitExtension",
-        "disable_log_stats": True,
     }
+    if (lora := spec.loading.lora) and (modules := adapted_modules(spec.model)):
+        arguments |= {
+            "enable_lora": True,
+            "max_lora_rank": min(rank for rank in get_args(MaxLoRARanks) if rank >= max(lora.rank, 8)),
+            "lora_target_modules": modules,
+            "enable_moe_shared_loras": lora.shared_outer,
+        }
     if seat.lockstep > 1:
         arguments |= {
             "data_parallel_size": seat.lockstep,
@@ -60,4 +74,12 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "master_addr": seat.leader,
             "master_port": seat.ports[1],
         }
-    return AsyncEngineArgs(**({} if spec.on_gpus else _CPU_DEFAULTS) | arguments | (spec.config.vllm_kwargs or {}))
+    defaults = {"disable_log_stats": True} | ({} if spec.on_gpus else _CPU_DEFAULTS)
+    return AsyncEngineArgs(**defaults | (spec.config.vllm_kwargs or {}) | arguments)
+
+
+def adapted_modules(model: Model) -> list[str]:
+    """vLLM wraps these and no others."""
+    lora = model.lora
+    own = (weight for weight in model.served_outline if lora and lora.adapts(weight) and not lora.merges(weight))
+    return sorted({weight.module.rpartition(".")[2] if weight.expert is None else "experts" for weight in own})

@@ -18,22 +18,26 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from nemo_rl.distributed.host import Worker
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
-from nemo_rl.generation.vllm.arguments import engine_arguments
+from nemo_rl.generation.vllm.adapter import REQUEST
+from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Tokens
+from nemo_rl.records.trajectory import Routes, Tokens
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
 
 _HEALTH_SECONDS = 1
-_DISCARD_WEIGHTS = 2
+_PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
 
 
 class VllmEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
         self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
+        self._weights_asleep = False
         self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
+        self._adapter = REQUEST if adapted_modules(spec.model) else None
         with tempfile.TemporaryDirectory() as folder:
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)))
 
@@ -57,8 +61,9 @@ class VllmEngine(Engine):
 
     async def sleep(self) -> None:
         await self.destinations()  # it reads the device, which a sleeping engine has given up
-        await self._llm.sleep(_DISCARD_WEIGHTS)
-        self._asleep = True
+        if not self._asleep:
+            await self._llm.sleep(_PARK_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
+        self._asleep = self._weights_asleep = True
 
     async def destinations(self) -> list[Destination]:
         if not self._destinations:
@@ -67,12 +72,15 @@ class VllmEngine(Engine):
         return self._destinations
 
     async def connect(self, connections: dict[str, Connection]) -> None:
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickle.dumps(connections)}))
+        pickled = pickle.dumps((connections, self._spec.loading))
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickled}))
 
-    async def begin_refit(self) -> None:
-        if self._asleep:
+    async def begin_refit(self, cargo: Cargo) -> None:
+        if self._weights_asleep:
             await self._llm.wake_up(["weights"])
-        await self._llm.start_weight_update()
+            self._weights_asleep = False
+        await self._llm.collective_rpc("refit_begin", args=(cargo.value,))
+        await (self._llm.start_draft_weight_update() if cargo is Cargo.DRAFT else self._llm.start_weight_update())
 
     async def receive(self, round_: int) -> None:
         await self._llm.update_weights(WeightTransferUpdateRequest({"index": round_}))
@@ -100,20 +108,35 @@ class VllmEngine(Engine):
             top_k=request.sampling.top_k or 0,
             logprobs=0,
             ignore_eos=True,  # the stop tokens are the recipe's, and no others
-            stop_token_ids=list(self._spec.stop_tokens),
-            stop=list(self._spec.config.stop_strings or ()),
+            stop_token_ids=[] if request.ignores_stops else list(self._spec.stop_tokens),
+            stop=[] if request.ignores_stops else list(self._spec.config.stop_strings or ()),
             skip_special_tokens=False,
         )
         output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
-        return Completion(tokens, _chosen(output.logprobs, output.token_ids), output.finish_reason, self._version)
+        routes = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
+        logprobs = _chosen(output.logprobs, output.token_ids)
+        return Completion(tokens, logprobs, output.finish_reason, self._version, routes)
+
+    def _routes(self, returned: np.ndarray | None, tokens: int) -> Routes | None:
+        """vLLM's have a place for the dense layers too. After a stop string, they may run on."""
+        model = self._spec.model.architecture
+        if not self._spec.returns_routes:
+            return None
+        if returned is None or len(returned) < tokens or returned.shape[1] < model.num_layers:
+            raise RunError(f"vLLM returned no routes, or too few, for a sequence of {tokens} tokens.")
+        routes: Routes = returned[:tokens, model.routed_layers]
+        if (np.diff(np.sort(routes), axis=2) == 0).any():
+            raise RunError("vLLM returned routes that name an expert twice, so it did not record them all.")
+        return routes
 
     async def _run(self, prompt: Tokens, **settings: Any) -> Any:
         detokenize = self._spec.tokenizer is not None
         parameters = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, detokenize=detokenize, **settings)
-        results = self._llm.generate({"prompt_token_ids": prompt.tolist()}, parameters, next(self._request_ids))
+        inputs = {"prompt_token_ids": prompt.tolist()}
+        results = self._llm.generate(inputs, parameters, next(self._request_ids), lora_request=self._adapter)
         return [result async for result in results][-1]
 
 

@@ -3,16 +3,23 @@
 vLLM's calls carry only plain types, so our records cross as pickles. Both ends are processes of this run.
 """
 
+import logging
 import pickle
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload import finish_reload, layerwise, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
+from nemo_rl.generation.engine import Loading
+from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
+from nemo_rl.models.fp8 import SCALE
+from nemo_rl.models.lora import is_factor
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import NamedTensors, Receiver
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.transports import device_identity
@@ -33,12 +40,19 @@ class _Round(WeightTransferUpdateInfo):
 class VerifiedTransfer(WeightTransferEngine):
     init_info_cls, update_info_cls = _Connections, _Round
     name: str
+    worker: Any
 
     def init_transfer_engine(self, init_info: _Connections) -> None:
-        self.receiver = Receiver(self.name, pickle.loads(init_info.pickled)[self.name], self.device)
+        self._loading: Loading
+        connections, self._loading = pickle.loads(init_info.pickled)
+        self.receiver = Receiver(self.name, connections[self.name], self.device)
+        self._factors: dict[str, Tensor] = {}
+        if self._loading.lora:  # it would warn of each module that an adapter's refit leaves alone
+            layerwise.logger.setLevel(logging.ERROR)
 
     def start_weight_update(self) -> None:
-        start_reload(self.model)
+        with unwrapped(self.model):
+            start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         """As the base class, less its wait for an accelerator: the receiver waits for whichever device it has."""
@@ -48,15 +62,26 @@ class VerifiedTransfer(WeightTransferEngine):
         self.receiver.receive(update_info.index, self._load)
 
     def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
+        with unwrapped(self.model):
+            finish_reload(self.model, self.model_config, self.device)
+        if self._factors and self._loading.lora:
+            replace_adapter(self.worker, self._loading.lora, self._factors)
+            self._factors = {}
 
     def shutdown(self) -> None:
         """The buffer and the link end with the process."""
 
     def _load(self, tensors: NamedTensors) -> None:
-        # A layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that.
-        kept = tensors if reloads_directly(self.model) else [(name, tensor.clone()) for name, tensor in tensors]
-        self.model.load_weights(kept)
+        weights: NamedTensors = []
+        for name, tensor in tensors:
+            if is_factor(name):
+                self._factors[name] = tensor.clone()
+            elif quantised := self._loading.in_fp8(name, tensor):
+                weights += zip((name, name + SCALE), quantised, strict=True)
+            else:  # a layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that
+                weights.append((name, tensor if reloads_directly(self.model) else tensor.clone()))
+        with unwrapped(self.model):
+            self.model.load_weights(weights)
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
@@ -66,11 +91,20 @@ class RefitExtension:
     """vLLM mixes this into its worker class."""
 
     def refit_destination(self: Any, engine: str) -> bytes:
-        name = self.weight_transfer_engine.name = f"{engine} worker {self.rank}"
-        return pickle.dumps(Destination(name, device_identity(self.device), _own_experts(self.get_model())))
+        transfer = self.weight_transfer_engine
+        transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
+        return pickle.dumps(Destination(transfer.name, device_identity(self.device), _own_experts(self.get_model())))
+
+    def refit_begin(self: Any, cargo: str) -> None:
+        self.weight_transfer_engine.receiver.begin(Cargo(cargo), self.get_model().parameters())
 
     def refit_receipt(self: Any) -> bytes:
-        return pickle.dumps(self.weight_transfer_engine.receiver.receipt(self.get_model().parameters()))
+        receiver = self.weight_transfer_engine.receiver
+        model = self.get_draft_model() if receiver.cargo is Cargo.DRAFT else self.get_model()
+        # A draft shares the model's embedding and head, whose changes would hide that its own are stale.
+        shared = set(self.get_model().parameters()) if receiver.cargo is Cargo.DRAFT else ()
+        own = (parameter for parameter in model.parameters() if parameter not in shared)
+        return pickle.dumps(receiver.receipt(own, adapter_buffers(model)))
 
 
 def _own_experts(model: torch.nn.Module) -> frozenset[int] | None:

@@ -1,5 +1,6 @@
-"""Choosing each row's experts."""
+"""Choosing each row's experts, or replaying the engine's choice."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +12,9 @@ from nemo_rl.policy.layers.rows import Rows
 class Router(nn.Module):
     def __init__(self, shape: Experts, hidden: int, layer: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.dtype, self.layer = shape, dtype, layer
+        self.shape, self.dtype = shape, dtype
+        self._column = sorted(shape.layers).index(layer)
+        self.replay_counts: Tensor | None = None  # of its latest pass: the rows it would route otherwise, and all
         self.weight = nn.Parameter(torch.empty(shape.count, hidden))
         self.e_score_correction_bias = nn.Parameter(torch.empty(shape.count, dtype=torch.float32))
 
@@ -19,7 +22,19 @@ class Router(nn.Module):
         """Each row's experts and their weights. The bias only selects."""
         scores = F.linear(x.to(self.dtype), self.weight.to(self.dtype)).sigmoid()
         choices = (scores + self.e_score_correction_bias).topk(self.shape.per_token).indices
+        if (routes := rows.batch.routes) is not None and self._column < routes.shape[1]:  # an MTP layer has none
+            choices = self._replayed(choices, routes[:, self._column], rows)
         weights = scores.gather(1, choices)
         if self.shape.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return choices, (weights * self.shape.scale).float()
+
+    def _replayed(self, own: Tensor, routes: np.ndarray, rows: Rows) -> Tensor:
+        """Routes are sharded by the very code that shards the tokens. Padding routes itself."""
+        padded = np.full((len(rows.batch.tokens), routes.shape[1]), -1, np.int16)
+        padded[: len(routes)] = routes
+        theirs = rows._mesh.tensor.own(rows.own(padded)).long()
+        is_given = theirs[:, :1] >= 0
+        differs = (own.sort().values != theirs.sort().values).any(1, keepdim=True)
+        self.replay_counts = torch.stack([(differs & is_given).sum(), is_given.sum()])
+        return torch.where(is_given, theirs, own)

@@ -16,6 +16,7 @@ from nemo_rl.losses.interface import Targets
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer, MtpLayer
 from nemo_rl.policy.layers.head import target_logprobs
+from nemo_rl.policy.layers.router import Router
 from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.records.sampling import Sampling
 
@@ -39,6 +40,9 @@ class Transformer(GPTModel):
             position_embedding_type="none",
         )
         self.layers: dict[int, nn.Module] = dict(zip(layers, self.decoder.layers, strict=True))
+        if self.post_process:
+            self.output_layer.adapter = None
+        self._routers = [module for module in self.modules() if isinstance(module, Router)]
         if self.mtp_process:
             self.layers[model.num_layers] = self.next_but_one
 
@@ -58,10 +62,15 @@ class Transformer(GPTModel):
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=rows)
         return hidden
 
+    def replay_counts(self) -> list[Tensor]:
+        """Of the forward pass that has just run, which replayed routes."""
+        return [router.replay_counts for router in self._routers if router.replay_counts is not None]
+
     def score(self, hidden: Tensor, rows: Rows, sampling: Sampling) -> Targets:
         """On the last stage. Every tensor and context rank gets the scores of all targets."""
         batch, hidden = rows.batch, hidden[:, 0]
         head = self.shared_embedding_or_output_weight() if self.blueprint.model.tied_head else self.output_layer.weight
+        head = self.output_layer.adapter.added_to(head) if self.output_layer.adapter else head
         logprobs = self._logprobs(hidden, head, rows, batch.rows, batch.targets, sampling)
         return Targets(
             logprobs[:, 0],

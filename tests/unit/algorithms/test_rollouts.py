@@ -43,7 +43,7 @@ def dynamic(*overrides):
     config = tiny(
         "grpo={use_dynamic_sampling:true,num_prompts_per_step:2,dynamic_sampling_max_gen_batches:3}", *overrides
     )
-    return lambda prompts, rollouts: Batches(prompts, rollouts, config.grpo).next()
+    return lambda prompts, rollouts: Batches(prompts, rollouts, config.grpo).next(1)
 
 
 def test_dynamic_sampling_keeps_a_group_with_one_success_whole(collect):

@@ -59,7 +59,7 @@ def drawn(tmp_path_factory):
         ranks, overrides = draw(rng, folder / f"{number}.json")
         changes = dict(override.split("=") for override in overrides) | {"cluster.cpu_ranks": ranks}
         config = base.changed(changes)
-        causes = [problem.cause for problem in plan_problems(config, read_model(config.policy).architecture)]
+        causes = [problem.cause for problem in plan_problems(config, read_model(config.policy))]
         broken = [rule for rule, pattern in RULES.items() if any(re.search(pattern, cause) for cause in causes)]
         if not causes and len(accepted[ranks]) < ACCEPTED:
             accepted[ranks][number] = (one_step, overrides)

@@ -7,7 +7,7 @@ import torch
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation import decoding
-from nemo_rl.generation.decoding import sample
+from nemo_rl.generation.embedded.decoding import sample
 from nemo_rl.policy.layers.head import target_logprobs
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.records.sampling import Request, Sampling

@@ -13,7 +13,7 @@ from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.planning.engine_memory import PREFILL_TOKENS
 from nemo_rl.records.sampling import Completion, Request, Sampling
-from nemo_rl.records.trajectory import FinishReason, Floats, Tokens
+from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens
 
 _SCORED_AT_ONCE = 1024
 
@@ -24,17 +24,22 @@ class _Row:
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    routes: list[Routes] = field(default_factory=list)
     finish_reason: FinishReason = "length"
 
     def completion(self, version: int) -> Completion:
-        return Completion(
-            np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32), self.finish_reason, version
-        )
+        tokens, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
+        routes = np.concatenate(self.routes) if self.routes else None
+        return Completion(tokens, logprobs, self.finish_reason, version, routes)
 
 
 class Decoder:
     def __init__(self, model: Any, spec: EngineSpec) -> None:
         self._model, self._spec = model, spec
+        self._choices: dict[Any, Tensor] = {}  # of the latest pass, layer by layer
+        for name, module in model.named_modules() if spec.returns_routes else ():
+            if name.endswith(".mlp.experts"):
+                module.register_forward_pre_hook(lambda experts, inputs: self._choices.update({experts: inputs[1]}))
 
     @torch.no_grad()
     def complete(self, requests: Sequence[Request], version: int) -> list[list[Completion]]:
@@ -78,7 +83,11 @@ class Decoder:
         cache = DynamicCache(config=self._model.config)
         logits = self._forward(ids.long(), mask, cache)
 
-        copies = torch.tensor([requests.index(row.request) for row in rows], device=device)
+        owners = [requests.index(row.request) for row in rows]
+        if (routes := self._routes(len(requests))) is not None:
+            for row, owner in zip(rows, owners, strict=True):
+                row.routes.append(routes[owner, width - len(row.request.prompt) :])
+        copies = torch.tensor(owners, device=device)
         cache.batch_select_indices(copies)
         logits, mask = logits[copies], mask[copies]
         while True:
@@ -95,6 +104,16 @@ class Decoder:
                 rows, tokens, mask = [rows[index] for index in live], tokens[kept], mask[kept]
             mask = F.pad(mask, (0, 1), value=1)
             logits = self._forward(tokens[:, None], mask, cache)
+            if (routes := self._routes(len(rows))) is not None:
+                for row, own in zip(rows, routes, strict=True):
+                    row.routes.append(own)
+
+    def _routes(self, sequences: int) -> Routes | None:
+        """Of the latest pass, with a first axis for its sequences."""
+        if not (self._choices and (experts := self._spec.model.architecture.experts)):
+            return None
+        choices = torch.stack(list(self._choices.values()), 1).unflatten(0, (sequences, -1))
+        return choices.cpu().numpy().astype(np.min_scalar_type(experts.count - 1))
 
     def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -106,7 +125,8 @@ class Decoder:
         strings = self._spec.config.stop_strings or ()
         # A character is at most four bytes, and so at most four tokens.
         tail = self._spec.tokenizer.decode(row.tokens[-4 * max(map(len, strings)) :]) if strings else ""
-        if row.tokens[-1] in self._spec.stop_tokens or any(string in tail for string in strings):
+        stops = row.tokens[-1] in self._spec.stop_tokens or any(string in tail for string in strings)
+        if stops and not row.request.ignores_stops:
             row.finish_reason = "stop"
         return row.finish_reason == "stop" or len(row.tokens) >= row.request.max_new_tokens
 

@@ -1,4 +1,4 @@
-"""The embedded engine: transformers' own model, for CPUs and for machines without vLLM."""
+"""The embedded engine behind our engine interface."""
 
 import re
 from collections.abc import Sequence
@@ -9,11 +9,16 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from nemo_rl.checkpointing.fp8 import dequantise
+from nemo_rl.distributed.parking import Parking
 from nemo_rl.errors import RunError
-from nemo_rl.generation.decoding import Decoder
+from nemo_rl.generation.embedded.adapter import Adapter
+from nemo_rl.generation.embedded.decoding import Decoder
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.models.lora import is_factor
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Tokens
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import Connection, NamedTensors, Receiver
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.transports import device_identity
@@ -27,12 +32,14 @@ class EmbeddedEngine(Engine):
         self._name, self._version = seat.name, -1
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         with self._device, no_init_weights():
-            config = AutoConfig.for_model(**spec.hf_config)
+            config = AutoConfig.for_model(**spec.model.hf_config)
             self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.precision))
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
         self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
-        self._sizes = {parameter: parameter.untyped_storage().nbytes() for parameter in self._model.parameters()}
+        self._loading, self._factors = spec.loading, dict[str, Tensor]()
+        self._adapter = Adapter(self._model, spec.loading.lora) if spec.loading.lora else None
+        self._parking = Parking(self._model.parameters(), zeros=not self._adapter)
         self._decoder = Decoder(self._model, spec)
         self._poison()
 
@@ -47,8 +54,7 @@ class EmbeddedEngine(Engine):
 
     async def sleep(self) -> None:
         if self._device.type == "cuda":
-            for parameter in self._sizes:
-                parameter.untyped_storage().resize_(0)
+            self._parking.park()
             torch.cuda.empty_cache()
 
     async def destinations(self) -> list[Destination]:
@@ -57,33 +63,41 @@ class EmbeddedEngine(Engine):
     async def connect(self, connections: dict[str, Connection]) -> None:
         self._receiver = Receiver(self._name, connections[self._name], self._device)
 
-    async def begin_refit(self) -> None:
-        if any(not parameter.untyped_storage().nbytes() for parameter in self._sizes):
-            for parameter, size in self._sizes.items():
-                parameter.untyped_storage().resize_(size)
+    async def begin_refit(self, cargo: Cargo) -> None:
+        self._parking.fetch()
+        if cargo is Cargo.MODEL and self._device.type == "cuda":
             self._poison()
+        self._receiver.begin(cargo, self._tensors.values())
 
     async def receive(self, round_: int) -> None:
         self._receiver.receive(round_, self._load)
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         self._version = version
-        return Acknowledgement(self._name, self._version, [self._receiver.receipt(self._tensors.values())])
+        if self._adapter:
+            self._adapter.replace(self._factors)
+            self._factors = {}
+        receipt = self._receiver.receipt(self._tensors.values(), self._adapter.tensors() if self._adapter else ())
+        return Acknowledgement(self._name, self._version, [receipt])
 
     async def wake(self) -> None:
         """It has no cache to make."""
 
     def _poison(self) -> None:
         """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""
-        for parameter in self._sizes:
+        for parameter in self._model.parameters():
             parameter.fill_(torch.nan)
 
     def _load(self, tensors: NamedTensors) -> None:
         for name, tensor in tensors:
+            if is_factor(name):
+                self._factors[name] = tensor.clone()
+                continue
             target = self._place_of(name)
             if target.shape != tensor.shape:
                 raise RunError(f"{name} arrived as {tuple(tensor.shape)}, and the model has {tuple(target.shape)}.")
-            target.copy_(tensor)
+            quantised = self._loading.in_fp8(name, tensor)
+            target.copy_(dequantise(*quantised) if quantised else tensor)
 
     def _place_of(self, name: str) -> Tensor:
         """transformers stacks a layer's experts, with each one's gate above its up projection."""

@@ -1,0 +1,12 @@
+# LoRA on GLM-5.2 with FP8 rollouts, which halve the engines' weights. The dense layers stay in bfloat16.
+# Largest hardware it has run on: none. Its kinds of parallelism have run on CPU ranks, on a tiny model.
+defaults: dapo-glm5.2-8n8g-megatron-lora.yaml
+policy:
+  generation:
+    vllm_cfg:
+      precision: fp8
+      num_first_layers_in_bf16: 3
+checkpointing:
+  checkpoint_dir: results/dapo-glm5.2-8n8g-megatron-lora-fp8
+logger:
+  log_dir: logs/dapo-glm5.2-8n8g-megatron-lora-fp8

@@ -1,0 +1,158 @@
+"""Keeping a step's rollouts, and training on rollouts that were kept."""
+
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl.algorithms.batches import Batch
+from nemo_rl.algorithms.guard import Mismatch
+from nemo_rl.algorithms.inputs import Inputs
+from nemo_rl.algorithms.rollouts import Group, sampling_of
+from nemo_rl.algorithms.sharing import DeviceSharing
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.examples import Example
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.errors import RunError
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.records.dump import Header, Row, dump_path, dumped_steps, read_dump, write_dump
+from nemo_rl.records.trajectory import Sample
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.tracker import new_launch_folder
+
+logger = logging.getLogger(__name__)
+
+_READ_DIR = "grpo.rollout_dumps.read_dir"
+
+
+@dataclass(frozen=True)
+class DumpWriter:
+    config: Config
+    model: Architecture
+    inputs: Inputs
+
+    def continue_after(self, step: int) -> None:
+        """Dumps of later steps are of a run that this one replaces. They move aside."""
+        folder = self.config.grpo.rollout_dumps.write_dir
+        if folder and (later := [own for own in dumped_steps(folder) if own > step]):
+            aside = new_launch_folder(Path(folder).expanduser(), "earlier")
+            for own in later:
+                dump_path(folder, own).rename(dump_path(aside, own))
+            logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
+
+    def write(self, folder: str | Path, step: int, batch: Batch, rows: Sequence[Row]) -> Path:
+        routes, indexer = rows[0].trajectory.routes, self.model.indexer
+        tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
+        header = Header(
+            step,
+            self.config.policy.model_name,
+            asdict(sampling_of(self.config.policy.generation)),
+            indexer.top_k if indexer else None,
+            None if routes is None else list(routes.shape[1:]),
+            batch.rounds,
+            batch.dropped_prompts,
+            self.inputs.prompts.position,
+            dict(zip(map(str, tokens), self.inputs.tokenizer.hf.batch_decode([[t] for t in tokens]), strict=True)),
+        )
+        write_dump(dump_path(folder, step), header, rows)
+        return dump_path(folder, step)
+
+
+def rows_of(batch: Batch) -> list[Row]:
+    trained = {group.prompt.serial for group in batch.groups}
+    return [
+        Row(trajectory, group.prompt.example.messages, group.prompt.serial in trained)
+        for group in batch.generated
+        for trajectory in group.trajectories
+    ]
+
+
+@dataclass(frozen=True)
+class Dumps:
+    writer: DumpWriter
+    sharing: DeviceSharing
+    log_folder: Path
+    timer: Timer
+
+    @asynccontextmanager
+    async def keeping(self, step: int, batch: Batch) -> AsyncIterator[None]:
+        """Around a step's update. One that the guard stops is kept unasked, while its weights are still there."""
+        wish, path = self.writer.config.grpo.rollout_dumps, None
+        if wish.write_dir:
+            with self.timer("rollout_dump"):
+                rows = await self._scored(batch) if wish.with_trainer_logprobs else rows_of(batch)
+                path = self.writer.write(wish.write_dir, step, batch, rows)
+        try:
+            yield
+        except Mismatch as error:
+            if not (path and wish.with_trainer_logprobs):
+                path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
+            raise RunError(f"{error}\n  To see where they differ: nemo-rl diagnose {path}") from None
+
+    async def _scored(self, batch: Batch) -> list[Row]:
+        await self.sharing.give_to_policy()
+        rows, policy = rows_of(batch), self.sharing.policy
+        chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained}
+        samples = [Sample(own.prompt, own.response, own.written, routes=own.routes) for own in chosen.values()]
+        columns = {"trainer_logprobs": [replace(sample, routes=None) for sample in samples]}
+        columns |= {"replayed_logprobs": samples} if samples[0].routes is not None else {}
+        for name, own in columns.items():
+            scores = await policy.forward(own, sampling_of(self.writer.config.policy.generation))
+            for index, logprobs in zip(chosen, scores, strict=True):
+                rows[index] = replace(rows[index], **{name: logprobs})  # type: ignore[arg-type]
+        return rows
+
+
+class DumpedBatches:
+    """In place of `Batches`, in a run without engines."""
+
+    def __init__(self, config: Config, model: Architecture, inputs: Inputs) -> None:
+        """Reads the first dump, so that one of another kind is refused before any worker starts."""
+        self._config, self._model, self._prompts = config, model, inputs.prompts
+        self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), 0
+        if not (steps := dumped_steps(self._folder)):
+            raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
+        self._last = steps[-1]
+        self._read(steps[0])
+
+    @property
+    def exhausted(self) -> bool:
+        return self._step >= self._last
+
+    async def next(self, step: int) -> Batch:
+        self._step = step
+        if step > self._last:
+            logger.warning("The dumps end at step %d, so the run ends.", self._last)
+            return Batch([], [], 0, 0)
+        header, rows = self._read(step)
+        self._prompts.position = header.prompts_drawn
+        groups = [list(own) for _, own in groupby(rows, lambda row: row.trajectory.group)]
+        generated = [self._group(own, step) for own in groups]
+        trained = [group for group, own in zip(generated, groups, strict=True) if own[0].trained]
+        return Batch(trained, generated, header.rounds, header.dropped_prompts)
+
+    def _group(self, rows: list[Row], step: int) -> Group:
+        first, replays = rows[0].trajectory, self._config.policy.router_replay.enabled
+        example = Example(rows[0].messages, None, {}, str(dump_path(self._folder, step)), "")
+        trajectories = [row.trajectory if replays else replace(row.trajectory, routes=None) for row in rows]
+        return Group(Prompt(example, first.prompt, first.group), trajectories)
+
+    def _read(self, step: int) -> tuple[Header, list[Row]]:
+        path, policy, model = dump_path(self._folder, step), self._config.policy, self._model
+        header, rows = read_dump(path)
+        if header.sampling != asdict(sampling_of(policy.generation)):
+            raise refuse(_READ_DIR, f"{path} was sampled with {header.sampling}.", "Set policy.generation to that.")
+        largest = max(max(own.prompt.max(), own.response.max(initial=0)) for own in (row.trajectory for row in rows))
+        if largest >= model.vocab_size:
+            raise refuse(
+                _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
+            )
+        if policy.router_replay.enabled and header.route_shape != model.route_shape:
+            cause = f"{path} holds no routes of this model."
+            raise refuse("policy.router_replay.enabled", cause, "Turn it off, or write the dumps with it on.")
+        return header, rows

@@ -1,0 +1,31 @@
+"""Matrices in e4m3, with a float32 scale for each block."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.models.fp8 import BLOCK
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_LEAST_PEAK = 1e-4  # so that a block of zeros has a scale
+
+
+def quantise(matrix: Tensor, powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
+    """Each block's largest value becomes e4m3's largest, or as near as a scale that is a power of two allows."""
+    rows, columns = matrix.shape
+    padded = F.pad(matrix, (0, -columns % BLOCK, 0, -rows % BLOCK))
+    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))  # [down, BLOCK, across, BLOCK]
+    scales = blocks.abs().amax((1, 3)).float().clamp(min=_LEAST_PEAK) / _LARGEST
+    if powers_of_two:
+        scales = scales.log2().ceil().exp2()
+    values = (blocks * scales.reciprocal()[:, None, :, None]).to(torch.float8_e4m3fn)
+    return values.view(padded.shape)[:rows, :columns].contiguous(), scales
+
+
+def dequantise(values: Tensor, scales: Tensor, offsets: tuple[int, ...] = (0, 0)) -> Tensor:
+    """`values` is the part of the matrix that starts at `offsets`, and `scales` has those of the whole."""
+    rows, columns = (
+        (torch.arange(size, device=values.device) + offset) // BLOCK
+        for size, offset in zip(values.shape, offsets, strict=True)
+    )
+    return values.float() * scales.float()[rows][:, columns]

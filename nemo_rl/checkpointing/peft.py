@@ -1,0 +1,102 @@
+"""Adapters as PEFT's files. Experts are stored one by one, which both PEFT and vLLM read."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nemo_rl.checkpointing.base import read_tensor
+from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.models.hub import fetch
+from nemo_rl.models.lora import Lora, kind_of
+from nemo_rl.models.model import MAX_CONFIG_BYTES, Model
+from nemo_rl.models.table import Weight
+from nemo_rl.models.targets import ALWAYS_MERGED, PEFT
+
+logger = logging.getLogger(__name__)
+
+CONFIG, TENSORS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters")
+
+
+def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], base_name: str) -> None:
+    """vLLM wants all three projections of an expert, so those without an adapter get one of zeros."""
+    lora, tensors, modules = model.lora, {}, set()
+    assert lora
+    of_experts = {weight.unit for weight in model.weights if weight.expert is not None and lora.adapts(weight)}
+    for weight in (own for own in model.weights if lora.adapts(own) or own.unit in of_experts):
+        modules.add(weight.module)
+        for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
+            tensors[key] = read(factor) if lora.adapts(weight) else torch.zeros(factor.shape)
+    save_file(tensors, folder / TENSORS, {"format": "pt"})
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
+    config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": sorted(modules)}  # type: ignore[dict-item]
+    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
+        logger.warning(
+            "vLLM would leave out the adapter of %s, and may not say so. To serve with it, export with --merged.",
+            " and ".join(dropped),
+        )
+
+
+def find_adapter(name: str, model: Model) -> Path:
+    """The file of tensors, which fit the recipe's adapter exactly."""
+    assert model.lora
+    folder = fetch(name, f"{PEFT}.restore_from", [CONFIG, TENSORS])
+    try:
+        if (folder / CONFIG).stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"{CONFIG} is larger than {MAX_CONFIG_BYTES >> 20} MiB")
+        _check_config(dict(json.loads((folder / CONFIG).read_bytes())), model.lora)
+        with safe_open(folder / TENSORS, "pt") as file:
+            _check_tensors(file, model, model.lora)
+    except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+        raise _error(f"{folder} cannot be read: {error}.", f"Name a folder with {CONFIG} and {TENSORS}.") from None
+    return folder / TENSORS
+
+
+def read_factor(file: Path, factor: Weight) -> Tensor:
+    is_shared = factor.expert is None
+    return read_tensor(file, _PREFIX + factor.name.replace(".experts.", ".experts.0.", is_shared)).float()
+
+
+def _keys(weight: Weight) -> list[str]:
+    return [f"{_PREFIX}{weight.name.removesuffix('.weight')}.lora_{kind}.weight" for kind in "AB"]
+
+
+def _check_config(config: dict[str, Any], lora: Lora) -> None:
+    if used := [name for name in _VARIANTS if config.get(name)] or ["peft_type"] * (config.get("peft_type") != "LORA"):
+        cause = f"Refused: it sets {used[0]}, and only plain LoRA on separate matrices is implemented."
+        raise _error(cause, "Merge it into the model with PEFT, and train on that.")
+    if (config.get("r"), config.get("lora_alpha")) != (lora.rank, lora.alpha):
+        cause = f"It has rank {config.get('r')} and alpha {config.get('lora_alpha')}."
+        raise _error(cause, f"Set {PEFT}.dim and {PEFT}.alpha to those.")
+
+
+def _check_tensors(file: Any, model: Model, lora: Lora) -> None:
+    unread, first = set(file.keys()), dict[str, str]()
+    remedy = f"Make {PEFT}.target_modules name the adapter's own targets."
+    for weight in filter(lora.adapts, model.weights):
+        for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
+            if key not in unread:
+                raise _error(f"It lacks {key}.", remedy)
+            unread.remove(key)
+            if (shape := tuple(file.get_slice(key).get_shape())) != factor.shape:
+                raise _error(f"It holds {key} as {shape}, not {factor.shape}.", "Use the model that it was made for.")
+            if first.setdefault(factor.name, key) != key and not file.get_tensor(key).equal(
+                file.get_tensor(first[factor.name])
+            ):
+                raise _error(f"Its experts do not share {key}.", f"Set {PEFT}.expert_layout to per_expert.")
+    # PEFT stores an adapted head's own matrix too. A B of zeros changes nothing.
+    others = sorted(key for key in unread if not key.endswith((".lora_A.weight", ".base_layer.weight")))
+    if extra := next((key for key in others if ".lora_B." not in key or file.get_tensor(key).any()), None):
+        raise _error(f"It holds {extra}, which the recipe does not adapt.", remedy)
+
+
+def _error(cause: str, remedy: str) -> RecipeError:
+    return refuse(f"{PEFT}.restore_from", cause, remedy)

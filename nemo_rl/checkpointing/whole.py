@@ -1,0 +1,45 @@
+"""Whole tensors of a trained model, one at a time: a checkpoint's, or a base's with an adapter's added."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.errors import UserError
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import ROWS, Weight
+
+WITNESS = "base.witness"  # in an adapter's checkpoint: one row of its base
+
+
+def witness_of(model: Model) -> Weight:
+    """Its first row is on the first rank, at every layout."""
+    return next(weight for weight in model.outline[0] if weight.split == ROWS)
+
+
+def check_witness(stored: StoredTensors, first_row: Tensor) -> None:
+    expected = stored.read(WITNESS)
+    if not torch.equal(first_row.to("cpu", expected.dtype), expected):
+        raise UserError(
+            f"{stored.folder} holds an adapter for other base weights than these.\n"
+            "  Use the model that it was trained on. A random base needs the same seed and kind of device."
+        )
+
+
+@dataclass(frozen=True)
+class Adapted:
+    base: Base
+    read_factor: Callable[[Weight], Tensor]
+    dtype: torch.dtype
+
+    def merged(self, weight: Weight) -> Tensor:
+        """Added in float32, and rounded once."""
+        lora, tensor = self.base.model.lora, self.base.read(weight)
+        tensor = tensor.to(torch.float32 if weight.float32 else self.dtype)
+        if not (lora and lora.adapts(weight)):
+            return tensor
+        a, b = (self.read_factor(factor).to(tensor.device) for factor in lora.factors_of(weight))
+        return (b * lora.scale @ a + tensor).to(self.dtype)

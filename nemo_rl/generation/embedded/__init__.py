@@ -1,0 +1,1 @@
+"""transformers' own model as an engine, for CPUs and for machines without vLLM."""

@@ -1,0 +1,56 @@
+"""LoRA on transformers' model, whose experts are stacked and run as one module."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nemo_rl.generation.factors import by_module
+from nemo_rl.models.lora import Lora
+
+
+class Adapter:
+    def __init__(self, model: Any, lora: Lora) -> None:
+        self._lora, self._factors = lora, dict[str, tuple[Tensor, Tensor]]()
+        for name, module in model.named_modules():
+            if name in lora.targets:
+                module.register_forward_hook(partial(self._after_linear, name))
+            elif any(f"{name}.{side}_proj" in lora.targets for side in ("up", "down")) and name.endswith(".experts"):
+                module.forward = partial(self._experts, name, module)
+
+    def replace(self, tensors: dict[str, Tensor]) -> None:
+        padding = -self._lora.rank % 8  # a grouped product wants rows of whole 16 bytes
+        self._factors = {
+            name: (F.pad(a, (0, 0, 0, padding)), F.pad(b * self._lora.scale, (0, padding)))
+            for name, (a, b) in by_module(tensors).items()
+        }
+
+    def tensors(self) -> list[Tensor]:
+        return [factor for pair in self._factors.values() for factor in pair]
+
+    def _after_linear(self, name: str, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return self._adapted(name, inputs[0], output)
+
+    def _experts(self, name: str, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        experts, order = choices.flatten().sort(stable=True)
+        numbers = torch.arange(len(module.down_proj), device=x.device)
+        rows, ends = x[order // choices.shape[1]], torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        gate, up = _product(rows, module.gate_up_proj, ends).chunk(2, 1)
+        inner = F.silu(self._adapted(f"{name}.gate_proj", rows, gate, ends))
+        inner = inner * self._adapted(f"{name}.up_proj", rows, up, ends)
+        out = self._adapted(f"{name}.down_proj", inner, _product(inner, module.down_proj, ends), ends)
+        return (out[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+
+    def _adapted(self, name: str, x: Tensor, output: Tensor, ends: Tensor | None = None) -> Tensor:
+        if name not in self._factors:  # not a target, or a merged one
+            return output
+        a, b = self._factors[name]
+        return output + _product(_product(x, a, ends), b, ends)
+
+
+def _product(x: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
+    if ends is None or len(matrices) == 1:
+        return F.linear(x, matrices.flatten(0, -2))
+    return torch._grouped_mm(x, matrices.transpose(1, 2), ends)

@@ -1,0 +1,44 @@
+"""Which matrices are held in FP8, in blocks that each have a scale."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from nemo_rl.config.schema.generation import VllmConfig
+from nemo_rl.models.table import Role, Weight
+
+BLOCK, SCALE = 128, "_scale_inv"  # a matrix's scales are stored under its name with this ending
+LAYOUT = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+_NEVER = (".mlp.gate", ".indexer.weights_proj", ".eh_proj")
+
+
+def can_be_fp8(weight: Weight) -> bool:
+    """As in GLM's and DeepSeek's published checkpoints."""
+    is_matrix = len(weight.shape) == 2 and weight.layer is not None and weight.role is not Role.CARRIED
+    return is_matrix and not weight.module.endswith(_NEVER)
+
+
+def has_keyword(weight: Weight, keyword: str) -> bool:
+    return fnmatchcase(weight.name, f"*{keyword}*")
+
+
+def rollout_modules(weights: Sequence[Weight], config: VllmConfig, layers: int) -> frozenset[str]:
+    """What an engine fuses has one precision. vLLM fuses the indexer's `wk` with a matrix that is never FP8."""
+
+    def is_kept(weight: Weight) -> bool:
+        layer, keywords = weight.layer or 0, (*(config.quantization_ignored_layer_kws or ()), ".indexer.wk.")
+        at_an_end = layer < config.num_first_layers_in_bf16 or 0 < layers - layer <= config.num_last_layers_in_bf16
+        return at_an_end or any(has_keyword(weight, keyword) for keyword in keywords)
+
+    matrices = list(filter(can_be_fp8, weights))
+    kept = {weight.unit for weight in matrices if is_kept(weight)}
+    return frozenset(weight.module for weight in matrices if weight.unit not in kept)
+
+
+def quantization_config(weights: Iterable[Weight], quantised: frozenset[str]) -> dict[str, Any]:
+    others = {weight.module for weight in weights if len(weight.shape) == 2} - quantised
+    return LAYOUT | {"modules_to_not_convert": sorted(others)}
+
+
+def scale_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-size // BLOCK) for size in shape)

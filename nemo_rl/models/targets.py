@@ -1,0 +1,91 @@
+"""Which modules a recipe's adapter names."""
+
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.schema.peft import PeftConfig
+from nemo_rl.models.lora import Lora
+from nemo_rl.models.table import EMBEDDING, HEAD, Role, Weight
+
+PEFT, ALL_LINEAR = "policy.megatron_cfg.peft", "all-linear"
+# vLLM's sparse attention multiplies by kv_b_proj's matrix itself, and its GLM classes have no adapter on the head.
+ALWAYS_MERGED = ("kv_b_proj", "lm_head")
+_MEGATRON_NAMES = {
+    "q_proj": "linear_qkv", "k_proj": "linear_qkv", "v_proj": "linear_qkv", "o_proj": "linear_proj",
+    "q_a_proj": "linear_q_down_proj", "q_b_proj": "linear_q_up_proj",
+    "kv_a_proj_with_mqa": "linear_kv_down_proj", "kv_b_proj": "linear_kv_up_proj",
+    "gate_proj": "linear_fc1", "up_proj": "linear_fc1", "down_proj": "linear_fc2",
+    "wq_b": "linear_wq_b", "wk": "linear_wk", "weights_proj": "linear_weights_proj",
+    "model": "decoder", "self_attn": "self_attention", "lm_head": "output_layer",
+}  # fmt: skip
+
+
+def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
+    """`served` has the weights below any MTP layer, with one expert standing for all."""
+    linear = [w for w in served if len(w.shape) == 2 and w.name != EMBEDDING and w.parameter != "mlp.gate.weight"]
+    problems: list[Problem] = []
+
+    def select(key: str, patterns: Sequence[str], among: Sequence[Weight], what: str) -> list[Weight]:
+        found = {pattern: [weight for weight in among if _matches(pattern, weight)] for pattern in patterns}
+        problems.extend(_no_match(key, patterns, own, among, what) for own in patterns if not found[own])
+        return list({weight.name: weight for own in found.values() for weight in own}.values())
+
+    named = select("target_modules", config.target_modules or [ALL_LINEAR], linear, "module that can be adapted")
+    excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, named, "target")}
+    targets = [weight for weight in named if weight.name not in excluded]
+    merged = select("merged_modules", config.merged_modules, targets, "target")
+    merged += [weight for weight in targets if weight.module.endswith(ALWAYS_MERGED)]
+    if problems := problems or _unusable(targets):
+        raise RecipeError(problems)
+    return Lora(
+        config.dim,
+        config.alpha,
+        config.expert_layout == "shared_outer" and any(weight.expert is not None for weight in targets),
+        frozenset(weight.module for weight in targets),
+        unties=any(weight.name == HEAD and weight.role is Role.CARRIED for weight in targets),
+        merged=frozenset(weight.unit for weight in merged),
+    )
+
+
+def is_experts_output(module: str) -> bool:
+    return module.endswith(".experts.down_proj")
+
+
+def _matches(pattern: str, weight: Weight) -> bool:
+    is_opt_in = weight.name == HEAD or weight.role is Role.FROZEN
+    if pattern == ALL_LINEAR:
+        return not is_opt_in and not is_experts_output(weight.module)
+    if is_opt_in and "*" in pattern.rpartition(".")[2] and not any(word in pattern for word in ("head", "indexer")):
+        return False
+    return any(fnmatchcase(f".{name}", f"*.{pattern}") for name in _names(weight))
+
+
+def _names(weight: Weight) -> set[str]:
+    module = weight.module
+    fused = module.replace(".gate_proj", ".up_proj").replace(".up_proj", ".gate_up_proj")
+    megatron = ".".join(_MEGATRON_NAMES.get(part, part) for part in module.split("."))
+    return {module, module.replace(".experts.", ".experts.*."), fused, megatron}
+
+
+def _no_match(key: str, patterns: Sequence[str], pattern: str, among: Sequence[Weight], what: str) -> Problem:
+    known = sorted({name.rpartition(".")[2] for weight in among for name in _names(weight)})
+    near = difflib.get_close_matches(pattern, [*known, ALL_LINEAR], n=1, cutoff=0.75)
+    fixes = tuple({f"{PEFT}.{key}": [meant if own == pattern else own for own in patterns]} for meant in near)
+    remedy = f"Did you mean {near[0]}?" if near else f"The names are {', '.join(known)}."
+    return Problem(f"{PEFT}.{key}", f"{pattern} matches no {what}.", remedy, fixes=fixes)
+
+
+def _unusable(targets: Sequence[Weight]) -> list[Problem]:
+    key, modules = f"{PEFT}.target_modules", {weight.module for weight in targets}
+    if not targets:
+        return [Problem(f"{PEFT}.exclude_modules", "It leaves no target.", "Exclude less.", (key,))]
+    if frozen := [weight.module for weight in targets if weight.role is Role.FROZEN]:
+        cause = f"Refused: {frozen[0]} only selects keys, and no loss that gives the indexer a gradient is implemented."
+        return [Problem(key, cause, "Leave the indexer out.")]
+    gates, ups = ({m.removesuffix(end) for m in modules if m.endswith(end)} for end in ("s.gate_proj", "s.up_proj"))
+    if any(module.endswith(".expert") for module in gates ^ ups):
+        cause = "PEFT and vLLM adapt the routed experts' gate_proj and up_proj only together."
+        return [Problem(key, cause, "Name both, or neither.", (f"{PEFT}.exclude_modules",))]
+    return []

@@ -1,0 +1,67 @@
+"""What routing replay, speculative decoding and LoRA ask of the model and of vLLM's settings."""
+
+from collections.abc import Iterator
+
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models.model import Model
+from nemo_rl.models.targets import PEFT
+
+_REPLAY, _VLLM, _KWARGS = "policy.router_replay.enabled", "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
+_SPECULATION = f"{_KWARGS}.speculative_config"
+_MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_lite_mtp")
+_SPECULATION_KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
+
+
+def feature_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+    yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
+    yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
+    yield from _lora_problems(policy, model) if model and policy.generation.backend == "vllm" else ()
+
+
+def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+    if model and not model.architecture.route_shape:
+        yield Problem(_REPLAY, "The model has no experts.", "Turn it off.", fixes=({_REPLAY: False},))
+    vllm, kwargs = policy.generation.vllm_cfg, policy.generation.vllm_kwargs or {}
+    obstacles = {
+        f"{_VLLM}.pipeline_parallel_size": (vllm.pipeline_parallel_size > 1, 1),
+        f"{_VLLM}.enable_prefix_caching": (vllm.enable_prefix_caching is False, True),
+    }
+    for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
+        obstacles[f"{_KWARGS}.{name}"] = kwargs.get(name, 1) != 1, 1
+    for key, (is_set, value) in obstacles.items() if policy.generation.backend == "vllm" else ():
+        if is_set:
+            cause = "With this setting vLLM cannot return the routes that are to be replayed."
+            yield Problem(key, cause, f"Remove it, or turn off {_REPLAY}.", (_REPLAY,), ({key: value},))
+
+
+def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+    settings, off = policy.generation.speculation, ({_SPECULATION: None},)
+    if not isinstance(settings, dict) or settings.get("method") not in _MTP_METHODS:
+        cause = "Refused: drafts other than the model's own MTP layer are not implemented."
+        yield Problem(_SPECULATION, cause, "Set its method to mtp, or remove it.", fixes=off)
+        return
+    for name in settings.keys() - set(_SPECULATION_KEYS):
+        cause = f"Refused: other settings than {', '.join(_SPECULATION_KEYS)} are not implemented."
+        yield Problem(f"{_SPECULATION}.{name}", cause, "Remove it.")
+    if type(count := settings.get("num_speculative_tokens")) is not int or count < 1:
+        key = f"{_SPECULATION}.num_speculative_tokens"
+        yield Problem(key, "It should be a whole number from 1.", "Set it to 1, say.", fixes=({key: 1},))
+    if model and model.architecture.mtp_layers != 1:
+        cause = f"Drafting takes one multi-token prediction layer, and the model has {model.architecture.mtp_layers}."
+        yield Problem(_SPECULATION, cause, "Remove it.", fixes=off)
+    if policy.generation.vllm_cfg.pipeline_parallel_size > 1:
+        cause = "Refused: refitting a draft under pipeline parallelism is not implemented."
+        yield Problem(_SPECULATION, cause, "Remove it, or use one stage.", (f"{_VLLM}.pipeline_parallel_size",), off)
+
+
+def _lora_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
+    lora, kwargs = model.lora, policy.generation.vllm_kwargs or {}
+    adapts_experts = lora and any(
+        w.expert is not None and lora.adapts(w) and not lora.merges(w) for w in model.served_outline
+    )
+    needs = {"all2all_backend": "allgather_reducescatter", "expert_placement_strategy": "linear"}
+    for name, value in needs.items() if adapts_experts and policy.generation.vllm_cfg.expert_parallel_size > 1 else ():
+        if kwargs.get(name, value) != value:
+            key, cause = f"{_KWARGS}.{name}", f"vLLM adapts parallel experts only with {value}."
+            yield Problem(key, cause, "Remove it.", (f"{PEFT}.enabled",), ({key: value},))

@@ -1,0 +1,40 @@
+"""FP8 rollouts: what a recipe quantises, and whether the engines' layout can hold that."""
+
+from collections.abc import Iterator
+
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.models.fp8 import BLOCK, can_be_fp8, has_keyword, rollout_modules
+from nemo_rl.models.model import Model
+
+_VLLM = "policy.generation.vllm_cfg"
+
+
+def fp8_modules(generation: GenerationConfig, model: Model) -> frozenset[str]:
+    """A merged weight stays out of FP8, whose rounding would swallow its adapter."""
+    if not generation.in_fp8:
+        return frozenset()
+    weights = [w for own in model.outline.values() for w in own if not (model.lora and model.lora.merges(w))]
+    return rollout_modules(weights, generation.vllm_cfg, model.architecture.num_layers)
+
+
+def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem]:
+    vllm, modules, precision = generation.vllm_cfg, fp8_modules(generation, model), f"{_VLLM}.precision"
+    if not generation.in_fp8:
+        return
+    matrices = list(filter(can_be_fp8, model.served_outline))
+    for keyword in vllm.quantization_ignored_layer_kws or ():
+        if not any(has_keyword(weight, keyword) for weight in model.served_outline):
+            cause, remedy = f"No tensor's name holds {keyword}.", f"A name is like {matrices[0].name}."
+            yield Problem(f"{_VLLM}.quantization_ignored_layer_kws", cause, remedy, (precision,))
+    quantised = [weight for weight in matrices if weight.module in modules]
+    if not quantised:
+        yield Problem(precision, "Every matrix is kept out of FP8.", "Keep fewer in bf16, or remove it.")
+    tensor = vllm.tensor_parallel_size if generation.backend == "vllm" else 1
+    divided = (w for w in quantised if tensor > 1 and (w.expert is None or vllm.expert_parallel_size == 1))
+    if uneven := [size for w in divided if w.split is not None and (size := w.shape[w.split]) % (tensor * BLOCK)]:
+        cause = (
+            f"In FP8 a shard must hold whole {BLOCK}x{BLOCK} blocks, and a matrix of {min(uneven):,} rows "
+            f"over {tensor} ranks does not."
+        )
+        yield Problem(f"{_VLLM}.tensor_parallel_size", cause, "Lower it.", (precision,))

@@ -1,0 +1,104 @@
+"""Where a dump's sampler and trainer disagree, and what that points to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nemo_rl.records.dump import Header, Row
+
+_BANDS, _TOKENS_SHOWN, _LEAST_TOKENS = 8, 10, 16
+_NEGLIGIBLE, _STANDS_OUT = 1e-4, 3  # a mean error, and a ratio of two
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Every token that both scored."""
+
+    ids: np.ndarray
+    positions: np.ndarray
+    sampler: np.ndarray
+    trainer: np.ndarray  # as the loss saw them: with the engine's routes, if the dump has those
+    own_routing: np.ndarray | None
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Tokens":
+        own, replayed = [row.trajectory for row in rows], rows[0].replayed_logprobs is not None
+        trainer = np.concatenate([row.trainer_logprobs for row in rows])
+        return cls(
+            np.concatenate([t.response[t.written] for t in own]),
+            np.concatenate([len(t.prompt) + np.flatnonzero(t.written) for t in own]),
+            np.concatenate([t.logprobs for t in own]).astype(np.float64),
+            np.concatenate([row.replayed_logprobs for row in rows]) if replayed else trainer,
+            trainer if replayed else None,
+        )
+
+    def summary(self, chosen: Any = slice(None)) -> dict[str, Any]:
+        differences = (self.trainer - self.sampler)[chosen]
+        summary = {"tokens": len(differences), "error": np.abs(differences).mean(), "bias": differences.mean()}
+        summary["worst"] = np.abs(differences).max()
+        if self.own_routing is not None:
+            summary["error_without_replay"] = np.abs(self.own_routing - self.sampler)[chosen].mean()
+        return {name: value if isinstance(value, int) else float(value) for name, value in summary.items()}
+
+
+def explain(header: Header, rows: Sequence[Row]) -> dict[str, Any]:
+    """`rows` have the trainer's log-probabilities."""
+    tokens = Tokens.of(rows)
+    # A token at position p is predicted from p keys, so selection starts to matter past index_topk.
+    is_sparse = tokens.positions > (header.index_topk or np.inf)
+    sides = {"up to index_topk": ~is_sparse, "beyond index_topk": is_sparse} if header.index_topk else {}
+    edges = np.unique(np.linspace(tokens.positions.min(), tokens.positions.max() + 1, _BANDS + 1).astype(int))
+    bands = {f"{a} to {b - 1}": (a <= tokens.positions) & (tokens.positions < b) for a, b in pairwise(edges)}
+    totals = np.bincount(tokens.ids, np.abs(tokens.trainer - tokens.sampler))
+    worst = (token for token in np.argsort(-totals)[:_TOKENS_SHOWN] if (tokens.ids == token).any())
+    report: dict[str, Any] = {
+        "step": header.step,
+        "index_topk": header.index_topk,
+        "all": tokens.summary(),
+        "by_attention": {name: tokens.summary(own) for name, own in sides.items() if own.any()},
+        "by_position": {name: tokens.summary(own) for name, own in bands.items() if own.any()},
+        "by_token": {f"{t} {header.token_texts.get(str(t))!r}": tokens.summary(tokens.ids == t) for t in worst},
+    }
+    oldest = min(int(row.trajectory.versions.min(initial=header.step)) for row in rows)
+    return report | {"findings": list(_findings(report, header.step - 1 - oldest))}
+
+
+def _findings(report: dict[str, Any], staleness: int) -> Iterator[str]:
+    whole = report["all"]
+    error, unreplayed = whole["error"], whole.get("error_without_replay")
+    if unreplayed is not None and unreplayed >= _NEGLIGIBLE:
+        share = max(0, 1 - error / unreplayed)
+        yield f"Routing explains {share:.0%} of the error: replay takes it from {unreplayed:.3g} to {error:.3g}."
+    if error < _NEGLIGIBLE:
+        yield "Sampler and trainer agree."
+        return
+    findings = list(_concentrations(report))
+    if staleness > 0:
+        findings.append(f"The responses came from weights up to {staleness} step(s) older than the trainer's.")
+    yield from findings or [
+        "The error is spread evenly. About 0.01 is usual in bfloat16, and 0.05 with FP8; far more means other weights, "
+        "another temperature or a different layer."
+    ]
+
+
+def _concentrations(report: dict[str, Any]) -> Iterator[str]:
+    whole, sides = report["all"], list(report["by_attention"].values())
+    has_both = len(sides) == 2 and min(own["tokens"] for own in sides) >= _LEAST_TOKENS
+    if has_both and sides[1]["error"] > _STANDS_OUT * sides[0]["error"]:
+        yield (
+            f"The error rises from {sides[0]['error']:.3g} to {sides[1]['error']:.3g} beyond index_topk: the two "
+            "select other keys. Compare the indexer's RoPE style, its precision, and which layers share an index."
+        )
+    name, top = next(iter(report["by_token"].items()))
+    share, frequency = (
+        top["error"] * top["tokens"] / (whole["error"] * whole["tokens"]),
+        top["tokens"] / whole["tokens"],
+    )
+    if share > max(0.5, _STANDS_OUT * frequency):
+        yield (
+            f"Token {name} is {frequency:.1%} of the tokens, and has {share:.0%} of the error. Look for a stop token, "
+            "a logit bias or a penalty that only the engine applies."
+        )

@@ -1,0 +1,105 @@
+"""Whole commands with every worker in one process. Only Ray is left out, whose start is most of a tiny run's time.
+
+It serves for one policy rank and the embedded engine.
+"""
+
+import contextlib
+import inspect
+import multiprocessing
+import pickle
+import pkgutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+import torch
+
+from nemo_rl.algorithms import serving, setup
+from nemo_rl.cli.main import main
+from nemo_rl.distributed import placement, workers
+from nemo_rl.distributed.host import Failure, _report
+from nemo_rl.generation import group
+from tests.support.recipes import SHORT, TINY, read_metrics
+
+multiprocessing.set_forkserver_preload(["tests.support.warm"])
+
+
+class _Actor:
+    """Answers as Ray's handle of a `Host` would. Arguments and results are copies, as they would be there."""
+
+    def __getattr__(self, name):
+        method = getattr(type(self), f"_{name}")
+
+        async def remote(*arguments):
+            try:
+                return _copy(await method(self, *_copy(arguments)))
+            except Exception as error:
+                return _report(error)
+
+        return type("Method", (), {"remote": staticmethod(remote)})
+
+    async def _free_port(self, address):
+        with socket.create_server((address, 0)) as probe:
+            return probe.getsockname()[1]
+
+    async def _build(self, worker_class, *arguments):
+        vars(self)["worker"] = pkgutil.resolve_name(worker_class)(*arguments)
+
+    async def _call(self, method, *arguments):
+        if method == "watch":
+            await setup.asyncio.Event().wait()
+        result = getattr(self.worker, method)(*arguments)
+        return await result if inspect.isawaitable(result) else result
+
+
+def _copy(value):
+    return value if isinstance(value, Failure) else pickle.loads(pickle.dumps(value))
+
+
+def _start_process(name, devices, peers, env_vars, log_folder, timeout):
+    return workers.RemoteWorker(name, _Actor(), devices[0], log_folder / name, timeout)
+
+
+def _command(arguments, engine, folder):
+    torch.set_num_threads(1)
+    ray.put, workers.start_process = lambda value: value, _start_process
+    placement._nodes = lambda: [placement.Device("here", "127.0.0.1", "127.0.0.1")]
+    setup.ray_runtime = serving.ray_runtime = lambda cluster: contextlib.nullcontext()
+    if engine:
+        group.ENGINES = dict.fromkeys(group.ENGINES, f"tests.support.{engine}")
+    with (folder / "out").open("w") as sys.stdout, (folder / "err").open("w") as sys.stderr:
+        try:
+            main(arguments)
+        finally:
+            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+
+
+def run(*arguments, engine=None, status=0):
+    """`nemo-rl ARGUMENTS`, with one of the engines of faults.py if it is named."""
+    arguments = list(map(str, arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("forkserver")
+        process = context.Process(target=_command, args=(arguments, engine, Path(folder)))
+        process.start()
+        process.join(600)
+        process.kill()
+        output, errors = ((Path(folder) / name).read_text() for name in ("out", "err"))
+    assert process.exitcode == status, output + errors
+    return subprocess.CompletedProcess(arguments, status, output, errors)
+
+
+def training(log_dir, *overrides, recipe=TINY):
+    return ["train", "--config", recipe, f"logger.log_dir={log_dir}", "logger.monitor_gpus=false", *overrides]
+
+
+def train(log_dir, *overrides, recipe=TINY, engine=None):
+    """The metrics of a short run."""
+    run(*training(log_dir, *SHORT, *overrides, recipe=recipe), engine=engine)
+    return read_metrics(log_dir)
+
+
+def failure(log_dir, *overrides, recipe=TINY, engine=None, status=1):
+    return run(*training(log_dir, *SHORT, *overrides, recipe=recipe), engine=engine, status=status).stderr
