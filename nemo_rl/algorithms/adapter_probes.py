@@ -52,7 +52,7 @@ class AdapterProbes:
 
     async def _ask_engines(self) -> dict[str, tuple[Sample, Floats]]:
         """An engine has other code for a prompt than for the tokens that it samples, and may drop either's adapter."""
-        engines, start = self.sharing.engines, self.text[: max(1, len(self.text) // 4)]
+        engines, start = self.sharing.engines, self.text[: max(1, len(self.text) // 2)]
         request = Request(start, (0,), len(self.text) - len(start), Sampling(), ignores_stops=True)
         answers = {
             f"{name}, on a prompt,": (Sample.scoring(self.text[:1], self.text[1:]), probe.logprobs)

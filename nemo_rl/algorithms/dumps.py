@@ -112,13 +112,16 @@ class DumpedBatches:
     """In place of `Batches`, in a run without engines."""
 
     def __init__(self, config: Config, model: Architecture, inputs: Inputs) -> None:
-        """Reads the first dump, so that one of another kind is refused before any worker starts."""
+        """Reads the last dump, so that one of another kind is refused before any worker starts."""
         self._config, self._model, self._prompts = config, model, inputs.prompts
         self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), 0
         if not (steps := dumped_steps(self._folder)):
             raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
         self._last = steps[-1]
-        self._read(steps[0])
+        # The guard can judge only rollouts of the trainer's own weights. Those that were only generated are all of 0.
+        self.last_fresh_step = 1 + max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
+        if self.last_fresh_step < self._last:
+            logger.warning("After step %d the dumps are off-policy, and the guard is off.", self.last_fresh_step)
 
     @property
     def exhausted(self) -> bool:

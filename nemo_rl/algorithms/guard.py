@@ -1,5 +1,6 @@
 """Comparing the sampler's log-probabilities with the trainer's, every step and after every refit."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ class Guard:
     step_limit: float
     probe_limit: float
     sparse_from: int | None  # the first position that sparse attention affects
+    last_step: float = math.inf  # that it judges
 
     @classmethod
     def of(cls, config: GuardConfig, model: Architecture, precisions: set[str]) -> "Guard":
@@ -42,7 +44,7 @@ class Guard:
     def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
         sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
         errors = np.abs(sampled - trained)
-        if errors.mean() <= self.step_limit:
+        if errors.mean() <= self.step_limit or step > self.last_step:
             return
         tokens = np.concatenate([sample.response[sample.targets] for sample in samples])
         positions = np.concatenate([len(sample.prompt) + np.flatnonzero(sample.targets) for sample in samples])

@@ -47,7 +47,7 @@ class Refit:
             size = await self._hand_over(version)
             answers = await self.sharing.engines.probe(self.probe)
         errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
-        return {"refit_probe_error": max(errors), "refit_bytes": size}
+        return {"refit_probe_error": max(errors), "refit_bytes": size} | await self.sharing.engines.draft_metrics()
 
     async def _hand_over(self, version: int) -> int:
         await self.sharing.share_for_refit()

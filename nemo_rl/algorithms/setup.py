@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from nemo_rl.algorithms.batches import Batches
@@ -71,7 +72,7 @@ def train(config: Config, plan: Plan) -> None:
                 supervisor, plan, placement, spec, None if dumped else engine_spec(config, plan, inputs)
             )
             report = _report(config, plan, tracker, sharing.policy, status)
-            guard = _guard(config, plan)
+            guard = _guard(config, plan, dumped)
             grpo = Grpo(
                 config.grpo,
                 dumped
@@ -127,10 +128,11 @@ def _report(config: Config, plan: Plan, tracker: Tracker, policy: Policy, status
     return report
 
 
-def _guard(config: Config, plan: Plan) -> Guard:
+def _guard(config: Config, plan: Plan, dumped: DumpedBatches | None) -> Guard:
     policy, generation = config.policy, config.policy.generation
     precisions = {policy.precision, policy.engine_precision, *["fp8"] * generation.rounds_to_fp8}
-    return Guard.of(generation.guard, plan.model.architecture, precisions)
+    guard = Guard.of(generation.guard, plan.model.architecture, precisions)
+    return replace(guard, last_step=dumped.last_fresh_step) if dumped else guard
 
 
 def _updater(config: Config, sharing: DeviceSharing, guard: Guard, timer: Timer) -> Updater:

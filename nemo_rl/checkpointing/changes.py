@@ -47,8 +47,9 @@ def check_adapter(checkpoint: Checkpoint, model: Model, remedy: str) -> None:
         return
     held = "a whole model"
     if stored:
-        layout, kinds = "shared_outer " * stored.shared_outer, ", ".join(sorted(set(map(kind_of, stored.targets))))
-        held = f"a {layout}adapter with dim {stored.rank} and alpha {stored.alpha:g}, on {kinds}"
+        layout = "shared_outer" if stored.shared_outer else "per_expert"
+        kinds = ", ".join(sorted(set(map(kind_of, stored.targets))))
+        held = f"a {layout} adapter with dim {stored.rank} and alpha {stored.alpha:g}, on {kinds}"
     raise refuse(PEFT, f"It does not fit {checkpoint.folder}, which holds {held}.", remedy)
 
 

@@ -81,6 +81,10 @@ class Engine(Worker, ABC):
     async def cache_block(self) -> int:
         """The fewest tokens that a prefix cache would keep; 0 without one."""
 
+    async def draft_counts(self) -> tuple[int, int]:
+        """The drafted tokens that were accepted since the last call, and all of them."""
+        return 0, 0
+
     @abstractmethod
     async def sleep(self) -> None:
         """Gives the device's memory to the trainer, and discards the weights, unless they are a frozen base."""

@@ -47,6 +47,10 @@ class Engines:
     async def cache_block(self) -> int:
         return int(await self.workers[0].call("cache_block"))
 
+    async def draft_metrics(self) -> dict[str, float]:
+        accepted, drafted = map(sum, zip(*await call_all(self.workers, "draft_counts"), strict=True))
+        return {"draft_acceptance_rate": accepted / drafted} if drafted else {}
+
     async def wake(self) -> None:
         await call_all(self.workers, "wake")
 

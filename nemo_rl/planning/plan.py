@@ -62,7 +62,11 @@ def plan_problems(config: Config, model: Model | None, trains: bool = True) -> I
     ranks, engine_gpus = devices_of(config)
     problems = [
         *(_context_problems(config, model.architecture) if model else ()),
-        *(policy_problems(config.policy.megatron_cfg, model.architecture if model else None, ranks, per_node) if trains else ()),
+        *(
+            policy_problems(config.policy.megatron_cfg, model.architecture if model else None, ranks, per_node)
+            if trains
+            else ()
+        ),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
         *feature_problems(config.policy, model),
     ]

@@ -77,6 +77,8 @@ def read_dump(path: Path) -> tuple[Header, list[Row]]:
             fields = json.loads(file.schema_arrow.metadata[_KEY])
             if (version := fields.pop("format_version")) > FORMAT_VERSION:
                 raise UserError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}.\n  Upgrade.")
+            if not file.metadata.num_rows:
+                raise ValueError("it holds no rollouts")
             header = Header(**fields)
             return header, [row for part in file.iter_batches(_ROWS_AT_ONCE) for row in _as_rows(part, header)]
     except (OSError, ValueError, TypeError, KeyError, pa.ArrowException) as error:

@@ -1,9 +1,27 @@
 """Whole runs with real vLLM on the CPU; see docs/generation.md."""
 
-import pytest
+import shutil
 
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from nemo_rl.records.dump import read_dump
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
-from tests.support.recipes import SHORT, broken, command, failure, megatron, on_checkpoint, read_metrics, series
+from tests.support.recipes import (
+    FP8,
+    REPLAY,
+    SHORT,
+    broken,
+    command,
+    failure,
+    lora,
+    megatron,
+    on_checkpoint,
+    read_metrics,
+    series,
+    train,
+)
 
 pytestmark = pytest.mark.vllm
 VLLM = [
@@ -40,3 +58,70 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
         broken("vllm_faults:KeepsItsPrefixCache", tmp_path, *overrides, "policy.generation.stop_strings=[ab]")
     )
     assert "version 1 failed: engine 0 has a stale prefix cache" in errors
+
+
+PARALLEL = ["policy.generation.vllm_cfg={tensor_parallel_size:2,expert_parallel_size:2}"]
+INTERPRETED = ["+policy.generation.vllm_cfg.env_vars={TRITON_INTERPRET:'1'}", "grpo.num_generations_per_prompt=2"]
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]")),
+        ("vllm-moe", lora(expert_layout="shared_outer", target_modules="[all-linear,experts.down_proj]")),
+        ("vllm-moe", lora() + PARALLEL),
+    ],
+    ids=["dense", "latent, shared outer", "latent, parallel experts"],
+)
+def test_an_adapter_on_every_linear_stays_exact(checkpoints, tmp_path, model, overrides):
+    metrics = train(
+        tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints[model]), *overrides, *megatron(**{"optimizer.lr": 1e-2})
+    )
+    assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/refit_probe_error")) < 1e-3
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
+
+
+def test_an_ignored_target_is_caught_at_start_up(checkpoints, tmp_path):
+    overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-moe"]), *lora(target_modules="[o_proj,q_b_proj]")]
+    errors = failure(broken("vllm_faults:AdaptsNoQueries", tmp_path, *overrides))
+    assert "does not apply the adapter of self_attn.q_b_proj" in errors and not has_logged(tmp_path)()
+
+
+def test_vllm_loads_our_fp8_blocks_under_an_adapter(checkpoints, tmp_path):
+    adapter = lora(target_modules="[kv_b_proj,gate_up_proj]")
+    kept = "policy.generation.vllm_cfg={num_last_layers_in_bf16:1,quantization_ignored_layer_kws:[0.self_attn.q_a]}"
+    metrics = train(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-fp8"]), *FP8, kept, *adapter)
+    assert max(series(metrics, "train/refit_probe_error")) < 0.06  # one wrong matrix gives about 0.3
+
+
+def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
+    """In float32 the trainer would choose alike, so a route that is off by a token or a layer shows."""
+    overrides = [*on_checkpoint(checkpoints["vllm-moe"]), *REPLAY, f"grpo.rollout_dumps.write_dir={tmp_path}/dumps"]
+    metrics = train(tmp_path, *SHORT, *VLLM, *INTERPRETED, *overrides, "grpo.max_num_steps=2")
+    assert series(metrics, "train/router_replay/rerouted_share") == [0, 0]
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
+    header, rows = read_dump(tmp_path / "dumps" / "step_2.parquet")
+    assert header.route_shape == [2, 2] and len(set(rows[0].trajectory.routes.ravel())) > 4
+
+
+def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
+    """Layers that add little make a model of token pairs, and this MTP layer is the same model a token later."""
+    folder = shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name, tensor in tensors.items():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                tensor *= 1e-4
+            elif "norm" in name or "eh_proj" in name:
+                tensor.copy_(torch.eye(*tensor.shape) if tensor.dim() == 2 else torch.ones_like(tensor))
+            elif name == "lm_head.weight":
+                tensor *= 20
+        save_file(tensors, file, {"format": "pt"})
+    drafts = "+policy.generation.vllm_kwargs.speculative_config={method:mtp,num_speculative_tokens:1}"
+    trained = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.1, **{"optimizer.lr": 1e-6})
+    metrics = train(
+        tmp_path, *SHORT, *VLLM, *INTERPRETED, *on_checkpoint(folder), drafts, *trained, *REPLAY, "grpo.max_num_steps=2"
+    )
+    assert min(series(metrics, "train/draft_acceptance_rate")) > 0.5  # 1 in 288 by chance
+    assert series(metrics, "train/router_replay/rerouted_share") == [0, 0]
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001

@@ -1,6 +1,7 @@
 """`nemo-rl train` with an engine that is broken on purpose: `python faults.py CLASS ARGUMENTS...`."""
 
 import asyncio
+import re
 import sys
 from pathlib import Path
 
@@ -68,3 +69,53 @@ class Raises(EmbeddedEngine):
 class Hangs(EmbeddedEngine):
     async def generate(self, requests):
         await asyncio.sleep(999)
+
+
+class NeverStarts(EmbeddedEngine):
+    def __init__(self, spec, seat):
+        raise AssertionError("this run should need no engine")
+
+
+class MisreportsAToken(EmbeddedEngine):
+    async def generate(self, requests):
+        groups = await super().generate(requests)
+        return [[replace(own, logprobs=own.logprobs + (own.tokens == 4)) for own in group] for group in groups]
+
+
+class SelectsOtherKeys(EmbeddedEngine):
+    def _load(self, tensors):
+        super()._load([(name, -tensor if ".indexer.wq_b" in name else tensor) for name, tensor in tensors])
+
+
+class IgnoresATarget(EmbeddedEngine):
+    def _load(self, tensors):
+        super()._load([(name, t * (not re.search(r"\.experts.*up_proj.lora_B", name))) for name, t in tensors])
+
+
+class IgnoresTheScale(EmbeddedEngine):
+    def __init__(self, spec, seat):
+        super().__init__(spec, seat)
+        self._adapter._lora = replace(spec.loading.lora, alpha=spec.loading.lora.rank)
+
+
+class IgnoresATargetAsItSamples(EmbeddedEngine):
+    def __init__(self, spec, seat):
+        super().__init__(spec, seat)
+        adapted = self._adapter._adapted
+        self._adapter._adapted = lambda name, x, output, *ends: (
+            output if name.endswith("o_proj") and x.shape[1] == 1 else adapted(name, x, output, *ends)
+        )
+
+
+class KeepsItsOldAdapter(EmbeddedEngine):
+    """Only once training has begun, so that it passes the probes."""
+
+    async def finish_refit(self, version):
+        if version:
+            self._adapter.replace = lambda tensors: None
+        return await super().finish_refit(version)
+
+
+class SpoilsItsBaseInSleep(EmbeddedEngine):
+    async def sleep(self):
+        self._model.lm_head.weight[0, 0] += 1e-6

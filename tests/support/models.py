@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, that look like published ones."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -45,6 +46,9 @@ FOR_VLLM = {
     | {"v_head_dim": 32, "moe_intermediate_size": 64, "num_hidden_layers": 3},
     "vllm-dense": FAMILIES["qwen3"] | {"hidden_size": 128, "num_hidden_layers": 2},
 }
+# Every matrix holds whole FP8 blocks, on two ranks too.
+FOR_VLLM["vllm-fp8"] = FOR_VLLM["vllm-moe"] | {"q_lora_rank": 128, "moe_intermediate_size": 256, "v_head_dim": 64}
+FOR_VLLM["vllm-fp8"] |= {"qk_nope_head_dim": 64, "intermediate_size": 256, "initializer_range": 0.04}
 
 
 class Checkpoints:
@@ -126,3 +130,14 @@ def random_samples(seed, groups=4, group_size=3, longest_prompt=25, vocab=VOCAB)
             weights = rng.normal(size=targets.sum()).astype(np.float32)
             samples.append(Sample(prompt, response, targets, {"weight": weights}))
     return samples
+
+
+def with_routes(samples, seed):
+    """Random ones, for the tiny GLMs. A group's prompt is routed alike, but in every fifth sample."""
+    rng, prompts, routed = np.random.default_rng(seed), {}, []
+    for index, sample in enumerate(samples):
+        routes = rng.random((len(sample.prompt) + len(sample.response) - 1, 3, 8)).argsort()[..., :2].astype(np.uint8)
+        if index % 5:
+            routes[: len(sample.prompt) - 1] = prompts.setdefault(id(sample.prompt), routes)[: len(sample.prompt) - 1]
+        routed.append(replace(sample, routes=routes))
+    return routed

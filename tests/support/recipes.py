@@ -17,6 +17,8 @@ SHORT = [
     "grpo.val_at_start=false",
     "grpo.val_at_end=false",
 ]
+REPLAY = ["policy.router_replay.enabled=true"]
+FP8 = ["policy.generation.vllm_cfg.precision=fp8", "loss_fn.use_importance_sampling_correction=true"]
 _AXES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -34,6 +36,10 @@ def tiny(*overrides):
 def megatron(**settings):
     """Overrides of policy.megatron_cfg, with short names for the axes."""
     return [f"policy.megatron_cfg.{_AXES.get(name, name)}={value}" for name, value in settings.items()]
+
+
+def lora(**settings):
+    return megatron(**{f"peft.{name}": value for name, value in ({"enabled": "true"} | settings).items()})
 
 
 def on_checkpoint(folder):

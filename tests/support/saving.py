@@ -31,7 +31,9 @@ def save(rank, store, step, meanwhile=lambda: None):
     if dist.get_rank() == 0:
         write_index(draft.tensors, [block for own in blocks for block in own])
         (draft.model_files / "config.json").write_text(json.dumps(rank.spec.model.hf_config))
-        draft.write_state(Progress(step, optimizer_updates=updates), {})
+        draft.write_state(Progress(step, optimizer_updates=updates), rank.config.settings())
+        if rank.spec.model.lora:
+            draft.write_lora(rank.spec.model.lora)
         store.commit(draft, step)
     dist.barrier()
     return result

@@ -14,7 +14,7 @@ from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import PassResult
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.records.sampling import Sampling
-from tests.support.models import random_samples
+from tests.support.models import random_samples, with_routes
 from tests.support.ranks import TIMEOUT
 from tests.support.recipes import megatron, tiny
 
@@ -41,7 +41,7 @@ class WeightedLoss:
 
 class Rank:
     def __init__(self, device, overrides, make_plan=make_plan):
-        config = tiny(*LEARNING, f"cluster.cpu_ranks={dist.get_world_size()}", *overrides)
+        self.config = config = tiny(*LEARNING, f"cluster.cpu_ranks={dist.get_world_size()}", *overrides)
         self.spec = replace(policy_spec(config, make_plan(config)), keeps_reference=True)
         self.trainer = Trainer(self.spec, device, TIMEOUT)
 
@@ -51,7 +51,8 @@ class Rank:
         return shares[layout.data_rank(dist.get_rank())]
 
     def samples(self, seed, **shape):
-        return random_samples(seed, vocab=self.spec.model.architecture.vocab_size, **shape)
+        samples = random_samples(seed, vocab=self.spec.model.architecture.vocab_size, **shape)
+        return with_routes(samples, seed) if self.spec.config.router_replay.enabled else samples
 
     def update(self, step, sampling=SAMPLING, **shape):
         samples = self.samples(step, **shape)

@@ -1,4 +1,8 @@
+from unittest.mock import patch
+
+from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
+from nemo_rl.generation.vllm.extension import RefitExtension
 
 
 class KeepsItsPrefixCache(VllmEngine):
@@ -9,3 +13,25 @@ class KeepsItsPrefixCache(VllmEngine):
             return True
 
         self._llm.reset_prefix_cache = pretend
+
+
+class AdaptsNoQueries(VllmEngine):
+    """Its workers take the tensors and apply none, as a model class that multiplies by the matrix itself would."""
+
+    def __init__(self, spec, seat):
+        with patch("nemo_rl.generation.vllm.engine.engine_arguments", _with_forgetful_workers):
+            super().__init__(spec, seat)
+
+
+def _with_forgetful_workers(*arguments):
+    own = engine_arguments(*arguments)
+    own.worker_extension_cls = f"{__name__}.Forgetful"
+    return own
+
+
+class Forgetful(RefitExtension):
+    def refit_destination(self, engine):
+        for name, module in self.get_model().named_modules():
+            if name.endswith(".q_b_proj"):
+                module.forward = module.base_layer.forward
+        return super().refit_destination(engine)

@@ -74,7 +74,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "master_addr": seat.leader,
             "master_port": seat.ports[1],
         }
-    defaults = {"disable_log_stats": True} | ({} if spec.on_gpus else _CPU_DEFAULTS)
+    defaults = {"disable_log_stats": not spec.config.speculation} | ({} if spec.on_gpus else _CPU_DEFAULTS)
     return AsyncEngineArgs(**defaults | (spec.config.vllm_kwargs or {}) | arguments)
 
 

@@ -20,6 +20,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
+from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Routes, Tokens
 from nemo_rl.refit.cargo import Cargo
@@ -38,8 +39,10 @@ class VllmEngine(Engine):
         self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
         self._adapter = REQUEST if adapted_modules(spec.model) else None
+        self._drafts = DraftCounter()
+        loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
         with tempfile.TemporaryDirectory() as folder:
-            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)))
+            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)), stat_loggers=loggers)
 
     async def watch(self) -> None:
         while not self._llm.errored:
@@ -58,6 +61,9 @@ class VllmEngine(Engine):
 
     async def cache_block(self) -> int:
         return int(self._llm.vllm_config.cache_config.block_size)
+
+    async def draft_counts(self) -> tuple[int, int]:
+        return self._drafts.take()
 
     async def sleep(self) -> None:
         await self.destinations()  # it reads the device, which a sleeping engine has given up

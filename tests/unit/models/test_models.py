@@ -91,7 +91,7 @@ def test_overrides_reach_the_trainer_and_the_engine(checkpoints):
         ("qk_rope_head_dim:7", "pairs"),
         ("eos_token_id:abc", "token's number"),
         ("indexer_types:[shared,full,full,full]", "first layer"),
-        ("quantization_config:{quant_method:fp8}", "quantised"),
+        ("quantization_config:{quant_method:awq}", "quantised"),
     ],
 )
 def test_what_is_not_implemented_is_refused(override, expected):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from nemo_rl.records.sampling import Sampling
+from tests.support.adapters import EVERYTHING, trained_adapter
 from tests.support.ranks import on_ranks
-from tests.support.recipes import megatron, on_checkpoint
+from tests.support.recipes import REPLAY, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, two_updates, whole, worst_error
 
 MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
@@ -27,6 +28,15 @@ MODELS = {
     "random": ("glm5.2", ["policy.random_init=true"], SAMPLING),
     "glm+mtp": ("glm5.2", MTP, SAMPLING),
     "flash+mtp": ("glm4.7-flash", MTP, SAMPLING),
+    "lora": ("glm5.2", trained_adapter(target_modules=EVERYTHING), SAMPLING),
+    "shared lora": (
+        "glm5.2",
+        trained_adapter(target_modules=EVERYTHING, expert_layout="shared_outer") + REPLAY,
+        SAMPLING,
+    ),
+    "tied lora": ("qwen2", trained_adapter(), SAMPLING),
+    "head lora": ("qwen2", trained_adapter(target_modules="lm_head"), SAMPLING),
+    "replay": ("glm5.2", REPLAY + MTP, SAMPLING),
 }
 CASES = {
     "unpacked": (1, "glm", UNPACKED),
@@ -62,7 +72,18 @@ CASES = {
     "tp2 pp2 cp2 ep4 mtp": (8, "glm+mtp", megatron(tp=2, pp=2, cp=2, ep=4) + RECOMPUTE),
     "tp2 pp2 cp2 ep4 uneven mtp": (8, "flash+mtp", megatron(tp=2, pp=2, cp=2, ep=4, first=3) + ALLGATHER),
     "dp8 with idle ranks": (8, "glm", megatron(ep=8)),
+    "lora offload": (1, "lora", OFFLOAD + RECOMPUTE),
+    "lora tp2 tied": (2, "tied lora", megatron(tp=2)),
+    "lora pp2 tied": (2, "tied lora", megatron(pp=2)),
+    "lora pp2 with a bare stage": (2, "head lora", megatron(pp=2)),
+    "replay unpacked": (1, "replay", UNPACKED),
+    "replay tp2 cp2 ep2": (4, "replay", megatron(tp=2, cp=2, ep=2) + RECOMPUTE),
+    "replay pp2 dp2 ep2": (4, "replay", megatron(pp=2, ep=2) + ALLGATHER),
 }
+for model in ("lora", "shared lora"):
+    CASES |= {f"{model} {axis}2": (2, model, megatron(**{axis: 2})) for axis in ("tp", "ep", "pp", "cp")}
+    CASES[f"{model} tp2 dp2 ep2 etp2"] = (4, model, megatron(tp=2, ep=2, etp=2))
+    CASES[f"{model} tp2 pp2 cp2 ep2"] = (8, model, megatron(tp=2, pp=2, cp=2, ep=2) + RECOMPUTE)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,68 @@
+"""Plain-torch experts for vLLM on a CPU.
+
+Its own kernel repacks the weights once, at the first load, so a refit would corrupt them. It also ignores the expert
+map, crashes under expert parallelism, and has no adapters.
+"""
+
+from copy import copy
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.lora.layers import FusedMoEWithLoRA
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as methods
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import select_unquantized_moe_backend
+
+from vllm_on_cpu.fp8 import dequantised
+
+
+def install() -> None:
+    CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
+    for kernel in (CPUUnquantizedExperts, CPUExpertsFp8):
+        kernel.apply, kernel.supports_lora, kernel._lora_context = _apply, staticmethod(lambda: True), None
+        kernel.set_lora_context = lambda experts, layer: setattr(experts, "_lora_context", layer)
+    FusedMoEWithLoRA.set_mapping = lambda layer, punica: layer._moe_kernel.fused_experts.set_lora_context(layer)
+    methods.select_unquantized_moe_backend = _as_without_adapters
+
+
+def _as_without_adapters(moe_config: Any) -> Any:
+    """With adapters, vLLM would insist on Triton."""
+    moe_config = copy(moe_config)
+    moe_config.is_lora_enabled = False
+    return select_unquantized_moe_backend(moe_config)
+
+
+def _apply(
+    experts: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    **settings: Any,
+) -> None:
+    assert settings["activation"].value == "silu" and not settings["apply_router_weight_on_input"]
+    if isinstance(experts, CPUExpertsFp8):
+        w1, w2 = (dequantised(*own, output.dtype) for own in ((w1, experts.w1_scale), (w2, experts.w2_scale)))
+    gates, ups = w1.chunk(2, 1)
+    if layer := experts._lora_context:  # every request here has the adapter in the first slot
+        gates, ups, w2 = (
+            matrices.float() + b[0].float() @ a[0].float()
+            for matrices, a, b in zip(
+                (gates, ups, w2),
+                layer.w13_lora_a_stacked + layer.w2_lora_a_stacked,
+                layer.w13_lora_b_stacked + layer.w2_lora_b_stacked,
+                strict=True,
+            )
+        )
+    local_ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    x = hidden_states.to(w2.dtype)
+    total = x.new_zeros(output.shape)  # vLLM may pass the input as the output too
+    for expert, (gate, up, down) in enumerate(zip(gates, ups, w2, strict=True)):
+        rows, choices = (local_ids == expert).nonzero(as_tuple=True)
+        inner = F.silu(F.linear(x[rows], gate)) * F.linear(x[rows], up)
+        total[rows] += F.linear(inner, down) * topk_weights[rows, choices, None]
+    output.copy_(total)
