@@ -29,6 +29,7 @@ class Guard:
 
     step_limit: float
     probe_limit: float
+    adapter_limit: float
     sparse_from: int | None  # the first position that sparse attention affects
     last_step: float = math.inf  # that it judges
 
@@ -39,7 +40,9 @@ class Guard:
         limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
         limit = 0.3 if "fp8" in precisions else limit
         sparse_from = model.indexer.top_k if model.indexer else None
-        return cls(config.max_logprob_error or limit, config.max_probe_error or limit, sparse_from)
+        return cls(
+            config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error, sparse_from
+        )
 
     def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
         sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)

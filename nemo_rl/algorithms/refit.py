@@ -34,7 +34,9 @@ class Refit:
     async def start(self, version: int) -> None:
         noise = (await self(version))["refit_probe_error"]
         if self.lora:
-            probes = AdapterProbes(self.lora, self.sharing, self.probe[:_ADAPTER_PROBE_TOKENS])
+            probes = AdapterProbes(
+                self.lora, self.sharing, self.probe[:_ADAPTER_PROBE_TOKENS], self.guard.adapter_limit
+            )
             await probes.run(partial(self._hand_over, version), noise)
             await self(version)
 

@@ -10,7 +10,8 @@ from nemo_rl.checking.suggestions import Suggestion
 from nemo_rl.checking.verdict import Verdict
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
-from nemo_rl.models.model import is_remembered
+from nemo_rl.models.lora import Lora, kind_of
+from nemo_rl.models.model import Model, is_remembered
 from nemo_rl.planning import cost
 from nemo_rl.planning.hardware import GIB
 from nemo_rl.planning.memory import RankMemory
@@ -43,6 +44,11 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
     yield f"{'Passed' if verdict.ok else 'Failed'}{': ' * bool(summary)}{summary}."
 
 
+def _adapter(model: Model, lora: Lora) -> str:
+    kinds = sorted({kind_of(module).removeprefix("self_attn.") for module in lora.targets})
+    return f"{model.adapter_parameters:,} parameters of rank {lora.rank}, on {', '.join(kinds)}"
+
+
 def _overview(config: Config, plan: Plan, resources: Resources) -> str:
     policy, engines, engine, disk = config.policy, plan.engines, resources.memory.engine, resources.disk
     source = " (sizes that ship with nemo-rl)" * is_remembered(policy.model_name)
@@ -52,6 +58,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
     sequences = engine.cache_tokens // policy.max_total_sequence_length
     rows = {
         "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
+        "Adapter": plan.model.lora and _adapter(plan.model, plan.model.lora),
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Engines": (
             f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
@@ -60,7 +67,8 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
         "Step": f"{samples:,} samples in {samples // policy.train_global_batch_size} update(s)",
         "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
         "Refit": (
-            f"{decimal_size(resources.model_bytes)} of weights; each engine worker receives "
+            f"{decimal_size(resources.model_bytes)} of weights{' once' * bool(plan.model.lora)}; "
+            f"after a step, each engine worker receives "
             f"{decimal_size(engine.refit_bytes)}, {decimal_size(engine.refit_bytes * engines.ranks)} in all"
         ),
         "Checkpoints": disk

@@ -50,6 +50,7 @@ class Verdict:
             "skipped": self.skipped,
             "fix_for_all": self.fix_for_all,
             "parameters": found.model and found.model.parameters,
+            "adapter_parameters": found.model and found.model.adapter_parameters,
             "inert": found.recipe.inert if found.recipe else {},
             "layout": found.plan and found.plan.policy.summary(),
             "resources": resources and asdict(resources),

@@ -9,13 +9,15 @@ EFFICIENCY = 0.4
 DESCRIPTION = (
     f"seconds for one update on full-length sequences: the slowest stage's arithmetic at {EFFICIENCY:.0%} of the GPU's "
     "peak and its tensor, context and expert traffic, a third more with recompute, times the micro-batches and the "
-    "pipeline's fill; then the gradients' reduction and the offloaded optimizer's copies. Nothing overlaps."
+    "pipeline's fill; then the gradients' reduction and the offloaded optimizer's copies, but for "
+    "an adapter. Nothing overlaps."
 )
 
 
 class CostModel:
     def __init__(self, model: Model, length: int, gpu: Gpu, gpus_per_node: int) -> None:
         self._model, self._gpu, self._gpus_per_node = model.architecture, gpu, gpus_per_node
+        self._trains_all = model.lora is None
         architecture, attention = model.architecture, model.architecture.attention
         used = architecture.experts.per_token if architecture.experts else 0
         layers = [model.outline[layer] for layer in range(architecture.num_layers)]
@@ -30,7 +32,7 @@ class CostModel:
         last = len(layout.stages) - 1
         per_token = max(self._per_token(layout, stage, index == last) for index, stage in enumerate(layout.stages))
         passes = per_token * tokens * (micro_batches + last) * (4 / 3 if recomputes else 1)
-        return passes + self._update(layout, max(layout.stages, key=len), offloads)
+        return passes + self._trains_all * self._update(layout, max(layout.stages, key=len), offloads)
 
     def _rate(self, span: int) -> float:
         """Of a group whose ranks lie within `span` neighbours."""

@@ -10,6 +10,8 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.sources import format_of
 from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.models.lora import kind_of
+from nemo_rl.models.targets import PEFT
 from nemo_rl.planning.plan import Plan
 from nemo_rl.rehearsal.model import kept_layers, tiny_config
 
@@ -34,6 +36,7 @@ class Miniature:
 def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature:
     miniature = Miniature(config)
     _shrink_model(miniature, plan, folder / "model", offline)
+    _fit_names_to_the_model(miniature, plan)
     _shrink_data(miniature, offline)
     _shrink_step(miniature)
     _ensure_a_gradient(miniature)
@@ -71,6 +74,22 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
         {"policy.model_name": str(folder), "policy.hf_config_overrides": {}, "policy.random_init": True},
     )
     miniature.changes["policy.tokenizer.name"] = str(folder / "tokenizer")
+
+
+def _fit_names_to_the_model(miniature: Miniature, plan: Plan) -> None:
+    """A name may count layers that the miniature lacks."""
+    if lora := plan.model.lora:
+        merged = {weight.module for weight in plan.model.served_outline if lora.adapts(weight) and lora.merges(weight)}
+        lists = {"target_modules": lora.targets, "merged_modules": merged, "exclude_modules": set[str]()}
+        miniature.changes |= {f"{PEFT}.{key}": sorted(set(map(kind_of, own))) for key, own in lists.items()}
+        miniature.replace("The adapter to start from: a new one.", {f"{PEFT}.restore_from": None})
+    vllm, prefix = miniature.real.policy.generation.vllm_cfg, f"{_GENERATION}.vllm_cfg"
+    kept = {
+        f"{prefix}.{name}": min(1, getattr(vllm, name))
+        for name in ("num_first_layers_in_bf16", "num_last_layers_in_bf16")
+    }
+    kept_out = kept | {f"{prefix}.quantization_ignored_layer_kws": None}
+    miniature.replace("Kept out of FP8: at most a layer at each end.", kept_out)
 
 
 def _shrink_data(miniature: Miniature, offline: bool) -> None:
@@ -144,6 +163,11 @@ def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
     miniature.replace("Precision: float32, with the guard's limits for it.", limits | {"policy.precision": "float32"})
     miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
+    dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
+    miniature.replace(
+        "Rollout dumps: the run generates and trains, and writes any into its own folder.",
+        {"grpo.rollout_dumps": dumps},
+    )
     miniature.changes |= {
         "cluster.num_nodes": 1,
         "cluster.gpus_per_node": 0,

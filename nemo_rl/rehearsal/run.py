@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.algorithms.setup import train
-from nemo_rl.checkpointing.export import export
+from nemo_rl.checkpointing.export import export, export_adapter
+from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.hub import Unavailable
-from nemo_rl.models.model import read_model
+from nemo_rl.models.lora import kind_of
+from nemo_rl.models.model import Model, read_model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan, make_plan
 from nemo_rl.rehearsal.miniature import shrink
@@ -58,11 +60,15 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
         train(own, own_plan)
         steps = _checked_steps(folder / "logs", number * STEPS)
 
-    export(find_checkpoint(folder / "checkpoints"), folder / "export", file_bytes=1 << 30)
+    checkpoint = find_checkpoint(folder / "checkpoints")
+    export(checkpoint, folder / "export", file_bytes=1 << 30)
+    if model.lora:
+        export_adapter(checkpoint, folder / "adapter")
+        find_adapter(str(folder / "adapter"), model)
     exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
     sections = {
-        "Proved": list(_proved(steps, layouts, len(tensors))),
+        "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model)],
         "Replaced": miniature.replaced,
         "Only GPUs can show" if plan.on_gpus else "Only the real run can show": list(_unproved(config, plan)),
     }
@@ -99,6 +105,16 @@ def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> It
     yield f"Export: {tensors} tensors, with the names and shapes that the model's config asks for."
 
 
+def _features_proved(config: Config, model: Model) -> Iterator[str]:
+    if model.lora:
+        kinds = len(set(map(kind_of, model.lora.targets)))
+        yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the PEFT export reads back."
+    if config.policy.router_replay.enabled:
+        yield "Routing replay, of the embedded engine's routes."
+    if config.policy.generation.in_fp8:
+        yield "Rollouts from weights that are rounded to FP8, with importance correction."
+
+
 def _unproved(config: Config, plan: Plan) -> Iterator[str]:
     yield "That the real weights load, and that the model learns."
     if plan.on_gpus:
@@ -108,3 +124,5 @@ def _unproved(config: Config, plan: Plan) -> Iterator[str]:
         yield "NCCL, the network, and the axes together at their real sizes."
     if config.policy.generation.backend == "vllm":
         yield "vLLM: its model, its layout, its arguments' values, its sleep and its cache."
+    if config.policy.generation.speculation:
+        yield "Speculative decoding, which the embedded engine lacks."

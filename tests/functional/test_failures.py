@@ -1,10 +1,11 @@
-"""Whole runs on real Ray that must stop, and say why."""
+"""Whole runs that must stop, and say why."""
 
 import os
 import signal
 
 import pytest
 
+from tests.support import one_process
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
 from tests.support.recipes import SHORT, broken, command, failure
 
@@ -16,19 +17,20 @@ O_PROJ = "model.layers.1.self_attn.o_proj.weight"
     ("engine", "expected"),
     [
         ("SkipsATensor", f"version 1 failed: engine 0 never received {O_PROJ}"),
-        pytest.param("TransposesInTransit", f"another checksum than the sender's for {O_PROJ}", marks=slow),
-        pytest.param("KeepsOldWeights", "version 1 failed: engine 0 kept its old weights", marks=slow),
-        pytest.param(
-            "TransposesInTheLoader", "version 0 failed: engine 0 and the trainer disagree on the probe", marks=slow
-        ),
-        pytest.param("SamplesTooHot", "At step 1 the sampler and the trainer disagree", marks=slow),
-        pytest.param(
-            "Raises", "engine 0 on 127.0.0.1 failed in generate: MemoryError: out of cache blocks", marks=slow
-        ),
+        ("TransposesInTransit", f"another checksum than the sender's for {O_PROJ}"),
+        ("KeepsOldWeights", "version 1 failed: engine 0 kept its old weights"),
+        ("TransposesInTheLoader", "version 0 failed: engine 0 and the trainer disagree on the probe"),
+        ("SamplesTooHot", "At step 1 the sampler and the trainer disagree"),
     ],
 )
 def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
-    assert expected in failure(broken(f"faults:{engine}", tmp_path))
+    assert expected in one_process.failure(tmp_path, engine=f"faults:{engine}")
+
+
+@slow
+def test_an_engine_that_raises_is_named(tmp_path):
+    expected = "engine 0 on 127.0.0.1 failed in generate: MemoryError: out of cache blocks"
+    assert expected in failure(broken("faults:Raises", tmp_path))
 
 
 @slow

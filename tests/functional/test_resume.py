@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
+from tests.support import one_process
 from tests.support.processes import has_logged, running, survivors, wait_until
 from tests.support.recipes import (
     NEMO_RL,
@@ -20,12 +21,10 @@ from tests.support.recipes import (
     SHORT,
     TINY,
     command,
-    failure,
     megatron,
     read_metrics,
     run,
     series,
-    train,
 )
 
 pytestmark = pytest.mark.slow
@@ -50,6 +49,10 @@ def saving(folder, *overrides):
         "checkpointing={enabled:true,save_period:4}",
     ]
     return command(folder, *SHORT, *settings, f"checkpointing.checkpoint_dir={folder}/saved", *overrides)
+
+
+def without_ray(arguments, status=0):
+    return one_process.run("train", *arguments[2:], "logger.monitor_gpus=false", status=status)
 
 
 def finish(arguments):
@@ -95,7 +98,7 @@ def test_after_kill_9_and_damage_the_run_goes_on_from_the_last_whole_checkpoint(
     newest = find_checkpoint(tmp_path / "saved")
     with (newest.tensors / "__0_0.distcp").open("r+b") as file:
         file.write(b"rot")
-    step, output = newest.progress().total_steps, finish(arguments)
+    step, output = newest.progress().total_steps, without_ray(arguments).stdout
     assert f"step_{step} is damaged and is skipped" in output and f"saved/step_{step - 1}." in output
     assert series(read_metrics(tmp_path), "step") == list(range(1, 31)) and list(tmp_path.glob("saved/damaged_step_*"))
 
@@ -105,7 +108,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
         pytest.skip("needs the right to mount a small disk")
     try:
-        errors = failure(saving(tmp_path, "checkpointing={save_period:1,keep_top_k:1}"))
+        errors = without_ray(saving(tmp_path, "checkpointing={save_period:1,keep_top_k:1}"), status=1).stderr
         assert "Step 2 could not be saved" in errors and "No space left" in errors
         stored = StoredTensors(find_checkpoint(disk).tensors)
         assert [path.name for path in disk.glob("*step_*")] == ["step_1"] and [
@@ -116,14 +119,14 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
 
 
 def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(tmp_path):
-    finish(saving(tmp_path, "checkpointing.checkpoint_must_save_by='00:00:00:01'", "grpo.val_period=1"))
+    without_ray(saving(tmp_path, "checkpointing.checkpoint_must_save_by='00:00:00:01'", "grpo.val_period=1"))
     (metrics,) = read_metrics(tmp_path)
-    finish([*NEMO_RL, "export", tmp_path / "saved", tmp_path / "model"])
+    one_process.run("export", tmp_path / "saved", tmp_path / "model")
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template
 
-    evaluate = [*NEMO_RL, "eval", "--config", TINY, f"logger.log_dir={tmp_path}", "grpo.max_val_samples=8", "-k", "4"]
-    assert "pass@4" in finish([*evaluate, "--checkpoint", tmp_path / "saved"])
-    finish([*evaluate, f"policy.model_name={tmp_path}/model", "policy.random_init=false"])
+    evaluate = ["eval", "--config", TINY, f"logger.log_dir={tmp_path}", "grpo.max_val_samples=8", "-k", "4"]
+    assert "pass@4" in finish([*NEMO_RL, *evaluate, "--checkpoint", tmp_path / "saved"])
+    one_process.run(*evaluate, f"policy.model_name={tmp_path}/model", "policy.random_init=false")
     first, second = ((tmp_path / f"eval_00{n}" / "responses.jsonl").read_text().splitlines() for n in (1, 2))
     assert first == second and len(first) == 32
     rewards = torch.tensor([json.loads(line)["reward"] for line in first]).view(8, 4)
@@ -136,5 +139,7 @@ def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(t
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", tmp_path / "saved")
     recipe = str(tmp_path / "saved" / "step_2" / "config.yaml")
-    metrics = train(tmp_path, f"checkpointing.checkpoint_dir={tmp_path}/saved", "grpo.max_num_steps=3", recipe=recipe)
-    assert series(metrics, "step") == [3]
+    without_ray(
+        command(tmp_path, f"checkpointing.checkpoint_dir={tmp_path}/saved", "grpo.max_num_steps=3", recipe=recipe)
+    )
+    assert series(read_metrics(tmp_path), "step") == [3]

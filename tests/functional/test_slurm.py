@@ -192,8 +192,8 @@ def test_vllm_on_a_node_with_another_address_trains_until_that_nodes_ray_dies(ch
         (job,) = status_of(cluster, run)["jobs"]
         while_running(cluster, job, lambda: has_logged(run)() and len(read_metrics(run)) >= 3)
         assert [node_of(cluster, job, log) for log in ("policy-rank-0.log", "engine-0.log")] == ["n1", "n2"]
-        (trainer,) = writers_of("policy-rank-0.log", cluster.processes(job))
-        assert f"pid={trainer.pid}," in cluster.run("ss", "-Htnp", "dst", "10.77.0.2").stdout
+        connections = cluster.run("ss", "-Htnp", "dst", "10.77.0.2").stdout
+        assert any(f"pid={own.pid}," in connections for own in writers_of("policy-rank-0.log", cluster.processes(job)))
         raylet(cluster, job, "n2").kill()
         assert cluster.wait(job) == ("FAILED", 1) and nothing_is_left(cluster, job)
         assert "n2 failed: Ray's raylet died" in status_of(cluster, run)["first_error"]

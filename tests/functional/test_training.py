@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support import one_process
 from tests.support.recipes import ROOT, SHORT, TINY, command, megatron, read_metrics, run, series, train
 
 slow = pytest.mark.slow
@@ -61,7 +62,7 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
     "layout",
     [
         ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
-        ["cluster.cpu_ranks=8", *megatron(tp=2, pp=2, ep=2)],
+        ["cluster.cpu_ranks=4", *megatron(tp=2, pp=2, ep=2)],
     ],
     ids=["dp2, with two engines of their own", "tp2 pp2 ep2"],
 )
@@ -93,9 +94,9 @@ def test_a_users_file_and_reward_in_bfloat16_until_the_epochs_end(tmp_path):
     assert len(samples) == 16 and all(own["reward"] == len(own["prompt"]) * 5 + len(own["response"]) for own in samples)
 
 
-@slow
 def test_a_step_with_everything_masked_has_zero_loss_and_a_warning(tmp_path):
-    result = run(command(tmp_path, *SHORT, "grpo.overlong_filtering=true", "policy.generation.stop_token_ids=[]"))
+    masked = ["grpo.overlong_filtering=true", "policy.generation.stop_token_ids=[]"]
+    result = one_process.run(*one_process.training(tmp_path, *SHORT, *masked))
     assert "Step 1 changes no weight" in result.stdout and series(read_metrics(tmp_path), "train/loss") == [0, 0]
 
 

@@ -39,7 +39,8 @@ def megatron(**settings):
 
 
 def lora(**settings):
-    return megatron(**{f"peft.{name}": value for name, value in ({"enabled": "true"} | settings).items()})
+    peft = {f"peft.{name}": value for name, value in ({"enabled": "true"} | settings).items()}
+    return megatron(freeze_moe_router="true", **peft)
 
 
 def on_checkpoint(folder):

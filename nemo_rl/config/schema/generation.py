@@ -64,6 +64,8 @@ class GuardConfig(Section):
     """Stop when sampler and trainer differ by more, on average over a step's tokens. Null: by precision."""
     max_probe_error: PositiveFloat | None = None
     """The same for the probe sequence after a refit."""
+    max_adapter_error: PositiveFloat = 0.5
+    """Under LoRA, for the probe adapters at start-up, as a share of their effect. An ignored one gives 1."""
 
 
 class GenerationConfig(Section):

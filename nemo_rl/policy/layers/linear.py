@@ -57,12 +57,12 @@ class Linear(nn.Module):
         """With experts, the rows are sorted by expert, and `ends` says where each one's stop."""
         if self.adapter is None or self.adapter.merged:
             return _product(x, self.matrix(), ends, self.bias)
-        out = _product(x, self.weight, ends, self.bias)
         if not self.adapter.enabled:
-            return out
+            return _product(x, self.weight, ends, self.bias)
         a, b = self.adapter.factors(x.dtype)
-        low = _product(x, a, ends)
-        return out.addmm_(low, b.T) if b.dim() == 2 else out.add_(_product(low, b, ends))
+        # The large product comes last, so that a block's recomputation can stop short of it.
+        out = _product(_product(x, a, ends), b, ends, self.bias)
+        return out.addmm_(x, self.weight.T) if ends is None else out.add_(_product(x, self.weight, ends))
 
 
 def _product(x: Tensor, matrix: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.records.trajectory import Sample
 
-GUARD = Guard(step_limit=0.05, probe_limit=0.05, sparse_from=2048)
+GUARD = Guard(step_limit=0.05, probe_limit=0.05, adapter_limit=0.5, sparse_from=2048)
 
 
 def sample(logprobs):

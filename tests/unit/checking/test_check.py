@@ -22,10 +22,10 @@ from nemo_rl.config.recipe import load_recipe
 from nemo_rl.config.resolved import as_yaml, sources
 from nemo_rl.errors import UserError
 from nemo_rl.planning.hardware import GIB, GPUS, gpu_named
-from tests.support.recipes import FLAGSHIP, ROOT, TINY, megatron, tiny
+from tests.support.recipes import FLAGSHIP, FP8, REPLAY, ROOT, TINY, lora, megatron, tiny
 
 GLM_52 = "grpo-glm5.2-64n8g-megatron-6K-colocated"
-VLLM = "policy.generation.vllm_cfg"
+VLLM, KWARGS = "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
 
 
 def verdict_on(recipe, *overrides, gpu="H100", **options):
@@ -65,8 +65,8 @@ def test_an_unreadable_file_still_gives_json(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_a_shipped_recipe_passes_and_fits_an_h100(path):
-    verdict = verdict_on(path)
+def test_a_shipped_recipe_passes_and_fits_its_gpu(path):
+    verdict = verdict_on(path, gpu="H200" if "H200s" in path.read_text() else "H100")
     assert verdict.ok and not verdict.skipped and "A GPU of" not in warned(verdict) and "cache" not in warned(verdict)
     assert list(paragraphs(verdict))[-1].startswith("Passed")
 
@@ -99,6 +99,24 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (FLAGSHIP, megatron(tp=16), "within a node"),
         (FLAGSHIP, megatron(pp=1), "only one stage"),
         (FLAGSHIP, megatron(mtp_num_layers=1), "a weight for its loss"),
+        (TINY, [f"{VLLM}.precision=fp8"], "has to be corrected"),
+        (FLAGSHIP, [f"{VLLM}.kv_cache_dtype=fp8", "loss_fn.use_importance_sampling_correction=false"], "corrected"),
+        (TINY, [*FP8, f"{VLLM}.quantization_ignored_layer_kws=[o_prj]"], "No tensor's name holds o_prj"),
+        (TINY, [*FP8, f"{VLLM}.num_last_layers_in_bf16=4"], "Every matrix is kept out"),
+        (TINY, [*FP8, f"+{VLLM}.is_mx=true"], "other formats"),
+        (TINY, lora(target_modules="[o_proj,q_b_prj]"), "matches no module"),
+        (TINY, lora(dropout=0.1), "Refused: dropout"),
+        (TINY, lora() + megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.1), "adapting the MTP layer"),
+        (TINY, ["grpo.rollout_dumps.generate_only=true"], "would go nowhere"),
+        (TINY, ["grpo.rollout_dumps={read_dir:a,write_dir:./a}"], "reads its rollouts from there"),
+        ("grpo_math_1B", REPLAY, "has no experts"),
+        (FLAGSHIP, [*REPLAY, f"{VLLM}.enable_prefix_caching=false"], "cannot return the routes"),
+        (FLAGSHIP, [*REPLAY, f"{VLLM}.pipeline_parallel_size=2"], "cannot return the routes"),
+        (FLAGSHIP, [*REPLAY, f"+{KWARGS}.decode_context_parallel_size=2"], "cannot return the routes"),
+        (FLAGSHIP, [f"+{KWARGS}.speculative_config={{method:eagle3}}"], "Refused: drafts other than"),
+        (FLAGSHIP, [f"+{KWARGS}.enable_lora=true"], "refits depend on"),
+        (FLAGSHIP, [*lora(), f"+{KWARGS}.all2all_backend=deepep_low_latency"], "adapts parallel experts only"),
+        ("grpo_math_1B", [f"+{KWARGS}.speculative_config={{method:mtp,num_speculative_tokens:1}}"], "the model has 0"),
         (FLAGSHIP, [f"{VLLM}.precision=fp8"], "2,048 rows over 32 ranks"),
         (FLAGSHIP, [f"{VLLM}.tensor_parallel_size=128"], "64 heads"),
         (FLAGSHIP, ["policy.generation.colocated.enabled=false", "cluster.num_nodes=128"], "not colocated"),
@@ -142,6 +160,21 @@ def test_a_missing_file_is_an_error_unless_its_folder_is_another_machines(overri
     assert "no file" in errors_of(FLAGSHIP, override.format(""))[0].cause
     verdict = verdict_on(FLAGSHIP, override.format("/lustre/mine/"))
     assert verdict.ok and "has no /lustre/mine" in warned(verdict)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("policy.megatron_cfg.peft.dim=16", "not switched on"),
+        ("policy.megatron_cfg.peft={enabled:true,target_modules:down_proj}", "drifted"),
+        (f"{VLLM}.num_first_layers_in_bf16=1", "is not fp8"),
+        ("policy.megatron_cfg.peft={enabled:false,dropout:0.5}", ""),
+        ("policy.megatron_cfg.peft=null", ""),
+    ],
+)
+def test_an_adapter_or_fp8_setting_that_may_surprise_is_a_warning(override, expected):
+    verdict = verdict_on(TINY, override)
+    assert verdict.ok and expected in warned(verdict) and bool(verdict.warnings) == bool(expected)
 
 
 def test_a_fix_shows_no_secret(monkeypatch):

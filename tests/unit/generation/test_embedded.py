@@ -6,7 +6,7 @@ import torch
 
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
-from nemo_rl.generation import decoding
+from nemo_rl.generation.embedded import decoding
 from nemo_rl.generation.embedded.decoding import sample
 from nemo_rl.policy.layers.head import target_logprobs
 from nemo_rl.policy.layers.mesh import Axis
