@@ -3,11 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.kernels import backend
 from nemo_rl.kernels.key_mask import KeyMask
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
-    if not query.is_cuda:
+    if not backend.is_fused("attention", query.device):
         return attend_reference(query, key, value, mask)
 
     from nemo_rl.kernels.attention_triton import attend_fused

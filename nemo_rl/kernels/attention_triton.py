@@ -12,27 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_rl.kernels.key_mask import TILE, KeyMask
+from nemo_rl.kernels.tiles_triton import LOG2_E, load_rows, padded, store_rows
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
 _TILE = tl.constexpr(TILE)
 _LENGTHS = ["num_rows", "num_keys", "num_tiles"]  # or a new micro-batch may compile the kernels again
-
-
-@triton.jit
-def _load(base, tokens, count, stride, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[tokens, WIDTH] of one head, zero past the last token and past DIM."""
-    columns = tl.arange(0, WIDTH)[None, :]
-    inside = (tokens < count)[:, None]
-    if DIM != WIDTH:
-        inside &= columns < DIM
-    return tl.load(base + tokens.to(tl.int64)[:, None] * stride + columns, inside, 0.0)
-
-
-@triton.jit
-def _store(base, block, tokens, count, stride, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    columns = tl.arange(0, WIDTH)[None, :]
-    inside = (tokens < count)[:, None] & (columns < DIM)
-    tl.store(base + tokens.to(tl.int64)[:, None] * stride + columns, block.to(base.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -51,16 +34,17 @@ def _forward(
     rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
     K += head // GROUP * k_head
     V += head // GROUP * v_head
-    q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+    q = load_rows(Q + head * QK, rows, rows < num_rows, HEADS * QK, QK, QK_WIDTH)
     peak = tl.full([BLOCK], -1e30, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     out = tl.zeros([BLOCK, VO_WIDTH], tl.float32)
     for entry in range(tl.load(Counts + block)):
         tile = tl.load(Indices + block * num_tiles + entry)
         words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
-        k = _load(K, tile * _TILE + bits, num_keys, k_stride, QK, QK_WIDTH)
-        v = _load(V, tile * _TILE + bits, num_keys, v_stride, VO, VO_WIDTH)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+        keys = tile * _TILE + bits
+        k = load_rows(K, keys, keys < num_keys, k_stride, QK, QK_WIDTH)
+        v = load_rows(V, keys, keys < num_keys, v_stride, VO, VO_WIDTH)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         scores = tl.where(_is_set(words[:, None], bits[None, :]), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -68,7 +52,7 @@ def _forward(
         out = tl.dot(weights.to(v.dtype), v, out * shrink[:, None], input_precision="ieee")
         peak = new_peak
     total = tl.where(total > 0, total, 1.0)
-    _store(Out + head * VO, out / total[:, None], rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+    store_rows(Out + head * VO, out / total[:, None], rows, rows < num_rows, HEADS * VO, VO, VO_WIDTH)
     tl.store(LogSum + head * num_rows + rows, peak + tl.log2(total), rows < num_rows)
 
 
@@ -83,9 +67,9 @@ def _query_gradient(
     rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
     K += head // GROUP * k_head
     V += head // GROUP * v_head
-    q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
-    d_out = _load(DOut + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
-    out = _load(Out + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
+    q = load_rows(Q + head * QK, rows, rows < num_rows, HEADS * QK, QK, QK_WIDTH)
+    d_out = load_rows(DOut + head * VO, rows, rows < num_rows, HEADS * VO, VO, VO_WIDTH)
+    out = load_rows(Out + head * VO, rows, rows < num_rows, HEADS * VO, VO, VO_WIDTH)
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
     tl.store(Delta + head * num_rows + rows, delta, rows < num_rows)
     log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
@@ -93,13 +77,14 @@ def _query_gradient(
     for entry in range(tl.load(Counts + block)):
         tile = tl.load(Indices + block * num_tiles + entry)
         words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
-        k = _load(K, tile * _TILE + bits, num_keys, k_stride, QK, QK_WIDTH)
-        v = _load(V, tile * _TILE + bits, num_keys, v_stride, VO, VO_WIDTH)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * _LOG2_E)
+        keys = tile * _TILE + bits
+        k = load_rows(K, keys, keys < num_keys, k_stride, QK, QK_WIDTH)
+        v = load_rows(V, keys, keys < num_keys, v_stride, VO, VO_WIDTH)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         weights = tl.exp2(tl.where(_is_set(words[:, None], bits[None, :]), scores - log_sum[:, None], float("-inf")))
         d_scores = weights * (tl.dot(d_out, tl.trans(v), input_precision="ieee") - delta[:, None])
         d_q = tl.dot(d_scores.to(k.dtype), k, d_q, input_precision="ieee")
-    _store(DQ + head * QK, d_q * scale, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
+    store_rows(DQ + head * QK, d_q * scale, rows, rows < num_rows, HEADS * QK, QK, QK_WIDTH)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
@@ -111,8 +96,8 @@ def _key_value_gradient(
     tile, kv_head = tl.program_id(0), tl.program_id(1)
     bits = tl.arange(0, _TILE)
     keys = tile * _TILE + bits
-    k = _load(K + kv_head * k_head, keys, num_keys, k_stride, QK, QK_WIDTH)
-    v = _load(V + kv_head * v_head, keys, num_keys, v_stride, VO, VO_WIDTH)
+    k = load_rows(K + kv_head * k_head, keys, keys < num_keys, k_stride, QK, QK_WIDTH)
+    v = load_rows(V + kv_head * v_head, keys, keys < num_keys, v_stride, VO, VO_WIDTH)
     d_k = tl.zeros([_TILE, QK_WIDTH], tl.float32)
     d_v = tl.zeros([_TILE, VO_WIDTH], tl.float32)
     for entry in range(tl.load(Counts + tile) * GROUP):
@@ -121,15 +106,15 @@ def _key_value_gradient(
         words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
         log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
         delta = tl.load(Delta + head * num_rows + rows, rows < num_rows, 0.0)
-        q = _load(Q + head * QK, rows, num_rows, HEADS * QK, QK, QK_WIDTH)
-        d_out = _load(DOut + head * VO, rows, num_rows, HEADS * VO, VO, VO_WIDTH)
-        scores = tl.dot(k, tl.trans(q), input_precision="ieee") * (scale * _LOG2_E)  # [keys, rows]
+        q = load_rows(Q + head * QK, rows, rows < num_rows, HEADS * QK, QK, QK_WIDTH)
+        d_out = load_rows(DOut + head * VO, rows, rows < num_rows, HEADS * VO, VO, VO_WIDTH)
+        scores = tl.dot(k, tl.trans(q), input_precision="ieee") * (scale * LOG2_E)  # [keys, rows]
         weights = tl.exp2(tl.where(_is_set(words[None, :], bits[:, None]), scores - log_sum[None, :], float("-inf")))
         d_v = tl.dot(weights.to(v.dtype), d_out, d_v, input_precision="ieee")
         d_scores = weights * (tl.dot(v, tl.trans(d_out), input_precision="ieee") - delta[None, :])
         d_k = tl.dot(d_scores.to(k.dtype), q, d_k, input_precision="ieee")
-    _store(DK + kv_head * QK, d_k * scale, keys, num_keys, HEADS // GROUP * QK, QK, QK_WIDTH)
-    _store(DV + kv_head * VO, d_v, keys, num_keys, HEADS // GROUP * VO, VO, VO_WIDTH)
+    store_rows(DK + kv_head * QK, d_k * scale, keys, keys < num_keys, HEADS // GROUP * QK, QK, QK_WIDTH)
+    store_rows(DV + kv_head * VO, d_v, keys, keys < num_keys, HEADS // GROUP * VO, VO, VO_WIDTH)
 
 
 @dataclass(frozen=True)
@@ -150,7 +135,7 @@ _LAUNCHES = {
 def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask) -> None:
     query, key, value = tensors[:3]
     qk, vo = query.shape[2], value.shape[2]
-    qk_width, vo_width = (max(16, triton.next_power_of_2(dim)) for dim in (qk, vo))
+    qk_width, vo_width = padded(qk), padded(vo)
     launches = _LAUNCHES[max(256, max(qk_width, vo_width) * query.element_size())]
     launch = launches[(_forward, _query_gradient, _key_value_gradient).index(kernel)]
     by_key = kernel is _key_value_gradient

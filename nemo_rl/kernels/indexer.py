@@ -1,40 +1,36 @@
 """Sparse attention's choice of keys. Scores exist for a chunk of rows at a time, and never for each head."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.kernels.key_mask import KeyMask, pack_bits
+from nemo_rl.kernels import backend
+from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.planning.activations import INDEX_SCORES_AT_ONCE
 
 
-def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, visible: KeyMask, top_k: int) -> KeyMask:
-    """`query` is [rows, heads, dim], `key` is [keys, dim] and `head_weights` is [rows, heads]."""
-    words = torch.empty_like(visible.words)
-    step = max(1, INDEX_SCORES_AT_ONCE // len(key))
+def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor, longest: int, top_k: int) -> Tensor:
+    """[rows, top_k] of int32: a row's keys in ascending order, and then -1.
+
+    `query` is [rows, heads, dim], `key` is [keys, dim] and `head_weights` is [rows, heads]. `spans` is [rows, 4]: the
+    start and stop of the two runs of keys that a row sees, which hold no more than `longest` together.
+    """
+    is_fused = backend.is_fused("indexer", query.device)
+    indices = spans.new_empty(len(query), top_k, dtype=torch.int32)
+    step = max(1, INDEX_SCORES_AT_ONCE // (longest if is_fused else len(key)))
     for start in range(0, len(query), step):
         rows = slice(start, start + step)
-        scores = _scores(query[rows], key, head_weights[rows], visible.words[:, rows])
-        words[:, rows] = pack_bits(keep_highest(scores, visible.dense(rows), top_k))
-    return KeyMask(words, visible.keys)
+        if is_fused:
+            from nemo_rl.kernels.indexer_triton import index_scores_fused
+            from nemo_rl.kernels.top_k_triton import write_highest
 
-
-def keep_highest(scores: Tensor, visible: Tensor, top_k: int) -> Tensor:
-    """The ReLU makes exact ties. The earliest key wins them, on every device and under any packing."""
-    scores = scores.masked_fill(~visible, -torch.inf)
-    best = scores.topk(top_k, sorted=False).values
-    threshold = best.amin(1, keepdim=True)
-    tied = scores == threshold
-    places = (best == threshold).sum(1, keepdim=True, dtype=torch.int32)
-    return visible & ((scores > threshold) | (tied & (tied.cumsum(1, dtype=torch.int32) <= places)))
-
-
-def _scores(query: Tensor, key: Tensor, head_weights: Tensor, words: Tensor) -> Tensor:
-    if not query.is_cuda:
-        return index_scores_reference(query, key, head_weights)
-
-    from nemo_rl.kernels.indexer_triton import index_scores_fused
-
-    return index_scores_fused(query, key, head_weights, words)
+            scores = index_scores_fused(query[rows], key, head_weights[rows], spans[rows], longest, top_k)
+            write_highest(scores, spans[rows], indices[rows])
+        else:
+            scores = index_scores_reference(query[rows], key, head_weights[rows])
+            indices[rows] = highest_reference(scores, KeyMask.from_spans(spans[rows], len(key)).dense(), top_k)
+        del scores  # or two chunks' would exist at once
+    return indices
 
 
 def index_scores_reference(query: Tensor, key: Tensor, head_weights: Tensor) -> Tensor:
@@ -42,3 +38,11 @@ def index_scores_reference(query: Tensor, key: Tensor, head_weights: Tensor) -> 
     for head in range(query.shape[1]):
         scores.addcmul_((query[:, head].to(key.dtype) @ key.T).relu_(), head_weights[:, head, None])
     return scores
+
+
+def highest_reference(scores: Tensor, visible: Tensor, top_k: int) -> Tensor:
+    """The ReLU makes exact ties. The earliest key wins them, on every device and under any packing."""
+    keys = scores.shape[1]
+    best = scores.masked_fill(~visible, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    best = best.masked_fill(~visible.gather(1, best), keys).sort().values
+    return F.pad(best.masked_fill(best == keys, -1), (0, top_k - best.shape[1]), value=-1).int()

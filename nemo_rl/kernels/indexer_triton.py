@@ -8,36 +8,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_rl.kernels.key_mask import TILE
+from nemo_rl.kernels.tiles_triton import load_rows, padded
 
-_ROWS, _WORDS = 64, 2
+_ROWS, _KEYS, _WARPS, _STAGES = 64, 128, 4, 3
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_keys", "word_stride"])
+@triton.jit(do_not_specialize=["num_rows", "num_keys", "stride"])
 def _scores(
-    Q, K, Weights, Words, Out, num_rows, num_keys, word_stride, HEADS: tl.constexpr, DIM: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, TILE: tl.constexpr,
+    Q, K, Weights, Spans, Out, num_rows, num_keys, stride, top_k, HEADS: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    rows = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    tiles = (tl.program_id(0) * WORDS + tl.arange(0, WORDS)).to(tl.int64)[None, :]
-    words = tl.load(Words + tiles * word_stride + rows, (rows < num_rows) & (tiles * TILE < num_keys), 0)
-    if tl.max((words != 0).to(tl.int32)) > 0:
-        keys, columns = tl.program_id(0) * WORDS * TILE + tl.arange(0, WORDS * TILE), tl.arange(0, WIDTH)[None, :]
-        k = tl.load(K + keys[:, None] * DIM + columns, (keys[:, None] < num_keys) & (columns < DIM), 0.0)
-        total = tl.zeros([ROWS, WORDS * TILE], tl.float32)
+    row_blocks = tl.cdiv(num_rows, ROWS)
+    rows = (tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    first, inside = tl.program_id(0) // row_blocks * KEYS, rows < num_rows
+    parent_start, parent_stop = tl.load(Spans + rows * 4, inside, 0), tl.load(Spans + rows * 4 + 1, inside, 0)
+    start, stop = tl.load(Spans + rows * 4 + 2, inside, 0), tl.load(Spans + rows * 4 + 3, inside, 0)
+    sees = ((parent_start < first + KEYS) & (first < parent_stop)) | ((start < first + KEYS) & (first < stop))
+    if tl.max((sees & (parent_stop - parent_start + stop - start > top_k)).to(tl.int32)) > 0:
+        keys = first + tl.arange(0, KEYS)
+        k = load_rows(K, keys, keys < num_keys, DIM, DIM, WIDTH)
+        total = tl.zeros([ROWS, KEYS], tl.float32)
         for head in range(HEADS):
-            q = tl.load(Q + (rows * HEADS + head) * DIM + columns, (rows < num_rows) & (columns < DIM), 0.0)
-            weight = tl.load(Weights + rows * HEADS + head, rows < num_rows, 0.0)
-            total += weight * tl.maximum(tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
-        tl.store(Out + rows * num_keys + keys[None, :], total, (rows < num_rows) & (keys[None, :] < num_keys))
+            q = load_rows(Q + head * DIM, rows, inside, HEADS * DIM, DIM, WIDTH)
+            weight = tl.load(Weights + rows * HEADS + head, inside, 0.0)
+            total += weight[:, None] * tl.maximum(tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
+        in_parent = (keys[None, :] >= parent_start[:, None]) & (keys[None, :] < parent_stop[:, None])
+        in_own = (keys[None, :] >= start[:, None]) & (keys[None, :] < stop[:, None])
+        unseen = parent_start[:, None] + tl.where(in_own, (start - parent_stop)[:, None], 0)
+        tl.store(Out + rows[:, None] * stride + (keys[None, :] - unseen), total, in_parent | in_own)
 
 
-def index_scores_fused(query: Tensor, key: Tensor, head_weights: Tensor, words: Tensor) -> Tensor:
-    """[rows, keys]. A tile in which `words` shows nothing visible is left unwritten."""
+def index_scores_fused(
+    query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor, longest: int, top_k: int
+) -> Tensor:
+    """[rows, at least `longest`]: each row's scores of the keys that it sees, and then anything.
+
+    A row that sees no more than `top_k` keys has no choice to make, and may be left unwritten.
+    """
     rows, heads, dim = query.shape
-    out = query.new_empty(rows, len(key), dtype=torch.float32)
-    _scores[triton.cdiv(len(key), _WORDS * TILE), triton.cdiv(rows, _ROWS)](
-        query.contiguous(), key.contiguous(), head_weights.contiguous(), words, out, rows, len(key), words.stride(0),
-        heads, dim, max(16, triton.next_power_of_2(dim)), _ROWS, _WORDS, TILE, num_stages=2,
+    out = query.new_empty(rows, triton.cdiv(longest, 16) * 16, dtype=torch.float32)
+    tile = (_ROWS, _KEYS) if query.element_size() == 2 else (32, 32)  # float32 products are made in registers
+    _scores[triton.cdiv(rows, tile[0]) * triton.cdiv(len(key), tile[1]),](
+        query.contiguous(), key.contiguous(), head_weights.contiguous(), spans.contiguous(), out, rows, len(key),
+        out.stride(0), top_k, heads, dim, padded(dim), *tile, num_warps=_WARPS, num_stages=_STAGES,
     )  # fmt: skip
     return out

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.kernels import backend
+
 TILE = 64  # keys in a word, and in a kernel's tile
 
 
@@ -26,6 +28,10 @@ class KeyMask:
     @classmethod
     def from_spans(cls, spans: Tensor, keys: int) -> "KeyMask":
         """`spans` is [rows, 4]: the start and stop of two runs of keys."""
+        if backend.is_fused("mask", spans.device):
+            from nemo_rl.kernels.key_mask_triton import pack_spans
+
+            return cls(pack_spans(spans, keys), keys)
         tile_starts = torch.arange(0, keys, TILE, device=spans.device)[:, None]
 
         def below(column: int) -> Tensor:
@@ -34,6 +40,16 @@ class KeyMask:
 
         return cls((below(0) ^ below(1)) | (below(2) ^ below(3)), keys)
 
+    @classmethod
+    def from_indices(cls, indices: Tensor, keys: int) -> "KeyMask":
+        """`indices` is [rows, slots], with -1 in the slots that are empty."""
+        if not backend.is_fused("mask", indices.device):
+            return cls(pack_bits(mark_keys(indices, keys)).contiguous(), keys)
+
+        from nemo_rl.kernels.key_mask_triton import pack_indices
+
+        return cls(pack_indices(indices, keys), keys)
+
     def dense(self, rows: slice = slice(None)) -> Tensor:
         """[rows, keys], bool."""
         octets = self.words[:, rows].T.flatten().view(torch.uint8).view(-1, len(self.words) * 8, 1)
@@ -41,12 +57,18 @@ class KeyMask:
 
     def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
         if (row_block, by_key) not in self._tiles:
-            padded = F.pad(self.words != 0, (0, -self.words.shape[1] % row_block))
-            occupied = padded.unflatten(1, (-1, row_block)).any(2)  # [key tiles, row blocks]
-            occupied = (occupied if by_key else occupied.T).to(torch.uint8).contiguous()
+            padding = -self.words.shape[1] % row_block
+            words = F.pad(self.words != 0, (0, padding)) if padding else self.words
+            occupied = words.view(len(words), -1, row_block).any(2).view(torch.uint8)  # [key tiles, row blocks]
+            occupied = occupied if by_key else occupied.T.contiguous()
             order = occupied.argsort(dim=1, descending=True, stable=True)
             self._tiles[row_block, by_key] = Tiles(occupied.sum(1, dtype=torch.int32), order.int())
         return self._tiles[row_block, by_key]
+
+
+def mark_keys(indices: Tensor, keys: int) -> Tensor:
+    """[rows, keys], bool."""
+    return indices.new_zeros(len(indices), 1 + keys, dtype=torch.bool).scatter_(1, indices.long() + 1, True)[:, 1:]
 
 
 def pack_bits(visible: Tensor) -> Tensor:

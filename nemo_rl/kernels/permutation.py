@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.kernels import backend
+
 
 @dataclass(frozen=True)
 class Permutation:
@@ -40,6 +42,10 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, permutation: Permutation, spreading: bool) -> Tensor:
         ctx.permutation, ctx.spreading = permutation, spreading
+        if backend.is_fused("permutation", rows.device):
+            from nemo_rl.kernels.permutation_triton import move_fused
+
+            return move_fused(rows, permutation.places, spreading)
         if spreading:
             return rows.index_select(0, permutation.order // permutation.places.shape[1])
         return rows.index_select(0, permutation.places.flatten()).unflatten(0, permutation.places.shape).sum(1)

@@ -3,7 +3,6 @@
 Micro-batches are taken to be full, every token to be a target, and experts to be evenly loaded.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,15 @@ from nemo_rl.planning.policy import PolicyLayout
 
 LOGITS_AT_ONCE = 1 << 28
 INDEX_SCORES_AT_ONCE = 1 << 26
+PAIRS_AT_ONCE = 1 << 20  # of a row and a key that it gathers
+
+
+def gathers(heads: int, top_k: int, mean_seen: float, keys: int) -> bool:
+    """Whether sparse attention gathers each row's keys, or passes over all that it sees under a mask.
+
+    The costs are fitted to an H100 (docs/performance.md). A mask never grows beyond twice the size of the indices.
+    """
+    return heads * mean_seen > (86 + 0.75 * heads) * top_k or keys > 64 * top_k
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,12 @@ class Pass:
     def _is_sparse(self) -> bool:
         return bool(self.model.indexer and self.config.max_total_sequence_length > self.model.indexer.top_k)
 
+    @property
+    def _gathers(self) -> bool:
+        indexer, heads = self.model.indexer, self.model.attention.heads // self.layout.tensor
+        seen = self.config.max_total_sequence_length / 2
+        return bool(indexer and self._is_sparse and gathers(heads, indexer.top_k, seen, self.tokens))
+
     def _layers(self) -> Sequence[int]:
         mtp = self.config.megatron_cfg.mtp_num_layers * self._is_last
         return [*self.layout.stages[self.stage], *[self.model.num_layers] * mtp]
@@ -110,20 +124,24 @@ class Pass:
             key = item * self.tokens * shape.kv_heads / tensor * shape.head_dim
             projected = out + 2 * key / self.layout.context
             kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
-            rotating = 2 * out * 4 / item  # in float32
-            return Cost(kept + projected * shape.qk_norm, max(2 * out + 2 * key, rotating), 2 * projected + rotating)
+            return Cost(kept + projected * shape.qk_norm, 2 * out + 2 * key, 2 * projected + out)
         query = item * rows * heads * (shape.nope_dim + shape.rope_dim)
+        latents = item * (shape.q_rank * rows * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + rows / tensor))
+        kept = 2 * state + latents + query + out
+        if shape.indexer and self._gathers:
+            absorbed, width = item * rows * heads * shape.kv_rank, shape.key_value_width
+            terms = item * min(rows * shape.indexer.top_k, PAIRS_AT_ONCE) * (width + 2 * heads)
+            gradients = absorbed * (1 + width / shape.kv_rank) + 4 * self.tokens * width
+            return Cost(kept + 2 * absorbed, gradients + terms - out, kept + 2 * absorbed - out)
         key = query * self.layout.context
         expanded = item * self.tokens * heads * (shape.nope_dim + shape.value_dim)
         value = item * self.tokens * heads * shape.value_dim
-        latents = item * (shape.q_rank * rows * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + rows / tensor))
-        kept = 2 * state + latents + query + key + expanded + out
-        return Cost(kept, out + query + key + value, kept + query)
+        return Cost(kept + key + expanded, out + query + key + value, kept + key + expanded)
 
     def _mlp(self, size: int) -> Cost:
         units, gathered = self._item * self._rows * size / self.layout.tensor, self._state * self.layout.tensor
         gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size
-        return Cost(self._state + gathered + 4 * units, max(2 * units, gradient - 2 * units), gathered + 4 * units)
+        return Cost(self._state + gathered + 3 * units, max(2 * units, gradient - units), gathered + 3 * units)
 
     def _mixture(self, experts: Experts) -> Cost:
         megatron, layout, hidden = self.config.megatron_cfg, self.layout, self.model.hidden_size
@@ -131,37 +149,44 @@ class Pass:
         units = routed / hidden * experts.size / layout.expert_tensor
         router_input = self._state / self._item * (8 if megatron.moe_router_dtype == "fp64" else 4)
         gradient = self._item * experts.count / layout.expert * 2 * experts.size / layout.expert_tensor * hidden
-        ranks, moving = layout.expert * layout.expert_tensor, 2 * routed
+        ranks, moving = layout.expert * layout.expert_tensor, routed
         if ranks > 1 and megatron.moe_token_dispatcher_type == "allgather":
-            moving += ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and their sums in float32
+            moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and float32 sums
         elif ranks > 1:
             moving += 2 * routed
         shared = self._mlp(experts.shared_size)
-        kept = routed + 5 * units + router_input * (not megatron.freeze_moe_router)
-        backward = max(moving, gradient + routed - 3 * units) - shared.kept + 2 * self._state
-        return Cost(kept + shared.kept, max(backward, shared.backward), max(routed + 4 * units, moving + routed))
+        kept = routed + 3 * units + router_input * (not megatron.freeze_moe_router)
+        backward = max(moving, routed + units + gradient / 2, routed + gradient - units) + self._state
+        forward = routed + max(3 * units, moving + units) + self._state
+        return Cost(kept + shared.kept, max(backward, shared.backward - kept), forward)
 
     def _masks(self) -> float:
-        """One bit for each row and key: what is visible, and each indexer's selection."""
-        indexer = self.model.indexer
-        selections = sum(layer in indexer.layers for layer in self._layers()) if indexer and self._is_sparse else 0
-        return (1 + selections) * self._rows * self.tokens / 8
+        """What is visible, or each indexer's selection: one bit for each row and key, or a row's indices."""
+        indexer, bits = self.model.indexer, self._rows * self.tokens / 8
+        if not (indexer and self._is_sparse):
+            return bits
+        selections = sum(layer in indexer.layers for layer in self._layers())
+        return selections * (4 * self._rows * indexer.top_k if self._gathers else bits)
 
     def _selecting(self) -> float:
         if not (self.model.indexer and self._is_sparse):
             return 0
         rows, indexer = self._rows / self.layout.tensor, self.model.indexer
-        scores = min(rows * self.tokens, INDEX_SCORES_AT_ONCE)
-        return self._item * rows * indexer.heads * indexer.head_dim + 20 * scores
+        query = self._item * rows * indexer.heads * indexer.head_dim
+        scores = min(rows * self.config.max_total_sequence_length, INDEX_SCORES_AT_ONCE)
+        return query + max(query, 4 * scores + 4 * rows * indexer.top_k)
 
     def _head(self) -> Cost:
         if not self._is_last:
             return Cost(0, 0, 0)
         width = self.model.vocab_size if self.filters else self._vocabulary
         chunk = min(self._rows, self.config.logprob_chunk_size or LOGITS_AT_ONCE // width)
-        logits, chunks = 4 * chunk * self._vocabulary, math.ceil(self._rows / chunk)
-        gradient = self._item * self._vocabulary * self.model.hidden_size
-        ranking = 4 * chunk * width * 8 * self.filters  # a sort keeps 64-bit indices, twice
-        states = self._state * (1 + self.layout.tensor)
-        backward = max(4 * logits, logits + ranking, logits * self._item / 4 + gradient) + gradient * (chunks > 1)
-        return Cost(states, backward + states, states + 2 * logits + ranking)
+        gradient = self._item * self._vocabulary * self.model.hidden_size  # its space keeps logits until it is written
+        states, logits = self._state * (1 + self.layout.tensor), chunk * self._vocabulary
+        kept = states + (states + gradient) * self.config.megatron_cfg.mtp_num_layers
+        if not self.filters:
+            summed = self._state * self.layout.tensor * (1 + 4 / self._item)  # the states' gradient, in float32 first
+            return Cost(kept + gradient, self._item * logits + summed, states + self._item * logits)
+        ranking = 4 * chunk * width * 8  # a sort keeps 64-bit indices, twice
+        backward = max(4 * logits + ranking, self._item * logits + gradient) + gradient * (self._rows > chunk)
+        return Cost(kept, backward + states, states + 8 * logits + ranking)

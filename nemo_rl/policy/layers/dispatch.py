@@ -30,7 +30,8 @@ def choose_dispatcher(config: MegatronConfig, mesh: Mesh) -> Dispatcher:
 
 def _here(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
     by_expert = Permutation.of(choices, local)
-    return by_expert.collect(compute(by_expert.spread(x), weights.reshape(-1, 1)[by_expert.order], by_expert.counts))
+    weights = weights.flatten().gather(0, by_expert.order)[:, None]  # the gradient of indexing would sort again
+    return by_expert.collect(compute(by_expert.spread(x), weights, by_expert.counts))
 
 
 def _all_to_all(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:

@@ -1,10 +1,13 @@
-"""Log-probabilities of chosen tokens. Logits exist for one chunk of rows, and one rank's vocabulary, at a time."""
+"""Log-probabilities of chosen tokens. Logits are made a chunk at a time, of one rank's vocabulary."""
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl.kernels.logprobs import logprob_terms
 from nemo_rl.planning.activations import LOGITS_AT_ONCE
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.records.sampling import Sampling
@@ -15,36 +18,34 @@ def target_logprobs(
 ) -> Tensor:
     """[targets, 2]: under the distribution that is sampled, and under that without top-k and top-p."""
     chunk = chunk or max(1, LOGITS_AT_ONCE // (len(weight) * (vocabulary.size if sampling.filters else 1)))
+    columns = targets.long() - vocabulary.rank * len(weight)
+    if not sampling.filters:
+        chosen, log_sum = logprob_terms(hidden, weight, columns, sampling.temperature, chunk * len(weight))[..., None]
+        return (vocabulary.sum(chosen) - _over_ranks(log_sum, vocabulary)).expand(-1, 2)
     if len(targets) <= chunk:
-        return _chunk(hidden, weight, targets, sampling, vocabulary)
-    return torch.cat(
-        [
-            checkpoint(_chunk, rows, weight, own, sampling, vocabulary, use_reentrant=False, preserve_rng_state=False)
-            for rows, own in zip(hidden.split(chunk), targets.split(chunk), strict=True)
-        ]
-    )
+        return _filtered(hidden, weight, columns, sampling, vocabulary)
+    again = partial(checkpoint, _filtered, use_reentrant=False, preserve_rng_state=False)
+    chunks = zip(hidden.split(chunk), columns.split(chunk), strict=True)
+    return torch.cat([again(rows, weight, own, sampling, vocabulary) for rows, own in chunks])
 
 
-def _chunk(hidden: Tensor, weight: Tensor, targets: Tensor, sampling: Sampling, vocabulary: Axis) -> Tensor:
+def _filtered(hidden: Tensor, weight: Tensor, columns: Tensor, sampling: Sampling, vocabulary: Axis) -> Tensor:
+    """The cut needs whole rows of logits."""
     logits = F.linear(hidden, weight).float()
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
-    columns = targets.long()[:, None] - vocabulary.rank * len(weight)
-    is_ours = (columns >= 0) & (columns < len(weight))
-    chosen = vocabulary.sum(logits.gather(1, columns.clamp(0, len(weight) - 1)) * is_ours)
-    unfiltered = chosen - _log_sum_exp(logits, vocabulary)
-    if not sampling.filters:
-        return unfiltered.expand(-1, 2)
+    places = columns.clamp(0, len(weight) - 1)[:, None]
+    chosen = vocabulary.sum(logits.gather(1, places) * (places == columns[:, None]))
+    unfiltered = chosen - _over_ranks(logits.logsumexp(1, keepdim=True), vocabulary)
     # Rounding may put a sampled token just outside the trainer's nucleus, so the cut is never above it.
     cut = torch.minimum(_lowest_kept(logits.detach(), sampling, vocabulary), chosen.detach())
-    filtered = chosen - _log_sum_exp(logits.masked_fill(logits < cut, torch.finfo(logits.dtype).min), vocabulary)
-    return torch.cat([filtered, unfiltered], 1)
+    kept = logits.masked_fill(logits < cut, torch.finfo(logits.dtype).min)
+    return torch.cat([chosen - _over_ranks(kept.logsumexp(1, keepdim=True), vocabulary), unfiltered], 1)
 
 
-def _log_sum_exp(logits: Tensor, vocabulary: Axis) -> Tensor:
-    own = logits.logsumexp(1, keepdim=True)
-    peak = vocabulary.max(own)
-    return peak + vocabulary.sum((own - peak).exp()).log()
+def _over_ranks(log_sum: Tensor, vocabulary: Axis) -> Tensor:
+    peak = vocabulary.max(log_sum)
+    return peak + vocabulary.sum((log_sum - peak).exp()).log()
 
 
 def _lowest_kept(logits: Tensor, sampling: Sampling, vocabulary: Axis) -> Tensor:

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.kernels import backend
 from nemo_rl.kernels.attention import attend
+from nemo_rl.kernels.gather_attention import attend_gathered
 from nemo_rl.kernels.indexer import select_keys
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.architecture import Indexer, LatentAttention
+from nemo_rl.planning.activations import gathers
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rows import Rows
@@ -23,54 +26,70 @@ class LatentAttentionLayer(nn.Module):
         self.kv_b_proj = Linear(shape.kv_rank, self.heads * (shape.nope_dim + shape.value_dim))
         self.o_proj = Linear(self.heads * shape.value_dim, hidden)
         if shape.indexer and layer in shape.indexer.layers:
-            self.indexer = IndexerLayer(shape.indexer, hidden, shape.q_rank, shape.rope_dim, mesh)
+            self.indexer = IndexerLayer(shape.indexer, hidden, shape.q_rank, mesh)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         shape = self.shape
         q_latent, kv_latent, k_rope = self.down_proj(x).split([shape.q_rank, shape.kv_rank, shape.rope_dim], 1)
         q_latent = self.q_a_layernorm(q_latent)
-        mask = self._mask(x, q_latent, rows)
+        seen = self._seen(x, q_latent, rows)
 
         query = self.q_b_proj(self.mesh.tensor.gather(q_latent)).unflatten(1, (self.heads, -1))
-        q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
-        query = torch.cat([q_nope, rows.rotate(q_rope)], 2)  # [rows, heads, nope + rope]
+        query = rows.rotate(query, shape.nope_dim)  # [rows, heads, nope + rope]
 
         # Keys cross ranks as latents, which are far smaller than the heads that they expand to.
-        latents = torch.cat([self.kv_a_layernorm(kv_latent), rows.rotate_shard(k_rope[:, None])[:, 0]], 1)
-        kv_latent, k_rope = rows.all_keys(self.mesh.tensor.gather(latents)).split([shape.kv_rank, shape.rope_dim], 1)
-        k_nope, value = (
-            self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1)).split([shape.nope_dim, shape.value_dim], 2)
-        )
-        key = torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], 2)
-        return self.mesh.tensor.scatter_sum(self.o_proj(attend(query, key, value, mask).flatten(1)))
+        latents = torch.cat([self.kv_a_layernorm(kv_latent), rows.rotate_shard(k_rope[:, None]).squeeze(1)], 1)
+        latents = rows.all_keys(self.mesh.tensor.gather(latents))
+        return self.mesh.tensor.scatter_sum(self.o_proj(self.attend(query, latents, seen).flatten(1)))
 
-    def _mask(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask:
+    def attend(self, query: Tensor, latents: Tensor, seen: KeyMask | Tensor) -> Tensor:
+        """[rows, heads, value]. A mask expands the latents to heads; indices move the queries to the latents."""
+        shape, parts = self.shape, [self.shape.nope_dim, self.shape.value_dim]
+        if isinstance(seen, KeyMask):
+            kv_latent, k_rope = latents.split([shape.kv_rank, shape.rope_dim], 1)
+            k_nope, value = self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1)).split(parts, 2)
+            return attend(query, torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], 2), value, seen)
+        to_key, to_value = self.kv_b_proj.matrix().unflatten(0, (self.heads, -1)).split(parts, 1)
+        q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
+        out = attend_gathered(_by_head(q_nope, to_key), q_rope, latents, seen, query.shape[2] ** -0.5)
+        return _by_head(out, to_value.mT)
+
+    def _seen(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask | Tensor:
         indexer = self.shape.indexer
         if indexer is None or rows.longest <= indexer.top_k:
             return rows.visible  # every key would be selected
         owner = max(layer for layer in indexer.layers if layer <= self.layer)
         if owner not in rows.selections:  # a recomputed layer finds the selection of its first pass
-            rows.selections[owner] = self.indexer(x, q_latent, rows)
+            rows.selections[owner] = self.share(self.indexer(x, q_latent, rows), rows)
         return rows.selections[owner]
+
+    def share(self, indices: Tensor, rows: Rows) -> KeyMask | Tensor:
+        """The selections of all tensor ranks, in the form that the faster kernel takes."""
+        gather, keys = self.mesh.tensor.gather, len(rows.batch.tokens)
+        is_fused = backend.is_fused("attention", indices.device)
+        if is_fused and gathers(self.heads, indices.shape[1], rows.mean_seen, keys):
+            return gather(indices)
+        return KeyMask(gather(KeyMask.from_indices(indices, keys).words.T).T.contiguous(), keys)
+
+
+def _by_head(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """[rows, heads, inputs] times [heads, inputs, outputs]."""
+    return torch.bmm(vectors.transpose(0, 1), matrices).transpose(0, 1)
 
 
 class IndexerLayer(nn.Module):
-    def __init__(self, shape: Indexer, hidden: int, q_rank: int, rope_dim: int, mesh: Mesh) -> None:
+    def __init__(self, shape: Indexer, hidden: int, q_rank: int, mesh: Mesh) -> None:
         super().__init__()
-        self.shape, self.rope_dim, self.mesh = shape, rope_dim, mesh
+        self.shape, self.mesh = shape, mesh
         self.wq_b = Linear(q_rank, shape.heads * shape.head_dim)
         self.wk = Linear(hidden, shape.head_dim)
         self.k_norm = nn.LayerNorm(shape.head_dim, eps=1e-6)
         self.weights_proj = Linear(hidden, shape.heads)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask:
+    def forward(self, x: Tensor, q_latent: Tensor, rows: Rows) -> Tensor:
         """Each tensor rank selects for its own shard. Positive scale factors are left out: they change no order."""
-        tensor = self.mesh.tensor
-        query, key = self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)), self.k_norm(self.wk(x))[:, None]
-        for vectors in (query, key):
-            vectors[..., : self.rope_dim] = rows.rotate_shard(vectors[..., : self.rope_dim])
-        visible = KeyMask(tensor.own(rows.visible.words.T).T, rows.visible.keys)
-        all_keys = rows.all_keys(tensor.gather(key[:, 0]))
-        selected = select_keys(query, all_keys, self.weights_proj(x).float(), visible, self.shape.top_k)
-        return KeyMask(tensor.gather(selected.words.T).T.contiguous(), visible.keys)
+        tensor, weights = self.mesh.tensor, self.weights_proj(x).float()
+        query = rows.rotate_shard(self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)))
+        key = rows.all_keys(tensor.gather(rows.rotate_shard(self.k_norm(self.wk(x))[:, None])[:, 0]))
+        return select_keys(query, key, weights, tensor.own(rows.spans), rows.longest, self.shape.top_k)

@@ -19,7 +19,7 @@ class Axis:
         return cls(group, group.rank(), group.size())
 
     def own(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (self.size, -1))[self.rank]
+        return rows if self.size == 1 else rows.unflatten(0, (self.size, -1))[self.rank]
 
     def gather(self, rows: Tensor) -> Tensor:
         """Every rank's rows. The gradient is summed over ranks."""

@@ -1,21 +1,16 @@
 """The gated MLP, dense and as a mixture of experts."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.kernels.swiglu import swiglu
 from nemo_rl.models.architecture import Experts
 from nemo_rl.policy.layers.dispatch import choose_dispatcher
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.router import Router
 from nemo_rl.policy.layers.rows import Rows
-
-
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
 
 
 class Mlp(nn.Module):
@@ -41,7 +36,7 @@ class GroupedExperts(nn.Module):
     def forward(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Rows are sorted by expert. The weight goes on the activation, which is narrower than the output."""
         ends = counts.cumsum(0, dtype=torch.int32)
-        out: Tensor = self.down_proj(swiglu(self.gate_up_proj(x, ends)) * weights.to(x.dtype), ends)
+        out: Tensor = self.down_proj(swiglu(self.gate_up_proj(x, ends), weights), ends)
         return out
 
 
@@ -54,6 +49,7 @@ class Mixture(nn.Module):
         self.shared_experts = Mlp(hidden, shape.shared_size, mesh)
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        shared = self.shared_experts(x, rows)  # first, to occupy the device while routing's small kernels are launched
         choices, weights = self.gate(x, rows)
         out: Tensor = self.dispatch(x, choices, weights, self.experts, self.experts.count, self.mesh)
-        return out + self.shared_experts(x, rows)
+        return out + shared

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from nemo_rl.kernels.rotation import rotate
 from nemo_rl.models.architecture import Rope
 
 
@@ -17,13 +19,18 @@ class Rotation:
 
     @classmethod
     def at(cls, positions: Tensor, rope: Rope) -> "Rotation":
-        angles = positions[:, None, None].float() * _frequencies(rope).to(positions.device)
+        angles = positions.view(-1, 1, 1) * _frequencies_on(positions.device, rope)
         return cls(angles.cos(), angles.sin(), rope.interleaved)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """[rows, heads, dim]. The result has the pairs in two halves: queries and keys only need to agree."""
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
-        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1).to(x.dtype)
+    def __call__(self, x: Tensor, start: int = 0) -> Tensor:
+        """[rows, heads, dim], of which the rotary columns begin at `start`."""
+        return rotate(x, self.cos, self.sin, start, self.interleaved)
+
+
+@cache
+def _frequencies_on(device: torch.device, rope: Rope) -> Tensor:
+    """Computed on the host, so that every device has the same."""
+    return _frequencies(rope).to(device)
 
 
 def _frequencies(rope: Rope) -> Tensor:

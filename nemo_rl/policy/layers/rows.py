@@ -26,11 +26,15 @@ class Rows:
             runs = by_rank.reshape(2 * ranks, -1)
             by_rank = np.concatenate([runs[:ranks], runs[::-1][:ranks]], 1)
         self._own, self._gathered_at = by_rank[mesh.context.rank], by_rank.flatten().argsort()
-        self.longest = int(batch.positions.max()) + 1
-        self.selections: dict[int, KeyMask] = {}  # sparse attention's, by the layer that chose them
+        self._spans = batch.visible_spans()
+        seen = (self._spans[:, 1::2] - self._spans[:, ::2]).sum(1)
+        self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # of the keys that a row sees
+        self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's, by the layer that chose them
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, device=self._device)
+        """A copy from pinned memory does not wait for the device."""
+        host = torch.tensor(values)
+        return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host
 
     def own(self, values: np.ndarray) -> Tensor:
         """This rank's entries of an array with one for each row."""
@@ -51,8 +55,12 @@ class Rows:
         return self.tensor(self._gathered_at)
 
     @cached_property
+    def spans(self) -> Tensor:
+        return self.own(self._spans)
+
+    @cached_property
     def visible(self) -> KeyMask:
-        return KeyMask.from_spans(self.own(self.batch.visible_spans()), len(self.batch.tokens))
+        return KeyMask.from_spans(self.spans, len(self.batch.tokens))
 
     @cached_property
     def rotate(self) -> Rotation:

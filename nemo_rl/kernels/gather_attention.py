@@ -1,0 +1,29 @@
+"""Sparse attention on the latents: all heads of a row share its keys, so its time is linear in length.
+
+`query` is [rows, heads, latent] and `query_rope` is [rows, heads, rope]. `latents` is [keys, latent + rope], and its
+first part is also the value. `indices` is [rows, slots]: a row's keys, at least one, and then -1.
+"""
+
+import torch
+from torch import Tensor
+
+from nemo_rl.kernels import backend
+from nemo_rl.kernels.key_mask import mark_keys
+
+
+def attend_gathered(query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float) -> Tensor:
+    """[rows, heads, latent]."""
+    if not backend.is_fused("attention", query.device):
+        return attend_gathered_reference(query, query_rope, latents, indices, scale)
+
+    from nemo_rl.kernels.gather_attention_triton import attend_gathered_fused
+
+    return attend_gathered_fused(query, query_rope, latents, indices, scale)
+
+
+def attend_gathered_reference(
+    query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float
+) -> Tensor:
+    scores = torch.cat([query, query_rope], 2) @ latents.T * scale
+    weights = scores.masked_fill(~mark_keys(indices, len(latents))[:, None], -torch.inf).softmax(2)
+    return weights @ latents[:, : query.shape[2]]

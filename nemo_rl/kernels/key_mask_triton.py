@@ -1,0 +1,49 @@
+"""Runs and lists of keys, as the words of a `KeyMask`."""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads a kernel's annotations as types of its own.
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nemo_rl.kernels.key_mask import TILE
+from nemo_rl.kernels.tiles_triton import padded
+
+_ROWS = 512
+
+
+@triton.jit
+def _below(Spans, inside, first, TILE: tl.constexpr):
+    count = tl.maximum(tl.load(Spans, inside, 0).to(tl.int64) - first, 0)
+    return tl.where(count < TILE, (1 << (count & (TILE - 1))) - 1, -1)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _set_runs(Spans, Words, num_rows, ROWS: tl.constexpr, TILE: tl.constexpr):
+    tile, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    Spans, inside, first = Spans + rows * 4, rows < num_rows, tile * TILE
+    parent = _below(Spans, inside, first, TILE) ^ _below(Spans + 1, inside, first, TILE)
+    own = _below(Spans + 2, inside, first, TILE) ^ _below(Spans + 3, inside, first, TILE)
+    tl.store(Words + tile * num_rows + rows, parent | own, inside)
+
+
+def pack_spans(spans: Tensor, keys: int) -> Tensor:
+    words = spans.new_empty(triton.cdiv(keys, TILE), len(spans), dtype=torch.int64)
+    _set_runs[len(words), triton.cdiv(len(spans), _ROWS)](spans.contiguous(), words, len(spans), _ROWS, TILE)
+    return words
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _set_bits(Indices, Words, num_rows, SLOTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row, slots = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    keys = tl.load(Indices + row * SLOTS + slots, slots < SLOTS, -1).to(tl.int64)
+    tl.atomic_or(Words + keys // TILE * num_rows + row, 1 << (keys & (TILE - 1)), keys >= 0, sem="relaxed")
+
+
+def pack_indices(indices: Tensor, keys: int) -> Tensor:
+    rows, slots = indices.shape
+    words = indices.new_zeros(triton.cdiv(keys, TILE), rows, dtype=torch.int64)
+    _set_bits[rows,](indices.contiguous(), words, rows, slots, padded(slots), TILE)
+    return words
