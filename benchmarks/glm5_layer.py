@@ -1,121 +1,50 @@
-"""One GLM-5 layer at its real widths, forward plus backward, beside transformers' on the same GPU.
+"""One GLM-5 layer and its parts at their real widths, forward plus backward, beside their peers on the same GPU."""
 
-Usage: python benchmarks/glm5_layer.py [TOKENS ...]
-Both sides have the same bfloat16 weights, 32 experts of which a token takes 8, and a frozen router and indexer.
-"""
+import argparse
+from importlib.metadata import version
+from pathlib import Path
 
-import json
-import statistics
-import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from glm5.contests import contests
+from glm5.layers import build_layers
+from glm5.measure import Outcome, decide, kernel_times
+from glm5.megatron_layer import build_megatron_layer
+from glm5.plot import plot
 
-from nemo_rl.config import load_config
-from nemo_rl.config.paths import locate
-from nemo_rl.models.hf_config import HfConfig
-from nemo_rl.models.model import Model, describe
-from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
-from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.rows import Rows
-from nemo_rl.records.micro_batch import MicroBatch, Segment
-
-DEVICE = torch.device("cuda")
-ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 32, "num_experts_per_tok": 8}
-# A row whose choice of expert flips is far off on either side, so the check is on the median row.
-MOST_ERROR = 0.05
-Layer = Callable[[Tensor], Tensor]
+PARTS = ("layer", "attention", "indexer", "experts", "head", "choice")
 
 
-@dataclass(frozen=True)
-class Measurement:
-    milliseconds: float
-    gibibytes: float
-    out: Tensor
-    gradient: Tensor
+def row(outcome: Outcome) -> str:
+    peers = "; ".join(f"{name}: {measurement}" for name, measurement in outcome.peers.items())
+    cells = outcome.name, f"{outcome.tokens:,}", outcome.ours, peers, f"{outcome.speed_up:.2f}x", outcome.target or ""
+    return f"| {' | '.join(map(str, cells))} | {outcome.difference:.1e} |"
 
 
-def build() -> tuple[Model, nn.Module, DecoderLayer]:
-    stored = json.loads(locate("examples/models/glm5.2-mini/config.json").read_text())
-    model = describe(HfConfig(stored, ONE_LAYER | {"vocab_size": 8}), "transformers", {})
-    with DEVICE:
-        peer = AutoModel.from_config(AutoConfig.for_model(**model.hf_config), dtype=torch.bfloat16).train()
-    peer.norm = nn.Identity()
-    config = load_config("grpo-glm5.2-mini-1n1g-megatron", ["policy.megatron_cfg.activation_checkpointing=false"])
-    blueprint = Blueprint(model.architecture, config.policy.megatron_cfg, Mesh(), torch.bfloat16, DEVICE)
-    ours, theirs = blueprint.build(DecoderLayer, blueprint, 0), peer.layers[0].state_dict()
-    for name, parameter in ours.named_parameters():
-        sources = [w.name.removeprefix("model.layers.0.") for w in model.weights if w.parameter == name]
-        sources = [name.removesuffix(".weight")] if ".experts." in name else sources
-        parameter.data.copy_(torch.cat([theirs[source] for source in sources]))
-    for name, parameter in [*ours.named_parameters(), *peer.named_parameters()]:
-        parameter.requires_grad_("indexer" not in name and "mlp.gate." not in name)
-    return model, peer, ours
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--queued", type=int, default=1, help="passes to launch before waiting for the device")
+    parser.add_argument("--profile", action="store_true", help="list our slowest kernels under each row")
+    parser.add_argument("--plot", type=Path, help="write the speed-ups to this SVG file")
+    arguments = parser.parse_args()
 
-
-def measure(module: nn.Module, layer: Layer, x: Tensor, upstream: Tensor) -> Measurement | None:
-    """The median of 5 runs after 2 to warm up, or None when memory runs out."""
-    seconds = []
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    resident = torch.cuda.memory_allocated()
-    try:
-        for _ in range(7):
-            module.zero_grad()
-            leaf = x.detach().requires_grad_()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            out = layer(leaf)
-            out.backward(upstream)
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - start)
-    except torch.OutOfMemoryError:
-        return None
-    finally:
-        module.zero_grad()
-    assert leaf.grad is not None
-    peak = (torch.cuda.max_memory_allocated() - resident) / 2**30
-    return Measurement(statistics.median(seconds[2:]) * 1e3, peak, out.detach() - x, leaf.grad - upstream)
-
-
-def median_error(ours: Tensor, theirs: Tensor) -> float:
-    return float(((ours - theirs).float().norm(dim=1) / theirs.float().norm(dim=1)).median())
-
-
-def compare(model: Model, peer: nn.Module, layer: DecoderLayer, tokens: int) -> str:
-    x, upstream = torch.randn(2, tokens, model.architecture.hidden_size, device=DEVICE, dtype=torch.bfloat16)
-    positions, none = np.arange(tokens, dtype=np.int32), np.zeros(0, np.int64)
-    batch = MicroBatch(positions, positions, (Segment(0, tokens),), none, positions[:0], none, (), {})
-    ours = measure(
-        layer, lambda x: layer.transform(x, Rows(batch, model.architecture.rope, Mesh(), DEVICE)), x, upstream
-    )
-    if ours is None or not (ours.out.isfinite().all() and ours.gradient.isfinite().all()):
-        sys.exit(f"At {tokens} tokens our layer ran out of memory, or is not finite.")
-    rivals = []
-    for experts in ("grouped_mm", "eager"):
-        peer.set_experts_implementation(experts)
-        rivals.append(measure(peer, lambda x: peer(inputs_embeds=x[None], use_cache=False)[0][0], x, upstream))
-    row = f"| {tokens:,} | {ours.milliseconds:.1f} ms, {ours.gibibytes:.1f} GiB |"
-    if not any(rivals):
-        return f"{row} out of memory | | |"
-    best = min(filter(None, rivals), key=lambda rival: rival.milliseconds)
-    errors = median_error(ours.out, best.out), median_error(ours.gradient, best.gradient)
-    if max(errors) > MOST_ERROR:
-        sys.exit(f"At {tokens} tokens the layers disagree: {errors}.")
-    ratio = best.milliseconds / ours.milliseconds
-    row += f" {best.milliseconds:.1f} ms, {best.gibibytes:.1f} GiB |"
-    return f"{row} {ratio:.2f}x | {errors[0]:.3f}, {errors[1]:.3f} |"
+    packages = (f"{name} {version(name)}" for name in ("torch", "triton", "transformers", "megatron-core", "tilelang"))
+    print(f"{torch.cuda.get_device_name()}, {', '.join(packages)}\n")
+    torch.manual_seed(0)
+    torch.compiler.set_stance("force_eager")  # neither side uses torch.compile
+    layers, outcomes = build_layers(), []
+    megatron = build_megatron_layer(layers)
+    print("| Work | Tokens | Ours | Peers | Speed-up | Target | Difference |\n|---|---|---|---|---|---|---|")
+    for part in arguments.parts:
+        for contest in contests(part, layers, megatron):
+            outcomes.append(decide(contest, arguments.queued))
+            print(row(outcomes[-1]), flush=True)
+            if arguments.profile:
+                print(kernel_times(contest.ours), flush=True)
+    if arguments.plot:
+        arguments.plot.write_text(plot(outcomes, torch.cuda.get_device_name()))
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    built = build()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Tokens | Ours | transformers | Speed-up | Difference in output, gradient |\n|---|---|---|---|---|")
-    for count in map(int, sys.argv[1:] or (2048, 8192, 32768)):
-        print(compare(*built, count), flush=True)
+    main()
