@@ -106,6 +106,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     if model.indexer and policy.max_total_sequence_length <= model.indexer.top_k:
         cause = f"No sequence is longer than index_topk = {model.indexer.top_k}, so sparse attention is never used."
         yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")
+    if plan.on_gpus and policy.megatron_cfg.reference_kernels:
+        yield Problem(f"{_MEGATRON}.reference_kernels", "Plain torch is slower, and needs more memory.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
     if model.experts and differs and not config.loss_fn.use_importance_sampling_correction:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."

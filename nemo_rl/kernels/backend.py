@@ -1,10 +1,8 @@
 """The one choice between a Triton kernel and its torch reference."""
 
-from typing import Literal
-
 import torch
 
-Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs"]
+from nemo_rl.config.schema.megatron import Kernel
 
 references: set[Kernel] = set()  # what this process runs as plain torch on a GPU too; change it between passes only
 

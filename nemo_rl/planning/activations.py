@@ -54,13 +54,19 @@ class Pass:
             kept, offloaded = kept + cost.kept, offloaded + on_host
             peak = max(peak, kept + cost.backward, kept + self._selecting())
         head = self._head()
-        embedding = self._item * self._vocabulary * self.model.hidden_size * (1 + self.model.tied_head)
+        embedding = (
+            self._item * self._vocabulary * self.model.hidden_size * (1 + self.model.tied_head) * self._trains_base
+        )
         peak = max(peak, kept + head.kept + head.backward, embedding if self.stage == 0 else 0)
         return peak + (in_flight - 1) * kept, offloaded * in_flight
 
     @property
     def _item(self) -> int:
         return self.config.item_bytes
+
+    @property
+    def _trains_base(self) -> bool:
+        return not self.config.megatron_cfg.peft.enabled
 
     @property
     def _rows(self) -> float:
@@ -140,7 +146,7 @@ class Pass:
 
     def _mlp(self, size: int) -> Cost:
         units, gathered = self._item * self._rows * size / self.layout.tensor, self._state * self.layout.tensor
-        gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size
+        gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size * self._trains_base
         return Cost(self._state + gathered + 3 * units, max(2 * units, gradient - units), gathered + 3 * units)
 
     def _mixture(self, experts: Experts) -> Cost:
@@ -149,6 +155,7 @@ class Pass:
         units = routed / hidden * experts.size / layout.expert_tensor
         router_input = self._state / self._item * (8 if megatron.moe_router_dtype == "fp64" else 4)
         gradient = self._item * experts.count / layout.expert * 2 * experts.size / layout.expert_tensor * hidden
+        gradient *= self._trains_base
         ranks, moving = layout.expert * layout.expert_tensor, routed
         if ranks > 1 and megatron.moe_token_dispatcher_type == "allgather":
             moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and float32 sums

@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from nemo_rl.distributed.parking import Parking
+from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss
 from nemo_rl.models.table import Role
 from nemo_rl.policy.adapter_optimizer import AdapterOptimizer
@@ -36,6 +37,7 @@ class Trainer:
     def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
         config, architecture = spec.config.megatron_cfg, spec.model.architecture
         self.device, self._config = device, config
+        backend.references = set(config.reference_kernels)
         self._mesh = _start_megatron(spec, device, timeout)
         blueprint = Blueprint(architecture, config, self._mesh, getattr(torch, spec.config.precision), device)
         stage = parallel_state.get_pipeline_model_parallel_rank()

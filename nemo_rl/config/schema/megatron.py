@@ -10,6 +10,7 @@ _NO_GRAPHS = "CUDA graphs are not used"
 _FLOAT32_STATE = "the optimizer's state is always float32"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
+Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs"]
 _BLOCKS = {"mlp": "mlp"} | dict.fromkeys(["core_attn", "mla_up_proj", "layernorm"], "core_attn")
 _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 
@@ -118,6 +119,8 @@ class MegatronConfig(Section):
     moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
     empty_unused_memory_level: Literal[0, 1, 2] = 1
     """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
+    reference_kernels: tuple[Kernel, ...] = ()
+    """Run these as plain torch on a GPU too, to rule a kernel out as the cause of a fault. They are slower."""
     env_vars: dict[str, str] | None = None
     """Set in every policy worker."""
     model_overrides: ModelOverrides | None = None

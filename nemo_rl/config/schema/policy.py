@@ -68,7 +68,7 @@ class PolicyConfig(Section):
     generation_batch_size: PositiveInt = 32
     """Responses that the embedded engine decodes at once."""
     logprob_chunk_size: PositiveInt | None = None
-    """Tokens whose logits exist at once; null for as many as fit in 1 GiB of float32."""
+    """Bounds the logits that are worked on at once to this many tokens'; null for 2^28 logits."""
     max_grad_norm: NonNegativeFloat | None = 1.0
     """Null or 0 turns clipping off."""
 

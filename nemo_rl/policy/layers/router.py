@@ -33,7 +33,7 @@ class Router(nn.Module):
         """Routes are sharded by the very code that shards the tokens. Padding routes itself."""
         padded = np.full((len(rows.batch.tokens), routes.shape[1]), -1, np.int16)
         padded[: len(routes)] = routes
-        theirs = rows._mesh.tensor.own(rows.own(padded)).long()
+        theirs = rows.shard(padded).long()
         is_given = theirs[:, :1] >= 0
         differs = (own.sort().values != theirs.sort().values).any(1, keepdim=True)
         self.replay_counts = torch.stack([(differs & is_given).sum(), is_given.sum()])

@@ -40,6 +40,10 @@ class Rows:
         """This rank's entries of an array with one for each row."""
         return self.tensor(values[self._own])
 
+    def shard(self, values: np.ndarray) -> Tensor:
+        """The same for this tensor rank."""
+        return self._mesh.tensor.own(self.own(values))
+
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of `rows` are this rank's, and where they are here."""
         rank, place = np.divmod(self._gathered_at[rows], len(self._own))
