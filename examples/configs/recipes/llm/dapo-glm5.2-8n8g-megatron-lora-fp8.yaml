@@ -1,4 +1,4 @@
-# LoRA on GLM-5.2 with FP8 rollouts, which halve the engines' weights. The dense layers stay in bfloat16.
+# LoRA on GLM-5.2 with FP8 rollouts, which halve the engines' weights, on 64 H200s. The dense layers stay in bfloat16.
 # Largest hardware it has run on: none. Its kinds of parallelism have run on CPU ranks, on a tiny model.
 defaults: dapo-glm5.2-8n8g-megatron-lora.yaml
 policy:
