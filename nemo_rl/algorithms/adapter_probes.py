@@ -1,6 +1,7 @@
 """Proving at start-up that the engines apply an adapter on each kind of target. A new adapter is 0, and would not."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -39,22 +40,28 @@ class AdapterProbes:
             on_prompt, sampled = await self._ask_engines()
             await self.sharing.give_to_policy()
             shares[kind] = max(
-                await self._judge(kind, on_prompt, "on a prompt", Sampling()),
-                await self._judge(kind, sampled, "as it samples", _HOT),
+                await self._judge(kind, on_prompt, "on a prompt", Sampling(), noise),
+                await self._judge(kind, sampled, "as it samples", _HOT, noise),
             )
         await self.sharing.policy.set_probe(None, 0)
-        logger.info(
-            "The engines apply adapters on all %d kinds of target, to within %.1f%% of a probe's effect.",
-            len(shares),
-            100 * max(shares.values()),
-        )
+        if weak := [kind for kind, share in shares.items() if share >= self.tolerated]:
+            message = "The probes of %s are inconclusive: none stands out from the engines' usual error of %.2g."
+            logger.warning(message, ", ".join(weak), noise)
+        if proved := [share for share in shares.values() if share < self.tolerated]:
+            message = "The engines apply adapters on %d of %d kinds of target, to within %.0f%% of a probe's effect."
+            logger.info(message, len(proved), len(shares), 100 * max(proved))
 
     async def _choose_strength(self, kind: str, wanted: float) -> None:
+        """If none has the effect that is wanted, the weakest that is near the best: more only adds noise."""
+        effects = {}
         for strength in _STRENGTHS:
             await self.sharing.policy.set_probe(kind, strength)
             (adapted,), (base,) = await self._with_and_without([self._prompt], Sampling())
-            if _distance(adapted, base) >= wanted:
+            effects[strength] = _distance(adapted, base)
+            if effects[strength] >= wanted:
                 return
+        near_best = [strength for strength, effect in effects.items() if not effect < 0.7 * max(effects.values())]
+        await self.sharing.policy.set_probe(kind, near_best[0])
 
     @property
     def _prompt(self) -> Sample:
@@ -68,19 +75,21 @@ class AdapterProbes:
         answers = zip(on_prompt, await engines.generate([request] * len(on_prompt)), strict=True)
         return on_prompt, {name: (Sample.scoring(start, own.tokens), own.logprobs) for name, (own,) in answers}
 
-    async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling) -> float:
+    async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling, noise: float) -> float:
+        """Where the probe is lost in noise, an engine fails only if it is much nearer the base than the adapter."""
         shares = []
         scores = await self._with_and_without([sample for sample, _ in answers.values()], sampling)
         for (engine, (_, theirs)), adapted, base in zip(answers.items(), *scores, strict=True):
             effect, error = _distance(adapted, base), _distance(theirs, adapted)
-            if not error < self.tolerated * effect:
+            is_unclear = effect < _ABOVE_NOISE * noise and error < 1.5 * _distance(theirs, base)
+            if not (error < self.tolerated * effect or is_unclear):
                 raise RunError(
                     f"{engine}, {when}, does not apply the adapter of {kind}: a probe adapter moves the trainer's "
                     f"log-probabilities by {effect:.3g}, and the engine's differ from those by {error:.3g} "
                     f"(policy.generation.guard.max_adapter_error is {self.tolerated:g} of that).\n"
                     f"  Add {kind} to {PEFT}.merged_modules, to send it as a merged weight, or to exclude_modules."
                 )
-            shares.append(error / effect)
+            shares.append(error / effect if effect else math.inf)
         return max(shares)
 
     async def _with_and_without(self, samples: list[Sample], sampling: Sampling) -> tuple[list[Floats], list[Floats]]:

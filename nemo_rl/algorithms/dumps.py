@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ from nemo_rl.tracking.tracker import new_launch_folder
 
 logger = logging.getLogger(__name__)
 
+_LEFT_THE_PATH = "These weights are no longer those of the run that wrote the dumps."
 _READ_DIR = "grpo.rollout_dumps.read_dir"
 
 
@@ -92,7 +93,11 @@ class Dumps:
         except Mismatch as error:
             if not (path and wish.with_trainer_logprobs):
                 path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
-            raise RunError(f"{error}\n  To see where they differ: nemo-rl diagnose {path}") from None
+            remedy = _LEFT_THE_PATH if wish.read_dir else "The engine is not sampling from the policy."
+            raise RunError(
+                f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.max_logprob_error.\n"
+                f"  To see where they differ: nemo-rl diagnose {path}"
+            ) from None
 
     async def _scored(self, batch: Batch) -> list[Row]:
         await self.sharing.give_to_policy()
@@ -111,12 +116,14 @@ class Dumps:
 class DumpedBatches:
     """In place of `Batches`, in a run without engines."""
 
-    def __init__(self, config: Config, model: Architecture, inputs: Inputs) -> None:
+    def __init__(self, config: Config, model: Architecture, inputs: Inputs, first_step: int) -> None:
         """Reads the last dump, so that one of another kind is refused before any worker starts."""
         self._config, self._model, self._prompts = config, model, inputs.prompts
         self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), 0
         if not (steps := dumped_steps(self._folder)):
             raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
+        if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:
+            raise refuse(_READ_DIR, f"{self._folder} has later dumps, and none of step {gap}.", "Bring it there.")
         self._last = steps[-1]
         # The guard can judge only rollouts of the trainer's own weights. Those that were only generated are all of 0.
         self.last_fresh_step = 1 + max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
@@ -155,7 +162,15 @@ class DumpedBatches:
             raise refuse(
                 _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
             )
-        if policy.router_replay.enabled and header.route_shape != model.route_shape:
+        longest = max(len(row.trajectory.prompt) + len(row.trajectory.response) for row in rows)
+        if longest > policy.max_total_sequence_length:
+            raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
+        if policy.router_replay.enabled and not _has_routes_of(model, header, rows):
             cause = f"{path} holds no routes of this model."
             raise refuse("policy.router_replay.enabled", cause, "Turn it off, or write the dumps with it on.")
         return header, rows
+
+
+def _has_routes_of(model: Architecture, header: Header, rows: list[Row]) -> bool:
+    routes, experts = (row.trajectory.routes for row in rows), model.experts.count if model.experts else 0
+    return header.route_shape == model.route_shape and all(own is not None and own.max() < experts for own in routes)

@@ -57,9 +57,7 @@ class Guard:
         )
         raise Mismatch(
             f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
-            f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}\n"
-            "  The engine is not sampling from the policy. If that is meant, raise "
-            "policy.generation.guard.max_logprob_error."
+            f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}"
         )
 
     def check_probe(self, version: int, engine: str, probe: Probe, trainer: Floats) -> float:

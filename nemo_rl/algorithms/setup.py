@@ -52,7 +52,8 @@ def train(config: Config, plan: Plan) -> None:
         dumps = config.grpo.rollout_dumps
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
-        dumped = DumpedBatches(config, plan.model.architecture, inputs) if dumps.read_dir else None
+        first_step = 1 + (candidates.whole[0].progress().total_steps if candidates.whole else 0)
+        dumped = DumpedBatches(config, plan.model.architecture, inputs, first_step) if dumps.read_dir else None
         spec = policy_spec(config, plan, resumes=bool(candidates.whole))
         tracker = Tracker(config.logger, config.settings(), inputs.last_step(config))
         closing.callback(tracker.close)

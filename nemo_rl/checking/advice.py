@@ -60,6 +60,11 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
         if recipe.config.at(f"{vllm}.{name}"):
             yield Problem(f"{vllm}.{name}", f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
+    generation = recipe.config.policy.generation
+    for_vllm = {f"{vllm}.kv_cache_dtype": generation.vllm_cfg.kv_cache_dtype != "auto"}
+    for_vllm["policy.generation.vllm_kwargs"] = bool(generation.vllm_kwargs)
+    for key in (key for key, is_set in for_vllm.items() if is_set and generation.backend != "vllm"):
+        yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
     if f"{peft}.enabled" not in written and any(key.startswith(f"{peft}.") for key in written):
         yield Problem(peft, "It is not switched on, so the whole model is trained.", f"Set {peft}.enabled to true.")
 
@@ -117,3 +122,9 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
             "With the routed experts' down_proj, published runs drifted from 0.005 to 0.058 in log-probability error."
         )
         yield Problem(f"{PEFT}.target_modules", cause, f"Add experts.down_proj to {PEFT}.exclude_modules.")
+    if (
+        plan.model.lora
+        and policy.megatron_cfg.peft.expert_layout == "shared_outer"
+        and not plan.model.lora.shared_outer
+    ):
+        yield Problem(f"{PEFT}.expert_layout", "It has no effect, as no routed expert is a target.", "Remove it.")

@@ -9,12 +9,17 @@ from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.data.files import SUFFIXES
+from nemo_rl.models.hub import may_be_on_the_hub
 
 
 def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
     for key, name in _missing_files(config):
         if not _may_be_elsewhere(name):
-            yield Problem(key, f"There is no file {name}.", "Give a path from the folder that you run in.")
+            yield Problem(
+                key,
+                f"There is no {'folder' if key.endswith(('_from', '_dir')) else 'file'} {name}.",
+                "Give a path from the folder that you run in.",
+            )
     saves = trains and config.checkpointing.enabled
     for key in ["logger.log_dir", *["checkpointing.checkpoint_dir"] * saves]:
         if not (found := nearest_existing(Path(config.at(key)).expanduser().resolve())).is_dir():
@@ -43,6 +48,11 @@ def _missing_files(config: Config) -> Iterator[tuple[str, str]]:
     for key, name in names.items():
         if name and name.lower().endswith((*SUFFIXES, ".py", ".jinja")) and not locate(name).is_file():
             yield key, name
+    peft, dumps = config.policy.megatron_cfg.peft, config.grpo.rollout_dumps.read_dir
+    if peft.enabled and (name := peft.restore_from) and not may_be_on_the_hub(name) and not locate(name).is_dir():
+        yield "policy.megatron_cfg.peft.restore_from", name
+    if dumps and not Path(dumps).expanduser().is_dir():
+        yield "grpo.rollout_dumps.read_dir", dumps
 
 
 def _may_be_elsewhere(name: str) -> bool:

@@ -1,6 +1,7 @@
 """A checkpoint as Hugging Face or PEFT files. One output file is in memory at a time."""
 
 import json
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ from torch import Tensor
 from nemo_rl.checkpointing.base import Base
 from nemo_rl.checkpointing.changes import stored_model
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint
-from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
@@ -25,6 +26,9 @@ from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import EMBEDDING, HEAD
 
+logger = logging.getLogger(__name__)
+
+_ENOUGH_KEPT = 0.9  # a base lies on its precision's grid, and a small change rounds back to it
 Tensors = Iterable[tuple[str, Tensor]]
 
 
@@ -34,7 +38,7 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = Fa
     model = stored_model(checkpoint, "transformers")
     with _new_folder(target) as draft:
         shutil.copytree(checkpoint.model_files, draft, dirs_exist_ok=True)
-        tensors = _merged(checkpoint, model, stored, base) if model.lora else _trained(stored)
+        tensors = _merged(checkpoint, model, stored, base, fp8) if model.lora else _trained(stored)
         if fp8:
             matrices = {weight.name: weight.module for weight in model.table if can_be_fp8(weight)}
             config["quantization_config"] = quantization_config(model.table, frozenset(matrices.values()))
@@ -71,7 +75,7 @@ def _trained(stored: StoredTensors) -> Tensors:
     return ((name, stored.read(_current(name, HEAD in names))) for name in names)
 
 
-def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_name: str | None) -> Tensors:
+def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_name: str | None, fp8: bool) -> Tensors:
     settings = checkpoint.settings()
     policy, is_random = settings["policy"], settings["policy"]["random_init"] and not base_name
     model = replace(model, cut_short="num_hidden_layers" in (policy["hf_config_overrides"] or {}))
@@ -82,8 +86,19 @@ def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_na
 
     adapted = Adapted(base, lambda factor: stored.read(factor.name), getattr(torch, policy["precision"]))
     weights, served = {weight.name: weight for weight in model.table}, {weight.name for weight in model.weights}
-    names = sorted(served | (weights.keys() - {HEAD}) & set(files or ()))
-    return ((name, adapted.merged(weights[_current(name, HEAD in served)]).cpu()) for name in names)
+    kept = whole = 0.0
+    for name in sorted(served | (weights.keys() - {HEAD}) & set(files or ())):
+        weight = weights[_current(name, HEAD in served)]
+        tensor, change = adapted.parts(weight)
+        if change is not None:
+            pair = [tensor, (change + tensor).to(tensor.dtype)]
+            before, after = (dequantise(*quantise(own)) if fp8 and can_be_fp8(weight) else own.float() for own in pair)
+            kept, whole = kept + float(((after - before) * change).sum()), whole + float(change.square().sum())
+            tensor = pair[1]
+        yield name, tensor.cpu()
+    if kept < _ENOUGH_KEPT * whole:
+        message = "Only %.0f%% of the adapter's change survives rounding to %s. An export without --merged has it all."
+        logger.warning(message, 100 * kept / whole, "FP8" if fp8 else policy["precision"])
 
 
 def _current(name: str, has_head: bool) -> str:

@@ -22,7 +22,16 @@ from nemo_rl.models.targets import ALWAYS_MERGED, PEFT
 logger = logging.getLogger(__name__)
 
 CONFIG, TENSORS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "target_parameters")
+# Any other setting that is on changes what the factors mean, or the base that they belong to.
+_HARMLESS = """
+auto_mapping base_model_name_or_path exclude_modules inference_mode layers_pattern layers_to_transform lora_alpha
+lora_dropout megatron_core peft_version qalora_group_size r revision target_modules task_type
+"""
+_PLAIN: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
 
 
 def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], base_name: str) -> None:
@@ -70,7 +79,8 @@ def _keys(weight: Weight) -> list[str]:
 
 
 def _check_config(config: dict[str, Any], lora: Lora) -> None:
-    if used := [name for name in _VARIANTS if config.get(name)] or ["peft_type"] * (config.get("peft_type") != "LORA"):
+    unknown = (name for name in config if name not in _HARMLESS.split() and config[name] not in _PLAIN.get(name, []))
+    if used := [name for name in unknown if config[name]]:
         cause = f"Refused: it sets {used[0]}, and only plain LoRA on separate matrices is implemented."
         raise _error(cause, "Merge it into the model with PEFT, and train on that.")
     if (config.get("r"), config.get("lora_alpha")) != (lora.rank, lora.alpha):

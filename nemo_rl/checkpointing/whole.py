@@ -37,9 +37,13 @@ class Adapted:
 
     def merged(self, weight: Weight) -> Tensor:
         """Added in float32, and rounded once."""
-        lora, tensor = self.base.model.lora, self.base.read(weight)
-        tensor = tensor.to(torch.float32 if weight.float32 else self.dtype)
+        base, change = self.parts(weight)
+        return base if change is None else (change + base).to(self.dtype)
+
+    def parts(self, weight: Weight) -> tuple[Tensor, Tensor | None]:
+        """The base's tensor, and what the adapter adds to it."""
+        lora, base = self.base.model.lora, self.base.read(weight).to(torch.float32 if weight.float32 else self.dtype)
         if not (lora and lora.adapts(weight)):
-            return tensor
-        a, b = (self.read_factor(factor).to(tensor.device) for factor in lora.factors_of(weight))
-        return (b * lora.scale @ a + tensor).to(self.dtype)
+            return base, None
+        a, b = (self.read_factor(factor).to(base.device) for factor in lora.factors_of(weight))
+        return base, b * lora.scale @ a

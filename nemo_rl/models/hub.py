@@ -11,11 +11,15 @@ class Unavailable(RecipeError):
     """The files are not here, though they may be where the job will run."""
 
 
+def may_be_on_the_hub(name: str) -> bool:
+    return name.count("/") <= 1 and not name.startswith((".", "/", "~"))
+
+
 def fetch(name: str, key: str, patterns: list[str]) -> Path:
     """The folder that holds the files. `key` is the recipe's key that gave `name`."""
     if (folder := locate(name)).is_dir():
         return folder.resolve()
-    if name.count("/") > 1 or name.startswith((".", "/", "~")) or locate(name).exists():
+    if not may_be_on_the_hub(name) or locate(name).exists():
         remedy = "Give the folder that holds config.json, or a Hub name."
         raise Unavailable([Problem(key, f"There is no folder {name}.", remedy)])
 

@@ -56,12 +56,15 @@ def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator
 
 
 def _lora_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
-    lora, kwargs = model.lora, policy.generation.vllm_kwargs or {}
-    adapts_experts = lora and any(
-        w.expert is not None and lora.adapts(w) and not lora.merges(w) for w in model.served_outline
-    )
-    needs = {"all2all_backend": "allgather_reducescatter", "expert_placement_strategy": "linear"}
-    for name, value in needs.items() if adapts_experts and policy.generation.vllm_cfg.expert_parallel_size > 1 else ():
-        if kwargs.get(name, value) != value:
-            key, cause = f"{_KWARGS}.{name}", f"vLLM adapts parallel experts only with {value}."
-            yield Problem(key, cause, "Remove it.", (f"{PEFT}.enabled",), ({key: value},))
+    lora, vllm, kwargs = model.lora, policy.generation.vllm_cfg, policy.generation.vllm_kwargs or {}
+    adapted = [weight for weight in model.served_outline if lora and lora.adapts(weight) and not lora.merges(weight)]
+    tensor, expert, peft = f"{_VLLM}.tensor_parallel_size", f"{_VLLM}.expert_parallel_size", f"{PEFT}.enabled"
+    if adapted and 1 < vllm.tensor_parallel_size < vllm.expert_parallel_size:
+        cause = "Tensor ranks of engines in lockstep divide their rows, and vLLM's adapters cannot follow that."
+        fixes = {tensor: vllm.expert_parallel_size}, {expert: vllm.tensor_parallel_size}
+        yield Problem(expert, cause, f"Make it equal to {tensor}.", (tensor, peft), fixes)
+    if vllm.expert_parallel_size > 1 and any(weight.expert is not None for weight in adapted):
+        needs = {"all2all_backend": ("auto", "allgather_reducescatter"), "expert_placement_strategy": ("linear",)}
+        for name in (name for name, values in needs.items() if kwargs.get(name, values[0]) not in values):
+            cause = f"vLLM adapts parallel experts only with {needs[name][-1]}."
+            yield Problem(f"{_KWARGS}.{name}", cause, "Remove it.", (peft,))

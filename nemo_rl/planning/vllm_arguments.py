@@ -24,9 +24,11 @@ _KEYS_OF_OURS = {name: f"{_VLLM}.{name}" for name in _SAME_NAME.split()} | {
     "tokenizer": "policy.tokenizer.name",
     "seed": "grpo.seed",
 }
-_FEATURES_OF_OURS = dict.fromkeys(
-    ("enable_lora", "max_lora_rank", "lora_target_modules", "enable_moe_shared_loras"), "policy.megatron_cfg.peft"
-) | {
+_OF_LORA = """
+enable_lora max_lora_rank max_expert_lora_rank lora_dtype lora_target_modules enable_moe_shared_loras
+fully_sharded_loras
+"""
+_FEATURES_OF_OURS = dict.fromkeys(_OF_LORA.split(), "policy.megatron_cfg.peft") | {
     "quantization": f"{_VLLM}.precision",
     "quantization_config": f"{_VLLM}.precision",
     "enable_return_routed_experts": "policy.router_replay.enabled",

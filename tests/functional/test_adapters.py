@@ -53,6 +53,20 @@ def test_an_engine_that_mistreats_the_adapter_stops_the_run(tmp_path, engine, ex
     assert expected in failure(tmp_path, recipe=LORA, engine=f"faults:{engine}")
 
 
+@pytest.mark.parametrize("seed", [42, 1])
+def test_fp8s_noise_fails_no_healthy_engine_and_hides_no_broken_one(tmp_path, seed):
+    overrides = [*FP8, "policy.precision=bfloat16", f"grpo={{seed:{seed},max_num_steps:1}}"]
+    assert len(train(tmp_path, *overrides, recipe=LORA)) == 1
+    assert "adapter of mlp.experts.up_proj" in failure(
+        tmp_path, *overrides, recipe=LORA, engine="faults:IgnoresATarget"
+    )
+
+
+def test_an_export_says_when_rounding_loses_the_adapter(tmp_path):
+    saving(tmp_path, "policy.precision=bfloat16", *megatron(**{"optimizer.lr": 1e-6}), steps=1)
+    assert "survives rounding to bfloat16" in run("export", tmp_path / "saved", tmp_path / "small", "--merged").stdout
+
+
 def test_a_merged_target_gets_past_an_engine_that_cannot_adapt_it(tmp_path):
     metrics = train(tmp_path, *lora(merged_modules="experts.up_proj"), recipe=LORA, engine="faults:IgnoresATarget")
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
@@ -78,7 +92,7 @@ def test_eval_scores_the_checkpoint_its_peft_export_and_its_merged_export_alike(
         "vLLM would leave out the adapter of self_attn.kv_b_proj"
         in run("export", tmp_path / "saved", tmp_path / "peft").stdout
     )
-    run("export", tmp_path / "saved", tmp_path / "merged", "--merged")
+    assert "survives" not in run("export", tmp_path / "saved", tmp_path / "merged", "--merged").stdout
     assert "Add --merged" in run("export", tmp_path / "saved", tmp_path / "fp8", "--fp8", status=2).stderr
 
     evaluate = ["eval", f"logger.log_dir={tmp_path}", "grpo.max_val_samples=32", "--config"]

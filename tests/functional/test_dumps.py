@@ -124,6 +124,12 @@ def test_a_bad_dump_gets_one_message(original, tmp_path, damage, expected):
 
 def test_dumps_that_do_not_fit_the_recipe_are_refused(original, tmp_path):
     assert "was sampled with" in failure(tmp_path, f"{DUMPS}.read_dir={original}/dumps", status=2)
+    reading = [*VARIED, f"{DUMPS}.read_dir={original}/dumps"]
+    assert "has a sequence of 3" in failure(tmp_path, *reading, "policy.max_total_sequence_length=28", status=2)
+    assert "holds no routes" in failure(tmp_path, *reading, "+policy.hf_config_overrides.n_routed_experts=2", status=2)
+    assert "no longer those of the run" in failure(tmp_path, *reading, "policy.megatron_cfg.optimizer.lr=0.1")
+    (shutil.copytree(original / "dumps", tmp_path / "gap") / "step_2.parquet").unlink()
+    assert "none of step 2" in failure(tmp_path, *VARIED, f"{DUMPS}.read_dir={tmp_path}/gap", status=2)
     train(tmp_path, f"{DUMPS}={{write_dir:'{tmp_path}/dumps',with_trainer_logprobs:false}}", recipe=TINY)
     assert read_dump(tmp_path / "dumps" / "step_2.parquet")[1][0].trainer_logprobs is None
     assert "holds no routes" in failure(tmp_path, f"{DUMPS}.read_dir={tmp_path}/dumps", *REPLAY, status=2)

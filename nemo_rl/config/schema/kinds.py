@@ -44,7 +44,11 @@ KINDS = (
     Kind(Refused("this way to sample is not implemented"), "policy.generation", "bad_words ignore_eos min_p"),
     Kind(Refused("this way to sample is not implemented"), "policy.generation", "presence_penalty frequency_penalty"),
     Kind(Refused("this way to sample is not implemented", neutral=(1,)), "policy.generation", "repetition_penalty"),
-    Kind(Refused("FP8 rollouts in other formats are not implemented"), _VLLM, "is_mx quantization_* pow2_* fp8_*"),
+    Kind(
+        Refused("FP8 rollouts in other formats than config.md has are not implemented"),
+        _VLLM,
+        "is_mx quantization_* pow2_* fp8_*",
+    ),
     Kind(Refused("the engines serve no HTTP"), _VLLM, "expose_http_server"),
     Kind(Inert("the engines serve no HTTP"), _VLLM, "http_* *_parser *_parser_plugin"),
     Kind(Inert("`expert_parallel_size` decides"), _VLLM, "enable_expert_parallel"),

@@ -31,6 +31,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
 
     config = spec.config.vllm_cfg
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    is_sparse = spec.model.architecture.indexer is not None  # on Blackwell, vLLM would take "auto" for FP8 then
     arguments: dict[str, Any] = {
         "model": str(folder),
         "load_format": "dummy",
@@ -43,7 +44,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "enforce_eager": config.enforce_eager,
         "enable_prefix_caching": spec.returns_routes or config.enable_prefix_caching,
         "enable_return_routed_experts": spec.returns_routes,
-        "kv_cache_dtype": config.kv_cache_dtype,
+        "kv_cache_dtype": spec.precision if is_sparse and config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
         "enable_sleep_mode": spec.on_gpus and spec.config.colocated.enabled,
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,

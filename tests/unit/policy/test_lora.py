@@ -1,6 +1,7 @@
 """Adapters against float64 maths and PEFT. test_layouts.py holds every layout to one rank's results."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -170,6 +171,16 @@ def spec_of(overrides):
 def test_an_adapter_that_does_not_fit_the_recipe_is_refused(made_by_peft, change, expected):
     with pytest.raises(UserError, match=expected):
         spec_of(made_by_peft[2] + change)
+
+
+@pytest.mark.parametrize(
+    "variant", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"alora_invocation_tokens": [1]}, {"bias": "all"}]
+)
+def test_a_variant_of_lora_is_refused(made_by_peft, tmp_path, variant):
+    file = shutil.copytree(made_by_peft[1], tmp_path / "a") / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | variant))
+    with pytest.raises(UserError, match=f"it sets {next(iter(variant))}"):
+        spec_of(made_by_peft[2] + lora(restore_from=file.parent))
 
 
 def test_our_export_starts_a_run_in_either_layout_only_if_the_experts_share(chains, folder, checkpoints, tmp_path):

@@ -5,6 +5,8 @@ policy:
   generation:
     vllm_cfg:
       precision: fp8
+      tensor_parallel_size: 16  # at 32, a shard would hold half a block
+      expert_parallel_size: 16
       num_first_layers_in_bf16: 3
 checkpointing:
   checkpoint_dir: results/dapo-glm5.2-8n8g-megatron-lora-fp8

@@ -32,7 +32,7 @@ policy:
       lr_warmup_iters: 0
   generation:
     vllm_cfg:
-      tensor_parallel_size: 8
+      tensor_parallel_size: 32  # vLLM's adapters do not work in engines that share their experts
       expert_parallel_size: 32
       gpu_memory_utilization: 0.7
       enforce_eager: true
