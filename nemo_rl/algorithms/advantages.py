@@ -39,8 +39,8 @@ def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[Scored]:
 def _sample(trajectory: Trajectory, advantage: float, positive: bool) -> Sample:
     columns = {
         "sampler": trajectory.logprobs,
-        "advantage": np.full_like(trajectory.logprobs, advantage),
-        "positive": np.full_like(trajectory.logprobs, positive),
+        "advantage": np.full(1, advantage, np.float32),
+        "positive": np.full(1, positive, np.float32),
     }
     return Sample(trajectory.prompt, trajectory.response, trajectory.written, columns, trajectory.routes)
 

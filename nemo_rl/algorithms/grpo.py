@@ -9,6 +9,7 @@ from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.dumps import DumpedBatches, Dumps
 from nemo_rl.algorithms.refit import NoRefit, Refit
 from nemo_rl.algorithms.report import Report
+from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config.schema.grpo import GrpoConfig
@@ -20,6 +21,7 @@ class Grpo:
     config: GrpoConfig
     batches: Batches | DumpedBatches
     dumps: Dumps
+    traces: Traces
     updater: Updater
     refit: Refit | NoRefit
     validator: Validator
@@ -42,7 +44,7 @@ class Grpo:
             is_last = step == self.config.max_num_steps or self.batches.exhausted
             with self.report.timer("advantage_calculation"):
                 samples = to_samples(batch.groups, self.config)
-            async with self.dumps.keeping(step, batch):
+            async with self.dumps.keeping(step, batch), self.traces.recording(step):
                 update = await self.updater.train(step, samples)
             await self.checkpoints.start_if_due(step, is_last, self.deadline.exists)
             update |= await self.refit(version=step)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl.config.schema.generation import GuardConfig
-from nemo_rl.config.schema.loss import KlEstimator
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.refit.verification import refit_error
-from nemo_rl.tracking.sinks import Metrics
 
 _WORST_SHOWN = 3
 _LEAST_TAIL = 16
@@ -44,11 +42,17 @@ class Guard:
             config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error, sparse_from
         )
 
+    def allows(self, step: int, mean_error: float) -> bool:
+        return mean_error <= self.step_limit or step > self.last_step
+
     def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
+        own = [
+            np.abs(sample.columns["sampler"] - scores).sum() for sample, scores in zip(samples, trainer, strict=True)
+        ]
+        if self.allows(step, float(np.sum(own, dtype=np.float64)) / sum(map(len, trainer))):
+            return
         sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
         errors = np.abs(sampled - trained)
-        if errors.mean() <= self.step_limit or step > self.last_step:
-            return
         tokens = np.concatenate([sample.response[sample.targets] for sample in samples])
         positions = np.concatenate([len(sample.prompt) + np.flatnonzero(sample.targets) for sample in samples])
         worst = "".join(
@@ -77,21 +81,3 @@ class Guard:
                     "so the engine loaded one wrongly, kept old weights, or computes another model.",
                 )
         return float(errors.mean())
-
-
-def mismatch_metrics(samples: Sequence[Sample], trainer: Sequence[Floats], estimator: KlEstimator) -> Metrics:
-    sampled = np.concatenate([sample.columns["sampler"] for sample in samples]).astype(np.float64)
-    trained = np.concatenate(trainer).astype(np.float64)
-    middle = np.logaddexp(sampled, trained) - np.log(2)
-    return {
-        "token_mult_prob_error": float(np.exp(np.abs(sampled - trained)).mean()),
-        "gen_kl_error": _mean_kl(trained - sampled, estimator),
-        "policy_kl_error": _mean_kl(sampled - trained, estimator),
-        "js_divergence_error": (_mean_kl(trained - middle, "k3") + _mean_kl(sampled - middle, "k3")) / 2,
-    }
-
-
-def _mean_kl(log_ratio: np.ndarray, estimator: KlEstimator) -> float:
-    if estimator == "k1":
-        return float(-log_ratio.mean())
-    return float((np.square(log_ratio) / 2 if estimator == "k2" else np.expm1(log_ratio) - log_ratio).mean())

@@ -38,7 +38,7 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
         plan.on_gpus,
         policy.generation_batch_size,
         inputs.stop_tokens,
-        inputs.tokenizer.hf if generation.stop_strings else None,
+        inputs.tokenizer.hf,
         Loading(plan.model.lora, fp8_modules(generation, plan.model), generation.vllm_cfg.pow2_weight_scaling_factors),
         policy.router_replay.enabled,
     )

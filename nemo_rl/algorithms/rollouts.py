@@ -75,10 +75,10 @@ class Rollouts:
             tokens,
             written=np.ones(len(tokens), bool),
             logprobs=completion.logprobs,
-            versions=np.full(len(tokens), completion.version, np.int32),
+            versions=np.broadcast_to(np.int32(completion.version), len(tokens)),
             finish_reason=completion.finish_reason,
             group=prompt.serial,
-            text=self.tokenizer.decode(tokens),
+            text=completion.text,
             routes=completion.routes,
         )
 

@@ -18,6 +18,7 @@ from nemo_rl.algorithms.refit import NoRefit, Refit, probe_sequence
 from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.rollouts import sampling_of
 from nemo_rl.algorithms.sharing import DeviceSharing
+from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
@@ -79,6 +80,7 @@ def train(config: Config, plan: Plan) -> None:
                 dumped
                 or Batches(inputs.prompts, rollouts_of(config, inputs, sharing.engines, report.timer), config.grpo),
                 Dumps(DumpWriter(config, plan.model.architecture, inputs), sharing, tracker.folder, report.timer),
+                Traces(sharing.policy, config.logger.trace_steps, tracker.folder),
                 _updater(config, sharing, guard, report.timer),
                 NoRefit() if dumped else await _refit(spec, plan, inputs, sharing, guard, report.timer),
                 validator_of(config, inputs, sharing.engines, report.validation_timer),

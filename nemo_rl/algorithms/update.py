@@ -2,26 +2,28 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import batched
 
 import numpy as np
 
 from nemo_rl.algorithms.advantages import Scored
-from nemo_rl.algorithms.guard import Guard, mismatch_metrics
+from nemo_rl.algorithms.guard import Guard
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.errors import RunError
 from nemo_rl.losses.grpo import GrpoLoss
+from nemo_rl.losses.mismatch import ERROR
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.records.trajectory import Sample
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)
 
+_LEAST_JUDGED = 16
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
 
@@ -75,13 +77,10 @@ class Updater:
         return self.sample_error_limit is None or bool(error <= self.sample_error_limit)
 
     async def _update(self, step: int, samples: list[Sample]) -> Metrics:
-        tokens = sum(len(sample.columns["sampler"]) for sample in samples)
-        positive_tokens = sum(int(sample.columns["positive"].sum()) for sample in samples)
-        loss = GrpoLoss(self.config, tokens, len(samples), positive_tokens, self.mtp_weight)
-        result = await self.sharing.policy.forward_backward(samples, self.sampling, loss)
-        before: list[Floats] = [sample.columns.get("old", result.logprobs[i]) for i, sample in enumerate(samples)]
-        if "old" not in samples[0].columns:
-            self.guard.check_step(step, samples, before)
+        loss, needed = self._loss(samples)
+        result = await self.sharing.policy.forward_backward(needed, self.sampling, loss)
+        if not self.guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
+            self.guard.check_step(step, needed, await self.sharing.policy.forward(needed, self.sampling))
 
         update = await self.sharing.policy.step(step)
         if not math.isfinite(update.grad_norm):
@@ -89,11 +88,28 @@ class Updater:
                 f"The gradient at step {step} is not finite (the loss is {result.statistics['loss']:g}).\n"
                 "  Look for extreme rewards or advantages in the log folder's samples, or lower the learning rate."
             )
-        counts = {"num_valid_samples": len(samples), "global_valid_seqs": len(samples), "global_valid_toks": tokens}
-        mismatch = mismatch_metrics(samples, before, self.config.reference_policy_kl_type)
+        counts = {
+            "num_valid_samples": len(samples),
+            "global_valid_seqs": len(samples),
+            "global_valid_toks": loss.tokens,
+        }
+        counts["num_skipped_samples"] = loss.skipped_samples
         rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
-        mismatch |= {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
-        return result.statistics | mismatch | asdict(update) | counts
+        replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
+        return result.statistics | replay | asdict(update) | counts
+
+    def _loss(self, samples: list[Sample]) -> tuple[GrpoLoss, list[Sample]]:
+        """And the samples that need a pass. The guard always gets some to judge."""
+
+        def tokens(own: Iterable[Sample]) -> int:
+            return sum(len(sample.columns["sampler"]) for sample in own)
+
+        positive = (sample for sample in samples if sample.columns["positive"].any())
+        loss = GrpoLoss(self.config, tokens(samples), len(samples), tokens(positive), self.mtp_weight)
+        idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"].any()]
+        skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
+        needed = [sample for sample in samples if sample not in skipped]
+        return replace(loss, skipped_tokens=tokens(skipped), skipped_samples=len(skipped)), needed
 
 
 def _combined(updates: list[Metrics]) -> Metrics:
@@ -101,5 +117,5 @@ def _combined(updates: list[Metrics]) -> Metrics:
     total = PassResult()
     for update in updates:
         total.add(PassResult(statistics=update))
-    kept = ("_min", "_max", "flops", "num_valid_samples", "global_valid_seqs", "global_valid_toks")
+    kept = ("_min", "_max", "flops", "_samples", "global_valid_seqs", "global_valid_toks")
     return {name: value if name.endswith(kept) else value / len(updates) for name, value in total.statistics.items()}

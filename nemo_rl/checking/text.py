@@ -10,6 +10,7 @@ from nemo_rl.checking.suggestions import Suggestion
 from nemo_rl.checking.verdict import Verdict
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model, is_remembered
 from nemo_rl.planning import cost
@@ -44,6 +45,13 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
     yield f"{'Passed' if verdict.ok else 'Failed'}{': ' * bool(summary)}{summary}."
 
 
+def _prompt_sharing(policy: PolicyConfig) -> str:
+    by_tokens = policy.batching_by_tokens
+    if by_tokens is None:
+        return "without sequence_packing, the trainer computes a prompt again for each response"
+    return f"the trainer computes a prompt once in each micro-batch of {by_tokens.train_mb_tokens:,} tokens"
+
+
 def _adapter(model: Model, lora: Lora) -> str:
     kinds = sorted({kind_of(module).removeprefix("self_attn.") for module in lora.targets})
     return f"{model.adapter_parameters:,} parameters of rank {lora.rank}, on {', '.join(kinds)}"
@@ -55,6 +63,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
     stages = ", ".join(str(len(stage)) for stage in plan.policy.stages)
     kind = "GPU" if plan.on_gpus else "CPU"
     samples = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
+    updates = samples // policy.train_global_batch_size
     sequences = engine.cache_tokens // policy.max_total_sequence_length
     rows = {
         "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
@@ -64,7 +73,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
             f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
             f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
         ),
-        "Step": f"{samples:,} samples in {samples // policy.train_global_batch_size} update(s)",
+        "Step": f"{samples:,} samples in {updates} update(s); {_prompt_sharing(policy)}",
         "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
         "Refit": (
             f"{decimal_size(resources.model_bytes)} of weights{' once' * bool(plan.model.lora)}; "

@@ -28,7 +28,24 @@ class _Piece:
     rows: int
 
 
+@dataclass(frozen=True)
+class Share:
+    """A data rank's samples, and how they go together. The rank assembles them: too much work for one driver."""
+
+    samples: dict[int, Sample]
+    bins: list[list[_Piece]]
+    multiple: int
+    columns: tuple[str, ...]
+
+    def micro_batches(self) -> list[MicroBatch]:
+        return [_assemble(pieces, self.samples, self.multiple, self.columns) for pieces in self.bins]
+
+
 def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[MicroBatch]]:
+    return [share.micro_batches() for share in divide(samples, packing, ranks)]
+
+
+def divide(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[Share]:
     shares: list[list[_Piece]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for piece in sorted(_pieces(samples, packing, ranks), key=lambda piece: -piece.rows):
@@ -37,8 +54,10 @@ def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[M
         heapq.heapreplace(loads, (load + piece.rows, rank))
     bins = [_first_fit(share, packing) for share in shares]
     count = max(1, *map(len, bins))
+    members = [{index: samples[index] for piece in share for index in piece.samples} for share in shares]
     return [
-        [_assemble(pieces, samples, packing.multiple) for pieces in own + [[]] * (count - len(own))] for own in bins
+        Share(own, pieces + [[]] * (count - len(pieces)), packing.multiple, tuple(samples[0].columns))
+        for own, pieces in zip(members, bins, strict=True)
     ]
 
 
@@ -72,17 +91,22 @@ def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
     if packing.max_samples:
         return [pieces[start : start + packing.max_samples] for start in range(0, len(pieces), packing.max_samples)]
     bins: list[list[_Piece]] = []
-    room = np.full(len(pieces), packing.max_tokens)
+    # Pieces come largest first, so a bin that takes none of the smallest is never looked at again.
+    limit, open_bins, room = packing.max_tokens or 0, list[int](), list[int]()
     for piece in pieces:
-        index = int(np.argmax(room >= min(piece.rows, packing.max_tokens or 0)))  # a longer sequence goes alone
-        room[index] -= piece.rows
-        if index == len(bins):
+        index = next((index for index in open_bins if room[index] >= piece.rows), len(bins))
+        if index == len(bins):  # a sequence beyond the limit goes alone
             bins.append([])
+            room.append(limit)
+            open_bins.append(index)
         bins[index].append(piece)
+        room[index] -= piece.rows
+        if room[index] < pieces[-1].rows:
+            open_bins.remove(index)
     return bins
 
 
-def _assemble(pieces: list[_Piece], samples: Sequence[Sample], multiple: int) -> MicroBatch:
+def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, columns: Sequence[str]) -> MicroBatch:
     tokens, positions, rows = [], [], []
     segments: list[Segment] = []
 
@@ -113,12 +137,17 @@ def _assemble(pieces: list[_Piece], samples: Sequence[Sample], multiple: int) ->
         targets=_joined([sample.response[sample.targets] for sample in members], np.int32),
         owners=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
         samples=tuple(indices),
-        columns={name: _joined([s.columns[name] for s in members], np.float32) for name in samples[0].columns},
+        columns={
+            name: _joined(
+                [np.broadcast_to(s.columns[name], len(r)) for s, r in zip(members, rows, strict=True)], np.float32
+            )
+            for name in columns
+        },
         routes=_routes(pieces, samples),
     )
 
 
-def _routes(pieces: list[_Piece], samples: Sequence[Sample]) -> Routes | None:
+def _routes(pieces: list[_Piece], samples: dict[int, Sample]) -> Routes | None:
     """In the order of the rows."""
     parts = []
     for piece in pieces:

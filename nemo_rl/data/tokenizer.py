@@ -59,9 +59,6 @@ class Tokenizer:
             raise refuse(f"{_KEY}.chat_template", f"It renders {example.place} as nothing.", "Correct the template.")
         return np.array(tokens, np.int32)
 
-    def decode(self, tokens: Tokens) -> str:
-        return str(self.hf.decode(tokens.tolist(), skip_special_tokens=True))
-
 
 def _load(name: str) -> Any:
     folder = fetch(name, f"{_KEY}.name", _FILES)

@@ -5,7 +5,8 @@ import ctypes
 import multiprocessing
 import signal
 import threading
-from concurrent.futures import Future
+import time
+from collections import deque
 from typing import Any
 
 from pebble import ProcessPool
@@ -15,6 +16,8 @@ from nemo_rl.environments.attempt import Attempt
 from nemo_rl.environments.functions import as_components, import_function, reward_path
 
 _PR_SET_PDEATHSIG = 1
+_MOST_TOGETHER, _SECONDS_TOGETHER = 64, 0.05
+_Call = tuple[Attempt, asyncio.Future[Any]]
 
 
 class CallFailed(Exception):
@@ -22,15 +25,42 @@ class CallFailed(Exception):
 
 
 class ProcessRunner:
+    """Quick calls travel together, since a message to a process costs the driver more than most rewards take."""
+
     def __init__(self, config: EnvConfig) -> None:
-        self._config = config
+        self._config, self._together = config, 1
+        self._waiting: deque[_Call] = deque()
+        self._lanes: set[asyncio.Task[None]] = set()
         context: Any = multiprocessing.get_context("spawn")
         self._pool = ProcessPool(config.num_workers, initializer=_prepare, initargs=(config,), context=context)
 
     async def call(self, attempt: Attempt) -> dict[str, float]:
-        arguments = [reward_path(self._config), attempt, self._config.options]
-        future: Future[dict[str, float]] = self._pool.schedule(_call, arguments, timeout=self._config.timeout_s)
-        return await asyncio.wrap_future(future)
+        self._waiting.append((attempt, answer := asyncio.get_running_loop().create_future()))
+        self._lanes = {lane for lane in self._lanes if not lane.done()}
+        if len(self._lanes) < 2 * self._config.num_workers:
+            self._lanes.add(asyncio.create_task(self._serve()))
+        result: dict[str, float] = await answer
+        return result
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            calls = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
+            await self._send([call for call in calls if not call[1].cancelled()])
+
+    async def _send(self, calls: list[_Call]) -> None:
+        arguments = [reward_path(self._config), [attempt for attempt, _ in calls], self._config.options]
+        try:
+            sent = self._pool.schedule(_call_each, arguments, timeout=self._config.timeout_s)
+            outcomes, seconds = await asyncio.wrap_future(sent)
+            self._together = max(1, min(_MOST_TOGETHER, int(len(calls) * _SECONDS_TOGETHER / (seconds + 1e-6))))
+        except Exception as error:  # it timed out, or the process died; each caller gets its own verdict
+            outcomes, self._together = [error], 1
+            if len(calls) != 1:
+                await asyncio.gather(*(self._send([call]) for call in calls))
+                return
+        for (_, answer), outcome in zip(calls, outcomes, strict=True):
+            if not answer.cancelled():
+                (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)
 
     def close(self) -> None:
         self._pool.stop()
@@ -45,11 +75,15 @@ def _prepare(config: EnvConfig) -> None:
         import math_verify  # noqa: F401
 
 
-def _call(path: str, attempt: Attempt, options: dict[str, Any]) -> dict[str, float]:
-    try:
-        return as_components(import_function(path)(attempt, **options))
-    except Exception as error:
-        raise CallFailed(f"{type(error).__name__}: {error}") from None
+def _call_each(path: str, attempts: list[Attempt], options: dict[str, Any]) -> tuple[list[Any], float]:
+    outcomes: list[Any] = []
+    function, start = import_function(path), time.perf_counter()
+    for attempt in attempts:
+        try:
+            outcomes.append(as_components(function(attempt, **options)))
+        except Exception as error:
+            outcomes.append(CallFailed(f"{type(error).__name__}: {error}"))
+    return outcomes, time.perf_counter() - start
 
 
 class TaskRunner:

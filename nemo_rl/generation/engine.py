@@ -43,9 +43,13 @@ class EngineSpec:
     on_gpus: bool
     batch_size: int
     stop_tokens: tuple[int, ...]
-    tokenizer: Any  # only with stop strings
+    tokenizer: Any
     loading: Loading = Loading()
     returns_routes: bool = False
+
+    def text_of(self, tokens: Tokens) -> str:
+        """The engines decode, as one driver would take seconds for a step's tokens."""
+        return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.losses.interface import Targets
+from nemo_rl.losses.mismatch import kl_estimate, mismatch_sums
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class GrpoLoss:
     samples: int
     positive_tokens: int
     mtp_weight: float = 0.0
+    # Of those, what has no gradient and gets no pass. It stays in the loss's denominators, and not in the statistics'.
+    skipped_tokens: int = 0
+    skipped_samples: int = 0
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a sample's gradient is 0 when its advantage is."""
+        return not (
+            self.config.reference_policy_kl_penalty or self.config.positive_example_nll_weight or self.mtp_weight
+        )
 
     def __call__(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
         config, current = self.config, targets.logprobs
@@ -44,19 +55,21 @@ class GrpoLoss:
             nll = -(current * targets.columns["positive"]).sum() / self.positive_tokens
             loss = loss + config.positive_example_nll_weight * nll
 
-        statistics = {}
+        seen = self.tokens - self.skipped_tokens
+        mismatch = mismatch_sums(targets.columns["sampler"], old, config.reference_policy_kl_type)
+        statistics = {name: total / seen for name, total in mismatch.items()}
         if targets.mtp_logprobs is not None:
             statistics["mtp_loss"] = -targets.mtp_logprobs.sum() / self.tokens
             loss = loss + self.mtp_weight * statistics["mtp_loss"]
         statistics |= {
             "loss": loss,
             "kl_penalty": kl,
-            "approx_entropy": -((current - targets.columns["sampler"]).exp() * current).sum() / self.tokens,
-            "sampling_importance_ratio": correction.sum() / self.tokens,
+            "approx_entropy": -((current - targets.columns["sampler"]).exp() * current).sum() / seen,
+            "sampling_importance_ratio": correction.sum() / seen,
             "is_oob_ratio": out_of_bounds,
         }
         for name, values in (("probs_ratio", ratio), ("probs_ratio_clamped", clipped)):
-            statistics[name] = values.sum() / self.tokens
+            statistics[name] = values.sum() / seen
             if len(values):
                 statistics[f"{name}_min"], statistics[f"{name}_max"] = values.min(), values.max()
         return loss, {name: value.detach() for name, value in statistics.items()}
@@ -82,9 +95,9 @@ class GrpoLoss:
         judged = (targets.sample_sum(log_weight) / lengths).exp() if kind == "seq-mask-tis" else weight
         outside = judged != judged.clamp(low, high)
         share = (
-            (outside / lengths).sum() / self.samples
+            (outside / lengths).sum() / (self.samples - self.skipped_samples)
             if by_sample or kind == "seq-mask-tis"
-            else outside.sum() / self.tokens
+            else outside.sum() / (self.tokens - self.skipped_tokens)
         )
         return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), share
 
@@ -92,11 +105,10 @@ class GrpoLoss:
         config, current = self.config, targets.unfiltered_logprobs
         raw = targets.columns["reference"] - current
         distance = _within(raw, config.kl_input_clamp_value)
-        estimate = {"k1": -distance, "k2": distance.square() / 2, "k3": distance.expm1() - distance}
         # The weight's gradient is the score-function term, without which k1 would have no expected gradient at all.
         sampled = targets.columns["sampler"] if config.use_on_policy_kl_approximation else current.detach()
         weight = (torch.where(distance == raw, current, current.detach()) - sampled).exp()
-        return _within(estimate[config.reference_policy_kl_type] * weight, config.kl_output_clamp_value)
+        return _within(kl_estimate(distance, config.reference_policy_kl_type) * weight, config.kl_output_clamp_value)
 
 
 def _within(values: Tensor, limit: float | None) -> Tensor:

@@ -10,13 +10,12 @@ import ray
 
 from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.packing import Packing, pack
+from nemo_rl.data.packing import Packing, Share, divide
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.workers import RemoteWorker, Supervisor, call_all
 from nemo_rl.losses.interface import Loss
-from nemo_rl.policy.flops import FlopCounter, peak_flops
+from nemo_rl.policy.flops import peak_flops
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
-from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.refit.source import Membership
@@ -29,7 +28,6 @@ class Policy:
     def __init__(self, workers: list[RemoteWorker], spec: PolicySpec, store: StoreAddress, device_name: str) -> None:
         self.workers, self.store, self._spec = workers, store, spec
         self.peak_flops = (peak_flops(device_name) or 0) * len(workers)  # 0: unknown
-        self._flops = FlopCounter(spec.model)
 
     @classmethod
     async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device]) -> "Policy":
@@ -44,11 +42,8 @@ class Policy:
         return [result.logprobs[index] for index in range(len(samples))]
 
     async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
-        """Gradients accumulate until `step`."""
-        shares = self._pack(samples, training=True)
-        result = await self._pass("forward_backward", shares, sampling, loss)
-        result.statistics["flops"] = sum(self._flops.count(batch) for share in shares for batch in share)
-        return result
+        """Gradients accumulate until `step`. The result has only statistics."""
+        return await self._pass("forward_backward", self._pack(samples, training=True), sampling, loss)
 
     async def step(self, training_step: int) -> Update:
         update: Update = (await call_all(self.workers, "step", training_step))[0]
@@ -57,6 +52,16 @@ class Policy:
     async def set_probe(self, kind: str | None, strength: float) -> None:
         """Puts a random adapter on one kind of target in place of the real one, which None brings back."""
         await call_all(self.workers, "set_probe", kind, strength)
+
+    async def start_trace(self) -> None:
+        await call_all(self._first_of_each_stage, "start_trace")
+
+    async def finish_trace(self, folder: Path) -> None:
+        await call_all(self._first_of_each_stage, "finish_trace", folder)
+
+    @property
+    def _first_of_each_stage(self) -> list[RemoteWorker]:
+        return self.workers[:: len(self.workers) // len(self._spec.layout.stages)]
 
     async def offload(self, weights_too: bool) -> None:
         await call_all(self.workers, "offload", weights_too)
@@ -75,11 +80,11 @@ class Policy:
         if damage := next(filter(None, await call_all(self.workers, "load", folder, updates)), None):
             raise DamagedCheckpoint(damage)
 
-    def _pack(self, samples: Sequence[Sample], training: bool) -> list[list[MicroBatch]]:
+    def _pack(self, samples: Sequence[Sample], training: bool) -> list[Share]:
         layout = self._spec.layout
-        return pack(samples, packing_of(self._spec.config, training, layout.row_multiple), layout.data)
+        return divide(samples, packing_of(self._spec.config, training, layout.row_multiple), layout.data)
 
-    async def _pass(self, method: str, shares: list[list[MicroBatch]], *args: Any) -> PassResult:
+    async def _pass(self, method: str, shares: list[Share], *args: Any) -> PassResult:
         stored, data_rank, total = [ray.put(share) for share in shares], self._spec.layout.data_rank, PassResult()
         calls = (worker.call(method, stored[data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):

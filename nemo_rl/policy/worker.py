@@ -1,17 +1,17 @@
 """A policy rank as a Ray worker: the trainer, its checkpoints, and its side of a refit."""
 
 import asyncio
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
+from nemo_rl.data.packing import Share
 from nemo_rl.losses.interface import Loss
 from nemo_rl.policy.compat.imports import import_megatron
+from nemo_rl.policy.flops import FlopCounter
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
-from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.routes import Part
@@ -27,16 +27,20 @@ class PolicyWorker(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
         super().__init__(member)
         self._spec, self._trainer = spec, Trainer(spec, self.device, self.timeout)
+        self._flops = FlopCounter(spec.model)
         self._shards = {shard.weight.name: shard for shard in (*self._trainer.base, *self._trainer.shards)}
         # An MTP layer that only drafts takes no room here: it is read as a refit asks for it.
         untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.cargoes.get(Cargo.DRAFT, ())
         self._unheld = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
 
-    def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool) -> PassResult:
-        return self._trainer.forward(batches, sampling, reference)
+    def forward(self, share: Share, sampling: Sampling, reference: bool) -> PassResult:
+        return self._trainer.forward(share.micro_batches(), sampling, reference)
 
-    def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
-        return self._trainer.forward_backward(batches, sampling, loss)
+    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+        result = self._trainer.forward_backward(batches := share.micro_batches(), sampling, loss)
+        layout = self._spec.layout
+        flops = sum(map(self._flops.count, batches)) * layout.data / layout.ranks  # the ranks' statistics are summed
+        return PassResult(statistics=result.statistics | {"flops": flops})
 
     def step(self, training_step: int) -> Update:
         return self._trainer.step(training_step)
@@ -46,6 +50,15 @@ class PolicyWorker(WeightSource):
 
     def reload(self) -> None:
         self._trainer.reload()
+
+    def start_trace(self) -> None:
+        self._profiler = torch.profiler.profile(record_shapes=True)
+        self._profiler.start()
+
+    def finish_trace(self, folder: Path) -> None:
+        self._profiler.stop()
+        folder.mkdir(exist_ok=True)
+        self._profiler.export_chrome_trace(str(folder / f"rank{self.member.rank}.json.gz"))
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.member.on_gpu else "CPU"

@@ -36,3 +36,4 @@ class Completion:
     finish_reason: FinishReason
     version: int
     routes: Routes | None = None
+    text: str = ""

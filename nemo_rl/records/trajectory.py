@@ -38,7 +38,7 @@ class Sample:
     prompt: Tokens
     response: Tokens
     targets: NDArray[np.bool_]  # [response]
-    columns: dict[str, Floats] = field(default_factory=dict)  # each [targets]
+    columns: dict[str, Floats] = field(default_factory=dict)  # each [targets], or [1] for all of them
     routes: Routes | None = None  # to replay
 
     @classmethod

@@ -1,5 +1,6 @@
 """Whole runs on real Ray."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -92,6 +93,24 @@ def test_a_users_file_and_reward_in_bfloat16_until_the_epochs_end(tmp_path):
     assert all(0 < row["train/num_valid_samples"] < 32 and row["train/grad_norm"] > 0 for row in metrics)
     samples = [json.loads(line) for line in (tmp_path / "logs/exp_001/train_data_step3.jsonl").read_text().splitlines()]
     assert len(samples) == 16 and all(own["reward"] == len(own["prompt"]) * 5 + len(own["response"]) for own in samples)
+
+
+@pytest.mark.parametrize("by_token", [True, False])
+def test_skipping_samples_without_an_advantage_changes_no_update(tmp_path, by_token):
+    """A term that is too small to matter makes every sample needed."""
+    base = ["grpo={num_prompts_per_step:16,num_generations_per_prompt:3}", f"loss_fn.token_level_loss={by_token}"]
+    skipping = one_process.train(tmp_path / "a", *base)
+    whole = one_process.train(tmp_path / "b", *base, "loss_fn.positive_example_nll_weight=1e-30")
+    assert min(series(skipping, "train/num_skipped_samples")) > 0 == max(series(whole, "train/num_skipped_samples"))
+    for name in ("loss", "grad_norm", "reward", "global_valid_toks", "probs_ratio", "token_mult_prob_error"):
+        assert series(skipping, f"train/{name}") == pytest.approx(series(whole, f"train/{name}"), rel=1e-4, abs=1e-7)
+
+
+def test_a_named_step_leaves_a_trace_of_its_update(tmp_path):
+    one_process.train(tmp_path, "logger.trace_steps=[2]")
+    (trace,) = tmp_path.glob("exp_001/trace_step*/*")
+    names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert trace.parent.name == "trace_step2" and {"aten::_grouped_mm", "aten::_fused_adamw_"} <= names
 
 
 def test_a_step_with_everything_masked_has_zero_loss_and_a_warning(tmp_path):

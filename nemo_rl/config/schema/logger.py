@@ -1,6 +1,6 @@
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.section import Section, inert, only
 
@@ -28,6 +28,8 @@ class LoggerConfig(Section):
     wandb: WandbConfig
     monitor_gpus: bool = True
     """Logs every node's GPU memory, GPU utilisation and host memory. Without GPUs, the host memory."""
+    trace_steps: tuple[PositiveInt, ...] = ()
+    """Write a profiler trace of these steps' updates, from one rank of each pipeline stage."""
     gpu_monitoring: GpuMonitoringConfig
 
     mlflow_enabled: Any = only(False, "MLflow is not supported")

@@ -27,10 +27,10 @@ class _Row:
     routes: list[Routes] = field(default_factory=list)
     finish_reason: FinishReason = "length"
 
-    def completion(self, version: int) -> Completion:
+    def completion(self, version: int, spec: EngineSpec) -> Completion:
         tokens, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
         routes = np.concatenate(self.routes) if self.routes else None
-        return Completion(tokens, logprobs, self.finish_reason, version, routes)
+        return Completion(tokens, logprobs, self.finish_reason, version, routes, spec.text_of(tokens))
 
 
 class Decoder:
@@ -46,7 +46,7 @@ class Decoder:
         groups = [[_Row(request, np.random.default_rng(seed)) for seed in request.seeds] for request in requests]
         for rows in self._batches([row for group in groups for row in group]):
             self._decode(rows)
-        return [[row.completion(version) for row in group] for group in groups]
+        return [[row.completion(version, self._spec) for row in group] for group in groups]
 
     @torch.no_grad()
     def score(self, tokens: Tokens) -> Floats:

@@ -26,7 +26,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
     if spec.loading.fp8_modules:
         hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
     (folder / "config.json").write_text(json.dumps(hf_config))
-    if spec.tokenizer:
+    if spec.config.stop_strings:
         spec.tokenizer.save_pretrained(folder)
 
     config = spec.config.vllm_cfg
@@ -36,7 +36,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "model": str(folder),
         "load_format": "dummy",
         "generation_config": "vllm",
-        "skip_tokenizer_init": spec.tokenizer is None,
+        "skip_tokenizer_init": not spec.config.stop_strings,
         "dtype": spec.precision,
         "logprobs_mode": config.logprobs_mode,
         "max_model_len": config.max_model_len,

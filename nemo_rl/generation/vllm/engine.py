@@ -124,7 +124,7 @@ class VllmEngine(Engine):
         tokens = np.array(output.token_ids, np.int32)
         routes = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
         logprobs = _chosen(output.logprobs, output.token_ids)
-        return Completion(tokens, logprobs, output.finish_reason, self._version, routes)
+        return Completion(tokens, logprobs, output.finish_reason, self._version, routes, self._spec.text_of(tokens))
 
     def _routes(self, returned: np.ndarray | None, tokens: int) -> Routes | None:
         """vLLM's have a place for the dense layers too. After a stop string, they may run on."""
@@ -139,7 +139,7 @@ class VllmEngine(Engine):
         return routes
 
     async def _run(self, prompt: Tokens, **settings: Any) -> Any:
-        detokenize = self._spec.tokenizer is not None
+        detokenize = bool(self._spec.config.stop_strings)
         parameters = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, detokenize=detokenize, **settings)
         inputs = {"prompt_token_ids": prompt.tolist()}
         results = self._llm.generate(inputs, parameters, next(self._request_ids), lora_request=self._adapter)

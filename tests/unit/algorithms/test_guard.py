@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
-from nemo_rl.algorithms.guard import Guard, mismatch_metrics
+from nemo_rl.algorithms.guard import Guard
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
+from nemo_rl.losses.mismatch import mismatch_sums
 from nemo_rl.records.trajectory import Sample
 
 GUARD = Guard(step_limit=0.05, probe_limit=0.05, adapter_limit=0.5, sparse_from=2048)
@@ -33,7 +35,8 @@ def test_the_metrics_estimate_the_divergences():
     g, p = np.array([0.5, 0.25, 0.25]), np.array([0.4, 0.4, 0.2])
     drawn = [0, 0, 1, 2]
     for estimator in ("k1", "k3"):
-        metrics = mismatch_metrics([sample(np.log(g[drawn]))], [np.log(p[drawn])], estimator)
+        sums = mismatch_sums(*(torch.tensor(np.log(own[drawn])) for own in (g, p)), estimator)
+        metrics = {name: float(total) / len(drawn) for name, total in sums.items()}
         assert metrics["gen_kl_error"] == pytest.approx((g * np.log(g / p)).sum(), abs=1e-6)
     assert metrics["token_mult_prob_error"] == pytest.approx((g * np.maximum(g / p, p / g)).sum())
     assert metrics["policy_kl_error"] == pytest.approx((g * (g / p - 1 - np.log(g / p))).sum(), abs=1e-6)

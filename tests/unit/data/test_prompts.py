@@ -57,7 +57,7 @@ def test_a_prompt_reaches_the_model_unchanged_with_the_templates_variables():
     tokenizer = Tokenizer(
         TokenizerConfig(name="bytes", chat_template=template, chat_template_kwargs={"think": True}), 300
     )
-    assert tokenizer.size == 300 and tokenizer.decode(tokenizer.encode(example(text))) == text + "!"
+    assert tokenizer.size == 300 and tokenizer.hf.decode(tokenizer.encode(example(text))) == text + "!"
 
 
 @pytest.mark.parametrize(

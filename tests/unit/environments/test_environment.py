@@ -37,6 +37,13 @@ def test_a_failure_is_counted_frees_its_worker_and_is_never_a_zero(function, mor
     assert f"failed on {len(bad)} of {len(bad) + 1}" in caplog.text and "KeyError: 'oops'" in caplog.text
 
 
+def test_a_call_that_hangs_or_exits_among_many_quick_ones_fails_alone():
+    responses = ["fine"] * 300
+    responses[100], responses[200], responses[201] = "hang", "exit", "raise"
+    scores = score(responses, reward=f"{REWARDS}.unsound", timeout_s=1, max_failure_rate=0.1)
+    assert [index for index, own in enumerate(scores) if own.reward != 1] == [100, 200, 201]
+
+
 def test_past_the_limit_the_run_stops_without_waiting_for_the_rest():
     with pytest.raises(RunError, match=r"env.mine failed on 2 of 10 responses, first with: KeyError"):
         score(["raise"] * 2 + ["hang"] * 8, reward=f"{REWARDS}.unsound", timeout_s=999)

@@ -1,0 +1,101 @@
+"""The driver's own processor time in a step, at several sizes of step.
+
+    python benchmarks/driver.py [TRAJECTORIES ...]
+
+The rollouts, rewards, advantages, packing, update and report are the product's, over real Ray. Stand-ins for engines
+and policy ranks answer at once, with data of the real size: prompts of 512 tokens, and responses of 3,584.
+"""
+
+import asyncio
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl.config import load_config
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import restrict_connections
+
+restrict_connections(ClusterConfig())
+from nemo_rl.algorithms import setup  # noqa: E402
+from nemo_rl.algorithms.advantages import to_samples  # noqa: E402
+from nemo_rl.algorithms.batches import Batch  # noqa: E402
+from nemo_rl.algorithms.inputs import read_inputs  # noqa: E402
+from nemo_rl.algorithms.parts import policy_spec, rollouts_of  # noqa: E402
+from nemo_rl.algorithms.sharing import DeviceSharing  # noqa: E402
+from nemo_rl.data.prompts import Prompt  # noqa: E402
+from nemo_rl.distributed.host import Worker  # noqa: E402
+from nemo_rl.distributed.placement import reserve  # noqa: E402
+from nemo_rl.distributed.runtime import ray_runtime  # noqa: E402
+from nemo_rl.distributed.workers import Supervisor  # noqa: E402
+from nemo_rl.generation.group import Engines  # noqa: E402
+from nemo_rl.planning.plan import make_plan  # noqa: E402
+from nemo_rl.policy.group import Policy  # noqa: E402
+from nemo_rl.policy.spec import PassResult, Update  # noqa: E402
+from nemo_rl.records.sampling import Completion  # noqa: E402
+from nemo_rl.tracking.status import StatusFile  # noqa: E402
+from nemo_rl.tracking.tracker import Tracker  # noqa: E402
+
+PROMPT, RESPONSE, GROUP, RANKS = 512, 3584, 16, 8
+
+
+class StandIn(Worker):
+    def generate(self, requests):
+        def answer(seed):
+            tokens = np.random.default_rng(seed).integers(8, size=RESPONSE, dtype=np.int32)
+            return Completion(tokens, np.zeros(RESPONSE, np.float32), "stop", 0, text=str(seed) + " word" * 2900)
+
+        return [list(map(answer, request.seeds)) for request in requests]
+
+    def forward_backward(self, share, sampling, loss):
+        return PassResult(statistics={"loss": 0, "logprob_error": 0, "samples": len(share.samples)})
+
+    def step(self, step):
+        return Update(1, 0, 0)
+
+
+async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closing: ExitStack) -> dict[str, float]:
+    overrides = [
+        f"grpo={{num_prompts_per_step:{trajectories // GROUP},num_generations_per_prompt:{GROUP}}}",
+        "policy={max_total_sequence_length:4096,sequence_packing:{train_mb_tokens:16384}}",
+        "env.letters={reward:nemo_rl.environments.toy.coin_flip,num_workers:2}",
+        f"logger={{log_dir:'{folder}',monitor_gpus:false}}",
+        f"cluster.cpu_ranks={RANKS}",
+    ]
+    config = load_config("grpo-glm5.2-tiny-1n0g-megatron", overrides)
+    inputs = read_inputs(config, (plan := make_plan(config)).model, closing)
+    workers = [supervisor.spawn(f"stand-in {n}", await reserve(config.cluster, 1), 2, {}) for n in range(2)]
+    await asyncio.gather(*(worker.build(f"{Path(__file__).stem}:StandIn") for worker in workers))
+    policy, engines = Policy(workers * (RANKS // 2), policy_spec(config, plan), None, "CPU"), Engines(workers, False)
+    report = setup._report(config, plan, Tracker(config.logger, {}, 1), policy, StatusFile(folder, 1))
+    updater = setup._updater(
+        config, DeviceSharing(policy, engines, False), setup._guard(config, plan, None), report.timer
+    )
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(8, size=(trajectories // GROUP, PROMPT), dtype=np.int32)
+    prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
+    report.start(0, [])
+
+    clock = [time.process_time()]
+    groups = await rollouts_of(config, inputs, engines, report.timer).collect(prompts)
+    clock.append(time.process_time())
+    samples = to_samples(groups, config.grpo)
+    clock.append(time.process_time())
+    update = await updater.train(1, samples)
+    clock.append(time.process_time())
+    report.step(1, Batch(groups, groups, 1, 0), samples, update, [])
+    clock.append(time.process_time())
+    assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
+    phases = dict(zip(("rollouts and rewards", "advantages", "update", "report"), np.diff(clock), strict=True))
+    return phases | {"in all": clock[-1] - clock[0]}
+
+
+if __name__ == "__main__":
+    for size in map(int, sys.argv[1:] or (8192, 81_920)):
+        with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_runtime(ClusterConfig(gpus_per_node=0)):
+            work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731
+            seconds = asyncio.run(Supervisor(Path(name), 3600).supervise(work))
+        print(f"{size:,} trajectories: " + ", ".join(f"{phase} {own:.2f} s" for phase, own in seconds.items()))
