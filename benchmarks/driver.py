@@ -12,6 +12,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -27,11 +28,12 @@ from nemo_rl.algorithms.inputs import read_inputs  # noqa: E402
 from nemo_rl.algorithms.parts import policy_spec, rollouts_of  # noqa: E402
 from nemo_rl.algorithms.sharing import DeviceSharing  # noqa: E402
 from nemo_rl.data.prompts import Prompt  # noqa: E402
-from nemo_rl.distributed.host import Worker  # noqa: E402
 from nemo_rl.distributed.placement import reserve  # noqa: E402
 from nemo_rl.distributed.runtime import ray_runtime  # noqa: E402
-from nemo_rl.distributed.workers import Supervisor  # noqa: E402
+from nemo_rl.distributed.supervisor import Supervisor  # noqa: E402
+from nemo_rl.generation.engine import Engine  # noqa: E402
 from nemo_rl.generation.group import Engines  # noqa: E402
+from nemo_rl.generation.line import Line  # noqa: E402
 from nemo_rl.planning.plan import make_plan  # noqa: E402
 from nemo_rl.policy.group import Policy  # noqa: E402
 from nemo_rl.policy.spec import PassResult, Update  # noqa: E402
@@ -42,19 +44,23 @@ from nemo_rl.tracking.tracker import Tracker  # noqa: E402
 PROMPT, RESPONSE, GROUP, RANKS = 512, 3584, 16, 8
 
 
-class StandIn(Worker):
-    def generate(self, requests):
-        def answer(seed):
-            tokens = np.random.default_rng(seed).integers(8, size=RESPONSE, dtype=np.int32)
-            return Completion(tokens, np.zeros(RESPONSE, np.float32), "stop", 0, text=str(seed) + " word" * 2900)
+class StandIn(Engine):
+    async def generate(self, request):
+        tokens = np.random.default_rng(request.seed).integers(8, size=RESPONSE, dtype=np.int32)
+        text = str(request.seed) + " word" * 2900
+        return Completion(tokens, np.zeros(RESPONSE, np.float32), "stop", np.zeros(RESPONSE, np.int32), text=text)
 
-        return [list(map(answer, request.seeds)) for request in requests]
+    async def wake(self):
+        pass
 
     def forward_backward(self, share, sampling, loss):
         return PassResult(statistics={"loss": 0, "logprob_error": 0, "samples": len(share.samples)})
 
     def step(self, step):
         return Update(1, 0, 0)
+
+
+StandIn.__abstractmethods__ = frozenset()
 
 
 async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closing: ExitStack) -> dict[str, float]:
@@ -69,7 +75,11 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     inputs = read_inputs(config, (plan := make_plan(config)).model, closing)
     workers = [supervisor.spawn(f"stand-in {n}", await reserve(config.cluster, 1), 2, {}) for n in range(2)]
     await asyncio.gather(*(worker.build(f"{Path(__file__).stem}:StandIn") for worker in workers))
-    policy, engines = Policy(workers * (RANKS // 2), policy_spec(config, plan), None, "CPU"), Engines(workers, False)
+    policy, engines = (
+        Policy(workers * (RANKS // 2), policy_spec(config, plan), None, "CPU"),
+        Engines([SimpleNamespace(lines=list(map(Line, workers)))]),
+    )
+    await engines.wake()
     report = setup._report(config, plan, Tracker(config.logger, {}, 1), policy, StatusFile(folder, 1))
     updater = setup._updater(
         config, DeviceSharing(policy, engines, False), setup._guard(config, plan, None), report.timer
@@ -84,9 +94,9 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     clock.append(time.process_time())
     samples = to_samples(groups, config.grpo)
     clock.append(time.process_time())
-    update = await updater.train(1, samples)
+    update = await updater.train(1, samples, 0, Path)
     clock.append(time.process_time())
-    report.step(1, Batch(groups, groups, 1, 0), samples, update, [])
+    report.step(1, Batch(groups, groups, 1, 0, 0), samples, update, [])
     clock.append(time.process_time())
     assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
     phases = dict(zip(("rollouts and rewards", "advantages", "update", "report"), np.diff(clock), strict=True))
@@ -97,5 +107,7 @@ if __name__ == "__main__":
     for size in map(int, sys.argv[1:] or (8192, 81_920)):
         with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_runtime(ClusterConfig(gpus_per_node=0)):
             work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731
-            seconds = asyncio.run(Supervisor(Path(name), 3600).supervise(work))
-        print(f"{size:,} trajectories: " + ", ".join(f"{phase} {own:.2f} s" for phase, own in seconds.items()))
+            seconds = asyncio.run(Supervisor(Path(name), ClusterConfig()).supervise(work))
+        print(
+            f"{size:,} trajectories: " + ", ".join(f"{phase} {own:.2f} s" for phase, own in seconds.items()), flush=True
+        )

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class RunError(Exception):
     """The run failed: exit status 1."""
+
+
+class WorkerLost(RunError):
+    """A worker died or hung. Unlike a wrong result, that need not happen again in a new process."""

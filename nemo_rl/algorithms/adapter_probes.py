@@ -71,8 +71,8 @@ class AdapterProbes:
         """An engine has other code for a prompt than for the tokens that it samples, and may drop either's adapter."""
         engines, start = self.sharing.engines, self.text[: max(1, len(self.text) // 2)]
         on_prompt = {name: (self._prompt, probe.logprobs) for name, probe in (await engines.probe(self.text)).items()}
-        request = Request(start, (0,), len(self.text) - len(start), _HOT, ignores_stops=True)
-        answers = zip(on_prompt, await engines.generate([request] * len(on_prompt)), strict=True)
+        request = Request(start, 0, len(self.text) - len(start), _HOT, ignores_stops=True)
+        answers = (await engines.ask_each([request])).items()
         return on_prompt, {name: (Sample.scoring(start, own.tokens), own.logprobs) for name, (own,) in answers}
 
     async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling, noise: float) -> float:

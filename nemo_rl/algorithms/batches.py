@@ -1,10 +1,16 @@
-"""A step's groups: the next prompts' rollouts, or under dynamic sampling, the next that can teach something."""
+"""A step's groups: the next prompts' rollouts, or under dynamic sampling, the next that can teach something.
+
+Asynchronous rollouts are the same, with the rounds of later steps started early. Steps take them in order, so no group
+is dropped for being slow, and none can be older than the number of rounds that were ahead of it.
+"""
 
 import logging
+from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
-from nemo_rl.algorithms.rollouts import Group, Rollouts
+from nemo_rl.algorithms.rollouts import Group, Rollouts, Round
+from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.data.prompts import PromptStream
 from nemo_rl.errors import RunError
@@ -18,40 +24,60 @@ class Batch:
     generated: list[Group]  # those, and any that dynamic sampling passed over
     rounds: int
     dropped_prompts: int
+    prompts_drawn: int  # by this step and those before it, which is where a resumed run goes on
+
+    def age(self, step: int) -> int:
+        """Of the oldest token, in steps."""
+        return step - 1 - min(int(own.versions[0]) for group in self.groups for own in group.trajectories)
 
 
 @dataclass(frozen=True)
+class _Draw:
+    round: Round
+    dropped_prompts: int
+    prompts_drawn: int
+
+
 class Batches:
-    prompts: PromptStream
-    rollouts: Rollouts
-    config: GrpoConfig
+    def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: GrpoConfig, asynchrony: Asynchrony) -> None:
+        self._prompts, self._rollouts, self._config, self._started = prompts, rollouts, config, deque[_Draw]()
+        held = asynchrony.max_held // config.prompts_per_round if asynchrony.max_held else asynchrony.max_age + 1
+        self._most_started = min(asynchrony.max_age + 1, held)
+        self._phase = "exposed_generation" if self._most_started > 1 else "generation"
 
     @property
     def exhausted(self) -> bool:
-        return not self.prompts.remaining
+        return not (self._started or self._prompts.remaining)
 
     async def next(self, step: int) -> Batch:
-        """Short, or empty, only when the last epoch ends."""
-        config, wanted, dropped = self.config, self.config.num_prompts_per_step, self.prompts.dropped
+        """Short, or empty, only when the last epoch ends. The engines have the weights of the step before."""
+        config, wanted = self._config, self._config.num_prompts_per_step
         kept: list[Group] = []
         generated: list[Group] = []
-        rounds = 0
+        rounds, dropped, drawn = 0, 0, self._prompts.position
         while len(kept) < wanted and not self.exhausted:
             if rounds == config.dynamic_sampling_max_gen_batches:
                 raise _too_few(kept, generated, config)
-            with self.rollouts.timer("data_processing"):
-                prompts = self.prompts.take(int(wanted * config.batch_multiplier))
-            groups = await self.rollouts.collect(prompts)
+            self._start_rounds(min(self._most_started, config.max_num_steps - step + 1))
+            draw = self._started.popleft()
+            groups = await draw.round.finish(self._rollouts.timer, self._phase)
             kept += [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
             generated += groups
-            rounds += 1
-        if generated and not kept and len(generated) + self.prompts.dropped == self.prompts.position:
+            rounds, dropped, drawn = rounds + 1, dropped + draw.dropped_prompts, draw.prompts_drawn
+        if generated and not kept and len(generated) + self._prompts.dropped == self._prompts.position:
             raise _too_few(kept, generated, config)  # the whole run would end without one update
         if not kept:
             logger.warning(
                 "The data is used up (grpo.max_num_epochs), so the run ends with no further step or validation."
             )
-        return Batch(kept[:wanted], generated, rounds, self.prompts.dropped - dropped)
+        return Batch(kept[:wanted], generated, rounds, dropped, drawn)
+
+    def _start_rounds(self, count: int) -> None:
+        stream = self._prompts
+        while len(self._started) < count and stream.remaining:
+            with self._rollouts.timer("data_processing"):
+                dropped, prompts = stream.dropped, stream.take(self._config.prompts_per_round)
+            self._started.append(_Draw(self._rollouts.start(prompts), stream.dropped - dropped, stream.position))
 
 
 def _too_few(kept: list[Group], generated: list[Group], config: GrpoConfig) -> RunError:

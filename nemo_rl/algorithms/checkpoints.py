@@ -123,16 +123,16 @@ class Checkpoints:
             if self._config.enabled and (is_last or is_trial or step % self._config.save_period == 0):
                 await self._start(step)
 
-    async def finish_step(self, step: int, metrics: Metrics) -> None:
-        ranking, prompts = self._config.metric or "", self._inputs.prompts
+    async def finish_step(self, step: int, prompts_drawn: int, metrics: Metrics) -> None:
+        ranking = self._config.metric or ""
         is_unknown = ranking.startswith("train/") and ranking not in metrics and metrics["train/num_valid_samples"]
         if self._config.enabled and is_unknown:
             raise refuse("checkpointing.metric_name", "No step has this metric.", "Take a name from metrics.jsonl.")
         self._progress = replace(
             self._progress,
             total_steps=step,
-            consumed_samples=prompts.position,
-            current_epoch=prompts.position // len(self._inputs.examples),
+            consumed_samples=prompts_drawn,
+            current_epoch=prompts_drawn // len(self._inputs.examples),
             total_valid_tokens=self._progress.total_valid_tokens + int(metrics["train/global_valid_toks"]),
             metrics={name: value for name, value in metrics.items() if name.startswith(("train/", "validation/"))},
         )

@@ -36,6 +36,10 @@ class Deadline:
     def exists(self) -> bool:
         return self._saves and min(self._save_by, _end_of_job()) < math.inf
 
+    @property
+    def was_signalled(self) -> bool:
+        return self._signal is not None
+
     def catch_signals(self) -> None:
         for number in SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._note, number)

@@ -57,7 +57,7 @@ class DumpWriter:
             None if routes is None else list(routes.shape[1:]),
             batch.rounds,
             batch.dropped_prompts,
-            self.inputs.prompts.position,
+            batch.prompts_drawn,
             dict(zip(map(str, tokens), self.inputs.tokenizer.hf.batch_decode([[t] for t in tokens]), strict=True)),
         )
         write_dump(dump_path(folder, step), header, rows)
@@ -99,6 +99,9 @@ class Dumps:
                 f"  To see where they differ: nemo-rl diagnose {path}"
             ) from None
 
+    def keep(self, step: int, batch: Batch) -> Path:
+        return self.writer.write(self.log_folder, step, batch, rows_of(batch))
+
     async def _scored(self, batch: Batch) -> list[Row]:
         await self.sharing.give_to_policy()
         rows, policy = rows_of(batch), self.sharing.policy
@@ -116,9 +119,9 @@ class Dumps:
 class DumpedBatches:
     """In place of `Batches`, in a run without engines."""
 
-    def __init__(self, config: Config, model: Architecture, inputs: Inputs, first_step: int) -> None:
+    def __init__(self, config: Config, model: Architecture, first_step: int) -> None:
         """Reads the last dump, so that one of another kind is refused before any worker starts."""
-        self._config, self._model, self._prompts = config, model, inputs.prompts
+        self._config, self._model = config, model
         self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), 0
         if not (steps := dumped_steps(self._folder)):
             raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
@@ -126,7 +129,8 @@ class DumpedBatches:
             raise refuse(_READ_DIR, f"{self._folder} has later dumps, and none of step {gap}.", "Bring it there.")
         self._last = steps[-1]
         # The guard can judge only rollouts of the trainer's own weights. Those that were only generated are all of 0.
-        self.last_fresh_step = 1 + max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
+        newest = max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
+        self.last_fresh_step = 1 + newest + config.asynchrony.max_age
         if self.last_fresh_step < self._last:
             logger.warning("After step %d the dumps are off-policy, and the guard is off.", self.last_fresh_step)
 
@@ -138,13 +142,12 @@ class DumpedBatches:
         self._step = step
         if step > self._last:
             logger.warning("The dumps end at step %d, so the run ends.", self._last)
-            return Batch([], [], 0, 0)
+            return Batch([], [], 0, 0, 0)
         header, rows = self._read(step)
-        self._prompts.position = header.prompts_drawn
         groups = [list(own) for _, own in groupby(rows, lambda row: row.trajectory.group)]
         generated = [self._group(own, step) for own in groups]
         trained = [group for group, own in zip(generated, groups, strict=True) if own[0].trained]
-        return Batch(trained, generated, header.rounds, header.dropped_prompts)
+        return Batch(trained, generated, header.rounds, header.dropped_prompts, header.prompts_drawn)
 
     def _group(self, rows: list[Row], step: int) -> Group:
         first, replays = rows[0].trajectory, self._config.policy.router_replay.enabled

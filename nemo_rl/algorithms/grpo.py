@@ -1,6 +1,7 @@
 """The one loop. Variants change what it is handed, not the loop."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from nemo_rl.algorithms.advantages import to_samples
 from nemo_rl.algorithms.batches import Batches
@@ -35,22 +36,22 @@ class Grpo:
         self.status.update(step=step)
         await self.refit.start(version=step)
         self.dumps.writer.continue_after(step)
-        self.report.start(step, await self.validator.at_start(step))
+        self.report.start(step, await self.refit.meanwhile(self.validator.at_start(step)))
         self.deadline.start_timing()
 
         is_last = step >= self.config.max_num_steps or self.validator.is_good_enough(metrics)
-        while not is_last and (batch := await self.batches.next(step + 1)).groups:
+        while not is_last and (batch := await self.refit.meanwhile(self.batches.next(step + 1))).groups:
             step += 1
             is_last = step == self.config.max_num_steps or self.batches.exhausted
             with self.report.timer("advantage_calculation"):
                 samples = to_samples(batch.groups, self.config)
             async with self.dumps.keeping(step, batch), self.traces.recording(step):
-                update = await self.updater.train(step, samples)
+                update = await self.updater.train(step, samples, batch.age(step), partial(self.dumps.keep, step, batch))
             await self.checkpoints.start_if_due(step, is_last, self.deadline.exists)
             update |= await self.refit(version=step)
-            validation = await self.validator.if_due(step, is_last)
+            validation = await self.refit.meanwhile(self.validator.if_due(step, is_last))
             metrics = self.report.step(step, batch, samples, update, validation)
-            await self.checkpoints.finish_step(step, metrics)
+            await self.checkpoints.finish_step(step, batch.prompts_drawn, metrics)
             is_last = is_last or self.validator.is_good_enough(metrics)
             is_last = is_last or self.deadline.is_near(self.checkpoints.save_seconds)
             self.status.update(step=step, longest_step_s=self.deadline.longest_step)

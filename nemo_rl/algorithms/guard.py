@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Guard:
     adapter_limit: float
     sparse_from: int | None  # the first position that sparse attention affects
     last_step: float = math.inf  # that it judges
+    drift: float = 0  # what one step's updates may add, for tokens that were sampled before them
 
     @classmethod
     def of(cls, config: GuardConfig, model: Architecture, precisions: set[str]) -> "Guard":
@@ -38,9 +39,11 @@ class Guard:
         limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
         limit = 0.3 if "fp8" in precisions else limit
         sparse_from = model.indexer.top_k if model.indexer else None
-        return cls(
-            config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error, sparse_from
-        )
+        limits = config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error
+        return cls(*limits, sparse_from, drift=config.max_drift_per_step)
+
+    def at_age(self, age: int) -> "Guard":
+        return replace(self, step_limit=self.step_limit + age * self.drift)
 
     def allows(self, step: int, mean_error: float) -> bool:
         return mean_error <= self.step_limit or step > self.last_step
@@ -63,6 +66,16 @@ class Guard:
             f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
             f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}"
         )
+
+    def check_audit(self, version: int, engine: str, sampled: Sequence[Floats], trainer: Sequence[Floats]) -> float:
+        error = float(np.abs(np.concatenate(sampled) - np.concatenate(trainer)).mean())
+        if not error <= self.step_limit:
+            raise refit_error(
+                version,
+                f"{engine} and the trainer disagree on tokens that it has just sampled, by {error:.4g} on average "
+                f"(policy.generation.guard.max_logprob_error is {self.step_limit:g}).",
+            )
+        return error
 
     def check_probe(self, version: int, engine: str, probe: Probe, trainer: Floats) -> float:
         if probe.cached_tokens:

@@ -11,6 +11,7 @@ from nemo_rl.data.examples import Example, load_examples
 from nemo_rl.data.prompts import Prompt, PromptStream
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.environment import Environment
+from nemo_rl.environments.tool_calls import Reader, reader_for
 from nemo_rl.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -21,21 +22,22 @@ class Inputs:
     tokenizer: Tokenizer
     stop_tokens: tuple[int, ...]
     environments: dict[str, Environment]
+    call_readers: dict[str, Reader]  # by environment
     examples: list[Example]
     prompts: PromptStream
     validation: list[Prompt]
 
     def last_step(self, config: Config) -> int:
         """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
-        draws = math.ceil(self.prompts.remaining / int(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier))
+        draws = math.ceil(self.prompts.remaining / config.grpo.prompts_per_round)
         return min(config.grpo.max_num_steps, draws)
 
 
 def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
     grpo, data = config.grpo, config.data
     environments = {}
-    for name in sorted({source.env_name for _, source in data.sources("train") + data.sources("validation")}):
-        environments[name] = Environment(name, config.env[name])
+    for name in data.environments:
+        environments[name] = Environment(name, config.env[name], config.cluster.heartbeat_timeout_s)
         closing.callback(environments[name].close)
 
     splits = load_examples(config)
@@ -46,17 +48,18 @@ def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
             remedy = "Set data.validation, or data.train.split_validation_size."
             raise refuse(f"grpo.{key}", "There is no validation data.", remedy)
 
-    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size)
-    longest = config.longest_prompt
-    prompts = PromptStream(
-        splits.train, tokenizer.encode, longest, grpo.max_num_epochs, grpo.seed if data.shuffle else None
-    )
+    tools = {name: environment.toolbox.schemas for name, environment in environments.items()}
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size, tools)
+    readers = {name: reader_for(tokenizer, environment.toolbox) for name, environment in environments.items()}
+    longest, seed = config.longest_prompt, grpo.seed if data.shuffle else None
+    prompts = PromptStream(splits.train, tokenizer.encode, longest, grpo.max_num_epochs, seed, splits.mix)
     # Shuffled, so that a sample of it draws on every validation set.
     held_out = PromptStream(splits.validation, tokenizer.encode, longest, shuffle_seed=0)
     validation = held_out.take(grpo.max_val_samples or len(splits.validation))
     if held_out.remaining:
         logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", len(validation), len(splits.validation))
-    return Inputs(tokenizer, _stop_tokens(config, model, tokenizer), environments, splits.train, prompts, validation)
+    stop_tokens = _stop_tokens(config, model, tokenizer)
+    return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation)
 
 
 def _stop_tokens(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:

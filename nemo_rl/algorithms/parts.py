@@ -1,8 +1,10 @@
 """From a recipe to the parts that training, scoring and generating have in common."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nemo_rl.algorithms.batches import Batches
 from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.algorithms.rollouts import Rollouts, sampling_of
 from nemo_rl.algorithms.validation import Validator
@@ -41,6 +43,9 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
         inputs.tokenizer.hf,
         Loading(plan.model.lora, fp8_modules(generation, plan.model), generation.vllm_cfg.pow2_weight_scaling_factors),
         policy.router_replay.enabled,
+        config.asynchrony,
+        bool(generation.stop_strings) or any(own.config.step for own in inputs.environments.values()),
+        config.cluster.heartbeat_timeout_s,
     )
 
 
@@ -54,15 +59,21 @@ async def connect(
 def rollouts_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> Rollouts:
     return Rollouts(
         engines,
-        inputs.environments,
-        inputs.tokenizer,
+        inputs,
         sampling_of(config.policy.generation),
         config.grpo.num_generations_per_prompt,
         config.policy.generation.max_new_tokens,
         config.policy.max_total_sequence_length,
+        config.grpo.max_rollout_turns,
         seed=(config.grpo.seed, 0),
         timer=timer,
     )
+
+
+def batches_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> Batches:
+    rollouts, most = rollouts_of(config, inputs, engines, timer), config.asynchrony.max_generating
+    limited = replace(rollouts, slots=asyncio.Semaphore(most)) if most else rollouts
+    return Batches(inputs.prompts, limited, config.grpo, config.asynchrony)
 
 
 def validator_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> Validator:

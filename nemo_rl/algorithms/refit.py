@@ -1,35 +1,44 @@
 """A refit, and its proof: the checksums of the transfer, then one fixed sequence through engine and trainer."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
+from itertools import batched, cycle
+from typing import Any, cast
 
 import numpy as np
 
 from nemo_rl.algorithms.adapter_probes import AdapterProbes
 from nemo_rl.algorithms.guard import Guard
+from nemo_rl.algorithms.recovery import Recovery
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.data.examples import Example
+from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.lora import Lora
-from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.records.trajectory import Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
 _PROBE_TOKENS, _ADAPTER_PROBE_TOKENS = 48, 64
+_AUDITED_RESPONSES, _AUDITED_TOKENS = 8, 12
 
 
-@dataclass(frozen=True)
+@dataclass
 class Refit:
-    transfer: WeightTransfer
+    connect: Callable[[], Awaitable[WeightTransfer]]
     sharing: DeviceSharing
+    recovery: Recovery
     guard: Guard
     probe: Tokens
+    audited: Sampling | None  # where the rollouts are too old for the guard to be strict with them
     timer: Timer
     lora: Lora | None
+    _transfer: WeightTransfer | None = None
+    _version: int = 0
 
     async def start(self, version: int) -> None:
         noise = (await self(version))["refit_probe_error"]
@@ -39,8 +48,32 @@ class Refit:
             )
             await probes.run(partial(self._hand_over, version), noise)
             await self(version)
+        self.recovery.begin()
 
     async def __call__(self, version: int) -> Metrics:
+        self._version = version
+        while True:
+            try:
+                if self.recovery.is_needed.is_set():
+                    self._transfer = None
+                    await self.recovery.replace_the_lost()
+                return await self._refit(version) | self.recovery.restarts.metrics()
+            except RunError:
+                if not await self.recovery.confirms_a_loss():
+                    raise
+
+    async def meanwhile[Result](self, work: Awaitable[Result]) -> Result:
+        """Waits for work that needs only the engines, and replaces those that are lost on the way."""
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        while not task.done():
+            loss = asyncio.create_task(self.recovery.is_needed.wait())
+            await asyncio.wait([task, loss], return_when=asyncio.FIRST_COMPLETED)
+            loss.cancel()
+            if not task.done():
+                await self(self._version)
+        return cast(Result, task.result())
+
+    async def _refit(self, version: int) -> Metrics:
         with self.timer("prepare_for_generation/total"):
             # The trainer goes first, while a colocated engine is still asleep.
             (expected,) = await self.sharing.policy.forward(
@@ -48,25 +81,52 @@ class Refit:
             )
             size = await self._hand_over(version)
             answers = await self.sharing.engines.probe(self.probe)
-        errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
-        return {"refit_probe_error": max(errors), "refit_bytes": size} | await self.sharing.engines.draft_metrics()
+            errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
+            metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
+            metrics |= {"fresh_logprob_error": await self._audit(version, self.audited)} if self.audited else {}
+        return metrics | await self.sharing.engines.draft_metrics()
 
     async def _hand_over(self, version: int) -> int:
         await self.sharing.share_for_refit()
         with self.timer("prepare_for_generation/transfer_and_update_weights"):
-            size = await self.transfer.send(version)
+            try:
+                self._transfer = self._transfer or await self.connect()
+                size = await self._transfer.send(version)
+            except RunError:
+                if await self.recovery.confirms_a_loss():
+                    self.recovery.abandon_transfer()
+                raise
         await self.sharing.give_to_engines()
         return size
 
+    async def _audit(self, version: int, sampling: Sampling) -> float:
+        """Each engine samples a little, beside its other work, while the trainer has the very same weights."""
+        length = min(_AUDITED_TOKENS, len(self.probe) // 2)
+        prompt, seeds = self.probe[:-length], range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
+        requests = [Request(prompt, seed, length, sampling, ignores_stops=True, is_urgent=True) for seed in seeds]
+        answers = await self.sharing.engines.ask_each(requests)
+        samples = [replace(Sample.scoring(prompt, c.tokens), routes=c.routes) for own in answers.values() for c in own]
+        scores = batched(await self.sharing.policy.forward(samples, sampling), len(requests))
+        return max(
+            self.guard.check_audit(version, engine, [completion.logprobs for completion in own], theirs)
+            for (engine, own), theirs in zip(answers.items(), scores, strict=True)
+        )
 
+
+@dataclass(frozen=True)
 class NoRefit:
     """In a run without engines."""
 
+    recovery: Recovery
+
     async def start(self, version: int) -> None:
-        pass
+        self.recovery.begin()
 
     async def __call__(self, version: int) -> Metrics:
-        return {}
+        return self.recovery.restarts.metrics()
+
+    async def meanwhile[Result](self, work: Awaitable[Result]) -> Result:
+        return await work
 
 
 def probe_sequence(

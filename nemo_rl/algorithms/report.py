@@ -6,9 +6,9 @@ from statistics import fmean
 
 from nemo_rl.algorithms.advantages import Scored, shaped_reward
 from nemo_rl.algorithms.batches import Batch
-from nemo_rl.algorithms.rollouts import Group, questions_and_answers
+from nemo_rl.algorithms.rollouts import Group, by_environment, questions_and_answers
 from nemo_rl.algorithms.validation import validation_metrics
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
 from nemo_rl.tracking.sinks import Metrics
@@ -17,12 +17,11 @@ from nemo_rl.tracking.tracker import Tracker
 
 
 class Report:
-    def __init__(
-        self, tracker: Tracker, monitor: NodeMonitor, config: GrpoConfig, plan: Plan, peak_flops: float
-    ) -> None:
-        self._monitor = monitor
+    def __init__(self, tracker: Tracker, monitor: NodeMonitor, config: Config, plan: Plan, peak_flops: float) -> None:
+        self._monitor, self._is_mixed = monitor, len(config.data.environments) > 1
+        self._is_async = config.asynchrony.max_age > 0
         self.timer, self.validation_timer = Timer(), Timer()
-        self._tracker, self._config, self._plan, self._peak_flops = tracker, config, plan, peak_flops
+        self._tracker, self._config, self._plan, self._peak_flops = tracker, config.grpo, plan, peak_flops
         self._step_started = time.perf_counter()
 
     def start(self, step: int, validation: Sequence[Group]) -> None:
@@ -42,7 +41,8 @@ class Report:
         seconds = self.timer.take()
         elapsed = time.perf_counter() - self._step_started
         seconds["total_step_time"] = elapsed - metrics.get("timing/validation/total_validation_time", 0)
-        train = self._rollout(batch, scored) | update
+        train = self._rollout(batch, scored) | self._by_environment(batch) | update
+        train |= _ages(step, batch) if self._is_async else {}
         performance = self._performance(train, train.pop("flops", 0), seconds)
         seconds["valid_tokens_per_sec_per_gpu"] = (
             train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
@@ -60,9 +60,10 @@ class Report:
     def _validation(self, groups: Sequence[Group]) -> Metrics:
         if not groups:
             return {}
-        return _under("validation", validation_metrics(groups)) | _under(
-            "timing/validation", self.validation_timer.take()
-        )
+        metrics = validation_metrics(groups)
+        for name, own in by_environment(groups).items() if self._is_mixed else ():
+            metrics |= _under(f"env/{name}", validation_metrics(own))
+        return _under("validation", metrics) | _under("timing/validation", self.validation_timer.take())
 
     def _rollout(self, batch: Batch, scored: Sequence[Scored]) -> Metrics:
         trajectories = [trajectory for group in batch.generated for trajectory in group.trajectories]
@@ -82,13 +83,30 @@ class Report:
             "mean_total_tokens_per_sample": prompts + responses,
             "truncation_rate": truncated,
             "natural_termination_rate": 1 - truncated,
-            "avg_turns_per_sample": 1,
+            "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
             "num_gen_batches": batch.rounds,
             "dropped_prompts": batch.dropped_prompts,
             "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
         }
         for name in sorted({name for trajectory in trajectories for name in trajectory.components}):
             metrics[f"reward/{name}"] = fmean(t.components[name] for t in trajectories if name in t.components)
+        if any(trajectory.counts for trajectory in trajectories):
+            for name in ("tool_calls", "invalid_tool_calls"):
+                metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
+        return metrics
+
+    def _by_environment(self, batch: Batch) -> Metrics:
+        metrics: Metrics = {}
+        for name, groups in by_environment(batch.generated).items() if self._is_mixed else ():
+            trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+            own = {
+                "reward": self._mean_reward(groups),
+                "share": len(groups) / len(batch.generated),
+                "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
+                "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
+                "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
+            }
+            metrics |= _under(f"env/{name}", own)
         return metrics
 
     def _mean_reward(self, groups: Sequence[Group]) -> float:
@@ -111,6 +129,15 @@ class Report:
         if flops and self._peak_flops:
             metrics["train_fp_utilization"] = flops / seconds["policy_training"] / self._peak_flops
         return _under("performance", metrics)
+
+
+def _ages(step: int, batch: Batch) -> Metrics:
+    versions = [trajectory.versions for group in batch.groups for trajectory in group.trajectories]
+    return {
+        "avg_trajectory_age": step - 1 - fmean(own[0] for own in versions),
+        "max_trajectory_age": batch.age(step),
+        "refitted_in_flight_rate": fmean(own[0] != own[-1] for own in versions),
+    }
 
 
 def _under(prefix: str, metrics: Metrics) -> Metrics:

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
-from nemo_rl.algorithms.batches import Batches
 from nemo_rl.algorithms.dumps import DumpWriter, rows_of
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
-from nemo_rl.algorithms.parts import connect, engine_spec, policy_spec, rollouts_of
+from nemo_rl.algorithms.parts import batches_of, connect, engine_spec, policy_spec
 from nemo_rl.config import Config
-from nemo_rl.distributed.placement import reserve
+from nemo_rl.distributed.placement import neighbours, reserve
 from nemo_rl.distributed.runtime import ray_runtime
-from nemo_rl.distributed.workers import Supervisor
+from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.generation.group import Engines
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.group import start_ranks
@@ -40,14 +39,15 @@ def serve[Result](
 
     async def run(supervisor: Supervisor) -> Result:
         devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
-        engines = await Engines.start(supervisor, engine_spec(config, plan, inputs), plan.engines, devices)
-        readers, _ = await start_ranks(supervisor, "weight reader", _READER, weights, devices, {})
+        peers = neighbours(devices)
+        engines = await Engines.start(supervisor, engine_spec(config, plan, inputs), plan.engines, devices, peers)
+        readers, _ = await start_ranks(supervisor, "weight reader", _READER, weights, devices, peers, {})
         await (await connect(weights[0], readers, engines, store=None)).send(version=0)
         await engines.wake()
         return await work(engines)
 
     with ray_runtime(config.cluster):
-        return asyncio.run(Supervisor(folder / "workers", config.cluster.timeout_s).supervise(run))
+        return asyncio.run(Supervisor(folder / "workers", config.cluster).supervise(run))
 
 
 def generate_only(config: Config, plan: Plan) -> None:
@@ -65,7 +65,7 @@ def generate_only(config: Config, plan: Plan) -> None:
         async def generate(engines: Engines) -> None:
             writer.continue_after(0)
             status.enter("generation")
-            batches = Batches(inputs.prompts, rollouts_of(config, inputs, engines, Timer()), config.grpo)
+            batches = batches_of(config, inputs, engines, Timer())
             for step in range(1, config.grpo.max_num_steps + 1):
                 if batches.exhausted or not (batch := await batches.next(step)).groups:
                     break

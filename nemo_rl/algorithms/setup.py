@@ -4,36 +4,39 @@ import asyncio
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 
-from nemo_rl.algorithms.batches import Batches
 from nemo_rl.algorithms.checkpoints import Candidates, Checkpoints
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.dumps import DumpedBatches, Dumps, DumpWriter
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.guard import Guard
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
-from nemo_rl.algorithms.parts import connect, engine_spec, policy_spec, rollouts_of, validator_of
+from nemo_rl.algorithms.parts import batches_of, connect, engine_spec, policy_spec, validator_of
+from nemo_rl.algorithms.recovery import Recovery, Restarts
 from nemo_rl.algorithms.refit import NoRefit, Refit, probe_sequence
 from nemo_rl.algorithms.report import Report
 from nemo_rl.algorithms.rollouts import sampling_of
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.algorithms.traces import Traces
-from nemo_rl.algorithms.update import Updater
+from nemo_rl.algorithms.update import SkippedUpdates, Updater
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.distributed.network import joins_a_cluster
-from nemo_rl.distributed.placement import Placement, place
+from nemo_rl.distributed.placement import Placement, neighbours, place
 from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
 from nemo_rl.distributed.runtime import ray_runtime
-from nemo_rl.distributed.workers import Supervisor
-from nemo_rl.environments.functions import reward_path
-from nemo_rl.errors import RunError
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.environments.functions import scorer_path
+from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import PolicySpec
+from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.status import FINISHED, PAUSED, StatusFile
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker, claim_folder
@@ -42,6 +45,14 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: Config, plan: Plan) -> None:
+    """When a policy rank is lost, the run resumes, just as it would if the command were given again."""
+    restarts = Restarts()
+    while not _launch(config, plan, restarts):
+        pass
+
+
+def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
+    """Whether it came to its end."""
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
         candidates = Candidates.find(config, plan.model)
@@ -54,15 +65,16 @@ def train(config: Config, plan: Plan) -> None:
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
         first_step = 1 + (candidates.whole[0].progress().total_steps if candidates.whole else 0)
-        dumped = DumpedBatches(config, plan.model.architecture, inputs, first_step) if dumps.read_dir else None
+        dumped = DumpedBatches(config, plan.model.architecture, first_step) if dumps.read_dir else None
         spec = policy_spec(config, plan, resumes=bool(candidates.whole))
         tracker = Tracker(config.logger, config.settings(), inputs.last_step(config))
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
 
+        saving = config.checkpointing
+        deadline = Deadline(saving.deadline_seconds, status.earlier.longest_step_s, saving.enabled)
+
         async def start_and_run(supervisor: Supervisor) -> None:
-            saving = config.checkpointing
-            deadline = Deadline(saving.deadline_seconds, status.earlier.longest_step_s, saving.enabled)
             if saving.enabled:
                 deadline.catch_signals()
             placement = await place(config, plan)
@@ -75,14 +87,16 @@ def train(config: Config, plan: Plan) -> None:
             )
             report = _report(config, plan, tracker, sharing.policy, status)
             guard = _guard(config, plan, dumped)
+            recovery = Recovery(sharing, supervisor, restarts, config.max_engine_restarts)
             grpo = Grpo(
                 config.grpo,
-                dumped
-                or Batches(inputs.prompts, rollouts_of(config, inputs, sharing.engines, report.timer), config.grpo),
+                dumped or batches_of(config, inputs, sharing.engines, report.timer),
                 Dumps(DumpWriter(config, plan.model.architecture, inputs), sharing, tracker.folder, report.timer),
                 Traces(sharing.policy, config.logger.trace_steps, tracker.folder),
                 _updater(config, sharing, guard, report.timer),
-                NoRefit() if dumped else await _refit(spec, plan, inputs, sharing, guard, report.timer),
+                NoRefit(recovery)
+                if dumped
+                else await _refit(config, spec, inputs, sharing, recovery, guard, report.timer),
                 validator_of(config, inputs, sharing.engines, report.validation_timer),
                 Checkpoints(config, candidates, plan.model, inputs, sharing, report.timer, status),
                 deadline,
@@ -96,8 +110,15 @@ def train(config: Config, plan: Plan) -> None:
                 raise
             status.enter(PAUSED if deadline.reached else FINISHED)
 
-        with ray_runtime(config.cluster):
-            asyncio.run(Supervisor(tracker.folder / "workers", config.cluster.timeout_s).supervise(start_and_run))
+        try:
+            with ray_runtime(config.cluster):
+                asyncio.run(Supervisor(tracker.folder / "workers", config.cluster).supervise(start_and_run))
+        except WorkerLost as error:
+            if deadline.was_signalled:
+                raise
+            restarts.allow_for_policy(error, config)
+            return False
+    return True
 
 
 def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Supervisor) -> Preflight:
@@ -106,7 +127,9 @@ def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Sup
     # A node that has a folder of its own under that name does not see this run's lock in it.
     paths = [*(folder / ".lock" for folder in folders), *sorted(set((spec.files or {}).values()))]
     paths += filter(None, [spec.adapter_file])
-    rewards = [reward_path(config.env[name]) for name in inputs.environments]
+    rewards = [
+        path for name in inputs.environments for path in (scorer_path(config.env[name]), *config.env[name].tools)
+    ]
     env_vars = config.policy.megatron_cfg.env_vars or {}
     return Preflight(paths, folders, rewards, env_vars, supervisor.log_folder, min(supervisor.timeout, MAX_SECONDS))
 
@@ -114,19 +137,28 @@ def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Sup
 async def _start_workers(
     supervisor: Supervisor, plan: Plan, placement: Placement, of_policy: PolicySpec, spec: EngineSpec | None
 ) -> DeviceSharing:
+    together = spec is not None and spec.asynchrony.max_age > 0  # otherwise the two groups take turns with the cores
+    start_policy = partial(
+        Policy.start,
+        supervisor,
+        of_policy,
+        placement.policy,
+        neighbours(placement.policy, placement.engines * together),
+    )
     if spec is None:
         logger.info("The rollouts come from dumps, so no engine starts and no validation runs.")
-        return DeviceSharing(await Policy.start(supervisor, of_policy, placement.policy), Engines([], False), False)
-    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, placement.engines))
+        return DeviceSharing(await start_policy(), Engines([]), False)
+    peers = neighbours(placement.engines, placement.policy * together)
+    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, placement.engines, peers))
     shares_gpus_with_vllm = plan.on_gpus and plan.colocated and spec.config.backend == "vllm"
     if shares_gpus_with_vllm:
         await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
-    policy, engines = await asyncio.gather(Policy.start(supervisor, of_policy, placement.policy), starting)
+    policy, engines = await asyncio.gather(start_policy(), starting)
     return DeviceSharing(policy, engines, plan.offloads_policy(spec.config))
 
 
 def _report(config: Config, plan: Plan, tracker: Tracker, policy: Policy, status: StatusFile) -> Report:
-    report = Report(tracker, NodeMonitor(config.logger, config.cluster), config.grpo, plan, policy.peak_flops)
+    report = Report(tracker, NodeMonitor(config.logger, config.cluster), config, plan, policy.peak_flops)
     report.timer.on_phase, report.validation_timer.on_phase = status.enter, lambda _: status.enter("validation")
     return report
 
@@ -147,15 +179,27 @@ def _updater(config: Config, sharing: DeviceSharing, guard: Guard, timer: Timer)
         config.policy.train_global_batch_size,
         config.grpo.seq_logprob_error_threshold,
         config.policy.megatron_cfg.mtp_loss_scaling_factor,
+        SkippedUpdates(config.grpo.nonfinite_gradient_window),
         timer,
     )
 
 
 async def _refit(
-    spec: PolicySpec, plan: Plan, inputs: Inputs, sharing: DeviceSharing, guard: Guard, timer: Timer
+    config: Config,
+    spec: PolicySpec,
+    inputs: Inputs,
+    sharing: DeviceSharing,
+    recovery: Recovery,
+    guard: Guard,
+    timer: Timer,
 ) -> Refit:
-    policy, engines = sharing.policy, sharing.engines
-    transfer = await connect(spec, policy.workers, engines, None if plan.colocated else policy.store)
+    policy, engines, generation, meetings = sharing.policy, sharing.engines, config.policy.generation, count()
+
+    async def meet() -> WeightTransfer:
+        store = None if generation.colocated.enabled else replace(policy.store, meeting=next(meetings))
+        return await connect(spec, policy.workers, engines, store)
+
     context, cache_block = spec.config.max_total_sequence_length, await engines.cache_block()
-    probe = probe_sequence(inputs.examples, inputs.tokenizer.encode, plan.model.architecture, context, cache_block)
-    return Refit(transfer, sharing, guard, probe, timer, plan.model.lora)
+    probe = probe_sequence(inputs.examples, inputs.tokenizer.encode, spec.model.architecture, context, cache_block)
+    audited = sampling_of(generation) if config.asynchrony.max_age else None
+    return Refit(meet, sharing, recovery, guard, probe, audited, timer, spec.model.lora)

@@ -19,10 +19,14 @@ class DeviceSharing:
 
     async def share_for_refit(self) -> None:
         """A refit needs only the policy's weights."""
+        await self.engines.hold()
         if self.offloads_policy:
             await self.policy.offload(weights_too=False)
 
-    async def give_to_engines(self) -> None:
+    async def vacate(self) -> None:
         if self.offloads_policy:
             await self.policy.offload(weights_too=True)
+
+    async def give_to_engines(self) -> None:
+        await self.vacate()
         await self.engines.wake()

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import batched
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +25,30 @@ from nemo_rl.tracking.timer import Timer
 logger = logging.getLogger(__name__)
 
 _LEAST_JUDGED = 16
+_NO_UPDATE: Metrics = {
+    "loss": 0.0,
+    "grad_norm": 0.0,
+    "num_valid_samples": 0,
+    "global_valid_seqs": 0,
+    "global_valid_toks": 0,
+}
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
+
+
+@dataclass
+class SkippedUpdates:
+    window: int
+    last_step: float = -math.inf
+
+    def note(self, step: int, loss: float, batch: Path) -> None:
+        what = f"The gradient at step {step} is not finite (the loss is {loss:g})"
+        if step - self.last_step <= self.window:
+            raise RunError(
+                f"{what}, and neither was the one at step {self.last_step}. No weight has changed by either.\n"
+                f"  Look for extreme rewards or log-probabilities in {batch}, or lower the learning rate."
+            )
+        logger.warning("%s, so that update is skipped. Its rollouts are in %s.", what, batch)
+        self.last_step = step
 
 
 @dataclass(frozen=True)
@@ -36,9 +60,11 @@ class Updater:
     update_size: int
     sample_error_limit: float | None
     mtp_weight: float
+    skipped: SkippedUpdates
     timer: Timer
 
-    async def train(self, step: int, scored: Sequence[Scored]) -> Metrics:
+    async def train(self, step: int, scored: Sequence[Scored], age: int, keep_batch: Callable[[], Path]) -> Metrics:
+        guard = self.guard.at_age(age)
         with self.timer("logprob_inference_prep"):
             await self.sharing.give_to_policy()
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
@@ -46,25 +72,22 @@ class Updater:
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
             if samples and (len(scored) > self.update_size or self.sample_error_limit):
                 samples = await self._with_column("old", samples, self.sampling)
-                self.guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
+                guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
                 samples = {index: sample for index, sample in samples.items() if self._is_trusted(sample)}
             if samples and self.config.reference_policy_kl_penalty:
                 samples = await self._with_column("reference", samples, Sampling(self.sampling.temperature))
         if not samples:
             logger.warning("Step %d changes no weight: every response is masked.", step)
-            return {
-                "loss": 0.0,
-                "grad_norm": 0.0,
-                "num_valid_samples": 0,
-                "global_valid_seqs": 0,
-                "global_valid_toks": 0,
-            }
+            return dict(_NO_UPDATE)
 
         with self.timer("training_prep"):
             updates = batched(range(len(scored)), self.update_size)
             parts = [[samples[index] for index in update if index in samples] for update in updates]
         with self.timer("policy_training"):
-            return _combined([await self._update(step, part) for part in parts if part])
+            results = [await self._update(step, part, guard, keep_batch) for part in parts if part]
+        applied = [result for result in results if result]
+        skipped = {"skipped_updates": len(results) - len(applied)} if len(applied) < len(results) else {}
+        return (_combined(applied) or _NO_UPDATE) | skipped
 
     async def _with_column(self, name: str, samples: Samples, sampling: Sampling) -> Samples:
         logprobs = await self.sharing.policy.forward(list(samples.values()), sampling, reference=name == "reference")
@@ -76,18 +99,17 @@ class Updater:
         error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()
         return self.sample_error_limit is None or bool(error <= self.sample_error_limit)
 
-    async def _update(self, step: int, samples: list[Sample]) -> Metrics:
+    async def _update(self, step: int, samples: list[Sample], guard: Guard, keep_batch: Callable[[], Path]) -> Metrics:
+        """Empty if it is skipped."""
         loss, needed = self._loss(samples)
         result = await self.sharing.policy.forward_backward(needed, self.sampling, loss)
-        if not self.guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
-            self.guard.check_step(step, needed, await self.sharing.policy.forward(needed, self.sampling))
+        if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
+            guard.check_step(step, needed, await self.sharing.policy.forward(needed, self.sampling))
 
         update = await self.sharing.policy.step(step)
         if not math.isfinite(update.grad_norm):
-            raise RunError(
-                f"The gradient at step {step} is not finite (the loss is {result.statistics['loss']:g}).\n"
-                "  Look for extreme rewards or advantages in the log folder's samples, or lower the learning rate."
-            )
+            self.skipped.note(step, result.statistics["loss"], keep_batch())
+            return {}
         counts = {
             "num_valid_samples": len(samples),
             "global_valid_seqs": len(samples),

@@ -43,8 +43,9 @@ def check_data(config: Config, model: Model | None) -> DataReport:
 
 def _measure_prompts(config: Config, model: Model | None, splits: Splits, report: DataReport) -> None:
     from nemo_rl.data.tokenizer import Tokenizer
+    from nemo_rl.environments.tools import tools_of
 
-    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None)
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools_of(config))
     examples = splits.train + splits.validation
     chosen = random.Random(0).sample(examples, MAX_TOKENISED) if len(examples) > MAX_TOKENISED else examples
     lengths = [len(tokenizer.encode(example)) for example in chosen]

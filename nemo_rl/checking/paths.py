@@ -43,7 +43,8 @@ def nearest_existing(path: Path) -> Path:
 def _missing_files(config: Config) -> Iterator[tuple[str, str]]:
     sources = config.data.sources("train") + config.data.sources("validation")
     names = {f"{key}.data_path": own.data_path for key, own in sources}
-    names |= {f"env.{name}.reward": (env.reward or "").rpartition(":")[0] for name, env in config.env.items()}
+    for title, env in config.env.items():
+        names |= {f"env.{title}.{key}": path.rpartition(":")[0] for key, path in env.functions().items()}
     names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template
     for key, name in names.items():
         if name and name.lower().endswith((*SUFFIXES, ".py", ".jinja")) and not locate(name).is_file():

@@ -20,6 +20,8 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _schedule(config.policy.megatron_cfg)
     yield from _switches(config.policy.megatron_cfg)
     yield from _data(config)
+    yield from _environments(config)
+    yield from _asynchrony(config)
     yield from _adapter(config.policy.megatron_cfg)
     yield from _fp8(config)
     yield from _dumps(config)
@@ -201,7 +203,9 @@ def _dumps(config: Config) -> Iterator[Problem]:
 def _unused_keys(source: DatasetConfig, key: str) -> set[str]:
     columns = {"input_key": source.input_key != "input", "output_key": source.output_key != "output"}
     unused = {name for name, is_changed in columns.items() if is_changed and source.dataset_name != "ResponseDataset"}
-    return unused | ({"split_validation_size"} if source.split_validation_size and "validation" in key else set())
+    return unused | {
+        name for name in ("split_validation_size", "weight") if getattr(source, name) and "validation" in key
+    }
 
 
 def _data(config: Config) -> Iterator[Problem]:
@@ -220,11 +224,47 @@ def _data(config: Config) -> Iterator[Problem]:
             if (file := getattr(source, name)) and not locate(file).is_file():
                 remedy = "Give a path from the folder that you run in, or null."
                 yield Problem(f"{key}.{name}", f"There is no file {file}.", remedy, (f"data.default.{name}",))
+    weighted = [key for key, source in config.data.sources("train") if source.weight]
+    for key, source in config.data.sources("train") if weighted else ():
+        if not source.weight:
+            yield Problem(f"{key}.weight", f"{weighted[0]} has a weight, and this has none.", "Give each its own.")
+
+
+def _environments(config: Config) -> Iterator[Problem]:
+    turns = "grpo.max_rollout_turns"
     for name, env in config.env.items():
-        if env.reward is None and name != "math":
+        key, own = f"env.{name}", f"env.{name}.{'step' if env.step else 'reward'}"
+        if env.grades_math and name != "math":
             cause = "Refused: it has no reward, and NeMo-RL's environments other than math are not built in."
-            yield Problem(f"env.{name}", cause, f"Set env.{name}.reward to a function's import path.")
-        elif env.reward is None and env.options:
-            yield Problem(f"env.{name}.options", "The math reward takes none.", "Remove them.", (f"env.{name}.reward",))
-        elif env.reward and env.math_verify_impl != "hf_math_verify":
-            yield Problem(f"env.{name}.math_verify_impl", f"env.{name}.reward replaces it.", "Remove one of the two.")
+            yield Problem(key, cause, f"Set {key}.reward to a function's import path.")
+        elif env.grades_math and env.options:
+            yield Problem(f"{key}.options", "The math reward takes none.", "Remove them.", (own,))
+        elif not env.grades_math and env.math_verify_impl != "hf_math_verify":
+            yield Problem(f"{key}.math_verify_impl", f"{own} replaces it.", "Remove one of the two.")
+        if env.reward and env.step:
+            yield Problem(f"{key}.reward", f"{own} gives the rewards.", "Remove one of the two.", (own,))
+        if env.tools and not env.step and config.at(turns) == 1:
+            cause = "With one turn, the model would never see a tool's reply."
+            yield Problem(turns, cause, "Raise it.", (f"{key}.tools",), ({turns: 4},))
+
+
+def _asynchrony(config: Config) -> Iterator[Problem]:
+    own, older, grpo = config.asynchrony, "grpo.async_grpo.enabled", config.grpo
+    if config.async_rl and config.at(older):
+        yield Problem(
+            older, "The recipe has async_rl as well.", "Keep one of the two.", ("async_rl",), ({older: False},)
+        )
+    if own.max_held and own.max_held < grpo.prompts_per_round:
+        key, cause = "async_rl.max_buffered_rollouts", f"A step draws {grpo.prompts_per_round} groups."
+        yield Problem(key, cause, "Raise it.", fixes=({key: grpo.prompts_per_round * (own.max_age + 1)},))
+    if not own.max_age:
+        return
+    switches, correction = (older, "async_rl"), "loss_fn.use_importance_sampling_correction"
+    if not config.at(correction):
+        cause = "Asynchronous rollouts come from older weights, and the gradient has to be corrected for that."
+        yield Problem(correction, cause, "Turn it on.", switches, ({correction: True},))
+    if config.at(key := "policy.generation.colocated.enabled"):
+        cause = "Asynchronous engines generate while the policy trains, so they need devices of their own."
+        yield Problem(key, cause, "Turn it off; on GPUs, set colocated.resources too.", switches, ({key: False},))
+    if config.at(key := "policy.generation.colocated.offload_policy"):
+        yield Problem(key, "The policy trains while the engines generate.", "Remove it.", switches)

@@ -86,8 +86,6 @@ def _is_on(value: Any, verdict: Refused) -> bool:
         return bool(value["enabled"])
     if not (verdict.is_section and isinstance(value, dict)):
         return True
-    if lags := [lag for key, lag in walk(value) if key.endswith("_versions")]:  # async_rl's: 0 is synchronous
-        return any(lags)
     return any(own is True for own in value.values())
 
 
@@ -101,6 +99,6 @@ def _set_unused_environments_aside(values: dict[str, Any], sifted: Sifted) -> No
             assert isinstance(kind.verdict, Refused)
             _require_off(key, name in used or own is True, kind.verdict, sifted)
             del environments[name]
-        elif name not in used and isinstance(own, dict) and "reward" not in own:
+        elif name not in used and isinstance(own, dict) and not own.keys() & {"reward", "step"}:
             sifted.inert[key] = "no data set uses it"
             del environments[name]

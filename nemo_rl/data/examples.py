@@ -12,6 +12,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.files import Row, read_text
+from nemo_rl.data.order import Share
 from nemo_rl.data.sources import Format, format_of, rows_of
 from nemo_rl.errors import UserError
 
@@ -42,6 +43,7 @@ class Splits:
     train: list[Example]
     validation: list[Example]
     faults: dict[str, list[str]]  # the places of the rows with each of `_FAULTS`
+    mix: list[Share]  # empty unless the data sets have weights
 
     def warnings(self) -> list[Problem]:
         return [
@@ -52,13 +54,14 @@ class Splits:
 
 
 def load_examples(config: Config) -> Splits:
-    train, validation, empty = list[Example](), list[Example](), list[str]()
+    train, validation, empty, mix = list[Example](), list[Example](), list[str](), list[Share]()
     for use in ("train", "validation"):
         for key, source in config.data.sources(use):
             seed = config.grpo.seed if source.seed is None else source.seed
-            examples = _load(source, key, seed, config.env[source.env_name].reward is None, empty)
+            examples = _load(source, key, seed, config.env[source.env_name].grades_math, empty)
             kept, held_out = _hold_out(examples, source, key, seed) if use == "train" else ([], examples)
             train += kept
+            mix += [Share(len(kept), source.weight)] if kept and source.weight else []
             validation += held_out
 
     first = {example.identity: example for example in reversed(train)}
@@ -67,7 +70,7 @@ def load_examples(config: Config) -> Splits:
         "duplicates": [example.place for example in train if first[example.identity] is not example],
         "validation_overlap": [example.place for example in validation if example.identity in first],
     }
-    return Splits(train, validation, faults)
+    return Splits(train, validation, faults, mix)
 
 
 def _load(source: DatasetConfig, key: str, seed: int, needs_gold: bool, without_gold: list[str]) -> list[Example]:
@@ -116,7 +119,7 @@ def _messages(row: Row, form: Format, template: tuple[str, str], place: str) -> 
     prompt = row.get(form.prompt, row.get("messages"))
     if isinstance(prompt, str | int | float):
         prompt = [{"role": "user", "content": str(prompt)}]
-    if not isinstance(prompt, list | None) or not all(map(_is_message, prompt or [])):
+    if not isinstance(prompt, list | None) or not all(map(is_message, prompt or [])):
         raise UserError(f"{place}: the prompt is neither text nor messages.\n  A message has a role and text content.")
     messages = list(prompt or [])
     if messages and messages[-1]["role"] == "assistant":
@@ -126,7 +129,7 @@ def _messages(row: Row, form: Format, template: tuple[str, str], place: str) -> 
     return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"].join(template)}]
 
 
-def _is_message(message: Any) -> bool:
+def is_message(message: Any) -> bool:
     return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
 
 

@@ -22,3 +22,18 @@ def commonest_letter(seed: int) -> Iterator[Row]:
         favourite = rng.choice("abcd")
         letters = "".join(favourite if rng.random() < 0.6 else rng.choice("abcd") for _ in range(rng.randint(23, 31)))
         yield {"input": letters, "output": max("abcd", key=letters.count)}
+
+
+def secret_letter(seed: int) -> Iterator[Row]:
+    """Letters that say nothing of the answer, which only the environment can tell."""
+    rng = random.Random(seed)
+    for _ in range(4096):
+        yield {"input": "".join(rng.choices("abcd", k=rng.randint(14, 18))), "output": rng.choice("abcd")}
+
+
+def products(seed: int) -> Iterator[Row]:
+    """Too long to do reliably without a calculator."""
+    rng = random.Random(seed)
+    for _ in range(65_536):
+        a, b, c = (rng.randrange(1000, 1_000_000) for _ in range(3))
+        yield {"input": f"What is {a} * {b} + {c}?", "output": str(a * b + c)}

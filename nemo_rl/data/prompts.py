@@ -8,6 +8,7 @@ import numpy as np
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.data.examples import Example
+from nemo_rl.data.order import Share, epoch_order
 from nemo_rl.records.trajectory import Tokens
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ class Prompt:
 
 
 class PromptStream:
-    """Every example once an epoch. A draw runs on into the next epoch, and only the last can come short."""
+    """A draw runs on into the next epoch, and only the last can come short."""
 
     def __init__(
         self,
@@ -30,11 +31,12 @@ class PromptStream:
         max_length: int,
         epochs: int = 1,
         shuffle_seed: int | None = None,
+        mix: Sequence[Share] = (),
     ) -> None:
         self.position = 0  # the stream's whole state
         self.dropped = 0
         self._examples, self._encode, self._max_length, self._seed = examples, encode, max_length, shuffle_seed
-        self._end = epochs * len(examples)
+        self._end, self._mix = epochs * len(examples), mix
         self._order = (-1, np.arange(0))
         # Encodes until one prompt fits, so that a broken template or a short context is known before workers start.
         if examples and all(len(encode(example)) > max_length for example in examples):
@@ -68,8 +70,6 @@ class PromptStream:
 
     def _at(self, position: int) -> Example:
         epoch, index = divmod(position, len(self._examples))
-        if self._seed is None:
-            return self._examples[index]
         if self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))
+            self._order = epoch, epoch_order(epoch, len(self._examples), self._mix, self._seed)
         return self._examples[self._order[1][index]]

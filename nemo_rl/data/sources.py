@@ -35,6 +35,8 @@ NAMED = {
     "AIME2024": Format("problem", "answer", "HuggingFaceH4/aime_2024"),
     "Sums": Format("input", "output", generate=generated.sums),
     "CommonestLetter": Format("input", "output", generate=generated.commonest_letter),
+    "SecretLetter": Format("input", "output", generate=generated.secret_letter),
+    "Products": Format("input", "output", generate=generated.products),
 }
 
 

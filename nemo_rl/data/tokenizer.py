@@ -1,5 +1,7 @@
 """The tokenizer and its chat template."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.policy import TokenizerConfig
-from nemo_rl.data.examples import Example
+from nemo_rl.data.examples import Example, Message
 from nemo_rl.data.files import read_text
 from nemo_rl.models.hub import fetch
 from nemo_rl.records.trajectory import Tokens
@@ -25,13 +27,24 @@ _FILES = [
     "*.jinja",
 ]
 _KEY = "policy.tokenizer"
-_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}assistant: "
+_PLAIN_TEMPLATE = (
+    "{% if tools %}tools: {{ tools | tojson }}\n\n{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "\n\n{% endfor %}assistant: "
+)
+_QUESTION, _ANSWER, _REPLY = "THE-QUESTION", "THE-ANSWER", "THE-REPLY"
+Schemas = list[dict[str, Any]]
 
 
 class Tokenizer:
-    def __init__(self, config: TokenizerConfig, model_vocab_size: int | None) -> None:
+    def __init__(
+        self, config: TokenizerConfig, model_vocab_size: int | None, tools: Mapping[str, Schemas] | None = None
+    ) -> None:
+        """`tools` are by environment."""
+        self._tools = tools or {}
         self.hf = _byte_tokenizer(model_vocab_size or 0) if config.name == "bytes" else _load(config.name)
-        self.size = len(self.hf)
+        self.size, self._added, self._shown_roles = len(self.hf), set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
             raise refuse(f"{_KEY}.name", cause, "Use the model's own tokenizer.")
@@ -46,18 +59,54 @@ class Tokenizer:
                 raise refuse(key, f"The chat template never uses {name}.", "Check its spelling, or remove it.")
 
     def encode(self, example: Example) -> Tokens:
-        try:
-            text = self.hf.apply_chat_template(
-                example.messages, add_generation_prompt=True, tokenize=False, **self._template_kwargs
-            )
-            # The template has placed every special token, so the tokenizer adds no second BOS.
-            tokens = self.hf.encode(text, add_special_tokens=False, verbose=False)
-        except Exception as error:  # a template can raise anything, and the Rust tokenizer raises bare Exception
-            cause = f"The chat template or the tokenizer failed on {example.place}: {error}."
-            raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
-        if not tokens:
+        text = self._render(example.messages, self._tools.get(example.env_name), example.place)
+        tokens = self._tokens(text, example.place)
+        if not len(tokens):
             raise refuse(f"{_KEY}.chat_template", f"It renders {example.place} as nothing.", "Correct the template.")
-        return np.array(tokens, np.int32)
+        return tokens
+
+    def between_turns(self, last_token: int, messages: Sequence[Message], env_name: str) -> Tokens:
+        """What the template puts between a response and the next. The responses themselves are never rendered again."""
+        if all(message["role"] == "environment" for message in messages):  # as in NeMo-RL, that is bare text
+            return self._tokens("".join(message["content"] for message in messages))
+        for role in {message["role"] for message in messages} - self._shown_roles:
+            if _REPLY not in self._after_a_response([{"role": role, "name": "f", "content": _REPLY}], env_name):
+                cause = f"It leaves out earlier responses, or the messages of env.{env_name} whose role is {role}."
+                raise refuse(f"{_KEY}.chat_template", cause, "Use another role, or a template that shows that one.")
+            self._shown_roles.add(role)
+        tokens = self._tokens(self._after_a_response(messages, env_name))
+        has_ended_its_turn = last_token in self._added and tokens[:1].tolist() == [last_token]
+        return tokens[1:] if has_ended_its_turn else tokens
+
+    def as_the_model_calls(self, name: str, arguments: dict[str, Any], tools: Schemas) -> str:
+        """The text that an engine would return for that call, with the template's words around it."""
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call").rpartition(_QUESTION)[2]
+        return str(self.hf.decode(self._tokens(text).tolist(), skip_special_tokens=True))
+
+    def _after_a_response(self, messages: Sequence[Message], env_name: str) -> str:
+        chat = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}, *messages]
+        return self._render(chat, self._tools.get(env_name), f"a reply of env.{env_name}").partition(_ANSWER)[2]
+
+    def _render(self, messages: Sequence[Message], tools: Schemas | None, place: str) -> str:
+        settings = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
+        with _failing_on(place):
+            return str(self.hf.apply_chat_template(messages, **settings | self._template_kwargs))
+
+    def _tokens(self, text: str, place: str = "an environment's reply") -> Tokens:
+        """The template has placed every special token, so the tokenizer adds no second BOS."""
+        with _failing_on(place):
+            return np.array(self.hf.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+
+@contextmanager
+def _failing_on(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can raise anything, and the Rust tokenizer raises bare Exception
+        cause = f"The chat template or the tokenizer failed on {place}: {error}."
+        raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
 
 
 def _load(name: str) -> Any:

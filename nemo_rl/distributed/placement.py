@@ -1,6 +1,7 @@
 """Reserving the cluster's devices. They are numbered node by node, so that neighbouring ranks share a node."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import ray
@@ -94,3 +95,8 @@ def _check_nodes(cluster: ClusterConfig) -> None:
     if len(with_gpus) < cluster.num_nodes:
         cause = f"The recipe wants {cluster.num_nodes} nodes, and the cluster has {len(with_gpus)} with GPUs."
         raise refuse("cluster.num_nodes", cause, "Add nodes, or lower it.")
+
+
+def neighbours(devices: list[Device], busy_too: Sequence[Device] = ()) -> int:
+    """The workers among which the first one's node shares its cores."""
+    return sum(device.node_id == devices[0].node_id for device in (*devices, *busy_too))

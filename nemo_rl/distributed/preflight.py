@@ -38,7 +38,7 @@ class Preflight:
                 raise self._error(faults, len(nodes))
             failure = await _all_reduce(list(probes.values()), self.timeout)
         finally:
-            _end(probes)
+            await _end(probes)
         if failure:
             raise self._error(await self._blame(nodes, failure), len(nodes))
         logger.info("Preflight passed on %d node(s): devices, paths, rewards and an all-reduce.", len(nodes))
@@ -71,7 +71,7 @@ class Preflight:
             except RunError:
                 return True
             finally:
-                _end(probes)
+                await _end(probes)
 
         failed = await asyncio.gather(*map(fails, range(len(nodes)))) if len(nodes) > 2 else [True] * len(nodes)
         return [(nodes[index][0].node, f"the all-reduce failed: {failure}") for index in suspects(failed)]
@@ -106,6 +106,5 @@ async def _all_reduce(probes: Sequence[RemoteWorker], timeout: float) -> str | N
     return None
 
 
-def _end(probes: Mapping[Device, RemoteWorker]) -> None:
-    for probe in probes.values():
-        probe.end()
+async def _end(probes: Mapping[Device, RemoteWorker]) -> None:
+    await asyncio.gather(*(probe.end() for probe in probes.values()))

@@ -1,6 +1,7 @@
-"""Workers as the driver sees them. Every wait has a time limit, and every failure has a name."""
+"""A worker as the driver sees it. Every wait has a time limit, and every failure has a name."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -10,18 +11,23 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from nemo_rl.distributed.host import Failure, Host
+from nemo_rl.distributed.host import ASIDE, Failure, Host, Whereabouts, kill_group
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.distributed.placement import Device
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, WorkerLost
 
 _LOG_LINES = 6
+_ANSWER_SECONDS, _KILL_SECONDS, _LONGEST_PAUSE = 5, 60, 10
 
 
 class RemoteWorker:
     def __init__(self, name: str, actor: Any, device: Device, log: Path, timeout: float) -> None:
         self.name, self.node, self.address = name, device.node, device.address
-        self._actor, self._log, self._timeout = actor, log, timeout
+        self._actor, self._device, self._log, self._timeout = actor, device, log, timeout
+        self._pid: int | None = None
+        self.loss: RunError | None = None  # why it is gone, or going
+        self.on_loss: Callable[[RunError], None] = lambda error: None
+        self.describe_hang: Callable[[], Awaitable[str]] | None = None
 
     async def free_port(self) -> int:
         port: int = await self._result(self._actor.free_port.remote(self.address), "starting", self._timeout)
@@ -30,40 +36,74 @@ class RemoteWorker:
     async def build(self, worker_class: str, *args: Any) -> None:
         await self._result(self._actor.build.remote(worker_class, *args), "starting", self._timeout)
 
-    async def call(self, method: str, *args: Any) -> Any:
-        return await self._result(self._actor.call.remote(method, *args), f"in {method}", self._timeout)
+    async def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
+        return await self._result(self._actor.call.remote(method, *args), f"in {method}", timeout or self._timeout)
 
     async def watch(self) -> None:
         await self._result(self._actor.call.remote("watch"), "in the background", None)
 
-    def end(self) -> None:
+    async def listen(self, patience: float) -> None:
+        """To its heartbeat, from the moment that its process is up."""
+        self._pid = await self._result(self._actor.pid.remote(), "starting", self._timeout)
+        while True:
+            await asyncio.sleep(min(patience / 4, _LONGEST_PAUSE))
+            await self._result(self._actor.pid.remote(), "to a heartbeat", patience)
+
+    async def whereabouts(self) -> Whereabouts | None:
+        with contextlib.suppress(TimeoutError):
+            try:
+                found: Whereabouts = await asyncio.wait_for(self._actor.whereabouts.remote(), _ANSWER_SECONDS)
+                return found
+            except ray.exceptions.RayError as error:
+                self._lose(self._death(error))
+        return None
+
+    async def end(self) -> None:
+        self.loss = self.loss or WorkerLost(f"{self.name} was ended.")
+        if self._pid is not None:
+            here = NodeAffinitySchedulingStrategy(self._device.node_id, False)
+            killing = ray.remote(num_cpus=0, scheduling_strategy=here)(kill_group).remote(self._pid)
+            self._pid = None
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):  # its node may be gone
+                await asyncio.wait_for(killing, _KILL_SECONDS)
         ray.kill(self._actor)
 
     async def _result(self, reference: Any, doing: str, timeout: float | None) -> Any:
         try:
             result = await asyncio.wait_for(reference, timeout)
         except TimeoutError:
-            raise self._error(f"gave no answer {doing} within cluster.timeout_s = {timeout:g}.") from None
+            key = "timeout_s" if timeout == self._timeout else "heartbeat_timeout_s"
+            others = await self.describe_hang() if self.describe_hang and not self.loss else ""
+            cause = f"gave no answer {doing} within cluster.{key} = {timeout:g}.{others}"
+            raise self._lose(WorkerLost(self._about(cause))) from None
         except ray.exceptions.RayError as error:
-            raise self._error(f"died: {_cause_of_death(str(error))}{self._last_words()}") from None
-        if isinstance(result, Failure):
-            raise self._error(f"failed {doing}: {result.error}") if isinstance(result.error, RunError) else result.error
-        return result
+            raise self._lose(self._death(error)) from None
+        if not isinstance(result, Failure):
+            return result
+        if not isinstance(result.error, RunError):
+            raise result.error
+        message = self._about(f"failed {doing}: {result.error}")
+        raise self._lose(WorkerLost(message)) if isinstance(result.error, WorkerLost) else RunError(message)
 
-    def _error(self, what: str) -> RunError:
-        return RunError(f"{self.name} on {self.node} {what}\n  Its log is {self._log}")
+    def _lose(self, error: RunError) -> RunError:
+        """The first cause stands. A copy is raised, since a traceback would keep every caller's data alive."""
+        if self.loss is None:
+            self.loss = error
+            self.on_loss(error)
+        return type(self.loss)(*self.loss.args)
 
-    def _last_words(self) -> str:
+    def _death(self, error: Exception) -> RunError:
+        report = str(error)
+        if "node has died" in report or "node was terminated" in report:  # no new process can start there
+            return RunError(self._about("died: its node, or Ray on that node, went down."))
+        cause = report.strip().splitlines()[-1][:500]
+        if "connection error code 2" in report or "SIGKILL" in report:
+            cause = "its process ended without warning (killed, out of memory, or crashed)."
         lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:] if self._log.exists() else []
-        return "".join(f"\n  | {line[:200]}" for line in lines)
+        return WorkerLost(self._about(f"died: {cause}" + "".join(f"\n  | {line[:200]}" for line in lines)))
 
-
-def _cause_of_death(report: str) -> str:
-    if "connection error code 2" in report or "SIGKILL" in report:
-        return "its process ended without warning (killed, out of memory, or crashed)."
-    if "node has died" in report or "node was terminated" in report:
-        return "its node, or Ray on that node, went down."
-    return report.strip().splitlines()[-1][:500]
+    def _about(self, what: str) -> str:
+        return f"{self.name} on {self.node} {what}\n  Its log is {self._log}"
 
 
 def start_process(
@@ -72,49 +112,12 @@ def start_process(
     first, log = devices[0], log_folder / f"{name.replace(' ', '-')}.log"
     environment = NO_REPORTING | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu is not None)
-    host = ray.remote(Host).options(
+    host = ray.remote(concurrency_groups={ASIDE: 4})(Host).options(
         num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)
     )
     actor = host.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
     return RemoteWorker(name, actor, first, log, timeout)
 
 
-class Supervisor:
-    """Starts workers, and fails as soon as any of them dies, busy or idle."""
-
-    def __init__(self, log_folder: Path, timeout: float) -> None:
-        self.log_folder, self.timeout = log_folder.resolve(), timeout
-        self._watchers: list[asyncio.Task[None]] = []
-
-    def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
-        """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
-        worker = start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
-        self._watchers.append(asyncio.create_task(self._watch(worker)))
-        return worker
-
-    async def supervise[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
-        self._death: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        task: asyncio.Future[Any] = asyncio.ensure_future(work(self))
-        try:
-            await asyncio.wait([task, self._death], return_when=asyncio.FIRST_COMPLETED)
-            if task.done() and isinstance(task.exception(), RunError):
-                # A rank's collective fails when its peer dies; the death is the better explanation.
-                await asyncio.wait([self._death], timeout=1)
-            if self._death.done():
-                self._death.result()
-            return task.result()
-        finally:
-            for pending in (task, *self._watchers):
-                pending.cancel()
-            await asyncio.gather(task, *self._watchers, return_exceptions=True)
-
-    async def _watch(self, worker: RemoteWorker) -> None:
-        try:
-            await worker.watch()
-        except RunError as error:
-            if not self._death.done():
-                self._death.set_exception(error)
-
-
-async def call_all(workers: Iterable[RemoteWorker], method: str, *args: Any) -> list[Any]:
-    return await asyncio.gather(*(worker.call(method, *args) for worker in workers))
+async def call_all(workers: Iterable[RemoteWorker], method: str, *args: Any, timeout: float | None = None) -> list[Any]:
+    return await asyncio.gather(*(worker.call(method, *args, timeout=timeout) for worker in workers))

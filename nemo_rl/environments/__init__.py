@@ -1,5 +1,5 @@
-"""Rewards: the shipped ones, and the running of any."""
+"""Rewards, tools and turns: the shipped ones, and the running of any."""
 
-from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
 
-__all__ = ["Attempt"]
+__all__ = ["Attempt", "Reply", "ToolCall"]

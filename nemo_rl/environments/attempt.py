@@ -1,15 +1,35 @@
-from dataclasses import dataclass
+"""What a user's functions are given, and what they return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.records.trajectory import FinishReason
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str  # empty if the call could not be read
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Attempt:
-    """What a reward function is given. It returns a number, or named numbers whose sum is the reward."""
+    """A reward function returns a number for it, or named numbers whose sum is the reward. A step returns a `Reply`."""
 
     messages: list[dict[str, Any]]  # the prompt, before the chat template
-    response: str  # without special tokens
+    response: str  # the latest, without special tokens
     finish_reason: FinishReason
     gold: str | None
     row: dict[str, Any]  # every column of the data set
+    history: list[dict[str, Any]] = field(default_factory=list)  # the messages between the prompt and the response
+    tool_calls: list[ToolCall] = field(default_factory=list)  # in the response
+    state: Any = None  # of the latest reply
+
+
+@dataclass(frozen=True)
+class Reply:
+    messages: Sequence[dict[str, Any]] = ()  # for the model to answer; without any, the episode ends
+    reward: float | Mapping[str, float] = 0.0  # an episode's reward is the sum over its turns
+    state: Any = None
+    stop_strings: Sequence[str] | None = None  # of the next response, in place of the recipe's

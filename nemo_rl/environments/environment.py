@@ -1,76 +1,83 @@
-"""Scoring a batch of attempts. A verifier's failure is counted, and is never a quiet 0."""
+"""What answers the policy's turns and scores its episodes. A failure is counted, and is never a quiet 0."""
 
 import asyncio
-import inspect
 import logging
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from pebble import ProcessExpired
+from dataclasses import dataclass, field
+from typing import Any
 
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.attempt import Attempt
-from nemo_rl.environments.functions import checked_function
-from nemo_rl.environments.runners import CallFailed, ProcessRunner, TaskRunner
+from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
+from nemo_rl.environments.calls import Call, CallFailed
+from nemo_rl.environments.functions import as_components, as_reply, check_scorer, scorer_path
+from nemo_rl.environments.runners import ProcessRunner, TaskRunner
+from nemo_rl.environments.tools import Toolbox, as_text
 from nemo_rl.errors import RunError
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Score:
-    reward: float | None  # None: the verifier failed
-    components: dict[str, float]
-
-
 class Environment:
-    def __init__(self, name: str, config: EnvConfig) -> None:
-        self._name, self._config = name, config
-        is_async = inspect.iscoroutinefunction(checked_function(name, config))
-        self._runner = TaskRunner(config) if is_async else ProcessRunner(config)
+    """Its methods raise `CallFailed` when the user's code does not answer."""
 
-    async def score(self, attempts: Sequence[Attempt]) -> list[Score]:
-        failures: list[str] = []
+    def __init__(self, name: str, config: EnvConfig, start_seconds: float = 600) -> None:
+        check_scorer(name, config)
+        self.name, self.config, self.toolbox = name, config, Toolbox(name, config)
+        self._processes, self._tasks = ProcessRunner(config, start_seconds), TaskRunner(config)
 
-        async def score_one(attempt: Attempt) -> Score:
-            outcome = await self._try(attempt)
-            if not isinstance(outcome, str):
-                if noise := self._config.reward_noise:
-                    outcome["noise"] = noise * (zlib.crc32(attempt.response.encode()) / 2**31 - 1)
-                return Score(sum(outcome.values()), {name: value for name, value in outcome.items() if name})
-            failures.append(outcome)
-            if len(failures) > self._config.max_failure_rate * len(attempts):
-                raise RunError(
-                    f"The reward of env.{self._name} failed on {len(failures)} of {len(attempts)} responses, "
-                    f"first with: {failures[0]}\n  Mend the function, or raise env.{self._name}.timeout_s, "
-                    "retries or max_failure_rate."
-                )
-            return Score(None, {})
+    async def answer(self, attempt: Attempt, is_last_turn: bool) -> Reply:
+        """The reply's reward is a mapping."""
+        if self.config.step:
+            reply: Reply = await self._run(Call(self.config.step, (attempt,), self.config.options, as_reply))
+            return reply
+        calls = [] if is_last_turn or attempt.finish_reason == "length" else attempt.tool_calls
+        return Reply(await asyncio.gather(*map(self._use_tool, calls)) if calls else (), {})
 
-        tasks = [asyncio.ensure_future(score_one(attempt)) for attempt in attempts]
-        try:
-            scores = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-        if failures:
-            message = "The reward of env.%s failed on %d of %d responses, which are left out. The first: %s"
-            logger.warning(message, self._name, len(failures), len(attempts), failures[0])
-        return scores
+    async def final_reward(self, attempt: Attempt) -> dict[str, float]:
+        call = Call(scorer_path(self.config), (attempt,), self.config.options, as_components)
+        components: dict[str, float] = {} if self.config.step else await self._run(call)
+        if noise := self.config.reward_noise:
+            components["noise"] = noise * (zlib.crc32(attempt.response.encode()) / 2**31 - 1)
+        return components
 
-    async def _try(self, attempt: Attempt) -> dict[str, float] | str:
-        """The components, or why there are none."""
-        for _ in range(1 + self._config.retries):
-            try:
-                return await self._runner.call(attempt)
-            except TimeoutError:
-                cause = f"no answer within {self._config.timeout_s:g} s"
-            except ProcessExpired as error:
-                cause = f"its process ended with status {error.exitcode}"
-            except CallFailed as error:
-                cause = str(error)
-        return cause
+    async def _use_tool(self, call: ToolCall) -> dict[str, Any]:
+        """A mistake of the model's is the model's to read, and no failure."""
+        if mistake := self.toolbox.mistake_in(call):
+            return {"role": "tool", "name": call.name, "content": f"Error: {mistake}"}
+        text = await self._run(Call(self.toolbox.paths[call.name], (), call.arguments, as_text, (ValueError,)))
+        return {"role": "tool", "name": call.name, "content": text}
+
+    async def _run(self, call: Call) -> Any:
+        for _ in range(1 + self.config.retries):
+            outcome = await (self._tasks if call.is_async else self._processes).call(call)
+            if not isinstance(outcome, CallFailed):
+                return outcome
+        raise outcome
 
     def close(self) -> None:
-        self._runner.close()
+        self._processes.close()
+        self._tasks.close()
+
+
+@dataclass
+class Failures:
+    """Of one environment, in a batch of episodes."""
+
+    environment: Environment
+    episodes: int
+    causes: list[str] = field(default_factory=list)
+
+    def note(self, cause: str) -> None:
+        self.causes.append(cause)
+        if len(self.causes) > self.environment.config.max_failure_rate * self.episodes:
+            remedy = f"Mend the function, or raise env.{self.environment.name}.timeout_s, retries or max_failure_rate."
+            raise RunError(f"{self._summary()}, first with: {self.causes[0]}\n  {remedy}")
+
+    def warn(self) -> None:
+        if self.causes:
+            logger.warning("%s, which are left out. The first: %s", self._summary(), self.causes[0])
+
+    def _summary(self) -> str:
+        config = self.environment.config
+        what = "The step" if config.step else "A tool or the reward" if config.tools else "The reward"
+        return f"{what} of env.{self.environment.name} failed on {len(self.causes)} of {self.episodes} responses"

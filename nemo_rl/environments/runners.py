@@ -1,109 +1,125 @@
-"""Calling a reward function so that it can be abandoned: in a process if it is plain, on a thread if it is async."""
+"""Calling a user's function so that it can be abandoned: in a process if it is plain, on a thread if it is async."""
 
 import asyncio
 import ctypes
 import multiprocessing
 import signal
 import threading
-import time
 from collections import deque
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
-from pebble import ProcessPool
-
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.attempt import Attempt
-from nemo_rl.environments.functions import as_components, import_function, reward_path
+from nemo_rl.environments.calls import Call, CallFailed, run_all
+from nemo_rl.environments.functions import import_function, scorer_path
 
 _PR_SET_PDEATHSIG = 1
 _MOST_TOGETHER, _SECONDS_TOGETHER = 64, 0.05
-_Call = tuple[Attempt, asyncio.Future[Any]]
+_Waiting = tuple[Call, asyncio.Future[Any]]
 
 
-class CallFailed(Exception):
-    """Carries only text, since a user's exception may not survive pickling."""
+class _Process:
+    """It shares no queue, so one that freezes or dies, busy or idle, takes no other with it."""
+
+    def __init__(self, config: EnvConfig, start_seconds: float) -> None:
+        self._config, self._start_seconds = config, start_seconds
+        self._pool: ProcessPoolExecutor | None = None
+
+    async def run(self, calls: list[Call]) -> tuple[list[Any], float]:
+        try:
+            pool = self._pool if self._pool and self._child.is_alive() else await self._start()
+            return await asyncio.wait_for(asyncio.wrap_future(pool.submit(run_all, calls)), self._config.timeout_s)
+        except TimeoutError:
+            cause = f"no answer within {self._config.timeout_s:g} s"
+        except BrokenProcessPool:
+            cause = "its process ended"
+        self.close()
+        raise CallFailed(cause)
+
+    async def _start(self) -> ProcessPoolExecutor:
+        self.close()
+        earlier = set(multiprocessing.active_children())
+        self._pool = pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        ready = pool.submit(_prepare, self._config)
+        (self._child,) = set(multiprocessing.active_children()) - earlier
+        await asyncio.wait_for(asyncio.wrap_future(ready), self._start_seconds)
+        return pool
+
+    def close(self) -> None:
+        if self._pool:
+            self._child.kill()
+            self._pool.shutdown(wait=False)
+            self._pool = None
+
+
+def _prepare(config: EnvConfig) -> None:
+    """Imports happen here, so that they do not count against the first call's time."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for path in (scorer_path(config), *config.tools):
+        import_function(path)
+    if config.grades_math:
+        import math_verify  # noqa: F401
 
 
 class ProcessRunner:
     """Quick calls travel together, since a message to a process costs the driver more than most rewards take."""
 
-    def __init__(self, config: EnvConfig) -> None:
-        self._config, self._together = config, 1
-        self._waiting: deque[_Call] = deque()
-        self._lanes: set[asyncio.Task[None]] = set()
-        context: Any = multiprocessing.get_context("spawn")
-        self._pool = ProcessPool(config.num_workers, initializer=_prepare, initargs=(config,), context=context)
+    def __init__(self, config: EnvConfig, start_seconds: float) -> None:
+        self._processes = [_Process(config, start_seconds) for _ in range(config.num_workers)]
+        self._idle, self._together = self._processes[::-1], 1
+        self._waiting: deque[_Waiting] = deque()
+        self._lanes: dict[_Process, asyncio.Task[None]] = {}
 
-    async def call(self, attempt: Attempt) -> dict[str, float]:
-        self._waiting.append((attempt, answer := asyncio.get_running_loop().create_future()))
-        self._lanes = {lane for lane in self._lanes if not lane.done()}
-        if len(self._lanes) < 2 * self._config.num_workers:
-            self._lanes.add(asyncio.create_task(self._serve()))
-        result: dict[str, float] = await answer
-        return result
+    async def call(self, call: Call) -> Any:
+        self._waiting.append((call, answer := asyncio.get_running_loop().create_future()))
+        if self._idle:
+            process = self._idle.pop()
+            self._lanes[process] = asyncio.create_task(self._serve(process))
+        return await answer
 
-    async def _serve(self) -> None:
+    async def _serve(self, process: _Process) -> None:
         while self._waiting:
-            calls = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
-            await self._send([call for call in calls if not call[1].cancelled()])
+            parcel = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
+            await self._send(process, parcel)
+        self._idle.append(process)
 
-    async def _send(self, calls: list[_Call]) -> None:
-        arguments = [reward_path(self._config), [attempt for attempt, _ in calls], self._config.options]
+    async def _send(self, process: _Process, parcel: list[_Waiting]) -> None:
+        if not (parcel := [own for own in parcel if not own[1].cancelled()]):
+            return
         try:
-            sent = self._pool.schedule(_call_each, arguments, timeout=self._config.timeout_s)
-            outcomes, seconds = await asyncio.wrap_future(sent)
-            self._together = max(1, min(_MOST_TOGETHER, int(len(calls) * _SECONDS_TOGETHER / (seconds + 1e-6))))
-        except Exception as error:  # it timed out, or the process died; each caller gets its own verdict
-            outcomes, self._together = [error], 1
-            if len(calls) != 1:
-                await asyncio.gather(*(self._send([call]) for call in calls))
+            outcomes, seconds = await process.run([call for call, _ in parcel])
+            most = 1 if any(isinstance(own, CallFailed) for own in outcomes) else _MOST_TOGETHER
+            self._together = max(1, min(most, int(len(parcel) * _SECONDS_TOGETHER / (seconds + 1e-6))))
+        except Exception as error:  # pickle's errors too
+            outcomes, self._together = [error if isinstance(error, CallFailed) else CallFailed(repr(error))], 1
+            if len(parcel) > 1:  # each gets its own verdict
+                for own in parcel:
+                    await self._send(process, [own])
                 return
-        for (_, answer), outcome in zip(calls, outcomes, strict=True):
+        for (_, answer), outcome in zip(parcel, outcomes, strict=True):
             if not answer.cancelled():
-                (answer.set_exception if isinstance(outcome, Exception) else answer.set_result)(outcome)
+                answer.set_result(outcome)
 
     def close(self) -> None:
-        self._pool.stop()
-        self._pool.join(10)
-
-
-def _prepare(config: EnvConfig) -> None:
-    """Imports happen here, so that they do not count against the first call's time."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    import_function(reward_path(config))
-    if config.reward is None:
-        import math_verify  # noqa: F401
-
-
-def _call_each(path: str, attempts: list[Attempt], options: dict[str, Any]) -> tuple[list[Any], float]:
-    outcomes: list[Any] = []
-    function, start = import_function(path), time.perf_counter()
-    for attempt in attempts:
-        try:
-            outcomes.append(as_components(function(attempt, **options)))
-        except Exception as error:
-            outcomes.append(CallFailed(f"{type(error).__name__}: {error}"))
-    return outcomes, time.perf_counter() - start
+        for process in self._processes:
+            process.close()
 
 
 class TaskRunner:
-    """The function has an event loop of its own, so one that blocks cannot stall the driver's."""
+    """The functions have an event loop of their own, so one that blocks cannot stall the driver's."""
 
     def __init__(self, config: EnvConfig) -> None:
-        self._config, self._function = config, import_function(reward_path(config))
-        self._slots = asyncio.Semaphore(config.num_workers)
+        self._timeout, self._slots = config.timeout_s, asyncio.Semaphore(config.num_workers)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    async def call(self, attempt: Attempt) -> dict[str, float]:
-        async with self._slots, asyncio.timeout(self._config.timeout_s):
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._call(attempt), self._loop))
-
-    async def _call(self, attempt: Attempt) -> dict[str, float]:
+    async def call(self, call: Call) -> Any:
         try:
-            return as_components(await self._function(attempt, **self._config.options))
-        except (Exception, SystemExit) as error:
-            raise CallFailed(f"{type(error).__name__}: {error}") from None
+            async with self._slots, asyncio.timeout(self._timeout):
+                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call.run_async(), self._loop))
+        except TimeoutError:
+            return CallFailed(f"no answer within {self._timeout:g} s")
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

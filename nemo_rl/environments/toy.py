@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.attempt import Attempt, Reply
 
 
 def last_integer(attempt: Attempt) -> float:
@@ -21,3 +21,10 @@ def exact_answer(attempt: Attempt) -> dict[str, float]:
 def coin_flip(attempt: Attempt) -> float:
     """A synthetic reward, fixed by the text, for models that can solve nothing."""
     return float(zlib.crc32(attempt.response.encode()) % 2)
+
+
+def ask_for_the_secret(attempt: Attempt) -> Reply:
+    """A response that starts with `?` calls a tool, which tells the gold. Any other is the final answer."""
+    if attempt.response.startswith("?") and not attempt.history:
+        return Reply([{"role": "tool", "content": attempt.gold}])
+    return Reply(reward=float(attempt.response[:1] == attempt.gold))

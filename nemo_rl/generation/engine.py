@@ -1,13 +1,15 @@
 """What every engine offers. Neither shares model code with the trainer, so comparing them means something."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.distributed.host import Worker
 from nemo_rl.models.lora import Lora
@@ -46,6 +48,13 @@ class EngineSpec:
     tokenizer: Any
     loading: Loading = Loading()
     returns_routes: bool = False
+    asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
+    may_stop_at_strings: bool = False  # by the recipe's wish, or an environment's
+    patience: float = 600  # for a sign of life from the engine's own processes
+
+    def stop_strings(self, request: Request) -> tuple[str, ...]:
+        own = self.config.stop_strings if request.stop_strings is None else request.stop_strings
+        return () if request.ignores_stops else own or ()
 
     def text_of(self, tokens: Tokens) -> str:
         """The engines decode, as one driver would take seconds for a step's tokens."""
@@ -74,9 +83,29 @@ class Probe:
 class Engine(Worker, ABC):
     """It starts with dummy weights, so the first refit has to be complete."""
 
+    def __init__(self) -> None:
+        self._tasks: dict[int, asyncio.Task[Completion]] = {}
+        self._finished: asyncio.Queue[int] = asyncio.Queue()
+
+    def submit(self, requests: dict[int, Request]) -> None:
+        """By ticket. They come and go in parcels, since a message costs the driver more than a response does."""
+        for ticket, request in requests.items():
+            self._tasks[ticket] = asyncio.create_task(self.generate(request))
+            self._tasks[ticket].add_done_callback(partial(lambda own, _: self._finished.put_nowait(own), ticket))
+
+    async def collect(self) -> dict[int, Completion]:
+        """What has finished, as soon as anything has."""
+        tickets = [await self._finished.get()]
+        tickets += [self._finished.get_nowait() for _ in range(self._finished.qsize())]
+        return {ticket: self._tasks.pop(ticket).result() for ticket in tickets}
+
     @abstractmethod
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+    async def generate(self, request: Request) -> Completion:
         """Many calls may be in flight."""
+
+    @abstractmethod
+    async def pause(self) -> None:
+        """Holds the responses in flight where they are, until `wake`."""
 
     @abstractmethod
     async def probe(self, tokens: Tokens) -> Probe: ...
@@ -110,4 +139,4 @@ class Engine(Worker, ABC):
 
     @abstractmethod
     async def wake(self) -> None:
-        """After a refit, once the trainer has made room: takes the memory for a cache, and starts it empty."""
+        """After a refit, once the trainer has made room. No new request gets anything from the old cache."""

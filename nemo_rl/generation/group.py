@@ -1,45 +1,64 @@
 """The generation worker group, as the driver sees it."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched, groupby
+from itertools import batched
 
 from nemo_rl.distributed.placement import Device
-from nemo_rl.distributed.workers import RemoteWorker, Supervisor, call_all
-from nemo_rl.generation.engine import EngineSpec, Probe, Seat
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.distributed.workers import RemoteWorker, call_all
+from nemo_rl.errors import WorkerLost
+from nemo_rl.generation.engine import EngineSpec, Probe
+from nemo_rl.generation.line import Line
+from nemo_rl.generation.replica import Replica
 from nemo_rl.planning.engines import EngineLayout
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Tokens
 
-ENGINES = {
-    "transformers": "nemo_rl.generation.embedded.engine:EmbeddedEngine",
-    "vllm": "nemo_rl.generation.vllm.engine:VllmEngine",
-}
-_FOLLOWER = "nemo_rl.generation.vllm.engine:VllmFollower"
+
+@dataclass
+class Affinity:
+    """A group stays on one engine, which computes its prompt once and has its earlier turns in the cache."""
+
+    line: Line | None = None
 
 
-@dataclass(frozen=True)
 class Engines:
-    workers: list[RemoteWorker]
-    colocated: bool
+    def __init__(self, replicas: Sequence[Replica], colocated: bool = False, in_flight: bool = False) -> None:
+        self.replicas, self._colocated, self._in_flight = replicas, colocated, in_flight
+        self._serving: list[Line] = []  # those that have the current weights; none during a refit
+        self._woken = asyncio.Event()
 
     @classmethod
     async def start(
-        cls, supervisor: Supervisor, spec: EngineSpec, layout: EngineLayout, devices: Sequence[Device]
+        cls, supervisor: Supervisor, spec: EngineSpec, layout: EngineLayout, devices: Sequence[Device], peers: int
     ) -> "Engines":
-        replicas = batched(batched(devices, layout.engine_ranks), layout.lockstep)
-        peers = sum(device.node_id == devices[0].node_id for device in devices)
-        started = await asyncio.gather(
-            *(_start_replica(supervisor, spec, index, replica, peers) for index, replica in enumerate(replicas))
-        )
-        return cls([worker for replica in started for worker in replica], spec.config.colocated.enabled)
+        by_replica = batched(batched(devices, layout.engine_ranks), layout.lockstep)
+        replicas = [Replica(supervisor, spec, index, own, peers) for index, own in enumerate(by_replica)]
+        await asyncio.gather(*(replica.start() for replica in replicas))
+        return cls(replicas, spec.config.colocated.enabled, spec.asynchrony.in_flight)
 
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """A group stays on one engine, which computes its prompt once."""
-        count = len(self.workers)
-        shares = await asyncio.gather(*(w.call("generate", requests[i::count]) for i, w in enumerate(self.workers)))
-        return [shares[index % count][index // count] for index in range(len(requests))]
+    @property
+    def workers(self) -> list[RemoteWorker]:
+        return [line.worker for line in self._lines]
+
+    async def generate(self, request: Request, affinity: Affinity) -> Completion:
+        """On the least busy engine. If that is lost, the request runs again on another, or on its replacement."""
+        while True:
+            if not (up := [line for line in self._serving if line.is_up]):
+                self._woken.clear()
+                await self._woken.wait()
+                continue
+            if affinity.line is None or affinity.line not in up:
+                affinity.line = min(up, key=lambda line: line.load)
+            with contextlib.suppress(WorkerLost):
+                return await affinity.line.ask(request)
+
+    async def ask_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
+        answers = await asyncio.gather(*(asyncio.gather(*map(line.ask, requests)) for line in self._lines))
+        return dict(zip((worker.name for worker in self.workers), answers, strict=True))
 
     async def probe(self, tokens: Tokens) -> dict[str, Probe]:
         return dict(zip((w.name for w in self.workers), await call_all(self.workers, "probe", tokens), strict=True))
@@ -51,36 +70,27 @@ class Engines:
         accepted, drafted = map(sum, zip(*await call_all(self.workers, "draft_counts"), strict=True))
         return {"draft_acceptance_rate": accepted / drafted} if drafted else {}
 
+    async def hold(self) -> None:
+        """Until `wake`, no request starts. Those that have started are paused or, by the recipe, waited for."""
+        self._serving, up = [], [line for line in self._lines if line.is_up]
+        await asyncio.gather(*(line.worker.call("pause") if self._in_flight else line.drain() for line in up))
+
     async def wake(self) -> None:
         await call_all(self.workers, "wake")
+        self._serving = self._lines
+        self._woken.set()
 
     async def make_room(self) -> None:
-        if self.colocated:
-            await call_all(self.workers, "sleep")
+        """An engine that is lost meanwhile has made room too, and the next refit replaces it."""
+        if self._colocated:
+            await self.hold()
+            await asyncio.gather(*(_sleep(line.worker) for line in self._lines if line.is_up))
+
+    @property
+    def _lines(self) -> list[Line]:
+        return [line for replica in self.replicas for line in replica.lines]
 
 
-async def _start_replica(
-    supervisor: Supervisor, spec: EngineSpec, replica: int, engines: Sequence[Sequence[Device]], peers: int
-) -> list[RemoteWorker]:
-    """An engine has a process on each of its nodes, and the first of them takes the requests."""
-    env_vars = (spec.config.vllm_cfg.env_vars or {}) if spec.config.backend == "vllm" else {}
-    processes: list[list[RemoteWorker]] = []
-    for engine, devices in enumerate(engines):
-        name = f"engine {replica * len(engines) + engine}"
-        nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.node_id)]
-        names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
-        processes.append([supervisor.spawn(n, own, peers, env_vars) for n, own in zip(names, nodes, strict=True)])
-    leader = processes[0][0]
-    ports = (await leader.free_port(), await leader.free_port())
-    await asyncio.gather(
-        *(
-            worker.build(
-                _FOLLOWER if node else ENGINES[spec.config.backend],
-                spec,
-                Seat(worker.name, engine, len(engines), node, len(own), leader.address, ports),
-            )
-            for engine, own in enumerate(processes)
-            for node, worker in enumerate(own)
-        )
-    )
-    return [own[0] for own in processes]
+async def _sleep(worker: RemoteWorker) -> None:
+    with contextlib.suppress(WorkerLost):
+        await worker.call("sleep")

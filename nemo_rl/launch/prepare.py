@@ -46,7 +46,7 @@ def check_environment(config: Config, site: Site) -> None:
         raise UserError(f"The site's jobs run {site.python}, and this is {sys.executable}.\n  Run that one's nemo-rl.")
     if wrong := unmet(metadata.requires("nemo-rl") or ()):
         raise UserError(f"The environment in {sys.prefix} lacks {', '.join(wrong)}.\n{_REINSTALL}")
-    from nemo_rl.generation.group import ENGINES
+    from nemo_rl.generation.replica import ENGINES
     from nemo_rl.policy.group import WORKER
 
     for worker in (WORKER, ENGINES[config.policy.generation.backend]):

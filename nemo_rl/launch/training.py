@@ -19,7 +19,7 @@ from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
-from nemo_rl.launch.user_code import UserReward, find_reward
+from nemo_rl.launch.user_code import UserReward, find_rewards
 from nemo_rl.planning.plan import segment_problems
 
 logger = logging.getLogger(__name__)
@@ -83,8 +83,7 @@ def plan_training(
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
-    used = sorted({source.env_name for split in ("train", "validation") for _, source in config.data.sources(split)})
-    found = filter(None, (find_reward(env, config.env[env]) for env in used))
+    found = [reward for env in config.data.environments for reward in find_rewards(env, config.env[env])]
     rewards, roots, moved = {}, dict[Path, Path](), []
     for reward in found:
         destination = roots.setdefault(reward.root, folder / f"reward-{len(roots) + 1}")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.functions import checked_function
+from nemo_rl.environments.functions import check_scorer, checked_import
 
 MAX_ENTRIES = 10_000
 
@@ -34,10 +34,14 @@ class UserReward:
                 target.symlink_to(entry)
 
 
-def find_reward(name: str, config: EnvConfig) -> UserReward | None:
-    """None for one that comes with nemo_rl, or with another installed package."""
-    checked_function(name, config)
-    path, key = config.reward or "nemo_rl.", f"env.{name}.reward"
+def find_rewards(name: str, config: EnvConfig) -> list[UserReward]:
+    """Its tools too, but nothing that comes with nemo_rl or with another installed package."""
+    check_scorer(name, config)
+    return [own for key, path in config.functions().items() if (own := _find(f"env.{name}.{key}", path))]
+
+
+def _find(key: str, path: str) -> UserReward | None:
+    checked_import(key, path)
     if ".py:" in path:
         given, _, function = path.rpartition(":")
         file = Path(given).expanduser().resolve()

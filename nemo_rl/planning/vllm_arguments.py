@@ -23,6 +23,7 @@ _KEYS_OF_OURS = {name: f"{_VLLM}.{name}" for name in _SAME_NAME.split()} | {
     "hf_overrides": "policy.hf_config_overrides",
     "tokenizer": "policy.tokenizer.name",
     "seed": "grpo.seed",
+    "scheduling_policy": "grpo.async_grpo",
 }
 _OF_LORA = """
 enable_lora max_lora_rank max_expert_lora_rank lora_dtype lora_target_modules enable_moe_shared_loras

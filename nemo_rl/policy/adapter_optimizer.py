@@ -59,7 +59,8 @@ class AdapterOptimizer(Optimizer):
         norm = float(squares.sqrt())
         for bucket in self._buckets if norm > self._clip else ():
             bucket.gradients.mul_(self._clip / (norm + 1e-6))
-        self._adam.step()
+        if math.isfinite(norm):
+            self._adam.step()
         for bucket in self._buckets:
             bucket.gradients.zero_()
         return norm

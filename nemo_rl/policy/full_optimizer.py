@@ -6,7 +6,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.policy.compat.adam import ownerships
-from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping
+from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.optimizer import Optimizer
 
@@ -38,6 +38,7 @@ class FullOptimizer(Optimizer):
             ),
             [self.module],
         )
+        skip_updates_that_are_not_finite(self._megatron)
         owned = list(ownerships(self._megatron, list(model.parameters())))
         super().__init__(self._megatron, owned, config, adam.use_distributed_optimizer)
         buffers = self.module.buffers + self.module.expert_parallel_buffers

@@ -12,7 +12,8 @@ from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.packing import Packing, Share, divide
 from nemo_rl.distributed.placement import Device
-from nemo_rl.distributed.workers import RemoteWorker, Supervisor, call_all
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.losses.interface import Loss
 from nemo_rl.policy.flops import peak_flops
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
@@ -30,9 +31,9 @@ class Policy:
         self.peak_flops = (peak_flops(device_name) or 0) * len(workers)  # 0: unknown
 
     @classmethod
-    async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device]) -> "Policy":
+    async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int) -> "Policy":
         env_vars = spec.config.megatron_cfg.env_vars or {}
-        workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec,), devices, env_vars)
+        workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec,), devices, peers, env_vars)
         return cls(workers, spec, store, await workers[0].call("device_name"))
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
@@ -98,10 +99,10 @@ async def start_ranks(
     worker_class: str,
     arguments: tuple[Any, ...],
     devices: Sequence[Device],
+    peers: int,
     env_vars: Mapping[str, str],
 ) -> tuple[list[RemoteWorker], StoreAddress]:
     """One process group, with a rank on each device."""
-    peers = sum(device.node_id == devices[0].node_id for device in devices)
     workers = [supervisor.spawn(f"{title} {rank}", [device], peers, env_vars) for rank, device in enumerate(devices)]
     store = StoreAddress(workers[0].address, await workers[0].free_port(), supervisor.timeout)
     members = [Membership(rank, len(devices), store, device.gpu is not None) for rank, device in enumerate(devices)]

@@ -1,5 +1,6 @@
 """Adam's state, wherever it is kept, and the schedule of its learning rate and weight decay."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,14 +59,14 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _apply(self) -> float:
-        """Clips, updates and clears. The result is the gradient's norm."""
+        """Clips, updates and clears. The result is the gradient's norm; unless that is finite, it only clears."""
 
     def step(self, training_step: int) -> Update:
         """The schedule is a function of the step, counted from 1, however many updates that step has."""
         self._schedule.step(training_step - 1 - self._schedule.num_steps)
         with self.masters_on_device():
             grad_norm = self._apply()
-        self.updates += 1
+        self.updates += math.isfinite(grad_norm)
         return Update(grad_norm, self._schedule.get_lr({}), self._schedule.get_wd())
 
     def restart(self, updates: int) -> None:

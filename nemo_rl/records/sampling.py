@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens
+from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens, Versions
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,13 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One response for each seed."""
-
-    prompt: Tokens
-    seeds: tuple[int, ...]
+    prompt: Tokens  # one array for the whole group
+    seed: int
     max_new_tokens: int
     sampling: Sampling
+    stop_strings: tuple[str, ...] | None = None  # None: the recipe's
     ignores_stops: bool = False
+    is_urgent: bool = False  # it goes ahead of the requests that are waiting
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,6 @@ class Completion:
     tokens: Tokens
     logprobs: Floats
     finish_reason: FinishReason
-    version: int
+    versions: Versions
     routes: Routes | None = None
     text: str = ""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Versions = NDArray[np.int32]  # of the weights that sampled each token: the number of steps before them
 Routes = NDArray[np.uint8 | np.uint16]  # [tokens, layers with experts, experts a token]
 FinishReason = Literal["stop", "length"]
 
@@ -18,13 +19,18 @@ class Trajectory:
     response: Tokens  # the stop token included
     written: NDArray[np.bool_]  # [response]: which tokens the policy wrote
     logprobs: Floats  # [written]: under the distribution that was sampled
-    versions: NDArray[np.int32]  # [written]: of the weights that sampled
+    versions: Versions  # [written]
     finish_reason: FinishReason
     group: int
     text: str = ""
     reward: float | None = None  # None: the verifier failed
     components: dict[str, float] = field(default_factory=dict)
     routes: Routes | None = None  # the engine's, for every token of prompt and response but the last
+    counts: dict[str, int] = field(default_factory=dict)  # of an episode's events, for the metrics
+
+    @property
+    def turns(self) -> int:
+        return 1 + int(np.count_nonzero(self.written[1:] > self.written[:-1]))
 
     @property
     def truncated(self) -> bool:

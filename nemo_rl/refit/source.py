@@ -58,6 +58,9 @@ class WeightSource(Worker, ABC):
             self._dtypes[cargo] = {slot.name: slot.dtype for slot in slots if slot.name in held}
         self._links: dict[str, Link] = {}
 
+    def close_refit_links(self) -> None:
+        self._links = {}
+
     def share_refit_buffer(self) -> SharedBuffer:
         self._buffer, shared = SharedBuffer.create(self._buffer_bytes, self.device)
         return shared

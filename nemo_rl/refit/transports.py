@@ -3,6 +3,7 @@
 import mmap
 import os
 import socket
+import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -50,7 +51,8 @@ class SharedBuffer:
         descriptor = os.memfd_create("refit")
         os.ftruncate(descriptor, size)
         shared = SharedBuffer(file=f"/proc/{os.getpid()}/fd/{descriptor}")
-        return shared.open(device), shared
+        weakref.finalize(buffer := shared.open(device), os.close, descriptor)
+        return buffer, shared
 
     def open(self, device: torch.device) -> Tensor:
         if self.cuda_handle:
@@ -67,6 +69,7 @@ class StoreAddress:
     host: str
     port: int
     timeout_s: float
+    meeting: int = 0  # the store keeps the keys of earlier ones
 
     def connect(self) -> dist.Store:
         return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_s))
@@ -84,7 +87,7 @@ class Link:
     """A communicator of two, made once and apart from either side's own process groups."""
 
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
-        store, rank = dist.PrefixStore(f"refit/{name}", address.connect()), 0 if sending else 1
+        store, rank = dist.PrefixStore(f"refit/{address.meeting}/{name}", address.connect()), 0 if sending else 1
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))
 

@@ -172,6 +172,8 @@ def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
         "cluster.num_nodes": 1,
         "cluster.gpus_per_node": 0,
         "cluster.segment_size": None,
+        "cluster.max_engine_restarts": 0,
+        "cluster.max_policy_restarts": 0,
         f"{_GENERATION}.cpu_replicas": 1,
         f"{_GENERATION}.colocated.resources": {},
         f"{_GENERATION}.colocated.offload_policy": plan.offloads_policy(real.policy.generation),

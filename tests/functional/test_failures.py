@@ -1,13 +1,15 @@
 """Whole runs that must stop, and say why."""
 
+import json
 import os
 import signal
 
 import pytest
 
+from nemo_rl.records.dump import read_dump
 from tests.support import one_process
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
-from tests.support.recipes import SHORT, broken, command, failure
+from tests.support.recipes import SHORT, broken, command, failure, lora, read_metrics
 
 slow = pytest.mark.slow
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
@@ -29,15 +31,31 @@ def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
 
 @slow
 def test_an_engine_that_raises_is_named(tmp_path):
-    expected = "engine 0 on 127.0.0.1 failed in generate: MemoryError: out of cache blocks"
+    expected = "engine 0 on 127.0.0.1 failed in collect: MemoryError: out of cache blocks"
     assert expected in failure(broken("faults:Raises", tmp_path))
 
 
 @slow
-def test_an_engine_that_hangs_is_named(tmp_path):
-    assert "engine 0 on 127.0.0.1 gave no answer in generate" in failure(
-        broken("faults:Hangs", tmp_path, "cluster.timeout_s=90")
-    )
+def test_an_engine_that_hangs_is_named_with_where_everyone_was(tmp_path):
+    errors = failure(broken("faults:Hangs", tmp_path, "cluster={timeout_s:60,max_engine_restarts:0}"))
+    assert "engine 0 on 127.0.0.1 gave no answer in collect" in errors and "policy rank 0: idle" in errors
+
+
+@pytest.mark.parametrize("adapter", [[], lora()], ids=["full", "lora"])
+def test_a_gradient_that_is_not_finite_is_skipped_once_and_stops_the_run_when_it_repeats(tmp_path, adapter):
+    prompts = ["ab" * 9 if step not in (2, 5, 6) else "e" * 18 for step in range(1, 8)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input": own}) + "\n" for own in prompts))
+    overrides = [
+        f"data={{shuffle:false,train:{{dataset_name:ResponseDataset,data_path:'{tmp_path}/rows.jsonl',split_validation_size:0}}}}",
+        "grpo={num_prompts_per_step:1,max_num_steps:7,normalize_rewards:false,nonfinite_gradient_window:2}",
+        "env.letters.reward=tests.support.rewards.huge",
+    ]
+    errors = one_process.failure(tmp_path, *overrides, *adapter)
+    assert "at step 6 is not finite" in errors and "neither was the one at step 5" in errors
+    metrics = read_metrics(tmp_path)
+    assert [row.get("train/skipped_updates", 0) for row in metrics] == [0, 1, 0, 0, 1]
+    assert 0 < metrics[2]["train/grad_norm"] < 100  # so the weights and the moments came through
+    assert max(row.trajectory.reward for row in read_dump(tmp_path / "exp_001/step_2.parquet")[1]) == 1e39
 
 
 @slow

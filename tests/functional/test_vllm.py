@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,7 @@ from tests.support.recipes import (
     FP8,
     REPLAY,
     SHORT,
+    TINY,
     broken,
     command,
     failure,
@@ -36,6 +38,7 @@ VLLM = [
 
 def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(checkpoints, tmp_path):
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-moe"]), "grpo.max_num_steps=999"]
+    overrides += ["cluster.max_engine_restarts=0"]
     overrides += [
         "policy.generation={temperature:0.8,top_k:50,vllm_cfg:{tensor_parallel_size:2,expert_parallel_size:2}}"
     ]
@@ -58,6 +61,46 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
         broken("vllm_faults:KeepsItsPrefixCache", tmp_path, *overrides, "policy.generation.stop_strings=[ab]")
     )
     assert "version 1 failed: engine 0 has a stale prefix cache" in errors
+
+
+def test_episodes_of_several_turns_stay_exact_and_a_frozen_core_is_replaced(checkpoints, tmp_path):
+    turns = [
+        "env.letters={reward:null,step:tests.support.rewards.chatter}",
+        "grpo={max_rollout_turns:3,max_num_steps:6}",
+    ]
+    overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), *turns, "cluster.heartbeat_timeout_s=20"]
+    with running(command(tmp_path, *overrides)) as driver:
+        wait_until(has_logged(tmp_path), driver)
+        family = driver.children(recursive=True)
+        (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
+        core.suspend()
+        _, errors = driver.communicate(timeout=400)
+    assert driver.returncode == 0 and survivors(family) == [], errors
+    metrics = read_metrics(tmp_path)
+    assert metrics[-1]["train/engine_restarts"] == 1 and series(metrics, "train/avg_turns_per_sample") == [3] * 6
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_a_refit_in_the_middle_of_responses(checkpoints, tmp_path, recomputes):
+    overrides = [
+        f"grpo={{num_prompts_per_step:2,max_num_steps:4,async_grpo:{{recompute_kv_cache_after_weight_updates:{recomputes}}}}}",
+        "policy.generation={max_new_tokens:140,stop_token_ids:[],vllm_kwargs:{max_num_seqs:12}}",
+        f"grpo.rollout_dumps.write_dir={tmp_path}/dumps",
+    ]
+    model = on_checkpoint(checkpoints["vllm-dense"])
+    metrics = train(tmp_path, *SHORT, *VLLM, *model, *overrides, recipe=f"{TINY}-async")
+    assert max(series(metrics, "train/fresh_logprob_error")) < 1e-3
+    split = []
+    for step in range(2, 5):
+        for row in read_dump(tmp_path / "dumps" / f"step_{step}.parquet")[1]:
+            is_new, errors = row.trajectory.versions == step - 1, abs(row.trainer_logprobs - row.trajectory.logprobs)
+            if is_new.any() and not is_new[0]:
+                split.append((errors[~is_new][-1], errors[is_new].max()))
+            elif is_new[0] and recomputes:
+                assert errors.max() < 1e-3
+    last_old, worst_new = np.array(split).T
+    assert np.median(last_old) > 1e-3 and (worst_new.max() < 1e-3) == recomputes
 
 
 PARALLEL = ["policy.generation.vllm_cfg={tensor_parallel_size:2,expert_parallel_size:2}"]

@@ -1,6 +1,7 @@
 """`nemo-rl train` with an engine that is broken on purpose: `python faults.py CLASS ARGUMENTS...`."""
 
 import asyncio
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,9 +13,9 @@ if __name__ == "__main__":
     from nemo_rl.distributed.network import restrict_connections
 
     restrict_connections(ClusterConfig())
-    from nemo_rl.generation import group
+    from nemo_rl.generation import replica
 
-    group.ENGINES = dict.fromkeys(group.ENGINES, sys.argv[1])
+    replica.ENGINES = dict.fromkeys(replica.ENGINES, sys.argv[1])
     main(["train", *sys.argv[2:]])
 
 from dataclasses import replace
@@ -57,17 +58,29 @@ class KeepsOldWeights(EmbeddedEngine):
 
 
 class SamplesTooHot(EmbeddedEngine):
-    async def generate(self, requests):
-        return await super().generate([replace(r, sampling=replace(r.sampling, temperature=3)) for r in requests])
+    async def generate(self, request):
+        return await super().generate(replace(request, sampling=replace(request.sampling, temperature=3)))
+
+
+class WarmsUp(SamplesTooHot):
+    async def generate(self, request):
+        return await (SamplesTooHot if self._version >= 3 else EmbeddedEngine).generate(self, request)
+
+
+class DiesInARefit(EmbeddedEngine):
+    async def receive(self, round_):
+        if self._version == 1 and self._name == "engine 0":  # its replacement starts at a later version
+            os._exit(1)
+        await super().receive(round_)
 
 
 class Raises(EmbeddedEngine):
-    async def generate(self, requests):
+    async def generate(self, request):
         raise MemoryError("out of cache blocks")
 
 
 class Hangs(EmbeddedEngine):
-    async def generate(self, requests):
+    async def generate(self, request):
         await asyncio.sleep(999)
 
 
@@ -77,9 +90,9 @@ class NeverStarts(EmbeddedEngine):
 
 
 class MisreportsAToken(EmbeddedEngine):
-    async def generate(self, requests):
-        groups = await super().generate(requests)
-        return [[replace(own, logprobs=own.logprobs + (own.tokens == 4)) for own in group] for group in groups]
+    async def generate(self, request):
+        own = await super().generate(request)
+        return replace(own, logprobs=own.logprobs + (own.tokens == 4))
 
 
 class SelectsOtherKeys(EmbeddedEngine):

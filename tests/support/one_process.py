@@ -20,8 +20,8 @@ import torch
 from nemo_rl.algorithms import serving, setup
 from nemo_rl.cli.main import main
 from nemo_rl.distributed import placement, workers
-from nemo_rl.distributed.host import Failure, _report
-from nemo_rl.generation import group
+from nemo_rl.distributed.host import Failure, Whereabouts, _report
+from nemo_rl.generation import replica
 from tests.support.recipes import SHORT, TINY, read_metrics
 
 multiprocessing.set_forkserver_preload(["tests.support.warm"])
@@ -40,6 +40,12 @@ class _Actor:
                 return _report(error)
 
         return type("Method", (), {"remote": staticmethod(remote)})
+
+    async def _pid(self):
+        return None
+
+    async def _whereabouts(self):
+        return Whereabouts((), ())
 
     async def _free_port(self, address):
         with socket.create_server((address, 0)) as probe:
@@ -65,11 +71,11 @@ def _start_process(name, devices, peers, env_vars, log_folder, timeout):
 
 def _command(arguments, engine, folder):
     torch.set_num_threads(1)
-    ray.put, workers.start_process = lambda value: value, _start_process
+    ray.put, ray.kill, workers.start_process = lambda value: value, lambda actor: None, _start_process
     placement._nodes = lambda: [placement.Device("here", "127.0.0.1", "127.0.0.1")]
     setup.ray_runtime = serving.ray_runtime = lambda cluster: contextlib.nullcontext()
     if engine:
-        group.ENGINES = dict.fromkeys(group.ENGINES, f"tests.support.{engine}")
+        replica.ENGINES = dict.fromkeys(replica.ENGINES, f"tests.support.{engine}")
     with (folder / "out").open("w") as sys.stdout, (folder / "err").open("w") as sys.stderr:
         try:
             main(arguments)

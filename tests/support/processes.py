@@ -1,4 +1,5 @@
 import contextlib
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ def running(arguments):
         text=True,
         env=environment(),
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     )
     try:
         yield process

@@ -1,10 +1,14 @@
 """Rewards as users write them, sound and unsound."""
 
 import asyncio
+import collections
 import itertools
 import os
 import time
+import zlib
 from pathlib import Path
+
+from nemo_rl.environments import Reply
 
 
 def everything(attempt, scale):
@@ -59,9 +63,53 @@ def zero(attempt):
     return 0
 
 
-_draws = itertools.count()
+_draws = collections.defaultdict(itertools.count)
 
 
 def lucky_draws(attempt):
     """With one worker and groups of 8, as many successes as the prompt says."""
-    return next(_draws) % 8 < int(attempt.messages[0]["content"])
+    prompt = attempt.messages[0]["content"]
+    return next(_draws[prompt]) % 8 < int(prompt)
+
+
+async def lucky_draws_async(attempt):
+    return lucky_draws(attempt)
+
+
+def own_pid(attempt):
+    return os.getpid()
+
+
+def count_down(attempt, start):
+    left = (attempt.state or start) - 1
+    if attempt.response == "raise":
+        raise KeyError("oops")
+    messages = [{"role": "user", "content": f"{left} left"}] * bool(left)
+    return Reply(messages, {"turns": 1, "remembered": len(attempt.history)}, left, [f"stop {left}"])
+
+
+async def count_down_async(attempt, start):
+    return count_down(attempt, start)
+
+
+def chatter(attempt):
+    return Reply([{"role": "user", "content": "go on"}], zlib.crc32(attempt.response.encode()) % 2)
+
+
+def not_a_reply(attempt):
+    return 1
+
+
+def huge(attempt):
+    """Beyond float32, for prompts that start with e."""
+    return zlib.crc32(attempt.response.encode()) % 2 * (1e39 if attempt.row["input"].startswith("e") else 1)
+
+
+async def look_up(city: str, floors: int = 1) -> dict:
+    """Finds a building.
+
+    Args:
+        city: Where it is.
+        floors: How high it is.
+    """
+    return {"Paris": {"found": floors}}[city]

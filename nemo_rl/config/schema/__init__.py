@@ -4,12 +4,14 @@ import operator
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, reduce
 from typing import Any, get_args, get_origin
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from nemo_rl.config.schema.asynchrony import Asynchrony, AsyncRl
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
@@ -31,10 +33,11 @@ class Config(Section):
     checkpointing: CheckpointingConfig
     logger: LoggerConfig
     cluster: ClusterConfig
+    async_rl: AsyncRl | None = None
+    """NeMo-RL's newer form of `grpo.async_grpo`."""
 
     reward_penalties: Any = switched_off("penalties belong in your own reward function")
     on_policy_distillation: Any = switched_off("distillation is not implemented")
-    async_rl: Any = switched_off("asynchronous rollouts are not implemented")
     data_plane: Any = inert("trajectories travel through Ray")
     git_meta: Any = inert("a launcher's note")
     container: Any = inert("a launcher's note")
@@ -45,6 +48,17 @@ class Config(Section):
     @property
     def longest_prompt(self) -> int:
         return min(self.data.max_input_seq_length, self.policy.max_total_sequence_length - 1)
+
+    @property
+    def asynchrony(self) -> Asynchrony:
+        section = self.grpo.async_grpo if self.grpo.async_grpo.enabled else self.async_rl
+        own = section.asynchrony() if section else Asynchrony()
+        return own if own.max_age else replace(own, in_flight=False)
+
+    @property
+    def max_engine_restarts(self) -> int:
+        limit = self.grpo.async_grpo.max_generation_failures if self.grpo.async_grpo.enabled else None
+        return self.cluster.max_engine_restarts if limit is None else limit
 
     def changed(self, changes: dict[str, Any]) -> "Config":
         """With other values for some dotted keys. Keys that followed those keep the values that they have."""

@@ -13,7 +13,13 @@ class ClusterConfig(Section):
     cpu_ranks: PositiveInt = Field(default=1, le=16_384)
     """Policy ranks when there are no GPUs."""
     timeout_s: PositiveFloat = 7200
-    """The run stops when a worker takes longer over one call."""
+    """A worker that takes longer over one call counts as hung."""
+    heartbeat_timeout_s: PositiveFloat = 600
+    """So does one whose process gives no sign of life for this long, busy or not."""
+    max_engine_restarts: NonNegativeInt = 8
+    """Times that an engine replica which died or hung is replaced, in one job."""
+    max_policy_restarts: NonNegativeInt = 3
+    """Times that the run goes back to its last checkpoint after a policy rank died or hung, in one job."""
     segment_size: PositiveInt | None = None
     """Nodes to keep in one NVLink domain: `nemo-rl submit` passes it to `sbatch --segment`."""
 

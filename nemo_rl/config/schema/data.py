@@ -1,12 +1,12 @@
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
 DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
-    "AIME2024", "Sums", "CommonestLetter",
+    "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products",
 ]  # fmt: skip
 
 
@@ -30,6 +30,8 @@ class DatasetConfig(Section):
     num_shots: NonNegativeInt = 0
     """The first this many rows become worked examples in front of every other row."""
     env_name: str = "math"
+    weight: PositiveFloat | None = None
+    """Its part in the training prompts, against the other data sets' weights. Null: its number of rows decides."""
     split_validation_size: float = Field(default=0, ge=0, lt=1)
     """The share of distinct prompts that is held out for validation."""
     seed: NonNegativeInt | None = None
@@ -58,6 +60,10 @@ class DataConfig(Section):
         if info.field_name == "train" and not value:
             raise ValueError("It should name at least one data set")
         return () if value in (None, "None") else [value] if isinstance(value, dict) else value
+
+    @property
+    def environments(self) -> list[str]:
+        return sorted({source.env_name for _, source in self.sources("train") + self.sources("validation")})
 
     def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:
         """Each data set with its gaps filled, and its key in the recipe."""

@@ -8,8 +8,12 @@ from nemo_rl.config.schema.section import Section
 class EnvConfig(Section):
     reward: str | None = None
     """A function, as `module.function` or `file.py:function`. Null in `env.math`, which grades math answers."""
+    step: str | None = None
+    """In place of `reward`: a function that answers each turn, or a class with NeMo-RL's batched `step`."""
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for that function."""
+    """Keyword arguments for `reward` or `step`."""
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
     """`dapo_math_verify` reads the last line that starts with `Answer:`."""
     num_workers: PositiveInt = 8
@@ -22,3 +26,12 @@ class EnvConfig(Section):
     """Stop the run when a larger share of one batch has no reward."""
     reward_noise: NonNegativeFloat = 0
     """Moves a reward by up to this much, fixed by the text, so that a model which solves nothing has a gradient."""
+
+    @property
+    def grades_math(self) -> bool:
+        return self.reward is None and self.step is None
+
+    def functions(self) -> dict[str, str]:
+        """The import paths that the recipe gives, by their keys in this section."""
+        paths = {"reward": self.reward, "step": self.step} | {f"tools.{n}": path for n, path in enumerate(self.tools)}
+        return {key: path for key, path in paths.items() if path}

@@ -62,8 +62,10 @@ class Colocation(Section):
 class GuardConfig(Section):
     max_logprob_error: PositiveFloat | None = None
     """Stop when sampler and trainer differ by more, on average over a step's tokens. Null: by precision."""
+    max_drift_per_step: NonNegativeFloat = 0.25
+    """With asynchronous rollouts, that limit grows by this much for each step of their age."""
     max_probe_error: PositiveFloat | None = None
-    """The same for the probe sequence after a refit."""
+    """The limit for the probe sequence after a refit."""
     max_adapter_error: PositiveFloat = 0.5
     """Under LoRA, for the probe adapters at start-up, as a share of their effect. An ignored one gives 1."""
 

@@ -2,7 +2,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from nemo_rl.config.schema.section import Section, follows, inert, only, switched_off
+from nemo_rl.config.schema.asynchrony import AsyncGrpo
+from nemo_rl.config.schema.section import Section, follows, inert, only
 
 
 class RewardScaling(Section):
@@ -56,6 +57,11 @@ class GrpoConfig(Section):
     """The run ends at whichever limit comes first."""
     seed: int = Field(default=42, ge=0, lt=2**32)
     """Seeds the order of prompts, sampling and random weights."""
+    max_rollout_turns: PositiveInt = 1
+    """An episode ends after this many responses, if its environment has not ended it."""
+    async_grpo: Annotated[AsyncGrpo, BeforeValidator(lambda section: section or {})]
+    nonfinite_gradient_window: PositiveInt = 10
+    """An update whose gradient is not finite is skipped. A second within this many steps stops the run."""
 
     normalize_rewards: bool = True
     """Divide an advantage by the standard deviation of its baseline's rewards."""
@@ -96,7 +102,9 @@ class GrpoConfig(Section):
     """End the run once this validation metric reaches `stop_at_validation_threshold`."""
     stop_at_validation_threshold: float | None = None
 
-    max_rollout_turns: Any = only(1, "multi-turn rollouts are not implemented")
-    invalid_tool_call_advantage: Any = only(None, "tool calls are not implemented")
+    invalid_tool_call_advantage: Any = only(None, "format penalties belong in your own reward function")
     malformed_thinking_advantage: Any = only(None, "format penalties belong in your own reward function")
-    async_grpo: Any = switched_off("asynchronous rollouts are not implemented")
+
+    @property
+    def prompts_per_round(self) -> int:
+        return int(self.num_prompts_per_step * self.batch_multiplier)

@@ -88,7 +88,7 @@ class Section(BaseModel):
             raise ValueError("It is not a switch, so it cannot be true or false")
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("It is too large")
-        is_path = str(info.field_name).endswith(("_dir", "_file", "_path", "model_name", "reward"))
+        is_path = str(info.field_name).endswith(("_dir", "_file", "_path", "model_name", "reward", "step"))
         if is_path and isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111
             raise ValueError("A path that starts with ~name needs a user of that name; a home folder is ~/")
         return value

@@ -1,7 +1,6 @@
 """The embedded engine behind our engine interface."""
 
 import re
-from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -14,6 +13,7 @@ from nemo_rl.distributed.parking import Parking
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import Adapter
 from nemo_rl.generation.embedded.decoding import Decoder
+from nemo_rl.generation.embedded.queue import Queue
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.models.lora import is_factor
 from nemo_rl.records.sampling import Completion, Request
@@ -29,6 +29,7 @@ _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 class EmbeddedEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+        super().__init__()
         self._name, self._version = seat.name, -1
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         with self._device, no_init_weights():
@@ -41,16 +42,20 @@ class EmbeddedEngine(Engine):
         self._adapter = Adapter(self._model, spec.loading.lora) if spec.loading.lora else None
         self._parking = Parking(self._model.parameters(), zeros=not self._adapter)
         self._decoder = Decoder(self._model, spec)
+        self._queues = {is_urgent: Queue(self._decoder) for is_urgent in (False, True)}
         self._poison()
 
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        return self._decoder.complete(requests, self._version)
+    async def generate(self, request: Request) -> Completion:
+        return await self._queues[request.is_urgent].complete(request)
+
+    async def pause(self) -> None:
+        self._decoder.running.clear()
 
     async def probe(self, tokens: Tokens) -> Probe:
         return Probe(self._decoder.score(tokens), cached_tokens=0)
 
     async def cache_block(self) -> int:
-        return 0  # each call of `generate` starts from an empty cache, so none can outlive the weights
+        return 0  # each batch starts from an empty cache
 
     async def sleep(self) -> None:
         if self._device.type == "cuda":
@@ -81,7 +86,8 @@ class EmbeddedEngine(Engine):
         return Acknowledgement(self._name, self._version, [receipt])
 
     async def wake(self) -> None:
-        """It has no cache to make."""
+        self._decoder.version = self._version
+        self._decoder.running.set()
 
     def _poison(self) -> None:
         """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""

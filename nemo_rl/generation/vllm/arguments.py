@@ -26,7 +26,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
     if spec.loading.fp8_modules:
         hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
     (folder / "config.json").write_text(json.dumps(hf_config))
-    if spec.config.stop_strings:
+    if spec.may_stop_at_strings:
         spec.tokenizer.save_pretrained(folder)
 
     config = spec.config.vllm_cfg
@@ -36,7 +36,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "model": str(folder),
         "load_format": "dummy",
         "generation_config": "vllm",
-        "skip_tokenizer_init": not spec.config.stop_strings,
+        "skip_tokenizer_init": not spec.may_stop_at_strings,
         "dtype": spec.precision,
         "logprobs_mode": config.logprobs_mode,
         "max_model_len": config.max_model_len,
@@ -60,6 +60,8 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "lora_target_modules": modules,
             "enable_moe_shared_loras": lora.shared_outer,
         }
+    if spec.asynchrony.in_flight:
+        arguments["scheduling_policy"] = "priority"  # a refit's proof must not wait behind the next steps' rollouts
     if seat.lockstep > 1:
         arguments |= {
             "data_parallel_size": seat.lockstep,

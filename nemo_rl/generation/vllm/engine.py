@@ -13,29 +13,33 @@ from vllm import SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from nemo_rl.distributed.host import Worker
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Routes, Tokens
+from nemo_rl.records.trajectory import Routes, Tokens, Versions
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
 
 _HEALTH_SECONDS = 1
+_DIED = "vLLM's engine process died."
 _PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
 
 
 class VllmEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+        super().__init__()
         self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
-        self._weights_asleep = False
+        self._weights_asleep = self._paused = False
+        self._salt = 0  # of the prefix cache's keys, for a cache that running requests keep from being emptied
         self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
         self._adapter = REQUEST if adapted_modules(spec.model) else None
@@ -45,18 +49,26 @@ class VllmEngine(Engine):
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)), stat_loggers=loggers)
 
     async def watch(self) -> None:
+        """Its core answers between two steps, unless a worker is stuck in one."""
         while not self._llm.errored:
             await asyncio.sleep(_HEALTH_SECONDS)
-        raise RunError("vLLM's engine process died.")
+            try:
+                await asyncio.wait_for(self._llm.get_weight_version(), self._spec.patience)
+            except TimeoutError:
+                limit = f"cluster.heartbeat_timeout_s = {self._spec.patience:g}"
+                raise WorkerLost(f"vLLM's engine process gave no answer within {limit}.") from None
+            except EngineDeadError:
+                break
+        raise WorkerLost(_DIED)
 
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        groups = (asyncio.gather(*(self._complete(request, seed) for seed in request.seeds)) for request in requests)
-        return await asyncio.gather(*groups)
+    async def pause(self) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=self._spec.asynchrony.recomputes_cache)
+        self._paused = True
 
     async def probe(self, tokens: Tokens) -> Probe:
         # Scoring a prompt bypasses the prefix cache, so a plain request goes first to show what the cache holds.
-        plain = await self._run(tokens, max_tokens=1)
-        scored = await self._run(tokens, max_tokens=1, prompt_logprobs=0)
+        plain, _ = await self._run(tokens, "probe", is_urgent=True, max_tokens=1)
+        scored, _ = await self._run(tokens, "probe", is_urgent=True, max_tokens=1, prompt_logprobs=0)
         return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
 
     async def cache_block(self) -> int:
@@ -101,13 +113,19 @@ class VllmEngine(Engine):
         if self._asleep:
             await self._llm.wake_up()
             self._asleep = False
-        if not await self._llm.reset_prefix_cache():
+        if self._paused:
+            self._salt += not self._spec.asynchrony.recomputes_cache
+            await self._llm.resume_generation()
+            self._paused = False
+        elif not await self._llm.reset_prefix_cache():
             raise RunError("vLLM could not empty its prefix cache, which holds keys from the old weights.")
 
-    async def _complete(self, request: Request, seed: int) -> Completion:
-        result = await self._run(
+    async def generate(self, request: Request) -> Completion:
+        result, versions = await self._run(
             request.prompt,
-            seed=seed,
+            "rollout",
+            request.is_urgent,
+            seed=request.seed,
             max_tokens=request.max_new_tokens,
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
@@ -115,7 +133,7 @@ class VllmEngine(Engine):
             logprobs=0,
             ignore_eos=True,  # the stop tokens are the recipe's, and no others
             stop_token_ids=[] if request.ignores_stops else list(self._spec.stop_tokens),
-            stop=[] if request.ignores_stops else list(self._spec.config.stop_strings or ()),
+            stop=list(self._spec.stop_strings(request)),
             skip_special_tokens=False,
         )
         output = result.outputs[0]
@@ -124,7 +142,7 @@ class VllmEngine(Engine):
         tokens = np.array(output.token_ids, np.int32)
         routes = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
         logprobs = _chosen(output.logprobs, output.token_ids)
-        return Completion(tokens, logprobs, output.finish_reason, self._version, routes, self._spec.text_of(tokens))
+        return Completion(tokens, logprobs, output.finish_reason, versions, routes, self._spec.text_of(tokens))
 
     def _routes(self, returned: np.ndarray | None, tokens: int) -> Routes | None:
         """vLLM's have a place for the dense layers too. After a stop string, they may run on."""
@@ -138,12 +156,19 @@ class VllmEngine(Engine):
             raise RunError("vLLM returned routes that name an expert twice, so it did not record them all.")
         return routes
 
-    async def _run(self, prompt: Tokens, **settings: Any) -> Any:
-        detokenize = bool(self._spec.config.stop_strings)
-        parameters = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, detokenize=detokenize, **settings)
-        inputs = {"prompt_token_ids": prompt.tolist()}
-        results = self._llm.generate(inputs, parameters, next(self._request_ids), lora_request=self._adapter)
-        return [result async for result in results][-1]
+    async def _run(self, prompt: Tokens, use: str, is_urgent: bool, **settings: Any) -> tuple[Any, Versions]:
+        """Where a refit may come in between, tokens are streamed to learn which weights each came from."""
+        asynchrony, versions = self._spec.asynchrony, list[int]()
+        kind = RequestOutputKind.CUMULATIVE if asynchrony.in_flight else RequestOutputKind.FINAL_ONLY
+        parameters = SamplingParams(output_kind=kind, detokenize=bool(settings.get("stop")), **settings)
+        inputs = {"prompt_token_ids": prompt.tolist(), "cache_salt": f"{use} {self._salt}"}
+        extras = {"lora_request": self._adapter, "priority": -(is_urgent and asynchrony.in_flight)}
+        try:
+            async for result in self._llm.generate(inputs, parameters, next(self._request_ids), **extras):
+                versions += [self._version] * (len(result.outputs[0].token_ids) - len(versions))
+        except EngineDeadError:
+            raise WorkerLost(_DIED) from None
+        return result, np.array(versions, np.int32)
 
 
 class VllmFollower(Worker):
@@ -156,7 +181,7 @@ class VllmFollower(Worker):
 
     async def watch(self) -> None:
         await asyncio.to_thread(self._executor.start_worker_monitor, inline=True)
-        raise RunError("a vLLM worker process died.")
+        raise WorkerLost("a vLLM worker process died.")
 
 
 def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> np.ndarray:

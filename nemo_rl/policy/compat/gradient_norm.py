@@ -1,5 +1,6 @@
 """Without Transformer Engine, Megatron's norm waits for the device once a tensor, and its clipping copies each one."""
 
+import math
 from typing import Any
 
 import torch
@@ -20,3 +21,14 @@ def _scale(chunk_size: int, flag: Tensor, tensors: list[list[Tensor]], factor: f
 
 def batch_gradient_clipping() -> None:
     clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _norm, _scale
+
+
+def skip_updates_that_are_not_finite(optimizer: Any) -> None:
+    """Megatron does so only under float16. The norm is of the whole model, so every rank decides alike."""
+    measure, apply, norm = optimizer.get_grad_norm, optimizer.step_with_ready_grads, 0.0
+
+    def remembered() -> float:
+        nonlocal norm
+        return (norm := measure())
+
+    optimizer.get_grad_norm, optimizer.step_with_ready_grads = remembered, lambda: math.isfinite(norm) and apply()

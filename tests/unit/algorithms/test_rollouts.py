@@ -1,40 +1,31 @@
 """Prompts through the real embedded engine and a real reward worker, in this process."""
 
 import asyncio
+import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from nemo_rl.algorithms.batches import Batches
-from nemo_rl.algorithms.rollouts import Rollouts
 from nemo_rl.algorithms.validation import Validator, validation_metrics
-from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.config.schema.policy import TokenizerConfig
-from nemo_rl.data.examples import Example
-from nemo_rl.data.prompts import PromptStream
-from nemo_rl.data.tokenizer import Tokenizer
-from nemo_rl.environments.environment import Environment
+from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.errors import RunError
-from nemo_rl.records.sampling import Sampling
-from nemo_rl.tracking.timer import Timer
 from tests.support.engines import embedded_engine
 from tests.support.groups import group
 from tests.support.models import VOCAB
 from tests.support.recipes import tiny
+from tests.support.rollouts import Speaker, with_rollouts
 
 
 @pytest.fixture
-def collect(checkpoints, tmp_path):
+def collect(checkpoints):
     def collect(work, prompts, vocabulary=VOCAB):
-        environment = Environment("e", EnvConfig(reward="tests.support.rewards.lucky_draws", num_workers=1))
-        tokenizer = Tokenizer(TokenizerConfig(name="bytes"), vocabulary)
-        examples = [Example([{"role": "user", "content": text}], None, {}, text, "e") for text in prompts]
         engine = embedded_engine(checkpoints["llama"])
-        rollouts = Rollouts(engine, {"e": environment}, tokenizer, Sampling(), 8, 6, 26, (0, 0), Timer())
-        try:
-            return asyncio.run(work(PromptStream(examples, tokenizer.encode, 25), rollouts))
-        finally:
-            environment.close()
+        engines = SimpleNamespace(generate=lambda request, affinity: engine.generate(request))
+        sizes = {"group_size": 8, "max_new_tokens": 6, "max_total_tokens": 26}
+        env = {"reward": "tests.support.rewards.lucky_draws"}
+        return with_rollouts(work, lambda _: engines, prompts, env, vocabulary=vocabulary, **sizes)
 
     return collect
 
@@ -43,7 +34,7 @@ def dynamic(*overrides):
     config = tiny(
         "grpo={use_dynamic_sampling:true,num_prompts_per_step:2,dynamic_sampling_max_gen_batches:3}", *overrides
     )
-    return lambda prompts, rollouts: Batches(prompts, rollouts, config.grpo).next(1)
+    return lambda prompts, rollouts: Batches(prompts, rollouts, config.grpo, Asynchrony()).next(1)
 
 
 def test_dynamic_sampling_keeps_a_group_with_one_success_whole(collect):
@@ -83,3 +74,44 @@ def test_validation_runs_when_due(collect):
 def test_validation_metrics():
     metrics = validation_metrics([group(0, 0, 1, None), group(0, 0, 0, 0)])
     assert metrics == {"accuracy": np.float64(1) / 7, "pass_k": 0.5, "avg_length": 3, "verifier_failures": 1}
+
+
+class Unsteady(Speaker):
+    """Its response times have a long tail."""
+
+    version, random = 0, random.Random(0)
+
+    async def generate(self, request, affinity):
+        started, answer = self.version, await super().generate(request, affinity)
+        for _ in range(min(300, int(self.random.paretovariate(0.7)))):
+            await asyncio.sleep(0)
+        answer.versions[:], answer.versions[0] = self.version, started
+        return answer
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_resume(seed):
+    rng = random.Random(seed)
+    age, is_dynamic, held = rng.randint(1, 3), rng.random() < 0.5, rng.choice([None, 4])
+    config = tiny(f"grpo={{num_prompts_per_step:2,use_dynamic_sampling:{is_dynamic},max_num_steps:9}}").grpo
+    prompts = [rng.choice("0344") + "0" * rng.choice([0, 0, 0, 30]) for _ in range(rng.randint(12, 40))]
+
+    def steps(asynchrony, first=1, position=0):
+        async def work(stream, rollouts):
+            stream.position, batches, seen = position, Batches(stream, rollouts, config, asynchrony), []
+            for step in range(first, 10):
+                rollouts.engines.version = step - 1
+                if not (batch := await batches.next(step)).groups:
+                    break
+                seen.append(([own.prompt.serial for own in batch.groups], batch.prompts_drawn, batch.dropped_prompts))
+                ages.append(batch.age(step))
+            return seen
+
+        env = {"reward": "tests.support.rewards.lucky_draws_async"}
+        return with_rollouts(work, lambda own: Unsteady(str, own), prompts, env, group_size=8, max_total_tokens=40)
+
+    ages = []
+    in_step = steps(Asynchrony())
+    assert set(ages) == {0} and steps(Asynchrony(age, max_held=held)) == in_step
+    assert 1 <= max(ages) <= (1 if held else age)
+    assert steps(Asynchrony(age), 3, in_step[1][1]) == in_step[2:]

@@ -76,7 +76,6 @@ def test_a_recipe_that_would_get_our_prompt_for_its_own_is_told(tmp_path):
         "policy.draft={enabled:false,model_name:'${no.such.key}'}",
         "data.train.download_dir=/tmp",
         "policy.generation.repetition_penalty=1.0",
-        "async_rl={sampler:{max_lookahead_versions:0}}",
         "env.code={num_workers:2,terminate_on_evaluation:true}",
     ],
 )
@@ -103,7 +102,6 @@ def test_a_section_that_is_switched_off_is_inert_whole():
         ("policy.generation.backend=sglang", "Refused: other engines"),
         ("policy.precision=float16", "Refused: other precisions"),
         ("data.train.dataset_name=AIME2025", "Refused: other data sets"),
-        ("async_rl={sampler:{max_staleness_versions:1}}", "Refused: asynchronous"),
         ("checkpointing={enabled:true,ft_save_period:1}", "Refused: there is one series"),
         ("sft={val_period:1}", "Refused: GRPO is the only"),
         ("policy.a_future_feature={enabled:true}", "unknown key"),

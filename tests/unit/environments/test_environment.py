@@ -1,22 +1,20 @@
 import asyncio
+import signal
 
+import psutil
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments import Attempt
 from nemo_rl.environments.environment import Environment
 from nemo_rl.errors import RunError, UserError
+from tests.support.rollouts import Speaker, episodes, with_rollouts
 
 REWARDS = "tests.support.rewards"
 
 
 def score(responses, gold=None, **settings):
-    environment = Environment("mine", EnvConfig(**{"num_workers": 1} | settings))
-    attempts = [Attempt([{"role": "user", "content": "q"}], text, "length", gold, {"level": 3}) for text in responses]
-    try:
-        return asyncio.run(environment.score(attempts))
-    finally:
-        environment.close()
+    replies = iter(responses)
+    return episodes(lambda _: next(replies), ["q"] * len(responses), settings, gold=gold, max_new_tokens=1)[0]
 
 
 def test_a_reward_gets_the_attempt_and_its_options_and_may_name_components():
@@ -47,6 +45,21 @@ def test_a_call_that_hangs_or_exits_among_many_quick_ones_fails_alone():
 def test_past_the_limit_the_run_stops_without_waiting_for_the_rest():
     with pytest.raises(RunError, match=r"env.mine failed on 2 of 10 responses, first with: KeyError"):
         score(["raise"] * 2 + ["hang"] * 8, reward=f"{REWARDS}.unsound", timeout_s=999)
+
+
+@pytest.mark.parametrize(("fault", "lost"), [(signal.SIGKILL, 0), (signal.SIGSTOP, 1)])
+def test_a_worker_that_is_killed_or_frozen_while_idle_costs_one_sample_at_most(fault, lost):
+    async def work(stream, rollouts):
+        (first,) = await rollouts.collect(stream.take(1))
+        worker = psutil.Process(int(first.rewards[0]))
+        worker.send_signal(fault)
+        await asyncio.sleep(0.3)
+        (second,) = await rollouts.collect(stream.take(1))
+        return worker, second
+
+    settings = {"reward": f"{REWARDS}.own_pid", "timeout_s": 1, "max_failure_rate": 0.5}
+    worker, group = with_rollouts(work, lambda own: Speaker(str, own), ["a", "b"], settings, group_size=4)
+    assert len(group.rewards) >= 4 - lost and worker.pid not in group.rewards
 
 
 def test_retries(tmp_path):

@@ -1,0 +1,58 @@
+"""An asynchronous step against generation and training alone, when response times have a long tail.
+
+    python benchmarks/overlap.py
+
+The tiny GLM-5.2 and its engine get a core each. An environment makes each episode wait for a time that is drawn from
+a log-normal distribution, as long responses would on an engine with room for them all. A synchronous run shows what
+each phase takes alone. The first steps are not timed.
+"""
+
+import asyncio
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from nemo_rl.environments import Attempt
+from nemo_rl.environments.toy import coin_flip
+
+STEPS, WARM_UP = 24, 4
+MEDIANS = {"training is slower": 0.1, "they are near each other": 0.2, "generation is slower": 0.5}  # in seconds
+
+
+async def slow_coin_flip(attempt: Attempt, median: float) -> float:
+    await asyncio.sleep(median * random.Random(attempt.messages[0]["content"]).lognormvariate(0, 1))
+    return coin_flip(attempt)
+
+
+def seconds(median: float, age: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [
+            f"grpo={{max_num_steps:{STEPS},num_prompts_per_step:32,val_period:0,val_at_start:false,val_at_end:false}}",
+            f"grpo.async_grpo.max_trajectory_age_steps={age}",
+            "policy.generation={max_new_tokens:6,stop_token_ids:[]}",
+            "+policy.megatron_cfg.env_vars={OMP_NUM_THREADS:1,MKL_NUM_THREADS:1}",
+            f"env.letters={{reward:'{__file__}:slow_coin_flip',num_workers:9999,timeout_s:999,options:{{median:{median}}}}}",
+            f"logger={{log_dir:'{folder}',monitor_gpus:false}}",
+        ]
+        command = ["examples/run_grpo.py", "--config", "grpo-glm5.2-tiny-1n0g-megatron-async", *overrides]
+        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+        rows = list(map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines()))
+    timed = rows[WARM_UP:-1]  # the last has no generation beside it
+    phases = ("generation", "reward_calculation", "policy_training", "total_step_time")
+    return {phase: fmean(row.get(f"timing/train/{phase}", 0) for row in timed) for phase in phases}
+
+
+if __name__ == "__main__":
+    for case, median in MEDIANS.items():
+        alone, step = seconds(median, age=0), seconds(median, age=1)["total_step_time"]
+        generation, training = alone["generation"] + alone["reward_calculation"], alone["policy_training"]
+        print(
+            f"{case}: generation {generation:.2f} s, training {training:.2f} s, synchronous step "
+            f"{alone['total_step_time']:.2f} s, asynchronous step {step:.2f} s, "
+            f"{step / max(generation, training):.2f} of the slower",
+            flush=True,
+        )

@@ -1,0 +1,18 @@
+# The tiny GLM-5.2 learns to ask for a secret letter and to repeat it. By guessing, it would earn 0.25.
+# Largest hardware it has run on: 2 CPU cores.
+defaults: grpo-glm5.2-tiny-1n0g-megatron.yaml
+grpo:
+  max_rollout_turns: 2
+policy:
+  generation:
+    max_new_tokens: 1
+data:
+  train:
+    dataset_name: SecretLetter
+    env_name: secret
+env:
+  secret:
+    step: nemo_rl.environments.toy.ask_for_the_secret
+    num_workers: 1
+logger:
+  log_dir: logs/grpo-glm5.2-tiny-1n0g-megatron-tool

@@ -1,0 +1,77 @@
+"""Starting workers, and noticing when one dies or hangs, busy or idle."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed import workers
+from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.stacks import report_stacks
+from nemo_rl.distributed.workers import RemoteWorker
+from nemo_rl.errors import RunError, WorkerLost
+
+
+class Supervisor:
+    """A worker's loss ends the work, unless its owner has put another `on_loss` in place."""
+
+    def __init__(self, log_folder: Path, cluster: ClusterConfig) -> None:
+        self.log_folder, self.timeout = log_folder.resolve(), cluster.timeout_s
+        self.patience = cluster.heartbeat_timeout_s
+        self._watchers: dict[RemoteWorker, list[asyncio.Task[None]]] = {}
+        self._report: asyncio.Task[str] | None = None
+
+    def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
+        """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
+        worker = workers.start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
+        worker.on_loss, worker.describe_hang = self.fail, self._describe_hang
+        checks = worker.watch, lambda: worker.listen(self.patience)
+        self._watchers[worker] = [asyncio.create_task(_until_it_fails(check)) for check in checks]
+        return worker
+
+    async def end(self, ended: Iterable[RemoteWorker]) -> None:
+        own = list(ended)
+        await asyncio.gather(*(worker.end() for worker in own))
+        for watcher in (watcher for worker in own for watcher in self._watchers.pop(worker, ())):
+            watcher.cancel()
+
+    def fail(self, error: RunError) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    async def roll_call(self) -> None:
+        """After this, every death has been noticed."""
+        await asyncio.gather(*(worker.whereabouts() for worker in list(self._watchers) if not worker.loss))
+
+    async def supervise[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
+        self._failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        task: asyncio.Future[Any] = asyncio.ensure_future(work(self))
+        try:
+            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+            if not self._failure.done() and isinstance(task.exception(), RunError):
+                await self.roll_call()  # a collective fails when a peer dies; the death is the better explanation
+            if self._failure.done():
+                raise self._failure.result()
+            return task.result()
+        except WorkerLost:
+            task.cancel()
+            await self.end(self._watchers)  # the run may start again on these devices
+            raise
+        finally:
+            pending = [task, *(watcher for own in self._watchers.values() for watcher in own)]
+            for own in pending:
+                own.cancel()
+            await asyncio.gather(*pending, return_exceptions=True)
+
+    async def _describe_hang(self) -> str:
+        """Ranks time out together, and share one report."""
+        if self._report is None or self._report.done():
+            self._report = asyncio.create_task(report_stacks(list(self._watchers), self.log_folder / "stacks.txt"))
+        return await asyncio.shield(self._report)
+
+
+async def _until_it_fails(check: Callable[[], Awaitable[None]]) -> None:
+    with contextlib.suppress(RunError):  # the worker has told its owner
+        await check()

@@ -1,0 +1,60 @@
+"""One call of a user's function, in whichever process it runs."""
+
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.environments.functions import import_function
+from nemo_rl.environments.interfaces import step_together
+
+_instances: dict[str, Any] = {}  # of batched environments, in this process
+
+
+class CallFailed(Exception):
+    """Carries only text, since a user's exception may not survive pickling."""
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    read: Callable[[Any], Any]  # checks the result
+    answers: tuple[type[Exception], ...] = ()  # exceptions that are a result, and no failure
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(import_function(self.path))
+
+    def run(self) -> Any:
+        try:
+            return self.read(import_function(self.path)(*self.arguments, **self.options))
+        except (Exception, SystemExit) as error:
+            return self._outcome_of(error)
+
+    async def run_async(self) -> Any:
+        try:
+            return self.read(await import_function(self.path)(*self.arguments, **self.options))
+        except (Exception, SystemExit) as error:
+            return self._outcome_of(error)
+
+    def _outcome_of(self, error: BaseException) -> Any:
+        return self.read(error) if isinstance(error, self.answers) else CallFailed(f"{type(error).__name__}: {error}")
+
+
+def run_all(calls: list[Call]) -> tuple[list[Any], float]:
+    """Each one's result or `CallFailed`, and the time that they took."""
+    start, first = time.perf_counter(), calls[0]
+    function: Any = import_function(first.path)
+    if isinstance(function, type):
+        try:
+            if first.path not in _instances:
+                wants_options = first.options or inspect.signature(function).parameters
+                _instances[first.path] = function(first.options) if wants_options else function()
+            replies = step_together(_instances[first.path], [call.arguments[0] for call in calls])
+            return list(map(first.read, replies)), time.perf_counter() - start
+        except (Exception, SystemExit) as error:
+            raise CallFailed(f"{type(error).__name__}: {error}") from None
+    return [call.run() for call in calls], time.perf_counter() - start

@@ -1,0 +1,92 @@
+"""Reading tool calls out of a response. The chat template decides the format: the one in which it writes a call."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.environments.attempt import ToolCall
+from nemo_rl.environments.tools import Toolbox
+
+Parameters = Mapping[str, Mapping[str, Any]]
+Reader = Callable[[str], list[ToolCall]]
+_UNREADABLE = ToolCall("", {})
+
+
+def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
+    if not toolbox.schemas:
+        return lambda text: []
+    name, schema = next(iter(toolbox.parameters.items()))
+    example = ToolCall(name, dict.fromkeys(schema["properties"], "some text"))
+    written = tokenizer.as_the_model_calls(example.name, example.arguments, toolbox.schemas)
+    for read in (_tagged_json, _keys_and_values, _functions_and_parameters, _bare_json):
+        if list(read(toolbox.parameters, written)) == [example]:
+            return partial(_all_calls, read, toolbox.parameters)
+    cause = f"It writes no tool calls, or in a format that is not known here: {written!r:.200}."
+    remedy = "Use a template with Qwen's, GLM's or Llama's format, or read the calls in your own `step`."
+    raise refuse("policy.tokenizer.chat_template", cause, remedy)
+
+
+def _all_calls(read: Callable[[Parameters, str], Iterator[ToolCall]], tools: Parameters, text: str) -> list[ToolCall]:
+    return list(read(tools, text.rpartition("</think>")[2]))  # a call that is only thought of is not made
+
+
+def _tagged(text: str) -> list[str]:
+    return [part.partition("</tool_call>")[0] for part in text.split("<tool_call>")[1:]]
+
+
+def _tagged_json(tools: Parameters, text: str) -> Iterator[ToolCall]:
+    """Qwen2.5 and Qwen3."""
+    return (_from_json(body.strip(), "arguments") for body in _tagged(text))
+
+
+def _bare_json(tools: Parameters, text: str) -> Iterator[ToolCall]:
+    """Llama 3, which makes one call a turn."""
+    if start := re.search(r'\{\s*"(name|type)"', text):
+        yield _from_json(text[start.start() :], "parameters")
+
+
+def _keys_and_values(tools: Parameters, text: str) -> Iterator[ToolCall]:
+    """GLM."""
+    for body in _tagged(text):
+        name, *entries = body.split("<arg_key>")
+        pairs = [re.fullmatch(r"([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>\s*", own, re.S) for own in entries]
+        yield _from_pairs(tools, name.strip(), pairs)
+
+
+def _functions_and_parameters(tools: Parameters, text: str) -> Iterator[ToolCall]:
+    """Qwen3-Coder and Qwen3.5."""
+    for body in _tagged(text):
+        head, *entries = body.partition("</function>")[0].split("<parameter=")
+        pairs = [re.fullmatch(r"([^>]*)>\n?(.*?)\n?</parameter>\s*", own, re.S) for own in entries]
+        name = re.fullmatch(r"\s*<function=([^>]*)>\s*", head)
+        yield _from_pairs(tools, name[1], pairs) if name else _UNREADABLE
+
+
+def _from_json(text: str, key: str) -> ToolCall:
+    try:
+        call, _ = json.JSONDecoder().raw_decode(text)
+        name, arguments = call["name"], call.get(key, {})
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return _UNREADABLE
+    return ToolCall(name, arguments) if isinstance(name, str) and isinstance(arguments, dict) else _UNREADABLE
+
+
+def _from_pairs(tools: Parameters, name: str, pairs: list[re.Match[str] | None]) -> ToolCall:
+    """Text stands bare in these formats, and every other value is JSON."""
+    if not all(pairs):
+        return _UNREADABLE
+    properties = tools.get(name, {}).get("properties", {})
+    texts = {pair[1].strip(): pair[2] for pair in pairs if pair}
+    is_text = {key: properties.get(key, {}).get("type") == "string" for key in texts}
+    return ToolCall(name, {key: text if is_text[key] else _json_or_text(text) for key, text in texts.items()})
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

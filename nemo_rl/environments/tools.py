@@ -1,0 +1,59 @@
+"""Python functions as tools: how the model is told of them, and whether a call fits one."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jsonschema
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.attempt import ToolCall
+from nemo_rl.environments.functions import checked_import
+
+
+class Toolbox:
+    def __init__(self, name: str, config: EnvConfig) -> None:
+        self.schemas: list[dict[str, Any]] = []
+        self.paths: dict[str, str] = {}
+        self.parameters: dict[str, dict[str, Any]] = {}  # each tool's, as a JSON schema
+        for index, path in enumerate(config.tools):
+            schema = _schema(checked_import(key := f"env.{name}.tools.{index}", path), key)
+            if (tool := schema["function"]["name"]) in self.paths:
+                raise refuse(key, f"Another tool is called {tool} too.", "Rename one of them.")
+            self.schemas.append(schema)
+            self.paths[tool], self.parameters[tool] = path, schema["function"]["parameters"]
+
+    def mistake_in(self, call: ToolCall) -> str | None:
+        if not call.name:
+            return "the tool call could not be read."
+        if call.name not in self.paths:
+            return f"there is no tool {call.name:.80}. The tools are: {', '.join(self.paths)}."
+        validator = jsonschema.Draft202012Validator(self.parameters[call.name] | {"additionalProperties": False})
+        return next((f"{error.message:.200}." for error in validator.iter_errors(call.arguments)), None)
+
+
+def tools_of(config: Config) -> dict[str, list[dict[str, Any]]]:
+    """The schemas that the chat template is given, by environment."""
+    return {name: Toolbox(name, config.env[name]).schemas for name in config.data.environments}
+
+
+def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
+    from transformers.utils.chat_template_utils import (
+        DocstringParsingException,
+        TypeHintParsingException,
+        get_json_schema,
+    )
+
+    try:
+        return dict(get_json_schema(function))
+    except (DocstringParsingException, TypeHintParsingException, TypeError) as error:
+        remedy = "Give it type hints, and a docstring that lists each parameter under `Args:`."
+        raise refuse(key, f"It cannot be described to the model: {error}", remedy) from None
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, ValueError):
+        return f"Error: {result}"
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

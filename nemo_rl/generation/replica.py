@@ -1,0 +1,76 @@
+"""Engines that share their experts, and so start, step and fail together."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.distributed.workers import RemoteWorker
+from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.generation.engine import EngineSpec, Seat
+from nemo_rl.generation.line import Line
+
+ENGINES = {
+    "transformers": "nemo_rl.generation.embedded.engine:EmbeddedEngine",
+    "vllm": "nemo_rl.generation.vllm.engine:VllmEngine",
+}
+_FOLLOWER = "nemo_rl.generation.vllm.engine:VllmFollower"
+
+
+class Replica:
+    def __init__(
+        self, supervisor: Supervisor, spec: EngineSpec, index: int, engines: Sequence[Sequence[Device]], peers: int
+    ) -> None:
+        self._supervisor, self._spec, self._index, self._engines, self._peers = supervisor, spec, index, engines, peers
+        self.lines: list[Line] = []
+        self.on_loss: Callable[[RunError], None] = supervisor.fail
+        self._processes: list[RemoteWorker] = []
+        self._ending: asyncio.Task[None] | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._ending is not None
+
+    async def start(self) -> None:
+        """Or start again. An engine has a process on each of its nodes, and the first of them takes the requests."""
+        if self._ending:
+            await self._ending
+        processes = [self._spawn(engine, devices) for engine, devices in enumerate(self._engines)]
+        self._processes, self._ending = [worker for own in processes for worker in own], None
+        self.lines, leader = [Line(own[0]) for own in processes], processes[0][0]
+        ports = (await leader.free_port(), await leader.free_port())
+        await asyncio.gather(
+            *(
+                worker.build(
+                    _FOLLOWER if node else ENGINES[self._spec.config.backend],
+                    self._spec,
+                    Seat(worker.name, engine, len(processes), node, len(own), leader.address, ports),
+                )
+                for engine, own in enumerate(processes)
+                for node, worker in enumerate(own)
+            )
+        )
+
+    def give_up(self, error: RunError) -> None:
+        """Its requests fail with `error`, and its processes are ended."""
+        if not self._ending:
+            self._ending = asyncio.create_task(self._supervisor.end(self._processes))
+            for worker in self._processes:
+                worker.loss = worker.loss or WorkerLost(*error.args)
+            for line in self.lines:
+                line.cut(error)
+
+    def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker]:
+        config, name = self._spec.config, f"engine {self._index * len(self._engines) + engine}"
+        env_vars = (config.vllm_cfg.env_vars or {}) if config.backend == "vllm" else {}
+        nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.node_id)]
+        names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
+        workers = [self._supervisor.spawn(n, own, self._peers, env_vars) for n, own in zip(names, nodes, strict=True)]
+        for worker in workers:
+            worker.on_loss = self._lose
+        return workers
+
+    def _lose(self, error: RunError) -> None:
+        self.give_up(error)
+        self.on_loss(error)

@@ -1,0 +1,53 @@
+"""Which engine a request goes to. The engines are real, and their workers are in this process."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+
+from nemo_rl.distributed.stacks import in_short
+from nemo_rl.errors import WorkerLost
+from nemo_rl.generation.group import Affinity, Engines
+from nemo_rl.generation.line import Line
+from nemo_rl.records.sampling import Request, Sampling
+from tests.support.engines import embedded_engine
+
+
+class Local:
+    def __init__(self, engine):
+        self.engine, self.seeds = engine, []
+
+    async def call(self, method, *arguments, timeout=None):
+        if method == "submit":
+            self.seeds += [request.seed for request in arguments[0].values()]
+            return self.engine.submit(*arguments)
+        return await getattr(self.engine, method)(*arguments)
+
+
+def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
+    workers = [Local(embedded_engine(checkpoints["llama"])) for _ in range(2)]
+    lines = list(map(Line, workers))
+
+    async def work():
+        engines, groups = Engines([SimpleNamespace(lines=lines)]), {name: Affinity() for name in range(4)}
+        await engines.wake()
+
+        def ask(*seeds):
+            requests = {seed: Request(np.array([2, 3], np.int32), seed, 3, Sampling()) for seed in seeds}
+            return asyncio.gather(*(engines.generate(own, groups[seed // 10]) for seed, own in requests.items()))
+
+        first = await ask(0, 1, 2, 10, 20, 3, 30)
+        assert [worker.seeds for worker in workers] == [[0, 1, 2, 3], [10, 20, 30]]
+        again = ask(10, 20)
+        for _ in range(3):
+            await asyncio.sleep(0)
+        lines[1].cut(WorkerLost("gone"))
+        assert [own.tokens.tolist() for own in await again] == [own.tokens.tolist() for own in first[3:5]]
+        assert [worker.seeds[-2:] for worker in workers] == [[10, 20]] * 2
+
+    asyncio.run(work())
+
+
+def test_workers_are_named_in_short():
+    names = [f"policy rank {rank}" for rank in (0, 1, 2, 10, 12, 11, 5)] + ["engine 0", "engine 0 node 1"]
+    assert in_short(names) == "policy rank 0-2,5,10-12, engine 0, engine 0 node 1"
