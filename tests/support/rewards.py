@@ -67,9 +67,9 @@ _draws = collections.defaultdict(itertools.count)
 
 
 def lucky_draws(attempt):
-    """With one worker and groups of 8, as many successes as the prompt says."""
+    """With one worker and groups of 8, as many successes as the prompt's first word says."""
     prompt = attempt.messages[0]["content"]
-    return next(_draws[prompt]) % 8 < int(prompt)
+    return next(_draws[prompt]) % 8 < int(prompt.split()[0])
 
 
 async def lucky_draws_async(attempt):

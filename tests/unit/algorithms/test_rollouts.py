@@ -94,7 +94,7 @@ def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_res
     rng = random.Random(seed)
     age, is_dynamic, held = rng.randint(1, 3), rng.random() < 0.5, rng.choice([None, 4])
     config = tiny(f"grpo={{num_prompts_per_step:2,use_dynamic_sampling:{is_dynamic},max_num_steps:9}}").grpo
-    prompts = [rng.choice("0344") + "0" * rng.choice([0, 0, 0, 30]) for _ in range(rng.randint(12, 40))]
+    prompts = [f"{rng.choice('0344')} {n}" + "0" * rng.choice([0, 0, 0, 30]) for n in range(rng.randint(12, 40))]
 
     def steps(asynchrony, first=1, position=0):
         async def work(stream, rollouts):
