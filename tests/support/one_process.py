@@ -3,6 +3,7 @@
 It serves for one policy rank and the embedded engine.
 """
 
+import asyncio
 import contextlib
 import inspect
 import multiprocessing
@@ -56,7 +57,11 @@ class _Actor:
 
     async def _call(self, method, *arguments):
         if method == "watch":
-            await setup.asyncio.Event().wait()
+            await asyncio.Event().wait()
+        if method in ("connect", "receive"):  # these and the next block until the link's other end joins in
+            return await asyncio.to_thread(asyncio.run, getattr(self.worker, method)(*arguments))
+        if method in ("open_refit_links", "transmit"):
+            return await asyncio.to_thread(getattr(self.worker, method), *arguments)
         result = getattr(self.worker, method)(*arguments)
         return await result if inspect.isawaitable(result) else result
 
