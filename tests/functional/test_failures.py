@@ -48,6 +48,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_once_and_stops_the_run_when_it
     overrides = [
         f"data={{shuffle:false,train:{{dataset_name:ResponseDataset,data_path:'{tmp_path}/rows.jsonl',split_validation_size:0}}}}",
         "grpo={num_prompts_per_step:1,max_num_steps:7,normalize_rewards:false,nonfinite_gradient_window:2}",
+        "grpo.num_generations_per_prompt=32",  # so that no group's rewards are all equal
         "env.letters.reward=tests.support.rewards.huge",
     ]
     errors = one_process.failure(tmp_path, *overrides, *adapter)
