@@ -25,10 +25,10 @@ def commonest_letter(seed: int) -> Iterator[Row]:
 
 
 def secret_letter(seed: int) -> Iterator[Row]:
-    """Letters that say nothing of the answer, which only the environment can tell."""
+    """Signs that say nothing of the answer, which only the environment can tell."""
     rng = random.Random(seed)
-    for _ in range(4096):
-        yield {"input": "".join(rng.choices("abcd", k=rng.randint(14, 18))), "output": rng.choice("abcd")}
+    for signs in itertools.product("e=", repeat=12):
+        yield {"input": "".join(signs), "output": rng.choice("abcd")}
 
 
 def products(seed: int) -> Iterator[Row]:

@@ -24,7 +24,8 @@ def coin_flip(attempt: Attempt) -> float:
 
 
 def ask_for_the_secret(attempt: Attempt) -> Reply:
-    """A response that starts with `?` calls a tool, which tells the gold. Any other is the final answer."""
-    if attempt.response.startswith("?") and not attempt.history:
-        return Reply([{"role": "tool", "content": attempt.gold}])
-    return Reply(reward=float(attempt.response[:1] == attempt.gold))
+    """A first response that starts with `?` calls a tool, which tells the gold. The second must repeat that."""
+    if attempt.history:
+        return Reply(reward=float(attempt.response[:1] == attempt.gold))
+    # A lucky guess earns nothing, or the model settles for guessing before it has learned to read the reply.
+    return Reply([{"role": "tool", "content": attempt.gold}] if attempt.response.startswith("?") else [], reward=0)

@@ -1,4 +1,4 @@
-# The tiny GLM-5.2 learns to ask for a secret letter and to repeat it. By guessing, it would earn 0.25.
+# The tiny GLM-5.2 learns to ask for a secret letter and to repeat it. Without reading the reply, it would earn 0.25.
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-glm5.2-tiny-1n0g-megatron.yaml
 grpo:
