@@ -94,8 +94,14 @@ class Dumps:
             if not (path and wish.with_trainer_logprobs):
                 path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
             remedy = _LEFT_THE_PATH if wish.read_dir else "The engine is not sampling from the policy."
+            key = "max_logprob_error"
+            if not wish.read_dir and (age := batch.age(step)):
+                remedy, key = (
+                    f"The policy has moved far in the {age} step(s) since they were sampled.",
+                    "max_drift_per_step",
+                )
             raise RunError(
-                f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.max_logprob_error.\n"
+                f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.{key}.\n"
                 f"  To see where they differ: nemo-rl diagnose {path}"
             ) from None
 

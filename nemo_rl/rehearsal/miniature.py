@@ -153,6 +153,9 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
         miniature.replace("grpo.reward_scaling: a wider source range, so that it keeps that difference.", changes)
     rate = {f"{_MEGATRON}.optimizer.lr": 1e-3, f"{_MEGATRON}.scheduler.lr_warmup_iters": 0}
     miniature.replace("The learning rate: 0.001 from the first step, so that stale weights would show.", rate)
+    if real.asynchrony.max_age:
+        key = f"{_GENERATION}.guard.max_drift_per_step"
+        miniature.replace(f"{key}: 10, for that rate. Fresh tokens keep the usual limit.", {key: 10})
 
 
 def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:

@@ -58,6 +58,11 @@ def test_the_allowance_for_age_does_not_hide_an_engine_that_samples_wrongly(tmp_
     assert "version 3 failed: engine 0 and the trainer disagree on tokens that it has just sampled" in errors
 
 
+def test_drift_beyond_the_allowance_names_its_key(tmp_path):
+    errors = one_process.failure(tmp_path, "policy.generation.guard.max_drift_per_step=0", recipe=ASYNC)
+    assert "moved far in the 1 step(s)" in errors and "guard.max_drift_per_step" in errors
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [ASYNC, TOOL])
 def test_the_tiny_glm_learns(tmp_path, recipe):

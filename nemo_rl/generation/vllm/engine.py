@@ -38,7 +38,7 @@ class VllmEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
         super().__init__()
         self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
-        self._weights_asleep = self._paused = False
+        self._weights_asleep = self._paused = self._is_warm = False
         self._salt = 0  # of the prefix cache's keys, for a cache that running requests keep from being emptied
         self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
@@ -49,11 +49,11 @@ class VllmEngine(Engine):
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)), stat_loggers=loggers)
 
     async def watch(self) -> None:
-        """Its core answers between two steps, unless a worker is stuck in one."""
+        """Its core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
         while not self._llm.errored:
             await asyncio.sleep(_HEALTH_SECONDS)
             try:
-                await asyncio.wait_for(self._llm.get_weight_version(), self._spec.patience)
+                await asyncio.wait_for(self._llm.get_weight_version(), self._spec.patience if self._is_warm else None)
             except TimeoutError:
                 limit = f"cluster.heartbeat_timeout_s = {self._spec.patience:g}"
                 raise WorkerLost(f"vLLM's engine process gave no answer within {limit}.") from None
@@ -136,7 +136,7 @@ class VllmEngine(Engine):
             stop=list(self._spec.stop_strings(request)),
             skip_special_tokens=False,
         )
-        output = result.outputs[0]
+        output, self._is_warm = result.outputs[0], True
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)

@@ -13,5 +13,7 @@ policy:
   generation:
     colocated:
       enabled: false
+    guard:
+      max_drift_per_step: 1 # the first updates of a random model move it far
 logger:
   log_dir: logs/grpo-glm5.2-tiny-1n0g-megatron-async
