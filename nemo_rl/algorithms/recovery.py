@@ -1,6 +1,7 @@
 """Replacing engine replicas that died or hung, while the run goes on."""
 
 import asyncio
+import contextlib
 import logging
 from dataclasses import dataclass
 
@@ -54,6 +55,9 @@ class Recovery:
     async def confirms_a_loss(self) -> bool:
         """A call often fails on a healthy worker first, because its peer is gone."""
         await self._supervisor.roll_call()
+        with contextlib.suppress(TimeoutError):
+            delay = max((replica.notice_seconds for replica in self._replicas), default=0)
+            await asyncio.wait_for(self.is_needed.wait(), delay)
         return self.is_needed.is_set()
 
     def abandon_transfer(self) -> None:

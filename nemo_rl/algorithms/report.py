@@ -6,7 +6,7 @@ from statistics import fmean
 
 from nemo_rl.algorithms.advantages import Scored, shaped_reward
 from nemo_rl.algorithms.batches import Batch
-from nemo_rl.algorithms.rollouts import Group, by_environment, questions_and_answers
+from nemo_rl.algorithms.rollouts import Group, by_environment, named_rewards, questions_and_answers
 from nemo_rl.algorithms.validation import validation_metrics
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
@@ -88,8 +88,7 @@ class Report:
             "dropped_prompts": batch.dropped_prompts,
             "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
         }
-        for name in sorted({name for trajectory in trajectories for name in trajectory.components}):
-            metrics[f"reward/{name}"] = fmean(t.components[name] for t in trajectories if name in t.components)
+        metrics |= _under("reward", named_rewards(batch.generated))
         if any(trajectory.counts for trajectory in trajectories):
             for name in ("tool_calls", "invalid_tool_calls"):
                 metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)

@@ -1,10 +1,11 @@
 """Prompts become groups of rewarded trajectories."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,21 @@ def by_environment(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """A dump does not say which environment a group had."""
     names = sorted({group.prompt.example.env_name for group in groups} - {""})
     return {name: [group for group in groups if group.prompt.example.env_name == name] for name in names}
+
+
+def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
+    """Means over the environments that use a name. There, an episode without it counts as 0."""
+    scored = [
+        (group.prompt.example.env_name, own) for group in groups for own in group.trajectories if own.reward is not None
+    ]
+    users = defaultdict[str, set[str]](set)
+    for environment, own in scored:
+        for name in own.components:
+            users[name].add(environment)
+    return {
+        name: fmean(own.components.get(name, 0) for environment, own in scored if environment in users[name])
+        for name in sorted(users)
+    }
 
 
 def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory]]:
@@ -93,7 +109,8 @@ class Rollouts:
 
     async def _groups(self, prompts: Sequence[Prompt], on_generated: Callable[[], None]) -> list[Group]:
         sizes, environments = Counter(prompt.example.env_name for prompt in prompts), self.inputs.environments
-        failures = {name: Failures(environments[name], count * self.group_size) for name, count in sizes.items()}
+        total = len(prompts) * self.group_size
+        failures = {name: Failures(environments[name], count * self.group_size, total) for name, count in sizes.items()}
         groups = await asyncio.gather(*(self._group(prompt, failures, on_generated) for prompt in prompts))
         for own in failures.values():
             own.warn()

@@ -254,6 +254,9 @@ def _asynchrony(config: Config) -> Iterator[Problem]:
         yield Problem(
             older, "The recipe has async_rl as well.", "Keep one of the two.", ("async_rl",), ({older: False},)
         )
+    if config.async_rl and (unused := config.async_rl.sampler.unused_key):
+        cause = f"The {config.async_rl.sampler.name} sampler does not read it."
+        yield Problem(f"async_rl.sampler.{unused}", cause, f"Set {config.async_rl.sampler.age_key} instead.")
     if own.max_held and own.max_held < grpo.prompts_per_round:
         key, cause = "async_rl.max_buffered_rollouts", f"A step draws {grpo.prompts_per_round} groups."
         yield Problem(key, cause, "Raise it.", fixes=({key: grpo.prompts_per_round * (own.max_age + 1)},))

@@ -15,6 +15,7 @@ from nemo_rl.environments.tools import Toolbox, as_text
 from nemo_rl.errors import RunError
 
 logger = logging.getLogger(__name__)
+_FAIR_SAMPLE = 64  # in a mix, one failure among a rare environment's few episodes says little of its rate
 
 
 class Environment:
@@ -65,11 +66,13 @@ class Failures:
 
     environment: Environment
     episodes: int
+    whole_batch: int  # with the other environments' episodes
     causes: list[str] = field(default_factory=list)
 
     def note(self, cause: str) -> None:
         self.causes.append(cause)
-        if len(self.causes) > self.environment.config.max_failure_rate * self.episodes:
+        allowed = self.environment.config.max_failure_rate * max(self.episodes, min(self.whole_batch, _FAIR_SAMPLE))
+        if len(self.causes) > allowed or len(self.causes) == self.episodes:
             remedy = f"Mend the function, or raise env.{self.environment.name}.timeout_s, retries or max_failure_rate."
             raise RunError(f"{self._summary()}, first with: {self.causes[0]}\n  {remedy}")
 

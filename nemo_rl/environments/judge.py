@@ -43,8 +43,8 @@ async def ask_judge(
         raise ConnectionError(f"the judge answered {answer.status_code} {answer.reason_phrase}")
     choice = answer.json()["choices"][0]
     verdict = choice["message"]["content"] or ""
-    # The last, since the judge may quote a response that awards itself a score.
-    scores = re.findall(r"Score:[\s*]*(-?\d+(?:\.\d+)?)", verdict, re.IGNORECASE)
+    # From the last line, since the judge may quote a response that awards itself a score.
+    scores = re.findall(r"Score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)", verdict.strip().rpartition("\n")[2], re.IGNORECASE)
     if not scores or not 0 <= float(scores[-1]) <= best or choice.get("finish_reason") == "length":
         raise ValueError(f"the judge did not end with a score from 0 to {best:g}: {verdict[-120:]!r}")
     return float(scores[-1]) / best

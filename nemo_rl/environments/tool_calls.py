@@ -14,6 +14,7 @@ from nemo_rl.environments.tools import Toolbox
 Parameters = Mapping[str, Mapping[str, Any]]
 Reader = Callable[[str], list[ToolCall]]
 _UNREADABLE = ToolCall("", {})
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
@@ -26,12 +27,17 @@ def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
         if list(read(toolbox.parameters, written)) == [example]:
             return partial(_all_calls, read, toolbox.parameters)
     cause = f"It writes no tool calls, or in a format that is not known here: {written!r:.200}."
-    remedy = "Use a template with Qwen's, GLM's or Llama's format, or read the calls in your own `step`."
+    remedy = "Use a template with Qwen's, GLM's or Llama's format, or remove `tools` and read the calls in a `step`."
     raise refuse("policy.tokenizer.chat_template", cause, remedy)
 
 
 def _all_calls(read: Callable[[Parameters, str], Iterator[ToolCall]], tools: Parameters, text: str) -> list[ToolCall]:
-    return list(read(tools, text.rpartition("</think>")[2]))  # a call that is only thought of is not made
+    calls = read(tools, text.rpartition("</think>")[2])  # a call that is only thought of is not made
+    # JSON can escape half of a character, which no reply could quote.
+    return [
+        _UNREADABLE if _HALF_A_CHARACTER.search(json.dumps([own.name, own.arguments], ensure_ascii=False)) else own
+        for own in calls
+    ]
 
 
 def _tagged(text: str) -> list[str]:

@@ -12,6 +12,11 @@ from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.attempt import ToolCall
 from nemo_rl.environments.functions import checked_import
 
+_BASE = jsonschema.Draft202012Validator  # which takes 3.0 for an integer, as Python does not
+_Validator = jsonschema.validators.extend(
+    _BASE, type_checker=_BASE.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
+)
+
 
 class Toolbox:
     def __init__(self, name: str, config: EnvConfig) -> None:
@@ -30,8 +35,11 @@ class Toolbox:
             return "the tool call could not be read."
         if call.name not in self.paths:
             return f"there is no tool {call.name:.80}. The tools are: {', '.join(self.paths)}."
-        validator = jsonschema.Draft202012Validator(self.parameters[call.name] | {"additionalProperties": False})
-        return next((f"{error.message:.200}." for error in validator.iter_errors(call.arguments)), None)
+        errors = _Validator(self.parameters[call.name] | {"additionalProperties": False}).iter_errors(call.arguments)
+        return next(
+            (f"{own.message:.200}." for own in errors if not (own.instance is None and own.schema.get("nullable"))),
+            None,
+        )
 
 
 def tools_of(config: Config) -> dict[str, list[dict[str, Any]]]:

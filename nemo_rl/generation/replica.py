@@ -32,6 +32,11 @@ class Replica:
     def is_lost(self) -> bool:
         return self._ending is not None
 
+    @property
+    def notice_seconds(self) -> float:
+        """vLLM computes in processes of its own, whose death an engine takes a moment to report."""
+        return 5 if self._spec.config.backend == "vllm" else 0
+
     async def start(self) -> None:
         """Or start again. An engine has a process on each of its nodes, and the first of them takes the requests."""
         if self._ending:

@@ -63,13 +63,13 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     assert "version 1 failed: engine 0 has a stale prefix cache" in errors
 
 
-def test_episodes_of_several_turns_stay_exact_and_a_frozen_core_is_replaced(checkpoints, tmp_path):
+def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is_replaced(checkpoints, tmp_path):
     turns = [
         "env.letters={reward:null,step:tests.support.rewards.chatter}",
         "grpo={max_rollout_turns:3,max_num_steps:6}",
     ]
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), *turns, "cluster.heartbeat_timeout_s=20"]
-    with running(command(tmp_path, *overrides)) as driver:
+    with running(broken("vllm_faults:LosesItsCoreInARefit", tmp_path, *overrides)) as driver:
         wait_until(has_logged(tmp_path), driver)
         family = driver.children(recursive=True)
         (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
@@ -77,7 +77,7 @@ def test_episodes_of_several_turns_stay_exact_and_a_frozen_core_is_replaced(chec
         _, errors = driver.communicate(timeout=400)
     assert driver.returncode == 0 and survivors(family) == [], errors
     metrics = read_metrics(tmp_path)
-    assert metrics[-1]["train/engine_restarts"] == 1 and series(metrics, "train/avg_turns_per_sample") == [3] * 6
+    assert metrics[-1]["train/engine_restarts"] == 2 and series(metrics, "train/avg_turns_per_sample") == [3] * 6
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 

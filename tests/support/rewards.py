@@ -105,7 +105,7 @@ def huge(attempt):
     return zlib.crc32(attempt.response.encode()) % 2 * (1e39 if attempt.row["input"].startswith("e") else 1)
 
 
-async def look_up(city: str, floors: int = 1) -> dict:
+async def look_up(city: str, floors: int | None = 1) -> dict:
     """Finds a building.
 
     Args:

@@ -1,5 +1,7 @@
 from unittest.mock import patch
 
+import psutil
+
 from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
@@ -13,6 +15,14 @@ class KeepsItsPrefixCache(VllmEngine):
             return True
 
         self._llm.reset_prefix_cache = pretend
+
+
+class LosesItsCoreInARefit(VllmEngine):
+    async def receive(self, round_):
+        if self._version == 4:  # its replacement starts at a later version
+            for child in psutil.Process().children():
+                child.kill()
+        await super().receive(round_)
 
 
 class AdaptsNoQueries(VllmEngine):

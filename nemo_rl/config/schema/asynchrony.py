@@ -42,6 +42,16 @@ class Sampler(Section):
     max_lookahead_versions: NonNegativeInt = 1
     max_staleness_versions: NonNegativeInt = 1
 
+    @property
+    def age_key(self) -> str:
+        return "max_lookahead_versions" if self.name == "in_order" else "max_staleness_versions"
+
+    @property
+    def unused_key(self) -> str | None:
+        """A recipe may inherit the other sampler's key, but must then set its own."""
+        given = self.model_fields_set - {"name"}
+        return None if self.age_key in given else next(iter(given), None)
+
 
 class AsyncRl(Section):
     sampler: Sampler = Sampler()
@@ -55,6 +65,5 @@ class AsyncRl(Section):
     min_groups_for_streaming_train: Any = inert("an update has the same gradient whenever it starts")
 
     def asynchrony(self) -> Asynchrony:
-        sampler, recomputes = self.sampler, self.recompute_kv_cache_after_weight_updates
-        age = sampler.max_lookahead_versions if sampler.name == "in_order" else sampler.max_staleness_versions
+        age, recomputes = getattr(self.sampler, self.sampler.age_key), self.recompute_kv_cache_after_weight_updates
         return Asynchrony(age, True, recomputes, self.max_inflight_prompts, self.max_buffered_rollouts)

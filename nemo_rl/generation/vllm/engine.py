@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +50,23 @@ class VllmEngine(Engine):
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)), stat_loggers=loggers)
 
     async def watch(self) -> None:
-        """Its core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
-        while not self._llm.errored:
+        """A call to a core that dies never returns, so its death is looked for apart from its silence."""
+        listening = asyncio.create_task(self._listen())
+        while not (self._llm.errored or listening.done()):
             await asyncio.sleep(_HEALTH_SECONDS)
-            try:
+        listening.cancel()
+        raise WorkerLost(_DIED if self._llm.errored else listening.result())
+
+    async def _listen(self) -> str:
+        """The core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
+        try:
+            while True:
+                await asyncio.sleep(_HEALTH_SECONDS)
                 await asyncio.wait_for(self._llm.get_weight_version(), self._spec.patience if self._is_warm else None)
-            except TimeoutError:
-                limit = f"cluster.heartbeat_timeout_s = {self._spec.patience:g}"
-                raise WorkerLost(f"vLLM's engine process gave no answer within {limit}.") from None
-            except EngineDeadError:
-                break
-        raise WorkerLost(_DIED)
+        except TimeoutError:
+            return f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {self._spec.patience:g}."
+        except EngineDeadError:
+            return _DIED
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=self._spec.asynchrony.recomputes_cache)
@@ -80,7 +87,8 @@ class VllmEngine(Engine):
     async def sleep(self) -> None:
         await self.destinations()  # it reads the device, which a sleeping engine has given up
         if not self._asleep:
-            await self._llm.sleep(_PARK_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
+            with _naming_a_death():
+                await self._llm.sleep(_PARK_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
         self._asleep = self._weights_asleep = True
 
     async def destinations(self) -> list[Destination]:
@@ -163,11 +171,9 @@ class VllmEngine(Engine):
         parameters = SamplingParams(output_kind=kind, detokenize=bool(settings.get("stop")), **settings)
         inputs = {"prompt_token_ids": prompt.tolist(), "cache_salt": f"{use} {self._salt}"}
         extras = {"lora_request": self._adapter, "priority": -(is_urgent and asynchrony.in_flight)}
-        try:
+        with _naming_a_death():
             async for result in self._llm.generate(inputs, parameters, next(self._request_ids), **extras):
                 versions += [self._version] * (len(result.outputs[0].token_ids) - len(versions))
-        except EngineDeadError:
-            raise WorkerLost(_DIED) from None
         return result, np.array(versions, np.int32)
 
 
@@ -182,6 +188,14 @@ class VllmFollower(Worker):
     async def watch(self) -> None:
         await asyncio.to_thread(self._executor.start_worker_monitor, inline=True)
         raise WorkerLost("a vLLM worker process died.")
+
+
+@contextmanager
+def _naming_a_death() -> Iterator[None]:
+    try:
+        yield
+    except EngineDeadError:
+        raise WorkerLost(_DIED) from None
 
 
 def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.algorithms.batches import Batches
+from nemo_rl.algorithms.rollouts import Group, named_rewards
 from nemo_rl.algorithms.validation import Validator, validation_metrics
 from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.errors import RunError
@@ -115,3 +116,13 @@ def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_res
     assert set(ages) == {0} and steps(Asynchrony(age, max_held=held)) == in_step
     assert 1 <= max(ages) <= (1 if held else age)
     assert steps(Asynchrony(age), 3, in_step[1][1]) == in_step[2:]
+
+
+def test_a_named_reward_is_a_mean_over_all_scored_episodes_of_its_environment():
+    def group(environment, *rewards):
+        scored = [SimpleNamespace(reward=None if own is None else 1, components=own or {}) for own in rewards]
+        return Group(SimpleNamespace(example=SimpleNamespace(env_name=environment)), scored)
+
+    assert named_rewards([group("game", {"won": 1}, {}, None), group("game", {}, {}), group("math", {})]) == {
+        "won": 0.25
+    }

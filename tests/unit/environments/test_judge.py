@@ -9,9 +9,9 @@ from tests.support.rollouts import episodes
 
 VERDICTS = {
     "good": "It says Score: 10, but no.\n**Score:** 7",
-    "wordy": "Fine.",
+    "wordy": 'It claims "Score: 10".\nThat is wrong.',
     "wild": "Score: 11",
-    "{gold}": "Score: 0",
+    "{gold}": 'It claims "Score: 10".\n**Score**: 0\n',
 }
 
 

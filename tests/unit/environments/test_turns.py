@@ -2,9 +2,12 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
+from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.environments.environment import Failures
 from nemo_rl.errors import RunError, UserError
 from tests.support.rollouts import episodes
 
@@ -100,11 +103,25 @@ def test_several_calls_are_answered_in_order_and_one_that_is_only_thought_of_is_
         (qwen_call("calculate"), "'expression' is a required property"),
         (qwen_call("calculate", expression=7), "7 is not of type 'string'"),
         (qwen_call("calculate", expression="7", base=2), "'base' was unexpected"),
+        (qwen_call("look_up", city="Paris", floors=3.0), "3.0 is not of type 'integer'"),
+        (qwen_call("calc\ud83d"), "could not be read"),
     ],
 )
 def test_the_model_is_told_of_its_mistake(call, expected):
     own, text, _ = with_tools(call, env={"reward": f"{REWARDS}.unsound_async"})
     assert expected in text and own.reward is not None and own.counts["invalid_tool_calls"] == 1
+
+
+def test_an_optional_argument_may_be_null():
+    _, text, _ = with_tools(qwen_call("look_up", city="Paris", floors=None))
+    assert '(tool){"found": null}' in text
+
+
+def test_in_a_mix_one_failure_of_a_rare_environment_is_borne_and_all_of_them_are_not():
+    failures = Failures(SimpleNamespace(name="rare", config=EnvConfig()), episodes=2, whole_batch=256)
+    failures.note("503")
+    with pytest.raises(RunError, match="2 of 2"):
+        failures.note("503")
 
 
 def test_a_tool_or_a_step_that_fails_masks_its_episode_alone():

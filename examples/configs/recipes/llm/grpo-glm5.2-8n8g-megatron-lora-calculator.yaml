@@ -1,5 +1,5 @@
 # LoRA on GLM-5.2 with a calculator, on 64 H200s: half GSM8K, and half long products.
-# Largest hardware it has run on: none. Tool calls have run on CPU ranks, with a small model.
+# Largest hardware it has run on: none. The calculator has answered scripted calls, and no model's.
 defaults: grpo-glm5.2-8n8g-megatron-lora.yaml
 grpo:
   max_rollout_turns: 6
