@@ -20,7 +20,7 @@ from nemo_rl.environments import Attempt
 from nemo_rl.environments.toy import coin_flip
 
 STEPS, WARM_UP = 24, 4
-MEDIANS = {"training is slower": 0.1, "they are near each other": 0.2, "generation is slower": 0.5}  # in seconds
+MEDIANS = (0.01, 0.04, 0.2)  # of the wait, in seconds
 
 
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:
@@ -47,11 +47,11 @@ def seconds(median: float, age: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    for case, median in MEDIANS.items():
+    for median in MEDIANS:
         alone, step = seconds(median, age=0), seconds(median, age=1)["total_step_time"]
         generation, training = alone["generation"] + alone["reward_calculation"], alone["policy_training"]
         print(
-            f"{case}: generation {generation:.2f} s, training {training:.2f} s, synchronous step "
+            f"median {median} s: generation {generation:.2f} s, training {training:.2f} s, synchronous step "
             f"{alone['total_step_time']:.2f} s, asynchronous step {step:.2f} s, "
             f"{step / max(generation, training):.2f} of the slower",
             flush=True,
