@@ -19,8 +19,8 @@ from statistics import fmean
 from nemo_rl.environments import Attempt
 from nemo_rl.environments.toy import coin_flip
 
-STEPS, WARM_UP = 24, 4
-MEDIANS = (0.01, 0.04, 0.2)  # of the wait, in seconds
+WARM_UP = 4
+CASES = [(32, 0.01, 24), (32, 0.04, 24), (32, 0.2, 24), (256, 0.1, 10)]  # prompts, the median wait in seconds, steps
 
 
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:
@@ -28,10 +28,11 @@ async def slow_coin_flip(attempt: Attempt, median: float) -> float:
     return coin_flip(attempt)
 
 
-def seconds(median: float, age: int) -> dict[str, float]:
+def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [
-            f"grpo={{max_num_steps:{STEPS},num_prompts_per_step:32,val_period:0,val_at_start:false,val_at_end:false}}",
+            f"grpo={{max_num_steps:{steps},num_prompts_per_step:{prompts}}}",
+            "grpo={val_period:0,val_at_start:false,val_at_end:false}",
             f"grpo.async_grpo.max_trajectory_age_steps={age}",
             "policy.generation={max_new_tokens:6,stop_token_ids:[]}",
             "+policy.megatron_cfg.env_vars={OMP_NUM_THREADS:1,MKL_NUM_THREADS:1}",
@@ -46,13 +47,16 @@ def seconds(median: float, age: int) -> dict[str, float]:
     return {phase: fmean(row.get(f"timing/train/{phase}", 0) for row in timed) for phase in phases}
 
 
+def compare(prompts: int, median: float, steps: int) -> str:
+    alone, step = seconds(prompts, median, steps, age=0), seconds(prompts, median, steps, age=1)["total_step_time"]
+    generation, training = alone["generation"] + alone["reward_calculation"], alone["policy_training"]
+    return (
+        f"{prompts} prompts, median {median} s: generation {generation:.2f} s, training {training:.2f} s, synchronous "
+        f"step {alone['total_step_time']:.2f} s, asynchronous step {step:.2f} s, "
+        f"{step / max(generation, training):.2f} of the slower"
+    )
+
+
 if __name__ == "__main__":
-    for median in MEDIANS:
-        alone, step = seconds(median, age=0), seconds(median, age=1)["total_step_time"]
-        generation, training = alone["generation"] + alone["reward_calculation"], alone["policy_training"]
-        print(
-            f"median {median} s: generation {generation:.2f} s, training {training:.2f} s, synchronous step "
-            f"{alone['total_step_time']:.2f} s, asynchronous step {step:.2f} s, "
-            f"{step / max(generation, training):.2f} of the slower",
-            flush=True,
-        )
+    for case in CASES:
+        print(compare(*case), flush=True)
