@@ -44,11 +44,13 @@ def check_data(config: Config, model: Model | None) -> DataReport:
 def _measure_prompts(config: Config, model: Model | None, splits: Splits, report: DataReport) -> None:
     from nemo_rl.data.tokenizer import Tokenizer
     from nemo_rl.environments.tool_calls import reader_for
-    from nemo_rl.environments.tools import Toolbox, tools_of
+    from nemo_rl.environments.tools import Toolbox
 
-    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools_of(config))
-    for name in config.data.environments:
-        reader_for(tokenizer, Toolbox(name, config.env[name]))  # it refuses a template that writes no tool calls
+    toolboxes = {name: Toolbox(name, config.env[name]) for name in config.data.environments}
+    tools = {name: toolbox.schemas for name, toolbox in toolboxes.items()}
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools)
+    for toolbox in toolboxes.values():
+        reader_for(tokenizer, toolbox)  # it refuses a template that writes no tool calls
     examples = splits.train + splits.validation
     chosen = random.Random(0).sample(examples, MAX_TOKENISED) if len(examples) > MAX_TOKENISED else examples
     lengths = [len(tokenizer.encode(example)) for example in chosen]

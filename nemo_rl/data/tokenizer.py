@@ -82,9 +82,8 @@ class Tokenizer:
         """The text that an engine would return for that call, with the template's words around it."""
         call = {"type": "function", "function": {"name": name, "arguments": arguments}}
         answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        text = self._render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call").rpartition(
-            _QUESTION
-        )[2]
+        chat = self._render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call")
+        text = chat.rpartition(_QUESTION)[2]
         return str(self.hf.decode(self._tokens(text).tolist(), skip_special_tokens=True))
 
     def _after_a_response(self, messages: Sequence[Message], env_name: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jsonschema
 
-from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.attempt import ToolCall
@@ -40,11 +39,6 @@ class Toolbox:
             (f"{own.message:.200}." for own in errors if not (own.instance is None and own.schema.get("nullable"))),
             None,
         )
-
-
-def tools_of(config: Config) -> dict[str, list[dict[str, Any]]]:
-    """The schemas that the chat template is given, by environment."""
-    return {name: Toolbox(name, config.env[name]).schemas for name in config.data.environments}
 
 
 def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
