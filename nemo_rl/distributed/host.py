@@ -23,7 +23,7 @@ from nemo_rl.distributed.network import interface_settings
 from nemo_rl.errors import RunError, UserError, WorkerLost
 
 ASIDE = "aside"  # a thread that answers while the worker computes
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _PR_SET_PDEATHSIG = -1, -4, 1
 
 
 class Worker:
@@ -46,6 +46,7 @@ class Whereabouts:
 class Host:
     def __init__(self, environment: dict[str, str], import_path: list[str], log: Path, share_of_cores: float) -> None:
         os.setpgrp()  # so that whatever it starts can be ended with it
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Ray's own exit may wait for a head that is gone
         threads = max(1, int(min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1) * share_of_cores))
         os.environ.update(interface_settings(environment["VLLM_HOST_IP"]))
         os.environ.update({"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)} | environment)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import multiprocessing
+import os
 import signal
 import threading
 from collections import deque
@@ -39,7 +40,7 @@ class _Process:
     async def _start(self) -> ProcessPoolExecutor:
         self.close()
         earlier = set(multiprocessing.active_children())
-        self._pool = pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pool = pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with, (os.getpid(),))
         ready = pool.submit(_prepare, self._config)
         (self._child,) = set(multiprocessing.active_children()) - earlier
         await asyncio.wait_for(asyncio.wrap_future(ready), self._start_seconds)
@@ -52,10 +53,15 @@ class _Process:
             self._pool = None
 
 
-def _prepare(config: EnvConfig) -> None:
-    """Imports happen here, so that they do not count against the first call's time."""
+def _end_with(driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != driver:  # it was killed while this process started
+        os._exit(1)
+
+
+def _prepare(config: EnvConfig) -> None:
+    """Imports happen here, so that they do not count against the first call's time."""
     for path in (scorer_path(config), *config.tools):
         import_function(path)
     if config.grades_math:

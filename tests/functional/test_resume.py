@@ -92,9 +92,9 @@ def test_after_kill_9_and_damage_the_run_goes_on_from_the_last_whole_checkpoint(
         wait_until((tmp_path / "saved" / "step_3").exists, driver)
         family = driver.children(recursive=True)
         driver.kill()
-    deadline = time.monotonic() + 30
-    while survivors(family):
-        assert time.monotonic() < deadline
+    deadline = time.monotonic() + 120  # Ray's helpers give a dead head a minute to come back
+    while alive := survivors(family):
+        assert time.monotonic() < deadline, alive
     newest = find_checkpoint(tmp_path / "saved")
     with (newest.tensors / "__0_0.distcp").open("r+b") as file:
         file.write(b"rot")

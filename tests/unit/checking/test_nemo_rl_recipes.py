@@ -13,7 +13,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.planning.hardware import GPUS
 from tests.support.recipes import TINY
 
-DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32")
+DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32", "max_generation_failures")
 
 
 @pytest.fixture
