@@ -3,10 +3,12 @@
     python benchmarks/driver.py [TRAJECTORIES ...]
 
 The rollouts, rewards, advantages, packing, update and report are the product's, over real Ray. Stand-ins for engines
-and policy ranks answer at once, with data of the real size: prompts of 512 tokens, and responses of 3,584.
+and policy ranks answer at once, with data of the real size: prompts of 512 tokens, and responses of 3,584. The second
+step is timed.
 """
 
 import asyncio
+import gc
 import sys
 import tempfile
 import time
@@ -89,21 +91,24 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
     report.start(0, [])
 
-    clock = [time.process_time()]
-    groups = await rollouts_of(config, inputs, engines, report.timer).collect(prompts)
-    clock.append(time.process_time())
-    samples = to_samples(groups, config.grpo)
-    clock.append(time.process_time())
-    update = await updater.train(1, samples, 0, Path)
-    clock.append(time.process_time())
-    report.step(1, Batch(groups, groups, 1, 0, 0), samples, update, [])
-    clock.append(time.process_time())
+    for step in (1, 2):  # the first starts the reward workers, and pages memory in
+        groups = samples = None
+        clock = [time.process_time()]
+        groups = await rollouts_of(config, inputs, engines, report.timer).collect(prompts)
+        clock.append(time.process_time())
+        samples = to_samples(groups, config.grpo)
+        clock.append(time.process_time())
+        update = await updater.train(step, samples, 0, Path)
+        clock.append(time.process_time())
+        report.step(step, Batch(groups, groups, 1, 0, 0), samples, update, [])
+        clock.append(time.process_time())
     assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
     phases = dict(zip(("rollouts and rewards", "advantages", "update", "report"), np.diff(clock), strict=True))
     return phases | {"in all": clock[-1] - clock[0]}
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # as the command line does
     for size in map(int, sys.argv[1:] or (8192, 81_920)):
         with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_runtime(ClusterConfig(gpus_per_node=0)):
             work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731

@@ -30,18 +30,14 @@ def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[Scored]:
         for trajectory, reward in zip(group.trajectories, rewards, strict=True):
             advantage = 0.0 if reward is None else float(next(known))
             is_masked = (
-                reward is None or not trajectory.written.any() or (config.overlong_filtering and trajectory.truncated)
+                reward is None or not len(trajectory.logprobs) or (config.overlong_filtering and trajectory.truncated)
             )
             scored.append(Scored(None if is_masked else _sample(trajectory, advantage, (reward or 0) > 0), advantage))
     return scored
 
 
 def _sample(trajectory: Trajectory, advantage: float, positive: bool) -> Sample:
-    columns = {
-        "sampler": trajectory.logprobs,
-        "advantage": np.full(1, advantage, np.float32),
-        "positive": np.full(1, positive, np.float32),
-    }
+    columns = {"sampler": trajectory.logprobs, "advantage": advantage, "positive": float(positive)}
     return Sample(trajectory.prompt, trajectory.response, trajectory.written, columns, trajectory.routes)
 
 
@@ -56,7 +52,7 @@ def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:
         return reward
     if shaping.stop_properly_penalty_coef is not None:
         return reward * shaping.stop_properly_penalty_coef if trajectory.truncated else reward
-    excess = int(trajectory.written.sum()) - (shaping.max_response_length - shaping.overlong_buffer_length)
+    excess = len(trajectory.logprobs) - (shaping.max_response_length - shaping.overlong_buffer_length)
     return reward - max(excess, 0) / shaping.overlong_buffer_length * shaping.overlong_buffer_penalty
 
 

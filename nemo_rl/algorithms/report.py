@@ -69,7 +69,7 @@ class Report:
         trajectories = [trajectory for group in batch.generated for trajectory in group.trajectories]
         advantages = [entry.advantage for entry in scored]
         prompts, responses = (fmean(len(getattr(t, part)) for t in trajectories) for part in ("prompt", "response"))
-        written, truncated = fmean(t.written.sum() for t in trajectories), fmean(t.truncated for t in trajectories)
+        written, truncated = fmean(len(t.logprobs) for t in trajectories), fmean(t.truncated for t in trajectories)
         metrics = {
             "reward": self._mean_reward(batch.generated),
             "filtered_reward": self._mean_reward(batch.groups),

@@ -126,9 +126,9 @@ class Updater:
         def tokens(own: Iterable[Sample]) -> int:
             return sum(len(sample.columns["sampler"]) for sample in own)
 
-        positive = (sample for sample in samples if sample.columns["positive"].any())
+        positive = (sample for sample in samples if sample.columns["positive"])
         loss = GrpoLoss(self.config, tokens(samples), len(samples), tokens(positive), self.mtp_weight)
-        idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"].any()]
+        idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"]]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]
         return replace(loss, skipped_tokens=tokens(skipped), skipped_samples=len(skipped)), needed

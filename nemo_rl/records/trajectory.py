@@ -1,7 +1,7 @@
 """The record that flows from the engines to the loss. Text is tokenised once, and never again."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,8 @@ class Trajectory:
 
     @property
     def turns(self) -> int:
+        if len(self.logprobs) == len(self.response):
+            return 1
         return 1 + int(np.count_nonzero(self.written[1:] > self.written[:-1]))
 
     @property
@@ -44,7 +46,7 @@ class Sample:
     prompt: Tokens
     response: Tokens
     targets: NDArray[np.bool_]  # [response]
-    columns: dict[str, Floats] = field(default_factory=dict)  # each [targets], or [1] for all of them
+    columns: dict[str, Any] = field(default_factory=dict)  # each [targets], or one number for all of them
     routes: Routes | None = None  # to replay
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import json
 import logging
 import math
 import os
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic_core import to_json
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.logger import LoggerConfig
@@ -109,7 +109,7 @@ def _step_of(line: bytes) -> float:
 
 
 def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:
-    with path.open("w") as file:
+    with path.open("wb") as file:
         for question, trajectory in samples:
             record = {
                 "group": trajectory.group,
@@ -120,4 +120,4 @@ def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None
                 "components": trajectory.components,
                 "format_version": FORMAT_VERSION,
             }
-            file.write(json.dumps(record) + "\n")
+            file.write(to_json(record, ensure_ascii=True) + b"\n")  # several times as fast as json

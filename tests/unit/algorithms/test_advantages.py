@@ -53,7 +53,7 @@ def test_what_is_masked_and_what_still_counts_in_the_baseline():
     config = tiny("grpo.overlong_filtering=true", "grpo.normalize_rewards=false").grpo
     scored = to_samples([group(3, trajectory(0, finish_reason="length"), None, trajectory(0, length=0))], config)
     assert [entry.sample is not None for entry in scored] == [True, False, False, False]
-    assert scored[0].sample.columns["advantage"].tolist() == [2]
+    assert scored[0].sample.columns["advantage"] == 2
 
 
 def test_scaling_then_shaping():
