@@ -134,7 +134,7 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
         positions=_joined(positions, np.int32),
         segments=tuple(segments),
         rows=_joined(rows, np.int64),
-        targets=_joined([sample.response[sample.targets] for sample in members], np.int32),
+        targets=_joined([(s.response if s.labels is None else s.labels)[s.targets] for s in members], np.int32),
         owners=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
         samples=tuple(indices),
         columns={

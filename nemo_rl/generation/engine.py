@@ -56,6 +56,10 @@ class EngineSpec:
         own = self.config.stop_strings if request.stop_strings is None else request.stop_strings
         return () if request.ignores_stops else own or ()
 
+    def end_tokens(self, request: Request) -> tuple[int, ...]:
+        own = self.stop_tokens if request.stop_tokens is None else request.stop_tokens
+        return () if request.ignores_stops else own
+
     def text_of(self, tokens: Tokens) -> str:
         """The engines decode, as one driver would take seconds for a step's tokens."""
         return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))

@@ -1,5 +1,7 @@
 """Full training: Megatron's gradient buffers and its Adam."""
 
+from collections.abc import Sequence
+
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
@@ -9,10 +11,11 @@ from nemo_rl.policy.compat.adam import ownerships
 from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.optimizer import Optimizer
+from nemo_rl.policy.shards import Shard
 
 
 class FullOptimizer(Optimizer):
-    def __init__(self, model: Transformer, config: MegatronConfig) -> None:
+    def __init__(self, model: Transformer, shards: Sequence[Shard], config: MegatronConfig) -> None:
         batch_gradient_clipping()
         adam = config.optimizer
         self.module = DistributedDataParallel(

@@ -50,7 +50,9 @@ class Trainer:
             for shard in dict.fromkeys([*self.base, *self.shards]):
                 shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
         self.optimizer: Optimizer = (
-            AdapterOptimizer(self.model, self.shards, config) if lora else FullOptimizer(self.model, config)
+            AdapterOptimizer(self.model, self.shards, config)
+            if lora
+            else FullOptimizer(self.model, self.shards, config)
         )
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]

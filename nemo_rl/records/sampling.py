@@ -27,6 +27,7 @@ class Request:
     stop_strings: tuple[str, ...] | None = None  # None: the recipe's
     ignores_stops: bool = False
     is_urgent: bool = False  # it goes ahead of the requests that are waiting
+    stop_tokens: tuple[int, ...] | None = None  # None: the recipe's
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,6 +48,7 @@ class Sample:
     targets: NDArray[np.bool_]  # [response]
     columns: dict[str, Any] = field(default_factory=dict)  # each [targets], or one number for all of them
     routes: Routes | None = None  # to replay
+    labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

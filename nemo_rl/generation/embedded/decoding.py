@@ -123,7 +123,7 @@ class Decoder:
         return logits[:, -1].float()
 
     def _finish_reason(self, row: Row) -> FinishReason | None:
-        strings, ends = self.spec.stop_strings(row.request), () if row.request.ignores_stops else self.spec.stop_tokens
+        strings, ends = self.spec.stop_strings(row.request), self.spec.end_tokens(row.request)
         # A character is at most four bytes, and so at most four tokens.
         tail = self.spec.tokenizer.decode(row.tokens[-4 * max(map(len, strings)) :]) if strings else ""
         if row.tokens[-1] in ends or any(string in tail for string in strings):

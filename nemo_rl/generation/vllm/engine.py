@@ -140,7 +140,7 @@ class VllmEngine(Engine):
             top_k=request.sampling.top_k or 0,
             logprobs=0,
             ignore_eos=True,  # the stop tokens are the recipe's, and no others
-            stop_token_ids=[] if request.ignores_stops else list(self._spec.stop_tokens),
+            stop_token_ids=list(self._spec.end_tokens(request)),
             stop=list(self._spec.stop_strings(request)),
             skip_special_tokens=False,
         )

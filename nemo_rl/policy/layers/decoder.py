@@ -27,6 +27,9 @@ class Blueprint:
     dtype: torch.dtype
     device: torch.device
 
+    def norm(self) -> nn.Module:
+        return nn.RMSNorm(self.model.hidden_size, self.model.norm_eps)
+
     def build[Module: nn.Module](self, make: Callable[..., Module], *args: Any) -> Module:
         """With memory that is not initialised: every value comes from the weight table's loader."""
         previous = torch.get_default_dtype()

@@ -27,7 +27,7 @@ class Transformer(GPTModel):
         self.blueprint, self._logprob_chunk = blueprint, logprob_chunk
         slots = TransformerBlockSubmodules(
             layer_specs=[_slot(blueprint, DecoderLayer, blueprint, layer) for layer in layers],
-            layer_norm=_slot(blueprint, nn.RMSNorm, model.hidden_size, model.norm_eps),
+            layer_norm=_slot(blueprint, blueprint.norm),
         )
         super().__init__(
             _megatron_config(blueprint, layout),
