@@ -82,7 +82,7 @@ def _weights(layers: Layers) -> dict[str, Tensor]:
     layer, shape = layers.ours, layers.shape.attention
     attention, indexer, mixture = layer.self_attn, layer.self_attn.indexer, layer.mlp
     modules = {
-        "input_layernorm": layer.input_layernorm,
+        "input_layernorm": layer.attention_norm,
         "self_attention.q_layernorm": attention.q_a_layernorm,
         "self_attention.kv_layernorm": attention.kv_a_layernorm,
         "self_attention.linear_q_up_proj": attention.q_b_proj,
@@ -92,7 +92,7 @@ def _weights(layers: Layers) -> dict[str, Tensor]:
         "self_attention.core_attention.indexer.linear_wk": indexer.wk,
         "self_attention.core_attention.indexer.k_norm": indexer.k_norm,
         "self_attention.core_attention.indexer.linear_weights_proj": indexer.weights_proj,
-        "pre_mlp_layernorm": layer.post_attention_layernorm,
+        "pre_mlp_layernorm": layer.mlp_norm,
         "mlp.router": mixture.gate,
         "mlp.shared_experts.linear_fc1": mixture.shared_experts.gate_up_proj,
         "mlp.shared_experts.linear_fc2": mixture.shared_experts.down_proj,

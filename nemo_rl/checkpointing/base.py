@@ -1,16 +1,18 @@
 """The weights that a run starts from: a model's safetensors, or seeded random ones."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.model import Model
+from nemo_rl.models.places import INT4, MXFP4, Place, stored
 from nemo_rl.models.table import EMBEDDING, HEAD, Weight
 
 Region = tuple[slice, ...]
@@ -24,12 +26,15 @@ class Base:
     device: torch.device  # where those are drawn; a GPU draws other values than a CPU
 
     def read(self, weight: Weight, region: Region = ()) -> Tensor:
-        name = EMBEDDING if weight.name == HEAD and self.model.lora and self.model.lora.unties else weight.name
+        if weight.name == HEAD and self.model.lora and self.model.lora.unties:
+            weight = replace(weight, name=EMBEDDING)
         if self.files is not None:
-            return read_weight(self.files, name, region)
+            place = stored(weight, self.model.architecture, self.files)
+            assert place, "find_tensors has seen every weight"
+            return _read_place(self.files, place, region)
         if weight.init != "normal":
             return torch.full(weight.shape, float(weight.init == "ones"), device=self.device)[region]
-        return draw(name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[region]
+        return draw(weight.name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[region]
 
 
 def draw(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch.device) -> Tensor:
@@ -37,6 +42,15 @@ def draw(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
     return torch.empty(shape, device=device).normal_(0, std, generator=generator)
+
+
+def _read_place(files: dict[str, Path], place: Place, region: Region) -> Tensor:
+    if not (place.index or place.encoding):
+        return read_weight(files, place.name, region)
+    parts = [read_tensor(files[name], name, place.index) for name in place.tensors()]
+    if place.encoding:
+        return {INT4: from_int4, MXFP4: from_mxfp4}[place.encoding](*parts[:2])[region]
+    return (parts[0].T if place.transposed else parts[0])[region].contiguous()
 
 
 def read_weight(files: dict[str, Path], name: str, region: Region = ()) -> Tensor:
@@ -48,7 +62,7 @@ def read_weight(files: dict[str, Path], name: str, region: Region = ()) -> Tenso
     return dequantise(tensor, read_tensor(files[name + SCALE], name + SCALE), offsets)
 
 
-def read_tensor(file: Path, name: str, region: Region = ()) -> Tensor:
+def read_tensor(file: Path, name: str, region: tuple[int | slice, ...] = ()) -> Tensor:
     """The file is opened each time, since its mapped pages count against the process's memory."""
     with safe_open(file, "pt") as tensors:
         tensor: Tensor = tensors.get_slice(name)[region or slice(None)]

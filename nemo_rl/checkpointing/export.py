@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,8 +24,10 @@ from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
 from nemo_rl.models.model import Model
+from nemo_rl.models.places import exported
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import EMBEDDING, HEAD
+from nemo_rl.models.targets import has_interleaved_experts
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,8 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = Fa
     """A whole model. An adapter is merged into `base`, or into the model that it was trained on."""
     stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
     model = stored_model(checkpoint, "transformers")
+    if fp8 and has_interleaved_experts(model.served_outline):
+        raise UserError("Neither transformers nor vLLM reads gpt-oss in FP8.\n  Leave out --fp8.")
     with _new_folder(target) as draft:
         shutil.copytree(checkpoint.model_files, draft, dirs_exist_ok=True)
         tensors = _merged(checkpoint, model, stored, base, fp8) if model.lora else _trained(stored)
@@ -43,7 +48,7 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = Fa
             matrices = {weight.name: weight.module for weight in model.table if can_be_fp8(weight)}
             config["quantization_config"] = quantization_config(model.table, frozenset(matrices.values()))
             tensors = _in_fp8(tensors, set(matrices))
-        names = _write_files(draft, tensors, file_bytes)
+        names = _write_files(draft, _in_their_places(tensors, model), file_bytes)
         if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
             config["num_nextn_predict_layers"] = 0
         (draft / "config.json").write_text(json.dumps(config, indent=2))
@@ -111,6 +116,22 @@ def _current(name: str, has_head: bool) -> str:
 def _in_fp8(tensors: Tensors, matrices: set[str]) -> Tensors:
     for name, tensor in tensors:
         yield from zip((name, name + SCALE), quantise(tensor), strict=True) if name in matrices else [(name, tensor)]
+
+
+def _in_their_places(tensors: Tensors, model: Model) -> Tensors:
+    """A tensor that holds several weights goes out with the last of them."""
+    places = {weight.name: exported(weight, model.architecture) for weight in model.table}
+    missing, wholes = Counter(place.name for place in places.values()), dict[str, Tensor]()
+    for name, tensor in tensors:
+        if not (place := places.get(name)) or not place.index:
+            yield name, tensor
+            continue
+        if place.name not in wholes:
+            wholes[place.name] = tensor.new_empty(place.shape)
+        wholes[place.name][place.index] = tensor.T if place.transposed else tensor
+        missing[place.name] -= 1
+        if not missing[place.name]:
+            yield place.name, wholes.pop(place.name)
 
 
 def _write_files(folder: Path, tensors: Tensors, file_bytes: int) -> list[str]:

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.base import read_tensor
 from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.errors import UserError
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import MAX_CONFIG_BYTES, Model
 from nemo_rl.models.table import Weight
-from nemo_rl.models.targets import ALWAYS_MERGED, PEFT
+from nemo_rl.models.targets import ALWAYS_MERGED, PEFT, has_interleaved_experts
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
     lora, tensors, modules = model.lora, {}, set()
     assert lora
     of_experts = {weight.unit for weight in model.weights if weight.expert is not None and lora.adapts(weight)}
+    if of_experts and has_interleaved_experts(model.served_outline):
+        raise UserError("An adapter on gpt-oss's experts cannot be written as PEFT's files.\n  Export with --merged.")
     for weight in (own for own in model.weights if lora.adapts(own) or own.unit in of_experts):
         modules.add(weight.module)
         for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):

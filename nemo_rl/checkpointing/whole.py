@@ -17,7 +17,7 @@ WITNESS = "base.witness"  # in an adapter's checkpoint: one row of its base
 
 def witness_of(model: Model) -> Weight:
     """Its first row is on the first rank, at every layout."""
-    return next(weight for weight in model.outline[0] if weight.split == ROWS)
+    return next(weight for weight in model.outline[0] if weight.split == ROWS and weight.is_projection)
 
 
 def check_witness(stored: StoredTensors, first_row: Tensor) -> None:

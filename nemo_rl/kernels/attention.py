@@ -1,5 +1,9 @@
-"""Attention under a `KeyMask`. Queries are [rows, heads, dim]; keys and values are [keys, kv heads, dim]."""
+"""Attention under a `KeyMask`. Queries are [rows, heads, dim]; keys and values are [keys, kv heads, dim].
 
+`factor` multiplies the usual scale of the scores. `sinks` is [heads]: the score of one more key, whose value is 0.
+"""
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -7,15 +11,24 @@ from nemo_rl.kernels import backend
 from nemo_rl.kernels.key_mask import KeyMask
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+) -> Tensor:
     if not backend.is_fused("attention", query.device):
-        return attend_reference(query, key, value, mask)
+        return attend_reference(query, key, value, mask, factor, sinks)
 
     from nemo_rl.kernels.attention_triton import attend_fused
 
-    return attend_fused(query, key, value, mask)
+    return attend_fused(query, key, value, mask, factor, sinks)
 
 
-def attend_reference(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+def attend_reference(
+    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+) -> Tensor:
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask.dense(), enable_gqa=True)[0].transpose(0, 1)
+    seen, scale = mask.dense(), factor * query.shape[3] ** -0.5
+    if sinks is not None:
+        key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
+        scores = torch.where(seen, 0, -torch.inf).to(query.dtype).expand(len(sinks), -1, -1)
+        seen = torch.cat([scores, sinks[:, None, None].expand(-1, len(seen), 1)], 2)
+    return F.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)[0].transpose(0, 1)

@@ -3,6 +3,7 @@
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,7 +133,7 @@ _LAUNCHES = {
 }
 
 
-def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask) -> None:
+def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask, factor: float) -> None:
     query, key, value = tensors[:3]
     qk, vo = query.shape[2], value.shape[2]
     qk_width, vo_width = padded(qk), padded(vo)
@@ -141,33 +142,45 @@ def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask) -> None:
     by_key = kernel is _key_value_gradient
     tiles = mask.tiles(launch.rows, by_key)
     kernel[len(tiles.counts), (key if by_key else query).shape[1]](
-        *tensors, mask.words, tiles.counts, tiles.indices, qk**-0.5, len(query), len(key), tiles.indices.shape[1],
-        *key.stride()[:2], *value.stride()[:2], query.shape[1], query.shape[1] // key.shape[1], qk, qk_width, vo,
-        vo_width, launch.rows, num_warps=launch.warps, num_stages=launch.stages,
+        *tensors, mask.words, tiles.counts, tiles.indices, factor * qk**-0.5, len(query), len(key),
+        tiles.indices.shape[1], *key.stride()[:2], *value.stride()[:2], query.shape[1], query.shape[1] // key.shape[1],
+        qk, qk_width, vo, vo_width, launch.rows, num_warps=launch.warps, num_stages=launch.stages,
     )  # fmt: skip
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float, sinks: Tensor | None
+    ) -> Tensor:
         out = query.new_empty(*query.shape[:2], value.shape[2])
-        log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
-        _run(_forward, (query, key, value, out, log_sum), mask)
-        ctx.save_for_backward(query, key, value, out, log_sum)
-        ctx.mask = mask
+        log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)  # to the base 2
+        _run(_forward, (query, key, value, out, log_sum), mask, factor)
+        if sinks is not None:  # with the sink in both results, the backward kernels need not know of it
+            without, log_sum = log_sum, torch.logaddexp2(log_sum, _in_bits(sinks))
+            out.mul_((without - log_sum).exp2().T[..., None])
+        ctx.save_for_backward(query, key, value, out, log_sum, sinks)
+        ctx.settings = mask, factor
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_sum = ctx.saved_tensors
+        query, key, value, out, log_sum, sinks = ctx.saved_tensors
         d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
         d_out, delta = d_out.contiguous(), torch.empty_like(log_sum)
-        _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), ctx.mask)
-        _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), ctx.mask)
-        return d_query, d_key, d_value, None
+        _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), *ctx.settings)
+        _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), *ctx.settings)
+        d_sinks = None if sinks is None else -((_in_bits(sinks) - log_sum).exp2() * delta).sum(1).to(sinks.dtype)
+        return d_query, d_key, d_value, None, None, d_sinks
 
 
-def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask) -> Tensor:
+def _in_bits(sinks: Tensor) -> Tensor:
+    return sinks.float()[:, None] / math.log(2)
+
+
+def attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+) -> Tensor:
     assert key.stride(2) == value.stride(2) == 1 and mask.words.is_contiguous()
-    out: Tensor = _Attention.apply(query.contiguous(), key, value, mask)
+    out: Tensor = _Attention.apply(query.contiguous(), key, value, mask, factor, sinks)
     return out

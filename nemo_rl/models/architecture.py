@@ -12,11 +12,22 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_context: int
+    fast_turns: float  # pairs that turn more often within the original context keep their speed
+    slow_turns: float  # and those that turn less often are slowed by the whole factor
+    whole_pairs: bool  # the ramp between them starts and ends on a pair
+    magnitude: float  # of the turned values
+    softmax_factor: float  # which only latent attention heeds
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    dim: int
+    dim: int  # of a head's values, these many are turned
     interleaved: bool = False  # rotate neighbours (0, 1), (2, 3), ... rather than the two halves
-    scaling: Llama3Scaling | None = None
+    scaling: Llama3Scaling | Yarn | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,12 @@ class GroupedAttention:
     head_dim: int
     qkv_bias: bool = False
     qk_norm: bool = False
+    norms_span_heads: bool = False
+    output_bias: bool = False
+    gated: bool = False  # each head's query is followed by a gate for its output
+    sinks: bool = False  # a learned score for each head, which takes a share of the softmax and has no value
+    window: int = 0  # the keys that a row sees in `windowed_layers`, its own included
+    windowed_layers: frozenset[int] = frozenset()
 
     @property
     def value_dim(self) -> int:
@@ -45,18 +62,20 @@ class Indexer:
     head_dim: int
     top_k: int
     layers: frozenset[int]  # the others reuse the nearest selection below them
+    interleaved: bool = True  # its RoPE
 
 
 @dataclass(frozen=True)
 class LatentAttention:
     heads: int
-    q_rank: int
+    q_rank: int  # 0: queries are projected directly
     kv_rank: int
     nope_dim: int
     rope_dim: int
     value_dim: int
     norm_eps: float
     indexer: Indexer | None
+    softmax_factor: float = 1
 
     @property
     def key_value_width(self) -> int:
@@ -64,16 +83,44 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
-class Experts:
-    """Sigmoid routing with a correction bias, beside a shared expert."""
+class DeltaNet:
+    """Gated DeltaNet: a short convolution and a recurrent state, in place of attention."""
 
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int
+    layers: frozenset[int]
+
+    @property
+    def widths(self) -> list[int]:
+        """Of queries, keys and values."""
+        return [self.key_heads * self.key_dim] * 2 + [self.value_heads * self.value_dim]
+
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """gpt-oss's experts and router. Each has a bias, and gate and up alternate in one matrix."""
+
+    limit: float
+    sharpness: float
+
+
+@dataclass(frozen=True)
+class Experts:
     count: int
     per_token: int
     size: int
-    shared_size: int
+    shared_size: int  # 0: there is no shared expert
     scale: float
     normalize: bool
     layers: frozenset[int]
+    softmax: bool = False  # otherwise sigmoid scores, with a correction bias that only selects
+    groups: int = 1
+    groups_per_token: int = 1
+    gated_shared: bool = False
+    clamped: ClampedGate | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +137,9 @@ class Architecture:
     attention: GroupedAttention | LatentAttention
     experts: Experts | None = None
     mtp_layers: int = 0  # multi-token prediction; they are numbered on from the last layer
+    delta_net: DeltaNet | None = None
+    post_norm: bool = False  # a block's output is normalised, and not its input
+    centred_norms: bool = False  # a norm scales by 1 plus its weight
 
     @property
     def indexer(self) -> Indexer | None:
@@ -107,3 +157,11 @@ class Architecture:
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer in self.experts.layers else None
+
+    def delta_net_in(self, layer: int) -> DeltaNet | None:
+        return self.delta_net if self.delta_net and layer in self.delta_net.layers else None
+
+    def window_in(self, layer: int) -> int:
+        """0: a row sees all that is before it."""
+        shape = self.attention
+        return shape.window if isinstance(shape, GroupedAttention) and layer in shape.windowed_layers else 0

@@ -9,12 +9,12 @@ from nemo_rl.models.table import Role, Weight
 
 BLOCK, SCALE = 128, "_scale_inv"  # a matrix's scales are stored under its name with this ending
 LAYOUT = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-_NEVER = (".mlp.gate", ".indexer.weights_proj", ".eh_proj")
+_NEVER = (".indexer.weights_proj", ".eh_proj", ".in_proj_a", ".in_proj_b")
 
 
 def can_be_fp8(weight: Weight) -> bool:
     """As in GLM's and DeepSeek's published checkpoints."""
-    is_matrix = len(weight.shape) == 2 and weight.layer is not None and weight.role is not Role.CARRIED
+    is_matrix = weight.is_projection and weight.layer is not None and weight.role is not Role.CARRIED
     return is_matrix and not weight.module.endswith(_NEVER)
 
 

@@ -5,13 +5,11 @@ from typing import Any
 
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import merged
-from nemo_rl.models.architecture import Architecture, Llama3Scaling, Rope
+from nemo_rl.models.architecture import Architecture
 
+_OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config")
 _LIMITS = {"num_hidden_layers": 1024, "num_nextn_predict_layers": 16, "n_routed_experts": 4096}
-_ROPE_KEYS = {
-    "default": ("rope_theta",),
-    "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
+_LIMITS |= {"num_experts": 4096, "num_local_experts": 4096}
 
 
 class HfConfig:
@@ -57,6 +55,24 @@ class HfConfig:
         self.values[name] = entries[:layers]
         return entries[:layers]
 
+    def layers_of(self, name: str, kinds: list[str], rule: Callable[[int], bool]) -> frozenset[int]:
+        """Those of the first of two kinds."""
+        entries = self.per_layer(name, kinds, lambda layer: kinds[not rule(layer)])
+        return frozenset(layer for layer, entry in enumerate(entries) if entry == kinds[0])
+
+    def fixed[Value](self, name: str, value: Value) -> Value:
+        """Writes it down, so that no engine takes a default of its own."""
+        self.values[name] = value
+        return value
+
+    def text_model(self) -> "HfConfig":
+        """Of a model that also sees. An override may name its keys with or without `text_config`."""
+        text, nested = self.stored["text_config"], self.overrides.get("text_config", {})
+        if not (isinstance(text, dict) and isinstance(nested, dict)):
+            raise self.error("text_config", "text_config should be a mapping.")
+        outer = {name: self.stored[name] for name in _OF_THE_WHOLE if self.stored.get(name) is not None}
+        return HfConfig(text | outer, {k: v for k, v in self.overrides.items() if k != "text_config"} | nested)
+
     def lacks(self, name: str, cause: str) -> RecipeError:
         if name in self.overrides:
             return refuse(f"policy.hf_config_overrides.{name}", f"Refused: {cause}", "Remove the override.")
@@ -68,41 +84,15 @@ class HfConfig:
         return refuse("policy.model_name", f"In its config.json, {cause}", "Correct the file, or use another model.")
 
 
-def read_rope(config: HfConfig, dim: int, interleaved: bool = False) -> Rope:
-    """Leaves one spelling in the config: with both the old and the new, engines differ on which wins."""
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope: dict[str, Any] = {"rope_theta": config.number("rope_theta", 10_000.0)}
-    for part in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
-        if not isinstance(part, dict):
-            raise config.error(name, f"{name} should be a mapping.")
-        rope |= part
-    rope["rope_theta"] = config.overrides.get("rope_theta", rope["rope_theta"])
-    kind = rope.pop("rope_type", None) or rope.get("type", "default")
-    numbers = {
-        key: value for key, value in rope.items() if key != "type" and (key, value) != ("partial_rotary_factor", 1)
-    }
-    needs = _ROPE_KEYS.get(str(kind), ())
-    if numbers.keys() != set(needs) or not all(type(value) in (int, float) and value > 0 for value in numbers.values()):
-        kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _ROPE_KEYS.items())
-        raise config.lacks(name, f"RoPE is {kind} with {numbers}. These are implemented: {kinds}.")
-    if dim % 2:
-        raise config.error(
-            "qk_rope_head_dim" if interleaved else "head_dim", f"RoPE turns pairs, and has {dim} values."
-        )
-    config.require(partial_rotary_factor=1)
-    config.values = {k: v for k, v in config.values.items() if k not in ("rope_theta", "rope_scaling")}
-    config.values["rope_parameters"] = {"rope_type": kind, **numbers}
-    theta, *scaling = (numbers[key] for key in needs)
-    return Rope(float(theta), dim, interleaved, Llama3Scaling(*scaling) if scaling else None)
-
-
 def read_decoder(config: HfConfig, default_norm_eps: float, **parts: Any) -> Architecture:
     """The keys that all families share."""
     config.require(hidden_act="silu", attention_dropout=0, mlp_bias=False)
+    experts = parts.get("experts")
+    has_mlp = not (experts and experts.layers.issuperset(range(config.size("num_hidden_layers"))))
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
-        mlp_size=config.size("intermediate_size"),
+        mlp_size=config.size("intermediate_size") if has_mlp else 0,
         num_layers=config.size("num_hidden_layers"),
         norm_eps=config.number("rms_norm_eps", default_norm_eps),
         init_std=config.number("initializer_range", 0.02),

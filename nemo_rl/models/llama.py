@@ -1,19 +1,25 @@
 """Llama, and SmolLM2 with it."""
 
+from typing import Any
+
 from nemo_rl.models.architecture import Architecture, GroupedAttention
-from nemo_rl.models.hf_config import HfConfig, read_decoder, read_rope
+from nemo_rl.models.hf_config import HfConfig, read_decoder
+from nemo_rl.models.rope import read_rope
 
 
 def llama(config: HfConfig, engine: str) -> Architecture:
     config.require(attention_bias=False)
-    return read_grouped_decoder(config)
+    return read_decoder(config, 1e-6, **read_grouped_attention(config))
 
 
-def read_grouped_decoder(config: HfConfig, head_dim: int | None = None, **features: bool) -> Architecture:
+def read_grouped_attention(
+    config: HfConfig, head_dim: int | None = None, turned_share: float | None = None, **features: Any
+) -> dict[str, Any]:
+    """The attention and its RoPE, as parts of a decoder."""
     heads = config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
+    kv_heads = config.fixed("num_key_value_heads", config.size("num_key_value_heads", heads))
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"{kv_heads} key-value heads do not divide {heads} heads.")
     head_dim = config.size("head_dim", head_dim or config.size("hidden_size") // heads)
     attention = GroupedAttention(heads, kv_heads, head_dim, **features)
-    return read_decoder(config, 1e-6, attention=attention, rope=read_rope(config, head_dim))
+    return {"attention": attention, "rope": read_rope(config, head_dim, share=turned_share)}

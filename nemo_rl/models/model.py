@@ -12,14 +12,15 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models import glm, llama, qwen
+from nemo_rl.models import deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
 from nemo_rl.models.architecture import Architecture
-from nemo_rl.models.fp8 import LAYOUT
+from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.places import QUANTISATIONS, is_readable
 from nemo_rl.models.published import PUBLISHED
-from nemo_rl.models.table import Role, Weight, weight_table
+from nemo_rl.models.table import Role, Weight
 from nemo_rl.models.targets import choose_targets
 
 MAX_CONFIG_BYTES = 4 << 20
@@ -27,9 +28,19 @@ FAMILIES: dict[str, tuple[str, Callable[[HfConfig, str], Architecture]]] = {
     "llama": ("LlamaForCausalLM", llama.llama),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.dense),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.with_experts),
+    "olmo2": ("Olmo2ForCausalLM", olmo.olmo2),
+    "gpt_oss": ("GptOssForCausalLM", gpt_oss.gpt_oss),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.v3),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", deepseek.v32),
+    "kimi_k2": ("DeepseekV3ForCausalLM", deepseek.v3),
+    "glm4_moe": ("Glm4MoeForCausalLM", glm.glm45),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm47_flash),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", glm.glm5),
 }
+WITH_A_TEXT_MODEL = ("qwen3_5", "qwen3_5_moe", "kimi_k25")  # which is all that is read of them
 
 
 @dataclass(frozen=True)
@@ -117,8 +128,11 @@ def is_remembered(name: str) -> bool:
 
 
 def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -> Model:
+    if config.get("model_type") in WITH_A_TEXT_MODEL and "text_config" in config.stored:
+        config = config.text_model()
     if (kind := str(config.get("model_type"))) not in FAMILIES:
-        raise config.lacks("model_type", f"the family {kind} is not implemented, only {', '.join(FAMILIES)}.")
+        known = ", ".join([*FAMILIES, *WITH_A_TEXT_MODEL])
+        raise config.lacks("model_type", f"the family {kind} is not implemented, only {known}.")
     _read_quantization(config)
     class_name, family = FAMILIES[kind]
     architecture = family(config, engine)
@@ -139,10 +153,8 @@ def _read_quantization(config: HfConfig) -> None:
     """The trainer dequantises as it reads, so the engines never see how the model was stored."""
     stored = config.get("quantization_config")
     config.values.pop("quantization_config", None)
-    wanted = {name: LAYOUT[name] for name in ("quant_method", "weight_block_size")}
-    if stored and not (isinstance(stored, dict) and all(stored.get(name) == wanted[name] for name in wanted)):
-        cause = "the weights are quantised, and only FP8 in blocks of 128 x 128 is implemented."
-        raise config.lacks("quantization_config", cause)
+    if stored and not is_readable(stored):
+        raise config.lacks("quantization_config", f"the weights are quantised, and only {QUANTISATIONS} can be read.")
 
 
 def _refuse_unknown_overrides(config: HfConfig) -> None:

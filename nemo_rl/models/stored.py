@@ -11,10 +11,13 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.models.fp8 import SCALE, scale_shape
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.model import Model
+from nemo_rl.models.places import QUANTISATIONS, stored
 from nemo_rl.models.table import HEAD
 
 _INDEX = "model.safetensors.index.json"
 _PLAIN_TYPES = ("BF16", "F16", "F32")
+_INTEGER_TYPES = {"packed": ("I32",), "shape": ("I32", "I64"), "blocks": ("U8",), "scales": ("U8",)}  # by ending
+_NOT_OF_THE_TEXT_MODEL = ("model.visual.", "mtp.", "vision_tower.", "mm_projector.")
 
 
 def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str, Path]:
@@ -23,30 +26,31 @@ def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str
     for path in _files(folder):
         try:
             with safe_open(path, "numpy") as file:
-                for name in file.offset_keys():
+                for name in (name for name in file.offset_keys() if not _is_left_out(name, model)):
                     tensor = file.get_slice(name)
                     if tensor.get_dtype() == "F8_E4M3":
                         in_fp8.append(name)
-                    elif tensor.get_dtype() not in _PLAIN_TYPES:
-                        raise _error(f"{name} is stored as {tensor.get_dtype()}.", "Use a bfloat16 or FP8 checkpoint.")
+                    elif tensor.get_dtype() not in _INTEGER_TYPES.get(name.rpartition("_")[2], _PLAIN_TYPES):
+                        raise _error(f"{name} is stored as {tensor.get_dtype()}.", f"Use bfloat16, {QUANTISATIONS}.")
                     files[name], shapes[name] = path, tuple(tensor.get_shape())
         except (SafetensorError, OSError) as error:
             raise _error(f"{path} cannot be read: {error}.", "Download or copy it again.") from None
 
-    expected = {weight.name: weight.shape for weight in model.table}
-    scales = {name + SCALE: scale_shape(shapes[name]) for name in in_fp8}
-    expected |= scales
+    places = {weight.name: stored(weight, model.architecture, files) for weight in model.table}
+    expected = {name: shape for place in places.values() if place for name, shape in place.tensors().items()}
+    expected |= {name + SCALE: scale_shape(shapes[name]) for name in in_fp8}
     needed = [weight.name for weight in model.weights_with_mtp(mtp_layers)]
     needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
     remedy = "Check that config.json and policy.hf_config_overrides describe these weights."
-    if missing := [name for name in (*needed, *scales) if name not in files]:
+    if missing := [name for name in needed if not places[name]] + [name for name in expected if name not in files]:
         raise _error(f"The checkpoint lacks {_some(missing)}.", remedy)
-    used = [name for name in files if not _is_left_out(name, model)]
-    if unknown := [name for name in used if name not in expected]:
+    if unknown := [name for name in files if name not in expected]:
         raise _error(f"The checkpoint holds {_some(unknown)}, which the model has no place for.", remedy)
-    if wrong := [f"{name} as {shapes[name]}, not {expected[name]}" for name in used if shapes[name] != expected[name]]:
+    if wrong := [f"{name} as {shapes[name]}, not {expected[name]}" for name in files if shapes[name] != expected[name]]:
         raise _error(f"The checkpoint holds {_some(wrong)}.", remedy)
-    return {name: files[name] for name in used}
+    if stacked := [name for name in in_fp8 if len(shapes[name]) != 2]:
+        raise _error(f"{stacked[0]} is in FP8, and only single matrices can be read so.", "Use a bfloat16 checkpoint.")
+    return files
 
 
 def _files(folder: Path) -> Iterable[Path]:
@@ -61,9 +65,10 @@ def _files(folder: Path) -> Iterable[Path]:
 
 
 def _is_left_out(name: str, model: Model) -> bool:
-    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    layer = re.search(r"model\.layers\.(\d+)\.", name)
     beyond_the_cut = model.cut_short and layer is not None and int(layer[1]) >= model.architecture.num_layers
-    return beyond_the_cut or name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config implies
+    is_implied = name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config says
+    return beyond_the_cut or is_implied or name.startswith(_NOT_OF_THE_TEXT_MODEL)
 
 
 def _some(items: list[str]) -> str:

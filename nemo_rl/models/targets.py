@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.table import EMBEDDING, HEAD, Role, Weight
+from nemo_rl.models.table import HEAD, Role, Weight
 
 PEFT, ALL_LINEAR = "policy.megatron_cfg.peft", "all-linear"
 # vLLM's sparse attention multiplies by kv_b_proj's matrix itself, and its GLM classes have no adapter on the head.
@@ -16,15 +16,16 @@ _MEGATRON_NAMES = {
     "q_proj": "linear_qkv", "k_proj": "linear_qkv", "v_proj": "linear_qkv", "o_proj": "linear_proj",
     "q_a_proj": "linear_q_down_proj", "q_b_proj": "linear_q_up_proj",
     "kv_a_proj_with_mqa": "linear_kv_down_proj", "kv_b_proj": "linear_kv_up_proj",
-    "gate_proj": "linear_fc1", "up_proj": "linear_fc1", "down_proj": "linear_fc2",
+    "gate_proj": "linear_fc1", "up_proj": "linear_fc1", "gate_up_proj": "linear_fc1", "down_proj": "linear_fc2",
     "wq_b": "linear_wq_b", "wk": "linear_wk", "weights_proj": "linear_weights_proj",
+    "in_proj_qkv": "in_proj", "in_proj_z": "in_proj", "in_proj_b": "in_proj", "in_proj_a": "in_proj",
     "model": "decoder", "self_attn": "self_attention", "lm_head": "output_layer",
 }  # fmt: skip
 
 
 def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
     """`served` has the weights below any MTP layer, with one expert standing for all."""
-    linear = [w for w in served if len(w.shape) == 2 and w.name != EMBEDDING and w.parameter != "mlp.gate.weight"]
+    linear = [weight for weight in served if weight.is_projection]
     problems: list[Problem] = []
 
     def select(key: str, patterns: Sequence[str], among: Sequence[Weight], what: str) -> list[Weight]:
@@ -37,6 +38,7 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
     targets = [weight for weight in named if weight.name not in excluded]
     merged = select("merged_modules", config.merged_modules, targets, "target")
     merged += [weight for weight in targets if weight.module.endswith(ALWAYS_MERGED)]
+    merged += [weight for weight in targets if weight.expert is not None] * has_interleaved_experts(served)
     if problems := problems or _unusable(targets):
         raise RecipeError(problems)
     return Lora(
@@ -47,6 +49,11 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
         unties=any(weight.name == HEAD and weight.role is Role.CARRIED for weight in targets),
         merged=frozenset(weight.unit for weight in merged),
     )
+
+
+def has_interleaved_experts(weights: Sequence[Weight]) -> bool:
+    """As gpt-oss does. Adapters on them have a format of their own in vLLM and in PEFT, which we do not write."""
+    return any(weight.module.endswith(".experts.gate_up_proj") for weight in weights)
 
 
 def is_experts_output(module: str) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models.architecture import Architecture, Experts, GroupedAttention
+from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
 from nemo_rl.planning.policy import PolicyLayout
 
 LOGITS_AT_ONCE = 1 << 28
@@ -117,19 +117,28 @@ class Pass:
         return Cost(kept, backward + self._state, 0), on_host
 
     def _blocks(self, layer: int) -> dict[Block, Cost]:
-        experts = self.model.experts_in(layer)
+        experts, delta_net = self.model.experts_in(layer), self.model.delta_net_in(layer)
+        attention = self._delta_net(delta_net) if delta_net else self._attention()
         if experts:
-            return {"core_attn": self._attention(), "moe": self._mixture(experts)}
-        return {"core_attn": self._attention(), "mlp": self._mlp(self.model.mlp_size)}
+            return {"core_attn": attention, "moe": self._mixture(experts)}
+        return {"core_attn": attention, "mlp": self._mlp(self.model.mlp_size)}
+
+    def _delta_net(self, shape: DeltaNet) -> Cost:
+        """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 rows."""
+        unit = self._item * self._rows / self.layout.tensor
+        channels, values = unit * sum(shape.widths), unit * shape.widths[2]
+        kept = self._state * (1 + self.layout.tensor) + channels * (shape.kernel + 3) + 10 * values
+        return Cost(kept, 2 * values * shape.key_dim / 64 + 4 * channels, 6 * channels + 6 * values)
 
     def _attention(self) -> Cost:
         shape, item, rows, tensor = self.model.attention, self._item, self._rows, self.layout.tensor
         heads, state = shape.heads / tensor, self._state
         out = item * rows * heads * shape.value_dim
         if isinstance(shape, GroupedAttention):
-            key = item * self.tokens * shape.kv_heads / tensor * shape.head_dim
+            key = item * self.tokens * max(1, shape.kv_heads / tensor) * shape.head_dim
             projected = out + 2 * key / self.layout.context
             kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
+            kept += 3 * out * shape.gated
             return Cost(kept + projected * shape.qk_norm, 2 * out + 2 * key, 2 * projected + out)
         query = item * rows * heads * (shape.nope_dim + shape.rope_dim)
         latents = item * (shape.q_rank * rows * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + rows / tensor))
@@ -161,8 +170,8 @@ class Pass:
             moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and float32 sums
         elif ranks > 1:
             moving += 2 * routed
-        shared = self._mlp(experts.shared_size)
-        kept = routed + 3 * units + router_input * (not megatron.freeze_moe_router)
+        shared = self._mlp(experts.shared_size) if experts.shared_size else Cost(self._state, 0, 0)
+        kept = routed + (9 if experts.clamped else 3) * units + router_input * (not megatron.freeze_moe_router)
         backward = max(moving, routed + units + gradient / 2, routed + gradient - units) + self._state
         forward = routed + max(3 * units, moving + units) + self._state
         return Cost(kept + shared.kept, max(backward, shared.backward - kept), forward)

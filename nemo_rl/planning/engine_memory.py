@@ -63,7 +63,8 @@ def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:
     """Bytes for a token on one GPU. Every tensor rank has the whole latent, and the indexer's key in FP8."""
     shape = model.attention
     if isinstance(shape, GroupedAttention):
-        return model.num_layers * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
+        attending = sum(not model.delta_net_in(layer) for layer in range(model.num_layers))
+        return max(1, attending) * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
     indexed = sum(layer < model.num_layers for layer in shape.indexer.layers) if shape.indexer else 0
     index = indexed * (shape.indexer.head_dim + 4) if shape.indexer else 0
     return model.num_layers * item * shape.key_value_width + index

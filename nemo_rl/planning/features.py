@@ -9,7 +9,7 @@ from nemo_rl.models.targets import PEFT
 
 _REPLAY, _VLLM, _KWARGS = "policy.router_replay.enabled", "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
 _SPECULATION = f"{_KWARGS}.speculative_config"
-_MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_lite_mtp")
+_MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
 _SPECULATION_KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
 
 
@@ -49,6 +49,7 @@ def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator
         yield Problem(key, "It should be a whole number from 1.", "Set it to 1, say.", fixes=({key: 1},))
     if model and model.architecture.mtp_layers != 1:
         cause = f"Drafting takes one multi-token prediction layer, and the model has {model.architecture.mtp_layers}."
+        cause = "Refused: Qwen3.5's MTP layer is not read." if model.architecture.delta_net else cause
         yield Problem(_SPECULATION, cause, "Remove it.", fixes=off)
     if policy.generation.vllm_cfg.pipeline_parallel_size > 1:
         cause = "Refused: refitting a draft under pipeline parallelism is not implemented."

@@ -6,6 +6,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.models.fp8 import BLOCK, can_be_fp8, has_keyword, rollout_modules
 from nemo_rl.models.model import Model
+from nemo_rl.models.targets import has_interleaved_experts
 
 _VLLM = "policy.generation.vllm_cfg"
 
@@ -22,6 +23,8 @@ def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem
     vllm, modules, precision = generation.vllm_cfg, fp8_modules(generation, model), f"{_VLLM}.precision"
     if not generation.in_fp8:
         return
+    if has_interleaved_experts(model.served_outline):
+        yield Problem(precision, "vLLM has no FP8 in blocks for gpt-oss.", "Remove it.", fixes=({precision: ...},))
     matrices = list(filter(can_be_fp8, model.served_outline))
     for keyword in vllm.quantization_ignored_layer_kws or ():
         if not any(has_keyword(weight, keyword) for weight in model.served_outline):

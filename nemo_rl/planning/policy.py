@@ -115,23 +115,31 @@ def _rank_problems(
 
 def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
     by_tensor = {"attention heads": model.attention.heads, "vocabulary entries": model.vocab_size}
-    if isinstance(model.attention, GroupedAttention):
-        by_tensor["key-value heads"] = model.attention.kv_heads
+    if isinstance(attention := model.attention, GroupedAttention):
+        if config.tensor_model_parallel_size % attention.kv_heads:
+            by_tensor["key-value heads"] = attention.kv_heads
+        else:  # several ranks share one
+            by_tensor["key-value units"] = attention.kv_heads * attention.head_dim
+    if model.delta_net:
+        by_tensor["DeltaNet key heads"] = model.delta_net.key_heads
+    if model.delta_net and model.delta_net.layers and config.context_parallel_size > 1:
+        cause = "Refused: handing Gated DeltaNet's state from one context rank to the next is not implemented."
+        yield Problem(CONTEXT, cause, "Set it to 1.", fixes=({CONTEXT: 1},))
     if any(model.experts_in(layer) is None for layer in range(model.num_layers)):
         by_tensor["MLP units"] = model.mlp_size
     axes = [(TENSOR, config.tensor_model_parallel_size, by_tensor)]
     if model.experts:
-        by_tensor["shared expert's units"] = model.experts.shared_size
+        by_tensor |= {"shared expert's units": model.experts.shared_size} if model.experts.shared_size else {}
+        by_part = {"units of an expert": model.experts.size}
+        by_part |= {"hidden units": model.hidden_size} if model.experts.clamped else {}
         axes.append((EXPERT, config.expert_model_parallel_size, {"experts": model.experts.count}))
-        axes.append((EXPERT_TENSOR, config.expert_tensor_parallel_size, {"units of an expert": model.experts.size}))
+        axes.append((EXPERT_TENSOR, config.expert_tensor_parallel_size, by_part))
     for key, parts, sizes in axes:
         if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parts]:
             valid = max(
                 n for n in range(1, min(parts, *sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())
             )
             cause = f"It does not divide the model's {' or '.join(uneven)}."
-            if uneven == [f"{sizes.get('key-value heads')} key-value heads"] and not parts % sizes["key-value heads"]:
-                cause = f"Refused: repeating key-value heads on several ranks is not implemented. {cause}"
             yield Problem(key, cause, f"The next size that does is {valid}.", fixes=({key: valid},))
 
 

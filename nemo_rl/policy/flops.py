@@ -1,5 +1,7 @@
 """The arithmetic that a training pass needs, for the utilisation metric."""
 
+from collections import Counter
+
 import numpy as np
 
 from nemo_rl.models.architecture import GroupedAttention
@@ -17,7 +19,7 @@ def peak_flops(device_name: str) -> float | None:
 
 
 class FlopCounter:
-    """Forward plus backward over the rows that are really computed, without recompute or the indexer."""
+    """Forward plus backward over the rows that are really computed, without recompute, indexer or recurrence."""
 
     def __init__(self, model: Model) -> None:
         architecture, attention = model.architecture, model.architecture.attention
@@ -30,9 +32,12 @@ class FlopCounter:
             width = 2 * attention.head_dim
         else:
             width = attention.nope_dim + attention.rope_dim + attention.value_dim
-        self._per_key = 6 * attention.heads * width * architecture.num_layers
-        self._most_keys = architecture.indexer.top_k if architecture.indexer else architecture.context
+        self._per_key = 6 * attention.heads * width
+        most = architecture.indexer.top_k if architecture.indexer else architecture.context
+        attending = (layer for layer in range(architecture.num_layers) if not architecture.delta_net_in(layer))
+        self._layers_by_keys = Counter(architecture.window_in(layer) or most for layer in attending)
 
     def count(self, batch: MicroBatch) -> float:
-        keys = float(np.minimum(batch.positions + 1, self._most_keys).sum(dtype=np.int64))
+        seen = batch.positions.astype(np.int64) + 1
+        keys = sum(layers * float(np.minimum(seen, most).sum()) for most, layers in self._layers_by_keys.items())
         return self._per_row * len(batch.tokens) + self._per_target * len(batch.targets) + self._per_key * keys

@@ -11,7 +11,9 @@ _SIZES = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16, "q_lora_rank": 32,
     "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 16,
     "moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 2, "index_n_heads": 32,
-    "index_head_dim": 16, "index_topk": 16,
+    "index_head_dim": 16, "index_topk": 16, "num_experts": 8, "num_local_experts": 8, "sliding_window": 16,
+    "shared_expert_intermediate_size": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 16,
 }  # fmt: skip
 _NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
 
@@ -19,12 +21,14 @@ _NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_f
 def tiny_config(model: Model, vocab_size: int, end_tokens: list[int]) -> dict[str, Any]:
     real, layers = model.architecture, kept_layers(model.architecture)
     config: dict[str, Any] = {
-        name: _SIZES.get(name, value) for name, value in model.hf_config.items() if name not in _NOT_KEPT
+        name: value and _SIZES.get(name, value) for name, value in model.hf_config.items() if name not in _NOT_KEPT
     }
     for name in ("layer_types", "mlp_layer_types", "indexer_types"):
         if config.get(name):
             config[name] = [config[name][layer] for layer in layers]
-    if real.experts:
+    if real.experts and real.experts.groups > 1:
+        config |= {"n_group": 4, "topk_group": 2}
+    if real.experts and "first_k_dense_replace" in config:
         config["first_k_dense_replace"] = sum(layer not in real.experts.layers for layer in layers)
     is_grouped = config.get("num_key_value_heads", real.attention.heads) < real.attention.heads
     return config | {
@@ -39,8 +43,11 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int]) -> dict[st
 def kept_layers(model: Architecture) -> list[int]:
     """Up to two of each run of like layers, until every change from one kind to another has been seen."""
 
-    def kind(layer: int) -> tuple[bool, bool]:
-        return bool(model.experts_in(layer)), bool(model.indexer and layer in model.indexer.layers)
+    def kind(layer: int) -> tuple[bool, ...]:
+        is_indexed = model.indexer and layer in model.indexer.layers
+        return tuple(
+            map(bool, (model.experts_in(layer), is_indexed, model.delta_net_in(layer), model.window_in(layer)))
+        )
 
     runs = [list(run) for _, run in groupby(range(model.num_layers), kind)]
     changes = [(kind(run[0] - 1) if run[0] else None, kind(run[0])) for run in runs]

@@ -25,6 +25,20 @@ _LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }  # fmt: skip
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_GROUPED, _GROUPS = _BASE | {"num_key_value_heads": 2, "head_dim": 16}, {"n_group": 4, "topk_group": 2}
+_SOFTMAX = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DEEPSEEK = (
+    _LATENT | _GROUPS | {"num_experts_per_tok": 3, "rope_parameters": _YARN | {"mscale": 1.3, "mscale_all_dim": 0.8}}
+)
+_DELTA_NET = _GROUPED | {
+    "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"], "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}  # fmt: skip
 FAMILIES = {
     "llama": _BASE | {"model_type": "llama", "num_key_value_heads": 2, "rope_parameters": _LLAMA3_ROPE},
     "qwen2": _BASE | {"model_type": "qwen2", "num_key_value_heads": 2, "tie_word_embeddings": True},
@@ -32,7 +46,25 @@ FAMILIES = {
     "glm5": _SPARSE,
     "glm5.2": _SPARSE | {"indexer_types": ["full", "shared", "full", "shared"]},
     "glm4.7-flash": _LATENT | {"model_type": "glm4_moe_lite"},
-}
+    "glm4.5": _GROUPED | _GROUPS | {
+        "model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True, "n_routed_experts": 8,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 32, "num_nextn_predict_layers": 1,
+    },
+    "deepseek-v3": _DEEPSEEK | {"model_type": "deepseek_v3"},
+    "deepseek-v3.2": _SPARSE | _DEEPSEEK | {"model_type": "deepseek_v32"},
+    "moonlight": _LATENT | {
+        "model_type": "deepseek_v3", "q_lora_rank": None, "n_shared_experts": 2, "n_group": 1, "topk_group": 1,
+        "num_nextn_predict_layers": 0,
+    },
+    "qwen3-moe": _GROUPED | _SOFTMAX | {"model_type": "qwen3_moe", "norm_topk_prob": True, "rope_parameters": _YARN},
+    "qwen3.5": _DELTA_NET | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen3.5-moe": _DELTA_NET | _SOFTMAX | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48},
+    "olmo2": _BASE | {"model_type": "olmo2", "num_key_value_heads": 2, "pad_token_id": None},
+    "gpt-oss": _GROUPED | {
+        "model_type": "gpt_oss", "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32,
+        "sliding_window": 7, "rope_parameters": _YARN | {"truncate": False},
+    },
+}  # fmt: skip
 # vLLM's CPU kernels want these sizes.
 FOR_VLLM = {
     "vllm-moe": FAMILIES["glm4.7-flash"]
@@ -66,8 +98,12 @@ def write_checkpoint(config, folder):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
     for name, tensor in model.state_dict().items():
-        if tensor.dim() == 1:
-            tensor.normal_(0 if "bias" in name else 1, 0.1)
+        if name.endswith("gate_up_proj_bias"):
+            tensor.normal_(0, 4)  # so that some values are clamped
+        elif name.endswith("experts.down_proj") and config["model_type"] == "gpt_oss":
+            tensor /= 20
+        elif tensor.dim() == 1 or "bias" in name:
+            tensor.normal_(0 if "bias" in name or "A_log" in name or not tensor.any() else 1, 0.1)
     model.save_pretrained(folder, max_shard_size="300KB")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
     if config.get("num_nextn_predict_layers"):
@@ -110,7 +146,11 @@ def gradients_by_stored_name(model):
             continue
         experts, _, kind = name.rpartition(".")
         if not experts.endswith(".experts"):
-            gradients[name] = parameter.grad
+            gradients[name] = parameter.grad.squeeze(1) if "conv1d" in name else parameter.grad
+            continue
+        if model.config.model_type == "gpt_oss":
+            ending = kind.replace("_bias", ".bias") if "bias" in kind else f"{kind}.weight"
+            gradients |= {f"{experts}.{index}.{ending}": own.t() for index, own in enumerate(parameter.grad)}
             continue
         parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
         for index, expert in enumerate(parameter.grad):

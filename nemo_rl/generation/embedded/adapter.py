@@ -1,5 +1,6 @@
 """LoRA on transformers' model, whose experts are stacked and run as one module."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from nemo_rl.generation.factors import by_module
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.table import Weight
 
 
 class Adapter:
-    def __init__(self, model: Any, lora: Lora) -> None:
+    def __init__(self, model: Any, lora: Lora, weights: Iterable[Weight]) -> None:
+        adapted = {weight.module for weight in weights if lora.adapts(weight) and not lora.merges(weight)}
         self._lora, self._factors = lora, dict[str, tuple[Tensor, Tensor]]()
         for name, module in model.named_modules():
-            if name in lora.targets:
+            if name in adapted:
                 module.register_forward_hook(partial(self._after_linear, name))
-            elif any(f"{name}.{side}_proj" in lora.targets for side in ("up", "down")) and name.endswith(".experts"):
+            elif any(f"{name}.{side}_proj" in adapted for side in ("up", "down")) and name.endswith(".experts"):
                 module.forward = partial(self._experts, name, module)
 
     def replace(self, tensors: dict[str, Tensor]) -> None:

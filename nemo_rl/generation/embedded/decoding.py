@@ -76,7 +76,7 @@ class Decoder:
                 return []
             if len(live) < len(rows):
                 kept = torch.tensor(live, device=tokens.device)
-                cache.batch_select_indices(kept)
+                cache.reorder_cache(kept)
                 rows, tokens, mask = [rows[index] for index in live], tokens[kept], mask[kept]
             await self._take_turn()
             if self.version != version and self.spec.asynchrony.recomputes_cache:
@@ -105,7 +105,7 @@ class Decoder:
             for row, context, owner in zip(rows, contexts, owners, strict=True):
                 row.routes.append(routes[owner, width - len(context) + sum(map(len, row.routes)) :])
         copies = torch.tensor(owners, device=device)
-        cache.batch_select_indices(copies)
+        cache.reorder_cache(copies)
         return logits[copies], mask[copies]
 
     def _routes(self, sequences: int) -> Routes | None:

@@ -1,6 +1,5 @@
 """The embedded engine behind our engine interface."""
 
-import re
 from itertools import chain
 
 import torch
@@ -16,6 +15,7 @@ from nemo_rl.generation.embedded.decoding import Decoder
 from nemo_rl.generation.embedded.queue import Queue
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.models.lora import is_factor
+from nemo_rl.models.places import in_transformers
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Tokens
 from nemo_rl.refit.cargo import Cargo
@@ -23,8 +23,6 @@ from nemo_rl.refit.receiver import Connection, NamedTensors, Receiver
 from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.transports import device_identity
 from nemo_rl.refit.verification import Acknowledgement
-
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class EmbeddedEngine(Engine):
@@ -38,8 +36,11 @@ class EmbeddedEngine(Engine):
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
         self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
+        self._places = {weight.name: in_transformers(weight, spec.model.architecture) for weight in spec.model.weights}
         self._loading, self._factors = spec.loading, dict[str, Tensor]()
-        self._adapter = Adapter(self._model, spec.loading.lora) if spec.loading.lora else None
+        self._adapter = (
+            Adapter(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
+        )
         self._parking = Parking(self._model.parameters(), zeros=not self._adapter)
         self._decoder = Decoder(self._model, spec)
         self._queues = {is_urgent: Queue(self._decoder) for is_urgent in (False, True)}
@@ -106,10 +107,6 @@ class EmbeddedEngine(Engine):
             target.copy_(dequantise(*quantised) if quantised else tensor)
 
     def _place_of(self, name: str) -> Tensor:
-        """transformers stacks a layer's experts, with each one's gate above its up projection."""
-        if not (match := _EXPERT.fullmatch(name)):
-            return self._tensors[name]
-        experts, index, kind = match.groups()
-        if kind == "down":
-            return self._tensors[f"{experts}.down_proj"][int(index)]
-        return self._tensors[f"{experts}.gate_up_proj"][int(index)].chunk(2)[kind == "up"]
+        place = self._places[name]
+        target = self._tensors[place.name][place.index]
+        return target.T if place.transposed else target

@@ -19,6 +19,7 @@ from nemo_rl.generation.engine import Loading
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.lora import is_factor
+from nemo_rl.models.table import CONVOLUTION
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import NamedTensors, Receiver
 from nemo_rl.refit.routes import Destination
@@ -79,9 +80,16 @@ class VerifiedTransfer(WeightTransferEngine):
             elif quantised := self._loading.in_fp8(name, tensor):
                 weights += zip((name, name + SCALE), quantised, strict=True)
             else:  # a layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that
+                tensor = self._as_stored(name, tensor)
                 weights.append((name, tensor if reloads_directly(self.model) else tensor.clone()))
         with unwrapped(self.model):
             self.model.load_weights(weights)
+
+    def _as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        """vLLM takes gpt-oss's experts one by one too."""
+        if name.endswith(CONVOLUTION):
+            return tensor[:, None]
+        return tensor.t() if ".experts." in name and self.model_config.hf_config.model_type == "gpt_oss" else tensor
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.config.schema.megatron import Block, MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mixture, Mlp
+from nemo_rl.policy.layers.norms import norm_of
 from nemo_rl.policy.layers.rows import Rows
 
 
@@ -28,7 +31,7 @@ class Blueprint:
     device: torch.device
 
     def norm(self) -> nn.Module:
-        return nn.RMSNorm(self.model.hidden_size, self.model.norm_eps)
+        return norm_of(self.model, self.model.hidden_size)
 
     def build[Module: nn.Module](self, make: Callable[..., Module], *args: Any) -> Module:
         """With memory that is not initialised: every value comes from the weight table's loader."""
@@ -48,13 +51,8 @@ class DecoderLayer(nn.Module):
         model, config, mesh = blueprint.model, blueprint.config, blueprint.mesh
         hidden, experts = model.hidden_size, model.experts_in(layer)
         self.layer_number = layer + 1  # as Megatron counts
-        self.input_layernorm = nn.RMSNorm(hidden, model.norm_eps)
-        self.self_attn = (
-            GroupedAttentionLayer(model.attention, hidden, model.norm_eps, mesh)
-            if isinstance(model.attention, GroupedAttention)
-            else LatentAttentionLayer(model.attention, hidden, layer, mesh)
-        )
-        self.post_attention_layernorm = nn.RMSNorm(hidden, model.norm_eps)
+        self.attention_norm, self.self_attn = blueprint.norm(), _attention(model, layer, mesh)
+        self.mlp_norm, self._post_norm = blueprint.norm(), model.post_norm
         self.mlp = Mixture(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
 
         self._mlp_kind: Block = "moe" if experts else "mlp"
@@ -68,14 +66,26 @@ class DecoderLayer(nn.Module):
         return self._run("layer", self._layer, x, rows)
 
     def _layer(self, x: Tensor, rows: Rows) -> Tensor:
-        x = x + self._run("core_attn", lambda x: self.self_attn(self.input_layernorm(x), rows), x)
-        return x + self._run(self._mlp_kind, lambda x: self.mlp(self.post_attention_layernorm(x), rows), x)
+        x = x + self._run("core_attn", partial(self._block, self.self_attn, self.attention_norm, rows), x)
+        return x + self._run(self._mlp_kind, partial(self._block, self.mlp, self.mlp_norm, rows), x)
+
+    def _block(self, block: nn.Module, norm: nn.Module, rows: Rows, x: Tensor) -> Tensor:
+        out: Tensor = norm(block(x, rows)) if self._post_norm else block(norm(x), rows)
+        return out
 
     def _run(self, part: Block, function: Callable[..., Tensor], *args: Any) -> Tensor:
         with saved_tensors_hooks(_to_host, _from_host) if self._config.offloads(part) else nullcontext():
             if self._config.recomputes(part) and torch.is_grad_enabled():
                 return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
             return function(*args)
+
+
+def _attention(model: Architecture, layer: int, mesh: Mesh) -> nn.Module:
+    if delta_net := model.delta_net_in(layer):
+        return DeltaNetLayer(delta_net, model.hidden_size, model.norm_eps, mesh)
+    if isinstance(model.attention, GroupedAttention):
+        return GroupedAttentionLayer(model.attention, model, layer, mesh)
+    return LatentAttentionLayer(model.attention, model.hidden_size, layer, mesh)
 
 
 def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:

@@ -1,29 +1,53 @@
-"""Grouped-query attention, as in Llama and Qwen."""
+"""Grouped-query attention."""
 
 import torch
 from torch import Tensor, nn
 
 from nemo_rl.kernels.attention import attend
-from nemo_rl.models.architecture import GroupedAttention
+from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.norms import SpanningNorm, norm_of
 from nemo_rl.policy.layers.rows import Rows
 
 
 class GroupedAttentionLayer(nn.Module):
-    def __init__(self, shape: GroupedAttention, hidden: int, norm_eps: float, mesh: Mesh) -> None:
+    def __init__(self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.head_dim = mesh, shape.head_dim
-        self.heads = [count // mesh.tensor.size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        self.qkv_proj = Linear(hidden, sum(self.heads) * shape.head_dim, bias=shape.qkv_bias)
-        self.q_norm = nn.RMSNorm(shape.head_dim, norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(shape.head_dim, norm_eps) if shape.qk_norm else nn.Identity()
-        self.o_proj = Linear(self.heads[0] * shape.head_dim, hidden)
+        self.shape, self.mesh, self._window, hidden = shape, mesh, model.window_in(layer), model.hidden_size
+        width, kv_width = (heads * shape.head_dim // mesh.tensor.size for heads in (shape.heads, shape.kv_heads))
+        self._widths = [width * (1 + shape.gated), kv_width, kv_width]
+        self.sinks = nn.Parameter(torch.empty(shape.heads // mesh.tensor.size)) if shape.sinks else None
+        self.qkv_proj = Linear(hidden, sum(self._widths), bias=shape.qkv_bias)
+        self.q_norm, self.k_norm = (self._norm(model, heads) for heads in (shape.heads, shape.kv_heads))
+        self.o_proj = Linear(width, hidden)
+        if shape.output_bias:
+            self.o_proj.bias_of_sum = nn.Parameter(torch.empty(hidden))
+
+    def _norm(self, model: Architecture, heads: int) -> nn.Module:
+        if self.shape.norms_span_heads:
+            return SpanningNorm(heads * self.shape.head_dim, model.norm_eps, self.mesh.tensor)
+        return norm_of(model, self.shape.head_dim) if self.shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        projected = self.qkv_proj(self.mesh.tensor.gather(x)).unflatten(1, (-1, self.head_dim))
-        query, key, value = projected.split(self.heads, 1)  # [rows, heads, dim]
-        query, key = rows.rotate(self.q_norm(query)), rows.rotate(self.k_norm(key))
+        shape, tensor = self.shape, self.mesh.tensor
+        query, key, value = self.qkv_proj(tensor.gather(x)).split(self._widths, 1)
+        if shape.norms_span_heads:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, gate = query.unflatten(1, (-1, shape.head_dim * (1 + shape.gated))).tensor_split([shape.head_dim], 2)
+        key, value = self._own_heads(key), self._own_heads(value)  # [rows, heads, dim]
+        if not shape.norms_span_heads:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = rows.rotate(query), rows.rotate(key)
         if self.mesh.context.size > 1:
             key, value = rows.all_keys(torch.cat([key, value], 1)).chunk(2, 1)
-        return self.mesh.tensor.scatter_sum(self.o_proj(attend(query, key, value, rows.visible).flatten(1)))
+        out = attend(query, key, value, rows.visible_within(self._window), sinks=self.sinks)
+        out = tensor.scatter_sum(self.o_proj((out * gate.sigmoid() if shape.gated else out).flatten(1)))
+        return out + self.o_proj.bias_of_sum if shape.output_bias else out  # type: ignore[operator]
+
+    def _own_heads(self, columns: Tensor) -> Tensor:
+        """With fewer key-value heads than tensor ranks, each rank projects a part of the one that it needs whole."""
+        tensor, count = self.mesh.tensor, self.shape.kv_heads
+        if count < tensor.size:
+            columns = tensor.gather(columns.T).chunk(count)[tensor.rank * count // tensor.size].T.contiguous()
+        return columns.unflatten(1, (-1, self.shape.head_dim))

@@ -1,5 +1,7 @@
 """Multi-head latent attention, and the indexer that makes it sparse."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -20,9 +22,9 @@ class LatentAttentionLayer(nn.Module):
         super().__init__()
         self.shape, self.layer, self.mesh, self.heads = shape, layer, mesh, shape.heads // mesh.tensor.size
         self.down_proj = Linear(hidden, shape.q_rank + shape.kv_rank + shape.rope_dim)
-        self.q_a_layernorm = nn.RMSNorm(shape.q_rank, shape.norm_eps)
+        self.q_a_layernorm = nn.RMSNorm(shape.q_rank, shape.norm_eps) if shape.q_rank else None
         self.kv_a_layernorm = nn.RMSNorm(shape.kv_rank, shape.norm_eps)
-        self.q_b_proj = Linear(shape.q_rank, self.heads * (shape.nope_dim + shape.rope_dim))
+        self.q_b_proj = Linear(shape.q_rank or hidden, self.heads * (shape.nope_dim + shape.rope_dim))
         self.kv_b_proj = Linear(shape.kv_rank, self.heads * (shape.nope_dim + shape.value_dim))
         self.o_proj = Linear(self.heads * shape.value_dim, hidden)
         if shape.indexer and layer in shape.indexer.layers:
@@ -31,7 +33,7 @@ class LatentAttentionLayer(nn.Module):
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         shape = self.shape
         q_latent, kv_latent, k_rope = self.down_proj(x).split([shape.q_rank, shape.kv_rank, shape.rope_dim], 1)
-        q_latent = self.q_a_layernorm(q_latent)
+        q_latent = self.q_a_layernorm(q_latent) if self.q_a_layernorm else x
         seen = self._seen(x, q_latent, rows)
 
         query = self.q_b_proj(self.mesh.tensor.gather(q_latent)).unflatten(1, (self.heads, -1))
@@ -48,11 +50,12 @@ class LatentAttentionLayer(nn.Module):
         if isinstance(seen, KeyMask):
             kv_latent, k_rope = latents.split([shape.kv_rank, shape.rope_dim], 1)
             k_nope, value = self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1)).split(parts, 2)
-            return attend(query, torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], 2), value, seen)
+            key = torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], 2)
+            return attend(query, key, value, seen, shape.softmax_factor)
         to_key, to_value = self.kv_b_proj.matrix().unflatten(0, (self.heads, -1)).split(parts, 1)
         q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
-        out = attend_gathered(_by_head(q_nope, to_key), q_rope, latents, seen, query.shape[2] ** -0.5)
-        return _by_head(out, to_value.mT)
+        scale = shape.softmax_factor * query.shape[2] ** -0.5
+        return _by_head(attend_gathered(_by_head(q_nope, to_key), q_rope, latents, seen, scale), to_value.mT)
 
     def _seen(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask | Tensor:
         indexer = self.shape.indexer
@@ -90,6 +93,7 @@ class IndexerLayer(nn.Module):
     def forward(self, x: Tensor, q_latent: Tensor, rows: Rows) -> Tensor:
         """Each tensor rank selects for its own shard. Positive scale factors are left out: they change no order."""
         tensor, weights = self.mesh.tensor, self.weights_proj(x).float()
-        query = rows.rotate_shard(self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)))
-        key = rows.all_keys(tensor.gather(rows.rotate_shard(self.k_norm(self.wk(x))[:, None])[:, 0]))
+        rotate = replace(rows.rotate_shard, interleaved=self.shape.interleaved)
+        query = rotate(self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)))
+        key = rows.all_keys(tensor.gather(rotate(self.k_norm(self.wk(x))[:, None])[:, 0]))
         return select_keys(query, key, weights, tensor.own(rows.spans), rows.longest, self.shape.top_k)

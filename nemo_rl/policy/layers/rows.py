@@ -1,5 +1,6 @@
 """A micro-batch on this rank's device."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,16 @@ from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.architecture import Rope
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rope import Rotation
-from nemo_rl.records.micro_batch import MicroBatch
+from nemo_rl.records.micro_batch import MicroBatch, Segment
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Segments whose recurrences can run side by side."""
+
+    rows: Tensor
+    lengths: list[int]
+    parents: Tensor  # each one's number in the wave before, counted from 1; 0 for none
 
 
 class Rows:
@@ -30,6 +40,7 @@ class Rows:
         seen = (self._spans[:, 1::2] - self._spans[:, ::2]).sum(1)
         self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # of the keys that a row sees
         self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's, by the layer that chose them
+        self._windows: dict[int, KeyMask] = {}
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """A copy from pinned memory does not wait for the device."""
@@ -65,6 +76,37 @@ class Rows:
     @cached_property
     def visible(self) -> KeyMask:
         return KeyMask.from_spans(self.spans, len(self.batch.tokens))
+
+    def visible_within(self, window: int) -> KeyMask:
+        """A row's last `window` keys, or with 0, all."""
+        if window and window not in self._windows:
+            spans = self._spans.copy()
+            spans[:, 2] = np.maximum(spans[:, 2], spans[:, 3] - window)
+            spans[:, 0] = np.maximum(spans[:, 0], spans[:, 1] - (window - (spans[:, 3] - spans[:, 2])))
+            self._windows[window] = KeyMask.from_spans(self.own(spans), len(spans))
+        return self._windows[window] if window else self.visible
+
+    def earlier(self, count: int) -> list[Tensor]:
+        """The rows of the tokens 1 to `count` before each. Where there is none, the number of rows."""
+        previous, found = np.append(self.batch.previous_rows(), -1), [np.arange(len(self._spans))]
+        for _ in range(count):
+            found.append(previous[found[-1]])
+        return [self.tensor(own % len(previous)) for own in found[1:]]
+
+    @cached_property
+    def waves(self) -> list[Wave]:
+        """First the segments that have nothing before them, and then the others."""
+        filled = [segment for segment in self.batch.segments if segment.stop > segment.start]
+        first = [own for own in filled if not own.parent or own.parent.stop == own.parent.start]
+        numbers: dict[Segment | None, int] = {segment: number for number, segment in enumerate(first, start=1)}
+        return [
+            Wave(
+                self.tensor(np.concatenate([np.arange(own.start, own.stop) for own in wave])),
+                [own.stop - own.start for own in wave],
+                self.tensor(np.array([numbers.get(own.parent, 0) for own in wave])),
+            )
+            for wave in filter(None, (first, [own for own in filled if own not in numbers]))
+        ]
 
     @cached_property
     def rotate(self) -> Rotation:

@@ -81,6 +81,19 @@ def test_masked_attention(device, dtype, longest, heads, kv_heads, qk, vo, spars
     assert_as_exact_as_torch(partial(attend_fused, mask=mask), partial(attend_reference, mask=mask), inputs)
 
 
+@seeded
+def test_attention_with_sinks_and_another_scale(device, dtype, seed):
+    batch = packed_batch(generator(seed), 600 if device == "cuda" else 40)
+    mask = KeyMask.from_spans(torch.tensor(batch.visible_spans(), device=device), rows := len(batch.tokens))
+    heads = 16 if device == "cuda" else 4
+    shapes = (rows, heads, 64), (rows, 2, 64), (rows, 2, 64), (heads,)
+    inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+    fused, reference = (
+        lambda q, k, v, sinks, own=own: own(q, k, v, mask, 1.4, sinks) for own in (attend_fused, attend_reference)
+    )
+    assert_as_exact_as_torch(fused, reference, inputs)
+
+
 def gathered_case(device, dtype, seed):
     """Inputs with the strides that the layer gives them. On a GPU, the first two seeds have GLM-5's widths."""
     rng, is_gpu = generator(seed), device == "cuda"

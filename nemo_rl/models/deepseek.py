@@ -1,0 +1,93 @@
+"""DeepSeek-V3, which Moonlight and Kimi-K2 are too: latent attention, and sigmoid routing. V3.2 adds an indexer."""
+
+from nemo_rl.models.architecture import Architecture, Experts, Indexer, LatentAttention, Yarn
+from nemo_rl.models.hf_config import HfConfig, read_decoder
+from nemo_rl.models.rope import read_rope
+
+
+def v3(config: HfConfig, engine: str, indexer: Indexer | None = None) -> Architecture:
+    config.fixed("model_type", "deepseek_v32" if indexer else "deepseek_v3")  # transformers knows no kimi_k2
+    experts = read_sigmoid_experts(config, default_scale=2.5, default_groups=(8, 4))
+    return read_latent_decoder(config, engine, experts, indexer, default_norm_eps=1e-6)
+
+
+def v32(config: HfConfig, engine: str) -> Architecture:
+    config.require(indexer_rope_interleave=False)
+    return v3(config, engine, read_indexer(config, ["full"] * config.size("num_hidden_layers"), interleaved=False))
+
+
+def read_indexer(config: HfConfig, kinds: list[str], interleaved: bool) -> Indexer:
+    config.size("q_lora_rank")  # its queries come from that latent
+    config.values.pop("layer_types", None)  # transformers derives it, under a name that changes between versions
+    heads, head_dim = config.size("index_n_heads"), config.size("index_head_dim", least=config.size("qk_rope_head_dim"))
+    return Indexer(heads, head_dim, config.size("index_topk"), _layers_of_kind(config, kinds, "full"), interleaved)
+
+
+def read_latent_decoder(
+    config: HfConfig, engine: str, experts: Experts, indexer: Indexer | None, default_norm_eps: float
+) -> Architecture:
+    config.require(attention_bias=False, rope_interleave=True)
+    config.fixed("rope_interleave", True)
+    rope = read_rope(config, config.size("qk_rope_head_dim"), interleaved=True)
+    attention = LatentAttention(
+        heads=config.size("num_attention_heads"),
+        q_rank=0 if config.values.get("q_lora_rank", 0) is None else config.size("q_lora_rank"),
+        kv_rank=config.size("kv_lora_rank"),
+        nope_dim=config.size("qk_nope_head_dim"),
+        rope_dim=rope.dim,
+        value_dim=config.size("v_head_dim"),
+        # transformers fixes the latents' epsilon, vLLM takes the config's; the trainer matches the engine in use.
+        norm_eps=1e-6 if engine == "transformers" else config.number("rms_norm_eps", default_norm_eps),
+        indexer=indexer,
+        softmax_factor=rope.scaling.softmax_factor if isinstance(rope.scaling, Yarn) else 1,
+    )
+    config.known.add("num_key_value_heads")
+    config.fixed("num_key_value_heads", attention.heads)
+    parts = {"attention": attention, "rope": rope, "experts": experts, "mtp_layers": mtp_layers(config)}
+    return read_decoder(config, default_norm_eps, **parts)
+
+
+def read_sigmoid_experts(config: HfConfig, default_scale: float, default_groups: tuple[int, int] = (1, 1)) -> Experts:
+    routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    config.require(moe_layer_freq=1, **routing)
+    config.values |= routing
+    size, per_token = config.size("moe_intermediate_size"), config.size("num_experts_per_tok")
+    count = config.size("n_routed_experts", least=max(per_token, 2))
+    groups, chosen = (
+        config.fixed(name, config.size(name, default))
+        for name, default in zip(("n_group", "topk_group"), default_groups, strict=True)
+    )
+    if count % groups or count < 2 * groups or not per_token <= chosen * count // groups <= count:
+        cause = f"a token cannot take {per_token} of {count} experts from {chosen} of {groups} equal groups."
+        raise config.error("n_group", cause)
+    return Experts(
+        count=count,
+        per_token=per_token,
+        size=size,
+        shared_size=size * config.fixed("n_shared_experts", config.size("n_shared_experts", 1)),
+        scale=config.fixed("routed_scaling_factor", config.number("routed_scaling_factor", default_scale)),
+        normalize=config.fixed("norm_topk_prob", bool(config.get("norm_topk_prob", True))),
+        layers=_sparse_layers(config),
+        groups=groups,
+        groups_per_token=chosen,
+    )
+
+
+def mtp_layers(config: HfConfig) -> int:
+    return config.size("num_nextn_predict_layers", 0, least=0)
+
+
+def _sparse_layers(config: HfConfig) -> frozenset[int]:
+    dense = config.size("first_k_dense_replace", least=0)
+    # vLLM reads the count and transformers the list, so the list is rebuilt when a recipe changes the count.
+    if "first_k_dense_replace" in config.overrides and "mlp_layer_types" not in config.overrides:
+        config.values.pop("mlp_layer_types", None)
+    kinds = config.per_layer("mlp_layer_types", ["dense", "sparse"], lambda i: "dense" if i < dense else "sparse")
+    if any((kind == "dense") != (layer < dense) for layer, kind in enumerate(kinds)):
+        raise config.error("mlp_layer_types", f"mlp_layer_types disagrees with first_k_dense_replace = {dense}.")
+    return _layers_of_kind(config, kinds, "sparse")
+
+
+def _layers_of_kind(config: HfConfig, kinds: list[str], kind: str) -> frozenset[int]:
+    """An MTP layer always has experts, and an indexer of its own."""
+    return frozenset(layer for layer, entry in enumerate(kinds + [kind] * mtp_layers(config)) if entry == kind)

@@ -1,0 +1,19 @@
+"""gpt-oss: attention with sinks and, in every other layer, a window; experts with biases and a clamped gate."""
+
+from nemo_rl.models.architecture import Architecture, ClampedGate, Experts
+from nemo_rl.models.hf_config import HfConfig, read_decoder
+from nemo_rl.models.llama import read_grouped_attention
+
+
+def gpt_oss(config: HfConfig, engine: str) -> Architecture:
+    config.require(attention_bias=True, swiglu_limit=7, swiglu_alpha=1.702)  # vLLM reads neither number
+    config.values.pop("experts_per_token", None)  # a second name for num_experts_per_tok
+    windowed = config.layers_of("layer_types", ["sliding_attention", "full_attention"], lambda layer: layer % 2 == 0)
+    window = config.size("sliding_window")
+    attention = read_grouped_attention(
+        config, head_dim=64, qkv_bias=True, output_bias=True, sinks=True, window=window, windowed_layers=windowed
+    )
+    per_token, layers = config.size("num_experts_per_tok"), frozenset(range(config.size("num_hidden_layers")))
+    count, size = config.size("num_local_experts", least=max(per_token, 2)), config.size("intermediate_size")
+    experts = Experts(count, per_token, size, 0, 1, True, layers, softmax=True, clamped=ClampedGate(7, 1.702))
+    return read_decoder(config, 1e-5, experts=experts, **attention)

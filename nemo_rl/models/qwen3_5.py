@@ -1,0 +1,28 @@
+"""The text model of Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention in the rest."""
+
+from nemo_rl.models.architecture import Architecture, DeltaNet, Experts
+from nemo_rl.models.hf_config import HfConfig, read_decoder
+from nemo_rl.models.llama import read_grouped_attention
+from nemo_rl.models.qwen import read_softmax_experts
+
+
+def dense(config: HfConfig, engine: str, experts: Experts | None = None) -> Architecture:
+    config.require(attention_bias=False, attn_output_gate=True)
+    config.values.pop("mtp_num_hidden_layers", None)  # that layer is not read
+    attention = read_grouped_attention(config, head_dim=256, turned_share=0.25, qk_norm=True, gated=True)
+    return read_decoder(config, 1e-6, experts=experts, delta_net=_delta_net(config), centred_norms=True, **attention)
+
+
+def with_experts(config: HfConfig, engine: str) -> Architecture:
+    config.require(norm_topk_prob=True)
+    return dense(config, engine, read_softmax_experts(config, True, config.size("shared_expert_intermediate_size")))
+
+
+def _delta_net(config: HfConfig) -> DeltaNet:
+    interval = config.size("full_attention_interval", 4)
+    layers = config.layers_of("layer_types", ["linear_attention", "full_attention"], lambda n: (n + 1) % interval > 0)
+    names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    key_heads, value_heads, key_dim, value_dim, kernel = (config.size(f"linear_{name}") for name in names)
+    if value_heads % key_heads:
+        raise config.error("linear_num_key_heads", f"{key_heads} key heads do not divide {value_heads} value heads.")
+    return DeltaNet(key_heads, value_heads, key_dim, value_dim, kernel, layers)
