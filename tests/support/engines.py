@@ -1,16 +1,20 @@
 from dataclasses import replace
 
+import torch
+
+from nemo_rl.checkpointing.base import Base
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
 from nemo_rl.generation.engine import EngineSpec, Seat
 from nemo_rl.models.model import read_model
-from tests.support.models import read_tensors
+from nemo_rl.models.stored import find_tensors
 from tests.support.recipes import on_checkpoint, tiny
 
 
 def embedded_engine(folder, *overrides, **changes):
     policy = tiny(*on_checkpoint(folder), *overrides).policy
-    model, tensors = read_model(policy), read_tensors(folder)
+    model = read_model(policy)
+    base = Base(model, find_tensors(str(folder), model), 0, torch.device("cpu"))
     spec = EngineSpec(
         policy.generation,
         model,
@@ -21,5 +25,5 @@ def embedded_engine(folder, *overrides, **changes):
         Tokenizer(policy.tokenizer, model.architecture.vocab_size).hf,
     )
     engine = EmbeddedEngine(replace(spec, **changes), Seat("engine 0"))
-    engine._load([(weight.name, tensors[weight.name]) for weight in model.weights])
+    engine._load([(weight.name, base.read(weight)) for weight in model.weights])
     return engine

@@ -9,8 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nemo_rl.errors import UserError
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe, read_model
+from nemo_rl.models.places import in_transformers
 from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.stored import find_tensors
+from tests.support.model_configs import BY_HEART
 from tests.support.models import FAMILIES, read_tensors
 from tests.support.recipes import on_checkpoint, tiny
 
@@ -19,16 +21,35 @@ def model_of(folder, *overrides):
     return read_model(tiny(*on_checkpoint(folder), *overrides).policy)
 
 
-@pytest.mark.parametrize("name", ["zai-org--GLM-5", "zai-org--GLM-5.1", "zai-org--GLM-5.2", "Qwen--Qwen2.5-1.5B"])
-def test_a_published_model_has_as_many_parameters_as_in_transformers(shared_data, name):
+REAL_CONFIGS = """
+Qwen--Qwen2.5-1.5B Qwen--Qwen3-30B-A3B Qwen--Qwen3.5-35B-A3B deepseek-ai--DeepSeek-V3 deepseek-ai--DeepSeek-V3.2
+moonshotai--Kimi-K2-Instruct moonshotai--Kimi-K2.5 openai--gpt-oss-20b zai-org--GLM-5 zai-org--GLM-5.1 zai-org--GLM-5.2
+zai-org--GLM-5.2-FP8
+"""
+
+
+@pytest.mark.parametrize("name", REAL_CONFIGS.split())
+def test_a_published_model_has_transformers_names_and_shapes(shared_data, name):
     stored = json.loads((shared_data / "model_configs" / f"{name}.json").read_text())
-    model = describe(HfConfig(stored, {}), "vllm", {})
+    model, text = describe(HfConfig(stored, {}), "vllm", {}), stored.get("text_config", stored)
+    text = text | {"model_type": text["model_type"].replace("kimi_k2", "deepseek_v3"), "auto_map": {}}
     with torch.device("meta"):
-        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stored))
-    assert sum(w.size for w in model.weights if not w.float32) == sum(p.numel() for p in reference.parameters())
+        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
+    places = (in_transformers(weight, model.architecture) for weight in model.served_outline)
+    assert {own.name: own.shape for own in places} == {k: tuple(v.shape) for k, v in reference.state_dict().items()}
     assert model.parameters == reference.num_parameters()
-    remembered = describe(HfConfig(PUBLISHED[name.replace("--", "/")], {}), "vllm", {})
+    assert describe(HfConfig(model.hf_config, {}), "vllm", {}) == model  # as a checkpoint stores it
+    remembered = describe(HfConfig(PUBLISHED[name.replace("--", "/").removesuffix("-FP8")], {}), "vllm", {})
     assert (remembered.architecture, remembered.end_tokens) == (model.architecture, model.end_tokens)
+
+
+def test_the_configs_that_are_known_by_heart_have_the_published_sizes():
+    counts = BY_HEART | {
+        "allenai/OLMo-2-1124-7B-Instruct": (7_298_617_344, PUBLISHED["allenai/OLMo-2-1124-7B-Instruct"]),
+        "Moonlight, less its biases": (15_960_111_936 - 26 * 64, PUBLISHED["moonshotai/Moonlight-16B-A3B-Instruct"]),
+    }
+    ours = {name: describe(HfConfig(config, {}), "vllm", {}).parameters for name, (_, config) in counts.items()}
+    assert ours == {name: count for name, (count, _) in counts.items()}
 
 
 def test_the_remembered_glm_flash_is_transformers_default_for_the_family():

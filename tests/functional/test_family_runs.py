@@ -1,0 +1,48 @@
+"""Whole runs of the families."""
+
+import pytest
+
+from tests.support import one_process
+from tests.support.adapters import in_peft
+from tests.support.models import FAMILIES, load_reference, random_samples, reference_logprobs
+from tests.support.recipes import REPLAY, SHORT, lora, megatron, on_checkpoint, series, train
+
+UNLIKE_GLM5 = ["glm4.5", "deepseek-v3.2", "moonlight", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"]
+TASK = ["env.letters.reward=nemo_rl.environments.toy.coin_flip", "policy.max_total_sequence_length=80"]
+TASK += ["policy.generation.max_new_tokens=6", *megatron(optimizer="{lr:1e-3}")]
+
+
+def replay_of(family):
+    return REPLAY * ("num_experts_per_tok" in FAMILIES[family])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", UNLIKE_GLM5)
+def test_an_adapter_trains_with_replayed_routes_and_exports(checkpoints, tmp_path, family):
+    saving = f"checkpointing={{enabled:true,checkpoint_dir:'{tmp_path}/saved'}}"
+    metrics = one_process.train(
+        tmp_path, *on_checkpoint(checkpoints[family]), *TASK, *lora(), *replay_of(family), saving
+    )
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001 and min(series(metrics, "train/grad_norm")) > 0
+    assert not any(series(metrics, "train/router_replay/rerouted_share"))
+    one_process.run("export", tmp_path / "saved", tmp_path / "merged", "--merged")
+    if family == "gpt-oss":
+        assert "--merged" in one_process.run("export", tmp_path / "saved", tmp_path / "adapter", status=2).stderr
+        return
+    one_process.run("export", tmp_path / "saved", tmp_path / "adapter")
+    models = (
+        load_reference(tmp_path / "merged"),
+        in_peft(checkpoints[family], tmp_path / "adapter"),
+        load_reference(checkpoints[family]),
+    )
+    merged, adapted, base = (reference_logprobs(model, random_samples(1)[-1]) for model in models)
+    assert (merged - adapted).abs().max() < 1e-4 < (merged - base).abs().max() / 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_steps_on_a_gpu_in_bfloat16(checkpoints, tmp_path, family):
+    on_gpu = ["cluster.gpus_per_node=1", "policy.precision=bfloat16"]
+    metrics = train(tmp_path, *SHORT, *on_checkpoint(checkpoints[family]), *TASK, *replay_of(family), *on_gpu)
+    print(family, errors := series(metrics, "train/token_mult_prob_error"))
+    assert len(errors) == 2 and max(errors) < 1.1 and min(series(metrics, "train/grad_norm")) > 0
