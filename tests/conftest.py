@@ -18,6 +18,7 @@ import_megatron()
 
 def pytest_addoption(parser):
     parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs, one a rank")
+    parser.addoption("--every-family", action="store_true", help="with -m vllm, run each model family on vLLM")
 
 
 @pytest.fixture(scope="session")

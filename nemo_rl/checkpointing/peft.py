@@ -49,7 +49,7 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
     save_file(tensors, folder / TENSORS, {"format": "pt"})
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
     config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": sorted(modules)}  # type: ignore[dict-item]
-    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / CONFIG).write_text(json.dumps(config | _stacked_experts(model, lora), indent=2))
     if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
         logger.warning(
             "vLLM would leave out the adapter of %s, and may not say so. To serve with it, export with --merged.",
@@ -64,7 +64,8 @@ def find_adapter(name: str, model: Model) -> Path:
     try:
         if (folder / CONFIG).stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError(f"{CONFIG} is larger than {MAX_CONFIG_BYTES >> 20} MiB")
-        _check_config(dict(json.loads((folder / CONFIG).read_bytes())), model.lora)
+        config, ours = dict(json.loads((folder / CONFIG).read_bytes())), _stacked_experts(model, model.lora)
+        _check_config({name: value for name, value in config.items() if ours.get(name) != value}, model.lora)
         with safe_open(folder / TENSORS, "pt") as file:
             _check_tensors(file, model, model.lora)
     except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
@@ -75,6 +76,19 @@ def find_adapter(name: str, model: Model) -> Path:
 def read_factor(file: Path, factor: Weight) -> Tensor:
     is_shared = factor.expert is None
     return read_tensor(file, _PREFIX + factor.name.replace(".experts.", ".experts.0.", is_shared)).float()
+
+
+def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
+    """PEFT stacks the experts' factors as it reads them. For Qwen3.5, it has to be told where they then belong."""
+    layers = sorted({module.rpartition(".")[0] for module in lora.targets if ".experts." in module})
+    if not (layers and model.architecture.delta_net):
+        return {}
+    return {
+        "target_modules": sorted(module for module in lora.targets if ".experts." not in module),
+        "target_parameters": [f"{experts}.{name}_proj" for experts in layers for name in ("gate_up", "down")],
+        "rank_pattern": {"gate_up_proj": 2 * lora.rank},
+        "alpha_pattern": {"gate_up_proj": 2 * lora.alpha},
+    }
 
 
 def _keys(weight: Weight) -> list[str]:

@@ -56,7 +56,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "index_head_dim": 128, "index_topk": 2048,
     },
     "moonshotai/Kimi-K2-Instruct": _KIMI | {"rope_scaling": _YARN | {"factor": 32, "beta_fast": 1}},
-    "moonshotai/Kimi-K2.5": _KIMI | {"rope_scaling": _YARN | {"factor": 64}},
+    "moonshotai/Kimi-K2.5": _KIMI | {"rope_scaling": _YARN | {"factor": 64}, "rms_norm_eps": 1e-5},
     "moonshotai/Moonlight-16B-A3B-Instruct": _KIMI | {
         "num_hidden_layers": 27, "hidden_size": 2048, "intermediate_size": 11_264, "num_attention_heads": 16,
         "q_lora_rank": None, "n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408,

@@ -168,3 +168,10 @@ def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
     assert min(series(metrics, "train/draft_acceptance_rate")) > 0.5  # 1 in 288 by chance
     assert series(metrics, "train/router_replay/rerouted_share") == [0, 0]
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
+
+
+@pytest.mark.skipif("not config.getoption('--every-family')", reason="each takes over a minute")
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "deepseek-v3", "qwen3-moe", "glm4.5", "olmo2"])
+def test_the_other_families_stay_exact_after_a_refit(checkpoints, tmp_path, family):
+    metrics = train(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints[f"vllm-{family}"]), "grpo.max_num_steps=2")
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001

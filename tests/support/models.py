@@ -81,6 +81,12 @@ FOR_VLLM = {
 # Every matrix holds whole FP8 blocks, on two ranks too.
 FOR_VLLM["vllm-fp8"] = FOR_VLLM["vllm-moe"] | {"q_lora_rank": 128, "moe_intermediate_size": 256, "v_head_dim": 64}
 FOR_VLLM["vllm-fp8"] |= {"qk_nope_head_dim": 64, "intermediate_size": 256, "initializer_range": 0.04}
+FOR_VLLM["vllm-deepseek-v3"] = FOR_VLLM["vllm-moe"] | {
+    k: FAMILIES["deepseek-v3"][k] for k in ("model_type", "rope_parameters", *_GROUPS)
+}
+for _family in ("glm4.5", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"):
+    FOR_VLLM[f"vllm-{_family}"] = FAMILIES[_family] | {"hidden_size": 128, "head_dim": 32}
+FOR_VLLM["vllm-qwen3.5-moe"] |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 
 
 class Checkpoints:

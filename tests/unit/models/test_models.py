@@ -46,7 +46,10 @@ def test_a_published_model_has_transformers_names_and_shapes(shared_data, name):
 def test_the_configs_that_are_known_by_heart_have_the_published_sizes():
     counts = BY_HEART | {
         "allenai/OLMo-2-1124-7B-Instruct": (7_298_617_344, PUBLISHED["allenai/OLMo-2-1124-7B-Instruct"]),
-        "Moonlight, less its biases": (15_960_111_936 - 26 * 64, PUBLISHED["moonshotai/Moonlight-16B-A3B-Instruct"]),
+        "Moonlight, less routers' biases and frequencies": (
+            15_960_111_936 - (26 + 27) * 64,
+            PUBLISHED["moonshotai/Moonlight-16B-A3B-Instruct"],
+        ),
     }
     ours = {name: describe(HfConfig(config, {}), "vllm", {}).parameters for name, (_, config) in counts.items()}
     assert ours == {name: count for name, (count, _) in counts.items()}

@@ -5,16 +5,20 @@ map, crashes under expert parallelism, and has no adapters.
 """
 
 from copy import copy
+from types import SimpleNamespace
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.lora.layers import FusedMoEWithLoRA
+from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as methods
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import select_unquantized_moe_backend
 
 from vllm_on_cpu.fp8 import dequantised
+
+_GPT_OSS = SimpleNamespace(alpha=1.702, limit=7.0)
 
 
 def install() -> None:
@@ -44,7 +48,8 @@ def _apply(
     expert_map: Tensor | None,
     **settings: Any,
 ) -> None:
-    assert settings["activation"].value == "silu" and not settings["apply_router_weight_on_input"]
+    activation = settings["activation"].value
+    assert activation in ("silu", "swigluoai") and not settings["apply_router_weight_on_input"]
     if isinstance(experts, CPUExpertsFp8):
         w1, w2 = (dequantised(*own, output.dtype) for own in ((w1, experts.w1_scale), (w2, experts.w2_scale)))
     gates, ups = w1.chunk(2, 1)
@@ -63,6 +68,10 @@ def _apply(
     total = x.new_zeros(output.shape)  # vLLM may pass the input as the output too
     for expert, (gate, up, down) in enumerate(zip(gates, ups, w2, strict=True)):
         rows, choices = (local_ids == expert).nonzero(as_tuple=True)
-        inner = F.silu(F.linear(x[rows], gate)) * F.linear(x[rows], up)
-        total[rows] += F.linear(inner, down) * topk_weights[rows, choices, None]
+        if activation == "silu":
+            out = F.linear(F.silu(F.linear(x[rows], gate)) * F.linear(x[rows], up), down)
+        else:
+            inner = SwigluOAIAndMul.forward_native(_GPT_OSS, F.linear(x[rows], w1[expert], experts.w1_bias[expert]))
+            out = F.linear(inner, down, experts.w2_bias[expert])
+        total[rows] += out * topk_weights[rows, choices, None]
     output.copy_(total)
