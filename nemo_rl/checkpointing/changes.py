@@ -5,6 +5,7 @@ from typing import Any
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
+from nemo_rl.config.schema import default_values
 from nemo_rl.config.tree import walk
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.lora import kind_of
@@ -20,12 +21,17 @@ _DEFINE_THE_MODEL = (
     "policy.megatron_cfg.mtp_num_layers",
     "policy.megatron_cfg.freeze_moe_router",
 )
+_OPTIMIZER = "policy.megatron_cfg.optimizer."
+_REDUCTION = "policy.megatron_cfg.distributed_data_parallel_config."
 _NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
 
 
 def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:
-    """Refuses a change to the model, and describes each of the others."""
+    """Refuses a change to the model or to what the optimizer's state means, and describes each of the others."""
     before, now = _leaves(checkpoint.settings()), _leaves(settings)
+    # These keys are absent if the optimizer did not read them, or if the checkpoint is older than they are.
+    defaults = {key: own for key, own in _leaves(default_values()).items() if key.startswith((_OPTIMIZER, _REDUCTION))}
+    before, now = defaults | before, defaults | now
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     problems = [
         Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", f"Change it back, {_NEW_RUN}")
@@ -34,12 +40,23 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     ]
     if problems:
         raise RecipeError(problems)
+    if before.get("checkpointing.save_optimizer", True):
+        _check_optimizer(checkpoint, before, now)
     check_adapter(checkpoint, model, f"Change it back, {_NEW_RUN}")
     if stored_model(checkpoint, now["policy.generation.backend"]).architecture != model.architecture:
         raise refuse(
             "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
         )
     return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed]
+
+
+def _check_optimizer(checkpoint: Checkpoint, before: dict[str, Any], now: dict[str, Any]) -> None:
+    name, momentum = _OPTIMIZER + "optimizer", _OPTIMIZER + "sgd_momentum"
+    remedy = "Change it back, or `nemo-rl export` the checkpoint and start a new run from that."
+    if before[name] != now[name] and {before[name], now[name]} != {"signsgd", "majority_signsgd"}:
+        raise refuse(name, f"{checkpoint.folder} holds the state of {before[name]}, not of {now[name]}.", remedy)
+    if now[name] == "sgd" and now[momentum] and not before[momentum]:
+        raise refuse(momentum, f"{checkpoint.folder} was saved at 0, and holds no momentum.", remedy)
 
 
 def check_adapter(checkpoint: Checkpoint, model: Model, remedy: str) -> None:

@@ -17,6 +17,7 @@ MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
     "optimizer.exp_avg.",
     "optimizer.exp_avg_sq.",
 )
+MOMENTS = FIRST_MOMENT, SECOND_MOMENT  # Muon's and SGD's momentum is stored as a first moment
 
 
 HOW_TO_CARRY_OVER = (

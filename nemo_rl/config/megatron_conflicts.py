@@ -9,6 +9,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 def megatron_conflicts(megatron: MegatronConfig) -> Iterator[Problem]:
     yield from _schedule(megatron)
     yield from _switches(megatron)
+    yield from _optimizer(megatron)
     yield from _adapter(megatron)
 
 
@@ -54,6 +55,31 @@ def _switches(megatron: MegatronConfig) -> Iterator[Problem]:
             (other,),
             ({other: "selective"},),
         )
+
+
+def _optimizer(megatron: MegatronConfig) -> Iterator[Problem]:
+    optimizer, has_adapter = megatron.optimizer, megatron.peft.enabled
+    name, cautious, decoupled = (
+        f"policy.megatron_cfg.optimizer.{key}"
+        for key in ("optimizer", "cautious_weight_decay", "decoupled_weight_decay")
+    )
+    peft = "policy.megatron_cfg.peft.enabled"
+    if optimizer.cautious_weight_decay and not optimizer.decouples_decay:
+        cause = "Decay that is added to the gradient, as SGD's is by default, cannot be compared with the update."
+        yield Problem(cautious, cause, f"Set {decoupled} to true.", (decoupled, name), ({decoupled: True},))
+    elif optimizer.votes and not optimizer.decouples_decay:
+        cause = "A vote leaves no gradient to add the decay to."
+        yield Problem(decoupled, cause, "Set it to true.", (name,), ({decoupled: True},))
+    if optimizer.votes and has_adapter:
+        cause = "Refused: an adapter's gradients are always summed, and are too small for a vote to save traffic."
+        yield Problem(name, cause, "Use signsgd.", (peft,), ({name: "signsgd"},))
+    if megatron.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation:
+        key = "policy.megatron_cfg.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation"
+        if has_adapter:
+            cause = "Refused: an adapter's gradients are small, and always travel in float32."
+            yield Problem(key, cause, "Set it to false.", (peft,), ({key: False},))
+        elif optimizer.votes:
+            yield Problem(key, "A vote sends signs, not gradients.", "Set it to false.", (name,), ({key: False},))
 
 
 def _adapter(megatron: MegatronConfig) -> Iterator[Problem]:

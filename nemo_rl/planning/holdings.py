@@ -15,6 +15,12 @@ from nemo_rl.planning.policy import PolicyLayout
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT = 64, 128
 
 
+def is_matrix(weight: Weight) -> bool:
+    """Whether it is a linear map between hidden features, or an adapter's factor of one. Muon updates those."""
+    is_at_an_end = weight.name.startswith((EMBEDDING.removesuffix("weight"), HEAD.removesuffix("weight")))
+    return len(weight.shape) == 2 and min(weight.shape) > 1 and not is_at_an_end and "conv1d" not in weight.name
+
+
 @dataclass(frozen=True)
 class Parameter:
     size: int
@@ -22,6 +28,8 @@ class Parameter:
     of_experts: bool
     own_bucket: bool  # an embedding that another stage has too
     float32: bool
+    moment_bytes: int  # for each element
+    largest_matrix: int  # of those that it has a part of, whole; 0 unless it holds only matrices
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,8 @@ class Stage:
 
     @classmethod
     def of(cls, model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> "Stage":
-        sizes, examples = Counter[tuple[int | None, str]](), {}
+        sizes = Counter[tuple[int | None, str]]()
+        contents: dict[tuple[int | None, str], list[Weight]] = {}
         for weight in model.with_factors(_weights(model, config, layout, stage)):
             if weight.expert is None:
                 size = weight.size // (1 if weight.split is None else layout.tensor)
@@ -42,18 +51,21 @@ class Stage:
                 size = weight.size * model.copies(weight) // layout.expert
                 size //= 1 if weight.split is None else layout.expert_tensor
             sizes[weight.layer, weight.parameter] += size
-            examples[weight.layer, weight.parameter] = weight
-        shared = len(layout.stages) > 1 and (model.architecture.tied_head or (stage > 0 and config.mtp_num_layers > 0))
-        parameters = [
-            Parameter(
+            contents.setdefault((weight.layer, weight.parameter), []).append(weight)
+        shared = len(layout.stages) > 1 and (model.architecture.tied_head or config.mtp_num_layers > 0)
+        parameters = []
+        for place, weights in contents.items():
+            weight, are_matrices = weights[-1], all(map(is_matrix, weights))
+            parameter = Parameter(
                 sizes[place],
                 weight.is_trained(config.freeze_moe_router),
                 weight.expert is not None,
                 shared and weight.name == EMBEDDING,
                 weight.float32 or is_factor(weight.name),
+                config.optimizer.moment_bytes(are_matrices),
+                max(own.size for own in weights) * are_matrices,
             )
-            for place, weight in examples.items()
-        ]
+            parameters.append(parameter)
         return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora)
 
     @property
@@ -64,16 +76,19 @@ class Stage:
     def trained(self) -> int:
         return sum(parameter.size for parameter in self.parameters if parameter.trained)
 
-    def optimized(self, rank: int) -> int:
-        """The elements for which this rank keeps the optimizer's state."""
-        if not self.shards_optimizer:
-            return self.trained
+    def optimized(self, rank: int) -> tuple[int, int]:
+        """The elements for which this rank keeps the optimizer's state, and the bytes of their moments."""
+        shares = list(self._shares(rank))
+        return sum(size for _, size in shares), sum(size * parameter.moment_bytes for parameter, size in shares)
+
+    def _shares(self, rank: int) -> Iterator[tuple[Parameter, int]]:
         layout = self.layout
-        ranks, total = layout.ranks // len(layout.stages), 0
+        ranks = layout.ranks // len(layout.stages)
         for of_experts, parts in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
             own = [p for p in reversed(self.parameters) if p.trained and p.of_experts == of_experts]
-            total += sum(_share(bucket, rank % ranks // parts, ranks // parts) for bucket in _buckets(own))
-        return total
+            replica, replicas = (rank % ranks // parts, ranks // parts) if self.shards_optimizer else (0, 1)
+            for bucket in _buckets(own):
+                yield from zip(bucket, _share(bucket, replica, replicas), strict=True)
 
 
 def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> Iterator[Weight]:
@@ -94,19 +109,19 @@ def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: 
         yield ends[EMBEDDING]
 
 
-def _buckets(parameters: list[Parameter]) -> list[list[int]]:
-    buckets: list[list[int]] = [[]]
+def _buckets(parameters: list[Parameter]) -> list[list[Parameter]]:
+    buckets: list[list[Parameter]] = [[]]
     for parameter in parameters:
-        buckets += [[parameter.size], []] if parameter.own_bucket else []
-        buckets[-1] += [] if parameter.own_bucket else [parameter.size]
+        buckets += [[parameter], []] if parameter.own_bucket else []
+        buckets[-1] += [] if parameter.own_bucket else [parameter]
     return buckets
 
 
-def _share(sizes: list[int], replica: int, replicas: int) -> int:
+def _share(bucket: list[Parameter], replica: int, replicas: int) -> list[int]:
     """Each replica takes an equal slice of the padded bucket, and has no state for the padding in it."""
     spans, end = [], 0
-    for size in sizes:
+    for parameter in bucket:
         start = end + -end % _PARAMETER_ALIGNMENT
-        spans.append((start, end := start + size))
+        spans.append((start, end := start + parameter.size))
     width = (end + -end % math.lcm(replicas, _BUCKET_ALIGNMENT)) // replicas
-    return sum(max(0, min(stop, width * (replica + 1)) - max(start, width * replica)) for start, stop in spans)
+    return [max(0, min(stop, width * (replica + 1)) - max(start, width * replica)) for start, stop in spans]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from nemo_rl.config import Config
+from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.hardware import GIB, Gpu
@@ -13,6 +14,9 @@ from nemo_rl.planning.plan import Plan
 Parts = dict[str, float]  # bytes
 
 STREAMED_AT_ONCE = 1 << 25  # elements of an offloaded optimizer's moments
+UPDATED_AT_ONCE = 1 << 23  # elements, by any rule but plain AdamW
+ORTHOGONALISED_AT_ONCE = 1 << 26  # elements of a batch of Muon's matrices, unless one alone has more
+REDUCED_AT_ONCE = 1 << 25  # elements of gradients that travel as bfloat16 or as signs
 # What torch does not count as tensors: a process's CUDA context, a communicator's buffers, and its imports on the host.
 _CONTEXT, _COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
 _FRAGMENTATION = 0.05  # of the tensors
@@ -75,12 +79,12 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     megatron, generation = policy.megatron_cfg, policy.generation
     stage = Stage.of(plan.model, megatron, layout, index)
     ranks = layout.ranks // len(layout.stages)
-    optimized = max(stage.optimized(rank) for rank in {0, ranks // 2, ranks - 1})
+    optimized, moments = map(max, zip(*(stage.optimized(rank) for rank in {0, ranks // 2, ranks - 1}), strict=True))
 
     weights = sum(parameter.size * (4 if parameter.float32 else item) for parameter in stage.parameters)
     trained_item = 4 if plan.model.lora else item
     masters, offloaded = 4 * optimized * (trained_item < 4), megatron.optimizer.optimizer_offload_fraction
-    state = masters + 8 * optimized
+    state = masters + moments
     in_fp32 = trained_item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
     gradients = stage.trained * (4 if in_fp32 else item)
 
@@ -90,7 +94,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
 
     tokens, count = micro_batch_tokens(config, plan, training=True)
     activations, on_host = pass_of(tokens).with_gradients(in_flight=min(count, len(layout.stages) - index))
-    updating = offloaded * masters + 4 * optimized * (not in_fp32) + 16 * STREAMED_AT_ONCE * bool(offloaded)
+    updating = offloaded * masters + 4 * optimized * (not in_fp32) + _workspace(megatron, stage, optimized)
     scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
 
     axes = sum(size > 1 for size in (layout.tensor, layout.context, layout.data, layout.expert, len(layout.stages)))
@@ -126,3 +130,20 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         slack = _FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
     return RankMemory(phases, host)
+
+
+def _workspace(config: MegatronConfig, stage: Stage, optimized: int) -> float:
+    """The most that an update holds in temporary tensors. Its parts run one after another."""
+    optimizer, ranks = config.optimizer, stage.layout.ranks // len(stage.layout.stages)
+    recodes = optimizer.votes or config.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation
+    reducing = 20 * min(stage.trained, REDUCED_AT_ONCE) * recodes
+    if optimizer.is_plain_adamw:
+        return max(reducing, 16 * STREAMED_AT_ONCE * optimizer.optimizer_cpu_offload)
+    orthogonalising = 0
+    if optimizer.optimizer == "muon":
+        largest = max((parameter.largest_matrix for parameter in stage.parameters if parameter.trained), default=0)
+        batch = max(largest, min(optimized, ORTHOGONALISED_AT_ONCE))
+        # A batch's copies and products; or the batch, and what goes to and comes from the ranks that share matrices.
+        travelling = min(batch * (3 if stage.shards_optimizer else ranks), max(batch, optimized))
+        orthogonalising = 4 * max(6 * batch, batch + 2 * travelling)
+    return max(reducing, orthogonalising, 48 * min(optimized, UPDATED_AT_ONCE))

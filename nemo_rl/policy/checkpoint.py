@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, OPTIMIZER_STATE
+from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE
 from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, write_pieces
 from nemo_rl.checkpointing.whole import WITNESS, check_witness, witness_of
 from nemo_rl.models.fp8 import SCALE
@@ -77,7 +77,7 @@ def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> N
         check_witness(stored, row)
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
-    has_state = any(key.startswith(FIRST_MOMENT) for key in stored.blocks)
+    has_state = any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)
     with trainer.optimizer.masters_on_device():
         trainer.optimizer.restart(updates)
         for shard in trainer.shards:
@@ -102,7 +102,8 @@ def _boxes(prefix: str, shard: Shard, values: Tensor, first: int, span: range) -
     A flat run of a matrix is the end of a row, some whole rows, and the start of a row.
     """
     width = shard.shape[1] if len(shard.shape) == 2 else 1
-    start, stop = max(span.start - shard.start, 0), min(span.stop - shard.start, shard.size)
+    own = shard.overlap(span)
+    start, stop = own.start, own.stop
     while start < stop:
         row, column = divmod(start, width)
         is_partial = column or stop - start < width

@@ -1,23 +1,30 @@
-"""Full training: Megatron's gradient buffers and its Adam."""
+"""Full training: Megatron's gradient buffers, master weights and clipping."""
 
+import math
 from collections.abc import Sequence
 
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
+from megatron.core.optimizer.optimizer_config import ParamPredicate
+from torch import nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.policy.compat.adam import ownerships
 from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
+from nemo_rl.policy.compat.reduction import gradient_buckets, replace_sum_over_replicas
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.optimizer import Optimizer
-from nemo_rl.policy.shards import Shard
+from nemo_rl.policy.shards import Shard, shards_of
+from nemo_rl.policy.updates.reductions import norm_of_voters, sum_in_bfloat16, vote
 
 
 class FullOptimizer(Optimizer):
     def __init__(self, model: Transformer, shards: Sequence[Shard], config: MegatronConfig) -> None:
         batch_gradient_clipping()
-        adam = config.optimizer
+        adam = config.optimizer  # Megatron is always asked for Adam, which `Optimizer` replaces as need be
+        self._shards, self._mesh, self._votes = shards, model.blueprint.mesh, adam.votes
         self.module = DistributedDataParallel(
             model.config,
             DistributedDataParallelConfig(
@@ -40,12 +47,19 @@ class FullOptimizer(Optimizer):
                 use_distributed_optimizer=adam.use_distributed_optimizer,
             ),
             [self.module],
+            {ParamKey(predicate=ParamPredicate("norms_and_biases", _holds_vectors)): {"wd_mult": 0.0}},
         )
-        skip_updates_that_are_not_finite(self._megatron)
         owned = list(ownerships(self._megatron, list(model.parameters())))
         super().__init__(self._megatron, owned, config, adam.use_distributed_optimizer)
-        buffers = self.module.buffers + self.module.expert_parallel_buffers
-        self._gradients = Parking((buffer.grad_data for buffer in buffers), zeros=True)
+        skip_updates_that_are_not_finite(self._megatron)
+        self._buckets = gradient_buckets(self.module)
+        if self._votes:
+            replace_sum_over_replicas(self.module, lambda: None)  # a replica votes once its other sums are made
+        elif config.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation:
+            replace_sum_over_replicas(
+                self.module, lambda: sum_in_bfloat16(self._buckets, self.is_sharded, self.updates)
+            )
+        self._gradients = Parking((gradients for gradients, _ in self._buckets), zeros=True)
         self._gradients.park()  # they have memory only from a backward pass to its update
 
     def prepare_backward(self) -> None:
@@ -53,14 +67,29 @@ class FullOptimizer(Optimizer):
 
     def reduce_gradients(self) -> None:
         finalize_model_grads([self.module])
+        if self._mesh.expert_tensor.size > 1:  # Megatron knows of no expert weight that these ranks each hold whole
+            whole = (s.parameter for s in self._shards if s.weight.expert is not None and s.weight.split is None)
+            for parameter in dict.fromkeys(own for own in whole if own.requires_grad):
+                dist.all_reduce(vars(parameter)["main_grad"], group=self._mesh.expert_tensor.group)
+        if self._votes:
+            self._voters_norm = norm_of_voters(self._shards, self._mesh)
+            vote(self._buckets, self.is_sharded)
 
     def restart(self, updates: int) -> None:
         super().restart(updates)
         self._megatron.reload_model_params()
 
     def _apply(self) -> float:
-        _, grad_norm, _ = self._megatron.step()
+        if not self._votes:
+            _, grad_norm, _ = self._megatron.step()
+        elif math.isfinite(grad_norm := self._voters_norm):
+            self._megatron.step()
         self._megatron.zero_grad()
         self.module.zero_grad_buffer()
         self._gradients.park()
         return float(grad_norm)
+
+
+def _holds_vectors(parameter: nn.Parameter) -> bool:
+    """By the table: experts' biases are stacked into a parameter of two dimensions."""
+    return all(len(shard.weight.shape) == 1 for shard in shards_of(parameter))

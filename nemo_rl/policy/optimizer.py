@@ -1,4 +1,4 @@
-"""Adam's state, wherever it is kept, and the schedule of its learning rate and weight decay."""
+"""The optimizer's state, wherever it is kept, and the schedule of its learning rate and weight decay."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,35 +12,51 @@ import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
-from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, MASTER, SECOND_MOMENT
+from nemo_rl.checkpointing.checkpoint import MASTER, MOMENTS
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.distributed.parking import Parking
-from nemo_rl.policy.compat.adam import Ownership, step_wherever_the_moments_are
+from nemo_rl.policy.compat.adam import Ownership, replace_update, step_wherever_the_moments_are
 from nemo_rl.policy.spec import Update
+from nemo_rl.policy.updates.rules import Rules, holds_matrices
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """For elements `span` of a flattened parameter: its two moments, and its master weights if it is not float32."""
+    """For elements `span` of a flattened parameter: its moments, and its master weights if it is not float32."""
 
     span: range
     tensors: dict[str, Tensor]
-    step: Tensor
+    step: Tensor  # for torch's fused AdamW
+
+    @property
+    def moments(self) -> list[Tensor]:
+        return [self.tensors[name] for name in MOMENTS if name in self.tensors]
 
 
 class Optimizer(ABC):
     module: Any  # the model as the pipeline's schedule is to call it
 
     def __init__(self, scheduled: Any, owned: list[Ownership], config: MegatronConfig, is_sharded: bool) -> None:
-        adam, schedule = config.optimizer, config.scheduler
+        """`scheduled` is torch's AdamW, or Megatron's optimizer. From here on its `step` follows the config's rule."""
+        settings, schedule = config.optimizer, config.scheduler
         self.is_sharded, self.updates = is_sharded, 0
         self.state: dict[nn.Parameter, State] = {}
-        self._create_state(owned, adam.optimizer_offload_fraction)
+        self._create_state(owned, settings)
+        if settings.is_plain_adamw:
+            for own in owned:
+                state = self.state[own.parameter]
+                first, second = state.moments
+                own.adam.state[own.main] = {"step": state.step, "exp_avg": first, "exp_avg_sq": second}
+                vars(own.adam)["step"] = partial(step_wherever_the_moments_are, own.adam)
+        else:
+            rules = Rules(owned, [self.state[own.parameter].moments for own in owned], settings)
+            replace_update(scheduled, lambda: rules.apply(self.updates + 1))
         self._schedule = OptimizerParamScheduler(
             scheduled,
-            init_lr=min(schedule.lr_warmup_init, adam.lr),
-            max_lr=adam.lr,
-            min_lr=min(adam.min_lr, adam.lr),
+            init_lr=min(schedule.lr_warmup_init, settings.lr),
+            max_lr=settings.lr,
+            min_lr=min(settings.min_lr, settings.lr),
             lr_warmup_steps=schedule.lr_warmup_iters,
             lr_decay_steps=max(schedule.lr_decay_iters, schedule.lr_warmup_iters + 1),
             lr_decay_style=schedule.lr_decay_style,
@@ -74,8 +90,8 @@ class Optimizer(ABC):
         self.updates = updates
         for state in self.state.values():
             state.step.fill_(updates)
-            state.tensors[FIRST_MOMENT].zero_()
-            state.tensors[SECOND_MOMENT].zero_()
+            for moment in state.moments:
+                moment.zero_()
 
     @contextmanager
     def masters_on_device(self) -> Iterator[None]:
@@ -85,19 +101,24 @@ class Optimizer(ABC):
         finally:
             self._offloaded_masters.park()
 
-    def _create_state(self, owned: list[Ownership], offloaded_share: float) -> None:
+    def _create_state(self, owned: list[Ownership], config: OptimizerConfig) -> None:
         """Now and not at the first update, so that a checkpoint has somewhere to load into."""
-        room = offloaded_share * sum(len(own.span) for own in owned)
+        masters = [{} if own.parameter.dtype == torch.float32 else {MASTER: own.main.detach()} for own in owned]
+        for_muon = [config.optimizer == "muon" and holds_matrices(own) for own in owned]
+        sizes = [
+            len(own.span) * (4 * len(master) + config.moment_bytes(is_matrix))
+            for own, master, is_matrix in zip(owned, masters, for_muon, strict=True)
+        ]
+        room = config.optimizer_offload_fraction * sum(sizes)
         offloaded: list[Tensor] = []
         resident: list[Tensor] = []
-        for own in owned:
-            on_host, room = room > 0, room - len(own.span)
-            first, second = (torch.zeros_like(own.main, device="cpu" if on_host else None) for _ in range(2))
-            step = torch.zeros((), device=own.main.device)
-            own.adam.state[own.main] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
-            vars(own.adam)["step"] = partial(step_wherever_the_moments_are, own.adam)
-            master = {} if own.parameter.dtype == torch.float32 else {MASTER: own.main.detach()}
-            self.state[own.parameter] = State(own.span, master | {FIRST_MOMENT: first, SECOND_MOMENT: second}, step)
-            (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else (first, second))])
+        for own, master, is_matrix, size in zip(owned, masters, for_muon, sizes, strict=True):
+            on_host, room = room > 0, room - size
+            moments = {
+                name: torch.zeros_like(own.main, dtype=getattr(torch, dtype), device="cpu" if on_host else None)
+                for name, dtype in zip(MOMENTS, config.moments(is_matrix), strict=False)
+            }
+            self.state[own.parameter] = State(own.span, master | moments, torch.zeros((), device=own.main.device))
+            (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else moments.values())])
         self._offloaded_masters, self.resident = Parking(offloaded), Parking(resident)
         self._offloaded_masters.park()

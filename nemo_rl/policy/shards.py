@@ -1,6 +1,7 @@
 """This rank's part of each tensor in the weight table, as a view into the parameter that holds it."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.routes import Part
 
-_BOUND = "is_in_weight_table"
+_BOUND = "shards_in_weight_table"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,21 +43,38 @@ class Shard:
     def within(self, like_parameter: Tensor) -> Tensor:
         return like_parameter.view(-1)[self.start : self.start + self.size].view(self.shape)
 
+    def overlap(self, span: range) -> range:
+        """The elements of the flattened shard that lie in this span of the flattened parameter."""
+        return range(max(span.start - self.start, 0), min(span.stop - self.start, self.size))
+
+    def places(self, elements: Tensor) -> Tensor:
+        """Where these elements of the flattened shard are in the flattened whole tensor."""
+        unbroken = math.prod(self.shape[self.weight.split or 0 :])
+        return elements + (elements // unbroken * (self.part.count - 1) + self.part.index) * unbroken
+
+
+def shards_of(parameter: nn.Parameter) -> list[Shard]:
+    return [Shard(weight, parameter, *place) for weight, *place in vars(parameter)[_BOUND]]
+
 
 def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
     """Also marks each parameter for Megatron's gradient reductions, and freezes what the table freezes."""
     mesh, filled, shards = model.blueprint.mesh, Counter[nn.Parameter](), []
+    contents = defaultdict[nn.Parameter, list[tuple[object, ...]]](list)
     for weight, parameter in _placed(model, weights):
         axis = Axis() if weight.split is None else mesh.tensor if weight.expert is None else mesh.expert_tensor
         shape = tuple(size // axis.size if index == weight.split else size for index, size in enumerate(weight.shape))
         shards.append(Shard(weight, parameter, filled[parameter], shape, Part(axis.rank, axis.size)))
+        # Not the shard itself: in a cycle, the parameter's memory would wait for the garbage collector.
+        contents[parameter].append((weight, filled[parameter], shape, shards[-1].part))
         filled[parameter] += shards[-1].size
 
         parameter.requires_grad_(weight.is_trained(model.blueprint.config.freeze_moe_router))
         vars(parameter).update(
-            {_BOUND: True},
+            {_BOUND: contents[parameter]},
             tensor_model_parallel=weight.split is not None,
-            sequence_parallel=weight.split is None,  # each tensor rank has the gradient of its own rows only
+            # Each tensor rank has the gradient of its own rows only. It may have other experts than the next.
+            sequence_parallel=weight.split is None and weight.expert is None,
             allreduce=weight.expert is None,  # an expert's replicas are in a group of their own
         )
     # An adapter is bound after its base, whose parameters then have their marks.

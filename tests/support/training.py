@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.algorithms.parts import policy_spec
-from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT
 from nemo_rl.data.packing import pack
 from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.plan import make_plan
@@ -62,7 +61,7 @@ class Rank:
         apply = self.trainer.optimizer.step
 
         def look_then_apply(step):
-            record["gradients"] = self._gradients()
+            record["gradients"] = self.gradients()
             return apply(step)
 
         self.trainer.optimizer.step = look_then_apply
@@ -71,19 +70,23 @@ class Rank:
         return record | {"weights": self.weights()}
 
     def held(self):
-        """The elements of parameters and of optimizer state that it has, and those that `check` predicts."""
+        """The elements of parameters and of optimizer state and the bytes of moments: its own, and as `check` says."""
         layout, rank = self.spec.layout, dist.get_rank()
         stage = Stage.of(
             self.spec.model, self.spec.config.megatron_cfg, layout, rank * len(layout.stages) // layout.ranks
         )
-        moments = (state.tensors[FIRST_MOMENT] for state in self.trainer.optimizer.state.values())
-        actual = [sum(map(torch.numel, tensors)) for tensors in (self.trainer.model.parameters(), moments)]
-        return actual, [stage.size, stage.optimized(rank)]
+        states = self.trainer.optimizer.state.values()
+        actual = [
+            sum(map(torch.numel, self.trainer.model.parameters())),
+            sum(len(state.span) for state in states),
+            sum(moment.nbytes for state in states for moment in state.moments),
+        ]
+        return actual, [stage.size, *stage.optimized(rank)]
 
     def weights(self):
         return [_piece(shard, shard.data) for shard in self.trainer.shards]
 
-    def _gradients(self):
+    def gradients(self):
         if self.trainer.adapters:
             return [_piece(shard, shard.within(shard.parameter.grad)) for shard in self.trainer.shards]
         ddp = self.trainer.optimizer.module

@@ -1,47 +1,18 @@
 from typing import Any, Literal, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
 
 _OWN_KERNELS = "the layers have their own kernels"
 _NO_GRAPHS = "CUDA graphs are not used"
-_FLOAT32_STATE = "the optimizer's state is always float32"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
 Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs"]
 _BLOCKS = {"mlp": "mlp"} | dict.fromkeys(["core_attn", "mla_up_proj", "layernorm"], "core_attn")
 _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
-
-
-class OptimizerConfig(Section):
-    lr: NonNegativeFloat = 5e-6
-    min_lr: NonNegativeFloat = 5e-7
-    """Where a decaying schedule ends."""
-    weight_decay: NonNegativeFloat = 0.01
-    """Decoupled, as in AdamW. Norms and biases have none."""
-    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
-    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
-    adam_eps: PositiveFloat = 1e-8
-    clip_grad: NonNegativeFloat | None = follows("policy.max_grad_norm")
-    use_distributed_optimizer: bool = True
-    """Shard master weights and Adam's state over data-parallel ranks. An adapter's are small, and never sharded."""
-    optimizer_cpu_offload: bool = False
-    """Keep the optimizer's state on the host between updates."""
-    optimizer_offload_fraction: float = Field(default=0.0, ge=0, le=1)
-    """The share of it that goes there."""
-
-    optimizer: Any = only("adam", "Adam is the only optimizer")
-    main_params_dtype: Any = only("float32", _FLOAT32_STATE)
-    exp_avg_dtype: Any = only("float32", _FLOAT32_STATE)
-    exp_avg_sq_dtype: Any = only("float32", _FLOAT32_STATE)
-    fp16: Any = only(False, "float16 training is not implemented")
-    overlap_cpu_optimizer_d2h_h2d: Any = inert("it only reorders work")
-    bf16: Any = inert("`policy.precision` decides")
-    params_dtype: Any = inert("`policy.precision` decides")
-    use_precision_aware_optimizer: Any = inert(_FLOAT32_STATE)
-    sgd_momentum: Any = inert("Adam is the only optimizer")
 
 
 class SchedulerConfig(Section):
@@ -59,6 +30,8 @@ class SchedulerConfig(Section):
 class DataParallelConfig(Section):
     grad_reduce_in_fp32: bool = True
     """Accumulate and reduce gradients in float32."""
+    reduce_scatter_with_fp32_accumulation: bool = False
+    """Send gradients to their replicas as bfloat16, rounded stochastically, and sum them there in float32."""
     overlap_grad_reduce: Any = inert("gradients are reduced once, in the update")
     overlap_param_gather: Any = inert("weights are gathered in the update, so that a refit never sends stale shards")
     use_custom_fsdp: Any = only(False, "FSDP is not implemented")

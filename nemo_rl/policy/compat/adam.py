@@ -1,6 +1,6 @@
 """Adam's state under Megatron's optimizers, which without Transformer Engine can neither name it nor offload it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,23 @@ def ownerships(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[Owner
         for parameter in parameters:
             if (main := vars(parameter).get("main_param", parameter)) in updated:
                 yield Ownership(parameter, range(parameter.numel()), main, part.optimizer)
+
+
+def replace_update(optimizer: Any, update: Callable[[], None]) -> None:
+    """`update` runs in place of Adam, once on every rank. Megatron still clips before it, and gathers weights after."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        vars(optimizer)["step"] = update
+        return
+    for part in optimizer.chained_optimizers:
+        if not part.is_stub_optimizer:
+            vars(part.optimizer)["step"] = lambda: None
+    gather_weights = optimizer.step_with_ready_grads
+
+    def step() -> Any:
+        update()
+        return gather_weights()
+
+    optimizer.step_with_ready_grads = step
 
 
 @torch.no_grad()

@@ -1,0 +1,130 @@
+"""Applying a function to whole matrices whose elements are spread over a pipeline stage's ranks.
+
+A rank holds runs: flat slices of its tensor-parallel part of a matrix. Each matrix goes to one of its holders, in a
+batch with others of its shape, and the result returns to all of them. So no work is done twice, and replicas agree.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import batched, chain, zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl.models.table import COLUMNS
+from nemo_rl.planning.memory import ORTHOGONALISED_AT_ONCE
+from nemo_rl.policy.layers.mesh import Axis
+from nemo_rl.policy.shards import Shard
+
+
+@dataclass(frozen=True, order=True)
+class _Form:
+    shape: tuple[int, ...]
+    column_parts: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Elements `span` of a matrix, with its parts flattened one after another."""
+
+    name: str
+    form: _Form
+    span: range
+
+    @classmethod
+    def of(cls, shard: Shard, span: range) -> "Run":
+        form = _Form(shard.weight.shape, shard.part.count if shard.weight.split == COLUMNS else 1)
+        first = shard.part.index * shard.size
+        return cls(shard.weight.name, form, range(first + span.start, first + span.stop))
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    form: _Form
+    holders: dict[Run, list[int]]
+
+
+@dataclass(frozen=True)
+class _Round:
+    """This rank's batch, and by peer, what travels. A slice is of the flattened batch."""
+
+    batch: Sequence[_Matrix]
+    sent: list[list[Run]]
+    gathered: list[list[slice]]
+    returned: list[list[slice]]
+    received: list[list[Run]]
+
+
+class WholeMatrices:
+    def __init__(self, runs: Sequence[Run], stage: Axis, device: torch.device) -> None:
+        """Every rank of the stage makes one, and calls `transform`, even if it has no runs."""
+        self._stage, self._device = stage, device
+        held: list[Sequence[Run]] = [()] * stage.size
+        dist.all_gather_object(held, runs, stage.group)
+        self._rounds = [_round(batches, stage.rank) for batches in zip_longest(*_batches(held), fillvalue=())]
+
+    def transform(self, values: dict[Run, Tensor], function: Callable[[Tensor], Tensor]) -> None:
+        """In place, on float32 values. The function takes and gives [matrices, rows, columns]."""
+        for own in self._rounds:
+            flat = torch.empty(sum(matrix.form.size for matrix in own.batch), device=self._device)
+            sent, received = ([[values[run] for run in runs] for runs in way] for way in (own.sent, own.received))
+            self._exchange(sent, [[flat[place] for place in places] for places in own.gathered])
+            if own.batch:
+                form = own.batch[0].form
+                parts = flat.view(len(own.batch), form.column_parts, form.shape[0], -1).transpose(1, 2)
+                parts.copy_(function(parts.flatten(2)).unflatten(2, parts.shape[2:]))
+            self._exchange([[flat[place] for place in places] for places in own.returned], received)
+
+    def _exchange(self, sources: list[list[Tensor]], targets: list[list[Tensor]]) -> None:
+        arriving, places = list(chain(*sources)), list(chain(*targets))
+        if self._stage.size > 1:
+            leaving = torch.cat([torch.empty(0, device=self._device), *arriving])
+            sent, received = ([sum(map(torch.numel, own)) for own in side] for side in (sources, targets))
+            buffer = leaving.new_empty(sum(received))
+            dist.all_to_all_single(buffer, leaving, received, sent, self._stage.group)
+            arriving = list(buffer.split([place.numel() for place in places]))
+        if places:
+            torch._foreach_copy_(places, arriving)
+
+
+def _batches(held: list[Sequence[Run]]) -> list[list[Sequence[_Matrix]]]:
+    """Each rank's work. The largest matrix is given out first, to its least busy holder."""
+    matrices: dict[str, _Matrix] = {}
+    for rank, runs in enumerate(held):
+        for run in runs:
+            matrices.setdefault(run.name, _Matrix(run.form, {})).holders.setdefault(run, []).append(rank)
+    loads, queues = [0] * len(held), [defaultdict[_Form, list[_Matrix]](list) for _ in held]
+    for matrix in sorted(matrices.values(), key=lambda matrix: -matrix.form.size):
+        assert sum(len(run.span) for run in matrix.holders) == matrix.form.size, "the ranks' runs do not tile"
+        worker = min(chain(*matrix.holders.values()), key=loads.__getitem__)
+        loads[worker] += matrix.form.size
+        queues[worker][matrix.form].append(matrix)
+    return [
+        [batch for form, own in queue.items() for batch in batched(own, max(1, ORTHOGONALISED_AT_ONCE // form.size))]
+        for queue in queues
+    ]
+
+
+def _round(batches: Sequence[Sequence[_Matrix]], rank: int) -> _Round:
+    own = _Round(batches[rank], *([[] for _ in batches] for _ in range(4)))
+    for worker, batch in enumerate(batches):
+        for index, matrix in enumerate(batch):
+            for run, holders in matrix.holders.items():
+                source = worker if worker in holders else holders[worker % len(holders)]
+                if rank == source:
+                    own.sent[worker].append(run)
+                if rank in holders:
+                    own.received[worker].append(run)
+                if rank == worker:
+                    place = slice(*(index * matrix.form.size + end for end in (run.span.start, run.span.stop)))
+                    own.gathered[source].append(place)
+                    for holder in holders:
+                        own.returned[holder].append(place)
+    return own
