@@ -83,9 +83,7 @@ def test_memory_and_disk_follow_the_state(settings, for_matrices, for_others):
     plan = make_plan(config)
     trained = [weight for weight in plan.model.weights_with_mtp(0) if weight.is_trained(frozen_router=True)]
     expected = sum(weight.size * (for_matrices if is_matrix(weight) else for_others) for weight in trained)
-    assert (
-        estimate_memory(config, plan, next(iter(GPUS.values()))).stages[0].phases["training"]["optimizer"] == expected
-    )
+    assert estimate_memory(config, plan, GPUS["H100"]).stages[0].phases["training"]["optimizer"] == expected
     assert checkpoint_bytes(config, plan) - checkpoint_bytes(bare, plan) == expected
 
 

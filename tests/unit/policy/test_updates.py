@@ -34,7 +34,6 @@ def test_newton_schulz_is_the_polynomial_of_each_matrixs_singular_values(shape, 
     steps = polynomials(kind, 5)
     for actual, matrix in zip(orthogonalise(batch, steps, dtype), batch, strict=True):
         expected = newton_schulz(matrix, steps)
-        print("FIG ns", shape, kind, dtype, float((actual - expected).norm() / expected.norm()))
         assert (actual - expected).norm() <= limit * expected.norm()
 
 
@@ -84,5 +83,4 @@ def test_a_second_moment_in_bfloat16_decays_where_rounding_to_nearest_would_hold
     assert (moment.float() * 0.999).bfloat16().eq(1).all()
     for update in range(1000):
         moment = round_stochastically(moment.float() * 0.999, noise(own, update)[1])
-    print("FIG decay", moment.double().mean(), 0.999**1000, moment.double().std() / 64)
     assert abs(moment.double().mean() - 0.999**1000) < 4 * moment.double().std() / 4096**0.5
