@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamPredicate
@@ -22,6 +21,8 @@ from nemo_rl.policy.updates.reductions import norm_of_voters, sum_in_bfloat16, v
 
 class FullOptimizer(Optimizer):
     def __init__(self, model: Transformer, shards: Sequence[Shard], config: MegatronConfig) -> None:
+        whole = [s.weight.name for s in shards if s.weight.expert is not None and s.weight.split is None]
+        assert not whole, f"Megatron would sum {whole} over tensor ranks, which hold other experts"
         batch_gradient_clipping()
         adam = config.optimizer  # Megatron is always asked for Adam, which `Optimizer` replaces as need be
         self._shards, self._mesh, self._votes = shards, model.blueprint.mesh, adam.votes
@@ -67,10 +68,6 @@ class FullOptimizer(Optimizer):
 
     def reduce_gradients(self) -> None:
         finalize_model_grads([self.module])
-        if self._mesh.expert_tensor.size > 1:  # Megatron knows of no expert weight that these ranks each hold whole
-            whole = (s.parameter for s in self._shards if s.weight.expert is not None and s.weight.split is None)
-            for parameter in dict.fromkeys(own for own in whole if own.requires_grad):
-                dist.all_reduce(vars(parameter)["main_grad"], group=self._mesh.expert_tensor.group)
         if self._votes:
             self._voters_norm = norm_of_voters(self._shards, self._mesh)
             vote(self._buckets, self.is_sharded)

@@ -73,8 +73,7 @@ def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
         vars(parameter).update(
             {_BOUND: contents[parameter]},
             tensor_model_parallel=weight.split is not None,
-            # Each tensor rank has the gradient of its own rows only. It may have other experts than the next.
-            sequence_parallel=weight.split is None and weight.expert is None,
+            sequence_parallel=weight.split is None,  # each tensor rank has the gradient of its own rows only
             allreduce=weight.expert is None,  # an expert's replicas are in a group of their own
         )
     # An adapter is bound after its base, whose parameters then have their marks.

@@ -7,7 +7,7 @@ batch with others of its shape, and the result returns to all of them. So no wor
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import batched, chain, zip_longest
 
 import torch
@@ -56,10 +56,10 @@ class _Round:
     """This rank's batch, and by peer, what travels. A slice is of the flattened batch."""
 
     batch: Sequence[_Matrix]
-    sent: list[list[Run]]
-    gathered: list[list[slice]]
-    returned: list[list[slice]]
-    received: list[list[Run]]
+    sent: dict[int, list[Run]] = field(default_factory=lambda: defaultdict(list))
+    gathered: dict[int, list[slice]] = field(default_factory=lambda: defaultdict(list))
+    returned: dict[int, list[slice]] = field(default_factory=lambda: defaultdict(list))
+    received: dict[int, list[Run]] = field(default_factory=lambda: defaultdict(list))
 
 
 class WholeMatrices:
@@ -72,15 +72,18 @@ class WholeMatrices:
 
     def transform(self, values: dict[Run, Tensor], function: Callable[[Tensor], Tensor]) -> None:
         """In place, on float32 values. The function takes and gives [matrices, rows, columns]."""
+        peers = range(self._stage.size)
         for own in self._rounds:
             flat = torch.empty(sum(matrix.form.size for matrix in own.batch), device=self._device)
-            sent, received = ([[values[run] for run in runs] for runs in way] for way in (own.sent, own.received))
-            self._exchange(sent, [[flat[place] for place in places] for places in own.gathered])
+            sent, received = (
+                [[values[run] for run in way[peer]] for peer in peers] for way in (own.sent, own.received)
+            )
+            self._exchange(sent, [[flat[place] for place in own.gathered[peer]] for peer in peers])
             if own.batch:
                 form = own.batch[0].form
                 parts = flat.view(len(own.batch), form.column_parts, form.shape[0], -1).transpose(1, 2)
                 parts.copy_(function(parts.flatten(2)).unflatten(2, parts.shape[2:]))
-            self._exchange([[flat[place] for place in places] for places in own.returned], received)
+            self._exchange([[flat[place] for place in own.returned[peer]] for peer in peers], received)
 
     def _exchange(self, sources: list[list[Tensor]], targets: list[list[Tensor]]) -> None:
         arriving, places = list(chain(*sources)), list(chain(*targets))
@@ -113,7 +116,7 @@ def _batches(held: list[Sequence[Run]]) -> list[list[Sequence[_Matrix]]]:
 
 
 def _round(batches: Sequence[Sequence[_Matrix]], rank: int) -> _Round:
-    own = _Round(batches[rank], *([[] for _ in batches] for _ in range(4)))
+    own = _Round(batches[rank])
     for worker, batch in enumerate(batches):
         for index, matrix in enumerate(batch):
             for run, holders in matrix.holders.items():

@@ -123,13 +123,6 @@ def test_the_update_is_the_references_for_the_same_gradients(runs, name, ranks):
     outcomes = outcomes if ranks == 1 else on_four_ranks(runs, name)
     config = tiny(*LEARNING, *CASES[name][1]).policy.megatron_cfg.optimizer
     expected = reference_weights(config, start, outcomes, CLIP)
-    print(
-        "FIG ref",
-        name,
-        ranks,
-        worst_error(outcomes[-1].weights, expected, start),
-        distance(outcomes[-1].weights, expected, start),
-    )
     assert distance(outcomes[-1].weights, expected, start) < (5e-3 if "bfloat16" in name else 2e-3)
 
 
@@ -148,12 +141,6 @@ def test_muon_is_torchs_up_to_its_bfloat16(runs):
 def test_four_ranks_that_change_their_layout_update_as_one_does(runs, name):
     start, expected = on_one_rank(runs, name)
     actual = on_four_ranks(runs, name)
-    print(
-        "FIG ranks",
-        name,
-        worst_error(actual[-1].weights, expected[-1].weights, start),
-        distance(actual[-1].weights, expected[-1].weights, start),
-    )
     assert distance(actual[-1].weights, expected[-1].weights, start) < 1e-3
 
 
