@@ -9,12 +9,16 @@ each phase takes alone. The first steps are not timed.
 
 import asyncio
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import fmean
+
+import psutil
 
 from nemo_rl.environments import Attempt
 from nemo_rl.environments.toy import coin_flip
@@ -26,6 +30,15 @@ CASES = [(32, 0.01, 24), (32, 0.04, 24), (32, 0.2, 24), (256, 0.1, 10)]  # promp
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:
     await asyncio.sleep(median * random.Random(attempt.messages[0]["content"]).lognormvariate(0, 1))
     return coin_flip(attempt)
+
+
+def give_the_trainer_a_core(run: psutil.Process) -> None:
+    """As it has its own GPUs in a real run. The engine, the driver and Ray share another."""
+    cores = sorted(os.sched_getaffinity(0))
+    for process in [run, *run.children(recursive=True)]:
+        is_trainer = Path(f"/proc/{process.pid}/fd/1").resolve().name == "policy-rank-0.log"
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, {cores[is_trainer]})
 
 
 def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, float]:
@@ -40,7 +53,11 @@ def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, floa
             f"logger={{log_dir:'{folder}',monitor_gpus:false}}",
         ]
         command = ["examples/run_grpo.py", "--config", "grpo-glm5.2-tiny-1n0g-megatron-async", *overrides]
-        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+        run = psutil.Popen([sys.executable, *command], stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+        while run.poll() is None and not (Path(folder) / "metrics.jsonl").exists():
+            time.sleep(0.5)
+        give_the_trainer_a_core(run)
+        assert run.wait() == 0
         rows = list(map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines()))
     timed = rows[WARM_UP:-1]  # the last has no generation beside it
     phases = ("generation", "reward_calculation", "policy_training", "total_step_time")

@@ -17,7 +17,7 @@ from nemo_rl.data.examples import Example
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.lora import Lora
-from nemo_rl.records.sampling import Request, Sampling
+from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.sinks import Metrics
@@ -80,10 +80,10 @@ class Refit:
                 [Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()
             )
             size = await self._hand_over(version)
-            answers = await self.sharing.engines.probe(self.probe)
+            answers, fresh = await asyncio.gather(self.sharing.engines.probe(self.probe), self._sample_afresh(version))
             errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
             metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
-            metrics |= {"fresh_logprob_error": await self._audit(version, self.audited)} if self.audited else {}
+            metrics |= {"fresh_logprob_error": await self._audit(version, fresh, self.audited)} if self.audited else {}
         return metrics | await self.sharing.engines.draft_metrics()
 
     async def _hand_over(self, version: int) -> int:
@@ -99,14 +99,22 @@ class Refit:
         await self.sharing.give_to_engines()
         return size
 
-    async def _audit(self, version: int, sampling: Sampling) -> float:
+    @property
+    def _audited_prompt(self) -> Tokens:
+        return self.probe[: -min(_AUDITED_TOKENS, len(self.probe) // 2)]
+
+    async def _sample_afresh(self, version: int) -> dict[str, list[Completion]]:
         """Each engine samples a little, beside its other work, while the trainer has the very same weights."""
-        length = min(_AUDITED_TOKENS, len(self.probe) // 2)
-        prompt, seeds = self.probe[:-length], range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
-        requests = [Request(prompt, seed, length, sampling, ignores_stops=True, is_urgent=True) for seed in seeds]
-        answers = await self.sharing.engines.ask_each(requests)
+        if not self.audited:
+            return {}
+        prompt, seeds = self._audited_prompt, range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
+        request = Request(prompt, 0, len(self.probe) - len(prompt), self.audited, ignores_stops=True, is_urgent=True)
+        return await self.sharing.engines.ask_each([replace(request, seed=seed) for seed in seeds])
+
+    async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:
+        prompt = self._audited_prompt
         samples = [replace(Sample.scoring(prompt, c.tokens), routes=c.routes) for own in answers.values() for c in own]
-        scores = batched(await self.sharing.policy.forward(samples, sampling), len(requests))
+        scores = batched(await self.sharing.policy.forward(samples, sampling), _AUDITED_RESPONSES)
         return max(
             self.guard.check_audit(version, engine, [completion.logprobs for completion in own], theirs)
             for (engine, own), theirs in zip(answers.items(), scores, strict=True)

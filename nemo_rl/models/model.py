@@ -12,7 +12,8 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models import deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
+from nemo_rl.config.tree import merged
+from nemo_rl.models import bridged, deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.hf_config import HfConfig
@@ -111,7 +112,11 @@ def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
         folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])
         stored, file = _read_json(folder / "config.json"), folder / "generation_config.json"
         generation = _read_json(file) if file.exists() else {}
-    model = describe(HfConfig(stored, policy.hf_config_overrides or {}), policy.generation.backend, generation)
+    overrides = policy.hf_config_overrides or {}
+    stored = {key: value for key, value in stored.items() if key != bridged.KEY}  # an export's may be out of date
+    if policy.megatron_bridge:
+        stored[bridged.KEY] = bridged.ask_bridge(merged(stored, overrides))
+    model = describe(HfConfig(stored, overrides), policy.generation.backend, generation)
     return _adapted(model, policy.megatron_cfg.peft) if policy.megatron_cfg.peft.enabled else model
 
 
@@ -130,11 +135,8 @@ def is_remembered(name: str) -> bool:
 def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -> Model:
     if config.get("model_type") in WITH_A_TEXT_MODEL and "text_config" in config.stored:
         config = config.text_model()
-    if (kind := str(config.get("model_type"))) not in FAMILIES:
-        known = ", ".join([*FAMILIES, *WITH_A_TEXT_MODEL])
-        raise config.lacks("model_type", f"the family {kind} is not implemented, only {known}.")
+    class_name, family = _family_of(config)
     _read_quantization(config)
-    class_name, family = FAMILIES[kind]
     architecture = family(config, engine)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
     end_tokens = [token for entry in ends for token in (entry if isinstance(entry, list) else [entry])]
@@ -147,6 +149,16 @@ def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -
         tuple(dict.fromkeys(end_tokens)),
         cut_short=architecture.num_layers < config.stored.get("num_hidden_layers", 0),
     )
+
+
+def _family_of(config: HfConfig) -> tuple[str, Callable[[HfConfig, str], Architecture]]:
+    if description := config.stored.get(bridged.KEY):
+        return description["class"], bridged.read
+    if (kind := str(config.get("model_type"))) not in FAMILIES:
+        known = ", ".join([*FAMILIES, *WITH_A_TEXT_MODEL])
+        cause = f"the family {kind} is not implemented, only {known}. policy.megatron_bridge reaches a few more."
+        raise config.lacks("model_type", cause)
+    return FAMILIES[kind]
 
 
 def _read_quantization(config: HfConfig) -> None:

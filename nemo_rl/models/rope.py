@@ -12,7 +12,8 @@ _NEEDED = {
     "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
     "yarn": ("rope_theta", "factor", _ORIGINAL),
 }
-_OPTIONAL = {"yarn": ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")}
+_TURNS = {"beta_fast": 32, "beta_slow": 1}
+_OPTIONAL = {"yarn": (*_TURNS, "mscale", "mscale_all_dim", "truncate")}
 # Multimodal RoPE deals the pairs out to time, height and width. In text all three are the position.
 _UNUSED = ("type", "rope_type", _SHARE, "mrope_section", "mrope_interleaved")
 
@@ -34,6 +35,7 @@ def read_rope(config: HfConfig, dim: int, interleaved: bool = False, share: floa
     if not _are_sound(kind, numbers):
         kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _NEEDED.items())
         raise config.lacks(name, f"RoPE is {kind} with {numbers}. These are implemented: {kinds}.")
+    numbers |= {key: numbers.get(key) or own for key, own in _TURNS.items() if kind == "yarn"}
     if rope[_SHARE] != 1 and not (share and type(rope[_SHARE]) is float and 0 < rope[_SHARE] < 1):
         raise config.lacks(_SHARE, f"{_SHARE} is {rope[_SHARE]}, which is not implemented for this family.")
     if (dim := int(dim * rope[_SHARE])) % 2 or not dim:
@@ -65,6 +67,6 @@ def _yarn(config: HfConfig, numbers: dict[str, Any]) -> Yarn:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     turned, whole = numbers.get("mscale", 0), numbers.get("mscale_all_dim", 0)
-    turns = numbers.get("beta_fast") or 32, numbers.get("beta_slow") or 1
+    turns = numbers["beta_fast"], numbers["beta_slow"]
     magnitude = gain(turned) / gain(whole) if turned and whole else gain(1)
     return Yarn(factor, original, *turns, bool(numbers.get("truncate", True)), magnitude, gain(whole) ** 2)

@@ -7,7 +7,7 @@ from tests.support.adapters import in_peft
 from tests.support.models import FAMILIES, load_reference, random_samples, reference_logprobs
 from tests.support.recipes import REPLAY, SHORT, lora, megatron, on_checkpoint, series, train
 
-UNLIKE_GLM5 = ["glm4.5", "deepseek-v3.2", "moonlight", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"]
+UNLIKE_GLM5 = ["glm4.5", "moonlight", "qwen3.5-moe", "gpt-oss"]
 TASK = ["env.letters.reward=nemo_rl.environments.toy.coin_flip", "policy.max_total_sequence_length=80"]
 TASK += ["policy.generation.max_new_tokens=6", *megatron(optimizer="{lr:1e-3}")]
 

@@ -30,7 +30,11 @@ class Float64:
         weights = {}
         for name, weight in self._model.named_parameters(remove_duplicate=False):
             module, _, kind = name.rpartition(".")
-            if module.endswith(".experts"):
+            if module.endswith(".experts") and self._model.config.model_type == "gpt_oss":
+                weights[name] = torch.stack(
+                    [self._adapted(f"{module}.{n}.{kind}", w.t()).t() for n, w in enumerate(weight)]
+                )
+            elif module.endswith(".experts"):
                 parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
                 experts = [
                     torch.cat(

@@ -65,6 +65,10 @@ FAMILIES = {
         "sliding_window": 7, "rope_parameters": _YARN | {"truncate": False},
     },
 }  # fmt: skip
+BRIDGED = {
+    "mistral": _GROUPED | {"model_type": "mistral", "sliding_window": 7},
+    "olmoe": _BASE | {"model_type": "olmoe", "num_experts": 8, "num_experts_per_tok": 2, "pad_token_id": None},
+}
 # vLLM's CPU kernels want these sizes.
 FOR_VLLM = {
     "vllm-moe": FAMILIES["glm4.7-flash"]
@@ -95,7 +99,7 @@ class Checkpoints:
 
     def __getitem__(self, family):
         if not (self.folder / family).exists():
-            write_checkpoint((FAMILIES | FOR_VLLM)[family], self.folder / family)
+            write_checkpoint((FAMILIES | BRIDGED | FOR_VLLM)[family], self.folder / family)
         return self.folder / family
 
 

@@ -49,6 +49,8 @@ class PolicyConfig(Section):
     """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
     hf_config_overrides: dict[str, Any] | None = Field(default_factory=dict)
     """Merged into the model's `config.json`, for the trainer and the engine alike."""
+    megatron_bridge: bool = False
+    """Take the architecture from Megatron-Bridge's description of it, for a family that is not built in."""
     random_init: bool = False
     """Start from seeded random weights. The model needs only its `config.json`."""
     tokenizer: TokenizerConfig

@@ -79,6 +79,11 @@ class Section(BaseModel):
     is_optional: ClassVar[bool] = False  # with `enabled: false`, nothing reads the rest
     other_keys: ClassVar[Refused | None] = None  # the verdict on keys that have neither a field nor a kind
 
+    @classmethod
+    def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
+        """The verdict on a key that the section's other values leave without effect."""
+        return None
+
     @field_validator("*", mode="before")
     @classmethod
     def _screen(cls, value: Any, info: ValidationInfo) -> Any:

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from nemo_rl.errors import UserError
 
 MEGATRON_VERSION = "0.19.0"
-_UNUSED = ("flashinfer", "wandb", "transformer_engine", "apex")  # the last two would also change the optimizer
+_UNUSED = ("fla", "flashinfer", "wandb", "transformer_engine", "apex")  # the last two would also change the optimizer
 
 
 def import_megatron() -> None:

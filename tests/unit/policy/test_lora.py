@@ -24,7 +24,8 @@ from tests.unit.policy.test_families import reference_pass
 
 SHARED = {"expert_layout": "shared_outer"}
 ALONE = "q_a_proj kv_a_proj_with_mqa q_b_proj kv_b_proj o_proj shared_experts.up_proj experts.down_proj lm_head"
-CASES = {family: (family, {"target_modules": "[all-linear,lm_head]"}) for family in FAMILIES}
+ALIKE = ("glm5", "glm4.5", "deepseek-v3", "deepseek-v3.2", "qwen3-moe", "qwen3.5")  # their targets are in the others
+CASES = {family: (family, {"target_modules": "[all-linear,lm_head]"}) for family in FAMILIES if family not in ALIKE}
 CASES |= {target: ("glm5.2", {"target_modules": target}) for target in ALONE.split()}
 CASES |= {
     "q and v": ("qwen2", {"target_modules": "[q_proj,v_proj]", "dim": 3, "alpha": 9}),
