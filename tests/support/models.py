@@ -90,7 +90,7 @@ FOR_VLLM["vllm-deepseek-v3"] = FOR_VLLM["vllm-moe"] | {
 }
 for _family in ("glm4.5", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"):
     FOR_VLLM[f"vllm-{_family}"] = FAMILIES[_family] | {"hidden_size": 128, "head_dim": 32}
-FOR_VLLM["vllm-qwen3.5-moe"] |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+FOR_VLLM["vllm-qwen3.5-moe"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 class Checkpoints:

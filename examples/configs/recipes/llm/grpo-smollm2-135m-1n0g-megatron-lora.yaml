@@ -1,5 +1,5 @@
 # SmolLM2 learns to add with LoRA, on a laptop.
-# Largest hardware it has run on: none. Its rehearsal has run on 2 CPU cores.
+# Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-smollm2-135m-1n0g-megatron.yaml
 policy:
   megatron_cfg:
