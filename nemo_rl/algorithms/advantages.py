@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nemo_rl.algorithms.rollouts import Group
 from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.data.prompts import Prompt
 from nemo_rl.records.trajectory import Sample, Trajectory
 
 # Peers that differ this much less than the response differs from them count as equal. Otherwise, leaving one out of
@@ -19,6 +20,7 @@ _NEARLY_EQUAL = 0.01
 class Scored:
     sample: Sample | None  # None: left out of the loss
     advantage: float
+    prompt: Prompt
 
 
 def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[Scored]:
@@ -32,7 +34,8 @@ def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[Scored]:
             is_masked = (
                 reward is None or not len(trajectory.logprobs) or (config.overlong_filtering and trajectory.truncated)
             )
-            scored.append(Scored(None if is_masked else _sample(trajectory, advantage, (reward or 0) > 0), advantage))
+            sample = None if is_masked else _sample(trajectory, advantage, (reward or 0) > 0)
+            scored.append(Scored(sample, advantage, group.prompt))
     return scored
 
 
@@ -59,6 +62,8 @@ def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:
 def advantages(rewards: NDArray[np.float64], config: GrpoConfig) -> NDArray[np.float64]:
     """Of one group."""
     count = len(rewards)
+    if not config.learns_from_rewards:
+        return np.zeros(count)
     # [response, peer]. Measured from the response, so that equal rewards give exactly 0.
     ahead = rewards[:, None] - rewards
     if config.use_leave_one_out_baseline and count > 1:

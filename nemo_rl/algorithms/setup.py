@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nemo_rl.algorithms.checkpoints import Candidates, Checkpoints
 from nemo_rl.algorithms.deadline import Deadline
+from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.dumps import DumpedBatches, Dumps, DumpWriter
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.guard import Guard
@@ -66,7 +67,8 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
         first_step = 1 + (candidates.whole[0].progress().total_steps if candidates.whole else 0)
         dumped = DumpedBatches(config, plan.model.architecture, first_step) if dumps.read_dir else None
-        spec = policy_spec(config, plan, resumes=bool(candidates.whole))
+        teaching = find_teachers(config, plan, inputs.tokenizer)
+        spec = replace(policy_spec(config, plan, resumes=bool(candidates.whole)), teaching=teaching)
         tracker = Tracker(config.logger, config.settings(), inputs.last_step(config))
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
@@ -125,7 +127,9 @@ def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Sup
     names = [config.logger.log_dir, *[config.checkpointing.checkpoint_dir] * config.checkpointing.enabled]
     folders = [Path(name).expanduser().resolve() for name in names]
     # A node that has a folder of its own under that name does not see this run's lock in it.
-    paths = [*(folder / ".lock" for folder in folders), *sorted(set((spec.files or {}).values()))]
+    paths = [folder / ".lock" for folder in folders]
+    for model in (spec, *(spec.teaching.teachers if spec.teaching else ())):
+        paths += sorted(set((model.files or {}).values()))
     paths += filter(None, [spec.adapter_file])
     rewards = [
         path for name in inputs.environments for path in (scorer_path(config.env[name]), *config.env[name].tools)
@@ -171,7 +175,8 @@ def _guard(config: Config, plan: Plan, dumped: DumpedBatches | None) -> Guard:
 
 
 def _updater(config: Config, sharing: DeviceSharing, guard: Guard, timer: Timer) -> Updater:
-    return Updater(
+    make = partial(Distiller, recipe=config) if config.on_policy_distillation.enabled else Updater
+    return make(
         sharing,
         guard,
         config.loss_fn,

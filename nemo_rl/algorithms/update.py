@@ -80,6 +80,7 @@ class Updater:
             logger.warning("Step %d changes no weight: every response is masked.", step)
             return dict(_NO_UPDATE)
 
+        samples = await self._completed(samples, scored)
         with self.timer("training_prep"):
             updates = batched(range(len(scored)), self.update_size)
             parts = [[samples[index] for index in update if index in samples] for update in updates]
@@ -88,6 +89,13 @@ class Updater:
         applied = [result for result in results if result]
         skipped = {"skipped_updates": len(results) - len(applied)} if len(applied) < len(results) else {}
         return (_combined(applied) or _NO_UPDATE) | skipped
+
+    async def _completed(self, samples: Samples, scored: Sequence[Scored]) -> Samples:
+        """With whatever else `_objective` reads."""
+        return samples
+
+    def _objective(self, loss: GrpoLoss) -> GrpoLoss:
+        return loss
 
     async def _with_column(self, name: str, samples: Samples, sampling: Sampling) -> Samples:
         logprobs = await self.sharing.policy.forward(list(samples.values()), sampling, reference=name == "reference")
@@ -127,7 +135,7 @@ class Updater:
             return sum(len(sample.columns["sampler"]) for sample in own)
 
         positive = (sample for sample in samples if sample.columns["positive"])
-        loss = GrpoLoss(self.config, tokens(samples), len(samples), tokens(positive), self.mtp_weight)
+        loss = self._objective(GrpoLoss(self.config, tokens(samples), len(samples), tokens(positive), self.mtp_weight))
         idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"]]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]

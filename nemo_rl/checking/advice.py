@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.checking.distillation import distillation_advice
 from nemo_rl.checking.paths import unseen_files
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
@@ -29,6 +30,7 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _prompt_files(recipe)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
+    yield from distillation_advice(recipe, plan)
     if plan:
         yield from _idle_ranks(recipe.config, plan)
         yield from _model(recipe.config, plan)
@@ -114,7 +116,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     if plan.on_gpus and policy.megatron_cfg.reference_kernels:
         yield Problem(f"{_MEGATRON}.reference_kernels", "Plain torch is slower, and needs more memory.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
-    if model.experts and differs and not config.loss_fn.use_importance_sampling_correction:
+    is_uncorrected = config.has_policy_gradient and not config.loss_fn.use_importance_sampling_correction
+    if model.experts and differs and is_uncorrected:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
         yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")
     if plan.model.lora and any(map(is_experts_output, plan.model.lora.targets)):

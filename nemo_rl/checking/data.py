@@ -9,6 +9,7 @@ from nemo_rl.data.examples import Splits, load_examples
 from nemo_rl.errors import UserError
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.models.model import Model
+from nemo_rl.planning.teachers import teachers_of
 
 MAX_TOKENISED = 20_000
 _LENGTH = "policy.max_total_sequence_length"
@@ -30,8 +31,10 @@ def check_data(config: Config, model: Model | None) -> DataReport:
         report.figures |= {name: len(places) for name, places in splits.faults.items()}
         report.warnings += splits.warnings()
         _measure_prompts(config, model, splits, report)
+        _compare_tokenizers(config, model)
     except Unavailable as error:
         what = "Prompt lengths" if report.figures else "The data"
+        what = "The teachers' tokenizers" if "prompts_tokenised" in report.figures else what
         report.skipped.append(f"{what}. {error.problems[0].cause}")
     except RecipeError as error:
         report.errors += error.problems
@@ -39,6 +42,14 @@ def check_data(config: Config, model: Model | None) -> DataReport:
         cause, _, remedy = str(error).partition("\n")
         report.errors.append(Problem("data", cause, remedy.strip()))
     return report
+
+
+def _compare_tokenizers(config: Config, model: Model | None) -> None:
+    from nemo_rl.data.tokenizer import Tokenizer
+
+    size = model.architecture.vocab_size if model else None
+    for teacher in teachers_of(config):
+        Tokenizer(config.policy.tokenizer, size).require_same_as(teacher, size)
 
 
 def _measure_prompts(config: Config, model: Model | None, splits: Splits, report: DataReport) -> None:

@@ -1,15 +1,17 @@
 """Every error of a recipe at once: in its keys, its model, its layout and its checkpoint folder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from nemo_rl.checking.paths import path_problems
-from nemo_rl.config import Config
 from nemo_rl.config.problems import Origin, Problem, RecipeError
 from nemo_rl.config.recipe import Recipe, read_despite_mistakes
+from nemo_rl.config.schema.distillation import TEACHERS
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.plan import Plan, make_plan, plan_problems
+from nemo_rl.planning.teachers import teachers_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Diagnosis:
     recipe: Recipe | None = None
     model: Model | None = None
     plan: Plan | None = None  # when the layout is valid
-    unavailable: Problem | None = None  # why there is no model, when it may yet be where the job runs
+    unavailable: Problem | None = None  # why a model is missing, when it may yet be where the job runs
+    teachers: dict[str, Model] = field(default_factory=dict)  # those that could be read
 
 
 @dataclass(frozen=True)
@@ -38,22 +41,27 @@ class Subject:
             recipe = read_despite_mistakes(self.name, [*self.overrides, *more])
         except RecipeError as error:
             return Diagnosis(error.problems, dict(error.origins))
-        config, errors, unavailable = recipe.config, list(recipe.problems), None
-        found = None if recipe.doubts("policy.model_name") else self._model(config)
-        if isinstance(found, Unavailable):
-            (unavailable,) = found.problems
-        elif isinstance(found, RecipeError):
-            errors += found.problems
+        config, errors, unavailable = recipe.config, list(recipe.problems), list[Problem]()
 
-        model = found if isinstance(found, Model) else None
-        of_layout = list(plan_problems(config, model, self.trains))
+        def read(policy: PolicyConfig, reworded: Callable[[Problem], Problem] = lambda own: own) -> Model | None:
+            if isinstance(found := self._model(policy), Model):
+                return found
+            (unavailable if isinstance(found, Unavailable) else errors).extend(map(reworded, found.problems))
+            return None
+
+        model = None if recipe.doubts("policy.model_name") else read(config.policy)
+        wanted = teachers_of(config) if self.trains else []
+        teachers = {
+            own.alias: found for own in wanted if not recipe.doubts(TEACHERS) and (found := read(own.config, own.own))
+        }
+        of_layout = list(plan_problems(config, model, self.trains, teachers))
         errors += recipe.real([*of_layout, *path_problems(config, self.trains)])
-        plan = make_plan(config, self.trains, model) if model and not of_layout else None
-        return Diagnosis(errors, recipe.origins, recipe, model, plan, unavailable)
+        has_models = model and len(teachers) == len(wanted)
+        plan = make_plan(config, self.trains, model, teachers) if has_models and not of_layout else None
+        return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers)
 
-    def _model(self, config: Config) -> Model | RecipeError:
+    def _model(self, policy: PolicyConfig) -> Model | RecipeError:
         """Kept, so that trying a fix does not ask the Hub again."""
-        policy = config.policy
         key = repr((policy.model_name, policy.hf_config_overrides, policy.generation.backend, policy.megatron_cfg.peft))
         if key not in self._models:
             try:

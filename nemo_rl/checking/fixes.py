@@ -10,6 +10,7 @@ from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.config.overrides import PLACE, as_overrides
 from nemo_rl.config.problems import Change, Problem, is_within
 from nemo_rl.config.schema import Config, schema_keys, section_in
+from nemo_rl.config.schema.distillation import TEACHERS
 from nemo_rl.config.schema.section import Refused, mark_of
 from nemo_rl.config.tree import walk
 from nemo_rl.planning.plan import plan_problems
@@ -18,7 +19,7 @@ MAX_ERRORS, MAX_TRIES = 30, 8
 # What is trained, and on what, only the user knows: a default in their place would be no fix.
 _THE_TASK = (
     "policy.model_name", "policy.tokenizer.name", "dataset_name", "data_path", "prompt_file", "env_name", "reward",
-    "data.train",
+    "data.train", TEACHERS,
 )  # fmt: skip
 
 
@@ -56,7 +57,7 @@ def _candidates(subject: Subject, error: Problem, diagnosis: Diagnosis) -> Itera
     """An honoured key is never just removed: the fix shows the value that would be trained with."""
     yield from error.fixes
     recipe = diagnosis.recipe
-    if recipe is None or error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] == "env":
+    if recipe is None or error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] in ("env", TEACHERS):
         return
     for key in (error.key, *error.involves):
         field, origin = schema_keys().get(key), diagnosis.origins.get(key)
@@ -88,5 +89,7 @@ def _valid_sizes(key: str, size: int, error: Problem, diagnosis: Diagnosis) -> I
     devices = config.cluster.num_nodes * config.cluster.gpus_per_node or config.cluster.cpu_ranks
     sizes = {n for n in range(1, 1025) if devices % n == 0 or not n & (n - 1)} - {size}
     for other in sorted(sizes, key=lambda other: (abs(math.log(other / size)), other)):
-        if all(own.key in allowed for own in plan_problems(config.changed({key: other}), model)):
+        if all(
+            own.key in allowed for own in plan_problems(config.changed({key: other}), model, True, diagnosis.teachers)
+        ):
             yield {key: other}

@@ -9,12 +9,17 @@ from nemo_rl.checking.paths import nearest_existing
 from nemo_rl.checkpointing.store import Store
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.memory import Memory, estimate_memory
 from nemo_rl.planning.plan import Plan
 
 _SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."
+_TOO_FULL = {
+    "generation": ("policy.generation", _SUGGEST),
+    "teacher's pass": (f"{DISTILLATION}.default_teacher_cfg", "Divide the teacher among more ranks."),
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ class Resources:
         need, name, phase = max(needs)
         if plan.on_gpus and need > gpu.memory:
             cause = f"A GPU of {name} needs about {size(need)} for {phase}, and the {gpu.name} has {size(gpu.memory)}."
-            yield Problem("policy.generation" if phase == "generation" else "policy.megatron_cfg", cause, _SUGGEST)
+            key, remedy = _TOO_FULL.get(phase, ("policy.megatron_cfg", _SUGGEST))
+            yield Problem(key, cause, remedy)
         if (need := sum(memory.node.values())) > self.host_memory:
             cause = f"A node needs about {size(need)} of host memory, and is taken to have {size(self.host_memory)}."
             remedy = "Offload less, turn off policy.megatron_cfg.checkpoint.async_save, or add nodes."

@@ -17,6 +17,7 @@ from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
 from nemo_rl.planning.plan import Plan, devices_of
+from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
 SHOWN = 8
 _LEAST_ROWS = 512  # of a sequence, on a context rank
@@ -44,8 +45,15 @@ class Search:
 
     def best(self) -> list[Suggestion]:
         """Each is checked as the user would check it, with its overrides on the command line."""
-        engine = next(self._engines(), None)
-        return [] if engine is None else list(islice(self._policies(engine), SHOWN))
+        engine, teachers = next(self._engines(), None), self._teachers()
+        return [] if engine is None or teachers is None else list(islice(self._policies(engine, teachers), SHOWN))
+
+    def _teachers(self) -> tuple[TeacherPlan, ...] | None:
+        """They keep the recipe's layouts. None: one of those is not valid."""
+        config, models, ranks = self.config, self.subject.diagnose().teachers, devices_of(self.config)[0]
+        if len(models) < len(teachers_of(config)) or any(teacher_problems(config, self.model, models, ranks)):
+            return None
+        return plan_teachers(config, models, ranks)
 
     def _engines(self) -> Iterator[Change]:
         """The recipe's own layout if it will do, and otherwise the smallest replica."""
@@ -60,10 +68,10 @@ class Search:
             if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
                 yield change
 
-    def _policies(self, engine: Change) -> Iterator[Suggestion]:
+    def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
         own_engine = engine_memory(base, self.model, self.gpu)
-        for seconds, change, plan in sorted(self._layouts(base), key=lambda entry: entry[0]):
+        for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
             layout = plan.policy
             axes = (layout.tensor, layout.context, len(layout.stages), layout.expert)
             config = base.changed(change)
@@ -78,7 +86,9 @@ class Search:
                 savings = ", recompute" * change[_RECOMPUTE] + ", optimizer offload" * change[_OFFLOAD]
                 yield Suggestion(layout.summary() + savings, seconds, resources.memory.peak, overrides)
 
-    def _layouts(self, config: Config) -> Iterator[tuple[float, dict[str, Any], Plan]]:
+    def _layouts(
+        self, config: Config, teachers: tuple[TeacherPlan, ...]
+    ) -> Iterator[tuple[float, dict[str, Any], Plan]]:
         model, per_node, (ranks, engine_gpus) = (
             self.model.architecture,
             config.cluster.gpus_per_node,
@@ -99,7 +109,7 @@ class Search:
                 if any(policy.policy_problems(megatron, model, ranks, per_node)):
                     continue
                 layout = policy.policy_layout(megatron, model, ranks)
-                plan = Plan(self.model, True, generation.colocated.enabled, layout, engine_layout)
+                plan = Plan(self.model, True, generation.colocated.enabled, layout, engine_layout, teachers)
                 for recomputes, offloads in product((False, True), repeat=2):
                     seconds = cost.seconds(layout, *micro_batch_tokens(config, plan, True), recomputes, offloads)
                     savings = {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)}

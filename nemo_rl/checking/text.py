@@ -17,6 +17,7 @@ from nemo_rl.planning import cost
 from nemo_rl.planning.hardware import GIB
 from nemo_rl.planning.memory import RankMemory
 from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.teachers import TeacherPlan
 
 _WIDTH = 116
 
@@ -57,6 +58,11 @@ def _adapter(model: Model, lora: Lora) -> str:
     return f"{model.adapter_parameters:,} parameters of rank {lora.rank}, on {', '.join(kinds)}"
 
 
+def _teacher(own: TeacherPlan) -> str:
+    name, environments = own.teacher.config.model_name, ", ".join(own.teacher.environments)
+    return f"{name} for {environments}: {own.model.parameters:,} parameters; {own.layout.summary()}"
+
+
 def _overview(config: Config, plan: Plan, resources: Resources) -> str:
     policy, engines, engine, disk = config.policy, plan.engines, resources.memory.engine, resources.disk
     source = " (sizes that ship with nemo-rl)" * is_remembered(policy.model_name)
@@ -69,6 +75,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
         "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
         "Adapter": plan.model.lora and _adapter(plan.model, plan.model.lora),
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
+        "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),
         "Engines": (
             f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
             f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
@@ -102,7 +109,17 @@ def _gpu_memory(plan: Plan, resources: Resources) -> str:
     )
 
 
-_PARTS = ("weights", "optimizer", "gradients", "activations", "engine weights", "KV cache", "buffers", "overhead")
+_PARTS = (
+    "weights",
+    "optimizer",
+    "gradients",
+    "teacher",
+    "activations",
+    "engine weights",
+    "KV cache",
+    "buffers",
+    "overhead",
+)
 
 
 def _phases(name: str, rank: RankMemory, parts: Sequence[str], limit: float) -> Iterator[tuple[str, ...]]:

@@ -53,6 +53,14 @@ class Verdict:
             "adapter_parameters": found.model and found.model.adapter_parameters,
             "inert": found.recipe.inert if found.recipe else {},
             "layout": found.plan and found.plan.policy.summary(),
+            "teachers": [
+                {
+                    "environments": own.teacher.environments,
+                    "parameters": own.model.parameters,
+                    "layout": own.layout.summary(),
+                }
+                for own in (found.plan.teachers if found.plan else ())
+            ],
             "resources": resources and asdict(resources),
             "data": self.data,
             "suggestions": None if suggestions is None else list(map(asdict, suggestions)),
@@ -82,6 +90,9 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
     if diagnosis.model is None:
         why = diagnosis.unavailable.cause if diagnosis.unavailable else "It has an error."
         verdict.skipped.append(f"What needs the model's config.json: {_NEEDS_THE_MODEL}. {why}")
+    elif diagnosis.unavailable:
+        cause = diagnosis.unavailable.cause
+        verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {cause}")
     elif diagnosis.errors or not plan:
         verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are mended.")
     if config.policy.generation.backend == "vllm" and config.policy.generation.vllm_kwargs and not vllms_arguments():

@@ -1,9 +1,22 @@
+from typing import Annotated
+
+import typer
+
 from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.distillation import DISTILLATION
 
 
-def train(overrides: Overrides = None, config: ConfigOption = "grpo_math_1B") -> None:
-    """Train with GRPO, or resume."""
+def train(
+    overrides: Overrides = None,
+    config: ConfigOption = "grpo_math_1B",
+    needs_teacher: Annotated[bool, typer.Option("--needs-teacher", hidden=True)] = False,
+) -> None:
+    """Train with GRPO or by distillation, or resume."""
     with planned_recipe(config, overrides or ()) as (settings, plan):
+        if needs_teacher and not plan.teachers:
+            remedy = "Turn it on and name a teacher, as docs/distillation.md shows, or use run_grpo.py."
+            raise refuse(f"{DISTILLATION}.enabled", "This recipe has no teacher to distil from.", remedy)
         from nemo_rl.algorithms import serving, setup  # torch comes with them, so only once the recipe is sound
 
         (serving.generate_only if settings.grpo.rollout_dumps.generate_only else setup.train)(settings, plan)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.config.distillation_conflicts import distillation_conflicts
 from nemo_rl.config.megatron_conflicts import megatron_conflicts
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
@@ -23,6 +24,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _asynchrony(config)
     yield from _fp8(config)
     yield from _dumps(config)
+    yield from distillation_conflicts(config)
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
@@ -53,7 +55,8 @@ def _batches(config: Config) -> Iterator[Problem]:
     if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
         cause, other = "Only dynamic sampling draws extra prompts.", "grpo.use_dynamic_sampling"
         yield Problem("grpo.batch_multiplier", cause, f"Set it to 1, or turn on {other}.", (other,))
-    if grpo.num_generations_per_prompt == 1 and not config.loss_fn.positive_example_nll_weight:
+    needs_peers = grpo.learns_from_rewards and not config.loss_fn.positive_example_nll_weight
+    if grpo.num_generations_per_prompt == 1 and needs_peers:
         cause = "A response is compared with the others of its group; alone, its advantage is always 0."
         yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.")
     if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
@@ -126,7 +129,7 @@ def _loss(loss: LossConfig) -> Iterator[Problem]:
 
 def _fp8(config: Config) -> Iterator[Problem]:
     generation, key = config.policy.generation, "loss_fn.use_importance_sampling_correction"
-    if generation.rounds_to_fp8 and not config.at(key):
+    if generation.rounds_to_fp8 and config.has_policy_gradient and not config.at(key):
         cause = "FP8 rollouts come from a slightly different policy, and the gradient has to be corrected for that."
         involved = tuple(f"policy.generation.vllm_cfg.{name}" for name in ("precision", "kv_cache_dtype"))
         yield Problem(key, cause, "Turn it on.", involved, ({key: True},))
@@ -207,7 +210,7 @@ def _asynchrony(config: Config) -> Iterator[Problem]:
     if not own.max_age:
         return
     switches, correction = (older, "async_rl"), "loss_fn.use_importance_sampling_correction"
-    if not config.at(correction):
+    if config.has_policy_gradient and not config.at(correction):
         cause = "Asynchronous rollouts come from older weights, and the gradient has to be corrected for that."
         yield Problem(correction, cause, "Turn it on.", switches, ({correction: True},))
     if config.at(key := "policy.generation.colocated.enabled"):

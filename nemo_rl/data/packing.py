@@ -144,6 +144,7 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
             for name in columns
         },
         routes=_routes(pieces, samples),
+        lessons=tuple(sample.lesson for sample in members if sample.lesson),
     )
 
 

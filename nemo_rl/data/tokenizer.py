@@ -15,6 +15,7 @@ from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.examples import Example, Message
 from nemo_rl.data.files import read_text
 from nemo_rl.models.hub import fetch
+from nemo_rl.planning.teachers import Teacher
 from nemo_rl.records.trajectory import Tokens
 
 _FILES = [
@@ -43,7 +44,7 @@ class Tokenizer:
     ) -> None:
         """`tools` are by environment."""
         self._tools = tools or {}
-        self.hf = _byte_tokenizer(model_vocab_size or 0) if config.name == "bytes" else _load(config.name)
+        self.hf = _named(config.name, model_vocab_size)
         self.size, self._added, self._shown_roles = len(self.hf), set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
@@ -57,6 +58,21 @@ class Tokenizer:
             if name not in str(self.hf.chat_template):
                 key = f"{_KEY}.chat_template_kwargs.{name}"
                 raise refuse(key, f"The chat template never uses {name}.", "Check its spelling, or remove it.")
+
+    def require_same_as(self, teacher: Teacher, model_vocab_size: int | None) -> None:
+        """Each id must be the same token for both. Their templates may differ, as the teacher is given ids."""
+        with teacher.answering():
+            tokenizers = self.hf, _named(teacher.config.tokenizer.name, model_vocab_size)
+            ours, theirs = ({index: token for token, index in own.get_vocab().items()} for own in tokenizers)
+            if differing := sorted(index for index in ours | theirs if ours.get(index) != theirs.get(index)):
+                own, other = (
+                    repr(tokens[differing[0]]) if differing[0] in tokens else "unused" for tokens in (ours, theirs)
+                )
+                cause = (
+                    f"Refused: the teacher's tokenizer differs from the policy's in {len(differing)} token(s). "
+                    f"Id {differing[0]} is {other} for the teacher, and {own} for the policy."
+                )
+                raise refuse("policy.model_name", cause, "Use a teacher with the policy's tokenizer.")
 
     def encode(self, example: Example) -> Tokens:
         text = self._render(example.messages, self._tools.get(example.env_name), example.place)
@@ -108,6 +124,10 @@ def _failing_on(place: str) -> Iterator[None]:
     except Exception as error:  # a template can raise anything, and the Rust tokenizer raises bare Exception
         cause = f"The chat template or the tokenizer failed on {place}: {error}."
         raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
+
+
+def _named(name: str, model_vocab_size: int | None) -> Any:
+    return _byte_tokenizer(model_vocab_size or 0) if name == "bytes" else _load(name)
 
 
 def _load(name: str) -> Any:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from nemo_rl.algorithms.distillation import find_teachers
 from nemo_rl.algorithms.inputs import read_inputs
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
@@ -21,6 +22,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.launch.site import Site
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.plan import make_plan
 
 logger = logging.getLogger(__name__)
 
@@ -75,15 +77,24 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
     logger.info("rewards      %s", ", ".join(inputs.environments))
     if model.lora and (name := config.policy.megatron_cfg.peft.restore_from):
         logger.info("adapter      %s", find_adapter(name, model).parent)
-    if config.policy.random_init:
+    plan, policy = make_plan(config, model=model), config.policy
+    teaching = find_teachers(config, plan, inputs.tokenizer)
+    for own, spec in zip(plan.teachers, teaching.teachers if teaching else (), strict=True):
+        with own.teacher.answering():
+            weights = _verified(spec.files, checksums) if spec.files else "random weights"
+        logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
+    if policy.random_init:
         logger.info("weights      none are needed (policy.random_init)")
         return
-    tensors = find_tensors(config.policy.model_name, model, config.policy.mtp_layers_needed)
+    logger.info(
+        "weights      %s", _verified(find_tensors(policy.model_name, model, policy.mtp_layers_needed), checksums)
+    )
+
+
+def _verified(tensors: dict[str, Path], checksums: bool) -> str:
     files = sorted(set(tensors.values()))
     size, summed = sum(file.stat().st_size for file in files) / 1e9, verify_checksums(files) if checksums else 0
-    logger.info(
-        "weights      %d tensors, %.2f GB; SHA-256 matched for %d of %d files", len(tensors), size, summed, len(files)
-    )
+    return f"{len(tensors)} tensors, {size:.2f} GB; SHA-256 matched for {summed} of {len(files)} files"
 
 
 def verify_checksums(files: Iterable[Path]) -> int:

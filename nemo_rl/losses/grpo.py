@@ -36,8 +36,7 @@ class GrpoLoss:
     def __call__(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
         config, current = self.config, targets.logprobs
         old = targets.columns.get("old", current.detach())
-        lengths = targets.sample_sum(torch.ones_like(current))
-        share = 1 / self.tokens if config.token_level_loss else 1 / (lengths * self.samples)
+        lengths, share = targets.sample_sum(torch.ones_like(current)), self.shares(targets)
 
         log_ratio = current - old
         ratio = (
@@ -73,6 +72,12 @@ class GrpoLoss:
             if len(values):
                 statistics[f"{name}_min"], statistics[f"{name}_max"] = values.min(), values.max()
         return loss, {name: value.detach() for name, value in statistics.items()}
+
+    def shares(self, targets: Targets) -> Tensor | float:
+        """Each target's weight in the update's mean."""
+        if self.config.token_level_loss:
+            return 1 / self.tokens
+        return 1 / (targets.sample_sum(torch.ones_like(targets.logprobs)) * self.samples)
 
     def _surrogate(self, current: Tensor, ratio: Tensor, clipped: Tensor, advantage: Tensor) -> Tensor:
         if self.config.disable_ppo_ratio:

@@ -16,6 +16,7 @@ class Targets:
     owners: Tensor  # [targets]: which sample
     samples: int
     mtp_logprobs: Tensor | None = None  # of the targets that have two tokens before them, predicted from the first
+    teacher_kl: Tensor | None = None  # [targets]: the divergence from each sample's lesson
 
     def sample_sum(self, values: Tensor) -> Tensor:
         """[targets]: for each, the sum over its sample."""

@@ -12,6 +12,7 @@ from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.features import feature_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
+from nemo_rl.planning.teachers import TeacherModels, TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
 _RESOURCES = "policy.generation.colocated.resources"
 
@@ -25,6 +26,7 @@ class Plan:
     colocated: bool
     policy: PolicyLayout
     engines: EngineLayout
+    teachers: tuple[TeacherPlan, ...] = ()  # on the policy's ranks
 
     @property
     def devices(self) -> int:
@@ -39,24 +41,32 @@ class Plan:
         parameters, layout = self.model.parameters, self.policy.summary()
         engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
         adapter = f" and an adapter of {self.model.adapter_parameters:,}" if self.model.lora else ""
-        return (
-            f"{parameters:,} parameters{adapter} on {'GPUs' if self.on_gpus else 'the CPU'} ({layout}), with {engines}"
+        teachers = "".join(
+            f" and a teacher of {own.model.parameters:,} ({own.layout.summary()})" for own in self.teachers
         )
+        devices = "GPUs" if self.on_gpus else "the CPU"
+        return f"{parameters:,} parameters{adapter} on {devices} ({layout}), with {engines}{teachers}"
 
 
-def make_plan(config: Config, trains: bool = True, model: Model | None = None) -> Plan:
+def make_plan(
+    config: Config, trains: bool = True, model: Model | None = None, teachers: TeacherModels | None = None
+) -> Plan:
     """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
     model = model or read_model(config.policy)
-    if problems := list(plan_problems(config, model, trains)):
+    teachers = teachers or {own.alias: own.read() for own in teachers_of(config) if trains}
+    if problems := list(plan_problems(config, model, trains, teachers)):
         raise RecipeError(problems)
     ranks, engine_gpus = devices_of(config)
     megatron, generation = config.policy.megatron_cfg, config.policy.generation
     policy = policy_layout(megatron, model.architecture, ranks) if trains else PolicyLayout(0, 1, 1, 1, 1, ())
     engines = engine_layout(generation, engine_gpus)
-    return Plan(model, config.cluster.gpus_per_node > 0, generation.colocated.enabled, policy, engines)
+    taught_by = plan_teachers(config, teachers, ranks) if trains else ()
+    return Plan(model, config.cluster.gpus_per_node > 0, generation.colocated.enabled, policy, engines, taught_by)
 
 
-def plan_problems(config: Config, model: Model | None, trains: bool = True) -> Iterator[Problem]:
+def plan_problems(
+    config: Config, model: Model | None, trains: bool = True, teachers: TeacherModels | None = None
+) -> Iterator[Problem]:
     """Without a model, those that do not depend on it."""
     of_cluster, per_node = list(_cluster_problems(config)), config.cluster.gpus_per_node
     ranks, engine_gpus = devices_of(config)
@@ -69,6 +79,7 @@ def plan_problems(config: Config, model: Model | None, trains: bool = True) -> I
         ),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
         *feature_problems(config.policy, model),
+        *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]
     yield from of_cluster
     # While the devices cannot be divided, their numbers mean nothing.

@@ -18,11 +18,12 @@ from nemo_rl.losses.interface import Loss
 from nemo_rl.policy.flops import peak_flops
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.records.trajectory import Floats, Lesson, Sample
 from nemo_rl.refit.source import Membership
 from nemo_rl.refit.transports import StoreAddress
 
 WORKER = "nemo_rl.policy.worker:PolicyWorker"
+STUDENT = "nemo_rl.policy.student:StudentWorker"
 
 
 class Policy:
@@ -32,8 +33,8 @@ class Policy:
 
     @classmethod
     async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int) -> "Policy":
-        env_vars = spec.config.megatron_cfg.env_vars or {}
-        workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec,), devices, peers, env_vars)
+        env_vars, worker = spec.config.megatron_cfg.env_vars or {}, STUDENT if spec.teaching else WORKER
+        workers, store = await start_ranks(supervisor, "policy rank", worker, (spec,), devices, peers, env_vars)
         return cls(workers, spec, store, await workers[0].call("device_name"))
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
@@ -45,6 +46,15 @@ class Policy:
     async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`. The result has only statistics."""
         return await self._pass("forward_backward", self._pack(samples, training=True), sampling, loss)
+
+    async def consult(self, teacher: int, samples: Sequence[Sample], temperature: float) -> list[Lesson]:
+        """What that teacher makes of each sample. It chooses its own experts."""
+        assert self._spec.teaching
+        if not samples:
+            return []
+        spec, plain = self._spec.teaching.teachers[teacher], [replace(own, routes=None, columns={}) for own in samples]
+        result = await self._pass("consult", self._pack(plain, False, spec), teacher, temperature, spec=spec)
+        return [result.lessons[index] for index in range(len(samples))]
 
     async def step(self, training_step: int) -> Update:
         update: Update = (await call_all(self.workers, "step", training_step))[0]
@@ -81,12 +91,13 @@ class Policy:
         if damage := next(filter(None, await call_all(self.workers, "load", folder, updates)), None):
             raise DamagedCheckpoint(damage)
 
-    def _pack(self, samples: Sequence[Sample], training: bool) -> list[Share]:
-        layout = self._spec.layout
-        return divide(samples, packing_of(self._spec.config, training, layout.row_multiple), layout.data)
+    def _pack(self, samples: Sequence[Sample], training: bool, spec: PolicySpec | None = None) -> list[Share]:
+        spec = spec or self._spec
+        return divide(samples, packing_of(spec.config, training, spec.layout.row_multiple), spec.layout.data)
 
-    async def _pass(self, method: str, shares: list[Share], *args: Any) -> PassResult:
-        stored, data_rank, total = [ray.put(share) for share in shares], self._spec.layout.data_rank, PassResult()
+    async def _pass(self, method: str, shares: list[Share], *args: Any, spec: PolicySpec | None = None) -> PassResult:
+        """`spec` is a teacher's, in place of the policy's."""
+        stored, data_rank, total = [ray.put(own) for own in shares], (spec or self._spec).layout.data_rank, PassResult()
         calls = (worker.call(method, stored[data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):
             total.add(result)

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.base import Base, Region, draw
 from nemo_rl.checkpointing.peft import read_factor
+from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import HEAD, Weight
 from nemo_rl.planning.policy import PolicyLayout
-from nemo_rl.records.trajectory import Floats
+from nemo_rl.records.trajectory import Floats, Lesson
 from nemo_rl.refit.cargo import Cargo, cargoes_of
 
 # Statistics of a pass that replays routes: of its tokens in layers with experts, those it would route otherwise.
@@ -30,6 +31,7 @@ class PolicySpec:
     keeps_reference: bool
     resumes: bool = False  # a checkpoint will replace the starting weights
     adapter_file: Path | None = None  # of the PEFT adapter to start from
+    teaching: "Teaching | None" = None
 
     @property
     def cargoes(self) -> dict[Cargo, list[Weight]]:
@@ -53,6 +55,12 @@ class PolicySpec:
 
 
 @dataclass(frozen=True)
+class Teaching:
+    config: DistillationConfig
+    teachers: tuple[PolicySpec, ...]
+
+
+@dataclass(frozen=True)
 class Update:
     grad_norm: float  # before clipping
     lr: float
@@ -63,9 +71,11 @@ class Update:
 class PassResult:
     logprobs: dict[int, Floats] = field(default_factory=dict)  # by sample
     statistics: dict[str, float] = field(default_factory=dict)
+    lessons: dict[int, Lesson] = field(default_factory=dict)  # by sample
 
     def add(self, other: "PassResult") -> None:
         self.logprobs |= other.logprobs
+        self.lessons |= other.lessons
         for name, value in other.statistics.items():
             combine = min if name.endswith("_min") else max if name.endswith("_max") else sum
             self.statistics[name] = combine([self.statistics[name], value]) if name in self.statistics else value

@@ -1,7 +1,7 @@
 """One rank of the policy: `forward`, `forward_backward` and `step`. The same code runs over gloo and over NCCL."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -35,13 +35,11 @@ class Trainer:
     """torch.distributed is already up."""
 
     def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
-        config, architecture = spec.config.megatron_cfg, spec.model.architecture
+        config = spec.config.megatron_cfg
         self.device, self._config = device, config
         backend.references = set(config.reference_kernels)
-        self._mesh = _start_megatron(spec, device, timeout)
-        blueprint = Blueprint(architecture, config, self._mesh, getattr(torch, spec.config.precision), device)
-        stage = parallel_state.get_pipeline_model_parallel_rank()
-        self.model = Transformer(blueprint, spec.layout, stage, spec.config.logprob_chunk_size)
+        self.model = build_model(spec, device, timeout)
+        self._mesh = self.model.blueprint.mesh
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
         self.base = bind(self.model, [replace(weight, role=Role.FROZEN) for weight in weights] if lora else weights)
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
@@ -103,15 +101,7 @@ class Trainer:
             rerouted.extend(self.model.replay_counts() if rows.batch.routes is not None else ())
             return hidden, partial(finish, rows)
 
-        get_forward_backward_func()(
-            forward_step_func=start,
-            data_iterator=iter(batches),
-            model=[self.optimizer.module],
-            num_microbatches=len(batches),
-            seq_length=len(batches[0].tokens),
-            micro_batch_size=1,
-            forward_only=loss is None,
-        )
+        run_schedule(start, batches, self.optimizer.module, forward_only=loss is None)
         if rerouted:
             result.statistics |= zip(REPLAY_COUNTS, torch.stack(rerouted).sum(0).tolist(), strict=True)
         self._release_memory(level=2 if loss else 1)
@@ -133,6 +123,26 @@ class Trainer:
     def _release_memory(self, level: int) -> None:
         if self.device.type == "cuda" and self._config.empty_unused_memory_level >= level:
             torch.cuda.empty_cache()
+
+
+def build_model(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Transformer:
+    """This rank's stage, in new process groups. Its weights have no values yet."""
+    config, mesh = spec.config, _start_megatron(spec, device, timeout)
+    blueprint = Blueprint(spec.model.architecture, config.megatron_cfg, mesh, getattr(torch, config.precision), device)
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    return Transformer(blueprint, spec.layout, stage, config.logprob_chunk_size)
+
+
+def run_schedule(start: Callable[..., Any], batches: Sequence[MicroBatch], module: Any, forward_only: bool) -> None:
+    get_forward_backward_func()(
+        forward_step_func=start,
+        data_iterator=iter(batches),
+        model=[module],
+        num_microbatches=len(batches),
+        seq_length=len(batches[0].tokens),
+        micro_batch_size=1,
+        forward_only=forward_only,
+    )
 
 
 def _start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Mesh:

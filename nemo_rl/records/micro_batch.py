@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.records.trajectory import Floats, Routes, Tokens
+from nemo_rl.records.trajectory import Floats, Lesson, Routes, Tokens
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class MicroBatch:
     samples: tuple[int, ...]  # which samples of the whole batch these are
     columns: dict[str, Floats]  # each [pairs]
     routes: Routes | None = None  # to replay; the rows of padding, which come last, have none
+    lessons: tuple[Lesson, ...] = ()  # by sample: they are large, and only the last stage joins them
 
     def visible_spans(self) -> NDArray[np.int32]:
         """[rows, 4]: the start and stop of the keys that a row sees in its parent, then in its own segment."""

@@ -40,6 +40,14 @@ class Trajectory:
 
 
 @dataclass(frozen=True, eq=False)
+class Lesson:
+    """What a teacher made of a sample. policy/lessons.py writes and reads the parts."""
+
+    teacher: int
+    parts: tuple[np.ndarray, ...]  # each [targets, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Sample:
     """What the policy is given: a sequence, and the values that the loss wants for each of its targets."""
 
@@ -49,6 +57,7 @@ class Sample:
     columns: dict[str, Any] = field(default_factory=dict)  # each [targets], or one number for all of them
     routes: Routes | None = None  # to replay
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
+    lesson: Lesson | None = None
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

@@ -8,9 +8,11 @@ from typing import Any
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.data.sources import format_of
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.models.lora import kind_of
+from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 from nemo_rl.planning.plan import Plan
 from nemo_rl.rehearsal.model import kept_layers, tiny_config
@@ -35,7 +37,9 @@ class Miniature:
 
 def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature:
     miniature = Miniature(config)
-    _shrink_model(miniature, plan, folder / "model", offline)
+    vocabulary = _shrink_model(miniature, plan, folder / "model", offline)
+    if plan.teachers:
+        _shrink_teachers(miniature, plan, folder, vocabulary, offline)
     _fit_names_to_the_model(miniature, plan)
     _shrink_data(miniature, offline)
     _shrink_step(miniature)
@@ -44,7 +48,8 @@ def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature
     return miniature
 
 
-def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool) -> None:
+def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool) -> int:
+    """The result is the size of its vocabulary."""
     own, real, ends = miniature.real.policy.tokenizer, plan.model.architecture, list(plan.model.end_tokens)
     vocabulary: int | None = real.vocab_size
     if offline and own.name != "bytes" and not locate(own.name).is_dir():
@@ -64,16 +69,51 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
     # Random weights sample every id, so the vocabulary has no padding; tensor ranks need it even.
     tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
     tokenizer.save_pretrained(folder / "tokenizer")  # beside a config.json, it would load as that family's
-    config = tiny_config(plan.model, len(tokenizer), [token for token in ends if token < len(tokenizer)])
-    config["max_position_embeddings"] = max(real.context, _CONTEXT)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-
-    layers = ", ".join(map(str, kept_layers(real)))
     miniature.replace(
-        f"The model: a random {config['model_type']} of width {config['hidden_size']}, with layers like {layers}.",
+        f"The model: {_write_config(plan.model, len(tokenizer), ends, folder)}.",
         {"policy.model_name": str(folder), "policy.hf_config_overrides": {}, "policy.random_init": True},
     )
     miniature.changes["policy.tokenizer.name"] = str(folder / "tokenizer")
+    return len(tokenizer)
+
+
+def _write_config(model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
+    """The result describes it."""
+    config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary])
+    config["max_position_embeddings"] = max(model.architecture.context, _CONTEXT)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    layers = ", ".join(map(str, kept_layers(model.architecture)))
+    return f"a random {config['model_type']} of width {config['hidden_size']}, with layers like {layers}"
+
+
+def _shrink_teachers(miniature: Miniature, plan: Plan, folder: Path, vocabulary: int, offline: bool) -> None:
+    """Each environment gets an entry of its own. The real tokenizers are compared first, if they can be had."""
+    real, size, entries = miniature.real, plan.model.architecture.vocab_size, {}
+    for number, own in enumerate(plan.teachers, start=1):
+        names = real.policy.tokenizer.name, own.teacher.config.tokenizer.name
+        if offline and not all(name == "bytes" or locate(name).is_dir() for name in names):
+            miniature.replaced.append(
+                f"The tokenizer of {names[1]}: the miniature's; `check --data` compares the real."
+            )
+        else:
+            Tokenizer(real.policy.tokenizer, size).require_same_as(own.teacher, size)
+        place = folder / f"teacher_{number}"
+        miniature.replaced.append(
+            f"{own.teacher.config.model_name}: {_write_config(own.model, vocabulary, [], place)}."
+        )
+        entries |= dict.fromkeys(own.teacher.environments, str(place))
+    shared = {"random_init": True, "tokenizer_name": miniature.changes["policy.tokenizer.name"]}
+    miniature.changes |= {
+        TEACHERS: entries,
+        f"{DISTILLATION}.default_teacher_alias": None,
+        f"{DISTILLATION}.default_teacher_cfg": shared,
+        f"{DISTILLATION}.teacher_overrides": {name: {} for name in entries},
+    }
+    section = real.on_policy_distillation
+    if section.kl_over == "top_k" and section.topk_logits_k >= vocabulary:
+        key = f"{DISTILLATION}.topk_logits_k"
+        miniature.replace(f"{key}: {vocabulary // 2}, for that vocabulary.", {key: vocabulary // 2})
 
 
 def _fit_names_to_the_model(miniature: Miniature, plan: Plan) -> None:

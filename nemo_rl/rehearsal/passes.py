@@ -1,9 +1,12 @@
 """Spreading a recipe's parallel axes, each at 2, over launches that a laptop can hold."""
 
-from itertools import batched
+from collections.abc import Iterator
+from itertools import batched, zip_longest
 from typing import Any
 
+from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.policy import (
     CONTEXT,
     EXPERT,
@@ -16,6 +19,22 @@ from nemo_rl.planning.policy import (
 )
 
 _KEYS = {"TP": TENSOR, "PP": PIPELINE, "CP": CONTEXT, "EP": EXPERT, "ETP": EXPERT_TENSOR}
+_RANKS = "cluster.cpu_ranks"
+
+
+def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -> Iterator[dict[str, Any]]:
+    """For each launch of these miniatures: the layouts of the policy and its teachers, on the most ranks of any."""
+    layouts = [plan.policy, *(own.layout for own in plan.teachers)]
+    for all_axes in zip_longest(*map(passes, layouts), fillvalue=()):
+        keys, *others = (
+            layout_keys(axes, own, is_uneven=len(set(map(len, layout.stages))) > 1)
+            for axes, own, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
+        )
+        for own, theirs in zip(plan.teachers, others, strict=True):
+            keys[_RANKS] = max(keys[_RANKS], theirs.pop(_RANKS))
+            settings = {key.rpartition(".")[2]: value for key, value in theirs.items()}
+            keys |= {f"{DISTILLATION}.teacher_overrides.{name}": settings for name in own.teacher.environments}
+        yield keys
 
 
 def passes(layout: PolicyLayout) -> list[tuple[str, ...]]:
@@ -37,4 +56,4 @@ def layout_keys(axes: tuple[str, ...], model: Architecture, is_uneven: bool) -> 
     splits = valid_splits(model, 2 if "PP" in axes else 1)
     split = min(splits, key=lambda sizes: ((len(set(sizes)) > 1) != is_uneven, max(sizes)))
     ranks = 2 ** sum(name not in ("EP", "ETP") for name in axes)
-    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {"cluster.cpu_ranks": ranks}
+    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {_RANKS: ranks}

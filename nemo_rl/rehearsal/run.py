@@ -21,8 +21,9 @@ from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan, make_plan
+from nemo_rl.planning.teachers import teachers_of
 from nemo_rl.rehearsal.miniature import shrink
-from nemo_rl.rehearsal.passes import layout_keys, passes
+from nemo_rl.rehearsal.passes import launch_keys
 
 logger = logging.getLogger(__name__)
 
@@ -50,12 +51,13 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None) -> st
 def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
     miniature = shrink(config, plan, folder, offline)
     tiny = config.changed(miniature.changes)
-    model, launches, layouts = read_model(tiny.policy), passes(plan.policy), []
-    is_uneven = len({len(stage) for stage in plan.policy.stages}) > 1
-    for number, axes in enumerate(launches, start=1):
-        own = tiny.changed(layout_keys(axes, model.architecture, is_uneven) | {"grpo.max_num_steps": number * STEPS})
+    model, layouts, of_teachers = read_model(tiny.policy), [], list[str]()
+    launches = list(launch_keys(plan, model.architecture, [own.read().architecture for own in teachers_of(tiny)]))
+    for number, keys in enumerate(launches, start=1):
+        own = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
         own_plan = make_plan(own, model=model)
         layouts.append(own_plan.policy.summary())
+        of_teachers += [teacher.layout.summary() for teacher in own_plan.teachers]
         logger.info("\nPass %d of %d: %s", number, len(launches), layouts[-1])
         train(own, own_plan)
         steps = _checked_steps(folder / "logs", number * STEPS)
@@ -68,7 +70,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
     exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
     sections = {
-        "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model)],
+        "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model, of_teachers)],
         "Replaced": miniature.replaced,
         "Only GPUs can show" if plan.on_gpus else "Only the real run can show": list(_unproved(config, plan)),
     }
@@ -105,7 +107,10 @@ def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> It
     yield f"Export: {tensors} tensors, with the names and shapes that the model's config asks for."
 
 
-def _features_proved(config: Config, model: Model) -> Iterator[str]:
+def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) -> Iterator[str]:
+    if (section := config.on_policy_distillation).enabled:
+        layouts = ", and ".join(dict.fromkeys(teachers_layouts))
+        yield f"Distillation by the {section.kl_type} KL over {section.kl_over}, from teachers at {layouts}."
     if model.lora:
         kinds = len(set(map(kind_of, model.lora.targets)))
         yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the PEFT export reads back."

@@ -15,6 +15,7 @@ from nemo_rl.config.schema.asynchrony import Asynchrony, AsyncRl
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.config.schema.logger import LoggerConfig
@@ -27,6 +28,7 @@ class Config(Section):
     grpo: GrpoConfig
     loss_fn: LossConfig
     policy: PolicyConfig
+    on_policy_distillation: DistillationConfig
     data: DataConfig
     env: dict[str, EnvConfig] = Field(default={"math": {}})  # type: ignore[dict-item]
     """Environments by name; a data set picks one with `env_name`."""
@@ -37,7 +39,6 @@ class Config(Section):
     """NeMo-RL's newer form of `grpo.async_grpo`."""
 
     reward_penalties: Any = switched_off("penalties belong in your own reward function")
-    on_policy_distillation: Any = switched_off("distillation is not implemented")
     data_plane: Any = inert("trajectories travel through Ray")
     git_meta: Any = inert("a launcher's note")
     container: Any = inert("a launcher's note")
@@ -48,6 +49,15 @@ class Config(Section):
     @property
     def longest_prompt(self) -> int:
         return min(self.data.max_input_seq_length, self.policy.max_total_sequence_length - 1)
+
+    @property
+    def training_environments(self) -> list[str]:
+        return sorted({source.env_name for _, source in self.data.sources("train")})
+
+    @property
+    def has_policy_gradient(self) -> bool:
+        """Whether sampled tokens have advantages. Without them there is no ratio to clip or to correct."""
+        return self.grpo.learns_from_rewards or self.on_policy_distillation.kl_over == "sampled_token"
 
     @property
     def asynchrony(self) -> Asynchrony:

@@ -32,7 +32,8 @@ class RewardShaping(Section):
 
 
 class AdvantageEstimator(Section):
-    name: Any = only("grpo", "GRPO's is the only advantage estimator")
+    name: Literal["grpo", "opd"] = "grpo"
+    """With `opd`, rewards give no advantage, and the policy learns from its teachers alone."""
     normalize_rewards: bool = follows("grpo.normalize_rewards")
     use_leave_one_out_baseline: bool = follows("grpo.use_leave_one_out_baseline")
     minus_baseline: Any = inert("it belongs to another estimator")
@@ -104,6 +105,10 @@ class GrpoConfig(Section):
 
     invalid_tool_call_advantage: Any = only(None, "format penalties belong in your own reward function")
     malformed_thinking_advantage: Any = only(None, "format penalties belong in your own reward function")
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return self.adv_estimator.name == "grpo"
 
     @property
     def prompts_per_round(self) -> int:

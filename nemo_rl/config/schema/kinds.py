@@ -29,7 +29,8 @@ _ORDER = Inert("it only reorders or lays out work")
 
 # The first that matches decides.
 KINDS = (
-    Kind(Refused("GRPO is the only algorithm"), "", "sft dpo ppo rm distillation teacher* value* effort_levels"),
+    Kind(Refused("GRPO is the only algorithm"), "", "sft dpo ppo rm value* effort_levels"),
+    Kind(Refused("distillation is set up in `on_policy_distillation` and `grpo`"), "", "distillation teacher*"),
     Kind(Inert("it only changes what is logged, or where advantages are computed"), "grpo", "debug_* *_on_gpu"),
     Kind(Inert("the models are text-only"), "grpo", "*multimodal*"),
     Kind(Inert("it belongs to another estimator"), "grpo.adv_estimator", "reward_weights gae_* *lambda* gamma"),
@@ -106,6 +107,7 @@ KINDS = (
 # For keys with a fixed list of values: why one that is not a misspelling of those is refused.
 OTHER_VALUES = {
     "precision": "other precisions are not implemented",
+    "name": "no other is implemented",
     "backend": "other engines are not implemented",
     "dataset_name": "other data sets are not built in; ResponseDataset reads any file or Hub data set",
     "math_verify_impl": "other graders are not built in; `reward` names your own",

@@ -1,7 +1,9 @@
 """Log-probabilities of chosen tokens. Logits are made a chunk at a time, of one rank's vocabulary."""
 
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +11,41 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.kernels.logprobs import logprob_terms
 from nemo_rl.planning.activations import LOGITS_AT_ONCE
-from nemo_rl.policy.layers.mesh import Axis
+from nemo_rl.policy.layers.distributions import Distributions
+from nemo_rl.policy.layers.mesh import Axis, Mesh
+from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.records.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The final states at those of `count` targets that this context rank has, and this tensor rank's head."""
+
+    states: Tensor  # [ours, hidden]
+    head: Tensor
+    ours: np.ndarray
+    count: int
+    rows: Rows
+    mesh: Mesh
+    chunk: int | None
+
+    def only(self, wanted: np.ndarray) -> "Readout":
+        """`wanted` is a mask over all targets."""
+        kept = np.flatnonzero(wanted[self.ours])
+        return replace(self, states=self.states[self.rows.tensor(kept)], ours=self.ours[kept])
+
+    def logprobs(self, targets: np.ndarray, sampling: Sampling) -> Tensor:
+        """[ours, 2]"""
+        own = self.rows.tensor(targets[self.ours])
+        return target_logprobs(self.states, self.head, own, sampling, self.mesh.tensor, self.chunk)
+
+    def distributions(self, temperature: float) -> Distributions:
+        return Distributions(self.states, self.head, temperature, self.mesh.tensor, self.chunk)
+
+    def whole(self, own: Tensor) -> Tensor:
+        """[count, ...], from every context rank's [ours, ...]."""
+        spread = own.new_zeros(self.count, *own.shape[1:]).index_copy(0, self.rows.tensor(self.ours), own)
+        return self.mesh.context.sum(spread)
 
 
 def target_logprobs(

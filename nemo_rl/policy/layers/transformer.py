@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from nemo_rl.losses.interface import Targets
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer, MtpLayer
-from nemo_rl.policy.layers.head import target_logprobs
+from nemo_rl.policy.layers.head import Readout
 from nemo_rl.policy.layers.router import Router
 from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.records.sampling import Sampling
 
 
 class Transformer(GPTModel):
+    compare: Callable[[Readout, float, Tensor], Tensor]  # with a micro-batch's lessons; the teachers set it
+
     def __init__(self, blueprint: Blueprint, layout: PolicyLayout, stage: int, logprob_chunk: int | None) -> None:
         model, layers = blueprint.model, layout.stages[stage]
         self.blueprint, self._logprob_chunk = blueprint, logprob_chunk
@@ -68,31 +70,33 @@ class Transformer(GPTModel):
 
     def score(self, hidden: Tensor, rows: Rows, sampling: Sampling) -> Targets:
         """On the last stage. Every tensor and context rank gets the scores of all targets."""
-        batch, hidden = rows.batch, hidden[:, 0]
-        head = self.shared_embedding_or_output_weight() if self.blueprint.model.tied_head else self.output_layer.weight
-        head = self.output_layer.adapter.added_to(head) if self.output_layer.adapter else head
-        logprobs = self._logprobs(hidden, head, rows, batch.rows, batch.targets, sampling)
+        batch, readout, trains = rows.batch, self.readout(hidden, rows), torch.is_grad_enabled()
+        logprobs = readout.whole(readout.logprobs(batch.targets, sampling))
         return Targets(
             logprobs[:, 0],
             logprobs[:, 1],
             {name: rows.tensor(values) for name, values in batch.columns.items()},
             rows.tensor(batch.owners),
             len(batch.samples),
-            self._mtp_logprobs(hidden, head, rows) if self.mtp_process and torch.is_grad_enabled() else None,
+            self._mtp_logprobs(hidden[:, 0], readout.head, rows) if self.mtp_process and trains else None,
+            self.compare(readout, sampling.temperature, logprobs[:, 1]) if batch.lessons and trains else None,
         )
+
+    def readout(self, hidden: Tensor, rows: Rows) -> Readout:
+        """On the last stage."""
+        head = self.shared_embedding_or_output_weight() if self.blueprint.model.tied_head else self.output_layer.weight
+        head = self.output_layer.adapter.added_to(head) if self.output_layer.adapter else head
+        return self._readout(hidden[:, 0], head, rows, rows.batch.rows)
 
     def _embed(self, rows: Rows, tokens: np.ndarray) -> Tensor:
         embedded: Tensor = self.embedding(rows.own(tokens).long()[None], None)
         return embedded
 
-    def _logprobs(
-        self, hidden: Tensor, head: Tensor, rows: Rows, at: np.ndarray, targets: np.ndarray, sampling: Sampling
-    ) -> Tensor:
+    def _readout(self, hidden: Tensor, head: Tensor, rows: Rows, at: np.ndarray) -> Readout:
         mesh = self.blueprint.mesh
         ours, places = rows.locate(at)
         states = mesh.tensor.gather(hidden)[rows.tensor(places)]
-        own = target_logprobs(states, head, rows.tensor(targets[ours]), sampling, mesh.tensor, self._logprob_chunk)
-        return mesh.context.sum(own.new_zeros(len(at), 2).index_copy(0, rows.tensor(ours), own))
+        return Readout(states, head, ours, len(at), rows, mesh, self._logprob_chunk)
 
     def _mtp_logprobs(self, hidden: Tensor, head: Tensor, rows: Rows) -> Tensor:
         # A prefix is followed by its first child, and all of its children start with the same token.
@@ -101,7 +105,8 @@ class Transformer(GPTModel):
             hidden, following, head = hidden.detach(), following.detach(), head.detach()
         earlier = rows.batch.previous_rows()[rows.batch.rows]
         states, valid = self.next_but_one.predict(hidden, following, rows), earlier >= 0
-        return self._logprobs(states, head, rows, earlier[valid], rows.batch.targets[valid], Sampling())[:, 0]
+        readout = self._readout(states, head, rows, earlier[valid])
+        return readout.whole(readout.logprobs(rows.batch.targets[valid], Sampling()))[:, 0]
 
 
 class _Slot(nn.Module):

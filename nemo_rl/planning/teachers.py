@@ -1,0 +1,144 @@
+"""A recipe's teachers. Each is described as a policy would be, so the policy's rules and readers serve for it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS, TeacherConfig
+from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models.model import Model, read_model
+from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
+
+_LAYOUT = TeacherConfig.model_fields.keys() & MegatronConfig.model_fields.keys()
+_POLICY_KEY = re.compile(r"policy\.(?:megatron_cfg\.)?(tokenizer\.name|\w+)")
+TeacherModels = Mapping[str, Model]  # by alias
+
+
+@dataclass(frozen=True)
+class Teacher:
+    alias: str
+    environments: tuple[str, ...]
+    config: PolicyConfig
+    overridden: frozenset[str]  # its keys in `teacher_overrides`
+
+    def read(self, from_memory: bool = False) -> Model:
+        with self.answering():
+            return read_model(self.config, from_memory)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Problems that are found inside name this teacher's keys, and not the policy's."""
+        try:
+            yield
+        except RecipeError as error:
+            raise type(error)(map(self.own, error.problems)) from None
+
+    def own(self, problem: Problem) -> Problem:
+        return Problem(
+            self.renamed(problem.key),
+            self.renamed(problem.cause),
+            self.renamed(problem.remedy),
+            (*map(self.renamed, problem.involves), self.renamed("policy.model_name")),
+            tuple({self.renamed(name): value for name, value in fix.items()} for fix in problem.fixes),
+        )
+
+    def renamed(self, text: str) -> str:
+        """With this teacher's keys in place of the policy's."""
+
+        def key(found: re.Match[str]) -> str:
+            name = found[1].replace(".", "_")
+            if name not in TeacherConfig.model_fields:
+                return f"{TEACHERS}.{self.alias}" if name == "model_name" else found[0]
+            section = f"teacher_overrides.{self.alias}" if name in self.overridden else "default_teacher_cfg"
+            return f"{DISTILLATION}.{section}.{name}"
+
+        return _POLICY_KEY.sub(key, text)
+
+
+@dataclass(frozen=True)
+class TeacherPlan:
+    teacher: Teacher
+    model: Model
+    layout: PolicyLayout
+
+
+def teachers_of(config: Config) -> list[Teacher]:
+    """Those that some training data needs. Entries with the same model and settings are one."""
+    section, found = config.on_policy_distillation, dict[str, Teacher]()
+    for environment in config.training_environments if section.enabled else ():
+        if (alias := section.alias_for(environment)) is not None:
+            overrides = section.overrides_of(alias)
+            settings = section.default_teacher_cfg.model_copy(update=overrides)
+            own = _as_policy(config.policy, section.teacher_model_by_agent_name[alias], settings)
+            same = found.get(repr(own)) or Teacher(alias, (), own, frozenset(overrides))
+            found[repr(own)] = replace(same, environments=(*same.environments, environment))
+    return list(found.values())
+
+
+def plan_teachers(config: Config, models: TeacherModels, ranks: int) -> tuple[TeacherPlan, ...]:
+    return tuple(
+        TeacherPlan(own, model := models[own.alias], policy_layout(own.config.megatron_cfg, model.architecture, ranks))
+        for own in teachers_of(config)
+    )
+
+
+def teacher_problems(config: Config, student: Model | None, models: TeacherModels, ranks: int) -> Iterator[Problem]:
+    """For a teacher without a model, those that do not depend on it."""
+    section, problems = config.on_policy_distillation, list[Problem]()
+    for teacher in teachers_of(config):
+        model, megatron = models.get(teacher.alias), teacher.config.megatron_cfg
+        found = [
+            *policy_problems(megatron, model.architecture if model else None, ranks, config.cluster.gpus_per_node),
+            *(_pairing_problems(config, student, model) if model else ()),
+        ]
+        problems += map(teacher.own, found)
+    yield from {(own.key, own.cause): own for own in problems}.values()  # teachers may share a bad default
+    size = student.architecture.vocab_size if student else None
+    if section.enabled and section.kl_over == "top_k" and size and section.topk_logits_k >= size:
+        over, cause = f"{DISTILLATION}.kl_over", f"The top {section.topk_logits_k} would be all {size} tokens."
+        remedy = f"Lower {DISTILLATION}.topk_logits_k, or set {over} to vocabulary."
+        yield Problem(f"{DISTILLATION}.topk_logits_k", cause, remedy, (over,), ({over: "vocabulary"},))
+
+
+def _pairing_problems(config: Config, student: Model | None, teacher: Model) -> Iterator[Problem]:
+    theirs, length = teacher.architecture, "policy.max_total_sequence_length"
+    if student and theirs.vocab_size != student.architecture.vocab_size:
+        cause = (
+            f"Refused: the teacher's vocabulary has {theirs.vocab_size} entries, and the policy's "
+            f"{student.architecture.vocab_size}. The teacher scores the policy's own token ids."
+        )
+        yield Problem("policy.model_name", cause, "Use a teacher with the policy's tokenizer and vocab_size.")
+    if config.at(length) > theirs.context:
+        cause, remedy = f"The teacher's context is {theirs.context} tokens.", f"Lower {length}."
+        yield Problem(length, cause, remedy, fixes=({length: theirs.context},))
+
+
+def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> PolicyConfig:
+    """It batches as the policy does, and has none of what only training needs."""
+    plain = {
+        "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False}),
+        "mtp_num_layers": 0,
+        "mtp_loss_scaling_factor": 0.0,
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_enable_deepep": False,  # a process has one DeepEP buffer, which is the policy's
+    }
+    changes = {
+        "model_name": name,
+        "hf_config_overrides": settings.hf_config_overrides,
+        "random_init": settings.random_init,
+        "precision": settings.precision or policy.precision,
+        "tokenizer": policy.tokenizer.model_copy(update={"name": settings.tokenizer_name or name}),
+        "megatron_cfg": policy.megatron_cfg.model_copy(update=plain | settings.model_dump(include=_LAYOUT)),
+    }
+    if size := settings.micro_batch_size:
+        tokens = {"logprob_mb_tokens": size * policy.max_total_sequence_length}
+        changes |= {
+            "logprob_batch_size": size,
+            "sequence_packing": policy.sequence_packing.model_copy(update=tokens),
+            "dynamic_batching": policy.dynamic_batching.model_copy(update=tokens),
+        }
+    return policy.model_copy(update=changes)
