@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import one_process
 from tests.support.recipes import ROOT, SHORT, TINY, command, megatron, read_metrics, run, series, train
+from tests.support.teaching import DISTILLING, TEACHERS
 
 slow = pytest.mark.slow
 # Several updates a step, a reference model, dynamic sampling, shaping, a nucleus and a warm-up, in small buckets.
@@ -119,14 +120,37 @@ def test_a_step_with_everything_masked_has_zero_loss_and_a_warning(tmp_path):
     assert "Step 1 changes no weight" in result.stdout and series(read_metrics(tmp_path), "train/loss") == [0, 0]
 
 
+def until(accuracy):
+    return f"grpo={{val_period:5,stop_at_validation_metric:accuracy,stop_at_validation_threshold:{accuracy}}}"
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    """The metrics of a run that learns, and its checkpoints."""
+    folder = tmp_path_factory.mktemp("learned")
+    saving = ["checkpointing={enabled:true,save_period:100}", f"checkpointing.checkpoint_dir={folder / 'saved'}"]
+    return train(folder / "logs", until(0.85), *saving), folder / "saved"
+
+
 @slow
-def test_the_tiny_glm_learns_and_a_validation_threshold_ends_the_run(tmp_path):
-    metrics = train(
-        tmp_path, "grpo={val_period:5,stop_at_validation_metric:accuracy,stop_at_validation_threshold:0.85}"
-    )
+@pytest.mark.xdist_group("learned")
+def test_the_tiny_glm_learns_and_a_validation_threshold_ends_the_run(learned):
+    metrics, _ = learned
     accuracy = series(metrics, "validation/accuracy")
     assert accuracy[0] < 0.2 and accuracy[-2] < 0.85 <= accuracy[-1]
     assert min(series(metrics, "train/mean_prompt_length")) > 16
+
+
+@slow
+@pytest.mark.xdist_group("learned")
+def test_a_fresh_student_comes_within_a_tenth_of_a_teacher_that_grpo_trained(learned, tmp_path):
+    goal = series(learned[0], "validation/accuracy")[-1] - 0.1
+    one_process.run("export", learned[1], tmp_path / "teacher")
+    taught = f"+{TEACHERS}.letters={tmp_path / 'teacher'}"
+    one_process.run(*one_process.training(tmp_path / "logs", taught, until(goal), recipe=DISTILLING))
+    metrics = read_metrics(tmp_path / "logs")
+    accuracy = series(metrics, "validation/accuracy")
+    assert accuracy[0] < 0.2 and accuracy[-1] >= goal and set(series(metrics, "train/advantages/max")) == {0}
 
 
 @slow

@@ -115,7 +115,7 @@ OTHER_VALUES = {
     "moe_router_dtype": "routing in a lower precision is not implemented",
     "lr_decay_style": "other schedules are not implemented",
 }
-REAL_VALUES = re.compile(r"float16|mxfp8|AIME\d+|OpenMathInstruct-1")  # they only look like misspellings
+REAL_VALUES = re.compile(r"float16|mxfp8|gdpo|AIME\d+|OpenMathInstruct-1")  # they only look like misspellings
 
 
 def kind_of(key: str) -> Kind | None:

@@ -21,5 +21,8 @@ on_policy_distillation:
       random_init: true
   kl_over: vocabulary
   kl_type: mixed
+data:
+  train:
+    seed: 42  # the teacher's, so that the same prompts are held out
 logger:
   log_dir: logs/distillation-glm5.2-tiny-1n0g-megatron
