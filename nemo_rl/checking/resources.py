@@ -14,6 +14,7 @@ from nemo_rl.models.table import Role
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.memory import Memory, estimate_memory
 from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.teacher_memory import with_teachers
 
 _SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."
 _TOO_FULL = {
@@ -47,7 +48,7 @@ class Resources:
         return cls(
             gpu,
             host_memory or gpu.host_memory * config.cluster.gpus_per_node,
-            estimate_memory(config, plan, gpu),
+            with_teachers(estimate_memory(config, plan, gpu), config, plan),
             _disk(config, plan) if config.checkpointing.enabled else None,
             plan.model.parameters * (4 if config.policy.engine_precision == "float32" else 2),
         )

@@ -58,7 +58,7 @@ def _batches(config: Config) -> Iterator[Problem]:
     needs_peers = grpo.learns_from_rewards and not config.loss_fn.positive_example_nll_weight
     if grpo.num_generations_per_prompt == 1 and needs_peers:
         cause = "A response is compared with the others of its group; alone, its advantage is always 0."
-        yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.")
+        yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.", ("grpo.adv_estimator.name",))
     if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
         cause, other = "Sequence packing is on as well.", "policy.sequence_packing.enabled"
         yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))

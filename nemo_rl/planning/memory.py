@@ -9,7 +9,6 @@ from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.plan import Plan
-from nemo_rl.planning.teacher_memory import step_lesson_bytes, teacher_memory
 
 Parts = dict[str, float]  # bytes
 
@@ -53,9 +52,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     for first in range(0, plan.policy.ranks, per_node):
         hosts = [stages[rank // per_stage].host for rank in range(first, min(first + per_node, plan.policy.ranks))]
         nodes.append({part: sum(host[part] for host in hosts) for part in hosts[0]})
-    # The driver has them as the teachers' results, and again as the policy's input.
-    lessons = {"teachers' scores": 2 * step_lesson_bytes(config, plan)} if plan.teachers else {}
-    return Memory(stages, engine, engine_rank, max(nodes, key=lambda node: sum(node.values())) | lessons)
+    return Memory(stages, engine, engine_rank, max(nodes, key=lambda node: sum(node.values())))
 
 
 def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
@@ -97,17 +94,15 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
 
     axes = sum(size > 1 for size in (layout.tensor, layout.context, layout.data, layout.expert, len(layout.stages)))
-    teachers = teacher_memory(config, plan, index, tokens)
-    overhead = _CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * (axes + teachers.communicators)
+    overhead = _CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * axes
     held = {"weights": weights, "optimizer": state * (1 - offloaded)}
     parks = plan.offloads_policy(generation)
     beside = engine.parts if plan.colocated else {}
     phases = {
         "generation": ({} if parks else held) | beside,
         "log-probabilities": held | {"activations": scoring},
-        "teacher's pass": held | {"teacher": teachers.weights, "activations": teachers.activations},
         # The update comes after the last backward pass, so the two never add up.
-        "training": held | {"gradients": gradients, "activations": max(activations + teachers.comparing, updating)},
+        "training": held | {"gradients": gradients, "activations": max(activations, updating)},
         "refit": ({"weights": weights} if parks else held) | {k: v for k, v in beside.items() if k == "engine weights"},
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }
@@ -123,10 +118,6 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         "copy for a save": (saved + state) * saves_in_background,
         "processes": _PROCESS * (1 + plan.colocated * (2 if generation.backend == "vllm" else 1)),
     }
-    if plan.teachers:
-        phases["training"]["teacher"], host["parked teachers"] = teachers.heads, teachers.parked
-    else:
-        del phases["teacher's pass"]
     if not plan.on_gpus:
         host["tensors"] = sum(phases["training"].values()) + engine.bucket + engine.parts["engine weights"]
     if not config.checkpointing.enabled:

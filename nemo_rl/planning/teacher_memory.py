@@ -1,45 +1,63 @@
 """What distillation adds to a run's memory. Teachers wait on the host, and have the devices one at a time."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 from nemo_rl.config import Config
 from nemo_rl.planning.activations import LOGITS_AT_ONCE, Pass
 from nemo_rl.planning.holdings import Stage
+from nemo_rl.planning.memory import _COMMUNICATOR, _FRAGMENTATION, Memory, Parts, RankMemory, micro_batch_tokens
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teachers import TeacherPlan
 
 COMPARED_AT_ONCE = LOGITS_AT_ONCE // 8  # a comparison keeps several float32 values for each logit
 _BYTES_A_LOGIT = 40
+_PARKED = "parked teachers"
 
 
-@dataclass(frozen=True)
-class TeacherMemory:
-    """Bytes, on the fullest rank of one of the policy's stages."""
+def with_teachers(memory: Memory, config: Config, plan: Plan) -> Memory:
+    if not plan.teachers:
+        return memory
+    stages = [_on_stage(own, config, plan, index) for index, own in enumerate(memory.stages)]
+    per_node = config.cluster.gpus_per_node or plan.policy.ranks // config.cluster.num_nodes
+    added = {
+        _PARKED: per_node * max(own.host[_PARKED] for own in stages),
+        "teachers' scores": 2 * step_lesson_bytes(config, plan),  # the driver has them as results, and as inputs
+    }
+    return replace(memory, stages=stages, node=memory.node | added)
 
-    weights: float  # of the teacher that needs the most while it scores
-    activations: float
-    parked: float  # all teachers, on the host
-    heads: float  # on the device while the policy trains
-    comparing: float  # the activations that the divergence adds to training
-    communicators: int
 
-
-def teacher_memory(config: Config, plan: Plan, stage: int, tokens: int) -> TeacherMemory:
-    """`tokens` are those of a micro-batch of training."""
-    layout, over = plan.policy, config.on_policy_distillation.kl_over
+def _on_stage(alone: RankMemory, config: Config, plan: Plan, stage: int) -> RankMemory:
+    layout = plan.policy
     needs = [max(_beside(own, stage, len(layout.stages)), key=sum) for own in plan.teachers]
-    heads = comparing = 0.0
-    if plan.teachers and over != "sampled_token" and stage == len(layout.stages) - 1:
-        model, rows = plan.model.architecture, tokens / layout.context
-        vocabulary, chunk = model.vocab_size // layout.tensor, config.policy.logprob_chunk_size
-        logits = min(rows * vocabulary, chunk * vocabulary if chunk else COMPARED_AT_ONCE)
-        # The head's gradient comes in slices, which are then joined. The states and theirs are float32.
-        comparing = model.hidden_size * (2 * config.policy.item_bytes * vocabulary + 8 * rows)
-        comparing += _BYTES_A_LOGIT * logits + rows * _lesson_bytes(config, plan)
-        heads = vocabulary * sum(map(_state_bytes, plan.teachers)) * (over == "vocabulary")
-    weights, activations = max(needs, key=sum, default=(0.0, 0.0))
-    axes = sum(size > 1 for own in plan.teachers for name, size in own.layout.axes.items() if name != "DP")
-    return TeacherMemory(weights, activations, heads + sum(own for own, _ in needs), heads, comparing, axes)
+    heads, comparing = _comparing(config, plan) if stage == len(layout.stages) - 1 else (0, 0)
+    weights, activations = max(needs, key=sum)
+    others = {own.layout.summary(): own.layout for own in plan.teachers if own.layout.axes != layout.axes}
+    communicators = sum(size > 1 for own in others.values() for name, size in own.axes.items() if name != "DP")
+
+    def plus(parts: Parts, **more: float) -> Parts:
+        more["overhead"] = _COMMUNICATOR * communicators + _FRAGMENTATION * sum(more.values())
+        return parts | {name: parts.get(name, 0) + size for name, size in more.items()}
+
+    phases = {}
+    for name, parts in alone.phases.items():
+        if name == "training":
+            idle = alone.phases["log-probabilities"] | {"activations": 0}
+            phases["teacher's pass"] = plus(idle, teacher=weights, activations=activations)
+        phases[name] = plus(parts, teacher=heads, activations=comparing) if name == "training" else plus(parts)
+    return RankMemory(phases, alone.host | {_PARKED: heads + sum(own for own, _ in needs)})
+
+
+def _comparing(config: Config, plan: Plan) -> tuple[float, float]:
+    """What the policy's last stage needs for the divergence: the teachers' heads, and activations."""
+    if (over := config.on_policy_distillation.kl_over) == "sampled_token":
+        return 0, 0
+    model, rows = plan.model.architecture, micro_batch_tokens(config, plan, training=True)[0] / plan.policy.context
+    vocabulary, chunk = model.vocab_size // plan.policy.tensor, config.policy.logprob_chunk_size
+    logits = min(rows * vocabulary, chunk * vocabulary if chunk else COMPARED_AT_ONCE)
+    # The head's gradient comes in slices, which are then joined. The states and their gradient are float32.
+    gradients = model.hidden_size * (2 * config.policy.item_bytes * vocabulary + 8 * rows)
+    heads = vocabulary * sum(map(_state_bytes, plan.teachers)) * (over == "vocabulary")
+    return heads, gradients + _BYTES_A_LOGIT * logits + rows * _lesson_bytes(config, plan)
 
 
 def step_lesson_bytes(config: Config, plan: Plan) -> float:

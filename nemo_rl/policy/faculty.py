@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.models.table import EMBEDDING, HEAD, Role
 from nemo_rl.policy.compat.parallel_state import ParallelState
@@ -17,19 +18,30 @@ from nemo_rl.policy.layers.rows import Rows
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.lessons import METHODS, Vocabulary
 from nemo_rl.policy.shards import bind
-from nemo_rl.policy.spec import PassResult, PolicySpec, Teaching
-from nemo_rl.policy.trainer import build_model, run_schedule
+from nemo_rl.policy.spec import PassResult, PolicySpec
+from nemo_rl.policy.trainer import build_model, run_schedule, start_megatron
 from nemo_rl.records.micro_batch import MicroBatch
 
 
 class Faculty:
-    def __init__(self, teaching: Teaching, student: Transformer, timeout: timedelta) -> None:
-        self._student, self._device = student, student.blueprint.device
-        self._teachers = [_Teacher(spec, self._device, timeout) for spec in teaching.teachers]
-        method = METHODS[teaching.config.kl_over]
-        heads = [self._head(spec) for spec in teaching.teachers if method is Vocabulary and student.post_process]
-        self._method, self._heads = method(teaching.config, heads), Parking(heads, constant=True)
-        student.compare = self._method.read
+    def __init__(self, spec: PolicySpec, student: Transformer, timeout: timedelta) -> None:
+        assert spec.teaching
+        self._student, self._device, self._teachers = student, student.blueprint.device, list[_Teacher]()
+        # Models with the same axes share process groups, since NCCL keeps buffers on the device for each.
+        groups = {spec.layout.summary(): ParallelState.current()}
+        for own in spec.teaching.teachers:
+            if (axes := own.layout.summary()) not in groups:
+                with ParallelState.blank().in_use():
+                    start_megatron(own, self._device, timeout)
+                    groups[axes] = ParallelState.current()
+            self._teachers.append(_Teacher(own, self._device, groups[axes]))
+        self.teach_by(spec.teaching.config)
+
+    def teach_by(self, config: DistillationConfig) -> None:
+        method = METHODS[config.kl_over]
+        heads = [self._head(own.spec) for own in self._teachers if method is Vocabulary and self._student.post_process]
+        self._method, self._heads = method(config, heads), Parking(heads, constant=True)
+        self._student.compare = self._method.read
         self._park(self._heads)
 
     def score(self, teacher: int, batches: Sequence[MicroBatch], temperature: float) -> PassResult:
@@ -74,10 +86,10 @@ class Faculty:
 
 
 class _Teacher:
-    def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
-        self.groups = ParallelState()
-        with self.groups.in_use():
-            self.model = build_model(spec, device, timeout)
+    def __init__(self, spec: PolicySpec, device: torch.device, groups: ParallelState) -> None:
+        self.spec, self.groups = spec, groups
+        with groups.in_use():
+            self.model = build_model(spec, device)
         for shard in bind(self.model, [replace(weight, role=Role.FROZEN) for weight in spec.model.weights]):
             shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
         self.weights = Parking(self.model.parameters(), constant=True)

@@ -16,8 +16,7 @@ from nemo_rl.policy.faculty import Faculty  # noqa: E402
 class StudentWorker(PolicyWorker):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
         super().__init__(member, spec)
-        assert spec.teaching
-        self._faculty = Faculty(spec.teaching, self._trainer.model, self.timeout)
+        self._faculty = Faculty(spec, self._trainer.model, self.timeout)
 
     def consult(self, share: Share, teacher: int, temperature: float) -> PassResult:
         return self._faculty.score(teacher, share.micro_batches(), temperature)

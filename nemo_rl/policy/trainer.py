@@ -38,8 +38,8 @@ class Trainer:
         config = spec.config.megatron_cfg
         self.device, self._config = device, config
         backend.references = set(config.reference_kernels)
-        self.model = build_model(spec, device, timeout)
-        self._mesh = self.model.blueprint.mesh
+        self._mesh = start_megatron(spec, device, timeout)
+        self.model = build_model(spec, device)
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
         self.base = bind(self.model, [replace(weight, role=Role.FROZEN) for weight in weights] if lora else weights)
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
@@ -125,9 +125,9 @@ class Trainer:
             torch.cuda.empty_cache()
 
 
-def build_model(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Transformer:
-    """This rank's stage, in new process groups. Its weights have no values yet."""
-    config, mesh = spec.config, _start_megatron(spec, device, timeout)
+def build_model(spec: PolicySpec, device: torch.device) -> Transformer:
+    """This rank's stage, in Megatron's current process groups. Its weights have no values yet."""
+    config, mesh = spec.config, Mesh.from_megatron()
     blueprint = Blueprint(spec.model.architecture, config.megatron_cfg, mesh, getattr(torch, config.precision), device)
     stage = parallel_state.get_pipeline_model_parallel_rank()
     return Transformer(blueprint, spec.layout, stage, config.logprob_chunk_size)
@@ -145,7 +145,7 @@ def run_schedule(start: Callable[..., Any], batches: Sequence[MicroBatch], modul
     )
 
 
-def _start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Mesh:
+def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Mesh:
     if device.type == "cpu":
         run_megatron_on_cpu()
     layout = spec.layout

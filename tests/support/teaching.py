@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch.distributed as dist
 
 from nemo_rl.algorithms.distillation import find_teachers
@@ -57,10 +56,11 @@ def lesson_samples(groups=3):
 def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
     """By name, the statistics and this rank's gradients under each variant's changes to the recipe."""
     rank, results = Rank(device, [*overrides, *megatron(**{"optimizer.lr": 0})]), {}
+    teaching = find_teachers(rank.config, make_plan(rank.config), Tokenizer(rank.config.policy.tokenizer, VOCAB))
+    faculty = Faculty(replace(rank.spec, teaching=teaching), rank.trainer.model, TIMEOUT)
     for name, changes in variants.items():
         config, samples, trainer = rank.config.changed(changes), lesson_samples(groups), rank.trainer
-        teaching = find_teachers(config, make_plan(config), Tokenizer(config.policy.tokenizer, VOCAB))
-        faculty = Faculty(teaching, trainer.model, TIMEOUT)
+        faculty.teach_by(config.on_policy_distillation)
         for teacher, spec in enumerate(teaching.teachers):
             own = [index for index, sample in enumerate(samples) if sample.columns["environment"] == teacher]
             shares = pack(
@@ -70,7 +70,7 @@ def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
             dist.all_gather_object(everyone := [None] * dist.get_world_size(), result)
             for place, lesson in total(everyone).lessons.items():
                 samples[own[place]] = replace(samples[own[place]], lesson=lesson)
-        tokens = int(np.sum([sample.targets.sum() for sample in samples]))
+        tokens = sum(int(sample.targets.sum()) for sample in samples)
         loss = DistillationLoss(config.loss_fn, tokens, len(samples), 0, distillation=config.on_policy_distillation)
         with faculty.attending():
             result = trainer.forward_backward(rank.share(samples), sampling, loss)

@@ -1,29 +1,32 @@
-"""A second parallel layout in one process. Megatron keeps its process groups in a module's globals."""
+"""Several parallel layouts in one process. Megatron keeps its process groups in a module's globals."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from megatron.core import parallel_state
 
 
+@dataclass(frozen=True)
 class ParallelState:
-    """It starts as Megatron's does before `initialize_model_parallel`."""
+    values: dict[str, Any]
 
-    def __init__(self) -> None:
-        current = {name: value for name, value in vars(parallel_state).items() if re.fullmatch("_[A-Z_]+", name)}
-        self._values: dict[str, Any] = {name: {} if isinstance(own, dict) else None for name, own in current.items()}
+    @classmethod
+    def current(cls) -> "ParallelState":
+        return cls({name: value for name, value in vars(parallel_state).items() if re.fullmatch("_[A-Z_]+", name)})
+
+    @classmethod
+    def blank(cls) -> "ParallelState":
+        """As it is before `initialize_model_parallel`."""
+        return cls({name: {} if isinstance(own, dict) else None for name, own in cls.current().values.items()})
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        self._swap()
+        before = self.current()
+        vars(parallel_state).update(self.values)
         try:
             yield
         finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        megatrons = vars(parallel_state)
-        for name, value in self._values.items():
-            self._values[name], megatrons[name] = megatrons[name], value
+            vars(parallel_state).update(before.values)

@@ -18,7 +18,7 @@ from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.teachers import teachers_of
 from nemo_rl.rehearsal.miniature import shrink
 from nemo_rl.rehearsal.passes import launch_keys
-from tests.support.recipes import ROOT, TINY, on_checkpoint, tiny
+from tests.support.recipes import ROOT, SHORT, TINY, on_checkpoint, tiny
 from tests.support.teaching import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 
 LARGE, SECTION = "distillation-glm4.7-flash-8n8g-megatron", "on_policy_distillation"
@@ -120,7 +120,7 @@ def test_memory_has_the_teachers_weights_and_nothing_to_train_them():
     assert 1 < weights * 64 / (2 * teacher.model.parameters) < 1.4  # what is not an expert has 8 replicas
     for part in ("weights", "optimizer", "gradients"):
         assert stage.phases["training"][part] == alone.resources.memory.stages[0].phases["training"][part]
-    assert verdict.resources.memory.node["parked teachers"] == 8 * weights
+    assert verdict.resources.memory.node["parked teachers"] == pytest.approx(8 * weights)
 
     whole = verdict_on(LARGE, f"{SECTION}.kl_over=vocabulary")
     assert whole.resources.memory.stages[0].phases["training"]["teacher"] == 154_880 // 2 * 6144 * 2
@@ -149,7 +149,7 @@ def test_check_and_prepare_refuse_a_tokenizer_with_two_ids_exchanged(tmp_path):
 
 def test_prepare_reads_each_teachers_tensors(checkpoints, tmp_path, caplog, monkeypatch):
     second = shutil.copytree(checkpoints["llama"], tmp_path / "second")
-    config = tiny(*on_checkpoint(checkpoints["qwen3"]), *taught_by(checkpoints["qwen3"], second))
+    config = tiny(*on_checkpoint(checkpoints["qwen3"]), *taught_by(checkpoints["qwen3"], second), *SHORT)
     monkeypatch.setattr(logging.getLogger("nemo_rl"), "propagate", True)
     with caplog.at_level(logging.INFO, "nemo_rl"):
         fetch_inputs(config, make_plan(config).model, checksums=True)

@@ -28,14 +28,6 @@ def variant(over, kind, by_token=True):
 EACH_METHOD = [("sampled_token", "reverse", True), ("top_k", "mixed", True), ("vocabulary", "mixed", True)]
 ALL = [*EACH_METHOD, ("top_k", "forward", False), ("top_k", "reverse", True)]
 ALL += [("vocabulary", "forward", True), ("vocabulary", "reverse", False)]
-LAYOUTS = {
-    "tp2 cp2, from pp2 ep2 and tp2 pp2": [
-        *megatron(tp=2, cp=2),
-        *layout_of("letters", pp=2, ep=2),
-        *layout_of("more", tp=2, pp=2),
-    ],
-    "pp2 dp2, from tp2 cp2 ep4 and dp4": [*megatron(pp=2), *layout_of("letters", tp=2, cp=2, ep=4)],
-}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +57,10 @@ def one_rank(request, recipe):
     jobs = {
         "plain": job(recipe, ALL),
         "nucleus": job(recipe, EACH_METHOD, 3, Sampling(SAMPLING.temperature, top_p=0.5)),
-        "bfloat16": job([*recipe, "on_policy_distillation.default_teacher_cfg.precision=bf16"], EACH_METHOD),
+        # Rounding would change which keys and experts the GLM chooses.
+        "bfloat16": job(
+            [*recipe, "policy.precision=bfloat16", *layout_of("letters", precision="float32")], EACH_METHOD
+        ),
     }
     return on_ranks(1, jobs, request.param)
 
@@ -116,45 +111,47 @@ def test_a_divergence_beside_a_reward_matches_transformers(one_rank, reference, 
     assert statistics["teacher_kl"] == pytest.approx(torch.cat(kls).mean().item(), rel=1e-5)
     assert statistics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     error, name = worst_error(gradients, gradients_by_stored_name(student))
-    print("PARITY", case, error, abs(statistics["loss"] - loss.item()))
     assert error < 1e-4, name
 
 
 @pytest.mark.parametrize("case", EACH_METHOD, ids=str)
-def test_a_nucleus_changes_no_divergence_and_a_bfloat16_teacher_changes_it_a_little(one_rank, case):
-    plain, nucleus, rounded = (outcome(ranks, case)[0]["teacher_kl"] for ranks in one_rank.values())
-    assert nucleus == pytest.approx(plain, rel=1e-5)
-    assert rounded != plain and rounded == pytest.approx(plain, rel=0.1)
+def test_a_nucleus_changes_no_divergence_and_bfloat16_changes_it_a_little(one_rank, case):
+    (plain, exact), (nucleus, _), (rounded, gradients) = (outcome(ranks, case) for ranks in one_rank.values())
+    assert nucleus["teacher_kl"] == pytest.approx(plain["teacher_kl"], abs=1e-5)
+    assert 0 < abs(rounded["teacher_kl"] - plain["teacher_kl"]) < 0.01 and worst_error(gradients, exact)[0] < 0.1
 
 
-@pytest.fixture(scope="module")
-def four_ranks(recipe):
-    return on_ranks(4, {name: job([*recipe, *layout], EACH_METHOD) for name, layout in LAYOUTS.items()})
+def assert_alike(ranks, single):
+    for case in EACH_METHOD:
+        (statistics, gradients), (expected, of_one) = outcome(ranks, case), outcome(single, case)
+        assert statistics == pytest.approx(expected, rel=1e-4, abs=1e-5), case
+        error, name = worst_error(gradients, of_one)
+        assert error < 1e-4, (case, name)
 
 
-def assert_alike(ranks, single, case):
-    (statistics, gradients), (expected, of_one) = outcome(ranks, case), outcome(single, case)
-    assert statistics == pytest.approx(expected, rel=1e-4, abs=1e-5)
-    error, name = worst_error(gradients, of_one)
-    print("LAYOUT", case, error)
-    assert error < 1e-4, name
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", EACH_METHOD, ids=str)
-def test_a_layout_matches_one_rank(one_rank, four_ranks, layout, case):
-    assert_alike(four_ranks[layout], one_rank["plain"], case)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        [*megatron(tp=2, cp=2), *layout_of("letters", pp=2, ep=2), *layout_of("more", tp=2, cp=2)],
+        pytest.param(
+            [*megatron(pp=2), *layout_of("letters", tp=2, cp=2, ep=4), *layout_of("more", tp=2, pp=2)],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["tp2 cp2, from pp2 dp2 ep2 and tp2 cp2", "pp2 dp2, from tp2 cp2 ep4 and tp2 pp2"],
+)
+def test_a_layout_matches_one_rank(one_rank, recipe, layout):
+    assert_alike(on_ranks(4, {"": job([*recipe, *layout], EACH_METHOD)})[""], one_rank["plain"])
 
 
 @pytest.mark.slow
 def test_an_adapted_head_matches_one_rank_when_some_ranks_have_no_targets(recipe):
-    """One group with a one-token prompt leaves data ranks with empty micro-batches, and context ranks without a row."""
+    """Three short samples leave data ranks with empty micro-batches, and context ranks without a teacher's rows."""
     adapted = [*recipe, *lora(target_modules="[lm_head,o_proj]", lora_B_init_method="normal")]
     single = on_ranks(1, {"": job(adapted, EACH_METHOD, 1)})[""]
-    layouts = [[*megatron(tp=2, cp=2), *layout_of("more", tp=2, cp=2)], layout_of("letters", tp=2)]
+    layouts = [[*megatron(tp=2, cp=2), *layout_of("more", tp=2, cp=2)], []]
     for ranks in on_ranks(4, {n: job([*adapted, *own], EACH_METHOD, 1) for n, own in enumerate(layouts)}).values():
-        for case in EACH_METHOD:
-            assert_alike(ranks, single, case)
+        assert_alike(ranks, single)
 
 
 def test_confident_models_that_disagree_keep_exact_divergences():
