@@ -27,8 +27,8 @@ def _entries(config: Config) -> Iterator[Problem]:
         remedy = f"Name an environment ({', '.join(environments)}), or make it {_DEFAULT}."
         yield Problem(f"{TEACHERS}.{name}", f"No data set uses an environment called {name}.", remedy, ("data",))
     named = {f"{DISTILLATION}.teacher_overrides.{name}": name for name in section.teacher_overrides}
-    for key, name in (named | {_DEFAULT: default}).items():
-        if name is not None and name not in entries:
+    for key, name in (named | ({} if default is None else {_DEFAULT: default})).items():
+        if name not in entries:
             yield Problem(key, f"There is no teacher called {name}.", f"Use a name in {TEACHERS}.", (TEACHERS,))
 
 

@@ -126,7 +126,7 @@ def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> Poli
         "moe_token_dispatcher_type": "alltoall",
         "moe_enable_deepep": False,  # a process has one DeepEP buffer, which is the policy's
     }
-    changes = {
+    changes: dict[str, object] = {
         "model_name": name,
         "hf_config_overrides": settings.hf_config_overrides,
         "random_init": settings.random_init,

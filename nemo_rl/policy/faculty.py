@@ -81,8 +81,8 @@ class Faculty:
 
     def _park(self, parking: Parking) -> None:
         parking.park()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()  # a colocated engine is another process
+        if self._device.type == "cuda" and self._student.blueprint.config.empty_unused_memory_level:
+            torch.cuda.empty_cache()
 
 
 class _Teacher:

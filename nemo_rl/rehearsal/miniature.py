@@ -89,7 +89,7 @@ def _write_config(model: Model, vocabulary: int, ends: list[int], folder: Path) 
 
 def _shrink_teachers(miniature: Miniature, plan: Plan, folder: Path, vocabulary: int, offline: bool) -> None:
     """Each environment gets an entry of its own. The real tokenizers are compared first, if they can be had."""
-    real, size, entries = miniature.real, plan.model.architecture.vocab_size, {}
+    real, size, entries = miniature.real, plan.model.architecture.vocab_size, dict[str, str]()
     for number, own in enumerate(plan.teachers, start=1):
         names = real.policy.tokenizer.name, own.teacher.config.tokenizer.name
         if offline and not all(name == "bytes" or locate(name).is_dir() for name in names):

@@ -47,7 +47,7 @@ class Distributions:
         states, start = self.states.float(), self._first  # the slices' gradients add up in float32
         chosen, others = states.new_zeros(tokens.shape), []
         for head in self._slices(self.head):
-            terms = _again(_chosen_and_others, states, head, tokens.long() - start, self.temperature)
+            terms = _again(_chosen_and_others, states, head, tokens, start, self.temperature)
             chosen, start = chosen + terms[:, :-1], start + len(head)
             others.append(terms[:, -1].clone())
         rest, _ = self._merged(torch.stack(others))
@@ -90,9 +90,9 @@ def _logits(states: Tensor, head: Tensor, temperature: float) -> Tensor:
     return F.linear(states.to(head.dtype), head).float() / temperature
 
 
-def _chosen_and_others(states: Tensor, head: Tensor, columns: Tensor, temperature: float) -> Tensor:
-    """[rows, k + 1]: the logits in `columns`, or 0 where the slice has no such column, and the others' log-sum-exp."""
-    logits = F.pad(_logits(states, head, temperature), (0, 1))
+def _chosen_and_others(states: Tensor, head: Tensor, tokens: Tensor, start: int, temperature: float) -> Tensor:
+    """[rows, k + 1]: the logits of `tokens`, or 0 for one that is in another slice, and the others' log-sum-exp."""
+    logits, columns = F.pad(_logits(states, head, temperature), (0, 1)), tokens.long() - start
     places = columns.where((columns >= 0) & (columns < len(head)), len(head))
     others = logits.scatter(1, places, torch.finfo(logits.dtype).min)[:, :-1]
     return torch.cat([logits.gather(1, places), others.logsumexp(1, keepdim=True)], 1)
