@@ -1,5 +1,6 @@
 # GLM-4.7-Flash (30B) learns from GLM-5.2 (744B) on 64 H100s, by the reverse KL on the teacher's 64 likeliest tokens.
-# Largest hardware it has run on: none. Its kinds of parallelism have run on CPU ranks, on tiny models.
+# Largest hardware it has run on: none. Its kinds of parallelism have run on CPU ranks, on tiny models. The two real
+# tokenizers have not been compared; `nemo-rl check --data` does that.
 defaults: ../../grpo_math_1B.yaml
 grpo:
   num_prompts_per_step: 128
