@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import one_process
-from tests.support.recipes import NEMO_RL, REPLAY, ROOT, command, failure, on_checkpoint, run
+from tests.support.recipes import NEMO_RL, REPLAY, ROOT, command, failure, lora, on_checkpoint, run, series
 from tests.support.teaching import DISTILLING, TEACHERS, distillation, layout_of, taught_by
 
 
@@ -52,3 +52,16 @@ def test_a_rehearsal_on_ray_has_the_teacher_in_a_layout_of_its_own():
     result = run([*NEMO_RL, "rehearse", "--config", DISTILLING, *overrides])
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Training at DP 2" in result.stdout and "over vocabulary, from teachers at TP 2 x EP 2" in result.stdout
+
+
+@pytest.mark.slow
+def test_an_adapter_learns_the_same_from_asynchronous_rollouts_and_from_their_dumps(tmp_path):
+    """The KL over the vocabulary has no ratio, so nothing asks for an importance correction."""
+    recipe = [*lora(), "grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"]
+    dumps = f"grpo.rollout_dumps.{{}}_dir={tmp_path / 'dumps'}"
+    live, again = (
+        one_process.train(tmp_path / use, *recipe, dumps.format(use), recipe=DISTILLING) for use in ("write", "read")
+    )
+    assert live[1]["train/max_trajectory_age"] == 1 and min(series(live, "train/grad_norm")) > 0
+    for name in ("train/teacher_kl", "train/grad_norm"):
+        assert series(again, name) == series(live, name)
