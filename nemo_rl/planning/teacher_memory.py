@@ -1,0 +1,91 @@
+"""What distillation adds to a run's memory. Teachers wait on the host, and have the devices one at a time."""
+
+from dataclasses import replace
+
+from nemo_rl.config import Config
+from nemo_rl.planning.activations import LOGITS_AT_ONCE, Pass
+from nemo_rl.planning.holdings import Stage
+from nemo_rl.planning.memory import _COMMUNICATOR, _FRAGMENTATION, Memory, Parts, RankMemory, micro_batch_tokens
+from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.teachers import TeacherPlan
+
+COMPARED_AT_ONCE = LOGITS_AT_ONCE // 8  # a comparison keeps several float32 values for each logit
+_BYTES_A_LOGIT = 40
+_PARKED = "parked teachers"
+
+
+def with_teachers(memory: Memory, config: Config, plan: Plan) -> Memory:
+    if not plan.teachers:
+        return memory
+    stages = [_on_stage(own, config, plan, index) for index, own in enumerate(memory.stages)]
+    per_node = config.cluster.gpus_per_node or plan.policy.ranks // config.cluster.num_nodes
+    added = {
+        _PARKED: per_node * max(own.host[_PARKED] for own in stages),
+        "teachers' scores": 2 * step_lesson_bytes(config, plan),  # the driver has them as results, and as inputs
+    }
+    return replace(memory, stages=stages, node=memory.node | added)
+
+
+def _on_stage(alone: RankMemory, config: Config, plan: Plan, stage: int) -> RankMemory:
+    layout = plan.policy
+    needs = [max(_beside(own, stage, len(layout.stages)), key=sum) for own in plan.teachers]
+    heads, comparing = _comparing(config, plan) if stage == len(layout.stages) - 1 else (0, 0)
+    weights, activations = max(needs, key=sum)
+    others = {own.layout.summary(): own.layout for own in plan.teachers if own.layout.axes != layout.axes}
+    communicators = sum(size > 1 for own in others.values() for name, size in own.axes.items() if name != "DP")
+
+    def plus(parts: Parts, **more: float) -> Parts:
+        more["overhead"] = _COMMUNICATOR * communicators + _FRAGMENTATION * sum(more.values())
+        return parts | {name: parts.get(name, 0) + size for name, size in more.items()}
+
+    phases = {}
+    for name, parts in alone.phases.items():
+        if name == "training":
+            idle = alone.phases["log-probabilities"] | {"activations": 0}
+            phases["teacher's pass"] = plus(idle, teacher=weights, activations=activations)
+        phases[name] = plus(parts, teacher=heads, activations=comparing) if name == "training" else plus(parts)
+    return RankMemory(phases, alone.host | {_PARKED: heads + sum(own for own, _ in needs)})
+
+
+def _comparing(config: Config, plan: Plan) -> tuple[float, float]:
+    """What the policy's last stage needs for the divergence: the teachers' heads, and activations."""
+    if (over := config.on_policy_distillation.kl_over) == "sampled_token":
+        return 0, 0
+    model, rows = plan.model.architecture, micro_batch_tokens(config, plan, training=True)[0] / plan.policy.context
+    vocabulary, chunk = model.vocab_size // plan.policy.tensor, config.policy.logprob_chunk_size
+    logits = min(rows * vocabulary, chunk * vocabulary if chunk else COMPARED_AT_ONCE)
+    # The head's gradient comes in slices, which are then joined. The states and their gradient are float32.
+    gradients = model.hidden_size * (2 * config.policy.item_bytes * vocabulary + 8 * rows)
+    heads = vocabulary * sum(map(_state_bytes, plan.teachers)) * (over == "vocabulary")
+    return heads, gradients + _BYTES_A_LOGIT * logits + rows * _lesson_bytes(config, plan)
+
+
+def step_lesson_bytes(config: Config, plan: Plan) -> float:
+    """What the teachers hand to the policy in a step of full responses."""
+    grpo, policy = config.grpo, config.policy
+    written = min(policy.generation.max_new_tokens * grpo.max_rollout_turns, policy.max_total_sequence_length)
+    return grpo.num_prompts_per_step * grpo.num_generations_per_prompt * written * _lesson_bytes(config, plan)
+
+
+def _lesson_bytes(config: Config, plan: Plan) -> int:
+    """For one token."""
+    section = config.on_policy_distillation
+    sizes = {"sampled_token": 4, "top_k": 8 * section.topk_logits_k + 4}
+    return max((sizes.get(section.kl_over) or _state_bytes(own) for own in plan.teachers), default=0)
+
+
+def _state_bytes(own: TeacherPlan) -> int:
+    return own.model.architecture.hidden_size * own.teacher.config.item_bytes
+
+
+def _beside(own: TeacherPlan, stage: int, stages: int) -> list[tuple[float, float]]:
+    """The weights and activations of each of its stages that shares a rank with that stage of the policy."""
+    config, count, needs = own.teacher.config, len(own.layout.stages), list[tuple[float, float]]()
+    length, by_tokens = config.max_total_sequence_length, config.batching_by_tokens
+    tokens = max(length, by_tokens.logprob_mb_tokens) if by_tokens else length * config.logprob_batch_size
+    for index in range(stage * count // stages, -(-(stage + 1) * count // stages)):
+        parameters = Stage.of(own.model, config.megatron_cfg, own.layout, index).parameters
+        weights = sum(parameter.size * (4 if parameter.float32 else config.item_bytes) for parameter in parameters)
+        scoring = Pass(own.model.architecture, config, own.layout, index, tokens, filters=False)
+        needs.append((weights, scoring.without_gradients()))
+    return needs
