@@ -67,6 +67,9 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for_vllm["policy.generation.vllm_kwargs"] = bool(generation.vllm_kwargs)
     for key in (key for key, is_set in for_vllm.items() if is_set and generation.backend != "vllm"):
         yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
+    if (asynchrony := recipe.config.asynchrony).recomputes_cache and asynchrony.max_age and not asynchrony.in_flight:
+        key = "grpo.async_grpo.recompute_kv_cache_after_weight_updates"
+        yield Problem(key, "It has no effect while in_flight_weight_updates is off.", "Turn that on, or remove it.")
     if f"{peft}.enabled" not in written and any(key.startswith(f"{peft}.") for key in written):
         yield Problem(peft, "It is not switched on, so the whole model is trained.", f"Set {peft}.enabled to true.")
 

@@ -62,7 +62,15 @@ class Subject:
 
     def _model(self, policy: PolicyConfig) -> Model | RecipeError:
         """Kept, so that trying a fix does not ask the Hub again."""
-        key = repr((policy.model_name, policy.hf_config_overrides, policy.generation.backend, policy.megatron_cfg.peft))
+        key = repr(
+            (
+                policy.model_name,
+                policy.hf_config_overrides,
+                policy.generation.backend,
+                policy.megatron_cfg.peft,
+                policy.megatron_bridge,
+            )
+        )
         if key not in self._models:
             try:
                 self._models[key] = read_model(policy, self.from_memory)

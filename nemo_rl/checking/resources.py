@@ -12,6 +12,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
 from nemo_rl.planning.hardware import GIB, Gpu
+from nemo_rl.planning.holdings import is_matrix
 from nemo_rl.planning.memory import Memory, estimate_memory
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teacher_memory import with_teachers
@@ -103,15 +104,16 @@ def decimal_size(count: float) -> str:
 
 def checkpoint_bytes(config: Config, plan: Plan) -> int:
     policy, model, total = config.policy, plan.model, 0
+    optimizer, with_state = policy.megatron_cfg.optimizer, config.checkpointing.save_optimizer
     if model.lora:
-        return model.adapter_parameters * (4 + 8 * config.checkpointing.save_optimizer)
+        return model.adapter_parameters * (4 + optimizer.moment_bytes(is_matrix=True) * with_state)
     held = model.architecture.num_layers + policy.megatron_cfg.mtp_num_layers
-    state = (8 + 4 * (policy.item_bytes < 4)) * config.checkpointing.save_optimizer
     for layer, weights in model.outline.items():
         is_held = layer is None or layer < held
         if is_held or not (policy.random_init or model.cut_short):  # an MTP layer is carried along
             for weight in (own for own in weights if own.role is not Role.CARRIED):
                 trained = is_held and weight.is_trained(policy.megatron_cfg.freeze_moe_router)
+                state = (optimizer.moment_bytes(is_matrix(weight)) + 4 * (policy.item_bytes < 4)) * with_state
                 each = (4 if weight.float32 else policy.item_bytes) + state * trained
                 total += each * weight.size * model.copies(weight)
     return total

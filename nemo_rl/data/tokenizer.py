@@ -44,7 +44,7 @@ class Tokenizer:
     ) -> None:
         """`tools` are by environment."""
         self._tools = tools or {}
-        self.hf = _named(config.name, model_vocab_size)
+        self.hf = _named(config, model_vocab_size)
         self.size, self._added, self._shown_roles = len(self.hf), set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
@@ -62,7 +62,7 @@ class Tokenizer:
     def require_same_as(self, teacher: Teacher, model_vocab_size: int | None) -> None:
         """Each id must be the same token for both. Their templates may differ, as the teacher is given ids."""
         with teacher.answering():
-            tokenizers = self.hf, _named(teacher.config.tokenizer.name, model_vocab_size)
+            tokenizers = self.hf, _named(teacher.config.tokenizer, model_vocab_size)
             ours, theirs = ({index: token for token, index in own.get_vocab().items()} for own in tokenizers)
             if differing := sorted(index for index in ours | theirs if ours.get(index) != theirs.get(index)):
                 own, other = (
@@ -126,18 +126,24 @@ def _failing_on(place: str) -> Iterator[None]:
         raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
 
 
-def _named(name: str, model_vocab_size: int | None) -> Any:
-    return _byte_tokenizer(model_vocab_size or 0) if name == "bytes" else _load(name)
+def _named(config: TokenizerConfig, model_vocab_size: int | None) -> Any:
+    return (
+        _byte_tokenizer(model_vocab_size or 0)
+        if config.name == "bytes"
+        else _load(config.name, config.trust_remote_code)
+    )
 
 
-def _load(name: str) -> Any:
-    folder = fetch(name, f"{_KEY}.name", _FILES)
+def _load(name: str, runs_its_code: bool) -> Any:
+    folder = fetch(name, f"{_KEY}.name", _FILES + ["*.py", "*.model"] * runs_its_code)
     remedy = f"Name a tokenizer with {_KEY}.name; `bytes` suits random weights."
     if not any(folder.glob("tokenizer*")):  # transformers would make an empty one from config.json
         raise refuse(f"{_KEY}.name", f"{name} has no tokenizer files.", remedy)
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, KeyError) as error:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_its_code)
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            remedy = f"Read that code, and set {_KEY}.trust_remote_code to true."
         raise refuse(f"{_KEY}.name", f"It cannot be loaded: {str(error).splitlines()[0]}", remedy) from None
 
 

@@ -31,7 +31,7 @@ def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Prob
         obstacles[f"{_KWARGS}.{name}"] = kwargs.get(name, 1) != 1, 1
     for key, (is_set, value) in obstacles.items() if policy.generation.backend == "vllm" else ():
         if is_set:
-            cause = "With this setting vLLM cannot return the routes that are to be replayed."
+            cause = "Refused: with this setting vLLM cannot return the routes that are to be replayed."
             yield Problem(key, cause, f"Remove it, or turn off {_REPLAY}.", (_REPLAY,), ({key: value},))
 
 

@@ -1,11 +1,18 @@
 """Whole runs of the families."""
 
+import json
+import pickle
+import shutil
+
 import pytest
 
+from nemo_rl.config.schema.policy import TokenizerConfig
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.errors import UserError
 from tests.support import one_process
 from tests.support.adapters import in_peft
 from tests.support.models import FAMILIES, load_reference, random_samples, reference_logprobs
-from tests.support.recipes import REPLAY, SHORT, lora, megatron, on_checkpoint, series, train
+from tests.support.recipes import REPLAY, ROOT, SHORT, lora, megatron, on_checkpoint, series, train
 
 UNLIKE_GLM5 = ["glm4.5", "moonlight", "qwen3.5-moe", "gpt-oss"]
 TASK = ["env.letters.reward=nemo_rl.environments.toy.coin_flip", "policy.max_total_sequence_length=80"]
@@ -46,3 +53,16 @@ def test_two_steps_on_a_gpu_in_bfloat16(checkpoints, tmp_path, family):
     metrics = train(tmp_path, *SHORT, *on_checkpoint(checkpoints[family]), *TASK, *replay_of(family), *on_gpu)
     print(family, errors := series(metrics, "train/token_mult_prob_error"))
     assert len(errors) == 2 and max(errors) < 1.1 and min(series(metrics, "train/grad_norm")) > 0
+
+
+def test_a_tokenizers_own_code_runs_only_when_the_recipe_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(ROOT / "examples/models/glm5.2-tiny", tmp_path / "own", ignore=lambda *_: ["config.json"])
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass\n")
+    named = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | named))
+    with pytest.raises(UserError, match=r"set policy.tokenizer.trust_remote_code"):
+        Tokenizer(TokenizerConfig(name=str(folder)), None)
+    tokenizer = Tokenizer(TokenizerConfig(name=str(folder), trust_remote_code=True), None).hf
+    assert type(pickle.loads(pickle.dumps(tokenizer))).__name__ == "Own"

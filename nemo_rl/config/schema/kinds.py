@@ -83,7 +83,7 @@ KINDS = (
     Kind(Inert("rotating queries and keys alike changes no score"), _MEGATRON, "dsa_indexer_rotate_activation"),
     Kind(_ORDER, f"{_PART}distributed_data_parallel_config", "average_in_collective *bucket* overlap_* *nccl* fp8_*"),
     Kind(_ORDER, f"{_PART}optimizer", "pin_cpu_* store_param_remainders *_for_cpu_offload overlap_*"),
-    Kind(Inert("it belongs to another optimizer"), f"{_PART}optimizer", "muon_* lion_* soap_*"),
+    Kind(Inert("it belongs to another optimizer"), f"{_PART}optimizer", "lion_* soap_*"),
     Kind(Inert("it belongs to the WSD schedule"), f"{_PART}scheduler", "*wsd_*"),
     Kind(Inert("a resumed run follows the recipe's schedule"), f"{_PART}scheduler", "override_opt_param_scheduler"),
     Kind(Refused("warm-up is counted in steps; see `lr_warmup_iters`"), f"{_PART}scheduler", "lr_warmup_fraction"),
@@ -113,6 +113,7 @@ OTHER_VALUES = {
     "math_verify_impl": "other graders are not built in; `reward` names your own",
     "mtp_num_layers": "training several MTP layers is not implemented",
     "moe_router_dtype": "routing in a lower precision is not implemented",
+    "optimizer": "other optimizers are not implemented",
     "lr_decay_style": "other schedules are not implemented",
 }
 REAL_VALUES = re.compile(r"float16|mxfp8|gdpo|AIME\d+|OpenMathInstruct-1")  # they only look like misspellings

@@ -16,6 +16,8 @@ class TokenizerConfig(Section):
     """A Jinja template, or a `.jinja` file, in place of the tokenizer's own."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the template, such as `enable_thinking`."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the tokenizer, as Kimi's needs."""
     use_fastokens: Any = inert("it gives the same tokens")
 
 

@@ -134,7 +134,9 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, ["grpo.max_num_steps=1" + "0" * 400], "too large"),
         (TINY, ["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
         (TINY, ["logger.log_dir=/etc/passwd/x"], "is a file"),
-        ("grpo_math_1B", ["cluster.gpus_per_node=4", *megatron(tp=4)], "Refused: repeating key-value heads"),
+        ("grpo-qwen3.5-9b-1n8g-megatron", megatron(cp=2), "DeltaNet's state"),
+        ("grpo-gptoss-20b-1n8g-megatron-lora", [f"{VLLM}.precision=fp8"], "no FP8 in blocks for gpt-oss"),
+        ("grpo_math_1B", ["cluster.gpus_per_node=3", *megatron(tp=3)], "2 key-value heads"),
     ],
 )
 def test_a_mistake_is_found_and_mended(recipe, overrides, expected):

@@ -6,6 +6,8 @@ loss_fn:
   use_importance_sampling_correction: true
 policy:
   model_name: moonshotai/Moonlight-16B-A3B-Instruct
+  tokenizer:
+    trust_remote_code: true
   max_total_sequence_length: 4096
   train_micro_batch_size: 1
   megatron_cfg:
