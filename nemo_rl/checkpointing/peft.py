@@ -1,7 +1,8 @@
-"""Adapters as PEFT's files. Experts are stored one by one, which both PEFT and vLLM read."""
+"""Adapters as PEFT's files. But for gpt-oss's, experts are stored one by one, which both PEFT and vLLM read."""
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.base import read_tensor
 from nemo_rl.config.problems import RecipeError, refuse
-from nemo_rl.errors import UserError
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import MAX_CONFIG_BYTES, Model
@@ -40,12 +40,11 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
     lora, tensors, modules = model.lora, {}, set()
     assert lora
     of_experts = {weight.unit for weight in model.weights if weight.expert is not None and lora.adapts(weight)}
-    if of_experts and has_interleaved_experts(model.served_outline):
-        raise UserError("An adapter on gpt-oss's experts cannot be written as PEFT's files.\n  Export with --merged.")
-    for weight in (own for own in model.weights if lora.adapts(own) or own.unit in of_experts):
+    for weight in (own for own in model.weights if lora.adapts(own) or (own.unit in of_experts and own.is_projection)):
         modules.add(weight.module)
         for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
             tensors[key] = read(factor) if lora.adapts(weight) else torch.zeros(factor.shape)
+    tensors = _as_stacks(tensors) if has_interleaved_experts(model.served_outline) else tensors
     save_file(tensors, folder / TENSORS, {"format": "pt"})
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
     config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": sorted(modules)}  # type: ignore[dict-item]
@@ -57,9 +56,18 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
         )
 
 
+def can_be_read_back(model: Model) -> bool:
+    adapts_experts = model.lora and any(".experts." in module for module in model.lora.targets)
+    return not (adapts_experts and has_interleaved_experts(model.served_outline))
+
+
 def find_adapter(name: str, model: Model) -> Path:
     """The file of tensors, which fit the recipe's adapter exactly."""
     assert model.lora
+    if not can_be_read_back(model):
+        raise _error(
+            "Refused: reading an adapter of gpt-oss's experts is not implemented.", "Merge it, and train on that."
+        )
     folder = fetch(name, f"{PEFT}.restore_from", [CONFIG, TENSORS])
     try:
         if (folder / CONFIG).stat().st_size > MAX_CONFIG_BYTES:
@@ -79,16 +87,24 @@ def read_factor(file: Path, factor: Weight) -> Tensor:
 
 
 def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
-    """PEFT stacks the experts' factors as it reads them. For Qwen3.5, it has to be told where they then belong."""
+    """PEFT holds a layer's experts as stacks. For Qwen3.5 and gpt-oss, it has to be told of them."""
     layers = sorted({module.rpartition(".")[0] for module in lora.targets if ".experts." in module})
-    if not (layers and model.architecture.delta_net):
+    if not (layers and (model.architecture.delta_net or has_interleaved_experts(model.served_outline))):
         return {}
+    two_adapters = {"rank_pattern": {"gate_up_proj": 2 * lora.rank}, "alpha_pattern": {"gate_up_proj": 2 * lora.alpha}}
     return {
         "target_modules": sorted(module for module in lora.targets if ".experts." not in module),
         "target_parameters": [f"{experts}.{name}_proj" for experts in layers for name in ("gate_up", "down")],
-        "rank_pattern": {"gate_up_proj": 2 * lora.rank},
-        "alpha_pattern": {"gate_up_proj": 2 * lora.alpha},
-    }
+    } | (two_adapters if model.architecture.delta_net else {})
+
+
+def _as_stacks(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT wraps the experts' module once for each stack, so the first stack's adapter is in the base layer."""
+    parts: dict[str, list[Tensor]] = {}
+    for key, tensor in tensors.items():
+        key = re.sub(r"experts\.\d+\.gate_up_proj", "experts.base_layer", key)
+        parts.setdefault(re.sub(r"experts\.\d+\.down_proj", "experts", key), []).append(tensor)
+    return {key: torch.cat(own) if ".lora_A." in key else torch.stack(own, 2).flatten(1) for key, own in parts.items()}
 
 
 def _keys(weight: Weight) -> list[str]:

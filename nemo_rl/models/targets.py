@@ -52,7 +52,7 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
 
 
 def has_interleaved_experts(weights: Sequence[Weight]) -> bool:
-    """As gpt-oss does. Adapters on them have a format of their own in vLLM and in PEFT, which we do not write."""
+    """As gpt-oss does. Adapters on them have a format of their own in vLLM and in PEFT."""
     return any(weight.module.endswith(".experts.gate_up_proj") for weight in weights)
 
 

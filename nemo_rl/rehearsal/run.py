@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl.algorithms.setup import train
 from nemo_rl.checkpointing.export import export, export_adapter
-from nemo_rl.checkpointing.peft import find_adapter
+from nemo_rl.checkpointing.peft import can_be_read_back, find_adapter
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
@@ -66,6 +66,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
     export(checkpoint, folder / "export", file_bytes=1 << 30)
     if model.lora:
         export_adapter(checkpoint, folder / "adapter")
+    if model.lora and can_be_read_back(model):
         find_adapter(str(folder / "adapter"), model)
     exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
@@ -113,7 +114,7 @@ def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) 
         yield f"Distillation by the {section.kl_type} KL over {section.kl_over}, from teachers at {layouts}."
     if model.lora:
         kinds = len(set(map(kind_of, model.lora.targets)))
-        yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the PEFT export reads back."
+        yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the adapter exports to PEFT."
     if config.policy.router_replay.enabled:
         yield "Routing replay, of the embedded engine's routes."
     if config.policy.generation.in_fp8:

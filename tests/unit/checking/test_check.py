@@ -145,8 +145,8 @@ def test_a_mistake_is_found_and_mended(recipe, overrides, expected):
     assert verdict.fix_for_all and errors_of(recipe, *overrides, *verdict.fix_for_all) == []
 
 
-def test_no_fix_changes_the_model_or_the_data(shared_data):
-    other = shared_data / "model_configs" / "openai--gpt-oss-20b.json"
+def test_no_fix_changes_the_model_or_the_data(tmp_path):
+    (other := tmp_path / "config.json").write_text('{"model_type": "nemotron_h"}')
     verdict = verdict_on(FLAGSHIP, f"policy.model_name={other}", "data.train.dataset_name=Mine")
     assert [(error.cause[:8], error.verified) for error in verdict.diagnosis.errors] == [("Refused:", ())] * 2
 
