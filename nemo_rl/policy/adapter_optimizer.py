@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.distributed.parking import Parking
 from nemo_rl.policy.compat.adam import Ownership
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
@@ -24,6 +25,10 @@ class _Bucket:
     gradients: Tensor
     axes: list[Axis]
 
+    @property
+    def is_counted(self) -> bool:
+        return not any(axis.rank for axis in self.axes)
+
 
 class AdapterOptimizer(Optimizer):
     def __init__(self, model: Transformer, factors: Sequence[Shard], config: MegatronConfig) -> None:
@@ -35,10 +40,12 @@ class AdapterOptimizer(Optimizer):
             True: (parallel_state.get_expert_data_parallel_group(), mesh.expert_tensor),
         }
         self._buckets = []
+        self.counted = set[nn.Parameter]()  # this rank is their first replica, so they enter its part of a norm
         for of_experts, is_whole in sorted(set(kinds.values())):
             data, tensor = replicas[of_experts]
             own = [parameter for parameter, kind in kinds.items() if kind == (of_experts, is_whole)]
             self._buckets.append(_Bucket(_flat_gradients(own), [Axis.of(data), *[tensor] * is_whole]))
+            self.counted.update(own if self._buckets[-1].is_counted else ())
         self._adam = torch.optim.AdamW(
             [{"params": list(kinds)}], betas=(settings.adam_beta1, settings.adam_beta2), eps=settings.adam_eps
         )
@@ -50,10 +57,20 @@ class AdapterOptimizer(Optimizer):
             for axis in (own for own in bucket.axes if own.size > 1):
                 dist.all_reduce(bucket.gradients, group=axis.group)
 
+    def clear_gradients(self) -> None:
+        for bucket in self._buckets:
+            bucket.gradients.zero_()
+
+    def discard_moments(self) -> None:
+        """For a caller that takes the gradients away, and never steps."""
+        self._adam.state.clear()
+        self.state.clear()
+        self.resident = Parking(())
+
     def _apply(self) -> float:
         squares = torch.zeros(1, dtype=torch.float64, device=self._device)
         for bucket in self._buckets:
-            if not any(axis.rank for axis in bucket.axes):
+            if bucket.is_counted:
                 squares += torch.linalg.vector_norm(bucket.gradients, dtype=torch.float64).square()
         dist.all_reduce(squares)
         norm = float(squares.sqrt())
@@ -61,8 +78,7 @@ class AdapterOptimizer(Optimizer):
             bucket.gradients.mul_(self._clip / (norm + 1e-6))
         if math.isfinite(norm):
             self._adam.step()
-        for bucket in self._buckets:
-            bucket.gradients.zero_()
+        self.clear_gradients()
         return norm
 
 
