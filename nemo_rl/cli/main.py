@@ -14,6 +14,7 @@ from nemo_rl.cli.diagnose import diagnose
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
 from nemo_rl.cli.rehearse import rehearse
+from nemo_rl.cli.serve import serve
 from nemo_rl.cli.train import train
 from nemo_rl.errors import RunError, UserError
 
@@ -24,6 +25,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(export)
 app.command()(diagnose)
+app.command()(serve)
 for _module in (prepare, submit, status, suite, dashboard):
     app.add_typer(_module.app)
 

@@ -15,7 +15,7 @@ from nemo_rl.generation.line import Line
 from nemo_rl.generation.replica import Replica
 from nemo_rl.planning.engines import EngineLayout
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Tokens
+from nemo_rl.records.trajectory import Floats, Tokens
 
 
 @dataclass
@@ -62,6 +62,11 @@ class Engines:
 
     async def probe(self, tokens: Tokens) -> dict[str, Probe]:
         return dict(zip((w.name for w in self.workers), await call_all(self.workers, "probe", tokens), strict=True))
+
+    async def score(self, tokens: Tokens) -> Floats:
+        """The log-probability of each token but the first. Unlike a request, `hold` does not wait for it."""
+        probe: Probe = await min(self._lines, key=lambda line: line.load).worker.call("probe", tokens)
+        return probe.logprobs
 
     async def cache_block(self) -> int:
         return int(await self.workers[0].call("cache_block"))

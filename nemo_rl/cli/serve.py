@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.server.address import listening
+from nemo_rl.server.keys import read_keys
+from nemo_rl.server.recipe import check_recipe
+
+
+def serve(
+    config: ConfigOption,
+    api_keys: Annotated[Path, typer.Option(help="A file with one key a line.")],
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    device_adapters: Annotated[int, typer.Option(min=1, help="Adapters that stay on the policy's devices.")] = 2,
+    host_adapters: Annotated[int, typer.Option(min=0, help="Further ones in host memory; the rest go to disk.")] = 8,
+) -> None:
+    """Keep one base model up, on which clients of the tinker SDK train their own LoRA adapters."""
+    keys = read_keys(api_keys)
+    with planned_recipe(config, overrides or ()) as (settings, plan):
+        check_recipe(settings)
+        with listening(host, port) as listener:
+            from nemo_rl.server.launch import launch  # torch comes with it, so only once the input is sound
+
+            launch(settings, plan, keys, listener, device_adapters, host_adapters)

@@ -1,0 +1,1 @@
+"""The training API of the tinker SDK, for many adapters on one base model."""

@@ -1,0 +1,157 @@
+"""A training client's adapter, and what its requests do. They run one by one, in the order of their arrival."""
+
+import asyncio
+import contextlib
+import math
+import shutil
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from nemo_rl.checkpointing.peft import write_adapter
+from nemo_rl.checkpointing.tensors import Block, StoredTensors, write_index
+from nemo_rl.policy.pool import Adam, Pooled
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.server import limits
+from nemo_rl.server.checkpoints import EXTERNAL, STATE, Address, Checkpoints, Record, Saved
+from nemo_rl.server.devices import Devices, Weights
+from nemo_rl.server.futures import Answer, Work
+from nemo_rl.server.offer import Offer
+from nemo_rl.server.passes import Pass, pass_answer
+from nemo_rl.server.refusals import Refusal
+from nemo_rl.server.samplers import Sampler
+from nemo_rl.server.tasks import Tasks
+
+
+@dataclass(frozen=True)
+class Commons:
+    """What all clients share."""
+
+    offer: Offer
+    devices: Devices
+    checkpoints: Checkpoints
+    tasks: Tasks
+
+
+@dataclass(frozen=True)
+class Saving:
+    address: Address
+    ttl_seconds: int | None = None
+    user_metadata: dict[str, str] | None = None
+    overwrites: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ttl_seconds is not None and self.ttl_seconds not in limits.TTL_SECONDS:
+            raise Refusal(f"ttl_seconds is {self.ttl_seconds}.", "Use from an hour to 10 years, or None to keep it.")
+        if len(str(self.user_metadata)) > limits.LABEL_CHARACTERS:
+            raise Refusal("user_metadata is too large.", f"Keep it within {limits.LABEL_CHARACTERS} characters.")
+
+
+class Adapter:
+    def __init__(self, owner: str, pooled: Pooled, commons: Commons) -> None:
+        self.pooled, self.has_failed, self._owner, self._commons = pooled, False, owner, commons
+        self._in_order, self._last_number, self._exists = asyncio.Lock(), -1, False
+        self._updates, self._has_gradient = 0, False
+        self._snapshots: dict[Sampler, Pooled] = {}
+
+    def queued(self, number: int, work: Work) -> Work:
+        """The SDK sends a request once the one before it is accepted or refused, so numbers rise, with gaps."""
+        if number <= self._last_number:
+            cause = f"Request {number} of {self.pooled.name} comes after request {self._last_number}."
+            raise Refusal(cause, "It was not applied now. Send requests in their order.")
+        self._last_number = number
+
+        async def run() -> Answer:
+            async with self._in_order:
+                if number and not self._exists:
+                    raise Refusal(f"{self.pooled.name} could not be made.", "Create another training client.")
+                try:
+                    return await work()
+                finally:
+                    self.has_failed = not self._exists
+
+        return run
+
+    async def create(self, seed: int) -> Answer:
+        async with self._commons.devices.for_training(self._owner) as pool:
+            await pool.create(self.pooled, seed)
+        self._exists = True
+        return {"type": "create_model", "model_id": self.pooled.name}
+
+    async def load(self, saved: Saved, with_optimizer: bool) -> Answer:
+        async with self._commons.devices.for_training(self._owner) as pool:
+            await pool.read(self.pooled, saved.folder, with_optimizer)
+        self._exists, self._updates = True, saved.record.updates * with_optimizer
+        return {"type": "load_weights", "model_id": self.pooled.name, "path": saved.address.path}
+
+    async def run_pass(self, own: Pass) -> Answer:
+        async with self._commons.devices.for_training(self._owner) as pool:
+            await pool.install(self.pooled)
+            if not own.has_backward:
+                logprobs = await pool.policy.forward(own.samples, Sampling())
+                return pass_answer(logprobs, own.loss_of(logprobs))
+            result = await pool.policy.forward_backward(own.samples, Sampling(), own.loss)
+            loss = own.loss_of(logprobs := [result.logprobs[index] for index in range(len(own.samples))])
+            if not (math.isfinite(loss) and await pool.keep_gradient(self.pooled)):
+                cause = f"This request's gradient is not finite (its loss is {loss:g}), and was left out."
+                raise Refusal(cause, "Look for extreme weights, advantages or log-probabilities.")
+        self._has_gradient = True
+        return pass_answer(logprobs, loss)
+
+    async def step(self, adam: Adam) -> Answer:
+        if not self._has_gradient:  # Adam's momentum would move the weights all the same
+            raise Refusal("There is no gradient to apply.", "A forward_backward has to succeed before each optim_step.")
+        async with self._commons.devices.for_training(self._owner) as pool:
+            norm = await pool.update(self.pooled, adam, self._updates)
+        self._has_gradient = False
+        if not math.isfinite(norm):
+            raise Refusal("The sum of the gradients is not finite, and was discarded.", "Scale the loss down.")
+        self._updates += 1
+        return {"metrics": {"grad_norm": norm, "updates": self._updates}}
+
+    async def save(self, saving: Saving) -> Answer:
+        commons, now = self._commons, time.time()
+        expires = saving.ttl_seconds and now + saving.ttl_seconds
+        record = Record(commons.offer.name, self.pooled.lora, self._updates, now, expires, saving.user_metadata)
+        try:
+            async with contextlib.AsyncExitStack() as cleaning:
+                draft = await asyncio.to_thread(commons.checkpoints.draft, saving.address, saving.overwrites)
+                cleaning.push_async_callback(lambda: asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True))
+                async with commons.devices.for_training(self._owner) as pool:
+                    blocks = await pool.write(self.pooled, draft, with_optimizer=saving.address.kind == STATE)
+                await asyncio.to_thread(self._finish_save, draft, blocks, saving.address, record)
+        except (OSError, SafetensorError) as error:
+            raise Refusal(f"The server's disk failed: {error}.", "Tell its operator, and save again.") from None
+        return {"path": saving.address.path}
+
+    async def snapshot(self, name: str) -> Sampler:
+        """Of the weights as they are now. The least recently used of the earlier ones makes room."""
+        devices, copy = self._commons.devices, Pooled(name, self.pooled.lora, is_trained=False)
+        async with devices.for_training(self._owner) as pool:
+            await pool.copy(copy, self.pooled)
+        if len(self._snapshots) == limits.SNAPSHOTS:
+            oldest = min(self._snapshots, key=lambda own: own.last_used)
+            oldest.retire(self._snapshots.pop(oldest))
+        sampler = Sampler(self._owner, devices, self._commons.tasks, Weights(name, partial(pool.install, copy)))
+        self._snapshots[sampler] = copy
+        return sampler
+
+    async def close(self) -> None:
+        """After the requests that were accepted."""
+        async with self._in_order:
+            for sampler, snapshot in self._snapshots.items():
+                sampler.retire(snapshot)
+            await self._commons.devices.pool.drop(self.pooled)
+
+    def _finish_save(self, draft: Path, blocks: list[Block], address: Address, record: Record) -> None:
+        write_index(draft, blocks)
+        if address.kind == EXTERNAL:
+            stored, files = StoredTensors(draft), list(draft.iterdir())
+            model = replace(self._commons.offer.model, lora=record.lora)
+            write_adapter(draft, model, lambda factor: stored.read(factor.name), record.base_model)
+            for file in files:
+                file.unlink()
+        self._commons.checkpoints.commit(draft, address, record)

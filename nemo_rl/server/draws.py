@@ -1,0 +1,95 @@
+"""`sample` and `compute_logprobs`: from the SDK's messages to what the engines take, and back."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tinker import types
+from tinker.proto import tinker_public_pb2 as wire
+
+from nemo_rl.generation.group import Affinity, Engines
+from nemo_rl.records.sampling import Request, Sampling
+from nemo_rl.server import limits
+from nemo_rl.server.offer import Offer
+from nemo_rl.server.refusals import Refusal, lacking
+
+_LACKING = (
+    "topk_prompt_logprobs",
+    "topk_sample_logprobs",
+    "target_prompt_logprobs",
+    "prompt_alt_tokens_k",
+    "record_stability_info",
+    "base_model",  # this and the next are settled when the sampling client is made
+    "model_path",
+)
+_REASONS = {"stop": wire.STOP_REASON_STOP, "length": wire.STOP_REASON_LENGTH}
+
+
+@dataclass(frozen=True)
+class Draw:
+    requests: list[Request]
+    scored: int | None  # how many of the prompt's last tokens
+
+    async def run(self, engines: Engines) -> bytes:
+        affinity, prompt, answer = Affinity(), self.requests[0].prompt, wire.SampleResponse()
+        for own in await asyncio.gather(*(engines.generate(request, affinity) for request in self.requests)):
+            reason = _REASONS[own.finish_reason]
+            answer.sequences.add(stop_reason=reason, tokens=own.tokens.tobytes(), logprobs=own.logprobs.tobytes())
+        if self.scored is not None:
+            logprobs = np.full(len(prompt), np.nan, np.float32)  # which the SDK reads as None
+            if self.scored:
+                logprobs[-self.scored :] = (await engines.score(prompt))[-self.scored :]
+            answer.prompt_logprobs = logprobs.tobytes()
+        return bytes(answer.SerializeToString())
+
+
+def read_draw(request: types.SampleRequest, offer: Offer) -> Draw:
+    if used := next((name for name in _LACKING if getattr(request, name)), None):
+        raise lacking(f"{used} in a request for samples")
+    if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in request.prompt.chunks):
+        raise lacking("inputs other than text")
+    if not 1 <= request.num_samples <= limits.SAMPLES_AT_ONCE:
+        raise Refusal(f"num_samples is {request.num_samples}.", f"Ask for 1 to {limits.SAMPLES_AT_ONCE}.")
+    prompt, params = offer.tokens(request.prompt.to_ints(), "The prompt"), request.sampling_params
+    room = offer.context - len(prompt)
+    if not 1 <= (length := room if params.max_tokens is None else params.max_tokens) <= room:
+        cause = f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}."
+        raise Refusal(cause, f"Leave room for at least 1 new token, within {offer.context} in all.")
+    seeds = np.random.SeedSequence(params.seed and params.seed % 2**64).generate_state(request.num_samples)
+    sampling, stops = _sampling(params, offer), _stops(params.stop, offer)
+    return Draw([Request(prompt, seed, length, sampling, **stops) for seed in seeds.tolist()], _scored(request))
+
+
+def _sampling(params: types.SamplingParams, offer: Offer) -> Sampling:
+    if not (params.temperature == 0 or 0.01 <= params.temperature <= 100):
+        raise Refusal(f"temperature is {params.temperature:g}.", "Use 0 for greedy decoding, or 0.01 to 100.")
+    if not 1e-6 <= params.top_p <= 1:
+        raise Refusal(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
+    if params.top_k < 1 and params.top_k != -1:
+        raise Refusal(f"top_k is {params.top_k}.", "Use 1 or more, or -1 for no limit.")
+    cuts = 1 <= params.top_k < offer.model.architecture.vocab_size
+    return Sampling(params.temperature, params.top_p, params.top_k if cuts else None)
+
+
+def _stops(stop: Any, offer: Offer) -> dict[str, Any]:
+    if stop is None:
+        return {}
+    if len(stops := (stop,) if isinstance(stop, str) else tuple(stop)) > limits.STOPS:
+        raise Refusal(f"stop has {len(stops)} entries.", f"Give at most {limits.STOPS}.")
+    if not stops:
+        return {"ignores_stops": True}
+    if isinstance(stops[0], int):
+        return {"stop_tokens": tuple(offer.tokens(stops, "stop").tolist()), "stop_strings": ()}
+    if not all(1 <= len(own) <= limits.STOP_CHARACTERS for own in stops):
+        raise Refusal("A stop string is empty, or too long.", f"Give each 1 to {limits.STOP_CHARACTERS} characters.")
+    return {"stop_strings": stops}
+
+
+def _scored(request: types.SampleRequest) -> int | None:
+    last, most = request.prompt_logprobs_last_n, request.prompt.length - 1
+    if last is None:
+        return most if request.prompt_logprobs else None
+    if not (request.prompt_logprobs and 1 <= last <= most):
+        raise Refusal(f"prompt_logprobs_last_n is {last}.", f"Ask for prompt log-probabilities, and for 1 to {most}.")
+    return last

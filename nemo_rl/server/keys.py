@@ -1,0 +1,44 @@
+"""API keys. Only their digests are kept, and a digest names its key's folder."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl.errors import UserError
+
+MAX_FILE_BYTES = 1 << 20
+_KEY = re.compile(r"tml-[\w.~+/=-]{16,252}", re.ASCII)  # the SDK sends no key without that prefix
+_HOW = 'Write one key a line, such as the output of: echo "tml-$(openssl rand -hex 24)"'
+
+
+@dataclass(frozen=True)
+class Keys:
+    owners: frozenset[str]
+
+    def owner(self, key: str) -> str | None:
+        return owner if (owner := _digest(key)) in self.owners else None
+
+
+def read_keys(path: Path) -> Keys:
+    """Blank lines and comments are skipped. No message shows a line, which may be nearly a secret."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}.\n  {_HOW}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: is not UTF-8 text.\n  Save it as UTF-8.") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise UserError(f"{path}: is larger than {MAX_FILE_BYTES >> 20} MiB.\n  {_HOW}")
+    lines = {number: line.partition("#")[0].strip() for number, line in enumerate(text.split("\n"), start=1)}
+    if wrong := [number for number, key in lines.items() if key and not _KEY.fullmatch(key)]:
+        cause = "a key is tml- and then 16 to 252 letters, digits or characters of _.~+/=-"
+        raise UserError(f"{path}:{wrong[0]}: {cause}\n  {_HOW}")
+    if not any(lines.values()):
+        raise UserError(f"{path}: holds no key, and the server answers nobody without one.\n  {_HOW}")
+    return Keys(frozenset(map(_digest, filter(None, lines.values()))))
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -1,0 +1,103 @@
+"""A server's life: its folders, its workers, and answering until it is stopped or a worker is lost."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+
+from nemo_rl.algorithms.parts import policy_spec
+from nemo_rl.config import Config
+from nemo_rl.config.paths import locate
+from nemo_rl.distributed.runtime import ray_runtime
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.errors import RunError
+from nemo_rl.planning.plan import Plan
+from nemo_rl.policy.shelves import Room
+from nemo_rl.server.adapters import Commons
+from nemo_rl.server.address import url_of
+from nemo_rl.server.app import make_app
+from nemo_rl.server.checkpoints import Checkpoints
+from nemo_rl.server.futures import Futures
+from nemo_rl.server.keys import Keys
+from nemo_rl.server.offer import SWITCHES, Offer, targets_of
+from nemo_rl.server.routes import sampling, service, stored, training
+from nemo_rl.server.sessions import Sessions
+from nemo_rl.server.tasks import Tasks
+from nemo_rl.server.workers import engine_spec, start_workers
+from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
+
+logger = logging.getLogger(__name__)
+
+_TIDYING_SECONDS, _FAREWELL_SECONDS, _KEEP_ALIVE_SECONDS = 300, 5, 120
+
+
+def launch(config: Config, plan: Plan, keys: Keys, listener: socket.socket, on_device: int, on_host: int) -> None:
+    root, offer = Path(config.checkpointing.checkpoint_dir).expanduser().resolve(), _offer(config, plan)
+    specs = policy_spec(config, plan), engine_spec(config, plan)
+    with claim_folder(root, "checkpointing.checkpoint_dir"):
+        checkpoints, logs = Checkpoints(root), new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve")
+        logger.info("Starting %s. Logs are in %s, and checkpoints in %s.", plan.summary(), logs, root)
+
+        async def run(supervisor: Supervisor) -> None:
+            room = Room(on_device, on_host, checkpoints.scratch)
+            devices = await start_workers(supervisor, config, plan, specs, room, offer)
+            await answer(Commons(offer, devices, checkpoints, Tasks()), keys, listener)
+
+        try:
+            with ray_runtime(config.cluster):
+                asyncio.run(Supervisor(logs / "workers", config.cluster).supervise(run))
+        except RunError as error:
+            raise RunError(f"{error}\n  The server has stopped. Saved states can be loaded once it is back.") from None
+
+
+class _Http(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise a signal again once it has stopped, and so end the process before its workers."""
+        yield
+
+
+async def answer(commons: Commons, keys: Keys, listener: socket.socket) -> None:
+    sessions, futures, offer = Sessions(commons), Futures(commons.tasks), commons.offer
+    app = make_app(keys, commons, sessions, futures, [own.router for own in (service, training, sampling, stored)])
+    timeouts = {"timeout_graceful_shutdown": _FAREWELL_SECONDS, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
+    http = _Http(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, **timeouts))  # type: ignore[arg-type]
+    serving = asyncio.create_task(http.serve([listener]))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, commons.tasks.end.set)
+    commons.tasks.start(_keep_tidy(sessions, commons.checkpoints))
+    serving.add_done_callback(lambda _: commons.tasks.end.set())
+    switches = ", ".join(switch for switch in SWITCHES if targets_of(offer.lora, switch))
+    logger.info("Adapters may have a rank of up to %d, and %s.", offer.lora.rank, switches)
+    logger.info("Serving %s to %d key(s) at %s", offer.name, len(keys.owners), url_of(listener))
+    try:
+        await commons.tasks.end.wait()
+    finally:
+        await commons.tasks.cancel()
+        futures.abandon()
+        http.should_exit = True
+        await serving
+    if commons.tasks.fault:
+        raise commons.tasks.fault
+
+
+async def _keep_tidy(sessions: Sessions, checkpoints: Checkpoints) -> None:
+    while True:
+        sessions.close_silent()
+        try:
+            await asyncio.to_thread(checkpoints.delete_expired)
+        except OSError as error:
+            logger.warning("Expired checkpoints could not be deleted: %s", error)
+        await asyncio.sleep(_TIDYING_SECONDS)
+
+
+def _offer(config: Config, plan: Plan) -> Offer:
+    policy, generation = config.policy, config.policy.generation
+    tokenizer = str(found.resolve()) if (found := locate(policy.tokenizer.name)).exists() else policy.tokenizer.name
+    context = policy.max_total_sequence_length
+    context = min(context, generation.vllm_cfg.max_model_len) if generation.backend == "vllm" else context
+    return Offer(policy.model_name, tokenizer, plan.model, context)

@@ -1,0 +1,71 @@
+"""The model that is served, and which adapters and tokens fit it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tinker import types
+
+from nemo_rl.models.lora import Lora, kind_of
+from nemo_rl.models.model import Model
+from nemo_rl.models.targets import PEFT
+from nemo_rl.records.trajectory import Tokens
+from nemo_rl.server.refusals import Refusal, lacking
+
+# The SDK's switches, and how the kinds of target that each stands for begin.
+SWITCHES = {"train_attn": "self_attn", "train_mlp": "mlp", "train_unembed": "lm_head"}
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    tokenizer: str
+    model: Model
+    context: int
+
+    @property
+    def lora(self) -> Lora:
+        """The largest adapter."""
+        assert self.model.lora
+        return self.model.lora
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name != self.name:
+            raise Refusal(f"This server's base model is not {name[:200]}.", f"Use base_model={self.name!r}.")
+
+    def adapter(self, config: types.LoraConfig | None) -> Lora:
+        if config is None:
+            raise lacking("training without LoRA", "Use create_lora_training_client.")
+        if not 1 <= config.rank <= self.lora.rank:
+            remedy = f"Use one from 1 to {self.lora.rank}, which is the server's {PEFT}.dim."
+            raise Refusal(f"A rank of {config.rank} is not possible here.", remedy)
+        chosen = {switch: targets_of(self.lora, switch) for switch in SWITCHES if getattr(config, switch)}
+        if not chosen:
+            raise Refusal("The adapter has no target.", f"Set one of {', '.join(SWITCHES)}.")
+        if absent := next((switch for switch, targets in chosen.items() if not targets), None):
+            cause = f"This server's {PEFT}.target_modules has no {SWITCHES[absent]}."
+            raise Refusal(cause, f"Pass {absent}=False, or ask its operator to add that.")
+        return replace(self.lora, rank=config.rank, targets=frozenset().union(*chosen.values()))
+
+    def check_fits(self, lora: Lora) -> None:
+        """A saved adapter may come from a server with another recipe."""
+        needs = {
+            f"dim of {lora.rank} or more": lora.rank <= self.lora.rank,
+            "target_modules with all of its targets": lora.targets <= self.lora.targets,
+            "expert_layout as it was then": lora.shared_outer == self.lora.shared_outer,
+        }
+        if unmet := next((need for need, is_met in needs.items() if not is_met), None):
+            raise Refusal("That adapter was saved under another recipe.", f"It needs a server with {PEFT}.{unmet}.")
+
+    def tokens(self, values: Sequence[int] | np.ndarray, what: str) -> Tokens:
+        if not 1 <= len(values) <= self.context:
+            remedy = f"Send from 1 to {self.context}, which is the server's policy.max_total_sequence_length."
+            raise Refusal(f"{what} has {len(values)} tokens.", remedy)
+        array, size = np.asarray(values), self.model.architecture.vocab_size
+        if array.min() < 0 or array.max() >= size:
+            raise Refusal(f"{what} has a token outside 0 to {size - 1}.", "Use this model's tokenizer.")
+        return array.astype(np.int32)
+
+
+def targets_of(lora: Lora, switch: str) -> frozenset[str]:
+    return frozenset(target for target in lora.targets if kind_of(target).startswith(SWITCHES[switch]))

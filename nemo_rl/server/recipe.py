@@ -1,0 +1,25 @@
+"""What a server makes of a recipe, which was written for a training run."""
+
+import logging
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.models.targets import PEFT
+
+logger = logging.getLogger(__name__)
+
+
+def check_recipe(config: Config) -> None:
+    peft = config.policy.megatron_cfg.peft
+    if not peft.enabled:
+        raise refuse(f"{PEFT}.enabled", "A server trains only LoRA adapters.", "Set it to true, or use a LoRA recipe.")
+    if peft.restore_from:
+        raise refuse(f"{PEFT}.restore_from", "Each client of a server starts its own adapter.", "Remove it.")
+    logger.info(
+        "Clients run their own loops, so the recipe's data, rewards, loss, optimizer, sampling, loggers and restarts "
+        "have no effect here (docs/server.md says which keys do)."
+    )
+    if config.policy.router_replay.enabled:
+        logger.warning(
+            "policy.router_replay has no effect here: the SDK carries no routes, so the trainer chooses its own."
+        )

@@ -1,0 +1,118 @@
+"""A session is one ServiceClient. Its adapters and samplers, whose ids start with its own, end with it."""
+
+import logging
+import time
+import uuid
+from dataclasses import dataclass, field
+from functools import partial
+
+from nemo_rl.models.lora import Lora
+from nemo_rl.policy.pool import Pool, Pooled
+from nemo_rl.server import limits
+from nemo_rl.server.adapters import Adapter, Commons
+from nemo_rl.server.checkpoints import Saved
+from nemo_rl.server.devices import Weights
+from nemo_rl.server.refusals import NotFound, Refusal
+from nemo_rl.server.samplers import Sampler
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Session:
+    name: str
+    owner: str
+    last_heard: float = field(default_factory=time.monotonic)
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    samplers: dict[str, Sampler] = field(default_factory=dict)
+
+    def child(self, kind: str, number: int | None) -> str:
+        if number is None or not 0 <= number < 10**18:
+            raise Refusal(f"A client's number in its session is {number}.", "Count from 0.")
+        return f"{self.name}:{kind}:{number}"
+
+    def check_new_sampler(self, name: str) -> None:
+        if name in self.samplers:
+            raise Refusal(f"{name} exists already.", "Give each sampling client its own number.")
+        if len(self.samplers) >= limits.SAMPLERS:
+            raise Refusal(f"This session has made {limits.SAMPLERS} sampling clients.", "Start another ServiceClient.")
+
+
+class Sessions:
+    def __init__(self, commons: Commons) -> None:
+        self._commons, self._open = commons, dict[str, Session]()
+
+    def open(self, owner: str) -> Session:
+        if len(self._of(owner)) >= limits.SESSIONS:
+            raise Refusal(f"This key has {limits.SESSIONS} open sessions, which is the limit.", _HOW_TO_END)
+        session = Session(uuid.uuid4().hex, owner)
+        return self._open.setdefault(session.name, session)
+
+    def find(self, owner: str, name: str) -> Session:
+        """By its own id, or that of anything in it."""
+        session = self._open.get(name.partition(":")[0])
+        if session is None or session.owner != owner:
+            raise _gone(name)
+        session.last_heard = time.monotonic()
+        return session
+
+    def adapter(self, owner: str, name: str) -> Adapter:
+        adapter = self.find(owner, name).adapters.get(name)
+        if adapter is None or adapter.has_failed:
+            raise _gone(name)
+        return adapter
+
+    def sampler(self, owner: str, name: str) -> Sampler:
+        if (sampler := self.find(owner, name).samplers.get(name)) is None:
+            raise _gone(name)
+        if sampler.is_retired:
+            cause = f"The weights of {name} are gone: an adapter keeps the {limits.SNAPSHOTS} last used without a name."
+            raise NotFound(cause, "Use save_weights_for_sampler for weights that are to last.")
+        return sampler
+
+    def add_adapter(self, session: Session, name: str, lora: Lora) -> Adapter:
+        if name in session.adapters:
+            raise Refusal(f"{name} exists already.", "Create another training client.")
+        held = [adapter for own in self._of(session.owner) for adapter in own.adapters.values()]
+        if sum(not adapter.has_failed for adapter in held) >= limits.ADAPTERS:
+            raise Refusal(f"This key has {limits.ADAPTERS} adapters in training, which is the limit.", _HOW_TO_END)
+        logger.info("Key %s starts %s, of rank %d.", session.owner[:8], name, lora.rank)
+        return session.adapters.setdefault(name, Adapter(session.owner, Pooled(name, lora), self._commons))
+
+    def add_sampler(self, session: Session, name: str, saved: Saved | None) -> None:
+        """Of a checkpoint, which is read for each refit and takes no room meanwhile, or of the base."""
+        session.check_new_sampler(name)
+        devices, path = self._commons.devices, saved.address.path if saved else None
+        weights = Weights("The base", partial(devices.pool.install, None))
+        weights = Weights(str(saved.folder), partial(_install, devices.pool, saved)) if saved else weights
+        session.samplers[name] = Sampler(session.owner, devices, self._commons.tasks, weights, path)
+
+    def close(self, session: Session) -> None:
+        del self._open[session.name]
+        for adapter in session.adapters.values():
+            self._commons.tasks.start(adapter.close())
+
+    def close_silent(self) -> None:
+        for session in [own for own in self._open.values() if time.monotonic() - own.last_heard > limits.IDLE_SECONDS]:
+            logger.info("Session %s of key %s has gone silent, and ends.", session.name, session.owner[:8])
+            self.close(session)
+
+    def _of(self, owner: str) -> list[Session]:
+        return [session for session in self._open.values() if session.owner == owner]
+
+
+_HOW_TO_END = f"Close a ServiceClient; one whose process is gone ends after {limits.IDLE_SECONDS // 60} minutes."
+
+
+async def _install(pool: Pool, saved: Saved) -> None:
+    if not saved.folder.exists():
+        raise NotFound(f"{saved.address.path} has been deleted or replaced.", "Create another sampling client.")
+    adapter = Pooled(str(saved.folder), saved.record.lora, is_trained=False)
+    await pool.read(adapter, saved.folder, with_optimizer=False)
+    await pool.install(adapter)
+    await pool.drop(adapter)
+
+
+def _gone(name: str) -> NotFound:
+    cause = f"This key has no {name[:200]}: it never had, its session has ended, or the server has restarted."
+    return NotFound(cause, "Go on from a saved state, with a new ServiceClient.")

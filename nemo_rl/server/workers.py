@@ -1,0 +1,70 @@
+"""From a recipe to a policy and engines that are up, and proven to agree."""
+
+import asyncio
+from functools import partial
+
+from nemo_rl.algorithms.guard import Guard
+from nemo_rl.algorithms.inputs import _stop_tokens
+from nemo_rl.algorithms.parts import connect
+from nemo_rl.algorithms.sharing import DeviceSharing
+from nemo_rl.config import Config
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.distributed.placement import neighbours, place
+from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.generation.engine import EngineSpec, Loading
+from nemo_rl.generation.group import Engines
+from nemo_rl.planning.fp8 import fp8_modules
+from nemo_rl.planning.plan import Plan
+from nemo_rl.policy.pool import Pool
+from nemo_rl.policy.shelves import Room
+from nemo_rl.policy.spec import PolicySpec
+from nemo_rl.server.devices import Devices
+from nemo_rl.server.offer import Offer
+
+
+def engine_spec(config: Config, plan: Plan) -> EngineSpec:
+    policy, generation, model = config.policy, config.policy.generation, plan.model
+    tokenizer = Tokenizer(policy.tokenizer, model.architecture.vocab_size)
+    return EngineSpec(
+        generation,
+        model,
+        policy.engine_precision,
+        plan.on_gpus,
+        policy.generation_batch_size,
+        _stop_tokens(config, model, tokenizer),
+        tokenizer.hf,
+        Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
+        may_stop_at_strings=True,
+        patience=config.cluster.heartbeat_timeout_s,
+    )
+
+
+async def start_workers(
+    supervisor: Supervisor, config: Config, plan: Plan, specs: tuple[PolicySpec, EngineSpec], room: Room, offer: Offer
+) -> Devices:
+    (of_policy, of_engines), policy, generation = specs, config.policy, config.policy.generation
+    placement = await place(config, plan)
+    if joins_a_cluster(config.cluster):
+        paths = [room.folder, *sorted(set((of_policy.files or {}).values()))]
+        env_vars, timeout = policy.megatron_cfg.env_vars or {}, min(supervisor.timeout, MAX_SECONDS)
+        preflight = Preflight(paths, [room.folder], [], env_vars, supervisor.log_folder, timeout)
+        await preflight.run(placement.policy + placement.engines)
+
+    together = not plan.colocated  # otherwise the two groups take turns with the cores
+    peers = neighbours(placement.engines, placement.policy * together)
+    starting = asyncio.ensure_future(Engines.start(supervisor, of_engines, plan.engines, placement.engines, peers))
+    if plan.on_gpus and plan.colocated and generation.backend == "vllm":
+        await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
+    peers = neighbours(placement.policy, placement.engines * together)
+    pool, engines = await asyncio.gather(Pool.start(supervisor, of_policy, room, placement.policy, peers), starting)
+
+    precisions = {policy.precision, policy.engine_precision, *["fp8"] * generation.rounds_to_fp8}
+    guard = Guard.of(generation.guard, plan.model.architecture, precisions)
+    devices = Devices(
+        pool, DeviceSharing(pool.policy, engines, plan.offloads_policy(generation)), guard, plan.colocated
+    )
+    store = None if plan.colocated else pool.policy.store
+    await devices.start(partial(connect, of_policy, pool.policy.workers, engines, store), offer)
+    return devices
