@@ -18,6 +18,7 @@ def listening(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         remedy = "Choose a free --port, and a --host that is this machine's."
         raise UserError(f"The server cannot listen on {host}, port {port}: {error}.\n  {remedy}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does so only for sockets that it made
     if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         logger.warning(
             "Other machines can reach this server, and keys travel in plain HTTP. Put a TLS proxy before it."

@@ -1,0 +1,95 @@
+"""Requests as the SDK encodes them, which would mislead or crash a worker if they got that far."""
+
+import numpy as np
+import pytest
+from tinker import types
+from tinker.proto.request_conv import forward_backward_request_to_proto
+
+from nemo_rl.models.model import read_model
+from nemo_rl.server.draws import read_draw
+from nemo_rl.server.offer import Offer
+from nemo_rl.server.passes import check_optimizer, read_adam, read_pass
+from nemo_rl.server.refusals import Refusal
+from tests.support.recipes import lora, tiny
+
+GOOD = {"target_tokens": [2, 3], "weights": [1.0, 1.0]}
+RL = {"target_tokens": [2, 3], "logprobs": [0.0, 0.0], "advantages": [1.0, 1.0]}
+
+
+@pytest.fixture(scope="module")
+def offer():
+    return Offer("tiny", "tiny", read_model(tiny(*lora(dim=4)).policy), 6)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "loss", "settings", "message"),
+    [
+        ([], GOOD, "cross_entropy", None, "has 0 tokens"),
+        ([1] * 7, GOOD, "cross_entropy", None, "has 7 tokens"),
+        ([1, -1], GOOD, "cross_entropy", None, "outside 0 to 7"),
+        ([1, 2], GOOD | {"target_tokens": [2, -100]}, "cross_entropy", None, "target_tokens has a token outside"),
+        ([1, 2], GOOD | {"target_tokens": np.array([2.5, 3])}, "cross_entropy", None, "not integers"),
+        ([1, 2], GOOD | {"target_tokens": [[2], [3]]}, "cross_entropy", None, "the form of"),
+        ([1, 2], GOOD | {"weights": [1.0]}, "cross_entropy", None, "has 1 values"),
+        ([1, 2], GOOD | {"weights": [1.0, np.nan]}, "cross_entropy", None, "not finite"),
+        ([1, 2], GOOD | RL, "ppo", None, "takes exactly"),
+        ([1, 2], RL, "importance_sampling", {"clip_low_threshold": 0.8}, "does not take"),
+        ([1, 2], RL, "ppo", {"clip_high_threshold": 0.2}, "bounds on the ratio"),
+        ([1, 2], RL, "ppo", {"clip_high_threshold": "1.2"}, "bounds on the ratio"),
+    ],
+)
+def test_a_wrong_pass_is_refused(offer, tokens, inputs, loss, settings, message):
+    data = [types.Datum(types.ModelInput.from_ints(tokens), inputs)]
+    own = types.ForwardBackwardInput(data=data, loss_fn=loss, loss_fn_config=settings)
+    request = types.ForwardBackwardRequest(forward_backward_input=own, model_id="run", seq_id=1)
+    with pytest.raises(Refusal, match=message):
+        read_pass(forward_backward_request_to_proto(request), offer)
+
+
+def draw(offer, prompt=(1, 2), params=None, **fields):
+    prompt, params = types.ModelInput.from_ints(list(prompt)), types.SamplingParams(**params or {})
+    return read_draw(types.SampleRequest(prompt=prompt, sampling_params=params, **fields), offer)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": [1] * 6}, "Leave room"),
+        ({"prompt": [10**30]}, "outside 0 to 7"),
+        ({"num_samples": 1025}, "num_samples"),
+        ({"topk_prompt_logprobs": 2}, "does not implement topk_prompt_logprobs"),
+        ({"prompt_logprobs": True, "prompt_logprobs_last_n": 2}, "prompt_logprobs_last_n"),
+        *(
+            ({"params": {name: value}}, name)
+            for name, value in [("max_tokens", 5), ("temperature", 1e-9), ("top_p", 0), ("top_k", 0), ("stop", [8])]
+        ),
+        ({"params": {"stop": ""}}, "empty"),
+    ],
+)
+def test_a_wrong_draw_is_refused(offer, fields, message):
+    with pytest.raises(Refusal, match=message):
+        draw(offer, **fields)
+
+
+def test_seeds_repeat_only_when_one_is_given_and_a_stop_string_stays_whole(offer):
+    def seeds(seed):
+        return [request.seed for request in draw(offer, params={"seed": seed}, num_samples=2).requests]
+
+    assert seeds(0) == seeds(0) and len({*seeds(0), *seeds(1), *seeds(-1), *seeds(None), *seeds(None)}) == 10
+    assert draw(offer, params={"stop": "ab"}).requests[0].stop_strings == ("ab",)
+
+
+def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(offer):
+    attention = offer.adapter(types.LoraConfig(rank=2, train_mlp=False, train_unembed=False))
+    assert attention.targets == {name for name in offer.lora.targets if ".self_attn." in name} and attention.scale == 16
+    larger = read_model(tiny(*lora(dim=4, target_modules="[lm_head]")).policy).lora
+    for attempt, message in [
+        (lambda: offer.adapter(types.LoraConfig(rank=2)), "Pass train_unembed=False"),
+        (lambda: offer.check_fits(larger), "all of its targets"),
+        (lambda: offer.check_name("other"), "base_model='tiny'"),
+        (lambda: read_adam(types.AdamParams(eps=0)), "eps is 0"),
+        (lambda: read_adam(types.DimuonParams(learning_rate=1)), "other than AdamW"),
+        (lambda: check_optimizer(types.DimuonOptimizerConfig()), "other than AdamW"),
+    ]:
+        with pytest.raises(Refusal, match=message):
+            attempt()
