@@ -62,8 +62,10 @@ def read_draw(request: types.SampleRequest, offer: Offer) -> Draw:
 
 
 def _sampling(params: types.SamplingParams, offer: Offer) -> Sampling:
-    if not (params.temperature == 0 or 0.01 <= params.temperature <= 100):
-        raise Refusal(f"temperature is {params.temperature:g}.", "Use 0 for greedy decoding, or 0.01 to 100.")
+    if not (params.temperature == 0 or 0.01 <= params.temperature <= limits.TEMPERATURE):
+        raise Refusal(
+            f"temperature is {params.temperature:g}.", f"Use 0.01 to {limits.TEMPERATURE}, or 0 to be greedy."
+        )
     if not 1e-6 <= params.top_p <= 1:
         raise Refusal(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
     if params.top_k < 1 and params.top_k != -1:
@@ -75,10 +77,11 @@ def _sampling(params: types.SamplingParams, offer: Offer) -> Sampling:
 def _stops(stop: Any, offer: Offer) -> dict[str, Any]:
     if stop is None:
         return {}
-    if len(stops := (stop,) if isinstance(stop, str) else tuple(stop)) > limits.STOPS:
-        raise Refusal(f"stop has {len(stops)} entries.", f"Give at most {limits.STOPS}.")
-    if not stops:
+    if not (stops := (stop,) if isinstance(stop, str) else tuple(stop)):
         return {"ignores_stops": True}
+    if len(stops) > (limits.STOP_TOKENS if isinstance(stops[0], int) else limits.STOP_STRINGS):
+        remedy = f"Give at most {limits.STOP_STRINGS} strings, or {limits.STOP_TOKENS} tokens."
+        raise Refusal(f"stop has {len(stops)} entries.", remedy)
     if isinstance(stops[0], int):
         return {"stop_tokens": tuple(offer.tokens(stops, "stop").tolist()), "stop_strings": ()}
     if not all(1 <= len(own) <= limits.STOP_CHARACTERS for own in stops):

@@ -6,6 +6,7 @@ from tinker import types
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from nemo_rl.models.model import read_model
+from nemo_rl.server import limits
 from nemo_rl.server.draws import read_draw
 from nemo_rl.server.offer import Offer
 from nemo_rl.server.passes import check_optimizer, read_adam, read_pass
@@ -64,11 +65,22 @@ def draw(offer, prompt=(1, 2), params=None, **fields):
             for name, value in [("max_tokens", 5), ("temperature", 1e-9), ("top_p", 0), ("top_k", 0), ("stop", [8])]
         ),
         ({"params": {"stop": ""}}, "empty"),
+        ({"params": {"stop": list("abcde")}}, "at most 4 strings"),
+        ({"params": {"temperature": 2.1}}, "0.01 to 2"),
     ],
 )
 def test_a_wrong_draw_is_refused(offer, fields, message):
     with pytest.raises(Refusal, match=message):
         draw(offer, **fields)
+
+
+@pytest.mark.vllm
+def test_vllm_takes_a_request_at_the_limits():
+    from vllm import SamplingParams
+
+    strings, tokens = list(map(str, range(limits.STOP_STRINGS))), list(range(limits.STOP_TOKENS))
+    taken = SamplingParams(temperature=limits.TEMPERATURE, stop=strings, stop_token_ids=tokens)
+    assert (taken.temperature, taken.stop, taken.stop_token_ids) == (limits.TEMPERATURE, strings, tokens)
 
 
 def test_seeds_repeat_only_when_one_is_given_and_a_stop_string_stays_whole(offer):
