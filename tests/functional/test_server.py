@@ -115,6 +115,7 @@ def check_three_adapters(server, alpha):
 
     alone, together = start(), start()
     starts = list(map(server.factors, alone))
+    assert server.idle_files() >= 4
     for index, (trainer, (_, adam)) in enumerate(zip(alone, THREE, strict=True)):
         for step in range(2):
             for part in range(2):
@@ -199,6 +200,8 @@ def test_samplers_keep_their_own_weights_and_heed_their_settings(first):
     assert (stopped.tokens, stopped.stop_reason) == (free.tokens[:3], "stop")
     assert draw(top_k=1)[0].tokens == draw(temperature=0)[0].tokens == draw(top_p=1e-3)[0].tokens
     assert len(draw(max_tokens=None, stop=[])[0].tokens) == CONTEXT - PROMPT.length
+    (model,) = first.rest().get_server_capabilities().result().supported_models
+    assert (model.model_name, model.max_context_length) == (first.base, CONTEXT)
     assert base.compute_logprobs(ModelInput.from_ints([7])).result() == [None]
 
     for _ in range(8):
@@ -327,7 +330,12 @@ def test_checkpoints_are_listed_replaced_and_deleted_and_a_damaged_one_harms_not
     rest.delete_checkpoint_from_tinker_path(path).result()
     assert rest.list_checkpoints(trainer.model_id).result().checkpoints == [] and not file.exists()
 
+    loaded.save_weights_and_get_sampling_client().result()
+    for _ in range(2):  # which send that adapter and its sampler's weights to the disk
+        service.create_lora_training_client(first.base, 1).result()
+    idle = first.idle_files()
     service.close("success").result()
+    wait_until(lambda: first.idle_files() == idle - 2, first.process, 30)
     assert first.post("get_info", json={"model_id": loaded.model_id}).status_code == 404
 
 

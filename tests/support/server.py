@@ -29,7 +29,7 @@ class Server:
     def __init__(self, base, folder, *arguments):
         """There is room for two adapters: one on the device, and one on the host."""
         self.base, self.folder, self._services, self.family = str(base), folder, [], []
-        self.service = functools.cache(self.new_service)
+        self._shared = functools.cache(self.new_service)
         (folder / "keys").write_text("\n".join(KEYS))
         command = [*NEMO_RL, "serve", "--config", TINY, "--api-keys", folder / "keys", "--port=0"]
         command += ["--device-adapters=1", "--host-adapters=1", *on_checkpoint(base)]
@@ -63,6 +63,10 @@ class Server:
         self._services.append(tinker.ServiceClient(base_url=self.url, api_key=key))
         return self._services[-1]
 
+    def service(self, key=KEYS[0]):
+        """One for each key, as the SDK takes long to make one."""
+        return self._shared(key)
+
     def rest(self, key=KEYS[0]):
         return tinker.RestClient(base_url=self.url, api_key=key)
 
@@ -71,6 +75,9 @@ class Server:
 
     def post(self, route, key=KEYS[0], **options):
         return httpx.post(f"{self.url}/api/v1/{route}", headers={"X-API-Key": key}, trust_env=False, **options)
+
+    def idle_files(self):
+        return len(list(self.folder.glob("saved/tmp_server/*.idle")))
 
     def export(self, trainer, key=KEYS[0]):
         """A folder with its PEFT files, as a user would download them."""
