@@ -24,7 +24,7 @@ from nemo_rl.environments import Attempt
 from nemo_rl.environments.toy import coin_flip
 
 WARM_UP = 4
-CASES = [(32, 0.01, 24), (32, 0.04, 24), (32, 0.2, 24), (256, 0.1, 10)]  # prompts, the median wait in seconds, steps
+CASES = [(32, 0.04, 24), (128, 0.02, 12), (128, 0.1, 12), (128, 0.3, 12)]  # prompts, the median wait in seconds, steps
 
 
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:

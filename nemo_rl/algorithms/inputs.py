@@ -58,11 +58,11 @@ def read_inputs(config: Config, model: Model, closing: ExitStack) -> Inputs:
     validation = held_out.take(grpo.max_val_samples or len(splits.validation))
     if held_out.remaining:
         logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", len(validation), len(splits.validation))
-    stop_tokens = _stop_tokens(config, model, tokenizer)
+    stop_tokens = stop_tokens_of(config, model, tokenizer)
     return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation)
 
 
-def _stop_tokens(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+def stop_tokens_of(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
     if (chosen := config.policy.generation.stop_token_ids) is not None:
         return chosen
     return tuple(token for token in dict.fromkeys([*model.end_tokens, tokenizer.hf.eos_token_id]) if token is not None)

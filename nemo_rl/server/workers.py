@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from nemo_rl.algorithms.guard import Guard
-from nemo_rl.algorithms.inputs import _stop_tokens
+from nemo_rl.algorithms.inputs import stop_tokens_of
 from nemo_rl.algorithms.parts import connect
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.config import Config
@@ -33,7 +33,7 @@ def engine_spec(config: Config, plan: Plan) -> EngineSpec:
         policy.engine_precision,
         plan.on_gpus,
         policy.generation_batch_size,
-        _stop_tokens(config, model, tokenizer),
+        stop_tokens_of(config, model, tokenizer),
         tokenizer.hf,
         Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
         may_stop_at_strings=True,
