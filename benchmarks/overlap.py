@@ -2,9 +2,9 @@
 
     python benchmarks/overlap.py
 
-The tiny GLM-5.2 and its engine get a core each. An environment makes each episode wait for a time that is drawn from
-a log-normal distribution, as long responses would on an engine with room for them all. A synchronous run shows what
-each phase takes alone. The first steps are not timed.
+The tiny GLM-5.2's trainer has a core to itself, as it would have GPUs; the engine, the driver and Ray share another. An
+environment makes each episode wait for a time that is drawn from a log-normal distribution, as long responses would on
+an engine with room for them all. A synchronous run shows what each phase takes alone. The first steps are not timed.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from nemo_rl.environments import Attempt
 from nemo_rl.environments.toy import coin_flip
 
 WARM_UP = 4
-CASES = [(32, 0.04, 24), (128, 0.02, 12), (128, 0.1, 12), (128, 0.3, 12)]  # prompts, the median wait in seconds, steps
+CASES = [(256, 0.1, 10), (256, 0.6, 10), (32, 0.04, 24)]  # prompts, the median wait in seconds, steps
 
 
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:
@@ -33,12 +33,10 @@ async def slow_coin_flip(attempt: Attempt, median: float) -> float:
 
 
 def give_the_trainer_a_core(run: psutil.Process) -> None:
-    """As it has its own GPUs in a real run. The engine, the driver and Ray share another."""
-    cores = sorted(os.sched_getaffinity(0))
-    for process in [run, *run.children(recursive=True)]:
-        is_trainer = Path(f"/proc/{process.pid}/fd/1").resolve().name == "policy-rank-0.log"
-        for thread in process.threads():
-            os.sched_setaffinity(thread.id, {cores[is_trainer]})
+    for process in run.children(recursive=True):
+        if Path(f"/proc/{process.pid}/fd/1").resolve().name == "policy-rank-0.log":
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
 
 
 def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, float]:
@@ -48,12 +46,15 @@ def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, floa
             "grpo={val_period:0,val_at_start:false,val_at_end:false}",
             f"grpo.async_grpo.max_trajectory_age_steps={age}",
             "policy.generation={max_new_tokens:6,stop_token_ids:[]}",
-            "+policy.megatron_cfg.env_vars={OMP_NUM_THREADS:1,MKL_NUM_THREADS:1}",
             f"env.letters={{reward:'{__file__}:slow_coin_flip',num_workers:9999,timeout_s:999,options:{{median:{median}}}}}",
             f"logger={{log_dir:'{folder}',monitor_gpus:false}}",
         ]
         command = ["examples/run_grpo.py", "--config", "grpo-glm5.2-tiny-1n0g-megatron-async", *overrides]
-        run = psutil.Popen([sys.executable, *command], stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+        run = psutil.Popen(
+            ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, *command],
+            stdout=subprocess.DEVNULL,
+            cwd=Path(__file__).parents[1],
+        )
         while run.poll() is None and not (Path(folder) / "metrics.jsonl").exists():
             time.sleep(0.5)
         give_the_trainer_a_core(run)
