@@ -18,7 +18,17 @@ import_megatron()
 
 def pytest_addoption(parser):
     parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs, one a rank")
-    parser.addoption("--every-family", action="store_true", help="with -m vllm, run each model family on vLLM")
+    parser.addoption("--thorough", action="store_true", help="also run the variants that CI has no time for")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("needs --thorough")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Two for the whole suite. Chosen files, and the GPU's tests, run in this process."""
+    return 0 if config.option.file_or_dir or config.option.markexpr == "gpu" else 2
 
 
 @pytest.fixture(scope="session")

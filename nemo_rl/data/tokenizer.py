@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
@@ -139,8 +139,9 @@ def _load(name: str, runs_its_code: bool) -> Any:
     remedy = f"Name a tokenizer with {_KEY}.name; `bytes` suits random weights."
     if not any(folder.glob("tokenizer*")):  # transformers would make an empty one from config.json
         raise refuse(f"{_KEY}.name", f"{name} has no tokenizer files.", remedy)
+    blank = {"config": PreTrainedConfig()} if runs_its_code else {}  # or the model's own config class would run too
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_its_code)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_its_code, **blank)
     except (OSError, ValueError, KeyError, ImportError) as error:
         if "trust_remote_code" in str(error):
             remedy = f"Read that code, and set {_KEY}.trust_remote_code to true."

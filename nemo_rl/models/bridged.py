@@ -36,8 +36,16 @@ def ask_bridge(config: dict[str, Any]) -> dict[str, Any]:
     if not any(distributions(name="megatron-bridge")):
         raise refuse(f"policy.{KEY}", "Megatron-Bridge is not installed.", "Run `uv sync --extra bridge`.")
     with tempfile.NamedTemporaryFile() as answer:
-        command = [sys.executable, "-m", "nemo_rl.policy.compat.bridge", answer.name]
-        done = subprocess.run(command, input=json.dumps(config), capture_output=True, text=True, timeout=_SECONDS)
+        command = [
+            "timeout",
+            "--verbose",
+            str(_SECONDS),
+            sys.executable,
+            "-m",
+            "nemo_rl.policy.compat.bridge",
+            answer.name,
+        ]
+        done = subprocess.run(command, input=json.dumps(config), capture_output=True, text=True)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2]
             raise _refusal(f"Megatron-Bridge cannot describe this model: {cause}.")

@@ -29,6 +29,11 @@ def read_latent_decoder(
     config.require(attention_bias=False, rope_interleave=True)
     config.fixed("rope_interleave", True)
     rope = read_rope(config, config.size("qk_rope_head_dim"), interleaved=True)
+    turned, whole = (config.values["rope_parameters"].get(name) for name in ("mscale", "mscale_all_dim"))
+    is_plain = (turned and whole) or (not whole and turned in (None, 1))
+    if engine == "vllm" and isinstance(rope.scaling, Yarn) and not (is_plain and rope.scaling.whole_pairs):
+        cause = "under latent attention, vLLM reads YaRN's truncate, or an mscale without the other, in its own way."
+        raise config.lacks("rope_scaling", cause)
     attention = LatentAttention(
         heads=config.size("num_attention_heads"),
         q_rank=0 if config.values.get("q_lora_rank", 0) is None else config.size("q_lora_rank"),

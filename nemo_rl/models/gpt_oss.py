@@ -13,6 +13,9 @@ def gpt_oss(config: HfConfig, engine: str) -> Architecture:
     attention = read_grouped_attention(
         config, head_dim=64, qkv_bias=True, output_bias=True, sinks=True, window=window, windowed_layers=windowed
     )
+    rope = config.values["rope_parameters"]
+    if rope["rope_type"] != "yarn" or rope.keys() & {"mscale", "mscale_all_dim"}:
+        raise config.lacks("rope_scaling", "vLLM's gpt-oss always has YaRN, and no mscale.")
     per_token, layers = config.size("num_experts_per_tok"), frozenset(range(config.size("num_hidden_layers")))
     count, size = config.size("num_local_experts", least=max(per_token, 2)), config.size("intermediate_size")
     experts = Experts(count, per_token, size, 0, 1, True, layers, softmax=True, clamped=ClampedGate(7, 1.702))

@@ -8,6 +8,8 @@ from nemo_rl.models.qwen import read_softmax_experts
 
 def dense(config: HfConfig, engine: str, experts: Experts | None = None) -> Architecture:
     config.require(attention_bias=False, attn_output_gate=True)
+    if config.get("output_gate_type") != "swish":  # another name for it
+        config.require(output_gate_type="silu")
     config.values.pop("mtp_num_hidden_layers", None)  # that layer is not read
     attention = read_grouped_attention(config, head_dim=256, turned_share=0.25, qk_norm=True, gated=True)
     return read_decoder(config, 1e-6, experts=experts, delta_net=_delta_net(config), centred_norms=True, **attention)

@@ -7,6 +7,7 @@ from nemo_rl.models.architecture import Llama3Scaling, Rope, Yarn
 from nemo_rl.models.hf_config import HfConfig
 
 _ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
+_SPELLINGS = ("rope_parameters", "rope_scaling")
 _NEEDED = {
     "default": ("rope_theta",),
     "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
@@ -24,13 +25,17 @@ def read_rope(config: HfConfig, dim: int, interleaved: bool = False, share: floa
     `share` is the default part of a head that is turned, in a family that can turn less than all.
     """
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    config.known.update(_SPELLINGS)
     rope: dict[str, Any] = {key: config.number(key, own) for key, own in (("rope_theta", 1e4), (_SHARE, share or 1))}
-    for part in (config.get("rope_parameters", {}), config.get("rope_scaling", {})):
+    for part in (
+        own.get(key) or {} for own in (config.stored, config.overrides) for key in _SPELLINGS if config.get(key)
+    ):
         if not isinstance(part, dict):
             raise config.error(name, f"{name} should be a mapping.")
-        rope |= part
+        is_another = _kind_of(part, _kind_of(rope)) != _kind_of(rope)
+        rope = {key: own for key, own in rope.items() if key in ("rope_theta", _SHARE) or not is_another} | part
     rope |= {key: config.overrides[key] for key in ("rope_theta", _SHARE) if config.overrides.get(key)}
-    kind = str(rope.get("rope_type") or rope.get("type", "default"))
+    kind = _kind_of(rope)
     numbers = {key: value for key, value in rope.items() if key not in _UNUSED and value is not None}
     if not _are_sound(kind, numbers):
         kinds = "; ".join(f"{kind} with {', '.join(keys)}" for kind, keys in _NEEDED.items())
@@ -50,6 +55,10 @@ def read_rope(config: HfConfig, dim: int, interleaved: bool = False, share: floa
     return Rope(float(theta), dim, interleaved, scaling)
 
 
+def _kind_of(rope: dict[str, Any], default: str = "default") -> str:
+    return str(rope.get("rope_type") or rope.get("type", default))
+
+
 def _are_sound(kind: str, numbers: dict[str, Any]) -> bool:
     needed = _NEEDED.get(kind)
     if not needed or not set(needed) <= numbers.keys() <= {*needed, *_OPTIONAL.get(kind, ())}:
@@ -59,9 +68,9 @@ def _are_sound(kind: str, numbers: dict[str, Any]) -> bool:
 
 
 def _yarn(config: HfConfig, numbers: dict[str, Any]) -> Yarn:
-    """The context grows by the factor, whether or not the config says so."""
+    """The context is the factor times the original, whatever the config says: vLLM's table of angles ends there."""
     factor, original = numbers["factor"], numbers[_ORIGINAL]
-    config.fixed("max_position_embeddings", max(config.size("max_position_embeddings"), int(factor * original)))
+    config.fixed("max_position_embeddings", int(factor * original))
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))

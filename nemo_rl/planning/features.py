@@ -17,6 +17,19 @@ def feature_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Prob
     yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
     yield from _lora_problems(policy, model) if model and policy.generation.backend == "vllm" else ()
+    yield from _beyond_vllm(policy, model) if policy.generation.backend == "vllm" else ()
+
+
+def _beyond_vllm(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+    generation = policy.generation
+    if len(generation.stop_strings or ()) > 4:
+        yield Problem("policy.generation.stop_strings", "vLLM takes at most 4.", "Give fewer.")
+    for name in ("temperature", "val_temperature") if generation.temperature <= 2 else ("temperature",):
+        if getattr(generation, name) > 2:
+            yield Problem(f"policy.generation.{name}", "vLLM samples at 2 or below.", "Lower it.")
+    if model and model.architecture.delta_net and policy.engine_precision == "float32":
+        key, cause = f"{_VLLM}.precision", "vLLM's Gated DeltaNet has no float32."
+        yield Problem(key, cause, "Set it to bfloat16.", ("policy.precision",), ({key: "bfloat16"},))
 
 
 def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:

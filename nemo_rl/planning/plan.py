@@ -7,7 +7,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import GenerationConfig
-from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.architecture import Architecture, Yarn
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.features import feature_problems
@@ -150,7 +150,8 @@ def _context_problems(config: Config, architecture: Architecture) -> Iterator[Pr
     generation = config.policy.generation
     if config.policy.max_total_sequence_length > architecture.context:
         cause = f"The model's context is {architecture.context} tokens."
-        remedy = "Lower it, or raise policy.hf_config_overrides.max_position_embeddings."
+        limit = "rope_scaling.factor" if isinstance(architecture.rope.scaling, Yarn) else "max_position_embeddings"
+        remedy = f"Lower it, or raise policy.hf_config_overrides.{limit}."
         key = "policy.max_total_sequence_length"
         yield Problem(key, cause, remedy, fixes=({key: architecture.context},))
     if any(token >= architecture.vocab_size for token in generation.stop_token_ids or ()):

@@ -1,5 +1,6 @@
 """Where a rank keeps its adapters: the latest on the device, the next on the host, and the rest on disk."""
 
+import contextlib
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ class _Filed:
 
 
 class Shelves:
-    """Of float32 tensors. When the disk refuses one, OSError is raised and it stays on the host."""
+    """Of float32 tensors. When the disk refuses one, it stays on the host, and `put` raises OSError."""
 
     def __init__(self, room: Room, device: torch.device) -> None:
         self._room, self._device = room, device
@@ -44,8 +45,10 @@ class Shelves:
     def fetch(self, name: str) -> None:
         if name in self._near:
             self._near[name] = self._near.pop(name).to(self._device)
-        else:
-            self.put(name, self._on_host[name] if name in self._on_host else self._read(self._on_disk[name]))
+            return
+        values = self._on_host[name] if name in self._on_host else self._read(self._on_disk[name])
+        with contextlib.suppress(OSError):  # it is here, and the one that makes room waits on the host instead
+            self.put(name, values)
 
     def put(self, name: str, values: Tensor) -> None:
         self.drop(name)

@@ -81,6 +81,8 @@ def _write_config(model: Model, vocabulary: int, ends: list[int], folder: Path) 
     """The result describes it."""
     config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary])
     config["max_position_embeddings"] = max(model.architecture.context, _CONTEXT)
+    if model.architecture.context < _CONTEXT and config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": _CONTEXT}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     layers = ", ".join(map(str, kept_layers(model.architecture)))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import shutil
+import threading
 import time
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,8 @@ from nemo_rl.server.passes import Pass, pass_answer
 from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.samplers import Sampler
 from nemo_rl.server.tasks import Tasks
+
+_EXPORTING = threading.Lock()  # an export is in memory whole, so there is one at a time
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Adapter:
     def __init__(self, owner: str, pooled: Pooled, commons: Commons) -> None:
         self.pooled, self.has_failed, self._owner, self._commons = pooled, False, owner, commons
         self._in_order, self._last_number, self._exists = asyncio.Lock(), -1, False
-        self._updates, self._has_gradient = 0, False
+        self._updates = self._datums = 0  # the second are those in the gradient
         self._snapshots: dict[Sampler, Pooled] = {}
 
     def queued(self, number: int, work: Work) -> Work:
@@ -98,19 +101,19 @@ class Adapter:
             if not (math.isfinite(loss) and await pool.keep_gradient(self.pooled)):
                 cause = f"This request's gradient is not finite (its loss is {loss:g}), and was left out."
                 raise Refusal(cause, "Look for extreme weights, advantages or log-probabilities.")
-        self._has_gradient = True
+        self._datums += len(own.samples)
         return pass_answer(logprobs, loss)
 
     async def step(self, adam: Adam) -> Answer:
-        if not self._has_gradient:  # Adam's momentum would move the weights all the same
+        if not self._datums:  # Adam's momentum would move the weights all the same
             raise Refusal("There is no gradient to apply.", "A forward_backward has to succeed before each optim_step.")
         async with self._commons.devices.for_training(self._owner) as pool:
             norm = await pool.update(self.pooled, adam, self._updates)
-        self._has_gradient = False
+        datums, self._datums = self._datums, 0
         if not math.isfinite(norm):
             raise Refusal("The sum of the gradients is not finite, and was discarded.", "Scale the loss down.")
         self._updates += 1
-        return {"metrics": {"grad_norm": norm, "updates": self._updates}}
+        return {"metrics": {"grad_norm": norm, "updates": self._updates, "datums": datums}}
 
     async def save(self, saving: Saving) -> Answer:
         commons, now = self._commons, time.time()
@@ -151,7 +154,8 @@ class Adapter:
         if address.kind == EXTERNAL:
             stored, files = StoredTensors(draft), list(draft.iterdir())
             model = replace(self._commons.offer.model, lora=record.lora)
-            write_adapter(draft, model, lambda factor: stored.read(factor.name), record.base_model)
+            with _EXPORTING:
+                write_adapter(draft, model, lambda factor: stored.read(factor.name), record.base_model)
             for file in files:
                 file.unlink()
         self._commons.checkpoints.commit(draft, address, record)

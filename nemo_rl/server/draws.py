@@ -55,7 +55,9 @@ def read_draw(request: types.SampleRequest, offer: Offer) -> Draw:
     room = offer.context - len(prompt)
     if not 1 <= (length := room if params.max_tokens is None else params.max_tokens) <= room:
         cause = f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}."
-        raise Refusal(cause, f"Leave room for at least 1 new token, within {offer.context} in all.")
+        raise Refusal(
+            cause, f"Leave room for 1 new token, as compute_logprobs must too, within {offer.context} in all."
+        )
     seeds = np.random.SeedSequence(params.seed and params.seed % 2**64).generate_state(request.num_samples)
     sampling, stops = _sampling(params, offer), _stops(params.stop, offer)
     return Draw([Request(prompt, seed, length, sampling, **stops) for seed in seeds.tolist()], _scored(request))

@@ -13,7 +13,7 @@ from nemo_rl.records.trajectory import Tokens
 from nemo_rl.server.refusals import Refusal, lacking
 
 # The SDK's switches, and how the kinds of target that each stands for begin.
-SWITCHES = {"train_attn": "self_attn", "train_mlp": "mlp", "train_unembed": "lm_head"}
+SWITCHES = {"train_attn": ("self_attn", "linear_attn"), "train_mlp": ("mlp",), "train_unembed": ("lm_head",)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Offer:
         if not chosen:
             raise Refusal("The adapter has no target.", f"Set one of {', '.join(SWITCHES)}.")
         if absent := next((switch for switch, targets in chosen.items() if not targets), None):
-            cause = f"This server's {PEFT}.target_modules has no {SWITCHES[absent]}."
+            cause = f"This server's {PEFT}.target_modules has no {SWITCHES[absent][0]}."
             raise Refusal(cause, f"Pass {absent}=False, or ask its operator to add that.")
         return replace(self.lora, rank=config.rank, targets=frozenset().union(*chosen.values()))
 

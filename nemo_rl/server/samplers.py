@@ -42,14 +42,17 @@ class Sampler:
         self.is_retired = True
         self._tasks.start(drop())
 
+    def refuse_waiting(self, message: str) -> None:
+        while self._waiting:
+            self._waiting.popleft()[1].set_exception(UserError(message))
+
     async def _serve(self) -> None:
         while self._waiting:
             try:
                 async with self._devices.for_sampling(self._owner, self._weights):
                     await self._use_turn()
             except UserError as error:
-                while self._waiting:
-                    self._waiting.popleft()[1].set_exception(UserError(*error.args))
+                self.refuse_waiting(*error.args)
         self._serving = None
 
     async def _use_turn(self) -> None:

@@ -89,6 +89,8 @@ class Sessions:
 
     def close(self, session: Session) -> None:
         del self._open[session.name]
+        for sampler in session.samplers.values():
+            sampler.refuse_waiting(f"Session {session.name} ended before this request's turn.")
         for adapter in session.adapters.values():
             self._commons.tasks.start(adapter.close())
 

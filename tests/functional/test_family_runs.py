@@ -54,7 +54,9 @@ def test_two_steps_on_a_gpu_in_bfloat16(checkpoints, tmp_path, family):
 
 def test_a_tokenizers_own_code_runs_only_when_the_recipe_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder = shutil.copytree(ROOT / "examples/models/glm5.2-tiny", tmp_path / "own", ignore=lambda *_: ["config.json"])
+    folder = shutil.copytree(ROOT / "examples/models/glm5.2-tiny", tmp_path / "own")
+    (folder / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "model.Config"}}')
+    (folder / "model.py").write_text("raise SystemExit")
     (folder / "own.py").write_text("import transformers\nclass Own(transformers.PreTrainedTokenizerFast): pass\n")
     named = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     settings = folder / "tokenizer_config.json"

@@ -154,7 +154,7 @@ def test_a_fresh_student_comes_within_a_tenth_of_a_teacher_that_grpo_trained(lea
 
 
 @slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_installed_package_runs_outside_the_checkout(tmp_path, source):
     """The dependencies are this environment's; the package and its recipes are the installed ones."""
     package = f"git+file://{ROOT}"

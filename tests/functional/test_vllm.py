@@ -81,7 +81,7 @@ def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("recomputes", [pytest.param(True, marks=pytest.mark.thorough), False])
 def test_a_refit_in_the_middle_of_responses(checkpoints, tmp_path, recomputes):
     overrides = [
         f"grpo={{num_prompts_per_step:2,max_num_steps:4,async_grpo:{{recompute_kv_cache_after_weight_updates:{recomputes}}}}}",
@@ -170,7 +170,7 @@ def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.skipif("not config.getoption('--every-family')", reason="each takes over a minute")
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "deepseek-v3", "qwen3-moe", "glm4.5", "olmo2"])
 def test_the_other_families_stay_exact_after_a_refit(checkpoints, tmp_path, family):
     """vLLM's Gated DeltaNet has no float32 on a CPU. In bfloat16, the embedded engine is at 1.18 on this model."""

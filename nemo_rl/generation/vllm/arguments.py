@@ -53,6 +53,8 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "weight_transfer_config": {"backend": TRANSPORT},
         "worker_extension_cls": "nemo_rl.generation.vllm.extension.RefitExtension",
     }
+    if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
+        arguments["trust_remote_code"] = True
     if (lora := spec.loading.lora) and (modules := adapted_modules(spec.model)):
         arguments |= {
             "enable_lora": True,

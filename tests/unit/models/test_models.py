@@ -89,6 +89,14 @@ def test_the_latent_norms_match_the_engine_in_use():
     assert [model.architecture.attention.norm_eps for model in epsilons] == [1e-6, 1e-5]
 
 
+def test_yarn_replaces_another_scaling_and_sets_the_context(checkpoints):
+    yarn = "{rope_type:yarn,factor:2,original_max_position_embeddings:100}"
+    model = model_of(checkpoints["llama"], f"+policy.hf_config_overrides.rope_scaling={yarn}").architecture
+    assert (model.context, model.rope.theta, model.rope.scaling.factor) == (200, 500, 2)
+    longer = model_of(checkpoints["deepseek-v3"], "+policy.hf_config_overrides.rope_scaling.factor=16").architecture
+    assert (longer.context, longer.rope.scaling.original_context) == (1024, 64)
+
+
 def test_overrides_reach_the_trainer_and_the_engine(checkpoints):
     folder = checkpoints["glm5.2"]
     model = model_of(

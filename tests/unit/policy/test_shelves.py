@@ -36,7 +36,6 @@ def test_a_disk_that_refuses_loses_no_adapter(tmp_path):
     shelves.put("a", VALUES["a"].clone())
     with pytest.raises(OSError):
         shelves.put("b", VALUES["b"].clone())
-    (tmp_path / "absent").mkdir()
     for name in "ab":
         shelves.fetch(name)
         assert torch.equal(shelves[name], VALUES[name])

@@ -5,12 +5,16 @@ import pytest
 from tinker import types
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
-from nemo_rl.models.model import read_model
+from nemo_rl.config.schema.peft import PeftConfig
+from nemo_rl.models.hf_config import HfConfig
+from nemo_rl.models.model import describe, read_model
+from nemo_rl.models.targets import choose_targets
 from nemo_rl.server import limits
 from nemo_rl.server.draws import read_draw
-from nemo_rl.server.offer import Offer
+from nemo_rl.server.offer import SWITCHES, Offer, targets_of
 from nemo_rl.server.passes import check_optimizer, read_adam, read_pass
 from nemo_rl.server.refusals import Refusal
+from tests.support.models import FAMILIES
 from tests.support.recipes import lora, tiny
 
 GOOD = {"target_tokens": [2, 3], "weights": [1.0, 1.0]}
@@ -105,3 +109,10 @@ def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(offer):
     ]:
         with pytest.raises(Refusal, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("family", ["glm5.2", "qwen3.5-moe", "gpt-oss"])
+def test_the_sdks_switches_reach_every_target(family):
+    model = describe(HfConfig(FAMILIES[family], {}), "vllm", {})
+    everything = choose_targets(PeftConfig(target_modules=("all-linear", "lm_head")), model.served_outline)
+    assert frozenset().union(*(targets_of(everything, switch) for switch in SWITCHES)) == everything.targets
