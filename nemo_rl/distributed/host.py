@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 import ray
 
-from nemo_rl.distributed.network import interface_settings
+from nemo_rl.distributed.network import hold_port, interface_settings
 from nemo_rl.errors import RunError, UserError, WorkerLost
 
 ASIDE = "aside"  # a thread that answers while the worker computes
@@ -60,6 +60,7 @@ class Host:
             ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         self._built, self._calls = asyncio.Event(), list[str]()
+        self._held_ports: list[socket.socket] = []
 
     @ray.method(concurrency_group=ASIDE)
     async def pid(self) -> int:
@@ -73,9 +74,8 @@ class Host:
         return Whereabouts(tuple(sorted(set(self._calls) - {"watch"})), tuple(ours[0].format() if ours else ()))
 
     async def free_port(self, address: str) -> int:
-        with socket.socket() as probe:
-            probe.bind((address, 0))
-            return int(probe.getsockname()[1])
+        self._held_ports.append(hold_port(address))  # its server starts much later, after the imports
+        return int(self._held_ports[-1].getsockname()[1])
 
     async def build(self, worker_class: str, *args: Any) -> Failure | None:
         try:

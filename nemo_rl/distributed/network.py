@@ -43,6 +43,14 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def hold_port(address: str) -> socket.socket:
+    """While this is open, the system hands its port to nobody, and a server that names the port can listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((address, 0))
+    return holder
+
+
 def interface_settings(address: str) -> dict[str, str]:
     """Gloo would go by the machine's name. NCCL makes a better choice by itself, and a site's own setting wins."""
     import psutil  # not at the top, which every command imports

@@ -9,7 +9,6 @@ import inspect
 import multiprocessing
 import pickle
 import pkgutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from nemo_rl.algorithms import serving, setup
 from nemo_rl.cli.main import main
 from nemo_rl.distributed import placement, workers
 from nemo_rl.distributed.host import Failure, Whereabouts, _report
+from nemo_rl.distributed.network import hold_port
 from nemo_rl.generation import replica
 from tests.support.recipes import SHORT, TINY, read_metrics
 
@@ -49,8 +49,9 @@ class _Actor:
         return Whereabouts((), ())
 
     async def _free_port(self, address):
-        with socket.create_server((address, 0)) as probe:
-            return probe.getsockname()[1]
+        holder = hold_port(address)
+        vars(self).setdefault("held_ports", []).append(holder)
+        return holder.getsockname()[1]
 
     async def _build(self, worker_class, *arguments):
         vars(self)["worker"] = pkgutil.resolve_name(worker_class)(*arguments)
