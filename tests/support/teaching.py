@@ -75,6 +75,6 @@ def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
         with faculty.attending():
             result = trainer.forward_backward(rank.share(samples), sampling, loss)
         trainer.optimizer.reduce_gradients()
-        results[name] = result, rank._gradients()
+        results[name] = result, rank.gradients()
         trainer.optimizer.step(1)
     return results
