@@ -44,7 +44,11 @@ def has_logged(log_dir):
 
 def writers_of(log_name, processes):
     """A worker, and whatever it started, have its log as their output."""
-    return [own for own in processes if Path(f"/proc/{own.pid}/fd/1").resolve().name == log_name]
+    writers = []
+    for own in processes:
+        with contextlib.suppress(OSError):  # it has ended since
+            writers += [own] * (Path(f"/proc/{own.pid}/fd/1").readlink().name == log_name)
+    return writers
 
 
 def survivors(processes):

@@ -69,7 +69,8 @@ def train(log_dir, *overrides, **options):
 
 
 def read_metrics(log_dir):
-    return [json.loads(line) for line in (Path(log_dir) / "metrics.jsonl").read_text().splitlines()]
+    *whole, _being_written = (Path(log_dir) / "metrics.jsonl").read_text().split("\n")
+    return [json.loads(line) for line in whole]
 
 
 def series(metrics, name):
