@@ -46,6 +46,7 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
         config.asynchrony,
         bool(generation.stop_strings) or any(own.config.step for own in inputs.environments.values()),
         config.cluster.heartbeat_timeout_s,
+        policy.megatron_cfg.deterministic_mode,
     )
 
 

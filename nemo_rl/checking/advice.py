@@ -27,6 +27,7 @@ _ONLY_IN_FP8 = (
 def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _keys_without_effect(recipe)
     yield from _lengths(recipe.config)
+    yield from _determinism(recipe.config)
     yield from _prompt_files(recipe)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
@@ -81,6 +82,19 @@ def _lengths(config: Config) -> Iterator[Problem]:
         if getattr(policy.batching_by_tokens, name) < length:
             cause = f"A sequence may have {length} tokens. A longer one than this gets a micro-batch of its own."
             yield Problem(f"policy.{section}.{name}", cause, "Memory is estimated for that.", (_LENGTH,))
+
+
+def _determinism(config: Config) -> Iterator[Problem]:
+    """A response's rounding depends on its batch, and these fill batches as requests happen to arrive."""
+    reasons = {
+        "vLLM": config.policy.generation.backend == "vllm",
+        "asynchronous rollouts": config.asynchrony.max_age or config.asynchrony.max_generating,
+        "several turns": config.grpo.max_rollout_turns > 1,
+    }
+    found = " and ".join(name for name, applies in reasons.items() if applies)
+    if found and config.policy.megatron_cfg.deterministic_mode and not config.grpo.rollout_dumps.read_dir:
+        cause = f"With {found}, timing changes the rollouts, so two runs will differ."
+        yield Problem(f"{_MEGATRON}.deterministic_mode", cause, "Write rollout dumps: a run from those repeats.")
 
 
 def _prompt_files(recipe: Recipe) -> Iterator[Problem]:

@@ -22,15 +22,14 @@ _DEFINE_THE_MODEL = (
     "policy.megatron_cfg.freeze_moe_router",
 )
 _OPTIMIZER = "policy.megatron_cfg.optimizer."
-_REDUCTION = "policy.megatron_cfg.distributed_data_parallel_config."
 _NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
 
 
 def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:
     """Refuses a change to the model or to what the optimizer's state means, and describes each of the others."""
     before, now = _leaves(checkpoint.settings()), _leaves(settings)
-    # These keys are absent if the optimizer did not read them, or if the checkpoint is older than they are.
-    defaults = {key: own for key, own in _leaves(default_values()).items() if key.startswith((_OPTIMIZER, _REDUCTION))}
+    # A key is absent if the run did not read it, or if the checkpoint is older than it is.
+    defaults = {key: own for key, own in _leaves(default_values()).items() if "${" not in str(own)}
     before, now = defaults | before, defaults | now
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     problems = [

@@ -51,6 +51,7 @@ class EngineSpec:
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
     may_stop_at_strings: bool = False  # by the recipe's wish, or an environment's
     patience: float = 600  # for a sign of life from the engine's own processes
+    is_deterministic: bool = False
 
     def stop_strings(self, request: Request) -> tuple[str, ...]:
         own = self.config.stop_strings if request.stop_strings is None else request.stop_strings

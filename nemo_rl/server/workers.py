@@ -38,6 +38,7 @@ def engine_spec(config: Config, plan: Plan) -> EngineSpec:
         Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
         may_stop_at_strings=True,
         patience=config.cluster.heartbeat_timeout_s,
+        is_deterministic=policy.megatron_cfg.deterministic_mode,
     )
 
 

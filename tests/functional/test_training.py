@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -168,3 +169,13 @@ def test_an_installed_package_runs_outside_the_checkout(tmp_path, source):
     result = run([tmp_path / "env/bin/nemo-rl", "train", "--config", TINY, *SHORT], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert series(read_metrics(tmp_path / "logs" / TINY), "step") == [1, 2]
+
+
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.gpu)])
+def test_in_deterministic_mode_two_runs_agree_bit_for_bit(tmp_path, gpus):
+    on_gpu = ["cluster.gpus_per_node=1", "policy.precision=bfloat16"] * gpus
+    overrides = [*SHORT, *on_gpu, *megatron(deterministic_mode="true")]
+    start = train if gpus else partial(one_process.train, engine="faults:NeedsDeterminism")
+    first, second = (start(tmp_path / name, *overrides) for name in "ab")
+    for name in ("train/reward", "train/gen_kl_error", "train/grad_norm"):
+        assert series(first, name) == series(second, name) and all(series(first, name))

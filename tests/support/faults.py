@@ -20,6 +20,8 @@ if __name__ == "__main__":
 
 from dataclasses import replace
 
+import torch
+
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
 
 SQUARE = "model.layers.1.self_attn.o_proj.weight"
@@ -132,3 +134,9 @@ class KeepsItsOldAdapter(EmbeddedEngine):
 class SpoilsItsBaseInSleep(EmbeddedEngine):
     async def sleep(self):
         self._model.lm_head.weight[0, 0] += 1e-6
+
+
+class NeedsDeterminism(EmbeddedEngine):
+    async def generate(self, request):
+        assert torch.are_deterministic_algorithms_enabled()
+        return await super().generate(request)

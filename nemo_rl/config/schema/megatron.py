@@ -94,6 +94,8 @@ class MegatronConfig(Section):
     """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
     reference_kernels: tuple[Kernel, ...] = ()
     """Run these as plain torch on a GPU too, to rule a kernel out as the cause of a fault. They are slower."""
+    deterministic_mode: bool = False
+    """Allow only operations that repeat bit for bit, in the trainer and in the embedded engine."""
     env_vars: dict[str, str] | None = None
     """Set in every policy worker."""
     model_overrides: ModelOverrides | None = None

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from nemo_rl.checkpointing.fp8 import dequantise
+from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import Adapter
@@ -28,6 +29,8 @@ from nemo_rl.refit.verification import Acknowledgement
 class EmbeddedEngine(Engine):
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
         super().__init__()
+        if spec.is_deterministic:
+            make_deterministic()
         self._name, self._version = seat.name, -1
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         with self._device, no_init_weights():

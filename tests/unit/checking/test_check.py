@@ -188,6 +188,16 @@ def test_an_adapter_or_fp8_setting_that_may_surprise_is_a_warning(override, expe
     assert verdict.ok and expected in warned(verdict) and bool(verdict.warnings) == bool(expected)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [(FLAGSHIP, "vLLM"), (f"{TINY}-async", "asynchronous rollouts"), (f"{TINY}-tool", "several turns"), (TINY, None)],
+)
+def test_deterministic_mode_warns_of_rollouts_that_cannot_repeat(recipe, cause):
+    verdict = verdict_on(recipe, "policy.megatron_cfg.deterministic_mode=true")
+    expected = [f"With {cause}, timing changes the rollouts, so two runs will differ."] if cause else []
+    assert [own.cause for own in verdict.warnings if own.key.endswith("deterministic_mode")] == expected
+
+
 def test_a_fix_shows_no_secret(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
     (error,) = verdict_on(TINY, "env.letters.optons={key:'${oc.env:JUDGE_API_KEY}'}").diagnosis.errors

@@ -3,6 +3,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from nemo_rl.algorithms.checkpoints import Candidates
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.checkpointing import tensors
+from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.store import find_checkpoint
@@ -90,6 +92,16 @@ def test_nothing_in_a_checkpoint_can_run_code(tmp_path, monkeypatch):
     with pytest.raises(DamagedCheckpoint, match="other than tensors"):
         export(checkpoint, tmp_path / "out", 1000)
     assert not (tmp_path / "ran").exists() and not list(tmp_path.glob("*out*"))
+
+
+def test_a_key_that_is_newer_than_the_checkpoint_is_a_change_only_when_it_is_set():
+    config = tiny()
+    old, model = config.settings(), read_model(config.policy)
+    del old["policy"]["megatron_cfg"]["deterministic_mode"]
+    checkpoint = SimpleNamespace(settings=lambda: old, lora=lambda: None, hf_config=lambda: model.hf_config)
+    assert check_changes(checkpoint, config.settings(), model) == []
+    changed = tiny("policy.megatron_cfg.deterministic_mode=true").settings()
+    assert check_changes(checkpoint, changed, model) == ["policy.megatron_cfg.deterministic_mode: False -> True"]
 
 
 def test_a_change_to_the_model_is_refused_and_others_are_listed(tmp_path, caplog):
