@@ -10,7 +10,8 @@ from nemo_rl.policy.compat.imports import import_megatron
 
 os.environ.pop("RAY_ADDRESS", None)
 restrict_connections(ClusterConfig())
-if not Path("/dev/nvidiactl").exists():
+HAS_GPU = Path("/dev/nvidiactl").exists()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
 gc.set_threshold(200_000)  # as the command line does
 import_megatron()
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
         pytest.skip("needs --thorough")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
 
 
 def pytest_xdist_auto_num_workers(config):

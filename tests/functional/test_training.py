@@ -64,7 +64,10 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
 @pytest.mark.parametrize(
     "layout",
     [
-        ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
+        pytest.param(
+            ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
+            marks=pytest.mark.thorough,
+        ),
         ["cluster.cpu_ranks=4", *megatron(tp=2, pp=2, ep=2)],
     ],
     ids=["dp2, with two engines of their own", "tp2 pp2 ep2"],
@@ -130,7 +133,8 @@ def learned(tmp_path_factory):
     """The metrics of a run that learns, and its checkpoints."""
     folder = tmp_path_factory.mktemp("learned")
     saving = ["checkpointing={enabled:true,save_period:100}", f"checkpointing.checkpoint_dir={folder / 'saved'}"]
-    return train(folder / "logs", until(0.85), *saving), folder / "saved"
+    one_process.run(*one_process.training(folder / "logs", until(0.85), *saving))
+    return read_metrics(folder / "logs"), folder / "saved"
 
 
 @slow

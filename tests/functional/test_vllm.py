@@ -112,7 +112,7 @@ INTERPRETED = ["+policy.generation.vllm_cfg.env_vars={TRITON_INTERPRET:'1'}", "g
     [
         ("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]")),
         ("vllm-moe", lora(expert_layout="shared_outer", target_modules="[all-linear,experts.down_proj]")),
-        ("vllm-moe", lora() + PARALLEL),
+        pytest.param("vllm-moe", lora() + PARALLEL, marks=pytest.mark.thorough),
     ],
     ids=["dense", "latent, shared outer", "latent, parallel experts"],
 )
@@ -130,6 +130,7 @@ def test_an_ignored_target_is_caught_at_start_up(checkpoints, tmp_path):
     assert "does not apply the adapter of self_attn.q_b_proj" in errors and not has_logged(tmp_path)()
 
 
+@pytest.mark.thorough
 def test_vllm_loads_our_fp8_blocks_under_an_adapter(checkpoints, tmp_path):
     adapter = lora(target_modules="[kv_b_proj,gate_up_proj]")
     kept = "policy.generation.vllm_cfg={num_last_layers_in_bf16:1,quantization_ignored_layer_kws:[0.self_attn.q_a]}"
@@ -147,6 +148,7 @@ def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
     assert header.route_shape == [2, 2] and len(set(rows[0].trajectory.routes.ravel())) > 4
 
 
+@pytest.mark.thorough
 def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
     """Layers that add little make a model of token pairs, and this MTP layer is the same model a token later."""
     folder = shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model")
