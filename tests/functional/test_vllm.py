@@ -110,7 +110,7 @@ INTERPRETED = ["+policy.generation.vllm_cfg.env_vars={TRITON_INTERPRET:'1'}", "g
 @pytest.mark.parametrize(
     ("model", "overrides"),
     [
-        ("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]")),
+        pytest.param("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]"), marks=pytest.mark.thorough),
         ("vllm-moe", lora(expert_layout="shared_outer", target_modules="[all-linear,experts.down_proj]")),
         pytest.param("vllm-moe", lora() + PARALLEL, marks=pytest.mark.thorough),
     ],
@@ -124,6 +124,7 @@ def test_an_adapter_on_every_linear_stays_exact(checkpoints, tmp_path, model, ov
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
+@pytest.mark.thorough
 def test_an_ignored_target_is_caught_at_start_up(checkpoints, tmp_path):
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-moe"]), *lora(target_modules="[o_proj,q_b_proj]")]
     errors = failure(broken("vllm_faults:AdaptsNoQueries", tmp_path, *overrides))
