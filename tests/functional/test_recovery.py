@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import one_process
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
-from tests.support.recipes import SHORT, TINY, broken, command, lora, read_metrics, series
+from tests.support.recipes import HUNG_AFTER_S, SHORT, TINY, broken, command, lora, read_metrics, series
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def test_after_faults_the_run_is_the_unbroken_one_until_the_restarts_are_used_up
 def test_an_engine_that_dies_in_a_refit_is_replaced_and_gets_the_base_too(tmp_path):
     overrides = ["--config", f"{TINY}-async", "policy.generation.cpu_replicas=2", *lora(target_modules="[o_proj]")]
     with running(broken("faults:DiesInARefit", tmp_path, "grpo.max_num_steps=4", *overrides)) as driver:
-        _, errors = driver.communicate(timeout=400)
+        _, errors = driver.communicate(timeout=HUNG_AFTER_S)
     assert driver.returncode == 0, errors
     metrics = read_metrics(tmp_path)
     assert (

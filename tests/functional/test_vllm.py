@@ -11,6 +11,7 @@ from nemo_rl.records.dump import read_dump
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
 from tests.support.recipes import (
     FP8,
+    HUNG_AFTER_S,
     REPLAY,
     SHORT,
     TINY,
@@ -74,7 +75,7 @@ def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is
         family = driver.children(recursive=True)
         (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
         core.suspend()
-        _, errors = driver.communicate(timeout=400)
+        _, errors = driver.communicate(timeout=HUNG_AFTER_S)
     assert driver.returncode == 0 and survivors(family) == [], errors
     metrics = read_metrics(tmp_path)
     assert metrics[-1]["train/engine_restarts"] == 2 and series(metrics, "train/avg_turns_per_sample") == [3] * 6

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.recipes import environment
+from tests.support.recipes import HUNG_AFTER_S, environment
 
 
 @contextlib.contextmanager
@@ -29,11 +29,11 @@ def running(arguments):
                     own.kill()
 
 
-def wait_until(condition, process, seconds=300):
+def wait_until(condition, process, seconds=HUNG_AFTER_S):
     deadline = time.monotonic() + seconds
     while not condition():
         assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, f"the process is alive, but did not get there in {seconds} s"
         time.sleep(0.05)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from nemo_rl.config import load_config
 
 ROOT = Path(__file__).parents[2]
+HUNG_AFTER_S = 900  # on two busy cores, vLLM alone can take minutes to start
 TINY = "grpo-glm5.2-tiny-1n0g-megatron"
 FLAGSHIP = "grpo-glm5.1-64n8g-megatron"
 NEMO_RL = [sys.executable, "-c", "from nemo_rl.cli.main import main; main()"]
@@ -57,7 +58,7 @@ def environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
-def run(arguments, timeout=600, **options):
+def run(arguments, timeout=HUNG_AFTER_S, **options):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=timeout, env=environment(), **options)
 
 
