@@ -3,8 +3,8 @@
     python benchmarks/driver.py [TRAJECTORIES ...]
 
 The rollouts, rewards, advantages, packing, update and report are the product's, over real Ray. Stand-ins for engines
-and policy ranks answer at once, with data of the real size: prompts of 512 tokens, and responses of 3,584. The second
-step is timed.
+and policy ranks answer at once, with data of the real size: prompts of 512 tokens, and responses of 3,584. The first
+step is not timed, since it starts the reward workers and pages memory in.
 """
 
 import asyncio
@@ -44,6 +44,8 @@ from nemo_rl.tracking.status import StatusFile  # noqa: E402
 from nemo_rl.tracking.tracker import Tracker  # noqa: E402
 
 PROMPT, RESPONSE, GROUP, RANKS = 512, 3584, 16, 8
+TIMED_STEPS = 5
+PHASES = ("rollouts and rewards", "advantages", "update", "report")
 
 
 class StandIn(Engine):
@@ -65,7 +67,8 @@ class StandIn(Engine):
 StandIn.__abstractmethods__ = frozenset()
 
 
-async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closing: ExitStack) -> dict[str, float]:
+async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closing: ExitStack) -> np.ndarray:
+    """Seconds, as [steps, phases]."""
     overrides = [
         f"grpo={{num_prompts_per_step:{trajectories // GROUP},num_generations_per_prompt:{GROUP}}}",
         "policy={max_total_sequence_length:4096,sequence_packing:{train_mb_tokens:16384}}",
@@ -91,7 +94,8 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
     report.start(0, [])
 
-    for step in (1, 2):  # the first starts the reward workers, and pages memory in
+    seconds = []
+    for step in range(1, TIMED_STEPS + 2):
         groups = samples = None
         clock = [time.process_time()]
         groups = await rollouts_of(config, inputs, engines, report.timer).collect(prompts)
@@ -102,17 +106,18 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         clock.append(time.process_time())
         report.step(step, Batch(groups, groups, 1, 0, 0), samples, update, [])
         clock.append(time.process_time())
-    assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
-    phases = dict(zip(("rollouts and rewards", "advantages", "update", "report"), np.diff(clock), strict=True))
-    return phases | {"in all": clock[-1] - clock[0]}
+        assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
+        seconds.append(np.diff(clock))
+    return np.array(seconds[1:])
 
 
 if __name__ == "__main__":
-    gc.set_threshold(200_000)  # as the command line does
+    gc.set_threshold(200_000)  # these two as the command line does
+    gc.freeze()
     for size in map(int, sys.argv[1:] or (8192, 81_920)):
         with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_runtime(ClusterConfig(gpus_per_node=0)):
             work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731
             seconds = asyncio.run(Supervisor(Path(name), ClusterConfig()).supervise(work))
-        print(
-            f"{size:,} trajectories: " + ", ".join(f"{phase} {own:.2f} s" for phase, own in seconds.items()), flush=True
-        )
+        phases = ", ".join(f"{phase} {own:.2f} s" for phase, own in zip(PHASES, seconds.mean(0), strict=True))
+        steps = seconds.sum(1)
+        print(f"{size:,} trajectories: {phases}; {steps.mean():.2f} s a step ({steps.min():.2f} to {steps.max():.2f})")

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import Attempt, Reply
@@ -44,7 +46,7 @@ class Episode:
         trajectory = Trajectory(
             self.prompt.tokens,
             last.tokens,
-            np.ones(len(last.tokens), bool),
+            _all_written(len(last.tokens)),
             last.logprobs,
             last.versions,
             reason,
@@ -74,3 +76,13 @@ class Episode:
     def _parts(self) -> list[Tokens]:
         pairs = zip_longest((own.tokens for own in self.responses), self.between)
         return [part for pair in pairs for part in pair if part is not None]
+
+
+def _all_written(length: int) -> NDArray[np.bool_]:
+    """A view, since a mask of its own for each response is a twentieth of the driver's work."""
+    return _trues(1 << length.bit_length())[:length]
+
+
+@cache
+def _trues(length: int) -> NDArray[np.bool_]:
+    return np.frombuffer(b"\1" * length, bool)  # which cannot be written to

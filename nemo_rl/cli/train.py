@@ -1,3 +1,4 @@
+import gc
 from typing import Annotated
 
 import typer
@@ -19,4 +20,5 @@ def train(
             raise refuse(f"{DISTILLATION}.enabled", "This recipe has no teacher to distil from.", remedy)
         from nemo_rl.algorithms import serving, setup  # torch comes with them, so only once the recipe is sound
 
+        gc.freeze()  # when its object store fills, Ray has us search everything else for garbage, several times a step
         (serving.generate_only if settings.grpo.rollout_dumps.generate_only else setup.train)(settings, plan)

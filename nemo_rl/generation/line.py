@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+from nemo_rl.distributed.parcel import Parcel
 from nemo_rl.distributed.workers import RemoteWorker
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.records.sampling import Completion, Request
@@ -52,7 +53,7 @@ class Line:
     async def _send(self) -> None:
         requests, self._unsent = self._unsent, {}
         try:
-            await self.worker.call("submit", requests)
+            await self.worker.call("submit", Parcel(requests))
         except RunError as error:
             self.cut(error)
 

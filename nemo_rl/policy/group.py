@@ -11,6 +11,7 @@ import ray
 from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.packing import Packing, Share, divide
+from nemo_rl.distributed.parcel import Parcel
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker, call_all
@@ -97,7 +98,8 @@ class Policy:
 
     async def _pass(self, method: str, shares: list[Share], *args: Any, spec: PolicySpec | None = None) -> PassResult:
         """`spec` is a teacher's, in place of the policy's."""
-        stored, data_rank, total = [ray.put(own) for own in shares], (spec or self._spec).layout.data_rank, PassResult()
+        stored, total = [ray.put(Parcel(own)) for own in shares], PassResult()
+        data_rank = (spec or self._spec).layout.data_rank
         calls = (worker.call(method, stored[data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):
             total.add(result)

@@ -109,7 +109,7 @@ def _step_of(line: bytes) -> float:
 
 
 def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:
-    with path.open("wb") as file:
+    with path.open("wb", buffering=1 << 20) as file:
         for question, trajectory in samples:
             record = {
                 "group": trajectory.group,

@@ -68,7 +68,7 @@ class _Actor:
 
 
 def _copy(value):
-    return value if isinstance(value, Failure) else pickle.loads(pickle.dumps(value))
+    return value if isinstance(value, Failure) else pickle.loads(pickle.dumps(value, 5))
 
 
 def _start_process(name, devices, peers, env_vars, log_folder, timeout):

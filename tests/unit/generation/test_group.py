@@ -1,6 +1,7 @@
 """Which engine a request goes to. The engines are real, and their workers are in this process."""
 
 import asyncio
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,8 +20,9 @@ class Local:
 
     async def call(self, method, *arguments, timeout=None):
         if method == "submit":
-            self.seeds += [request.seed for request in arguments[0].values()]
-            return self.engine.submit(*arguments)
+            requests = pickle.loads(pickle.dumps(arguments[0], 5))
+            self.seeds += [request.seed for request in requests.values()]
+            return self.engine.submit(requests)
         return await getattr(self.engine, method)(*arguments)
 
 
