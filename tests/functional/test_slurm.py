@@ -17,9 +17,9 @@ from nemo_rl.launch.site import Site
 from nemo_rl.launch.sweep import literal
 from tests.functional.test_resume import everything
 from tests.functional.test_vllm import VLLM
-from tests.support.processes import has_logged, writers_of
+from tests.support.processes import has_logged, wait_until, writers_of
 from tests.support.recipes import ROOT, SHORT, TINY, megatron, on_checkpoint, read_metrics, series
-from tests.support.slurm import ENDED, NEMO_RL, SLURM, on_separate_networks, slurm, until  # noqa: F401
+from tests.support.slurm import ENDED, NEMO_RL, SLURM, on_separate_networks, slurm  # noqa: F401
 
 pytestmark = SLURM
 STEPS = 6
@@ -62,12 +62,12 @@ def while_running(cluster, job, condition):
         assert cluster.field(job, "State") not in ENDED, Path(cluster.field(job, "StdOut")).read_text()
         return condition()
 
-    return until(is_met, 1800)
+    return wait_until(is_met, seconds=1800)
 
 
 def nothing_is_left(cluster, job):
     with contextlib.suppress(AssertionError):
-        until(lambda: not cluster.processes(job), 20)
+        wait_until(lambda: not cluster.processes(job), seconds=20)
     return [process.cmdline() for process in cluster.processes(job)] == []
 
 
@@ -162,7 +162,7 @@ def test_a_job_at_its_time_limit_saves_and_the_next_finishes_as_if_unbroken(clus
     time.sleep(40)
     end = int(time.time()) + 70
     cluster.run("scontrol", "update", f"JobId={jobs[0]}", time.strftime("EndTime=%FT%T", time.localtime(end)))
-    until(lambda: int((logs / "end_time").read_text()) <= end)
+    wait_until(lambda: int((logs / "end_time").read_text()) <= end)
     (run / "go").touch()
 
     assert cluster.wait(jobs[0]) == ("COMPLETED", 0)
@@ -228,7 +228,7 @@ def test_an_idle_cluster_takes_commands_names_a_bad_node_and_is_requeued_when_on
     assert stranger.returncode and "uthenticat" in stranger.stderr, stranger.stderr
 
     raylet(cluster, job, "n2").kill()
-    until(lambda: cluster.field(job, "State") == "PENDING")
+    wait_until(lambda: cluster.field(job, "State") == "PENDING")
     assert cluster.field(job, "RestartCnt") == "1" and nothing_is_left(cluster, job) and not attach.exists()
     assert "Lost n2." in (tmp_path / f"slurm-{job}.out").read_text()
 
@@ -250,7 +250,7 @@ def test_a_node_that_goes_down_requeues_the_job(cluster, monkeypatch, tmp_path):
     (job,) = chain(cluster, monkeypatch, tmp_path, "true", 1, Site(setup_command="touch set-up; sleep 9999"))
     while_running(cluster, job, (tmp_path / "set-up").exists)
     cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
-    until(lambda: cluster.field(job, "State") == "PENDING")
+    wait_until(lambda: cluster.field(job, "State") == "PENDING")
     cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     while_running(cluster, job, (tmp_path / f"{job}-1-logs").exists)

@@ -29,12 +29,16 @@ def running(arguments):
                     own.kill()
 
 
-def wait_until(condition, process, seconds=HUNG_AFTER_S):
+def wait_until(condition, process=None, seconds=HUNG_AFTER_S):
+    """What `condition` returns, once that is true. `process` must stay alive meanwhile."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert process.poll() is None, process.stderr.read()
-        assert time.monotonic() < deadline, f"the process is alive, but did not get there in {seconds} s"
-        time.sleep(0.05)
+    while True:
+        asked = time.monotonic()
+        if result := condition():
+            return result
+        assert process is None or process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(min(1, 0.05 + 20 * (time.monotonic() - asked)))  # a dear question is asked less often
 
 
 def has_logged(log_dir):

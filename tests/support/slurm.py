@@ -11,12 +11,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.processes import wait_until
 from tests.support.recipes import environment
 
 SLURM = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
@@ -71,7 +71,7 @@ class Slurm:
 
     def wait(self, job, seconds=1800):
         """The job's final state and exit status."""
-        until(lambda: self.field(job, "State") in ENDED, seconds)
+        wait_until(lambda: self.field(job, "State") in ENDED, seconds=seconds)
         status = int(self.field(job, "exit_code"))
         return self.field(job, "State"), status >> 8 or (128 + status if status else 0)
 
@@ -89,15 +89,7 @@ class Slurm:
     def clear(self):
         self.run("scancel", "--state=PENDING", "--partition=main")
         self.run("scancel", "--partition=main")
-        until(lambda: not self.run("squeue", "-h").stdout)
-
-
-def until(condition, seconds=900):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.5)
-    return result
+        wait_until(lambda: not self.run("squeue", "-h").stdout)
 
 
 def _free_ports(count):
@@ -130,11 +122,11 @@ def _cluster(addresses, prefixes):
         (folder / "munge.key").chmod(0o600)
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         start([], "munged", "--foreground", f"--socket={folder}/munge.socket", *files)
-        until((folder / "munge.socket").exists, 60)
+        wait_until((folder / "munge.socket").exists, seconds=60)
         start(prefixes[0], "slurmctld", "-D")
         for node, prefix in zip(NODES, prefixes, strict=True):
             start(prefix, "slurmd", "-D", "-N", node)
-        until(is_up, 120)
+        wait_until(is_up, seconds=120)
         try:
             yield cluster
         finally:

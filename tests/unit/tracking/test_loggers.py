@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -19,6 +18,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.tracking import relay
 from nemo_rl.tracking.tensorboard import TensorBoard
 from nemo_rl.tracking.tracker import Tracker
+from tests.support.processes import wait_until
 from tests.support.recipes import read_metrics
 
 
@@ -43,13 +43,6 @@ def wandb(monkeypatch, tmp_path_factory):
     yield wandb
     wandb.teardown()
     wandb.sdk.lib.wbauth.unauthenticate_session(update_settings=False)
-
-
-def wait_until(condition):
-    give_up = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.01)
 
 
 def start(folder, after, **switches):
