@@ -30,6 +30,7 @@ pytestmark = pytest.mark.vllm
 VLLM = [
     "policy.generation={backend:vllm,max_new_tokens:6,refit_bucket_mb:1,vllm_cfg:{enforce_eager:true}}",
     "+policy.generation.vllm_kwargs={max_num_seqs:32,kv_cache_memory_bytes:100000000}",
+    "+policy.generation.vllm_cfg.env_vars.TORCHDYNAMO_DISABLE='1'",  # or each worker compiles its sampler
     "policy.max_total_sequence_length=200",
     "env.letters.reward=nemo_rl.environments.toy.coin_flip",
     "grpo.max_num_steps=3",
@@ -105,7 +106,7 @@ def test_a_refit_in_the_middle_of_responses(checkpoints, tmp_path, recomputes):
 
 
 PARALLEL = ["policy.generation.vllm_cfg={tensor_parallel_size:2,expert_parallel_size:2}"]
-INTERPRETED = ["+policy.generation.vllm_cfg.env_vars={TRITON_INTERPRET:'1'}", "grpo.num_generations_per_prompt=2"]
+INTERPRETED = ["+policy.generation.vllm_cfg.env_vars.TRITON_INTERPRET='1'", "grpo.num_generations_per_prompt=2"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A vLLM platform plugin for machines without a GPU. It does nothing until build_kernels.py has run."""
 
+import gc
 import os
 from importlib.metadata import entry_points, version
 from pathlib import Path
@@ -23,4 +24,5 @@ def register() -> str | None:
         del os.environ["CUDA_VISIBLE_DEVICES"]
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # one busy-waiting process fewer
+    gc.set_threshold(200_000)  # each of vLLM's processes would search its imports for garbage, for seconds
     return "vllm_on_cpu.platform.Avx2Platform"
