@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nemo_rl.records.dump import read_dump
-from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
+from tests.support.processes import has_logged, running, survivors, wait_until
 from tests.support.recipes import (
     FP8,
     HUNG_AFTER_S,
@@ -47,7 +47,8 @@ def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(c
     with running(command(tmp_path, *overrides, "cluster.cpu_ranks=2", *megatron(pp=2, first=1))) as driver:
         wait_until(lambda: has_logged(tmp_path)() and len(read_metrics(tmp_path)) >= 3, driver)
         family = driver.children(recursive=True)
-        (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
+        log = (tmp_path / "exp_001/workers/engine-0.log").read_text()  # vLLM does not always rename its processes
+        (core,) = (process for process in family if f"(EngineCore pid={process.pid})" in log)
         core.kill()
         _, errors = driver.communicate(timeout=30)
     metrics = read_metrics(tmp_path)
@@ -71,11 +72,9 @@ def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is
         "grpo={max_rollout_turns:3,max_num_steps:6}",
     ]
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), *turns, "cluster.heartbeat_timeout_s=20"]
-    with running(broken("vllm_faults:LosesItsCoreInARefit", tmp_path, *overrides)) as driver:
+    with running(broken("vllm_faults:LosesItsCoreTwice", tmp_path, *overrides)) as driver:
         wait_until(has_logged(tmp_path), driver)
         family = driver.children(recursive=True)
-        (core,) = (process for process in writers_of("engine-0.log", family) if "EngineCor" in process.name())
-        core.suspend()
         _, errors = driver.communicate(timeout=HUNG_AFTER_S)
     assert driver.returncode == 0 and survivors(family) == [], errors
     metrics = read_metrics(tmp_path)

@@ -17,7 +17,18 @@ class KeepsItsPrefixCache(VllmEngine):
         self._llm.reset_prefix_cache = pretend
 
 
-class LosesItsCoreInARefit(VllmEngine):
+class LosesItsCoreTwice(VllmEngine):
+    """The first one's freezes in the second step, and its replacement's dies in a refit."""
+
+    _is_first = False
+
+    async def generate(self, request):
+        self._is_first |= self._version == 0
+        if self._is_first and self._version == 1:
+            for child in psutil.Process().children():
+                child.suspend()
+        return await super().generate(request)
+
     async def receive(self, round_):
         if self._version == 4:  # its replacement starts at a later version
             for child in psutil.Process().children():
