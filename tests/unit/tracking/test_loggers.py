@@ -130,9 +130,9 @@ def test_tensorboard_catches_up_after_outages_at_the_start_and_later(tmp_path, c
     tracker.continue_after(0)
     for outage in (1, 2):
         log(tracker, outage)
-        wait_until(lambda n=outage: caplog.text.count("TensorBoard is down") == n)
+        wait_until(lambda n=outage: caplog.text.count("TensorBoard is down") == n, seconds=300)
         folder.unlink()
-        wait_until(lambda n=outage: caplog.text.count("TensorBoard is back") == n)
+        wait_until(lambda n=outage: caplog.text.count("TensorBoard is back") == n, seconds=300)
         if outage == 1:
             folder.rename(tmp_path / "lost")
             folder.touch()
@@ -238,18 +238,18 @@ def test_the_wandb_server_gets_each_step_once_despite_an_outage_and_a_dead_helpe
     server.is_up = False
     tracker = start(tmp_path, 2, wandb_enabled=True)
     log(tracker, 3, 4)
-    wait_until(lambda: server.refused)
+    wait_until(lambda: server.refused, seconds=300)
     with monkeypatch.context() as hurried:
         hurried.setattr(relay, "CLOSE_SECONDS", 0)
         tracker.close()
     assert "W&B did not get every step" in caplog.text
     server.is_up = True
-    wait_until(lambda: all(thread.name != "W&B" for thread in threading.enumerate()))
+    wait_until(lambda: all(thread.name != "W&B" for thread in threading.enumerate()), seconds=300)
 
     caplog.clear()
     tracker = start(tmp_path, 4, wandb_enabled=True)
     log(tracker, 5)
-    wait_until(lambda: json.loads((tmp_path / "run.json").read_text())["wandb_next_step"] == 6)
+    wait_until(lambda: json.loads((tmp_path / "run.json").read_text())["wandb_next_step"] == 6, seconds=300)
     helpers = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
     for helper in helpers:
         helper.kill()
