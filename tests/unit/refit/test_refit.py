@@ -8,16 +8,22 @@ import torch
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import read_model
-from nemo_rl.refit.checksum import checksums, positional_sum
+from nemo_rl.refit.checksum import checksums
+from nemo_rl.refit.checksum_triton import positional_sum
 from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.routes import ITEM_BYTES, Destination, Part, choose_outlets, find_holders, plan_routes
 from nemo_rl.refit.verification import Acknowledgement, Ledger
 from tests.support.recipes import tiny
+from tests.unit.kernels.cases import gpu, interpreted
 
 WEIGHTS = read_model(tiny().policy).weights
 
+on_each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=gpu)]
+)
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_checksum_sees_every_change_and_every_move(device, dtype):
     torch.manual_seed(0)
@@ -31,6 +37,30 @@ def test_a_checksum_sees_every_change_and_every_move(device, dtype):
     elsewhere = torch.cat([original.new_zeros(1), original.flatten()])[1:]
     assert checksums([elsewhere, original.T.contiguous().T]) == checksums([original]) * 2
     original.untyped_storage().resize_(0)  # offloading must still be possible
+
+
+@on_each_device
+@pytest.mark.parametrize(("start", "stop"), [(0, 0), (0, 3), (2, 10), (0, 65_536), (4, 65_544), (1, 150_001)])
+def test_the_gpus_checksum_is_its_formula_in_exact_integers(device, start, stop):
+    def factor(position):
+        mixed = signed((position + 1) * 0x2545F4914F6CDD1D)
+        return (mixed ^ mixed >> 29) * 0x369DEA0F31A53F85 | 1
+
+    def signed(number):
+        return (number + 2**63) % 2**64 - 2**63
+
+    data = np.random.default_rng(stop).integers(256, size=stop + 9, dtype=np.uint8)
+    words = np.pad(data[start:stop], (0, (start - stop) % 4)).view(np.int32).tolist()
+    expected = sum(word * factor(at % 4096) * factor(4096 + at // 4096) for at, word in enumerate(words))
+    assert positional_sum(torch.tensor(data, device=device)[start:stop]).item() == signed(expected)
+
+
+@gpu
+def test_a_checksum_reaches_words_beyond_32_bit_offsets():
+    data = torch.zeros(2**31 + 5, dtype=torch.int32, device="cuda")
+    assert checksums([data]) == [0]
+    data[-1] = 1
+    assert checksums([data]) != [0]
 
 
 def holdings(stages, tensor):
