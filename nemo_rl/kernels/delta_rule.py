@@ -19,7 +19,7 @@ def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor, lengths: list[int]
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and each sequence's last state. No sequence is empty."""
-    if not backend.is_fused("attention", query.device):
+    if query.dtype == torch.float32 or not backend.is_fused("attention", query.device):  # fla would round it to TF32
         return delta_rule_reference(query, key, value, log_decay, strength, states, lengths)
 
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule

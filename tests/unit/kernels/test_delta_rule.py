@@ -48,7 +48,6 @@ def test_the_gpus_outputs_and_gradients_are_the_references(heads, dim):
     """Some versions of Triton get these gradients wrong on Hopper."""
     inputs = case("cuda", heads, dim)
     rounded = [own.to(torch.float32 if index in (3, 5) else torch.bfloat16) for index, own in enumerate(inputs)]
-    for ours, exact in zip(
-        results(flat(delta_rule), rounded), results(flat(delta_rule_reference), inputs), strict=True
-    ):
-        assert error(ours, exact) < 0.02
+    both = results(flat(delta_rule), rounded), results(flat(delta_rule_reference), inputs)
+    print(errors := [error(ours, exact) for ours, exact in zip(*both, strict=True)])
+    assert all(own < 0.02 for own in errors)
