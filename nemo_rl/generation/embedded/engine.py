@@ -9,6 +9,7 @@ from transformers.initialization import no_init_weights
 
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.distributed.determinism import make_deterministic
+from nemo_rl.distributed.hiding import hiding
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import Adapter
@@ -33,7 +34,8 @@ class EmbeddedEngine(Engine):
             make_deterministic()
         self._name, self._version = seat.name, -1
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
-        with self._device, no_init_weights():
+        # transformers 5.17 would give CPU tensors to flash-linear-attention's GPU kernels.
+        with self._device, no_init_weights(), hiding([] if spec.on_gpus else ["fla"]):
             config = AutoConfig.for_model(**spec.model.hf_config)
             self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.precision))
         self._model.tie_weights()

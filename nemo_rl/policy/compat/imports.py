@@ -2,10 +2,10 @@
 
 import importlib
 import logging
-import sys
 import warnings
 from importlib.metadata import version
 
+from nemo_rl.distributed.hiding import hiding
 from nemo_rl.errors import UserError
 
 MEGATRON_VERSION = "0.19.0"
@@ -16,13 +16,7 @@ def import_megatron() -> None:
     """A worker calls this before any module that imports Megatron."""
     if (found := version("megatron-core")).split("+")[0] != MEGATRON_VERSION:
         raise UserError(f"megatron-core is {found}, and nemo_rl needs {MEGATRON_VERSION}.\n  Run `uv sync`.")
-    hidden = [name for name in _UNUSED if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            for name in ("models.gpt", "optimizer", "dist_checkpointing"):
-                importlib.import_module(f"megatron.core.{name}")
-    finally:
-        for name in hidden:
-            del sys.modules[name]
+    with hiding(_UNUSED), warnings.catch_warnings(action="ignore"):
+        for name in ("models.gpt", "optimizer", "dist_checkpointing"):
+            importlib.import_module(f"megatron.core.{name}")
     logging.getLogger("megatron").setLevel(logging.ERROR)
