@@ -154,6 +154,7 @@ def fastest(measure: Callable[..., Result], **choices: tuple) -> tuple[Result, d
         settings = dict(zip(choices, values, strict=True))
         try:
             found.append((measure(**settings), settings))
+            print(*found[-1], file=sys.stderr)
         except torch.OutOfMemoryError:
             print(f"{settings} does not fit.", file=sys.stderr)
         gc.collect()

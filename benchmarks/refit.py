@@ -1,0 +1,108 @@
+"""A colocated refit of 10 GB on one GPU, against a plain copy of as many bytes on the card.
+
+    python benchmarks/refit.py [--tiny]
+
+The policy and the embedded engine are Ray workers, and the refit is a run's own, so a time counts only after every
+check has passed. The model is the mini GLM-5.2 with 30 experts. Times are medians, and the last column has the driver's
+wait for each kind of call. `--tiny` tries the script on a CPU, with the tiny GLM-5.2.
+"""
+
+import asyncio
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from nemo_rl.config import load_config
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import restrict_connections
+
+restrict_connections(ClusterConfig())
+from nemo_rl.algorithms import setup  # noqa: E402
+from nemo_rl.algorithms.inputs import read_inputs  # noqa: E402
+from nemo_rl.algorithms.parts import engine_spec, policy_spec  # noqa: E402
+from nemo_rl.algorithms.recovery import Recovery, Restarts  # noqa: E402
+from nemo_rl.distributed.placement import place  # noqa: E402
+from nemo_rl.distributed.runtime import ray_runtime  # noqa: E402
+from nemo_rl.distributed.supervisor import Supervisor  # noqa: E402
+from nemo_rl.distributed.workers import RemoteWorker  # noqa: E402
+from nemo_rl.planning.plan import make_plan  # noqa: E402
+from nemo_rl.refit.transports import synchronize  # noqa: E402
+from nemo_rl.tracking.timer import Timer  # noqa: E402
+
+IS_TINY = "--tiny" in sys.argv
+RECIPE = "grpo-glm5.2-tiny-1n0g-megatron" if IS_TINY else "grpo-glm5.2-mini-1n1g-megatron"
+TEN_GB = [
+    "+policy.hf_config_overrides.n_routed_experts=30",
+    "policy.megatron_cfg.optimizer={optimizer:sgd,sgd_momentum:0}",  # so that it fits 80 GB
+    "data.train={dataset_name:Sums,num_shots:0}",
+]
+CONFIG = load_config(RECIPE, [] if IS_TINY else TEN_GB)
+BUCKETS_MB, REPEATS = (512, 4096), 9
+WAITS: Counter[str] = Counter()
+
+
+def plain_copy(size: int) -> float:
+    device = torch.device("cpu" if IS_TINY else "cuda")
+    source, seconds = torch.randint(256, (size,), dtype=torch.uint8, device=device), []
+    target = torch.empty_like(source)
+    for _ in range(REPEATS):
+        synchronize(device)
+        start = time.perf_counter()
+        target.copy_(source)
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    assert torch.equal(source[-4096:], target[-4096:])
+    return median(seconds)
+
+
+def time_calls(worker: RemoteWorker) -> None:
+    async def timed(method: str, *arguments: object, timeout: float | None = None) -> object:
+        start, result = time.perf_counter(), await call(method, *arguments, timeout=timeout)
+        WAITS[method] += time.perf_counter() - start
+        return result
+
+    call, worker.call = worker.call, timed
+
+
+async def measure(supervisor: Supervisor) -> tuple[int, dict[str, list[Counter[str]]]]:
+    plan, rows = make_plan(CONFIG), {}
+    with ExitStack() as closing:
+        inputs, spec = read_inputs(CONFIG, plan.model, closing), policy_spec(CONFIG, plan)
+        placement, engines = await place(CONFIG, plan), engine_spec(CONFIG, plan, inputs)
+        sharing = await setup._start_workers(supervisor, plan, placement, spec, engines)
+        recovery, guard = Recovery(sharing, supervisor, Restarts(), 0), setup._guard(CONFIG, plan, None)
+        for worker in (*sharing.policy.workers, *sharing.engines.workers):
+            time_calls(worker)
+        for megabytes, sleeps in product(BUCKETS_MB, (False, True)):
+            own = load_config(RECIPE, [*TEN_GB * (not IS_TINY), f"policy.generation.refit_bucket_mb={megabytes}"])
+            timer, row = Timer(), rows.setdefault(f"{megabytes} MB | {'Asleep' if sleeps else 'Awake'}", [])
+            refit = await setup._refit(own, replace(spec, config=own.policy), inputs, sharing, recovery, guard, timer)
+            for version in range(REPEATS + 1):
+                if sleeps:
+                    await sharing.give_to_policy()
+                WAITS.clear()
+                size = int((await refit(version))["refit_bytes"])
+                row.append(WAITS + Counter(timer.take()))
+    return size, rows
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, ray_runtime(CONFIG.cluster):
+        size, rows = asyncio.run(Supervisor(Path(folder), CONFIG.cluster).supervise(measure))
+    copy = plain_copy(size)
+    print(f"A plain copy of {size / 1e9:.2f} GB takes {copy * 1000:.2f} ms.")
+    print("| Buckets | The engine was | Transfer and checksums | With the probe | Calls, in ms |")
+    for name, repeats in rows.items():
+        typical = {key: median(own[key] for own in repeats[1:]) for key in repeats[-1]}
+        phases = [typical.pop(f"prepare_for_generation/{own}") for own in ("transfer_and_update_weights", "total")]
+        cells = [f"{own * 1000:.1f} ms, {own / copy:.1f}x" for own in phases]
+        calls = ", ".join(f"{key} {own * 1000:.1f}" for key, own in typical.items())
+        print(f"| {name} | {' | '.join(cells)} | {calls} |")
