@@ -47,6 +47,8 @@ def test_an_adapter_trains_with_replayed_routes_and_exports(checkpoints, tmp_pat
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_steps_on_a_gpu_in_bfloat16(checkpoints, tmp_path, family):
     on_gpu = ["cluster.gpus_per_node=1", "policy.precision=bfloat16"]
+    # Half of a prompt. Among only 8 keys, one that rounding selects differently moves a token far.
+    on_gpu += ["+policy.hf_config_overrides.index_topk=24"] * ("index_topk" in FAMILIES[family])
     metrics = train(tmp_path, *SHORT, *on_checkpoint(checkpoints[family]), *TASK, *replay_of(family), *on_gpu)
     print(family, errors := series(metrics, "train/token_mult_prob_error"))
     assert len(errors) == 2 and max(errors) < 1.1 and min(series(metrics, "train/grad_norm")) > 0

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from nemo_rl.distributed.hiding import hiding
 from nemo_rl.records.trajectory import Sample
 
 VOCAB = 288
@@ -104,6 +105,7 @@ class Checkpoints:
         return self.folder / family
 
 
+@hiding(["fla"])  # transformers 5.17 would give it CPU tensors
 def write_checkpoint(config, folder):
     """Norms and biases are random too, since ones and zeros hide faults."""
     torch.manual_seed(0)
@@ -139,6 +141,7 @@ def read_tensors(folder):
     return {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()}
 
 
+@hiding(["fla"])
 def load_reference(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 

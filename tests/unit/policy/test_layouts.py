@@ -129,10 +129,14 @@ def test_each_rank_holds_exactly_what_check_predicts(launch, case):
 
 
 @pytest.mark.gpu
-def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints):
-    """In bfloat16, a layout must be as close to float32 as one rank is."""
+@pytest.mark.parametrize(("model", "top_k"), [("glm", 64), ("lora", 64), ("replay", 8), ("shared lora", 8)])
+def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints, model, top_k):
+    """In bfloat16, a layout must be as close to float32 as one rank is.
+
+    With a `top_k` of 8, attention gathers. bfloat16 would select other keys there, and so could show nothing.
+    """
     shape = {"longest_prompt": 300, "groups": 6}
-    base = [*on_checkpoint(checkpoints["glm5.2"]), "+policy.hf_config_overrides.index_topk=64"]
+    base = [*on_checkpoint(checkpoints["glm5.2"]), *MODELS[model][1], f"+policy.hf_config_overrides.index_topk={top_k}"]
     base += [
         "policy.max_total_sequence_length=400",
         "policy.sequence_packing={train_mb_tokens:800,logprob_mb_tokens:800}",
@@ -151,11 +155,12 @@ def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints):
         return float((flat[0] - flat[1]).norm() / flat[1].norm())
 
     layouts = {axis: megatron(**{axis: 2}) for axis in ("tp", "ep", "cp")}
-    exact = outcomes(1, "float32", alone=[])["alone"]
-    rounding = distance(outcomes(1, "bfloat16", alone=[])["alone"], exact)
-    for precision, limit in (("float32", 1e-3), ("bfloat16", 1.5 * rounding)):
+    exact, limits = outcomes(1, "float32", alone=[])["alone"], {"float32": 1e-3}
+    if top_k > 8:
+        limits["bfloat16"] = 1.5 * distance(outcomes(1, "bfloat16", alone=[])["alone"], exact)
+    for precision, limit in limits.items():
         for axis, outcome in outcomes(2, precision, **layouts).items():
-            print(f"{axis} 2 in {precision}: {distance(outcome, exact):.2e}; one rank in bfloat16: {rounding:.2e}")
+            print(f"{axis} 2 in {precision}: {distance(outcome, exact):.2e}, against a limit of {limit:.2e}")
             assert distance(outcome, exact) < limit
 
 

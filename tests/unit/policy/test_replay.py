@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 
 from tests.support.models import (
@@ -17,9 +18,10 @@ from tests.support.recipes import REPLAY, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, two_updates, worst_error
 
 
-def test_logprobs_gradients_and_the_rerouted_share_match_transformers(checkpoints):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_logprobs_gradients_and_the_rerouted_share_match_transformers(checkpoints, device):
     overrides = [*on_checkpoint(checkpoints["glm5.2"]), *REPLAY, *megatron(activation_checkpointing="true")]
-    (run,) = on_ranks(1, {0: (two_updates, [*overrides, "policy.sequence_packing.enabled=false"])})[0]
+    (run,) = on_ranks(1, {0: (two_updates, [*overrides, "policy.sequence_packing.enabled=false"])}, device)[0]
     ours, model, counts = Outcome.of([run[1]]), load_reference(checkpoints["glm5.2"]), np.zeros(2)
 
     def force(column, router, inputs, output):
