@@ -89,7 +89,7 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
         Receiver(name, Connection({Cargo.MODEL: routes.deliveries[name].buckets}, shared), CPU),
     )
     receiver._buffer = buffer  # a second mapping in one process would be counted twice
-    sent = gathered(dict(zip(tensors, checksums(tensors.values()), strict=True)))
+    sent = gathered(dict(zip(tensors, checksums(tensors.values(), trainer.device), strict=True)))
     for round_ in range(routes.rounds):
         assembler.assemble(round_, tensors.__getitem__, buffer)
         receiver.receive(round_, lambda tensors: None)
@@ -116,7 +116,7 @@ def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
     shard = weights + sum(
         tensor.nbytes for state in trainer.optimizer.state.values() for tensor in state.tensors.values()
     )
-    original = checksums(trainer.model.parameters())
+    original = checksums(trainer.model.parameters(), trainer.device)
     works: dict[str, Callable[[], object]] = {
         "save": lambda: save(trainer, spec, checkpoint),
         "resume": lambda: restore(trainer, spec, checkpoint.tensors, 0),
@@ -127,7 +127,7 @@ def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
     }
     limit = BUCKET + shard // 4
     results = {name: (*measure(work), limit + shard * name.startswith("async")) for name, work in works.items()}
-    assert checksums(trainer.model.parameters()) == original
+    assert checksums(trainer.model.parameters(), trainer.device) == original
     if dist.get_rank() == 0:
         print(
             f"{sum(w.size for w in spec.model.weights):,} parameters; a rank's shard is {shard >> 20} MiB", flush=True

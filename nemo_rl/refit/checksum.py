@@ -8,17 +8,16 @@ import xxhash
 from torch import Tensor
 
 
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Waits for the device once, not once a tensor."""
-    sums = [_checksum(tensor.detach().contiguous().view(-1).view(torch.uint8)) for tensor in tensors]
-    return torch.stack(sums).tolist() if sums else []
+def checksums(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
+    contiguous = (tensor.to(device).contiguous() for tensor in tensors)
+    if device.type == "cpu":
+        return list(map(_hash, contiguous))
+
+    from nemo_rl.refit.checksum_triton import positional_sums
+
+    return positional_sums(contiguous)
 
 
-def _checksum(data: Tensor) -> Tensor:
-    if not data.is_cuda:
-        # Not `.numpy()`, which would fix the storage's size for good, and offloading resizes it.
-        return torch.tensor(xxhash.xxh3_64_intdigest(np.from_dlpack(data).data) >> 1)
-
-    from nemo_rl.refit.checksum_triton import positional_sum
-
-    return positional_sum(data)
+def _hash(tensor: Tensor) -> int:
+    # Not `.numpy()`, which would fix the storage's size for good, and offloading resizes it.
+    return xxhash.xxh3_64_intdigest(np.from_dlpack(tensor.detach().view(-1).view(torch.uint8)).data) >> 1

@@ -34,7 +34,7 @@ class Receipt:
 class Receiver:
     def __init__(self, name: str, connection: Connection, device: torch.device) -> None:
         self._name, self._cargoes, self._device = name, connection.buckets, device
-        self.cargo, self._digest = Cargo.MODEL, 0
+        self.cargo, self._last_digest = Cargo.MODEL, 0
         self._seen: list[tuple[str, list[int]]] = []
         self._link = None
         if isinstance(connection.source, SharedBuffer):
@@ -47,7 +47,7 @@ class Receiver:
     def begin(self, cargo: Cargo, parameters: Iterable[Tensor]) -> None:
         """The frozen base is never sent again, so it must be as the last refit left it, sleep or no sleep."""
         self.cargo = cargo
-        if cargo is Cargo.ADAPTER and _digest(parameters) != self._digest:
+        if cargo is Cargo.ADAPTER and self._digest(parameters) != self._last_digest:
             raise RunError(
                 "its copy of the frozen base has changed since the last refit, so its rollouts would be wrong."
             )
@@ -56,7 +56,7 @@ class Receiver:
         bucket = self._cargoes[self.cargo][round_]
         slots, tensors = {slot.name: slot for slot in bucket}, self._fetch(bucket)
         parts = [tensor.chunk(slots[name].parts, slots[name].axis) for name, tensor in tensors]
-        sums = iter(checksums(part for own in parts for part in own))
+        sums = iter(checksums((part for own in parts for part in own), self._device))
         self._seen += [(name, [next(sums) for _ in own]) for (name, _), own in zip(tensors, parts, strict=True)]
         load(tensors)
         synchronize(self._device)  # the outlet is about to overwrite the buffer
@@ -67,11 +67,10 @@ class Receiver:
         return [(slot.name, view(self._buffer, slot)) for slot in bucket]
 
     def receipt(self, parameters: Iterable[Tensor], adapter: Iterable[Tensor] = ()) -> Receipt:
-        receipt, self._seen = Receipt(self._name, self._seen, _digest(parameters), _digest(adapter)), []
+        receipt, self._seen = Receipt(self._name, self._seen, self._digest(parameters), self._digest(adapter)), []
         if self.cargo is not Cargo.DRAFT:
-            self._digest = receipt.digest
+            self._last_digest = receipt.digest
         return receipt
 
-
-def _digest(tensors: Iterable[Tensor]) -> int:
-    return hash(tuple(checksums(tensors)))
+    def _digest(self, tensors: Iterable[Tensor]) -> int:
+        return hash(tuple(checksums(tensors, self._device)))

@@ -73,7 +73,7 @@ class WeightSource(Worker, ABC):
         """Of this rank's parts, straight from where they are held, so that every later copy is checked."""
         dtypes = self._dtypes[cargo]
         cast = (self.tensor(name).to(self.device, getattr(torch, dtype)) for name, dtype in dtypes.items())
-        return dict(zip(dtypes, checksums(cast), strict=True))
+        return dict(zip(dtypes, checksums(cast, self.device), strict=True))
 
     def stage(self, cargo: Cargo, round_: int) -> None:
         self._assemblers[cargo].assemble(round_, self.tensor, self._buffer)

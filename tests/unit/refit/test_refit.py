@@ -9,7 +9,7 @@ import torch
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.checksum import checksums
-from nemo_rl.refit.checksum_triton import positional_sum
+from nemo_rl.refit.checksum_triton import positional_sums
 from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.routes import ITEM_BYTES, Destination, Part, choose_outlets, find_holders, plan_routes
 from nemo_rl.refit.verification import Acknowledgement, Ledger
@@ -32,16 +32,16 @@ def test_a_checksum_sees_every_change_and_every_move(device, dtype):
     signs[0, 1:4:2] *= -1
     last_bit.view(torch.uint8)[-1, -1] ^= 1
     variants = [original, original.T, original.flip(0), original.roll(2), signs, last_bit, original * 0]
-    assert len(set(checksums(variants))) == len(variants)
-    assert len({positional_sum(own.flatten().view(torch.uint8)).item() for own in variants}) == len(variants)
+    assert len(set(checksums(variants, original.device))) == len(variants)
+    assert len(set(positional_sums(own.contiguous() for own in variants))) == len(variants)
     elsewhere = torch.cat([original.new_zeros(1), original.flatten()])[1:]
-    assert checksums([elsewhere, original.T.contiguous().T]) == checksums([original]) * 2
+    assert len(set(checksums([original, elsewhere, original.T.contiguous().T], original.device))) == 1
     original.untyped_storage().resize_(0)  # offloading must still be possible
 
 
 @on_each_device
-@pytest.mark.parametrize(("start", "stop"), [(0, 0), (0, 3), (2, 10), (0, 65_536), (4, 65_544), (1, 150_001)])
-def test_the_gpus_checksum_is_its_formula_in_exact_integers(device, start, stop):
+@pytest.mark.parametrize("batch_bytes", [1, 70_000, 2**28])
+def test_the_gpus_checksum_is_its_formula_in_exact_integers(monkeypatch, device, batch_bytes):
     def factor(position):
         mixed = signed((position + 1) * 0x2545F4914F6CDD1D)
         return (mixed ^ mixed >> 29) * 0x369DEA0F31A53F85 | 1
@@ -49,18 +49,23 @@ def test_the_gpus_checksum_is_its_formula_in_exact_integers(device, start, stop)
     def signed(number):
         return (number + 2**63) % 2**64 - 2**63
 
-    data = np.random.default_rng(stop).integers(256, size=stop + 9, dtype=np.uint8)
-    words = np.pad(data[start:stop], (0, (start - stop) % 4)).view(np.int32).tolist()
-    expected = sum(word * factor(at % 4096) * factor(4096 + at // 4096) for at, word in enumerate(words))
-    assert positional_sum(torch.tensor(data, device=device)[start:stop]).item() == signed(expected)
+    def formula(own):
+        words = np.pad(own, (0, -len(own) % 4)).view(np.int32).tolist()
+        return signed(sum(word * factor(at % 4096) * factor(4096 + at // 4096) for at, word in enumerate(words)))
+
+    monkeypatch.setattr("nemo_rl.refit.checksum_triton._BATCH_BYTES", batch_bytes)
+    data = np.random.default_rng(0).integers(256, size=300_009, dtype=np.uint8)
+    spans = [slice(*own) for own in [(0, 0), (0, 3), (2, 10), (0, 65_536), (4, 65_544), (1, 300_001), (8, 12)]]
+    on_device = torch.tensor(data, device=device)
+    assert positional_sums(on_device[span] for span in spans) == [formula(data[span]) for span in spans]
 
 
 @gpu
 def test_a_checksum_reaches_words_beyond_32_bit_offsets():
     data = torch.zeros(2**31 + 5, dtype=torch.int32, device="cuda")
-    assert checksums([data]) == [0]
+    assert checksums([data], data.device) == [0]
     data[-1] = 1
-    assert checksums([data]) != [0]
+    assert checksums([data], data.device) != [0]
 
 
 def holdings(stages, tensor):
