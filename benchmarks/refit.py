@@ -45,7 +45,7 @@ TEN_GB = [
     "data.train={dataset_name:Sums,num_shots:0}",
 ]
 CONFIG = load_config(RECIPE, [] if IS_TINY else TEN_GB)
-BUCKETS_MB, REPEATS = (512, 4096), 9
+BUCKETS_MB, REPEATS = (512, 4096, 10240), 9
 WAITS: Counter[str] = Counter()
 
 

@@ -22,12 +22,11 @@ class _Shipment:
     ledger: Ledger
 
 
-@dataclass
 class WeightTransfer:
-    _trainers: Sequence[RemoteWorker]
-    _transmitters: Sequence[RemoteWorker]  # none where the engines read the trainers' buffers
-    _engines: Sequence[RemoteWorker]
-    _shipments: dict[Cargo, _Shipment]
+    def __init__(
+        self, trainers: Sequence[RemoteWorker], engines: Sequence[RemoteWorker], shipments: dict[Cargo, _Shipment]
+    ) -> None:
+        self._trainers, self._engines, self._shipments = trainers, engines, shipments
 
     @classmethod
     async def connect(
@@ -57,24 +56,23 @@ class WeightTransfer:
             d.name: Connection({cargo: r.deliveries[d.name].buckets for cargo, r in routes.items()}, sources[outlet])
             for d, outlet in zip(destinations, outlets, strict=True)
         }
-        transmitters = trainers if store else ()
         await asyncio.gather(
-            call_all(transmitters, "open_refit_links", store),
+            call_all(trainers if store else (), "open_refit_links", store),
             *(
                 e.call("connect", {d.name: connections[d.name] for d in own})
                 for e, own in zip(engines, by_engine, strict=True)
             ),
         )
-        return cls(trainers, transmitters, engines, shipments)
+        return cls(trainers, engines, shipments)
 
     async def send(self, version: int) -> int:
         """The result is the bytes of one copy. Under LoRA, only the first refit carries the frozen base."""
         for cargo, shipment in self._shipments.items():
-            summing = call_all(self._trainers, "checksums", cargo)
-            sent, _ = await asyncio.gather(summing, call_all(self._engines, "begin_refit", cargo))
+            sent = await call_all(self._trainers, "checksums", cargo)
+            await call_all(self._engines, "begin_refit", cargo)
             for round_ in range(shipment.rounds):
                 await call_all(self._trainers, "stage", cargo, round_)
-                sending = call_all(self._transmitters, "transmit", cargo, round_)
+                sending = call_all(self._trainers, "transmit", cargo, round_)
                 await asyncio.gather(sending, call_all(self._engines, "receive", round_))
             shipment.ledger.verify(version, sent, await call_all(self._engines, "finish_refit", version))
         size = sum(shipment.size for shipment in self._shipments.values())
