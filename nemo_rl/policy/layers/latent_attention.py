@@ -10,6 +10,7 @@ from nemo_rl.kernels.attention import attend
 from nemo_rl.kernels.gather_attention import attend_gathered
 from nemo_rl.kernels.indexer import select_keys
 from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.kernels.latent_heads import keys_and_values
 from nemo_rl.models.architecture import Indexer, LatentAttention
 from nemo_rl.planning.activations import gathers
 from nemo_rl.policy.layers.linear import Linear
@@ -49,9 +50,8 @@ class LatentAttentionLayer(nn.Module):
         shape, parts = self.shape, [self.shape.nope_dim, self.shape.value_dim]
         if isinstance(seen, KeyMask):
             kv_latent, k_rope = latents.split([shape.kv_rank, shape.rope_dim], 1)
-            k_nope, value = self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1)).split(parts, 2)
-            key = torch.cat([k_nope, k_rope[:, None].expand(-1, self.heads, -1)], 2)
-            return attend(query, key, value, seen, shape.softmax_factor)
+            expanded = self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1))
+            return attend(query, *keys_and_values(expanded, k_rope, shape.nope_dim), seen, shape.softmax_factor)
         to_key, to_value = self.kv_b_proj.matrix().unflatten(0, (self.heads, -1)).split(parts, 1)
         q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
         scale = shape.softmax_factor * query.shape[2] ** -0.5

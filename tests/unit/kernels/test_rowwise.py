@@ -1,4 +1,4 @@
-"""The kernels that work on one row at a time: permutation, activation and rotation."""
+"""The kernels that work on one row at a time: permutation, activation, rotation and latent attention's keys."""
 
 from functools import partial
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from nemo_rl.kernels import backend
+from nemo_rl.kernels.latent_heads import keys_and_values_reference
+from nemo_rl.kernels.latent_heads_triton import keys_and_values_fused
 from nemo_rl.kernels.permutation import Permutation
 from nemo_rl.kernels.rotation import rotate_reference
 from nemo_rl.kernels.rotation_triton import rotate_fused
@@ -58,6 +60,19 @@ def test_rotation(device, dtype, seed, interleaved):
     x = torch.randn(rows, heads + 1, start + 2 * pairs + after, device=device, dtype=dtype)[:, 1:]
     rest = {"cos": angles.cos(), "sin": angles.sin(), "start": start, "interleaved": interleaved}
     assert_as_exact_as_torch(partial(rotate_fused, **rest), partial(rotate_reference, **rest), [x])
+
+
+@seeded
+def test_latent_keys_and_values(device, dtype, seed):
+    rng = generator(seed)
+    rows, *sizes = (int(rng.integers(1, most)) for most in (10, 30, 200, 70, 300))
+    heads, nope, rope, value = (64, 192, 64, 256) if seed == 1 else sizes
+    expanded, latents = (torch.randn(rows, *own, device=device, dtype=dtype) for own in ([heads, nope + value], [99]))
+    fused, reference = (
+        lambda *inputs, own=own: torch.cat(own(*inputs, nope), 2)
+        for own in (keys_and_values_fused, keys_and_values_reference)
+    )
+    assert_as_exact_as_torch(fused, reference, [expanded, latents[:, -rope:]])
 
 
 @gpu
