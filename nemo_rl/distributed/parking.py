@@ -7,18 +7,18 @@ from torch import Tensor
 
 
 class Parking:
-    def __init__(self, tensors: Iterable[Tensor], zeros: bool = False, constant: bool = False) -> None:
-        """With `zeros`, the tensors come back as zeros and need no copy. `constant` ones are copied only once."""
+    def __init__(self, tensors: Iterable[Tensor], discards: bool = False, constant: bool = False) -> None:
+        """With `discards`, the tensors come back with no values. `constant` ones are copied only once."""
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
         self._sizes = [(storage, storage.nbytes()) for storage in storages.values()]
-        self._zeros, self._constant, self.is_parked = zeros, constant, False
+        self._discards, self._constant, self.is_parked = discards, constant, False
         self._copies: list[Tensor] = []
 
     def park(self) -> None:
         if self.is_parked:
             return
-        is_copied = self._zeros or (self._constant and self._copies)
-        if not (self._zeros or self._copies):
+        is_copied = self._discards or (self._constant and self._copies)
+        if not (self._discards or self._copies):
             self._copies = [torch.empty(size, dtype=torch.uint8) for _, size in self._sizes]
         for index, (storage, _) in enumerate(self._sizes):
             if not is_copied:
@@ -31,8 +31,6 @@ class Parking:
             return
         for index, (storage, size) in enumerate(self._sizes):
             storage.resize_(size)
-            if self._zeros:
-                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
-            else:
+            if not self._discards:
                 storage.copy_(self._copies[index].untyped_storage())
         self.is_parked = False

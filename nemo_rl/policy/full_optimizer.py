@@ -12,7 +12,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.parking import Parking
 from nemo_rl.policy.compat.adam import ownerships
 from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
-from nemo_rl.policy.compat.reduction import gradient_buckets, replace_sum_over_replicas
+from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches, gradient_buckets, replace_sum_over_replicas
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.optimizer import Optimizer
 from nemo_rl.policy.shards import Shard, shards_of
@@ -54,17 +54,21 @@ class FullOptimizer(Optimizer):
         super().__init__(self._megatron, owned, config, adam.use_distributed_optimizer)
         skip_updates_that_are_not_finite(self._megatron)
         self._buckets = gradient_buckets(self.module)
+        if model.blueprint.device.type == "cuda":
+            fuse_sum_over_micro_batches(self.module)
         if self._votes:
             replace_sum_over_replicas(self.module, lambda: None)  # a replica votes once its other sums are made
         elif config.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation:
             replace_sum_over_replicas(
                 self.module, lambda: sum_in_bfloat16(self._buckets, self.is_sharded, self.updates)
             )
-        self._gradients = Parking((gradients for gradients, _ in self._buckets), zeros=True)
+        self._gradients = Parking((gradients for gradients, _ in self._buckets), discards=True)
         self._gradients.park()  # they have memory only from a backward pass to its update
 
     def prepare_backward(self) -> None:
-        self._gradients.fetch()
+        if self._gradients.is_parked:
+            self._gradients.fetch()
+            self.module.zero_grad_buffer()
 
     def reduce_gradients(self) -> None:
         finalize_model_grads([self.module])
@@ -82,7 +86,6 @@ class FullOptimizer(Optimizer):
         elif math.isfinite(grad_norm := self._voters_norm):
             self._megatron.step()
         self._megatron.zero_grad()
-        self.module.zero_grad_buffer()
         self._gradients.park()
         return float(grad_norm)
 

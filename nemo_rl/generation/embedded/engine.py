@@ -46,7 +46,7 @@ class EmbeddedEngine(Engine):
         self._adapter = (
             Adapter(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
         )
-        self._parking = Parking(self._model.parameters(), zeros=not self._adapter)
+        self._parking = Parking(self._model.parameters(), discards=not self._adapter)
         self._decoder = Decoder(self._model, spec)
         self._queues = {is_urgent: Queue(self._decoder) for is_urgent in (False, True)}
         self._poison()

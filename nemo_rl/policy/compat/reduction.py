@@ -1,4 +1,4 @@
-"""Megatron's sum of gradients over data-parallel replicas, which takes no function of ours."""
+"""Megatron's sums of gradients, over micro-batches and over data-parallel replicas, which take no function of ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,3 +17,17 @@ def gradient_buckets(module: Any) -> list[tuple[Tensor, Axis]]:
 def replace_sum_over_replicas(module: Any, function: Callable[[], None]) -> None:
     """`finalize_model_grads` calls it, and then sums over tensor ranks and over the embedding's stages."""
     vars(module)["finish_grad_sync"] = lambda force_all_reduce: function()
+
+
+def fuse_sum_over_micro_batches(module: Any) -> None:
+    """On a GPU. Megatron's own hook runs after ours, and finds nothing left to add."""
+    from nemo_rl.kernels.accumulation_triton import accumulate
+
+    def add(parameter: Any) -> None:
+        if parameter.grad is not None:
+            accumulate(parameter.main_grad, parameter.grad)
+            parameter.grad = None
+
+    for parameter in module.params_with_grad:
+        if parameter.main_grad.dtype != parameter.dtype:
+            parameter.register_post_accumulate_grad_hook(add)
