@@ -10,12 +10,17 @@ from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
+from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
 from nemo_rl.planning.memory import micro_batch_tokens
 from nemo_rl.planning.plan import Plan, segment_problems
 from nemo_rl.planning.policy import PIPELINE
 
 _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
+_KERNELS = {
+    "tilelang": "TileLang's is slower than ours: over 2.5 times, on an H200.",
+    "cudnn": "cuDNN's needs FlashMLA, and has been neither run nor timed with these layers.",
+}
 _ONLY_IN_FP8 = (
     "num_first_layers_in_bf16",
     "num_last_layers_in_bf16",
@@ -132,6 +137,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
         yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")
     if plan.on_gpus and policy.megatron_cfg.reference_kernels:
         yield Problem(f"{_MEGATRON}.reference_kernels", "Plain torch is slower, and needs more memory.", "Remove it.")
+    if (kernel := policy.megatron_cfg.sparse_attention_kernel) != "triton":
+        yield Problem(SPARSE_KERNEL, f"{_KERNELS[kernel]} The predicted memory is that of ours.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
     is_uncorrected = config.has_policy_gradient and not config.loss_fn.use_importance_sampling_correction
     if model.experts and differs and is_uncorrected:

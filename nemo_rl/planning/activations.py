@@ -93,7 +93,8 @@ class Pass:
     def _gathers(self) -> bool:
         indexer, heads = self.model.indexer, self.model.attention.heads // self.layout.tensor
         seen = self.config.max_total_sequence_length / 2
-        return bool(indexer and self._is_sparse and gathers(heads, indexer.top_k, seen, self.tokens))
+        is_megatrons = self.config.megatron_cfg.sparse_attention_kernel != "triton"
+        return bool(indexer and self._is_sparse and (is_megatrons or gathers(heads, indexer.top_k, seen, self.tokens)))
 
     def _layers(self) -> Sequence[int]:
         mtp = self.config.megatron_cfg.mtp_num_layers * self._is_last

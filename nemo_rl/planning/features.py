@@ -1,9 +1,11 @@
-"""What routing replay, speculative decoding and LoRA ask of the model and of vLLM's settings."""
+"""What routing replay, speculative decoding, LoRA and Megatron's kernels ask of the model and of other settings."""
 
 from collections.abc import Iterator
 
 from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.models.architecture import LatentAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 
@@ -13,11 +15,29 @@ _MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
 _SPECULATION_KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
 
 
-def feature_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[Problem]:
+    if policy.megatron_cfg.sparse_attention_kernel != "triton":
+        for cause in _against_megatrons_kernel(policy, model, on_gpus):
+            yield Problem(SPARSE_KERNEL, cause, "Use triton.", fixes=({SPARSE_KERNEL: "triton"},))
     yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
     yield from _lora_problems(policy, model) if model and policy.generation.backend == "vllm" else ()
     yield from _beyond_vllm(policy, model) if policy.generation.backend == "vllm" else ()
+
+
+def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[str]:
+    if not on_gpus or policy.precision != "bfloat16":
+        yield "Megatron's kernels need GPUs and bfloat16."
+    if policy.megatron_cfg.deterministic_mode:
+        yield "Megatron's kernels promise no order for their sums, as deterministic_mode would need."
+    if "attention" in policy.megatron_cfg.reference_kernels:
+        yield "reference_kernels asks for plain torch in the same place."
+    if model:
+        shape = model.architecture.attention
+        if not (isinstance(shape, LatentAttention) and shape.indexer):
+            yield "The model has no sparse attention."
+        elif (shape.kv_rank, shape.rope_dim, shape.indexer.top_k % 64) != (512, 64, 0):
+            yield "Megatron's kernels need latents of 512 + 64, and an index_topk that 64 divides."
 
 
 def _beyond_vllm(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:

@@ -78,7 +78,7 @@ def plan_problems(
             else ()
         ),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
-        *feature_problems(config.policy, model),
+        *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]
     yield from of_cluster

@@ -123,6 +123,7 @@ def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> Poli
         "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False}),
         "mtp_num_layers": 0,
         "mtp_loss_scaling_factor": 0.0,
+        "sparse_attention_kernel": "triton",
         "moe_token_dispatcher_type": "alltoall",
         "moe_enable_deepep": False,  # a process has one DeepEP buffer, which is the policy's
     }

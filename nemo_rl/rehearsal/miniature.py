@@ -9,6 +9,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
+from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.data.sources import format_of
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.models.lora import kind_of
@@ -207,6 +208,7 @@ def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
     limits = {f"{_GENERATION}.guard.{name}": None for name in ("max_logprob_error", "max_probe_error")}
     miniature.replace("Precision: float32, with the guard's limits for it.", limits | {"policy.precision": "float32"})
     miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
+    miniature.replace("Megatron's kernel for sparse attention: plain torch.", {SPARSE_KERNEL: "triton"})
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
     dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
     miniature.replace(

@@ -56,6 +56,7 @@ KINDS = (
     Kind(Inert("the engine gets tokens, and its weights from a refit"), _VLLM, "skip_tokenizer_init load_format"),
     Kind(Refused("trainer and engine share `policy.hf_config_overrides`"), _VLLM, "hf_overrides"),
     Kind(Inert("it tunes a dispatcher, and all give the same sums"), _MEGATRON, "moe_*epep_* *hybridep* moe_flex_*"),
+    Kind(Inert("`policy.megatron_cfg.sparse_attention_kernel` chooses the kernel"), _MEGATRON, "dsa_kernel_backend"),
     Kind(
         Inert("the layers have their own kernels"),
         _MEGATRON,

@@ -6,6 +6,7 @@ from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
 
+SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
 _OWN_KERNELS = "the layers have their own kernels"
 _NO_GRAPHS = "CUDA graphs are not used"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
@@ -94,6 +95,8 @@ class MegatronConfig(Section):
     """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
     reference_kernels: tuple[Kernel, ...] = ()
     """Run these as plain torch on a GPU too, to rule a kernel out as the cause of a fault. They are slower."""
+    sparse_attention_kernel: Literal["triton", "tilelang", "cudnn"] = "triton"
+    """Ours, or one of Megatron's for rows beyond `index_topk`. `cudnn` needs FlashMLA. The indexer stays ours."""
     deterministic_mode: bool = False
     """Allow only operations that repeat bit for bit, in the trainer and in the embedded engine."""
     env_vars: dict[str, str] | None = None

@@ -51,7 +51,7 @@ class DecoderLayer(nn.Module):
         model, config, mesh = blueprint.model, blueprint.config, blueprint.mesh
         hidden, experts = model.hidden_size, model.experts_in(layer)
         self.layer_number = layer + 1  # as Megatron counts
-        self.attention_norm, self.self_attn = blueprint.norm(), _attention(model, layer, mesh)
+        self.attention_norm, self.self_attn = blueprint.norm(), _attention(blueprint, layer)
         self.mlp_norm, self._post_norm = blueprint.norm(), model.post_norm
         self.mlp = Mixture(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
 
@@ -80,12 +80,15 @@ class DecoderLayer(nn.Module):
             return function(*args)
 
 
-def _attention(model: Architecture, layer: int, mesh: Mesh) -> nn.Module:
+def _attention(blueprint: Blueprint, layer: int) -> nn.Module:
+    model, mesh = blueprint.model, blueprint.mesh
     if delta_net := model.delta_net_in(layer):
         return DeltaNetLayer(delta_net, model.hidden_size, model.norm_eps, mesh)
     if isinstance(model.attention, GroupedAttention):
         return GroupedAttentionLayer(model.attention, model, layer, mesh)
-    return LatentAttentionLayer(model.attention, model.hidden_size, layer, mesh)
+    return LatentAttentionLayer(
+        model.attention, model.hidden_size, layer, mesh, blueprint.config.sparse_attention_kernel
+    )
 
 
 def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:

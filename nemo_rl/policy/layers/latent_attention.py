@@ -11,6 +11,7 @@ from nemo_rl.kernels.gather_attention import attend_gathered
 from nemo_rl.kernels.indexer import select_keys
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.kernels.latent_heads import keys_and_values
+from nemo_rl.kernels.megatron_attention import megatron_kernel
 from nemo_rl.models.architecture import Indexer, LatentAttention
 from nemo_rl.planning.activations import gathers
 from nemo_rl.policy.layers.linear import Linear
@@ -19,9 +20,10 @@ from nemo_rl.policy.layers.rows import Rows
 
 
 class LatentAttentionLayer(nn.Module):
-    def __init__(self, shape: LatentAttention, hidden: int, layer: int, mesh: Mesh) -> None:
+    def __init__(self, shape: LatentAttention, hidden: int, layer: int, mesh: Mesh, kernel: str = "triton") -> None:
         super().__init__()
         self.shape, self.layer, self.mesh, self.heads = shape, layer, mesh, shape.heads // mesh.tensor.size
+        self._megatron = None if kernel == "triton" else megatron_kernel(kernel)
         self.down_proj = Linear(hidden, shape.q_rank + shape.kv_rank + shape.rope_dim)
         self.q_a_layernorm = nn.RMSNorm(shape.q_rank, shape.norm_eps) if shape.q_rank else None
         self.kv_a_layernorm = nn.RMSNorm(shape.kv_rank, shape.norm_eps)
@@ -55,7 +57,8 @@ class LatentAttentionLayer(nn.Module):
         to_key, to_value = self.kv_b_proj.matrix().unflatten(0, (self.heads, -1)).split(parts, 1)
         q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
         scale = shape.softmax_factor * query.shape[2] ** -0.5
-        return _by_head(attend_gathered(_by_head(q_nope, to_key), q_rope, latents, seen, scale), to_value.mT)
+        kernel = self._megatron or attend_gathered
+        return _by_head(kernel(_by_head(q_nope, to_key), q_rope, latents, seen, scale), to_value.mT)
 
     def _seen(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask | Tensor:
         indexer = self.shape.indexer
@@ -70,7 +73,7 @@ class LatentAttentionLayer(nn.Module):
         """The selections of all tensor ranks, in the form that the faster kernel takes."""
         gather, keys = self.mesh.tensor.gather, len(rows.batch.tokens)
         is_fused = backend.is_fused("attention", indices.device)
-        if is_fused and gathers(self.heads, indices.shape[1], rows.mean_seen, keys):
+        if self._megatron or (is_fused and gathers(self.heads, indices.shape[1], rows.mean_seen, keys)):
             return gather(indices)
         return KeyMask(gather(KeyMask.from_indices(indices, keys).words.T).T.contiguous(), keys)
 

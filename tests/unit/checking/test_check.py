@@ -25,6 +25,7 @@ from nemo_rl.planning.hardware import GIB, GPUS, gpu_named
 from tests.support.recipes import FLAGSHIP, FP8, REPLAY, ROOT, TINY, lora, megatron, tiny
 
 GLM_52 = "grpo-glm5.2-64n8g-megatron-6K-colocated"
+TILELANG = megatron(sparse_attention_kernel="tilelang")
 VLLM, KWARGS = "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
 
 
@@ -97,6 +98,11 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
     [
         (FLAGSHIP, megatron(tp=3), "does not divide"),
         (FLAGSHIP, megatron(tp=16), "within a node"),
+        (TINY, TILELANG, "need GPUs and bfloat16"),
+        ("grpo_math_1B", TILELANG, "has no sparse attention"),
+        (FLAGSHIP, [*TILELANG, "+policy.hf_config_overrides.index_topk=2000"], "that 64 divides"),
+        (FLAGSHIP, TILELANG + megatron(deterministic_mode="true"), "no order for their sums"),
+        (FLAGSHIP, TILELANG + megatron(reference_kernels="[attention]"), "in the same place"),
         (FLAGSHIP, megatron(pp=1), "only one stage"),
         (FLAGSHIP, megatron(mtp_num_layers=1), "a weight for its loss"),
         (TINY, [f"{VLLM}.precision=fp8"], "has to be corrected"),
@@ -196,6 +202,19 @@ def test_deterministic_mode_warns_of_rollouts_that_cannot_repeat(recipe, cause):
     verdict = verdict_on(recipe, "policy.megatron_cfg.deterministic_mode=true")
     expected = [f"With {cause}, timing changes the rollouts, so two runs will differ."] if cause else []
     assert [own.cause for own in verdict.warnings if own.key.endswith("deterministic_mode")] == expected
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ({"sparse_attention_kernel": "tilelang"}, "TileLang's is slower"),
+        ({"sparse_attention_kernel": "cudnn"}, "needs FlashMLA"),
+        ({"reference_kernels": "[indexer]"}, "Plain torch is slower"),
+    ],
+)
+def test_a_kernel_other_than_ours_is_a_warning(choice, expected):
+    verdict = verdict_on(FLAGSHIP, *megatron(**choice))
+    assert verdict.ok and expected in warned(verdict)
 
 
 def test_a_fix_shows_no_secret(monkeypatch):

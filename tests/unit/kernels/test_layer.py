@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+from megatron.core.transformer.experimental_attention_variant import dsa, dsa_cudnn_kernels, dsa_tilelang_kernels
 
 from nemo_rl.config import load_config
 from nemo_rl.config.paths import locate
-from nemo_rl.kernels import backend
+from nemo_rl.errors import UserError
+from nemo_rl.kernels import backend, megatron_attention
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe
@@ -15,6 +17,7 @@ from nemo_rl.policy.layers import latent_attention
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rows import Rows
+from tests.support.recipes import megatron
 from tests.unit.kernels.cases import error, generator, gpu, interpreted, packed_batch
 
 TINY = {
@@ -24,12 +27,17 @@ TINY = {
 }  # fmt: skip
 
 
-def layer_pass(device, dtype):
+def layer_pass(device, dtype, kernel="triton", sizes=TINY):
     """A function that gives the selection, and the output with every gradient."""
     stored = json.loads(locate("examples/models/glm5.2-mini/config.json").read_text())
-    model = describe(HfConfig(stored, TINY), "transformers", {}).architecture
-    config = load_config("grpo-glm5.2-mini-1n1g-megatron", []).policy.megatron_cfg  # which recomputes
-    blueprint, batch = Blueprint(model, config, Mesh(), dtype, torch.device(device)), packed_batch(generator(0), 14)
+    model = describe(HfConfig(stored, sizes), "transformers", {}).architecture
+    config = load_config("grpo-glm5.2-mini-1n1g-megatron", megatron(sparse_attention_kernel=kernel))
+    config = config.policy.megatron_cfg  # which recomputes
+    longest = model.indexer.top_k + 6
+    blueprint, batch = (
+        Blueprint(model, config, Mesh(), dtype, torch.device(device)),
+        packed_batch(generator(0), longest),
+    )
     layer = blueprint.build(DecoderLayer, blueprint, 1)
     for parameter in layer.parameters():
         parameter.data.normal_(1 if parameter.dim() == 1 else 0, 0.2)
@@ -76,3 +84,32 @@ def test_a_gpu_runs_the_references_that_are_named(monkeypatch):
     monkeypatch.setattr(backend, "references", {"attention"})
     assert not backend.is_fused("attention", torch.device("cuda"))
     assert backend.is_fused("indexer", torch.device("cuda")) and not backend.is_fused("indexer", torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("name", "module"), [("tilelang", dsa_tilelang_kernels), ("cudnn", dsa_cudnn_kernels)])
+def test_megatrons_kernel_is_called_in_megatrons_layout(name, module, monkeypatch):
+    """Its kernels need a GPU, so its own plain version of them stands in."""
+
+    def plain(query, key, *rest):
+        return dsa._unfused_absorbed_dsa_fn(query, key, *rest, mask=torch.zeros(len(query), len(key)))
+
+    monkeypatch.setattr(module, "run_fused_absorbed_sparse_attention", plain)
+    monkeypatch.setattr(megatron_attention, "find_spec", lambda _: True)
+    selection, actual = layer_pass("cpu", torch.float32, name)()
+    _, expected = layer_pass("cpu", torch.float32)()
+    assert not isinstance(selection, KeyMask) and max(map(error, actual, expected)) < 1e-4
+
+
+def test_a_kernel_of_megatrons_that_cannot_run_stops_the_run(monkeypatch):
+    with pytest.raises(UserError, match="declines 4 heads"):
+        layer_pass("cpu", torch.float32, "tilelang")()
+    monkeypatch.setattr(megatron_attention, "find_spec", lambda package: package != "flash_mla")
+    with pytest.raises(UserError, match="cudnn needs flash_mla"):
+        layer_pass("cpu", torch.float32, "cudnn")
+
+
+@gpu
+def test_tilelang_agrees_with_our_kernels():
+    sizes = TINY | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 64}
+    passes = [layer_pass("cuda", torch.bfloat16, name, sizes)()[1] for name in ("tilelang", "triton")]
+    assert max(map(error, *passes)) < 0.05
