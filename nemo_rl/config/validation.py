@@ -13,6 +13,8 @@ from nemo_rl.config.schema.kinds import OTHER_VALUES, REAL_VALUES
 from nemo_rl.config.tree import join
 
 UNKNOWN = "This is an unknown key."
+# What PEFT and other trainers call an adapter's settings. No spelling leads from these to ours.
+_SYNONYMS = dict.fromkeys(["r", "rank", "lora_r", "lora_rank"], "dim") | {"lora_alpha": "alpha"}
 
 
 def validate(values: dict[str, Any]) -> Config:
@@ -78,9 +80,11 @@ def meant_keys(key: str, sure: bool = False) -> list[str]:
     known = [known.rpartition(".") for known in schema_keys()]
     siblings = [leaf for parent, _, leaf in known if parent == pattern]
     elsewhere = [join(parent, leaf) for parent, _, leaf in known if leaf == name]
+    if _SYNONYMS.get(name) in siblings:
+        return [join(section, _SYNONYMS[name])]
     if near := difflib.get_close_matches(name, siblings, n=1, cutoff=0.85 if elsewhere else 0.75 if sure else 0.6):
         return [join(section, near[0])]
     if elsewhere or sure:
         return elsewhere
-    near = difflib.get_close_matches(name, [leaf for _, _, leaf in known], n=1)
+    near = difflib.get_close_matches(name, [leaf for _, _, leaf in known], n=1, cutoff=0.85)  # many names are alike
     return [join(parent, leaf) for parent, _, leaf in known if [leaf] == near][:1]

@@ -93,6 +93,12 @@ def test_the_override_grammar():
         ("grpo.seed", "not an override"),
         ("grpo.sed=1", "Did you mean grpo.seed?"),
         ("ratio_clip_max=0.3", "It belongs at loss_fn.ratio_clip_max"),
+        ("ratio_clip_mx=0.3", "Did you mean loss_fn.ratio_clip_max?"),
+        *(
+            (f"++policy.megatron_cfg.peft.{name}=32", f"Did you mean policy.megatron_cfg.peft.{meant}?")
+            for name, meant in [("r", "dim"), ("rank", "dim"), ("lora_rank", "dim"), ("lora_alpha", "alpha")]
+        ),
+        *((f"++grpo.{name}=32", "Remove it") for name in ("r", "rank")),  # not optimizer.lr, or data.train
         ("env.letters.timeout=3", "Did you mean env.letters.timeout_s?"),
         ("data.train.dataset=x", "Did you mean data.train.dataset_name?"),
         ("data.train.dataset_name=gsm", "'GSM8K'"),
