@@ -18,7 +18,7 @@ from nemo_rl.planning.policy import PIPELINE
 
 _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
 _KERNELS = {
-    "tilelang": "TileLang's is slower than ours: over 2.5 times, on an H200.",
+    "tilelang": "TileLang's was over 2.5 times slower than ours on an H200, and has not run with these layers.",
     "cudnn": "cuDNN's needs FlashMLA, and has been neither run nor timed with these layers.",
 }
 _ONLY_IN_FP8 = (
@@ -137,6 +137,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
         yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")
     if plan.on_gpus and policy.megatron_cfg.reference_kernels:
         yield Problem(f"{_MEGATRON}.reference_kernels", "Plain torch is slower, and needs more memory.", "Remove it.")
+    if plan.on_gpus and model.delta_net and policy.precision == "float32":
+        yield Problem("policy.precision", "In float32, Gated DeltaNet runs as plain torch: slowly.", "Use bfloat16.")
     if (kernel := policy.megatron_cfg.sparse_attention_kernel) != "triton":
         yield Problem(SPARSE_KERNEL, f"{_KERNELS[kernel]} The predicted memory is that of ours.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"

@@ -23,6 +23,7 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
     yield from _lora_problems(policy, model) if model and policy.generation.backend == "vllm" else ()
     yield from _beyond_vllm(policy, model) if policy.generation.backend == "vllm" else ()
+    yield from _switched_off_in_vllm(policy) if policy.generation.backend == "vllm" else ()
 
 
 def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[str]:
@@ -50,6 +51,21 @@ def _beyond_vllm(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]
     if model and model.architecture.delta_net and policy.engine_precision == "float32":
         key, cause = f"{_VLLM}.precision", "vLLM's Gated DeltaNet has no float32."
         yield Problem(key, cause, "Set it to bfloat16.", ("policy.precision",), ({key: "bfloat16"},))
+
+
+def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
+    """Switching these on in `vllm_kwargs` is always refused, with the other arguments."""
+    peft, kwargs = policy.megatron_cfg.peft, policy.generation.vllm_kwargs or {}
+    needed = {
+        "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
+        "enable_lora": (f"{PEFT}.enabled", peft.enabled),
+        "max_lora_rank": (f"{PEFT}.enabled", peft.enabled),
+        "lora_target_modules": (f"{PEFT}.enabled", peft.enabled),
+        "enable_moe_shared_loras": (f"{PEFT}.expert_layout", peft.enabled and peft.expert_layout == "shared_outer"),
+    }
+    for name, (feature, is_on) in needed.items():
+        if is_on and name in kwargs and not kwargs[name]:
+            yield Problem(f"{_KWARGS}.{name}", f"Refused: {feature} needs this argument.", "Remove it.", (feature,))
 
 
 def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:

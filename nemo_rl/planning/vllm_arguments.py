@@ -36,7 +36,8 @@ _FEATURES_OF_OURS = dict.fromkeys(_OF_LORA.split(), "policy.megatron_cfg.peft") 
 }
 _SET_BY_US = """
 load_format weight_transfer_config worker_extension_cls generation_config distributed_executor_backend enable_sleep_mode
-skip_tokenizer_init nnodes
+skip_tokenizer_init nnodes node_rank master_addr master_port data_parallel_rank data_parallel_external_lb
+data_parallel_address data_parallel_rpc_port
 """
 _REFUSED = dict.fromkeys([*_KEYS_OF_OURS, *_SET_BY_US.split()], "refits depend on this argument") | {
     "enable_eplb": "refits cannot follow experts that move",

@@ -53,8 +53,6 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
         "weight_transfer_config": {"backend": TRANSPORT},
         "worker_extension_cls": "nemo_rl.generation.vllm.extension.RefitExtension",
     }
-    if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
-        arguments["trust_remote_code"] = True
     if (lora := spec.loading.lora) and (modules := adapted_modules(spec.model)):
         arguments |= {
             "enable_lora": True,
@@ -80,6 +78,8 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "master_port": seat.ports[1],
         }
     defaults = {"disable_log_stats": not spec.config.speculation} | ({} if spec.on_gpus else _CPU_DEFAULTS)
+    if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
+        defaults["trust_remote_code"] = True
     return AsyncEngineArgs(**defaults | (spec.config.vllm_kwargs or {}) | arguments)
 
 

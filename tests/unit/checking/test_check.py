@@ -121,6 +121,9 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (FLAGSHIP, [*REPLAY, f"+{KWARGS}.decode_context_parallel_size=2"], "cannot return the routes"),
         (FLAGSHIP, [f"+{KWARGS}.speculative_config={{method:eagle3}}"], "Refused: drafts other than"),
         (FLAGSHIP, [f"+{KWARGS}.enable_lora=true"], "refits depend on"),
+        (FLAGSHIP, [f"+{KWARGS}.master_port=1234"], "refits depend on"),
+        (FLAGSHIP, [*REPLAY, f"+{KWARGS}.enable_return_routed_experts=false"], "router_replay.enabled needs this"),
+        ("grpo_math_1B", [*lora(), f"+{KWARGS}.enable_lora=false"], "peft.enabled needs this"),
         (FLAGSHIP, lora(), "divide their rows"),
         (FLAGSHIP, [f"+{KWARGS}.fully_sharded_loras=true"], "refits depend on"),
         (TINY, lora(restore_from="./nowhere"), "There is no folder"),
@@ -207,7 +210,7 @@ def test_deterministic_mode_warns_of_rollouts_that_cannot_repeat(recipe, cause):
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [
-        ({"sparse_attention_kernel": "tilelang"}, "TileLang's is slower"),
+        ({"sparse_attention_kernel": "tilelang"}, "TileLang's was over 2.5 times slower"),
         ({"sparse_attention_kernel": "cudnn"}, "needs FlashMLA"),
         ({"reference_kernels": "[indexer]"}, "Plain torch is slower"),
     ],
@@ -215,6 +218,17 @@ def test_deterministic_mode_warns_of_rollouts_that_cannot_repeat(recipe, cause):
 def test_a_kernel_other_than_ours_is_a_warning(choice, expected):
     verdict = verdict_on(FLAGSHIP, *megatron(**choice))
     assert verdict.ok and expected in warned(verdict)
+
+
+def test_vllms_features_may_be_switched_off_where_nothing_needs_them():
+    assert not errors_of(FLAGSHIP, f"+{KWARGS}.enable_lora=false", f"+{KWARGS}.enable_return_routed_experts=false")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_gated_deltanet_without_its_kernel_is_a_warning(precision):
+    precisions = f"policy.precision={precision}", f"{VLLM}.precision=bfloat16"
+    verdict = verdict_on("grpo-qwen3.5-9b-1n8g-megatron", *precisions, gpu="H200")
+    assert ("DeltaNet runs as plain torch" in warned(verdict)) == (precision == "float32")
 
 
 def test_a_fix_shows_no_secret(monkeypatch):
