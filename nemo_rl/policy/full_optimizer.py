@@ -10,6 +10,7 @@ from torch import nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.parking import Parking
+from nemo_rl.kernels import backend
 from nemo_rl.policy.compat.adam import ownerships
 from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
 from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches, gradient_buckets, replace_sum_over_replicas
@@ -54,7 +55,7 @@ class FullOptimizer(Optimizer):
         super().__init__(self._megatron, owned, config, adam.use_distributed_optimizer)
         skip_updates_that_are_not_finite(self._megatron)
         self._buckets = gradient_buckets(self.module)
-        if model.blueprint.device.type == "cuda":
+        if backend.is_fused("gradient_sums", model.blueprint.device):
             fuse_sum_over_micro_batches(self.module)
         if self._votes:
             replace_sum_over_replicas(self.module, lambda: None)  # a replica votes once its other sums are made

@@ -1,11 +1,13 @@
 """Independent references for the optimizers, and what the ranks of their tests run."""
 
 import math
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from nemo_rl.data.packing import pack
+from nemo_rl.kernels import backend
 from nemo_rl.policy.checkpoint import restore
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.layers.mesh import Axis
@@ -118,6 +120,20 @@ def _everything(trainer):
 def _backward(rank, voter):
     packing = packing_of(rank.spec.config, True, rank.spec.layout.row_multiple)
     rank.trainer.forward_backward(pack(rank.samples(voter), packing, 1)[0], SAMPLING, WeightedLoss(100))
+
+
+def passes_of_one_step(device, overrides, voters, is_fused):
+    """The gradients after a pass for each voter, and how often the kernel added to them."""
+    from nemo_rl.kernels import accumulation_triton
+
+    with (
+        patch.object(backend, "is_fused", lambda kernel, _: is_fused and kernel == "gradient_sums"),
+        patch.object(accumulation_triton, "accumulate", wraps=accumulation_triton.accumulate) as kernel,
+    ):
+        rank = Rank(device, [*overrides, ONE_MICRO_BATCH])
+    for voter in voters:
+        _backward(rank, voter)
+    return rank.gradients(), kernel.call_count
 
 
 def each_voters_gradients(device, overrides, voters):

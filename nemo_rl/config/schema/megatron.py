@@ -11,7 +11,7 @@ _OWN_KERNELS = "the layers have their own kernels"
 _NO_GRAPHS = "CUDA graphs are not used"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
-Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs"]
+Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs", "gradient_sums"]
 _BLOCKS = {"mlp": "mlp"} | dict.fromkeys(["core_attn", "mla_up_proj", "layernorm"], "core_attn")
 _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 

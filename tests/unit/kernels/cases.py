@@ -9,7 +9,8 @@ import torch
 from nemo_rl.data.packing import Packing, pack
 from nemo_rl.records.trajectory import Sample
 
-interpreted = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Triton compiles for the GPU here")
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+interpreted = pytest.mark.skipif(not IS_INTERPRETED, reason="Triton compiles for the GPU here")
 gpu = pytest.mark.gpu
 # The interpreter has no bfloat16 arithmetic, so float16 stands for it there.
 seeded = pytest.mark.parametrize(

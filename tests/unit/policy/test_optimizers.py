@@ -11,6 +11,7 @@ from tests.support.optimizers import (
     in_small_pieces,
     is_for_muon,
     one_vote,
+    passes_of_one_step,
     reference_weights,
     summed_in_bfloat16,
     through_layouts,
@@ -19,6 +20,7 @@ from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, on_checkpoint, tiny
 from tests.support.saving import unbroken
 from tests.support.training import LEARNING, Outcome, whole, worst_error
+from tests.unit.kernels.cases import IS_INTERPRETED, interpreted
 
 
 def optimizer(name=None, **settings):
@@ -84,6 +86,8 @@ def runs(request, checkpoints, tmp_path_factory):
     model = {family: on_checkpoint(checkpoints[family]) for family in (MOE, DENSE)}
     model[DENSE] += ["+policy.hf_config_overrides={num_hidden_layers:2,layer_types:[full_attention,full_attention]}"]
     alone = {("voters", family): (each_voters_gradients, own, 4) for family, own in model.items()}
+    for passes in [((0,), False), ((1,), False), ((0, 1), False), ((0, 1), IS_INTERPRETED)]:
+        alone["passes", *passes] = (passes_of_one_step, [*model[DENSE], "policy.precision=bfloat16"], *passes)
     jobs = {"pieces": (in_small_pieces,)}
     for name, (family, own, layouts) in CASES.items():
         alone["alone", name] = (unbroken, model[family] + own, len(layouts) or 3)
@@ -193,3 +197,11 @@ def test_each_rank_and_update_rounds_with_noise_of_its_own(runs):
 def test_a_models_gradients_arrive_with_bfloat16s_error(runs):
     actual, expected = Outcome.of([rank[0] for rank in runs["half wire"]]), on_one_rank(runs, "sgd")[1][0]
     assert 1e-4 < worst_error(actual.gradients, expected.gradients)[0] < 2e-2
+
+
+@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=interpreted)])
+def test_the_passes_before_a_step_are_summed_in_float32(runs, is_fused):
+    first, second = (whole([runs["passes", (voter,), False][0][0]]) for voter in (0, 1))
+    ((both, launches),) = runs["passes", (0, 1), is_fused]
+    assert bool(launches) == is_fused
+    torch.testing.assert_close(whole([both]), {name: first[name] + second[name] for name in first}, rtol=0, atol=0)
