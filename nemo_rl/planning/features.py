@@ -21,9 +21,10 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
             yield Problem(SPARSE_KERNEL, cause, "Use triton.", fixes=({SPARSE_KERNEL: "triton"},))
     yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
-    yield from _lora_problems(policy, model) if model and policy.generation.backend == "vllm" else ()
-    yield from _beyond_vllm(policy, model) if policy.generation.backend == "vllm" else ()
-    yield from _switched_off_in_vllm(policy) if policy.generation.backend == "vllm" else ()
+    if policy.generation.backend == "vllm":
+        yield from _lora_problems(policy, model) if model else ()
+        yield from _beyond_vllm(policy, model)
+        yield from _switched_off_in_vllm(policy)
 
 
 def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[str]:
