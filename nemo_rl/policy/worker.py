@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
 from nemo_rl.data.packing import Share
+from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.losses.interface import Loss
 from nemo_rl.policy.compat.imports import import_megatron
@@ -28,6 +29,8 @@ class PolicyWorker(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
         if spec.config.megatron_cfg.deterministic_mode:
             make_deterministic()
+        if member.on_gpu:
+            use_expandable_segments()
         super().__init__(member)
         self._spec, self._trainer = spec, Trainer(spec, self.device, self.timeout)
         self._flops = FlopCounter(spec.model)

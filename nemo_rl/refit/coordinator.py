@@ -24,9 +24,14 @@ class _Shipment:
 
 class WeightTransfer:
     def __init__(
-        self, trainers: Sequence[RemoteWorker], engines: Sequence[RemoteWorker], shipments: dict[Cargo, _Shipment]
+        self,
+        trainers: Sequence[RemoteWorker],
+        engines: Sequence[RemoteWorker],
+        shipments: dict[Cargo, _Shipment],
+        colocated: bool,
     ) -> None:
         self._trainers, self._engines, self._shipments = trainers, engines, shipments
+        self._transmitters = () if colocated else trainers
 
     @classmethod
     async def connect(
@@ -44,6 +49,8 @@ class WeightTransfer:
         destinations = [destination for own in by_engine for destination in own]
         outlets = choose_outlets(destinations, await call_all(trainers, "device_identity"), colocated=store is None)
         routes, shipments = {}, {}
+        # The buffer has to hold the largest tensor anyway, and a round costs the same calls whatever its size.
+        bucket_bytes = max(bucket_bytes, ITEM_BYTES[dtype] * max(weight.size for weight in cargoes[Cargo.MODEL]))
         for cargo, weights in cargoes.items():
             own = {weight.name: holders[weight.name] for weight in weights}
             routes[cargo] = plan_routes(weights, own, destinations, outlets, len(trainers), dtype, bucket_bytes)
@@ -63,7 +70,7 @@ class WeightTransfer:
                 for e, own in zip(engines, by_engine, strict=True)
             ),
         )
-        return cls(trainers, engines, shipments)
+        return cls(trainers, engines, shipments, colocated=store is None)
 
     async def send(self, version: int) -> int:
         """The result is the bytes of one copy. Under LoRA, only the first refit carries the frozen base."""
@@ -72,7 +79,7 @@ class WeightTransfer:
             await call_all(self._engines, "begin_refit", cargo)
             for round_ in range(shipment.rounds):
                 await call_all(self._trainers, "stage", cargo, round_)
-                sending = call_all(self._trainers, "transmit", cargo, round_)
+                sending = call_all(self._transmitters, "transmit", cargo, round_)
                 await asyncio.gather(sending, call_all(self._engines, "receive", round_))
             shipment.ledger.verify(version, sent, await call_all(self._engines, "finish_refit", version))
         size = sum(shipment.size for shipment in self._shipments.values())

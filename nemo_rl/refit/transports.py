@@ -14,13 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from nemo_rl.distributed.allocator import shareable_allocations
 from nemo_rl.refit.routes import Bucket, Slot
 
 _DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the same GPU has another index in another process
 
 
 def device_identity(device: torch.device) -> str:
-    return f"GPU {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else socket.gethostname()
+    """Ranks that share a GPU are told apart as NCCL tells them apart."""
+    if device.type == "cpu":
+        return socket.gethostname()
+    return f"GPU {torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}".strip()
 
 
 def view(buffer: Tensor, slot: Slot) -> Tensor:
@@ -32,8 +36,9 @@ def buffer_bytes(buckets: list[Bucket]) -> int:
 
 
 def synchronize(device: torch.device) -> None:
+    """Not the whole device, which may be copying the policy to the host meanwhile."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,8 @@ class SharedBuffer:
     @staticmethod
     def create(size: int, device: torch.device) -> tuple[Tensor, "SharedBuffer"]:
         if device.type == "cuda":
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            with shareable_allocations():
+                buffer = torch.empty(size, dtype=torch.uint8, device=device)
             return buffer, SharedBuffer(cuda_handle=reduce_tensor(buffer)[1])
         descriptor = os.memfd_create("refit")
         os.ftruncate(descriptor, size)
