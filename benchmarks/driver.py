@@ -86,9 +86,7 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     )
     await engines.wake()
     report = setup._report(config, plan, Tracker(config.logger, {}, 1), policy, StatusFile(folder, 1))
-    updater = setup._updater(
-        config, DeviceSharing(policy, engines, False), setup._guard(config, plan, None), report.timer
-    )
+    updater = setup._updater(config, DeviceSharing(policy, engines), setup._guard(config, plan, None), report.timer)
     rng = np.random.default_rng(0)
     tokens = rng.integers(8, size=(trajectories // GROUP, PROMPT), dtype=np.int32)
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]

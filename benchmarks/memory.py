@@ -3,10 +3,14 @@
     python benchmarks/memory.py [SETTING ...]
 
 Each setting runs in its own process: a pass without gradients, then two updates, on full-length random sequences.
+The last columns add what is not a tensor, and compare the whole with what the driver reports for the GPU. Under TP, PP
+and EP two ranks share it, and the figures are their means.
 """
 
 import multiprocessing
+import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -16,9 +20,11 @@ import torch.distributed as dist
 
 from nemo_rl.config import load_config
 from nemo_rl.data.packing import pack
+from nemo_rl.distributed.allocator import use_expandable_segments
+from nemo_rl.distributed.network import LOOPBACK
 from nemo_rl.models.model import read_model
-from nemo_rl.planning.hardware import GIB, GPUS
-from nemo_rl.planning.memory import estimate_memory
+from nemo_rl.planning.hardware import GIB, GPUS, gpu_here
+from nemo_rl.planning.memory import CONTEXT, estimate_memory
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
@@ -33,6 +39,7 @@ OFFLOAD = f"{MEGATRON}.optimizer={{optimizer_cpu_offload:true,optimizer_offload_
 HALF_OFFLOAD = f"{MEGATRON}.optimizer={{optimizer_cpu_offload:true,optimizer_offload_fraction:0.5}}"
 TO_HOST = f"{MEGATRON}.fine_grained_activation_offloading=true"
 BF16_GRADIENTS = f"{MEGATRON}.distributed_data_parallel_config.grad_reduce_in_fp32=false"
+TWO_RANKS, FIRST_STAGE = "cluster.ranks_per_gpu=2", "num_layers_in_first_pipeline_stage"
 QWEN = "policy.model_name=Qwen/Qwen2.5-1.5B"
 FLASH = ["policy.model_name=zai-org/GLM-4.7-Flash", "+policy.hf_config_overrides={num_hidden_layers:4}"]
 
@@ -55,24 +62,32 @@ SETTINGS = {  # the length of a sequence, and overrides of the mini GLM-5.2 reci
     "qwen 8k, no recompute": (8192, [QWEN, KEEP]),
     "qwen 32k, offloaded": (32_768, [QWEN, OFFLOAD]),
     "qwen 4k, top-p, bf16 gradients": (4096, [QWEN, "policy.generation.top_p=0.9", BF16_GRADIENTS]),
+    "glm 8k, TP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.tensor_model_parallel_size=2"]),
+    "glm 8k, EP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.expert_model_parallel_size=2"]),
+    "glm 8k, PP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}={{pipeline_model_parallel_size:2,{FIRST_STAGE}:1}}"]),
 }
 
 
-def measure(name: str) -> str:
+def measure(name: str, rank: int, store: str) -> list[float]:
+    """Predicted and measured bytes: of tensors in each phase, and of the process, which is measured for all ranks."""
+    os.environ.update(LOOPBACK, NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
+    use_expandable_segments()
     import_megatron()
     from nemo_rl.policy.trainer import Trainer
 
     length, overrides = SETTINGS[name]
-    config = load_config("grpo-glm5.2-mini-1n1g-megatron", [f"policy.max_total_sequence_length={length}", *overrides])
-    policy = config.policy
-    plan = make_plan(config, model=read_model(policy, from_memory=True))
-    predicted = estimate_memory(config, plan, GPUS["H100"]).stages[0].phases
+    overrides = [f"policy.max_total_sequence_length={length}", *overrides]
+    config = load_config("grpo-glm5.2-mini-1n1g-megatron", overrides)
+    plan = make_plan(config, model=read_model(config.policy, from_memory=True))
+    policy, layout = config.policy, plan.policy
+    predicted = estimate_memory(config, plan, GPUS["H100"]).stages[rank * len(layout.stages) // layout.ranks].phases
 
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    spec = PolicySpec(policy, plan.model, plan.policy, None, seed=0, keeps_reference=False)
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=layout.ranks)
+    spec = PolicySpec(policy, plan.model, layout, None, seed=0, keeps_reference=False)
     trainer = Trainer(spec, torch.device("cuda", 0), timedelta(minutes=5))
     tokens = np.random.default_rng(0).integers(plan.model.architecture.vocab_size, size=length, dtype=np.int32)
-    (batches,) = pack([Sample(tokens[:1], tokens[1:], np.ones(length - 1, bool))], packing_of(policy, True, 1), 1)
+    samples = [Sample.scoring(tokens[:1].copy(), tokens[1:]) for _ in layout.stages]  # so many are in flight
+    (batches,) = pack(samples, packing_of(policy, True, layout.row_multiple), 1)
     sampling = Sampling(top_p=policy.generation.top_p)
 
     def update() -> None:
@@ -80,20 +95,32 @@ def measure(name: str) -> str:
             trainer.forward_backward(batches, sampling, lambda targets: (-targets.logprobs.mean(), {}))
             trainer.step(step)
 
-    cells = [name]
+    figures = []
     for phase, work in {"log-probabilities": lambda: trainer.forward(batches, sampling), "training": update}.items():
         torch.cuda.reset_peak_memory_stats()
         work()
         tensors = sum(size for part, size in predicted[phase].items() if part not in ("overhead", "buffers"))
-        measured = torch.cuda.max_memory_allocated()
-        cells += [f"{tensors / GIB:.1f}", f"{measured / GIB:.1f}", f"{tensors / measured - 1:+.1%}"]
-    cells += [f"{predicted['training']['activations'] / GIB:.1f}", f"{torch.cuda.max_memory_reserved() / GIB:.1f}"]
+        figures += [tensors, torch.cuda.max_memory_allocated()]
+    dist.barrier()
+    figures += [tensors + predicted["training"]["overhead"] - CONTEXT, gpu_here().taken]  # no engine is beside it
+    dist.barrier()
     dist.destroy_process_group()
-    return f"| {' | '.join(cells)} |"
+    return figures
+
+
+def row(name: str) -> str:
+    ranks, before = 1 + (TWO_RANKS in SETTINGS[name][1]), gpu_here().taken
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+    ):
+        figures = np.mean(list(pool.map(measure, [name] * ranks, range(ranks), [f"{folder}/store"] * ranks)), 0)
+    figures[-1] = (figures[-1] - before) / ranks
+    cells = (f"{ours / GIB:.1f} | {real / GIB:.1f} | {ours / real - 1:+.1%}" for ours, real in figures.reshape(-1, 2))
+    return f"| {name} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    print("| Setting | Log-probabilities | Measured | Error | Training | Measured | Error | Activations | Reserved |")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for row in pool.map(measure, sys.argv[1:] or SETTINGS):
-            print(row, flush=True)
+    print("| Setting |", *(f"{own} | Measured | Error |" for own in ("Log-probabilities", "Training", "The process")))
+    for setting in sys.argv[1:] or SETTINGS:
+        print(row(setting), flush=True)

@@ -43,6 +43,7 @@ TEN_GB = [
     "+policy.hf_config_overrides.n_routed_experts=30",
     "policy.megatron_cfg.optimizer={optimizer:sgd,sgd_momentum:0}",  # so that it fits 80 GB
     "data.train={dataset_name:Sums,num_shots:0}",
+    "policy.generation.colocated={offload_policy:false,offload_engine:everything}",
 ]
 CONFIG = load_config(RECIPE, [] if IS_TINY else TEN_GB)
 BUCKETS_MB, REPEATS = (512, 4096, 10240), 9
@@ -77,7 +78,7 @@ async def measure(supervisor: Supervisor) -> tuple[int, dict[str, list[Counter[s
     with ExitStack() as closing:
         inputs, spec = read_inputs(CONFIG, plan.model, closing), policy_spec(CONFIG, plan)
         placement, engines = await place(CONFIG, plan), engine_spec(CONFIG, plan, inputs)
-        sharing = await setup._start_workers(supervisor, plan, placement, spec, engines)
+        sharing = await setup._start_workers(supervisor, CONFIG, plan, placement, spec, engines)
         recovery, guard = Recovery(sharing, supervisor, Restarts(), 0), setup._guard(CONFIG, plan, None)
         for worker in (*sharing.policy.workers, *sharing.engines.workers):
             time_calls(worker)

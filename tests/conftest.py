@@ -18,7 +18,7 @@ import_megatron()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs, one a rank")
+    parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs")
     parser.addoption("--thorough", action="store_true", help="also run the variants that CI has no time for")
 
 

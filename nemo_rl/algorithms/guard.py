@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nemo_rl.config.schema.generation import GuardConfig
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.models.architecture import Architecture
@@ -33,11 +33,12 @@ class Guard:
     drift: float = 0  # what one step's updates may add, for tokens that were sampled before them
 
     @classmethod
-    def of(cls, config: GuardConfig, model: Architecture, precisions: set[str]) -> "Guard":
+    def of(cls, policy: PolicyConfig, model: Architecture) -> "Guard":
+        config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
         # Healthy bfloat16 runs show 0.01 to 0.05, and broken ones about 1. In float32, rounding still flips the odd
         # choice of expert or key, and one flip moves a token far.
         limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
-        limit = 0.3 if "fp8" in precisions else limit
+        limit = 0.3 if policy.generation.rounds_to_fp8 else limit
         sparse_from = model.indexer.top_k if model.indexer else None
         limits = config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error
         return cls(*limits, sparse_from, drift=config.max_drift_per_step)

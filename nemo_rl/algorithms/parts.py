@@ -45,8 +45,8 @@ def engine_spec(config: Config, plan: Plan, inputs: Inputs) -> EngineSpec:
         policy.router_replay.enabled,
         config.asynchrony,
         bool(generation.stop_strings) or any(own.config.step for own in inputs.environments.values()),
-        config.cluster.heartbeat_timeout_s,
         policy.megatron_cfg.deterministic_mode,
+        config.cluster,
     )
 
 

@@ -87,7 +87,8 @@ class Refit:
         return metrics | await self.sharing.engines.draft_metrics()
 
     async def _hand_over(self, version: int) -> int:
-        await self.sharing.share_for_refit()
+        with self.timer("prepare_for_generation/offload"):
+            await self.sharing.share_for_refit()
         with self.timer("prepare_for_generation/transfer_and_update_weights"):
             try:
                 self._transfer = self._transfer or await self.connect()
@@ -96,7 +97,8 @@ class Refit:
                 if await self.recovery.confirms_a_loss():
                     self.recovery.abandon_transfer()
                 raise
-        await self.sharing.give_to_engines()
+        with self.timer("prepare_for_generation/wake"):
+            await self.sharing.give_to_engines()
         return size
 
     @property

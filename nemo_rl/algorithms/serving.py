@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -11,10 +12,11 @@ from nemo_rl.algorithms.dumps import DumpWriter, rows_of
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
 from nemo_rl.algorithms.parts import batches_of, connect, engine_spec, policy_spec
 from nemo_rl.config import Config
-from nemo_rl.distributed.placement import neighbours, reserve
+from nemo_rl.distributed.placement import Placement, neighbours, reserve
 from nemo_rl.distributed.runtime import ray_runtime
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.generation.group import Engines
+from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.group import start_ranks
 from nemo_rl.policy.spec import PolicySpec
@@ -40,7 +42,9 @@ def serve[Result](
     async def run(supervisor: Supervisor) -> Result:
         devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
         peers = neighbours(devices)
-        engines = await Engines.start(supervisor, engine_spec(config, plan, inputs), plan.engines, devices, peers)
+        limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits
+        spec = replace(engine_spec(config, plan, inputs), limits=limits if plan.on_gpus else None)
+        engines = await Engines.start(supervisor, spec, plan.engines, devices, peers)
         readers, _ = await start_ranks(supervisor, "weight reader", _READER, weights, devices, peers, {})
         await (await connect(weights[0], readers, engines, store=None)).send(version=0)
         await engines.wake()

@@ -34,6 +34,7 @@ from nemo_rl.environments.functions import scorer_path
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
+from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import PolicySpec
@@ -85,7 +86,7 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
                 await _preflight(config, spec, inputs, supervisor).run(placement.policy + placement.engines)
             status.enter("loading")
             sharing = await _start_workers(
-                supervisor, plan, placement, spec, None if dumped else engine_spec(config, plan, inputs)
+                supervisor, config, plan, placement, spec, None if dumped else engine_spec(config, plan, inputs)
             )
             report = _report(config, plan, tracker, sharing.policy, status)
             guard = _guard(config, plan, dumped)
@@ -107,8 +108,9 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
             )
             try:
                 await grpo.run()
-            except RunError:
+            except RunError as error:
                 await grpo.checkpoints.salvage()
+                sharing.explain(error)
                 raise
             status.enter(PAUSED if deadline.reached else FINISHED)
 
@@ -139,7 +141,12 @@ def _preflight(config: Config, spec: PolicySpec, inputs: Inputs, supervisor: Sup
 
 
 async def _start_workers(
-    supervisor: Supervisor, plan: Plan, placement: Placement, of_policy: PolicySpec, spec: EngineSpec | None
+    supervisor: Supervisor,
+    config: Config,
+    plan: Plan,
+    placement: Placement,
+    of_policy: PolicySpec,
+    spec: EngineSpec | None,
 ) -> DeviceSharing:
     together = spec is not None and spec.asynchrony.max_age > 0  # otherwise the two groups take turns with the cores
     start_policy = partial(
@@ -151,14 +158,11 @@ async def _start_workers(
     )
     if spec is None:
         logger.info("The rollouts come from dumps, so no engine starts and no validation runs.")
-        return DeviceSharing(await start_policy(), Engines([]), False)
+        return DeviceSharing(await start_policy(), Engines([]))
     peers = neighbours(placement.engines, placement.policy * together)
-    starting = asyncio.ensure_future(Engines.start(supervisor, spec, plan.engines, placement.engines, peers))
-    shares_gpus_with_vllm = plan.on_gpus and plan.colocated and spec.config.backend == "vllm"
-    if shares_gpus_with_vllm:
-        await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
-    policy, engines = await asyncio.gather(start_policy(), starting)
-    return DeviceSharing(policy, engines, plan.offloads_policy(spec.config))
+    start_engines = partial(Engines.start, supervisor, layout=plan.engines, devices=placement.engines, peers=peers)
+    memory = plan_memory(config, plan, placement.fullest_gpu)
+    return await DeviceSharing.start(start_policy, start_engines, spec, memory)
 
 
 def _report(config: Config, plan: Plan, tracker: Tracker, policy: Policy, status: StatusFile) -> Report:
@@ -168,9 +172,7 @@ def _report(config: Config, plan: Plan, tracker: Tracker, policy: Policy, status
 
 
 def _guard(config: Config, plan: Plan, dumped: DumpedBatches | None) -> Guard:
-    policy, generation = config.policy, config.policy.generation
-    precisions = {policy.precision, policy.engine_precision, *["fp8"] * generation.rounds_to_fp8}
-    guard = Guard.of(generation.guard, plan.model.architecture, precisions)
+    guard = Guard.of(config.policy, plan.model.architecture)
     return replace(guard, last_step=dumped.last_fresh_step) if dumped else guard
 
 

@@ -86,7 +86,7 @@ def _valid_sizes(key: str, size: int, error: Problem, diagnosis: Diagnosis) -> I
     assert diagnosis.recipe
     config, model = diagnosis.recipe.config, diagnosis.model
     allowed = {own.key for own in diagnosis.errors if own != error}
-    devices = config.cluster.num_nodes * config.cluster.gpus_per_node or config.cluster.cpu_ranks
+    devices = config.cluster.num_nodes * config.cluster.ranks_per_node or config.cluster.cpu_ranks
     sizes = {n for n in range(1, 1025) if devices % n == 0 or not n & (n - 1)} - {size}
     for other in sorted(sizes, key=lambda other: (abs(math.log(other / size)), other)):
         if all(

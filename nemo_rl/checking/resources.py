@@ -13,9 +13,9 @@ from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.holdings import is_matrix
-from nemo_rl.planning.memory import Memory, estimate_memory
+from nemo_rl.planning.memory import Memory
+from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import Plan
-from nemo_rl.planning.teacher_memory import with_teachers
 
 _SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."
 _TOO_FULL = {
@@ -49,7 +49,7 @@ class Resources:
         return cls(
             gpu,
             host_memory or gpu.host_memory * config.cluster.gpus_per_node,
-            with_teachers(estimate_memory(config, plan, gpu), config, plan),
+            plan_memory(config, plan, gpu),
             _disk(config, plan) if config.checkpointing.enabled else None,
             plan.model.parameters * (4 if config.policy.engine_precision == "float32" else 2),
         )
@@ -62,6 +62,7 @@ class Resources:
             (sum(parts.values()), name, phase) for name, rank in ranks.items() for phase, parts in rank.phases.items()
         ]
         need, name, phase = max(needs)
+        need *= config.cluster.ranks_per_gpu
         if plan.on_gpus and need > gpu.memory:
             cause = f"A GPU of {name} needs about {size(need)} for {phase}, and the {gpu.name} has {size(gpu.memory)}."
             key, remedy = _TOO_FULL.get(phase, ("policy.megatron_cfg", _SUGGEST))

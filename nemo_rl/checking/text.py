@@ -80,6 +80,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
             f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
             f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
         ),
+        "Offload": plan.on_gpus and plan.colocated and resources.memory.offload.summary(),
         "Step": f"{samples:,} samples in {updates} update(s); {_prompt_sharing(policy)}",
         "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
         "Refit": (
@@ -116,6 +117,7 @@ _PARTS = (
     "teacher",
     "activations",
     "engine weights",
+    "engine work",
     "KV cache",
     "buffers",
     "overhead",

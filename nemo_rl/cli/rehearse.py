@@ -1,7 +1,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,9 +18,12 @@ def rehearse(
     offline: Annotated[
         bool, typer.Option("--offline", help="Use a built-in tokenizer and generated data in place of downloads.")
     ] = False,
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="cuda: this machine's GPUs, with the real engine, kernels and NCCL.")
+    ] = "cpu",
     keep: Annotated[Path | None, typer.Option(help="A new folder for the logs, checkpoints and export.")] = None,
 ) -> None:
-    """Run a miniature of a recipe on CPU ranks: generate, train, refit, save, resume and export."""
+    """Run a miniature of a recipe: generate, train, refit, save, resume and export."""
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("RAY_ADDRESS", None)
@@ -28,4 +31,4 @@ def rehearse(
         restrict_connections(ClusterConfig())
         from nemo_rl.rehearsal.run import rehearse as run  # torch comes with it
 
-        logger.info("\n%s", run(settings, plan, offline, keep))
+        logger.info("\n%s", run(settings, plan, offline, keep, on_gpus=device == "cuda"))

@@ -19,7 +19,7 @@ _SYNONYMS = dict.fromkeys(["r", "rank", "lora_r", "lora_rank"], "dim") | {"lora_
 
 def validate(values: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(values).with_correction_decided()
     except ValidationError as error:
         # A value that fits no member of a union fails once for each; the first says enough.
         problems = [_explain(details, values) for details in error.errors()]

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 import ray
 
+from nemo_rl.distributed.caches import keep_compile_caches_on_this_node
 from nemo_rl.distributed.network import hold_port, interface_settings
 from nemo_rl.errors import RunError, UserError, WorkerLost
 
@@ -79,6 +80,7 @@ class Host:
 
     async def build(self, worker_class: str, *args: Any) -> Failure | None:
         try:
+            keep_compile_caches_on_this_node()
             self._worker: Worker = _imported(worker_class)(*args)
         except BaseException as error:
             return _report(error)

@@ -1,36 +1,105 @@
-"""Giving a tensor's device memory away for a while. Its views stay valid, as the storage object remains."""
+"""Giving a tensor's device memory away for a while. Its views stay valid, as the storage object remains.
 
-from collections.abc import Iterable
+On a GPU the values wait in pinned memory, and travel on a stream of their own, beside whatever the GPU computes.
+"""
+
+import mmap
+import weakref
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+
+from nemo_rl.errors import RunError
 
 
 class Parking:
     def __init__(self, tensors: Iterable[Tensor], discards: bool = False, constant: bool = False) -> None:
         """With `discards`, the tensors come back with no values. `constant` ones are copied only once."""
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self._sizes = [(storage, storage.nbytes()) for storage in storages.values()]
-        self._discards, self._constant, self.is_parked = discards, constant, False
-        self._copies: list[Tensor] = []
+        self._storages, self._sizes = list(storages.values()), [own.nbytes() for own in storages.values()]
+        self._discards, self._constant = discards, constant
+        self._on_gpu = any(storage.device.type == "cuda" for storage in self._storages)
+        self._copies: tuple[Tensor, ...] = ()  # of the first storages
+        self._copied = self._parked = 0  # how many of those are up to date, and how many storages are empty
+        self._travelling: torch.cuda.Event | None = None
 
-    def park(self) -> None:
-        if self.is_parked:
+    @property
+    def is_parked(self) -> bool:
+        return self._parked > 0
+
+    def start_copy(self, share: float = 1) -> None:
+        """Ahead of `park`, while the tensors are still read. None may change before that."""
+        count = self._count(share)
+        if self._discards or self._copied >= count:
             return
-        is_copied = self._discards or (self._constant and self._copies)
-        if not (self._discards or self._copies):
-            self._copies = [torch.empty(size, dtype=torch.uint8) for _, size in self._sizes]
-        for index, (storage, _) in enumerate(self._sizes):
-            if not is_copied:
-                self._copies[index].untyped_storage().copy_(storage)
+        assert not self._parked, "a share cannot grow while it is parked"
+        if len(self._copies) < count:
+            self._copies = _host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
+        with self._aside():
+            for storage, copy in zip(self._storages[:count], self._copies, strict=False):
+                copy.copy_(_bytes_of(storage), non_blocking=True)
+        self._copied = count
+
+    def park(self, share: float = 1) -> None:
+        """At least that share of the bytes."""
+        self.start_copy(share)
+        if self._travelling:
+            self._travelling.synchronize()
+        self._parked, self._travelling = max(self._parked, self._count(share)), None
+        for storage in self._storages[: self._parked]:
             storage.resize_(0)
-        self.is_parked = True
+
+    def start_fetch(self) -> None:
+        """Ahead of `fetch`, before which the tensors must not be used."""
+        for index, storage in enumerate(self._storages[: self._parked]):
+            storage.resize_(self._sizes[index])
+            if not self._discards:
+                with self._aside():  # the next is allocated while this one travels
+                    _bytes_of(storage).copy_(self._copies[index], non_blocking=True)
+        self._parked, self._copied = 0, self._copied * self._constant
 
     def fetch(self) -> None:
-        if not self.is_parked:
+        self.start_fetch()
+        if self._travelling:
+            self._travelling.wait()  # the GPU does, and not the host
+
+    def _count(self, share: float) -> int:
+        return bisect_left([0, *accumulate(self._sizes)], share * sum(self._sizes))
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        if not self._on_gpu:
+            yield
             return
-        for index, (storage, size) in enumerate(self._sizes):
-            storage.resize_(size)
-            if not self._discards:
-                storage.copy_(self._copies[index].untyped_storage())
-        self.is_parked = False
+        _copy_stream().wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(_copy_stream()):
+            yield
+        self._travelling = _copy_stream().record_event()
+
+
+@cache
+def _copy_stream() -> torch.cuda.Stream:
+    """One for all, so that what is asked for first arrives first."""
+    return torch.cuda.Stream()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_buffer(size: int, pinned: bool) -> Tensor:
+    """Not torch's pinned memory, which rounds a size up to a power of two."""
+    buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)  # whole pages of its own
+    if pinned:
+        buffer.zero_()  # on every core, where pinning would find the pages one by one
+        runtime = torch.cuda.cudart()
+        if runtime.cudaHostRegister(buffer.data_ptr(), size, 0) != runtime.cudaError.success:
+            raise RunError(f"{size / 2**30:.1f} GiB of host memory could not be pinned. Is that much free?")
+        release = weakref.finalize(buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr())
+        release.atexit = False
+    return buffer

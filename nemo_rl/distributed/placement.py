@@ -12,6 +12,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.errors import RunError
+from nemo_rl.planning.hardware import GPUS, Gpu, gpu_here
 from nemo_rl.planning.plan import Plan
 
 RANK_LABEL = "nemo-rl/rank"  # a node's place in its Slurm allocation, whose order follows the network's
@@ -24,12 +25,25 @@ class Device:
     node: str  # its name
     address: str
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it on that node
+    share: int | None = None  # which of the GPU's ranks this is, if it has several
+    card: Gpu | None = None  # as it was before the run
+
+    @property
+    def host(self) -> str:
+        """NCCL refuses two ranks on one GPU of one host, so a node poses as a host for each rank of a GPU."""
+        return self.node_id if self.share is None else f"{self.node_id}-{self.share}"
 
 
 @dataclass(frozen=True)
 class Placement:
     policy: list[Device]
     engines: list[Device]
+
+    @property
+    def fullest_gpu(self) -> Gpu:
+        """One that does not tell its memory is taken to have none free, so that everything is offloaded."""
+        unknown = replace(GPUS["H100"], taken=GPUS["H100"].memory)
+        return min((device.card or unknown for device in self.policy + self.engines), key=lambda gpu: gpu.free)
 
 
 async def place(config: Config, plan: Plan) -> Placement:
@@ -42,7 +56,7 @@ async def place(config: Config, plan: Plan) -> Placement:
 
 
 async def reserve(cluster: ClusterConfig, count: int) -> list[Device]:
-    """Every GPU of the recipe's nodes, or `count` CPU ranks over them."""
+    """Every GPU of the recipe's nodes, once for each of its ranks, or `count` CPU ranks over them."""
     if not cluster.gpus_per_node:
         return _spread(count, _cpu_nodes(cluster))
     _check_nodes(cluster)
@@ -58,12 +72,17 @@ async def reserve(cluster: ClusterConfig, count: int) -> list[Device]:
         raise RunError(
             f"The cluster's GPUs were not free within {_RESERVATION_SECONDS} s. Is another job on it?"
         ) from None
-    gpus = dict(nodes)
-    return [replace(node, gpu=gpu) for node in _nodes() for gpu in gpus.get(node.node_id, ())]
+    gpus, shares = dict(nodes), range(cluster.ranks_per_gpu) if cluster.ranks_per_gpu > 1 else [None]
+    return [
+        replace(node, gpu=gpu, share=share, card=card)
+        for node in _nodes()
+        for share in shares
+        for gpu, card in gpus.get(node.node_id, {}).items()
+    ]
 
 
-def _devices_here() -> tuple[str, list[str]]:
-    return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids()))
+def _devices_here() -> tuple[str, dict[str, Gpu | None]]:
+    return ray.get_runtime_context().get_node_id(), {gpu: gpu_here(gpu) for gpu in map(str, ray.get_gpu_ids())}
 
 
 def _nodes() -> list[Device]:

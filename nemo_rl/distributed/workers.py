@@ -110,7 +110,8 @@ def start_process(
     name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str], log_folder: Path, timeout: float
 ) -> RemoteWorker:
     first, log = devices[0], log_folder / f"{name.replace(' ', '-')}.log"
-    environment = NO_REPORTING | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
+    sharing = {} if first.share is None else {"NCCL_HOSTID": first.host, "NCCL_IB_DISABLE": "1"}
+    environment = NO_REPORTING | sharing | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu is not None)
     host = ray.remote(concurrency_groups={ASIDE: 4})(Host).options(
         num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.config.schema.asynchrony import Asynchrony
-from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.config.schema.generation import EngineOffload, GenerationConfig
 from nemo_rl.distributed.host import Worker
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import module_of
+from nemo_rl.planning.engine_memory import VllmLimits
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
 from nemo_rl.refit.cargo import Cargo
@@ -50,8 +52,10 @@ class EngineSpec:
     returns_routes: bool = False
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
     may_stop_at_strings: bool = False  # by the recipe's wish, or an environment's
-    patience: float = 600  # for a sign of life from the engine's own processes
     is_deterministic: bool = False
+    cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
+    limits: VllmLimits | None = None  # None: vLLM's own
+    offload: EngineOffload | None = None
 
     def stop_strings(self, request: Request) -> tuple[str, ...]:
         own = self.config.stop_strings if request.stop_strings is None else request.stop_strings
@@ -125,7 +129,7 @@ class Engine(Worker, ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Gives the device's memory to the trainer, and discards the weights, unless they are a frozen base."""
+        """Gives up what the spec's `offload` says. Weights are discarded, unless they are a frozen base."""
 
     @abstractmethod
     async def destinations(self) -> list[Destination]: ...

@@ -10,6 +10,7 @@ from nemo_rl.distributed.workers import RemoteWorker
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import EngineSpec, Seat
 from nemo_rl.generation.line import Line
+from nemo_rl.generation.vllm.variables import vllm_variables
 
 ENGINES = {
     "transformers": "nemo_rl.generation.embedded.engine:EmbeddedEngine",
@@ -68,8 +69,8 @@ class Replica:
 
     def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker]:
         config, name = self._spec.config, f"engine {self._index * len(self._engines) + engine}"
-        env_vars = (config.vllm_cfg.env_vars or {}) if config.backend == "vllm" else {}
-        nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.node_id)]
+        env_vars = vllm_variables(self._spec) if config.backend == "vllm" else {}
+        nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.host)]
         names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
         workers = [self._supervisor.spawn(n, own, self._peers, env_vars) for n, own in zip(names, nodes, strict=True)]
         for worker in workers:

@@ -33,6 +33,13 @@ def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor,
     return indices
 
 
+def rounded_to_fp8(vectors: Tensor, dtype: torch.dtype) -> Tensor:
+    """To e4m3, under a power of two for each vector, so bfloat16 holds the result exactly. `vectors` is used up."""
+    peaks = torch.linalg.vector_norm(vectors, torch.inf, -1, keepdim=True).clamp(min=1e-4)
+    scales = (peaks / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2()
+    return vectors.div_(scales).to(torch.float8_e4m3fn).to(dtype).mul_(scales.to(dtype))
+
+
 def index_scores_reference(query: Tensor, key: Tensor, head_weights: Tensor) -> Tensor:
     scores, key = head_weights.new_zeros(len(query), len(key)), key.to(head_weights.dtype)
     for head in range(query.shape[1]):

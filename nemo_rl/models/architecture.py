@@ -63,6 +63,7 @@ class Indexer:
     top_k: int
     layers: frozenset[int]  # the others reuse the nearest selection below them
     interleaved: bool = True  # its RoPE
+    in_fp8: bool = False  # its queries and keys, as vLLM rounds them
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """DeepSeek-V3, which Moonlight and Kimi-K2 are too: latent attention, and sigmoid routing. V3.2 adds an indexer."""
 
+from dataclasses import replace
+
 from nemo_rl.models.architecture import Architecture, Experts, Indexer, LatentAttention, Yarn
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.rope import read_rope
@@ -43,7 +45,7 @@ def read_latent_decoder(
         value_dim=config.size("v_head_dim"),
         # transformers fixes the latents' epsilon, vLLM takes the config's; the trainer matches the engine in use.
         norm_eps=1e-6 if engine == "transformers" else config.number("rms_norm_eps", default_norm_eps),
-        indexer=indexer,
+        indexer=indexer and replace(indexer, in_fp8=engine == "vllm"),
         softmax_factor=rope.scaling.softmax_factor if isinstance(rope.scaling, Yarn) else 1,
     )
     config.known.add("num_key_value_heads")

@@ -37,6 +37,14 @@ def engine_layout(generation: GenerationConfig, gpus: int) -> EngineLayout:
     return EngineLayout(gpus // (lockstep * engine_ranks) if gpus else generation.cpu_replicas, lockstep, engine_ranks)
 
 
+def fp8_cache_of(vllm: VllmConfig, model: Architecture) -> str | None:
+    """vLLM's name for a cache whose tokens have scales of their own. Its plain `fp8` would scale every value by 1."""
+    if model.indexer:
+        return "fp8_ds_mla"
+    is_grouped = isinstance(model.attention, GroupedAttention)
+    return "fp8_per_token_head" if is_grouped and vllm.kv_cache_dtype != "fp8_ds_mla" else None
+
+
 def engine_problems(
     generation: GenerationConfig, model: Model | None, gpus: int, gpus_per_node: int
 ) -> Iterator[Problem]:
@@ -54,6 +62,14 @@ def engine_problems(
         key, remedy = "policy.generation.backend", "Set policy.generation.backend to transformers."
         yield Problem(key, "vLLM has no sparse attention on a CPU.", remedy, fixes=({key: "transformers"},))
     yield from _size_problems(vllm, model.architecture) if model else ()
+    if model and vllm.kv_cache_dtype != "auto" and not fp8_cache_of(vllm, model.architecture):
+        key, other = (
+            f"{_VLLM}.kv_cache_dtype",
+            "fp8" if isinstance(model.architecture.attention, GroupedAttention) else "auto",
+        )
+        cause = "Refused: for this model vLLM has that cache only with fixed scales, which no refit calibrates."
+        cause = "It is the cache of sparse attention, which the model lacks." if other == "fp8" else cause
+        yield Problem(key, cause, f"Set it to {other}.", fixes=({key: other},))
 
     layout = engine_layout(generation, gpus)
     if vllm.expert_parallel_size > 1 and vllm.expert_parallel_size % vllm.tensor_parallel_size:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from nemo_rl.errors import UserError
 
 GIB = 1 << 30
+USABLE = 0.9  # of a GPU, wherever a choice rests on an estimate: real routing is uneven
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Gpu:
     network: float  # and between nodes
     host_memory: float = 256 * GIB
     host_link: float = 25e9
+    taken: float = 0  # of its memory, by the driver and other programs
+
+    @property
+    def free(self) -> float:
+        return self.memory - self.taken
 
 
 GPUS = {
@@ -41,16 +47,22 @@ def gpu_named(text: str) -> Gpu:
     return replace(GPUS["H100"], name=f"GPU of {size / GIB:g} GiB", memory=size)
 
 
-def gpu_here() -> Gpu | None:
+def gpu_here(which: str = "0") -> Gpu | None:
+    """`which` is an entry of CUDA_VISIBLE_DEVICES."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
-        card = pynvml.nvmlDeviceGetHandleByIndex(0)
-        name, memory = pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card).total
+        card = (
+            pynvml.nvmlDeviceGetHandleByIndex(int(which))
+            if which.isdigit()
+            else pynvml.nvmlDeviceGetHandleByUUID(which)
+        )
+        name, memory = pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card)
     except pynvml.NVMLError:
         return None
-    return replace(next((gpu for gpu in GPUS.values() if gpu.name in name), GPUS["H100"]), name=name, memory=memory)
+    kind = next((gpu for gpu in GPUS.values() if gpu.name in name), GPUS["H100"])
+    return replace(kind, name=name, memory=memory.total, taken=memory.total - memory.free)
 
 
 def gibibytes(text: str, complaint: str) -> float:

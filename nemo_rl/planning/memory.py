@@ -1,9 +1,13 @@
-"""The memory that a run needs: on the fullest GPU of each stage in each phase, and on each node's host."""
+"""The memory that a run needs: on the fullest GPU of each stage in each phase, and on each node's host.
+
+Here policy and engine make all the room for each other that they can. `offload.py` adds what need not leave.
+"""
 
 import math
 from dataclasses import dataclass
 
 from nemo_rl.config import Config
+from nemo_rl.config.schema.generation import EngineOffload
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
@@ -18,7 +22,7 @@ UPDATED_AT_ONCE = 1 << 23  # elements, by any rule but plain AdamW
 ORTHOGONALISED_AT_ONCE = 1 << 26  # elements of a batch of Muon's matrices, unless one alone has more
 REDUCED_AT_ONCE = 1 << 25  # elements of gradients that travel as bfloat16 or as signs
 # What torch does not count as tensors: a process's CUDA context, a communicator's buffers, and its imports on the host.
-_CONTEXT, _COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
+CONTEXT, _COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
 _FRAGMENTATION = 0.05  # of the tensors
 
 
@@ -33,11 +37,36 @@ class RankMemory:
 
 
 @dataclass(frozen=True)
+class Offload:
+    """What the policy gives up while the engines generate, and what they give up while it trains."""
+
+    optimizer: float = 0  # this share of its state
+    weights: bool = False
+    engine: EngineOffload | None = None  # None: it has devices of its own
+
+    @property
+    def moves_policy(self) -> bool:
+        return self.optimizer > 0 or self.weights
+
+    @property
+    def makes_room(self) -> bool:
+        """Whether the policy gives up anything, if only the memory that it has freed."""
+        return self.moves_policy or self.engine in ("cache", "everything")
+
+    def summary(self) -> str:
+        state = "its optimizer state" if self.optimizer == 1 else f"{self.optimizer:.0%} of its optimizer state"
+        of_policy = f"moves {'its weights and ' * self.weights}{state} to the host" if self.moves_policy else "stays"
+        of_engine = {"cache": "drops its cache", "everything": "sleeps"}.get(self.engine or "", "stays")
+        return f"the policy {of_policy} while an engine generates, and the engine {of_engine} while the policy trains"
+
+
+@dataclass(frozen=True)
 class Memory:
     stages: list[RankMemory]
     engine: EngineMemory
     engine_rank: RankMemory | None  # when it has GPUs of its own
     node: Parts  # the fullest host
+    offload: Offload = Offload(1, True, "everything")
 
     @property
     def peak(self) -> float:
@@ -47,11 +76,11 @@ class Memory:
 def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     engine = engine_memory(config, plan.model, gpu)
     stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
-    own = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": _CONTEXT}}
+    own = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
     engine_rank = None if plan.colocated else RankMemory(own, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
-    per_node = config.cluster.gpus_per_node or plan.policy.ranks // config.cluster.num_nodes or 1
+    per_node = config.cluster.ranks_per_node or plan.policy.ranks // config.cluster.num_nodes or 1
     nodes = []
     for first in range(0, plan.policy.ranks, per_node):
         hosts = [stages[rank // per_stage].host for rank in range(first, min(first + per_node, plan.policy.ranks))]
@@ -98,16 +127,15 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
 
     axes = sum(size > 1 for size in (layout.tensor, layout.context, layout.data, layout.expert, len(layout.stages)))
-    overhead = _CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * axes
+    overhead = CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * axes
     held = {"weights": weights, "optimizer": state * (1 - offloaded)}
-    parks = plan.offloads_policy(generation)
     beside = engine.parts if plan.colocated else {}
     phases = {
-        "generation": ({} if parks else held) | beside,
+        "generation": dict(beside),
         "log-probabilities": held | {"activations": scoring},
         # The update comes after the last backward pass, so the two never add up.
         "training": held | {"gradients": gradients, "activations": max(activations, updating)},
-        "refit": ({"weights": weights} if parks else held) | {k: v for k, v in beside.items() if k == "engine weights"},
+        "refit": {"weights": weights} | {part: size for part, size in beside.items() if part != "KV cache"},
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }
     saved = 4 * stage.trained if plan.model.lora else weights * optimized / stage.trained
@@ -115,9 +143,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     saves_in_background = config.checkpointing.enabled and megatron.checkpoint.async_save
     host = {
         "offloaded optimizer": state * offloaded,
-        "parked policy": sum(held.values()) * parks,
         "reference weights": stage.trained * item * keeps_reference,
-        "parked engine": beside.get("engine weights", 0) * bool(plan.model.lora) * plan.on_gpus,
         "offloaded activations": on_host,
         "copy for a save": (saved + state) * saves_in_background,
         "processes": _PROCESS * (1 + plan.colocated * (2 if generation.backend == "vllm" else 1)),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.cluster import ClusterConfig
-from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.models.architecture import Architecture, Yarn
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
@@ -32,10 +31,6 @@ class Plan:
     def devices(self) -> int:
         ranks = (self.policy.ranks, self.engines.ranks)
         return max(ranks) if self.colocated else sum(ranks)
-
-    def offloads_policy(self, generation: GenerationConfig) -> bool:
-        beside_vllm = self.on_gpus and self.colocated and generation.backend == "vllm"
-        return beside_vllm if generation.colocated.offload_policy is None else generation.colocated.offload_policy
 
     def summary(self) -> str:
         parameters, layout = self.model.parameters, self.policy.summary()
@@ -68,7 +63,7 @@ def plan_problems(
     config: Config, model: Model | None, trains: bool = True, teachers: TeacherModels | None = None
 ) -> Iterator[Problem]:
     """Without a model, those that do not depend on it."""
-    of_cluster, per_node = list(_cluster_problems(config)), config.cluster.gpus_per_node
+    of_cluster, per_node = list(_cluster_problems(config)), config.cluster.ranks_per_node
     ranks, engine_gpus = devices_of(config)
     problems = [
         *(_context_problems(config, model.architecture) if model else ()),
@@ -77,7 +72,7 @@ def plan_problems(
             if trains
             else ()
         ),
-        *engine_problems(config.policy.generation, model, engine_gpus, per_node),
+        *engine_problems(config.policy.generation, model, engine_gpus, config.cluster.gpus_per_node),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]
@@ -95,7 +90,7 @@ def segment_problems(cluster: ClusterConfig) -> Iterator[Problem]:
 
 def devices_of(config: Config) -> tuple[int, int]:
     """The policy's ranks, and the engines' GPUs."""
-    gpus = config.cluster.num_nodes * config.cluster.gpus_per_node
+    gpus = config.cluster.num_nodes * config.cluster.ranks_per_node
     apart = 0 if config.policy.generation.colocated.enabled else _engine_gpus(config)
     apart = apart if apart < gpus else 0
     return gpus - apart or config.cluster.cpu_ranks, apart or gpus
@@ -104,7 +99,9 @@ def devices_of(config: Config) -> tuple[int, int]:
 def _engine_gpus(config: Config) -> int:
     resources, cluster = config.policy.generation.colocated.resources, config.cluster
     return (
-        (resources.gpus_per_node or 0) if cluster.num_nodes == 1 else (resources.num_nodes or 0) * cluster.gpus_per_node
+        (resources.gpus_per_node or 0)
+        if cluster.num_nodes == 1
+        else (resources.num_nodes or 0) * cluster.ranks_per_node
     )
 
 
@@ -120,7 +117,7 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
     if generation.colocated.enabled:
         return
     name = "gpus_per_node" if cluster.num_nodes == 1 else "num_nodes"
-    total = getattr(cluster, name)
+    total = cluster.ranks_per_node if cluster.num_nodes == 1 else cluster.num_nodes
     if not 0 < (getattr(resources, name) or 0) < total:
         cause = f"Engines that are not colocated need a part of cluster.{name} = {total}, and the policy the rest."
         key = f"{_RESOURCES}.{name}"
@@ -136,6 +133,8 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
 def _cpu_problems(config: Config) -> Iterator[Problem]:
     cluster, colocation = config.cluster, config.policy.generation.colocated
     engine_nodes = colocation.resources.num_nodes or 0
+    if cluster.ranks_per_gpu > 1:
+        yield Problem("cluster.ranks_per_gpu", "There are no GPUs to share.", "Use cluster.cpu_ranks.")
     if colocation.resources.gpus_per_node:
         yield Problem(_RESOURCES, "There are no GPUs to set aside.", "Use policy.generation.cpu_replicas.")
     elif engine_nodes and (colocation.enabled or engine_nodes >= cluster.num_nodes):

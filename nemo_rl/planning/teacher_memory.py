@@ -18,7 +18,7 @@ def with_teachers(memory: Memory, config: Config, plan: Plan) -> Memory:
     if not plan.teachers:
         return memory
     stages = [_on_stage(own, config, plan, index) for index, own in enumerate(memory.stages)]
-    per_node = config.cluster.gpus_per_node or plan.policy.ranks // config.cluster.num_nodes
+    per_node = config.cluster.ranks_per_node or plan.policy.ranks // config.cluster.num_nodes
     added = {
         _PARKED: per_node * max(own.host[_PARKED] for own in stages),
         "teachers' scores": 2 * step_lesson_bytes(config, plan),  # the driver has them as results, and as inputs

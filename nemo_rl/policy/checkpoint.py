@@ -24,7 +24,7 @@ from nemo_rl.policy.trainer import Trainer
 def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Block]]:
     """The trainer may go on once this returns: its share is written by then, or copied to the host."""
     in_background, rank = spec.config.megatron_cfg.checkpoint.async_save, dist.get_rank()
-    with trainer.optimizer.masters_on_device():
+    with trainer.optimizer.state_on_device():
         own: Iterable[Piece] = _own_pieces(trainer, with_optimizer)
         if in_background:
             own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
@@ -78,7 +78,7 @@ def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> N
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
     has_state = any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)
-    with trainer.optimizer.masters_on_device():
+    with trainer.optimizer.state_on_device():
         trainer.optimizer.restart(updates)
         for shard in trainer.shards:
             if has_state and (state := trainer.optimizer.state.get(shard.parameter)):

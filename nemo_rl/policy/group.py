@@ -16,6 +16,7 @@ from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.losses.interface import Loss
+from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.flops import peak_flops
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.sampling import Sampling
@@ -75,8 +76,8 @@ class Policy:
     def _first_of_each_stage(self) -> list[RemoteWorker]:
         return self.workers[:: len(self.workers) // len(self._spec.layout.stages)]
 
-    async def offload(self, weights_too: bool) -> None:
-        await call_all(self.workers, "offload", weights_too)
+    async def offload(self, offload: Offload, for_refit: bool) -> None:
+        await call_all(self.workers, "offload", offload, for_refit)
 
     async def reload(self) -> None:
         await call_all(self.workers, "reload")

@@ -80,7 +80,7 @@ class Optimizer(ABC):
     def step(self, training_step: int) -> Update:
         """The schedule is a function of the step, counted from 1, however many updates that step has."""
         self._schedule.step(training_step - 1 - self._schedule.num_steps)
-        with self.masters_on_device():
+        with self.state_on_device():
             grad_norm = self._apply()
         self.updates += math.isfinite(grad_norm)
         return Update(grad_norm, self._schedule.get_lr({}), self._schedule.get_wd())
@@ -94,7 +94,9 @@ class Optimizer(ABC):
                 moment.zero_()
 
     @contextmanager
-    def masters_on_device(self) -> Iterator[None]:
+    def state_on_device(self) -> Iterator[None]:
+        """Around every use of `state`, which may still be on its way back. Offloaded moments stay on the host."""
+        self.resident.fetch()
         self._offloaded_masters.fetch()
         try:
             yield

@@ -37,17 +37,17 @@ class Adam:
     clip: float  # 0: none
 
 
+async def start_pooled_policy(
+    supervisor: Supervisor, spec: PolicySpec, room: Room, devices: Sequence[Device], peers: int
+) -> Policy:
+    env_vars = spec.config.megatron_cfg.env_vars or {}
+    workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec, room), devices, peers, env_vars)
+    return Policy(workers, spec, store, await workers[0].call("device_name"))
+
+
 @dataclass(frozen=True)
 class Pool:
     policy: Policy  # its passes and refits use the adapter that was installed last
-
-    @classmethod
-    async def start(
-        cls, supervisor: Supervisor, spec: PolicySpec, room: Room, devices: Sequence[Device], peers: int
-    ) -> "Pool":
-        env_vars = spec.config.megatron_cfg.env_vars or {}
-        workers, store = await start_ranks(supervisor, "policy rank", WORKER, (spec, room), devices, peers, env_vars)
-        return cls(Policy(workers, spec, store, await workers[0].call("device_name")))
 
     async def create(self, adapter: Pooled, seed: int) -> None:
         await self._add("create_adapter", adapter, seed)

@@ -17,6 +17,7 @@ from nemo_rl.checkpointing.whole import WITNESS, check_witness, witness_of
 from nemo_rl.data.packing import Share
 from nemo_rl.errors import UserError
 from nemo_rl.losses.interface import Loss
+from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.pool import Adam, Pooled
 from nemo_rl.policy.shelves import Room, Shelves
@@ -57,9 +58,10 @@ class PoolWorker(PolicyWorker):
         self._optimizer.clear_gradients()
         return self._trainer.forward_backward(share.micro_batches(), sampling, loss)
 
-    def offload(self, weights_too: bool) -> None:
-        self._shelves.vacate()
-        super().offload(weights_too)
+    def offload(self, offload: Offload, for_refit: bool) -> None:
+        if offload.moves_policy:
+            self._shelves.vacate()
+        super().offload(offload, for_refit)
 
     @_with_files()
     def create_adapter(self, adapter: Pooled, seed: int) -> None:

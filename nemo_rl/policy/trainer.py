@@ -16,6 +16,7 @@ from nemo_rl.distributed.parking import Parking
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss
 from nemo_rl.models.table import Role
+from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.adapter_optimizer import AdapterOptimizer
 from nemo_rl.policy.adapters import Adapters
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
@@ -74,15 +75,18 @@ class Trainer:
         self._release_memory(level=1)
         return update
 
-    def offload(self, weights_too: bool) -> None:
-        """Between steps only. Nothing may run until `reload`, but a refit while the weights remain."""
-        for parking in (self.optimizer.resident, *self._weights * weights_too):
-            parking.park()
+    def offload(self, offload: Offload, for_refit: bool = False) -> None:
+        """Between steps only, and nothing but that refit may run until `reload`."""
+        self.optimizer.resident.park(offload.optimizer)
+        for parking in self._weights * offload.weights:
+            parking.start_copy() if for_refit else parking.park()
         self._release_memory(level=0)
 
     def reload(self) -> None:
-        for parking in (*self._weights, self.optimizer.resident):
+        """The optimizer's state travels during the passes, which do not need it."""
+        for parking in self._weights:
             parking.fetch()
+        self.optimizer.resident.start_fetch()
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
         result, rerouted = PassResult(), list[Tensor]()

@@ -11,6 +11,7 @@ from nemo_rl.data.packing import Share
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.losses.interface import Loss
+from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.flops import FlopCounter
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
@@ -51,8 +52,8 @@ class PolicyWorker(WeightSource):
     def step(self, training_step: int) -> Update:
         return self._trainer.step(training_step)
 
-    def offload(self, weights_too: bool) -> None:
-        self._trainer.offload(weights_too)
+    def offload(self, offload: Offload, for_refit: bool) -> None:
+        self._trainer.offload(offload, for_refit)
 
     def reload(self) -> None:
         self._trainer.reload()

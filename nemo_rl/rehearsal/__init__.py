@@ -1,1 +1,1 @@
-"""A recipe in miniature, on CPU ranks."""
+"""A recipe in miniature, on CPU ranks or on the GPUs at hand."""

@@ -1,7 +1,7 @@
-"""A recipe shrunk to run on a CPU in seconds, and an account of all that was replaced."""
+"""A recipe shrunk to run in seconds, and an account of all that was replaced."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +10,29 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
+from nemo_rl.data.files import read_text
 from nemo_rl.data.sources import format_of
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
+from nemo_rl.planning.hardware import GPUS, gpu_here
+from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import Plan
+from nemo_rl.rehearsal.gpus import engine_keys
 from nemo_rl.rehearsal.model import kept_layers, tiny_config
 
 PROMPTS, GROUP, NEW_TOKENS, ROWS, LONGEST_PROMPT, NOISE = 4, 4, 8, 256, 8192, 0.1
 _CONTEXT = LONGEST_PROMPT + NEW_TOKENS
 _MEGATRON, _GENERATION = "policy.megatron_cfg", "policy.generation"
+_LENGTH = "policy.max_total_sequence_length"
+_VLLM_SIZES = ("kv_cache_memory_bytes", "num_gpu_blocks_override", "max_num_batched_tokens")
 
 
 @dataclass
 class Miniature:
     real: Config
+    on_gpus: bool
     changes: dict[str, Any] = field(default_factory=dict)
     replaced: list[str] = field(default_factory=list)
 
@@ -36,8 +43,8 @@ class Miniature:
         self.changes |= changes
 
 
-def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature:
-    miniature = Miniature(config)
+def shrink(config: Config, plan: Plan, folder: Path, offline: bool, on_gpus: bool = False) -> Miniature:
+    miniature = Miniature(config, on_gpus)
     vocabulary = _shrink_model(miniature, plan, folder / "model", offline)
     if plan.teachers:
         _shrink_teachers(miniature, plan, folder, vocabulary, offline)
@@ -45,7 +52,8 @@ def shrink(config: Config, plan: Plan, folder: Path, offline: bool) -> Miniature
     _shrink_data(miniature, offline)
     _shrink_step(miniature)
     _ensure_a_gradient(miniature)
-    _move_to_the_cpu(miniature, plan, folder)
+    _move_to_this_machine(miniature, plan, folder)
+    _fit_to_gpus(miniature, plan, folder) if on_gpus else _move_to_the_cpu(miniature)
     return miniature
 
 
@@ -59,7 +67,7 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
         template = "with the recipe's chat template" if own.chat_template else "with a plain chat template"
         miniature.replaced.append(f"The tokenizer: a built-in one {template}.")
         miniature.changes |= {"policy.tokenizer.chat_template_kwargs": kwargs}
-        room = {"policy.max_total_sequence_length": _CONTEXT, "data.max_input_seq_length": LONGEST_PROMPT}
+        room = {_LENGTH: _CONTEXT, "data.max_input_seq_length": LONGEST_PROMPT}
         miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} bytes, as that has a token for each.", room)
     elif miniature.real.longest_prompt > LONGEST_PROMPT:
         miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} tokens.", {"data.max_input_seq_length": LONGEST_PROMPT})
@@ -71,16 +79,16 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
     tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
     tokenizer.save_pretrained(folder / "tokenizer")  # beside a config.json, it would load as that family's
     miniature.replace(
-        f"The model: {_write_config(plan.model, len(tokenizer), ends, folder)}.",
+        f"The model: {_write_config(miniature, plan.model, len(tokenizer), ends, folder)}.",
         {"policy.model_name": str(folder), "policy.hf_config_overrides": {}, "policy.random_init": True},
     )
     miniature.changes["policy.tokenizer.name"] = str(folder / "tokenizer")
     return len(tokenizer)
 
 
-def _write_config(model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
+def _write_config(miniature: Miniature, model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
     """The result describes it."""
-    config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary])
+    config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary], miniature.on_gpus)
     config["max_position_embeddings"] = max(model.architecture.context, _CONTEXT)
     if model.architecture.context < _CONTEXT and config["rope_parameters"]["rope_type"] == "yarn":
         config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": _CONTEXT}
@@ -103,7 +111,7 @@ def _shrink_teachers(miniature: Miniature, plan: Plan, folder: Path, vocabulary:
             Tokenizer(real.policy.tokenizer, size).require_same_as(own.teacher, size)
         place = folder / f"teacher_{number}"
         miniature.replaced.append(
-            f"{own.teacher.config.model_name}: {_write_config(own.model, vocabulary, [], place)}."
+            f"{own.teacher.config.model_name}: {_write_config(miniature, own.model, vocabulary, [], place)}."
         )
         entries |= dict.fromkeys(own.teacher.environments, str(place))
     shared = {"random_init": True, "tokenizer_name": miniature.changes["policy.tokenizer.name"]}
@@ -194,21 +202,50 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
         wide = {"source_min": min(-10, scaling.source_min), "source_max": max(10, scaling.source_max)}
         changes = {f"grpo.reward_scaling.{name}": bound for name, bound in wide.items()}
         miniature.replace("grpo.reward_scaling: a wider source range, so that it keeps that difference.", changes)
-    rate = {f"{_MEGATRON}.optimizer.lr": 1e-3, f"{_MEGATRON}.scheduler.lr_warmup_iters": 0}
-    miniature.replace("The learning rate: 0.001 from the first step, so that stale weights would show.", rate)
+    rate = 1e-4 if miniature.on_gpus else 1e-3  # for the model's width
+    miniature.replace(
+        f"The learning rate: {rate} from the first step, so that stale weights would show.",
+        {f"{_MEGATRON}.optimizer.lr": rate, f"{_MEGATRON}.scheduler.lr_warmup_iters": 0},
+    )
     if real.asynchrony.max_age:
         key = f"{_GENERATION}.guard.max_drift_per_step"
         miniature.replace(f"{key}: 10, for that rate. Fresh tokens keep the usual limit.", {key: 10})
 
 
-def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
-    real = miniature.real
+def _fit_to_gpus(miniature: Miniature, plan: Plan, folder: Path) -> None:
+    real, changes, indexer = miniature.real, miniature.changes, plan.model.architecture.indexer
+    kwargs = {name: own for name, own in (real.policy.generation.vllm_kwargs or {}).items() if name not in _VLLM_SIZES}
+    changes |= engine_keys(real) | {f"{_GENERATION}.vllm_kwargs": kwargs | {"max_num_seqs": PROMPTS * GROUP}}
+    length = changes.get(_LENGTH, real.policy.max_total_sequence_length)
+    if indexer and real.policy.max_total_sequence_length > indexer.top_k:
+        tokenizer, length = (
+            Tokenizer(real.changed(changes).policy.tokenizer, None).hf,
+            min(length + indexer.top_k, plan.model.architecture.context),
+        )
+        filler = tokenizer.decode(tokenizer.encode(" ".join(map(str, range(indexer.top_k))))[: indexer.top_k])
+        for number, source in enumerate(changes["data.train"]):
+            own = read_text(locate(source["system_prompt_file"])) if source["system_prompt_file"] else ""
+            (file := folder / f"system_{number}.txt").write_text(f"{filler}\n{own}")
+            source["system_prompt_file"] = str(file)
+        changes["data.max_input_seq_length"] = length
+        miniature.replaced.append("Training prompts: after a system message of numbers, so that attention is sparse.")
+    changes |= {_LENGTH: length, f"{_GENERATION}.vllm_cfg.max_model_len": length}
+
+
+def _move_to_the_cpu(miniature: Miniature) -> None:
     embedded = {f"{_GENERATION}.vllm_cfg.{axis}_parallel_size": 1 for axis in ("tensor", "pipeline", "expert")}
     miniature.replace("vLLM: the embedded engine.", embedded | {f"{_GENERATION}.backend": "transformers"})
     limits = {f"{_GENERATION}.guard.{name}": None for name in ("max_logprob_error", "max_probe_error")}
     miniature.replace("Precision: float32, with the guard's limits for it.", limits | {"policy.precision": "float32"})
-    miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
     miniature.replace("Megatron's kernel for sparse attention: plain torch.", {SPARSE_KERNEL: "triton"})
+    miniature.changes |= {"cluster.gpus_per_node": 0, "cluster.ranks_per_gpu": 1}
+
+
+def _move_to_this_machine(miniature: Miniature, plan: Plan, folder: Path) -> None:
+    """A miniature would fit beside its engine, so it is told to offload what the real run would."""
+    real = miniature.real
+    offload = plan_memory(real, plan, replace(gpu_here() or GPUS["H100"], taken=0)).offload
+    miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
     dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
     miniature.replace(
@@ -217,13 +254,13 @@ def _move_to_the_cpu(miniature: Miniature, plan: Plan, folder: Path) -> None:
     )
     miniature.changes |= {
         "cluster.num_nodes": 1,
-        "cluster.gpus_per_node": 0,
         "cluster.segment_size": None,
         "cluster.max_engine_restarts": 0,
         "cluster.max_policy_restarts": 0,
         f"{_GENERATION}.cpu_replicas": 1,
         f"{_GENERATION}.colocated.resources": {},
-        f"{_GENERATION}.colocated.offload_policy": plan.offloads_policy(real.policy.generation),
+        f"{_GENERATION}.colocated.offload_policy": offload.moves_policy,
+        f"{_GENERATION}.colocated.offload_engine": offload.engine,
         "logger.log_dir": str(folder / "logs"),
         "checkpointing.enabled": True,
         "checkpointing.checkpoint_dir": str(folder / "checkpoints"),

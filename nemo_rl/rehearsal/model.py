@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any
 
-from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
 
 # Each is applied where the config has the key. Few index heads would make ties, which engines break differently.
@@ -15,13 +15,20 @@ _SIZES = {
     "shared_expert_intermediate_size": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "linear_key_head_dim": 16, "linear_value_head_dim": 16,
 }  # fmt: skip
+# vLLM's GPU kernels exist only for real heads, latents and index_topk, which therefore stay. FP8 blocks divide these.
+_SIZES_ON_GPUS = {
+    "hidden_size": 1024, "intermediate_size": 1024, "q_lora_rank": 512, "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256, "n_routed_experts": 16, "num_experts": 16, "num_local_experts": 16,
+    "num_experts_per_tok": 4,
+}  # fmt: skip
 _NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
 
 
-def tiny_config(model: Model, vocab_size: int, end_tokens: list[int]) -> dict[str, Any]:
+def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: bool = False) -> dict[str, Any]:
     real, layers = model.architecture, kept_layers(model.architecture)
+    sizes = _SIZES_ON_GPUS if on_gpus else _SIZES
     config: dict[str, Any] = {
-        name: value and _SIZES.get(name, value) for name, value in model.hf_config.items() if name not in _NOT_KEPT
+        name: value and sizes.get(name, value) for name, value in model.hf_config.items() if name not in _NOT_KEPT
     }
     for name in ("layer_types", "mlp_layer_types", "indexer_types"):
         if config.get(name):
@@ -31,12 +38,14 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int]) -> dict[st
     if real.experts and "first_k_dense_replace" in config:
         config["first_k_dense_replace"] = sum(layer not in real.experts.layers for layer in layers)
     is_grouped = config.get("num_key_value_heads", real.attention.heads) < real.attention.heads
+    if on_gpus and isinstance(real.attention, GroupedAttention):
+        config |= {"num_attention_heads": 8, "hidden_size": 8 * real.attention.head_dim}
     return config | {
         "num_hidden_layers": len(layers),
-        "num_key_value_heads": 2 if is_grouped else 4,
+        "num_key_value_heads": 2 if is_grouped else config["num_attention_heads"],
         "vocab_size": vocab_size,
         "eos_token_id": end_tokens,
-        "initializer_range": 0.1,
+        "initializer_range": 0.02 if on_gpus else 0.1,
     }
 
 

@@ -19,7 +19,7 @@ from nemo_rl.planning.policy import (
 )
 
 _KEYS = {"TP": TENSOR, "PP": PIPELINE, "CP": CONTEXT, "EP": EXPERT, "ETP": EXPERT_TENSOR}
-_RANKS = "cluster.cpu_ranks"
+RANKS = "cluster.cpu_ranks"
 
 
 def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -> Iterator[dict[str, Any]]:
@@ -31,7 +31,7 @@ def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -
             for axes, own, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
         )
         for own, theirs in zip(plan.teachers, others, strict=True):
-            keys[_RANKS] = max(keys[_RANKS], theirs.pop(_RANKS))
+            keys[RANKS] = max(keys[RANKS], theirs.pop(RANKS))
             settings = {key.rpartition(".")[2]: value for key, value in theirs.items()}
             keys |= {f"{DISTILLATION}.teacher_overrides.{name}": settings for name in own.teacher.environments}
         yield keys
@@ -56,4 +56,4 @@ def layout_keys(axes: tuple[str, ...], model: Architecture, is_uneven: bool) -> 
     splits = valid_splits(model, 2 if "PP" in axes else 1)
     split = min(splits, key=lambda sizes: ((len(set(sizes)) > 1) != is_uneven, max(sizes)))
     ranks = 2 ** sum(name not in ("EP", "ETP") for name in axes)
-    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {_RANKS: ranks}
+    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {RANKS: ranks}

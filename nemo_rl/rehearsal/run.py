@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -22,22 +23,24 @@ from nemo_rl.models.model import Model, read_model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan, make_plan
 from nemo_rl.planning.teachers import teachers_of
+from nemo_rl.rehearsal.gpus import Launch, cluster_keys, exercised, gpus_at_hand
 from nemo_rl.rehearsal.miniature import shrink
-from nemo_rl.rehearsal.passes import launch_keys
+from nemo_rl.rehearsal.passes import RANKS, launch_keys
 
 logger = logging.getLogger(__name__)
 
 STEPS = 2  # in each pass
 
 
-def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None) -> str:
+def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gpus: bool = False) -> str:
     """A temporary folder outlives a run that fails, whose message may name a log in it."""
     if keep and keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
         raise UserError(f"--keep {keep}: it exists and is not empty.\n  Name a new folder.")
+    gpus = gpus_at_hand(plan) if on_gpus else []
     folder = keep.resolve() if keep else Path(tempfile.mkdtemp(prefix="nemo-rl-rehearsal-"))
     is_kept = keep is not None
     try:
-        return _rehearse(config, plan, offline, folder)
+        return _rehearse(config, plan, offline, folder, gpus)
     except RunError as error:
         is_kept = True
         raise RunError(f"The rehearsal failed. {error}\n  Its files are in {folder}") from None
@@ -48,17 +51,16 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None) -> st
             shutil.rmtree(folder)
 
 
-def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
-    miniature = shrink(config, plan, folder, offline)
+def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: list[str]) -> str:
+    miniature = shrink(config, plan, folder, offline, bool(gpus))
     tiny = config.changed(miniature.changes)
-    model, layouts, of_teachers = read_model(tiny.policy), [], list[str]()
-    launches = list(launch_keys(plan, model.architecture, [own.read().architecture for own in teachers_of(tiny)]))
-    for number, keys in enumerate(launches, start=1):
-        own = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
-        own_plan = make_plan(own, model=model)
-        layouts.append(own_plan.policy.summary())
-        of_teachers += [teacher.layout.summary() for teacher in own_plan.teachers]
-        logger.info("\nPass %d of %d: %s", number, len(launches), layouts[-1])
+    launches = list(launches_of(plan, tiny, len(gpus)))
+    model, layouts = launches[0][1].model, [own.policy.summary() for _, own in launches]
+    of_teachers = [teacher.layout.summary() for _, own in launches for teacher in own.teachers]
+    for number, (own, own_plan) in enumerate(launches, start=1):
+        logger.info("\nPass %d of %d: %s", number, len(launches), own_plan.policy.summary())
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: own.cluster.gpus_per_node])
         train(own, own_plan)
         steps = _checked_steps(folder / "logs", number * STEPS)
 
@@ -73,10 +75,22 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path) -> str:
     sections = {
         "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model, of_teachers)],
         "Replaced": miniature.replaced,
-        "Only GPUs can show" if plan.on_gpus else "Only the real run can show": list(_unproved(config, plan)),
+        "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show": list(
+            _unproved(config, plan, bool(gpus))
+        ),
     }
     parts = ("\n  - ".join([f"{title}:", *lines]) for title, lines in sections.items())
-    return "\n\n".join([*parts, "The rehearsal passed."])
+    table = [exercised((config, plan), launches)] if gpus else []
+    return "\n\n".join([*parts, *table, "The rehearsal passed."])
+
+
+def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
+    """Of the miniature of that plan. Each goes on where the last has stopped."""
+    model, teachers = read_model(tiny.policy), [own.read().architecture for own in teachers_of(tiny)]
+    for number, keys in enumerate(launch_keys(plan, model.architecture, teachers), start=1):
+        keys |= cluster_keys(tiny, keys[RANKS], gpus) if gpus else {}
+        own = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
+        yield own, make_plan(own, model=model)
 
 
 def _checked_steps(logs: Path, count: int) -> list[dict[str, Any]]:
@@ -116,15 +130,19 @@ def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) 
         kinds = len(set(map(kind_of, model.lora.targets)))
         yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the adapter exports to PEFT."
     if config.policy.router_replay.enabled:
-        yield "Routing replay, of the embedded engine's routes."
+        yield "Routing replay, of the engine's routes."
     if config.policy.generation.in_fp8:
         yield "Rollouts from weights that are rounded to FP8, with importance correction."
 
 
-def _unproved(config: Config, plan: Plan) -> Iterator[str]:
+def _unproved(config: Config, plan: Plan, ran_on_gpus: bool) -> Iterator[str]:
     yield "That the real weights load, and that the model learns."
     if plan.on_gpus:
         yield "Memory, which `nemo-rl check` estimates, and speed."
+    if ran_on_gpus:
+        yield from ["The network, and the axes together at their real sizes."] * (plan.devices > 1)
+        return
+    if plan.on_gpus:
         yield f"The Triton kernels, and the sampler-trainer error in {config.policy.precision}."
     if plan.on_gpus and plan.devices > 1:
         yield "NCCL, the network, and the axes together at their real sizes."

@@ -1,6 +1,6 @@
 """From a recipe to a policy and engines that are up, and proven to agree."""
 
-import asyncio
+from dataclasses import replace
 from functools import partial
 
 from nemo_rl.algorithms.guard import Guard
@@ -16,12 +16,15 @@ from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.generation.engine import EngineSpec, Loading
 from nemo_rl.generation.group import Engines
 from nemo_rl.planning.fp8 import fp8_modules
+from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import Plan
-from nemo_rl.policy.pool import Pool
+from nemo_rl.policy.pool import Pool, start_pooled_policy
 from nemo_rl.policy.shelves import Room
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.server.devices import Devices
 from nemo_rl.server.offer import Offer
+
+_ADAPTER_BYTES = 16  # for a parameter: its value, two moments and its gradient
 
 
 def engine_spec(config: Config, plan: Plan) -> EngineSpec:
@@ -37,15 +40,15 @@ def engine_spec(config: Config, plan: Plan) -> EngineSpec:
         tokenizer.hf,
         Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
         may_stop_at_strings=True,
-        patience=config.cluster.heartbeat_timeout_s,
         is_deterministic=policy.megatron_cfg.deterministic_mode,
+        cluster=config.cluster,
     )
 
 
 async def start_workers(
     supervisor: Supervisor, config: Config, plan: Plan, specs: tuple[PolicySpec, EngineSpec], room: Room, offer: Offer
 ) -> Devices:
-    (of_policy, of_engines), policy, generation = specs, config.policy, config.policy.generation
+    (of_policy, of_engines), policy = specs, config.policy
     placement = await place(config, plan)
     if joins_a_cluster(config.cluster):
         paths = [room.folder, *sorted(set((of_policy.files or {}).values()))]
@@ -55,17 +58,15 @@ async def start_workers(
 
     together = not plan.colocated  # otherwise the two groups take turns with the cores
     peers = neighbours(placement.engines, placement.policy * together)
-    starting = asyncio.ensure_future(Engines.start(supervisor, of_engines, plan.engines, placement.engines, peers))
-    if plan.on_gpus and plan.colocated and generation.backend == "vllm":
-        await (await starting).make_room()  # vLLM sizes its cache from the free memory that it measures
+    start_engines = partial(Engines.start, supervisor, layout=plan.engines, devices=placement.engines, peers=peers)
     peers = neighbours(placement.policy, placement.engines * together)
-    pool, engines = await asyncio.gather(Pool.start(supervisor, of_policy, room, placement.policy, peers), starting)
+    start_policy = partial(start_pooled_policy, supervisor, of_policy, room, placement.policy, peers)
+    gpu = placement.fullest_gpu
+    gpu = replace(gpu, taken=gpu.taken + room.on_device * _ADAPTER_BYTES * plan.model.adapter_parameters)
+    sharing = await DeviceSharing.start(start_policy, start_engines, of_engines, plan_memory(config, plan, gpu))
 
-    precisions = {policy.precision, policy.engine_precision, *["fp8"] * generation.rounds_to_fp8}
-    guard = Guard.of(generation.guard, plan.model.architecture, precisions)
-    devices = Devices(
-        pool, DeviceSharing(pool.policy, engines, plan.offloads_policy(generation)), guard, plan.colocated
-    )
-    store = None if plan.colocated else pool.policy.store
-    await devices.start(partial(connect, of_policy, pool.policy.workers, engines, store), offer)
+    guard = Guard.of(policy, plan.model.architecture)
+    devices = Devices(Pool(sharing.policy), sharing, guard, plan.colocated)
+    store = None if plan.colocated else sharing.policy.store
+    await devices.start(partial(connect, of_policy, sharing.policy.workers, sharing.engines, store), offer)
     return devices

@@ -3,9 +3,9 @@
 import faulthandler
 import gc
 import multiprocessing
+import os
 import pickle
 import tempfile
-from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,7 +20,7 @@ multiprocessing.set_forkserver_preload(["tests.support.warm"])
 def on_ranks(count, jobs, device="cpu"):
     """`jobs` maps a name to (function, *arguments). Returns, by name, each rank's `function(device, *arguments)`.
 
-    `device` is cpu, nccl (a GPU for each rank) or shared-gpu (all on one, over gloo).
+    `device` is cpu or nccl. Where there are too few GPUs, ranks share them as under `cluster.ranks_per_gpu`.
     """
     method = "spawn" if Path("/dev/nvidiactl").exists() else "forkserver"  # importing Megatron starts CUDA
     with tempfile.TemporaryDirectory() as folder:
@@ -33,18 +33,13 @@ def on_ranks(count, jobs, device="cpu"):
 def _rank(rank, count, jobs, kind, folder):
     faulthandler.enable()
     torch.set_num_threads(1)
-    device = torch.device("cpu") if kind == "cpu" else torch.device("cuda", rank if kind == "nccl" else 0)
+    device = torch.device("cpu") if kind == "cpu" else torch.device("cuda", rank % torch.cuda.device_count())
     if kind != "cpu":
+        os.environ.update(NCCL_HOSTID=f"share-{rank // torch.cuda.device_count()}", NCCL_IB_DISABLE="1")
         torch.cuda.set_device(device)
     backend = "nccl" if kind == "nccl" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", TIMEOUT, world_size=count, rank=rank)
     dist.all_reduce(torch.zeros(1, device=device))
-    if kind == "shared-gpu":
-        from megatron.core.distributed import param_and_grad_buffer
-
-        _refuse_cpu_tensors()
-        # Gloo crashes on coalesced collectives of CUDA tensors, so they go one by one.
-        param_and_grad_buffer._coalescing_manager = lambda *arguments, **options: nullcontext()
     results = {}
     for name, (function, *arguments) in pickle.loads(jobs).items():
         results[name] = function(device, *arguments)
@@ -62,18 +57,3 @@ def _end_subgroups():
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
     gc.collect()
-
-
-def _refuse_cpu_tensors():
-    """Gloo forgives a CPU tensor where NCCL would not."""
-
-    def strict(collective):
-        def checked(*arguments, **options):
-            tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-            assert all(tensor.is_cuda for tensor in tensors), f"a CPU tensor in {collective.__name__}"
-            return collective(*arguments, **options)
-
-        return checked
-
-    for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast"):
-        setattr(dist, name, strict(getattr(dist, name)))

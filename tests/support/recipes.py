@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from nemo_rl.config import load_config
+from nemo_rl.distributed.network import LOOPBACK
 
 ROOT = Path(__file__).parents[2]
 HUNG_AFTER_S = 900  # on two busy cores, vLLM alone can take minutes to start
@@ -54,7 +55,7 @@ def command(log_dir, *overrides, recipe=TINY, script=ROOT / "examples" / "run_gr
 
 def environment():
     """As a user's shell has it: the product must set the network switches itself."""
-    ours = ("RAY_", "VLLM_", "GLOO_", "NCCL_", "TRITON_")
+    ours = ("RAY_", "TRITON_INTERPRET", "VLLM_NO_USAGE_STATS", *LOOPBACK)
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.data.packing import pack
 from nemo_rl.planning.holdings import Stage
+from nemo_rl.planning.memory import Offload
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import PassResult
@@ -107,7 +108,7 @@ def two_updates(device, overrides, sampling=SAMPLING, shape=None):
     rank = Rank(device, overrides)
     start = rank.weights()
     first = rank.update(1, sampling, **shape or {})
-    rank.trainer.offload(weights_too=True)  # as beside a colocated engine
+    rank.trainer.offload(Offload(1, True))  # as beside a colocated engine
     rank.trainer.reload()
     second = rank.update(2, sampling, **shape or {})
     reference = rank.trainer.forward(rank.share(rank.samples(1, **shape or {})), sampling, reference=True)

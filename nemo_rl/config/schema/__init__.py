@@ -70,6 +70,17 @@ class Config(Section):
         limit = self.grpo.async_grpo.max_generation_failures if self.grpo.async_grpo.enabled else None
         return self.cluster.max_engine_restarts if limit is None else limit
 
+    def with_correction_decided(self) -> "Config":
+        """GSPO's weight is a product over a response, which mere rounding takes towards 0 in a long one."""
+        policy, loss = self.policy, self.loss_fn
+        if loss.use_importance_sampling_correction is not None:
+            return self
+        is_rounded = "bfloat16" in (policy.precision, policy.engine_precision)
+        is_on = policy.generation.rounds_to_fp8 or self.asynchrony.max_age > 0
+        is_on = is_on or (is_rounded and not loss.sequence_level_importance_ratios)
+        decided = loss.model_copy(update={"use_importance_sampling_correction": is_on and self.has_policy_gradient})
+        return self.model_copy(update={"loss_fn": decided})
+
     def changed(self, changes: dict[str, Any]) -> "Config":
         """With other values for some dotted keys. Keys that followed those keep the values that they have."""
         values = self.model_dump(exclude_unset=True)

@@ -10,6 +10,8 @@ class ClusterConfig(Section):
     """More than one needs a running Ray cluster."""
     gpus_per_node: NonNegativeInt = Field(default=1, le=128)
     """0 trains on CPU ranks."""
+    ranks_per_gpu: PositiveInt = Field(default=1, le=16)
+    """Above 1, each GPU stands in for so many, to try a layout on too few. It is slow, and they divide its memory."""
     cpu_ranks: PositiveInt = Field(default=1, le=16_384)
     """Policy ranks when there are no GPUs."""
     timeout_s: PositiveFloat = 7200
@@ -25,3 +27,8 @@ class ClusterConfig(Section):
 
     master_port_range_low: Any = inert("free ports are chosen by the system")
     master_port_range_high: Any = inert("free ports are chosen by the system")
+
+    @property
+    def ranks_per_node(self) -> int:
+        """0 without GPUs."""
+        return self.gpus_per_node * self.ranks_per_gpu

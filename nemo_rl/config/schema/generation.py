@@ -8,6 +8,8 @@ _PORTS = "free ports are chosen by the system"
 _NO_HTTP = "weights never travel over HTTP"
 _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
 
+EngineOffload = Literal["nothing", "cache", "everything"]
+
 
 class VllmConfig(Section):
     precision: Literal["bfloat16", "float32", "fp8"] = follows("policy.precision")
@@ -17,14 +19,15 @@ class VllmConfig(Section):
     quantization_ignored_layer_kws: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     """Matrices whose name holds one of these stay out of FP8. `*` is any text."""
     pow2_weight_scaling_factors: bool = False
-    """Round FP8's scales up to powers of two."""
+    """Round FP8's scales up to powers of two. They always are where vLLM uses DeepGEMM, which would do it again."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_ds_mla"] = "auto"
-    """Passed to vLLM. No scales are calibrated."""
+    """In FP8, each token has scales of its own. Latent attention has such a cache only if it is sparse."""
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
     expert_parallel_size: PositiveInt = 1
     """1, or a multiple of `tensor_parallel_size`: that many ranks share the experts, in lockstep."""
     gpu_memory_utilization: float = Field(default=0.6, gt=0, le=1)
+    """The most of a GPU that an engine takes. Its cache is no larger than a step can fill."""
     max_model_len: PositiveInt = follows("policy.max_total_sequence_length")
     enforce_eager: bool = False
     enable_prefix_caching: bool | None = None
@@ -46,16 +49,18 @@ class VllmConfig(Section):
 
 class EngineResources(Section):
     gpus_per_node: NonNegativeInt | None = None
-    """GPUs of a single-node cluster that go to generation."""
+    """GPUs of a single-node cluster that go to generation. Each counts `cluster.ranks_per_gpu` times."""
     num_nodes: PositiveInt | None = None
     """Nodes of a larger cluster that go to generation."""
 
 
 class Colocation(Section):
     enabled: bool = True
-    """The engines share the policy's devices, and sleep while it trains."""
+    """The engines share the policy's devices, and the two take turns."""
     offload_policy: bool | None = None
-    """Move the policy to the host while they generate. Null: only beside vLLM on GPUs."""
+    """Move the policy to the host while they generate. Null: as much of it as the memory plan asks for."""
+    offload_engine: EngineOffload | None = None
+    """What an engine gives up while the policy trains. Null: as little as the memory plan allows."""
     resources: EngineResources
 
 

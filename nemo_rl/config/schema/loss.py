@@ -33,8 +33,8 @@ class LossConfig(Section):
     use_on_policy_kl_approximation: bool = False
     """Weigh the KL term by the policy's probability over the sampler's."""
 
-    use_importance_sampling_correction: bool = False
-    """Weigh the loss by the trainer's probability over the sampler's."""
+    use_importance_sampling_correction: bool | None = None
+    """Weigh the loss by the trainer's probability over the sampler's. Null: [wherever they differ](algorithm.md)."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
     """Outside the bounds, `tis` clamps a weight, `icepop` zeroes a token and `seq-mask-tis` a response."""
     truncated_importance_sampling_ratio: PositiveFloat | None = None

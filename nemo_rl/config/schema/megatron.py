@@ -91,8 +91,8 @@ class MegatronConfig(Section):
     """The first four names each mean the attention block, and the others the MLP or the experts; null means both."""
     freeze_moe_router: bool = True
     moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
-    empty_unused_memory_level: Literal[0, 1, 2] = 1
-    """Return cached GPU memory never (0), after updates and forward passes (1), or after backward passes too (2)."""
+    empty_unused_memory_level: Literal[0, 1, 2] = 0
+    """Return cached GPU memory when an engine needs it (0), after updates and forward passes (1), or always (2)."""
     reference_kernels: tuple[Kernel, ...] = ()
     """Run these as plain torch on a GPU too, to rule a kernel out as the cause of a fault. They are slower."""
     sparse_attention_kernel: Literal["triton", "tilelang", "cudnn"] = "triton"

@@ -32,7 +32,7 @@ class EmbeddedEngine(Engine):
         super().__init__()
         if spec.is_deterministic:
             make_deterministic()
-        self._name, self._version = seat.name, -1
+        self._name, self._version, self._offload = seat.name, -1, spec.offload
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         # transformers 5.17 would give CPU tensors to flash-linear-attention's GPU kernels.
         with self._device, no_init_weights(), hiding([] if spec.on_gpus else ["fla"]):
@@ -64,8 +64,8 @@ class EmbeddedEngine(Engine):
         return 0  # each batch starts from an empty cache
 
     async def sleep(self) -> None:
-        if self._device.type == "cuda":
-            self._parking.park()
+        if self._device.type == "cuda" and self._offload != "nothing":
+            self._parking.park(self._offload == "everything")
             torch.cuda.empty_cache()
 
     async def destinations(self) -> list[Destination]:

@@ -1,6 +1,9 @@
 """The arguments that vLLM starts with."""
 
+import hashlib
 import json
+import math
+import tempfile
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,43 +12,45 @@ from vllm.config.lora import MaxLoRARanks
 from vllm.platforms import current_platform
 
 from nemo_rl.config.problems import refuse
+from nemo_rl.config.tree import merged
+from nemo_rl.distributed.caches import node_cache
 from nemo_rl.generation.engine import EngineSpec, Seat
 from nemo_rl.generation.vllm.extension import TRANSPORT
 from nemo_rl.models.fp8 import quantization_config
 from nemo_rl.models.model import Model
+from nemo_rl.planning.engines import fp8_cache_of
 
+# Each takes a rank's peers to be on GPUs of their own.
+_SHARED_GPU_DEFAULTS = {"disable_custom_all_reduce": True, "attention_config": {"sparse_mla_shard_q": False}}
+_TIME_LIMITS = (
+    "distributed_timeout_seconds",
+    "cpu_distributed_timeout_seconds",
+    "data_parallel_coordinator_startup_timeout_seconds",
+)
 _CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
-def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineArgs:
-    """Writes the model that vLLM sees into `folder`: a config, and no weights."""
+def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
     if not spec.on_gpus and not current_platform.is_cpu():
         remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
         raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
-    hf_config, table = dict(spec.model.hf_config), [weight for own in spec.model.outline.values() for weight in own]
-    if spec.loading.fp8_modules:
-        hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
-    (folder / "config.json").write_text(json.dumps(hf_config))
-    if spec.may_stop_at_strings:
-        spec.tokenizer.save_pretrained(folder)
-
-    config = spec.config.vllm_cfg
+    config, model = spec.config.vllm_cfg, spec.model.architecture
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
-    is_sparse = spec.model.architecture.indexer is not None  # on Blackwell, vLLM would take "auto" for FP8 then
+    plain_cache = spec.precision if model.indexer else "auto"  # which vLLM would take for FP8 there, on Blackwell
     arguments: dict[str, Any] = {
-        "model": str(folder),
+        "model": str(_model_folder(spec)),
         "load_format": "dummy",
         "generation_config": "vllm",
         "skip_tokenizer_init": not spec.may_stop_at_strings,
         "dtype": spec.precision,
         "logprobs_mode": config.logprobs_mode,
         "max_model_len": config.max_model_len,
-        "gpu_memory_utilization": config.gpu_memory_utilization,
+        "gpu_memory_utilization": spec.limits.share_of_gpu if spec.limits else config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
         "enable_prefix_caching": spec.returns_routes or config.enable_prefix_caching,
         "enable_return_routed_experts": spec.returns_routes,
-        "kv_cache_dtype": spec.precision if is_sparse and config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
-        "enable_sleep_mode": spec.on_gpus and spec.config.colocated.enabled,
+        "kv_cache_dtype": plain_cache if config.kv_cache_dtype == "auto" else fp8_cache_of(config, model),
+        "enable_sleep_mode": spec.on_gpus and spec.offload in ("cache", "everything"),
         "tensor_parallel_size": config.tensor_parallel_size,
         "pipeline_parallel_size": config.pipeline_parallel_size,
         "enable_expert_parallel": config.expert_parallel_size > 1,
@@ -77,10 +82,38 @@ def engine_arguments(spec: EngineSpec, seat: Seat, folder: Path) -> AsyncEngineA
             "master_addr": seat.leader,
             "master_port": seat.ports[1],
         }
-    defaults = {"disable_log_stats": not spec.config.speculation} | ({} if spec.on_gpus else _CPU_DEFAULTS)
+    return AsyncEngineArgs(**merged(_defaults(spec), spec.config.vllm_kwargs or {}) | arguments)
+
+
+def _defaults(spec: EngineSpec) -> dict[str, Any]:
+    """Which `vllm_kwargs` may override."""
+    defaults: dict[str, Any] = dict.fromkeys(_TIME_LIMITS, math.ceil(spec.cluster.timeout_s))
+    defaults["disable_log_stats"] = not spec.config.speculation
+    if limits := spec.limits:
+        defaults["max_num_seqs"], defaults["max_num_batched_tokens"] = limits.sequences, limits.batched_tokens
+        defaults["kv_cache_memory_bytes"] = limits.cache_bytes
     if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
         defaults["trust_remote_code"] = True
-    return AsyncEngineArgs(**defaults | (spec.config.vllm_kwargs or {}) | arguments)
+    defaults |= _SHARED_GPU_DEFAULTS if spec.cluster.ranks_per_gpu > 1 else {}
+    return defaults | ({} if spec.on_gpus else _CPU_DEFAULTS)
+
+
+def _model_folder(spec: EngineSpec) -> Path:
+    """A config, and no weights. It is named by its contents, since vLLM's compile cache goes by the model's path."""
+    hf_config, table = dict(spec.model.hf_config), [weight for own in spec.model.outline.values() for weight in own]
+    if spec.loading.fp8_modules:
+        hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
+    with tempfile.TemporaryDirectory(dir=node_cache()) as scratch:
+        draft = Path(scratch)
+        (draft / "config.json").write_text(json.dumps(hf_config, sort_keys=True))
+        if spec.may_stop_at_strings:
+            spec.tokenizer.save_pretrained(draft)
+        files = sorted(filter(Path.is_file, draft.iterdir()))
+        folder = node_cache() / f"model-{hashlib.sha256(b''.join(map(Path.read_bytes, files))).hexdigest()[:16]}"
+        folder.mkdir(exist_ok=True)
+        for file in files:  # each is replaced whole, as other engines may be reading them
+            file.replace(folder / file.name)
+    return folder
 
 
 def adapted_modules(model: Model) -> list[str]:

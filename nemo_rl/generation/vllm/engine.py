@@ -3,10 +3,8 @@
 import asyncio
 import itertools
 import pickle
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +21,7 @@ from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
+from nemo_rl.generation.vllm.failures import naming_the_cause
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Routes, Tokens, Versions
 from nemo_rl.refit.cargo import Cargo
@@ -46,8 +45,9 @@ class VllmEngine(Engine):
         self._adapter = REQUEST if adapted_modules(spec.model) else None
         self._drafts = DraftCounter()
         loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
-        with tempfile.TemporaryDirectory() as folder:
-            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat, Path(folder)), stat_loggers=loggers)
+        self._in_lockstep = seat.lockstep > 1
+        with naming_the_cause():
+            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat), stat_loggers=loggers)
 
     async def watch(self) -> None:
         """A call to a core that dies never returns, so its death is looked for apart from its silence."""
@@ -59,12 +59,13 @@ class VllmEngine(Engine):
 
     async def _listen(self) -> str:
         """The core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
+        patience = self._spec.cluster.heartbeat_timeout_s
         try:
             while True:
                 await asyncio.sleep(_HEALTH_SECONDS)
-                await asyncio.wait_for(self._llm.get_weight_version(), self._spec.patience if self._is_warm else None)
+                await asyncio.wait_for(self._llm.get_weight_version(), patience if self._is_warm else None)
         except TimeoutError:
-            return f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {self._spec.patience:g}."
+            return f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {patience:g}."
         except EngineDeadError:
             return _DIED
 
@@ -73,9 +74,11 @@ class VllmEngine(Engine):
         self._paused = True
 
     async def probe(self, tokens: Tokens) -> Probe:
-        # Scoring a prompt bypasses the prefix cache, so a plain request goes first to show what the cache holds.
-        plain, _ = await self._run(tokens, "probe", is_urgent=True, max_tokens=1)
-        scored, _ = await self._run(tokens, "probe", is_urgent=True, max_tokens=1, prompt_logprobs=0)
+        # Scoring a prompt bypasses the prefix cache, so a plain request shows what the cache holds.
+        (plain, _), (scored, _) = await asyncio.gather(
+            self._run(tokens, "probe", is_urgent=True, max_tokens=1),
+            self._run(tokens, "score", is_urgent=True, max_tokens=1, prompt_logprobs=0),
+        )
         return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
 
     async def cache_block(self) -> int:
@@ -86,10 +89,15 @@ class VllmEngine(Engine):
 
     async def sleep(self) -> None:
         await self.destinations()  # it reads the device, which a sleeping engine has given up
-        if not self._asleep:
-            with _naming_a_death():
+        if self._asleep or self._spec.offload == "nothing":
+            return
+        with _naming_a_death():
+            if self._spec.offload == "cache":
+                await self._llm.pause_generation(mode="keep")
+                await self._llm.release_kv_cache_memory()
+            else:
                 await self._llm.sleep(_PARK_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
-        self._asleep = self._weights_asleep = True
+        self._asleep, self._weights_asleep = True, self._spec.offload == "everything"
 
     async def destinations(self) -> list[Destination]:
         if not self._destinations:
@@ -105,6 +113,8 @@ class VllmEngine(Engine):
         if self._weights_asleep:
             await self._llm.wake_up(["weights"])
             self._weights_asleep = False
+        elif self._in_lockstep and not (self._asleep or self._paused):
+            await self.pause()  # idle engines run dummy batches until they next compare notes, with whatever weights
         await self._llm.collective_rpc("refit_begin", args=(cargo.value,))
         await (self._llm.start_draft_weight_update() if cargo is Cargo.DRAFT else self._llm.start_weight_update())
 
@@ -181,8 +191,8 @@ class VllmFollower(Worker):
     """The workers of an engine on one of its further nodes. The engine's first node drives them."""
 
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            config = engine_arguments(spec, seat, Path(folder)).create_engine_config(headless=True)
+        with naming_the_cause():
+            config = engine_arguments(spec, seat).create_engine_config(headless=True)
             self._executor = MultiprocExecutor(config, monitor_workers=False)
 
     async def watch(self) -> None:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.kernels import backend
 from nemo_rl.kernels.attention import attend
 from nemo_rl.kernels.gather_attention import attend_gathered
-from nemo_rl.kernels.indexer import select_keys
+from nemo_rl.kernels.indexer import rounded_to_fp8, select_keys
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.kernels.latent_heads import keys_and_values
 from nemo_rl.kernels.megatron_attention import megatron_kernel
@@ -16,6 +17,7 @@ from nemo_rl.models.architecture import Indexer, LatentAttention
 from nemo_rl.planning.activations import gathers
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.rope import Rotation
 from nemo_rl.policy.layers.rows import Rows
 
 
@@ -97,6 +99,16 @@ class IndexerLayer(nn.Module):
         """Each tensor rank selects for its own shard. Positive scale factors are left out: they change no order."""
         tensor, weights = self.mesh.tensor, self.weights_proj(x).float()
         rotate = replace(rows.rotate_shard, interleaved=self.shape.interleaved)
-        query = rotate(self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)))
-        key = rows.all_keys(tensor.gather(rotate(self.k_norm(self.wk(x))[:, None])[:, 0]))
+        query, key = self.wq_b(q_latent).unflatten(1, (self.shape.heads, -1)), self.wk(x)[:, None]
+        query, key = (
+            self._in_fp8(query, key, rotate) if self.shape.in_fp8 else (rotate(query), rotate(self.k_norm(key)))
+        )
+        key = rows.all_keys(tensor.gather(key[:, 0]))
         return select_keys(query, key, weights, tensor.own(rows.spans), rows.longest, self.shape.top_k)
+
+    def _in_fp8(self, query: Tensor, key: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
+        """Rounding just where vLLM does. Any other difference would send some values a whole step of FP8 apart."""
+        norm, dtype = self.k_norm, query.dtype
+        rotate = replace(rotate, cos=rotate.cos.bfloat16().float(), sin=rotate.sin.bfloat16().float())
+        key = F.layer_norm(key.float(), norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
+        return rounded_to_fp8(rotate(query.float()), dtype), rounded_to_fp8(rotate(key), dtype)

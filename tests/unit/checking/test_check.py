@@ -105,7 +105,7 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (FLAGSHIP, TILELANG + megatron(reference_kernels="[attention]"), "in the same place"),
         (FLAGSHIP, megatron(pp=1), "only one stage"),
         (FLAGSHIP, megatron(mtp_num_layers=1), "a weight for its loss"),
-        (TINY, [f"{VLLM}.precision=fp8"], "has to be corrected"),
+        (TINY, [f"{VLLM}.precision=fp8", "loss_fn.use_importance_sampling_correction=false"], "has to be corrected"),
         (FLAGSHIP, [f"{VLLM}.kv_cache_dtype=fp8", "loss_fn.use_importance_sampling_correction=false"], "corrected"),
         (TINY, [*FP8, f"{VLLM}.quantization_ignored_layer_kws=[o_prj]"], "No tensor's name holds o_prj"),
         (TINY, [*FP8, f"{VLLM}.num_last_layers_in_bf16=4"], "Every matrix is kept out"),

@@ -115,7 +115,7 @@ def test_the_override_grammar():
         ("loss_fn.truncated_importance_sampling_type=icepop", "bound is missing"),
         ("loss_fn.truncated_importance_sampling_ratio=2", "No kind of truncation"),
         ("loss_fn={use_cispo:true,ratio_clip_c:3}", "CISPO cannot"),
-        ("grpo.async_grpo.enabled=true", "older weights"),
+        ("grpo.async_grpo.enabled=true", "devices of their own"),
         ("+async_rl={sampler:{name:windowed,max_lookahead_versions:0}}", "Set max_staleness_versions instead"),
         ("logger.mlflow_enabled=true", "Refused"),
         ("data.train.input_key=mine", "no meaning for CommonestLetter"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_rl.planning.memory import Offload
 from nemo_rl.records.sampling import Sampling
 from tests.support.adapters import EVERYTHING, trained_adapter
 from tests.support.ranks import on_ranks
@@ -96,8 +97,6 @@ def launch(request, checkpoints):
 
     @cache
     def results(ranks):
-        if device == "nccl" and ranks > torch.cuda.device_count():
-            pytest.skip(f"needs {ranks} GPUs")
         jobs = {name: job(*case) for name, (count, *case) in CASES.items() if count == ranks}
         return on_ranks(
             ranks, jobs | ({("alone", model): job(model) for model in MODELS} if ranks == 1 else {}), device
@@ -130,7 +129,7 @@ def test_each_rank_holds_exactly_what_check_predicts(launch, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model", "top_k"), [("glm", 64), ("lora", 64), ("replay", 8), ("shared lora", 8)])
-def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints, model, top_k):
+def test_over_nccl_each_axis_gives_one_ranks_gradients(checkpoints, model, top_k):
     """In bfloat16, a layout must be as close to float32 as one rank is.
 
     With a `top_k` of 8, attention gathers. bfloat16 would select other keys there, and so could show nothing.
@@ -146,7 +145,7 @@ def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints, model, top_k):
         jobs = {
             k: (two_updates, [*base, f"policy.precision={precision}", *v], SAMPLING, shape) for k, v in layouts.items()
         }
-        return {k: Outcome.of([rank[1] for rank in run]) for k, run in on_ranks(ranks, jobs, "shared-gpu").items()}
+        return {k: Outcome.of([rank[1] for rank in run]) for k, run in on_ranks(ranks, jobs, "nccl").items()}
 
     def distance(outcome, exact):
         flat = [
@@ -154,7 +153,7 @@ def test_fused_kernels_on_two_ranks_that_share_a_gpu(checkpoints, model, top_k):
         ]
         return float((flat[0] - flat[1]).norm() / flat[1].norm())
 
-    layouts = {axis: megatron(**{axis: 2}) for axis in ("tp", "ep", "cp")}
+    layouts = {axis: megatron(**{axis: 2}) for axis in ("tp", "pp", "cp", "ep", "etp")} | {"dp": []}
     exact, limits = outcomes(1, "float32", alone=[])["alone"], {"float32": 1e-3}
     if top_k > 8:
         limits["bfloat16"] = 1.5 * distance(outcomes(1, "bfloat16", alone=[])["alone"], exact)
@@ -169,7 +168,7 @@ def memory_and_outcome(device, overrides):
     rank, shape, kept = Rank(device, overrides), {"longest_prompt": 300, "groups": 8}, []
     rank.update(1, **shape)
     between = torch.cuda.memory_allocated()
-    rank.trainer.offload(weights_too=True)
+    rank.trainer.offload(Offload(1, True))
     freed = between - torch.cuda.memory_allocated()
     rank.trainer.reload()
     rank.trainer.model.register_forward_hook(lambda *_: kept.append(torch.cuda.memory_allocated() - between))

@@ -4,15 +4,18 @@ import re
 import pytest
 
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.paths import CONFIGS
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.policy import PolicyLayout
+from nemo_rl.rehearsal.gpus import exercised
 from nemo_rl.rehearsal.miniature import shrink
 from nemo_rl.rehearsal.passes import layout_keys, passes
-from nemo_rl.rehearsal.run import rehearse
+from nemo_rl.rehearsal.run import launches_of, rehearse
 from tests.support.recipes import FLAGSHIP, NEMO_RL, TINY, failure, run
 
 
@@ -39,6 +42,40 @@ def test_a_miniature_keeps_the_family_the_layer_pattern_the_loss_and_each_axis(p
     assert {name for own in layouts for name, size in own.axes.items() if size == 2} >= {
         name for name, size in plan.policy.axes.items() if size > 1
     }
+
+
+def engine_axes(config, plan):
+    vllm = config.policy.generation.vllm_cfg
+    sizes = vllm.tensor_parallel_size, vllm.pipeline_parallel_size, vllm.expert_parallel_size, plan.engines.lockstep
+    return [size > 1 for size in sizes]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(own for own in CONFIGS.rglob("*.yaml") if "n0g" not in own.name), ids=lambda path: path.stem
+)
+def test_on_any_number_of_gpus_a_miniature_keeps_the_engine_its_heads_and_each_axis(path, tmp_path):
+    found = Subject(str(path)).diagnose()
+    real, plan = found.recipe.config, found.plan
+    small = real.changed(shrink(real, plan, tmp_path, offline=True, on_gpus=True).changes)
+    for gpus in (1, 3, 8):
+        launches = list(launches_of(plan, small, gpus))
+        for config, own in launches:
+            assert config.cluster.gpus_per_node <= gpus and (gpus < 8 or config.cluster.ranks_per_gpu == 1)
+            assert engine_axes(config, own) == engine_axes(real, plan) and own.colocated == plan.colocated
+            assert not list(find_conflicts(config))
+        axes = [{name for name, size in own.policy.axes.items() if size > 1} for _, own in [(real, plan), *launches]]
+        assert axes[0] <= set().union(*axes[1:])
+        assert not re.search(r"(?m)   no(, then no)*$", exercised((real, plan), launches))
+    assert own.model.architecture.attention.value_dim == plan.model.architecture.attention.value_dim
+    assert (config.policy.generation.backend, config.policy.precision) == (real.policy.generation.backend, "bfloat16")
+    assert own.model.parameters < 4e8
+
+
+def test_a_rehearsal_on_gpus_needs_one(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    found = Subject(FLAGSHIP).diagnose()
+    with pytest.raises(UserError, match="shows no NVIDIA GPU"):
+        rehearse(found.recipe.config, found.plan, offline=True, keep=None, on_gpus=True)
 
 
 def test_any_axes_are_covered_by_valid_launches_of_four_ranks():

@@ -1,0 +1,32 @@
+"""Compile caches. In a home folder on NFS, every rank of a cluster would write the same files at once."""
+
+import os
+import stat
+from pathlib import Path
+
+from nemo_rl.errors import RunError
+
+_FOLDERS = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "VLLM_CACHE_ROOT": "vllm",  # DeepGEMM's is inside
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "CUDA_CACHE_PATH": "cuda",
+}
+
+
+def keep_compile_caches_on_this_node() -> None:
+    """Before those libraries are imported. A variable that is set already stands."""
+    for variable, name in _FOLDERS.items():
+        os.environ.setdefault(variable, str(node_cache() / name))
+
+
+def node_cache() -> Path:
+    """Not under TMPDIR, which may be shared, or emptied after each job. Its contents are run, so it must be ours."""
+    folder = Path(f"/tmp/nemo-rl-cache-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise RunError(f"{folder} is for compiled kernels, and is not a folder that only you can write. Remove it.")
+    return folder
