@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError
 
+_PARENT = Path("/tmp")  # not TMPDIR, which may be shared, or emptied after each job
 _FOLDERS = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
@@ -23,8 +24,8 @@ def keep_compile_caches_on_this_node() -> None:
 
 
 def node_cache() -> Path:
-    """Not under TMPDIR, which may be shared, or emptied after each job. Its contents are run, so it must be ours."""
-    folder = Path(f"/tmp/nemo-rl-cache-{os.getuid()}")
+    """Its contents are run, so it must be ours."""
+    folder = _PARENT / f"nemo-rl-cache-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:

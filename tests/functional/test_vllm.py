@@ -1,13 +1,13 @@
 """Whole runs with real vLLM on the CPU; see docs/generation.md."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from nemo_rl.records.dump import read_dump
+from tests.support.models import as_token_pairs
 from tests.support.processes import has_logged, running, survivors, wait_until
 from tests.support.recipes import (
     FP8,
@@ -55,6 +55,21 @@ def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(c
     assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/refit_probe_error")) < 1e-3
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
     assert driver.returncode == 1 and "engine 0 on 127.0.0.1 failed" in errors and survivors(family) == []
+
+
+@pytest.mark.thorough
+def test_an_engine_that_cannot_start_names_the_cause(checkpoints, tmp_path):
+    too_small = "policy.generation.vllm_kwargs.kv_cache_memory_bytes=1000"
+    errors = failure(command(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), too_small))
+    assert re.search("vLLM did not start: ValueError: No available memory", errors) and "root cause" not in errors
+
+
+@pytest.mark.thorough
+def test_an_adapter_whose_every_target_is_merged(checkpoints, tmp_path):
+    merged = lora(target_modules="[o_proj]", merged_modules="[o_proj]") + megatron(**{"optimizer.lr": 1e-2})
+    awake = "policy.generation.colocated.offload_engine=nothing"
+    metrics = train(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), *merged, awake)
+    assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
 def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
@@ -152,18 +167,7 @@ def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
 
 @pytest.mark.thorough
 def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
-    """Layers that add little make a model of token pairs, and this MTP layer is the same model a token later."""
-    folder = shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model")
-    for file in folder.glob("*.safetensors"):
-        tensors = load_file(file)
-        for name, tensor in tensors.items():
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
-                tensor *= 1e-4
-            elif "norm" in name or "eh_proj" in name:
-                tensor.copy_(torch.eye(*tensor.shape) if tensor.dim() == 2 else torch.ones_like(tensor))
-            elif name == "lm_head.weight":
-                tensor *= 20
-        save_file(tensors, file, {"format": "pt"})
+    folder = as_token_pairs(shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model"))
     drafts = "+policy.generation.vllm_kwargs.speculative_config={method:mtp,num_speculative_tokens:1}"
     trained = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.1, **{"optimizer.lr": 1e-6})
     metrics = train(

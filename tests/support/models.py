@@ -137,6 +137,21 @@ def _add_mtp_layer(folder, layer, hidden):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def as_token_pairs(folder):
+    """Layers that add little make a model of token pairs, and this MTP layer is the same model a token later."""
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name, tensor in tensors.items():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                tensor *= 1e-4
+            elif "norm" in name or "eh_proj" in name:
+                tensor.copy_(torch.eye(*tensor.shape) if tensor.dim() == 2 else torch.ones_like(tensor))
+            elif name == "lm_head.weight":
+                tensor *= 20
+        save_file(tensors, file, {"format": "pt"})
+    return folder
+
+
 def read_tensors(folder):
     return {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()}
 

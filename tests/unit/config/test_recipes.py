@@ -217,3 +217,23 @@ def test_a_secret_reaches_the_reward_and_not_the_logs(monkeypatch):
     config = tiny("+env.letters.options.header='Bearer ${oc.env:JUDGE_API_KEY}'")
     assert config.env["letters"].options == {"header": "Bearer correct-horse"}
     assert config.settings()["env"]["letters"]["options"] == {"header": "Bearer ${oc.env:JUDGE_API_KEY}"}
+
+
+BF16, GSPO = "policy.precision=bfloat16", "loss_fn={sequence_level_importance_ratios:true,token_level_loss:false}"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_on"),
+    [
+        ([], False),
+        ([BF16], True),
+        (["policy.generation={backend:vllm,vllm_cfg:{precision:bfloat16}}"], True),
+        (["policy.generation.vllm_cfg.precision=fp8", GSPO], True),
+        (["grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"], True),
+        ([BF16, GSPO], False),
+        ([BF16, "loss_fn.use_importance_sampling_correction=false"], False),
+    ],
+)
+def test_importance_correction_is_on_wherever_sampler_and_trainer_differ(overrides, is_on):
+    settings = load_config(TINY, overrides).settings()
+    assert settings["loss_fn"]["use_importance_sampling_correction"] is is_on

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_rl.kernels import backend, indexer, top_k_triton
-from nemo_rl.kernels.indexer import highest_reference, index_scores_reference, select_keys
+from nemo_rl.kernels.indexer import highest_reference, index_scores_reference, rounded_to_fp8, select_keys
 from nemo_rl.kernels.indexer_triton import index_scores_fused
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.kernels.top_k_triton import write_highest
@@ -76,3 +76,11 @@ def test_kernels_and_reference_select_alike_in_any_chunks(device, monkeypatch):
     expected, some = select(False, 1 << 30), len(spans) * keys // 7
     assert torch.equal((expected >= 0).sum(1), KeyMask.from_spans(spans, keys).dense().sum(1).clamp(max=12))
     assert torch.equal(select(False, some), expected) and torch.equal(select(True, some), expected)
+
+
+def test_queries_and_keys_are_rounded_to_fp8_at_any_scale():
+    vectors = torch.randn(500, 128, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 3, 500)[:, None]
+    ours = rounded_to_fp8(vectors.clone(), torch.bfloat16).double()
+    step = (vectors.double().abs().log2().floor() - 3).exp2()  # e4m3 has 3 bits after the point
+    is_normal = vectors.abs() > vectors.abs().amax(1, keepdim=True) / 2**13
+    assert torch.equal(ours[is_normal], ((vectors / step).round() * step)[is_normal])
