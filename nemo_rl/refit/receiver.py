@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from nemo_rl.errors import RunError
+from nemo_rl.models.fp8 import SCALE
+from nemo_rl.refit.blocks import ADAPTER, Digests, digests
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.routes import Bucket
 from nemo_rl.refit.transports import Link, SharedBuffer, StoreAddress, buffer_bytes, synchronize, view
 
 NamedTensors = list[tuple[str, Tensor]]
+Quantiser = Callable[[str, Tensor], tuple[Tensor, Tensor] | None]  # values and scales, for a matrix held in FP8
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,17 @@ class Connection:
 
 @dataclass(frozen=True)
 class Receipt:
-    """What one worker handed to its model, and digests of the model's parameters and its adapter afterwards."""
-
     destination: str
-    seen: list[tuple[str, list[int]]]  # with the checksum of each part
-    digest: int
-    adapter_digest: int = 0
+    seen: list[tuple[str, list[int]]]  # what arrived, with the checksum of each part
+    handed: Digests  # of what the loader was given, after quantisation
+    held: Digests  # of the model's parameters and its adapter afterwards
 
 
 class Receiver:
     def __init__(self, name: str, connection: Connection, device: torch.device) -> None:
         self._name, self._cargoes, self._device = name, connection.buckets, device
-        self.cargo, self._last_digest = Cargo.MODEL, 0
+        self.cargo, self._last_held = Cargo.MODEL, Digests()
+        self._handed: list[tuple[str, int]] = []
         self._seen: list[tuple[str, list[int]]] = []
         self._link = None
         if isinstance(connection.source, SharedBuffer):
@@ -44,21 +46,30 @@ class Receiver:
             self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
             self._link = Link(connection.source, name, False, device)
 
-    def begin(self, cargo: Cargo, parameters: Iterable[Tensor]) -> None:
+    def begin(self, cargo: Cargo, parameters: Iterable[tuple[str, Tensor]]) -> None:
         """The frozen base is never sent again, so it must be as the last refit left it, sleep or no sleep."""
         self.cargo = cargo
-        if cargo is Cargo.ADAPTER and self._digest(parameters) != self._last_digest:
+        if cargo is Cargo.ADAPTER and digests(self._checksums(parameters)) != self._last_held:
             raise RunError(
                 "its copy of the frozen base has changed since the last refit, so its rollouts would be wrong."
             )
 
-    def receive(self, round_: int, load: Callable[[NamedTensors], object]) -> None:
+    def receive(self, round_: int, quantise: Quantiser, load: Callable[[NamedTensors], object]) -> None:
+        """`load` gets a quantised matrix as its values and then its scales."""
         bucket = self._cargoes[self.cargo][round_]
         slots, tensors = {slot.name: slot for slot in bucket}, self._fetch(bucket)
         parts = [tensor.chunk(slots[name].parts, slots[name].axis) for name, tensor in tensors]
         sums = iter(checksums((part for own in parts for part in own), self._device))
-        self._seen += [(name, [next(sums) for _ in own]) for (name, _), own in zip(tensors, parts, strict=True)]
-        load(tensors)
+        seen = [(name, [next(sums) for _ in own]) for (name, _), own in zip(tensors, parts, strict=True)]
+        self._seen += seen
+        in_fp8 = {name: pair for name, tensor in tensors if (pair := quantise(name, tensor))}
+        # A change may be lost in quantisation, so such a matrix is judged by its values and scales.
+        self._handed += self._checksums((name, half) for name, pair in in_fp8.items() for half in pair)
+        self._handed += [(name, hash(tuple(own))) for name, own in seen if name not in in_fp8]
+        weights: NamedTensors = []
+        for name, tensor in tensors:
+            weights += zip((name, name + SCALE), in_fp8[name], strict=True) if name in in_fp8 else [(name, tensor)]
+        load(weights)
         synchronize(self._device)  # the outlet is about to overwrite the buffer
 
     def _fetch(self, bucket: Bucket) -> NamedTensors:
@@ -66,11 +77,15 @@ class Receiver:
             self._link.transfer(self._buffer, bucket)
         return [(slot.name, view(self._buffer, slot)) for slot in bucket]
 
-    def receipt(self, parameters: Iterable[Tensor], adapter: Iterable[Tensor] = ()) -> Receipt:
-        receipt, self._seen = Receipt(self._name, self._seen, self._digest(parameters), self._digest(adapter)), []
+    def receipt(self, parameters: Iterable[tuple[str, Tensor]], adapter: Iterable[Tensor] = ()) -> Receipt:
+        held, adapter_digest = digests(self._checksums(parameters)), hash(tuple(checksums(adapter, self._device)))
         if self.cargo is not Cargo.DRAFT:
-            self._last_digest = receipt.digest
+            self._last_held = held
+        receipt = Receipt(self._name, self._seen, digests(self._handed), held | {ADAPTER: adapter_digest})
+        self._seen, self._handed = [], []
         return receipt
 
-    def _digest(self, tensors: Iterable[Tensor]) -> int:
-        return hash(tuple(checksums(tensors, self._device)))
+    def _checksums(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, int]]:
+        named = list(tensors)
+        sums = checksums((tensor for _, tensor in named), self._device)
+        return [(name, own) for (name, _), own in zip(named, sums, strict=True)]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nemo_rl.errors import RunError
-from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.routes import Destination, Holders
@@ -26,7 +25,7 @@ class Ledger:
         # From the table and not from the routes, so that a fault in routing shows too.
         wanted = {d.experts: {weight.name for weight in weights if d.wants(weight)} for d in destinations}
         self._expected = {destination.name: wanted[destination.experts] for destination in destinations}
-        self._previous: dict[tuple[str, str], tuple[int, list[int]]] = {}
+        self._previous: dict[tuple[str, str], tuple[list[int], list[int]]] = {}  # by engine and block
 
     def verify(self, version: int, by_rank: Sequence[dict[str, int]], answers: Sequence[Acknowledgement]) -> None:
         sent = self._agreed(version, by_rank)
@@ -58,22 +57,30 @@ class Ledger:
         }
         for fault, names in faults.items():
             if names:
-                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-                raise refit_error(version, f"{receipt.destination} {fault} {names[0]}{more}.")
+                raise refit_error(version, f"{receipt.destination} {fault} {_first_of(names)}.")
 
     def _check_applied(self, version: int, answer: Acknowledgement) -> None:
-        """One update moves log-probabilities less than bfloat16 blurs them, so no probe could tell this."""
-        seen = [entry for receipt in answer.receipts for entry in receipt.seen]
-        for part, digests in (
-            ("weights", [receipt.digest for receipt in answer.receipts]),
-            ("adapter tensors", [receipt.adapter_digest for receipt in answer.receipts]),
-        ):
-            received = hash(tuple(tuple(sums) for name, sums in seen if is_factor(name) == (part != "weights")))
-            before = self._previous.get((answer.engine, part))
-            if before and before[0] != received and before[1] == digests:
-                cause = f"{answer.engine} kept its old {part}: it received new ones, and none changed."
-                raise refit_error(version, cause)
-            self._previous[answer.engine, part] = received, digests
+        """One update moves log-probabilities less than bfloat16 blurs them, so no probe could tell this.
+
+        An engine's workers are judged together, since one may keep only a part of a tensor that it was handed.
+        """
+        receipts, stale = answer.receipts, []
+        everything = [digest for receipt in receipts for digest in receipt.held.values()]
+        for block in dict.fromkeys(block for receipt in receipts for block in receipt.handed):
+            handed = [receipt.handed[block] for receipt in receipts if block in receipt.handed]
+            # Where the engine has no parameter under a block's name, any of them may hold it.
+            held = [receipt.held[block] for receipt in receipts if block in receipt.held] or everything
+            before = self._previous.get((answer.engine, block))
+            if before and before[0] != handed and before[1] == held:
+                stale.append(block)
+            self._previous[answer.engine, block] = handed, held
+        if stale:
+            cause = f"{answer.engine} kept its old {_first_of(stale)}: it received new ones, and none changed."
+            raise refit_error(version, cause)
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def refit_error(version: int, cause: str) -> RunError:

@@ -21,6 +21,8 @@ O_PROJ = "model.layers.1.self_attn.o_proj.weight"
         ("SkipsATensor", f"version 1 failed: engine 0 never received {O_PROJ}"),
         ("TransposesInTransit", f"another checksum than the sender's for {O_PROJ}"),
         ("KeepsOldWeights", "version 1 failed: engine 0 kept its old weights"),
+        ("SkipsALayer", "version 1 failed: engine 0 kept its old weights in layer 1's MLP: it"),
+        ("KeepsALayer", "version 1 failed: engine 0 kept its old weights in layer 1's attention and 1 more"),
         ("TransposesInTheLoader", "version 0 failed: engine 0 and the trainer disagree on the probe"),
         ("SamplesTooHot", "At step 1 the sampler and the trainer disagree"),
     ],

@@ -81,6 +81,16 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     assert "version 1 failed: engine 0 has a stale prefix cache" in errors
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [("KeepsALayer", "kept its old weights in layer 1's attention"), ("SwapsExperts", "and the trainer disagree")],
+)
+def test_a_loader_that_goes_wrong_later_stops_the_run(checkpoints, tmp_path, engine, expected):
+    errors = failure(broken(f"vllm_faults:{engine}", tmp_path, *VLLM, *on_checkpoint(checkpoints["vllm-moe"])))
+    assert f"version 1 failed: engine 0 {expected}" in errors
+
+
 def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is_replaced(checkpoints, tmp_path):
     turns = [
         "env.letters={reward:null,step:tests.support.rewards.chatter}",

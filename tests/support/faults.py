@@ -31,6 +31,14 @@ def transposed(tensors):
     return [(name, tensor.T if name == SQUARE else tensor) for name, tensor in tensors]
 
 
+def with_first_values(tensors, first):
+    """Layer 1's are those that came first, which `first` keeps."""
+    for name, tensor in tensors:
+        if ".layers.1." in name and name not in first:
+            first[name] = tensor.to("cpu", copy=True)
+    return [(name, first[name].to(tensor.device) if name in first else tensor) for name, tensor in tensors]
+
+
 class InTransit(EmbeddedEngine):
     async def connect(self, connections):
         await super().connect(connections)
@@ -57,6 +65,16 @@ class KeepsOldWeights(EmbeddedEngine):
     def _load(self, tensors):
         if self._version < 0:
             super()._load(tensors)
+
+
+class SkipsALayer(EmbeddedEngine):
+    def _load(self, tensors):
+        super()._load([(name, t) for name, t in tensors if self._version < 0 or ".layers.1.mlp." not in name])
+
+
+class KeepsALayer(EmbeddedEngine):
+    def _load(self, tensors):
+        super()._load(with_first_values(tensors, vars(self).setdefault("_first", {})))
 
 
 class SamplesTooHot(EmbeddedEngine):

@@ -1,3 +1,4 @@
+import re
 from unittest.mock import patch
 
 import psutil
@@ -5,6 +6,7 @@ import psutil
 from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
+from tests.support.faults import with_first_values
 
 
 class KeepsItsPrefixCache(VllmEngine):
@@ -36,18 +38,59 @@ class LosesItsCoreTwice(VllmEngine):
         await super().receive(round_)
 
 
-class AdaptsNoQueries(VllmEngine):
-    """Its workers take the tensors and apply none, as a model class that multiplies by the matrix itself would."""
+class WithBrokenWorkers(VllmEngine):
+    workers: str
 
     def __init__(self, spec, seat):
-        with patch("nemo_rl.generation.vllm.engine.engine_arguments", _with_forgetful_workers):
+        def arguments(*given):
+            own = engine_arguments(*given)
+            own.worker_extension_cls = f"{__name__}.{self.workers}"
+            return own
+
+        with patch("nemo_rl.generation.vllm.engine.engine_arguments", arguments):
             super().__init__(spec, seat)
 
 
-def _with_forgetful_workers(*arguments):
-    own = engine_arguments(*arguments)
-    own.worker_extension_cls = f"{__name__}.Forgetful"
-    return own
+class AdaptsNoQueries(WithBrokenWorkers):
+    """Its workers take the tensors and apply none, as a model class that multiplies by the matrix itself would."""
+
+    workers = "Forgetful"
+
+
+class KeepsALayer(WithBrokenWorkers):
+    """From the second refit on, its workers load layer 1's first values again."""
+
+    workers = "Stale"
+
+
+class SwapsExperts(WithBrokenWorkers):
+    """From the second refit on, its workers exchange experts 0 and 1 of the first layer that has experts."""
+
+    workers = "Swapping"
+
+
+class Stale(RefitExtension):
+    def refit_destination(self, engine):
+        transfer, first = self.weight_transfer_engine, {}
+        load = transfer._load
+        transfer._load = lambda tensors: load(with_first_values(tensors, first))
+        return super().refit_destination(engine)
+
+
+class Swapping(RefitExtension):
+    def refit_destination(self, engine):
+        transfer, layers = self.weight_transfer_engine, {}  # of the tensors of those experts that have come before
+        load = transfer._load
+
+        def swapped(name):
+            if not (match := re.fullmatch(r"(.*\.layers\.(\d+)\..*\.experts\.)([01])(\..*)", name)):
+                return name
+            is_swapped = name in layers and layers[name] == min(layers.values())
+            layers[name] = int(match[2])
+            return f"{match[1]}{1 - int(match[3])}{match[4]}" if is_swapped else name
+
+        transfer._load = lambda tensors: load([(swapped(name), tensor) for name, tensor in tensors])
+        return super().refit_destination(engine)
 
 
 class Forgetful(RefitExtension):

@@ -16,6 +16,7 @@ from nemo_rl.generation.embedded.adapter import Adapter
 from nemo_rl.generation.embedded.decoding import Decoder
 from nemo_rl.generation.embedded.queue import Queue
 from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.places import in_transformers
 from nemo_rl.records.sampling import Completion, Request
@@ -78,17 +79,17 @@ class EmbeddedEngine(Engine):
         self._parking.fetch()
         if cargo is Cargo.MODEL and self._device.type == "cuda":
             self._poison()
-        self._receiver.begin(cargo, self._tensors.values())
+        self._receiver.begin(cargo, self._tensors.items())
 
     async def receive(self, round_: int) -> None:
-        self._receiver.receive(round_, self._load)
+        self._receiver.receive(round_, self._loading.in_fp8, self._load)
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         self._version = version
         if self._adapter:
             self._adapter.replace(self._factors)
             self._factors = {}
-        receipt = self._receiver.receipt(self._tensors.values(), self._adapter.tensors() if self._adapter else ())
+        receipt = self._receiver.receipt(self._tensors.items(), self._adapter.tensors() if self._adapter else ())
         return Acknowledgement(self._name, self._version, [receipt])
 
     async def wake(self) -> None:
@@ -101,15 +102,15 @@ class EmbeddedEngine(Engine):
             parameter.fill_(torch.nan)
 
     def _load(self, tensors: NamedTensors) -> None:
-        for name, tensor in tensors:
+        scales = {name.removesuffix(SCALE): tensor for name, tensor in tensors if name.endswith(SCALE)}
+        for name, tensor in (entry for entry in tensors if not entry[0].endswith(SCALE)):
             if is_factor(name):
                 self._factors[name] = tensor.clone()
                 continue
             target = self._place_of(name)
             if target.shape != tensor.shape:
                 raise RunError(f"{name} arrived as {tuple(tensor.shape)}, and the model has {tuple(target.shape)}.")
-            quantised = self._loading.in_fp8(name, tensor)
-            target.copy_(dequantise(*quantised) if quantised else tensor)
+            target.copy_(dequantise(tensor, scales[name]) if name in scales else tensor)
 
     def _place_of(self, name: str) -> Tensor:
         place = self._places[name]

@@ -17,7 +17,6 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 
 from nemo_rl.generation.engine import Loading
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
-from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import CONVOLUTION
 from nemo_rl.refit.cargo import Cargo
@@ -60,7 +59,7 @@ class VerifiedTransfer(WeightTransferEngine):
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _Round) -> None:
-        self.receiver.receive(update_info.index, self._load)
+        self.receiver.receive(update_info.index, self._loading.in_fp8, self._load)
 
     def finish_weight_update(self) -> None:
         with unwrapped(self.model):
@@ -77,11 +76,10 @@ class VerifiedTransfer(WeightTransferEngine):
         for name, tensor in tensors:
             if is_factor(name):
                 self._factors[name] = tensor.clone()
-            elif quantised := self._loading.in_fp8(name, tensor):
-                weights += zip((name, name + SCALE), quantised, strict=True)
             else:  # a layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that
                 tensor = self._as_stored(name, tensor)
-                weights.append((name, tensor if reloads_directly(self.model) else tensor.clone()))
+                is_safe = reloads_directly(self.model) or tensor.dtype == torch.float8_e4m3fn
+                weights.append((name, tensor if is_safe else tensor.clone()))
         with unwrapped(self.model):
             self.model.load_weights(weights)
 
@@ -104,14 +102,14 @@ class RefitExtension:
         return pickle.dumps(Destination(transfer.name, device_identity(self.device), _own_experts(self.get_model())))
 
     def refit_begin(self: Any, cargo: str) -> None:
-        self.weight_transfer_engine.receiver.begin(Cargo(cargo), self.get_model().parameters())
+        self.weight_transfer_engine.receiver.begin(Cargo(cargo), self.get_model().named_parameters())
 
     def refit_receipt(self: Any) -> bytes:
         receiver = self.weight_transfer_engine.receiver
         model = self.get_draft_model() if receiver.cargo is Cargo.DRAFT else self.get_model()
         # A draft shares the model's embedding and head, whose changes would hide that its own are stale.
         shared = set(self.get_model().parameters()) if receiver.cargo is Cargo.DRAFT else ()
-        own = (parameter for parameter in model.parameters() if parameter not in shared)
+        own = ((name, parameter) for name, parameter in model.named_parameters() if parameter not in shared)
         return pickle.dumps(receiver.receipt(own, adapter_buffers(model)))
 
 

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,11 +8,15 @@ import pytest
 import torch
 
 from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Loading
 from nemo_rl.models.model import read_model
+from nemo_rl.refit.blocks import digests
+from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.checksum_triton import positional_sums
-from nemo_rl.refit.receiver import Receipt
+from nemo_rl.refit.receiver import Connection, Receipt, Receiver
 from nemo_rl.refit.routes import ITEM_BYTES, Destination, Part, choose_outlets, find_holders, plan_routes
+from nemo_rl.refit.transports import SharedBuffer, view
 from nemo_rl.refit.verification import Acknowledgement, Ledger
 from tests.support.recipes import tiny
 from tests.unit.kernels.cases import gpu, interpreted
@@ -112,7 +117,7 @@ def ledger_and_truth(value):
     return (
         ledger,
         [dict.fromkeys((w.name for w in WEIGHTS), value)] * 2,
-        Receipt("w", [(w.name, [value]) for w in WEIGHTS], 7),
+        Receipt("w", [(w.name, [value]) for w in WEIGHTS], {}, {}),
     )
 
 
@@ -141,10 +146,42 @@ def test_versions_replicas_and_silent_workers():
         ledger.verify(3, [sent[0], sent[0] | {"lm_head.weight": 9}], [Acknowledgement("e", 3, [receipt])])
 
 
-def test_unchanged_parameters_are_a_fault_only_when_the_weights_changed():
-    ledger, sent, receipt = ledger_and_truth(1)
-    for version in (0, 1):
-        ledger.verify(version, sent, [Acknowledgement("e", version, [receipt])])
-    _, sent, receipt = ledger_and_truth(2)
-    with pytest.raises(RunError, match="kept its old weights"):
-        ledger.verify(2, sent, [Acknowledgement("e", 2, [receipt])])
+UP, FUSED = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_up_proj.weight"
+OTHER = "model.layers.11.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("handed", "held", "is_stale"),
+    [  # by worker, the checksums after a refit; before it, all were 0
+        ([{UP: 1, OTHER: 1}], [{FUSED: 0, OTHER: 1}], True),
+        ([{UP: 0, OTHER: 1}], [{FUSED: 0, OTHER: 1}], False),
+        ([{UP: 1}, {UP: 1}], [{FUSED: 0}, {FUSED: 1}], False),  # the change lies in one worker's half
+        ([{UP: 1}, {OTHER: 1}], [{FUSED: 0}, {OTHER: 1}], True),  # pipeline stages
+        ([{UP: 1}], [{"blocks.1.ffn": 1}], False),
+        ([{UP: 1}], [{"blocks.1.ffn": 0}], True),
+    ],
+)
+def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_parameters_changed(handed, held, is_stale):
+    ledger = Ledger([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
+
+    def refit(version):
+        sides = [[digests((name, n * version) for name, n in own.items()) for own in side] for side in (handed, held)]
+        receipts = [Receipt(str(index), [], *own) for index, own in enumerate(zip(*sides, strict=True))]
+        ledger.verify(version, [], [Acknowledgement("e", version, receipts)])
+
+    refit(0)
+    with pytest.raises(RunError, match="weights in layer 1's MLP: it") if is_stale else nullcontext():
+        refit(1)
+
+
+def test_a_change_that_fp8_rounds_away_was_never_handed_over():
+    weight, cpu = next(w for w in WEIGHTS if w.name.endswith("o_proj.weight")), torch.device("cpu")
+    routes = plan_routes([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
+    (buckets,), (buffer, shared) = routes.outlets, SharedBuffer.create(2 * weight.size, cpu)
+    receiver, receipts = Receiver("w", Connection({Cargo.MODEL: buckets}, shared), cpu), []
+    for value in (0.5, 0.5 + 2**-8, 0.75):
+        view(buffer, buckets[0][0]).fill_(1)[0, 0] = value
+        receiver.receive(0, Loading(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)
+        receipts.append(receiver.receipt([]))
+    first, rounded_away, changed = receipts
+    assert first.seen != rounded_away.seen and first.handed == rounded_away.handed != changed.handed
