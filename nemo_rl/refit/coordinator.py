@@ -49,7 +49,7 @@ class WeightTransfer:
         destinations = [destination for own in by_engine for destination in own]
         outlets = choose_outlets(destinations, await call_all(trainers, "device_identity"), colocated=store is None)
         routes, shipments = {}, {}
-        # The buffer has to hold the largest tensor anyway, and a round costs the same calls whatever its size.
+        # The buffer may have to hold the largest tensor anyway, and a round costs the same calls whatever its size.
         bucket_bytes = max(bucket_bytes, ITEM_BYTES[dtype] * max(weight.size for weight in cargoes[Cargo.MODEL]))
         for cargo, weights in cargoes.items():
             own = {weight.name: holders[weight.name] for weight in weights}

@@ -27,7 +27,7 @@ class Connection:
 @dataclass(frozen=True)
 class Receipt:
     destination: str
-    seen: list[tuple[str, list[int]]]  # what arrived, with the checksum of each part
+    seen: list[tuple[str, list[int]]]  # what arrived, with the checksum of each piece
     handed: Digests  # of what the loader was given, after quantisation
     held: Digests  # of the model's parameters and its adapter afterwards
 
@@ -58,9 +58,9 @@ class Receiver:
         """`load` gets a quantised matrix as its values and then its scales."""
         bucket = self._cargoes[self.cargo][round_]
         slots, tensors = {slot.name: slot for slot in bucket}, self._fetch(bucket)
-        parts = [tensor.chunk(slots[name].parts, slots[name].axis) for name, tensor in tensors]
-        sums = iter(checksums((part for own in parts for part in own), self._device))
-        seen = [(name, [next(sums) for _ in own]) for (name, _), own in zip(tensors, parts, strict=True)]
+        pieces = [tensor.chunk(slots[name].pieces, slots[name].axis) for name, tensor in tensors]
+        sums = iter(checksums((piece for own in pieces for piece in own), self._device))
+        seen = [(name, [next(sums) for _ in own]) for (name, _), own in zip(tensors, pieces, strict=True)]
         self._seen += seen
         in_fp8 = {name: pair for name, tensor in tensors if (pair := quantise(name, tensor))}
         # A change may be lost in quantisation, so such a matrix is judged by its values and scales.

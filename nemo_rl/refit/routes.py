@@ -1,16 +1,17 @@
 """Which tensor goes where.
 
 Each engine worker has an *outlet*: the trainer rank on its device, or any if they are not colocated. In each round an
-outlet assembles one bucket of whole tensors from the ranks that hold their parts, and its workers read from it.
+outlet assembles one bucket from the ranks that hold the tensors' parts, and its workers read from it.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from nemo_rl.errors import RunError
+from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
+from nemo_rl.refit.order import load_orders
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 _ALIGNMENT = 256
@@ -24,16 +25,23 @@ class Part:
     count: int
 
 
+WHOLE = Part(0, 1)
+
+
 @dataclass(frozen=True)
 class Slot:
-    """A whole tensor's place in a bucket. It arrives, and is checksummed, in equal parts along `axis`."""
+    """The place in a bucket of a tensor's shard along `axis`, which may be all of it.
+
+    It arrives, and is checksummed, in equal pieces, each of which lies within one holder's part.
+    """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the shard
     dtype: str
     offset: int
     axis: int
-    parts: int
+    shard: Part
+    pieces: int
 
     @property
     def end(self) -> int:
@@ -51,8 +59,22 @@ class Destination:
     device: str
     experts: frozenset[int] | None = None  # None: all of them
 
-    def wants(self, weight: Weight) -> bool:
-        return weight.expert is None or self.experts is None or weight.expert in self.experts
+    shards: Mapping[str, Part] = field(default_factory=dict)  # by `Weight.module`, where it keeps only that
+    absent_layers: frozenset[int] = frozenset()  # those of its engine's other pipeline stages
+
+    @property
+    def wish(self) -> Hashable:
+        """Equal for workers that want the same."""
+        return self.experts, frozenset(self.shards.items()), self.absent_layers
+
+    def wants(self, weight: Weight) -> Part | None:
+        """Every stage gets all of an adapter, so that none is left without one."""
+        if weight.layer in self.absent_layers and not is_factor(weight.name):
+            return None
+        if weight.expert is not None and self.experts is not None and weight.expert not in self.experts:
+            return None
+        is_divisible = self.shards and weight.split is not None and len(weight.shape) == 2
+        return self.shards.get(weight.module, WHOLE) if is_divisible else WHOLE
 
 
 @dataclass(frozen=True)
@@ -80,21 +102,6 @@ def find_holders(holdings: Sequence[dict[str, Part]]) -> Holders:
     return holders
 
 
-def fill_buckets(weights: Iterable[Weight], holders: Holders, dtype: str, bucket_bytes: int) -> list[Bucket]:
-    """A tensor larger than `bucket_bytes` has a bucket to itself."""
-    buckets: list[Bucket] = []
-    for weight in weights:
-        own_dtype = "float32" if weight.float32 else dtype
-        offset = -(-buckets[-1][-1].end // _ALIGNMENT) * _ALIGNMENT if buckets else 0
-        if not buckets or offset + weight.size * ITEM_BYTES[own_dtype] > bucket_bytes:
-            buckets.append([])
-            offset = 0
-        buckets[-1].append(
-            Slot(weight.name, weight.shape, own_dtype, offset, weight.split or 0, len(holders[weight.name]))
-        )
-    return buckets
-
-
 def plan_routes(
     weights: Sequence[Weight],
     holders: Holders,
@@ -105,38 +112,53 @@ def plan_routes(
     bucket_bytes: int,
 ) -> Routes:
     """`outlets` has the trainer rank that serves each destination."""
-    ordered, by_name = _taking_turns(weights, holders), {weight.name: weight for weight in weights}
-    plans: dict[frozenset[frozenset[int] | None], list[Bucket]] = {}  # outlets that want the same share one
-    served: list[list[Destination]] = [[] for _ in range(ranks)]
-    for destination, outlet in zip(destinations, outlets, strict=True):
-        served[outlet].append(destination)
-    wishes = [frozenset(destination.experts for destination in own) for own in served]
-    for wish, own in zip(wishes, served, strict=True):
-        if wish not in plans:
-            wanted = (weight for weight in ordered if any(destination.wants(weight) for destination in own))
-            plans[wish] = fill_buckets(wanted, holders, dtype, bucket_bytes)
-    rounds = max(map(len, plans.values()))
-    for buckets in plans.values():
+    wishes, distinct = [d.wish for d in destinations], {d.wish: d for d in destinations}
+    wanted = {wish: {w.name: shard for w in weights if (shard := d.wants(w))} for wish, d in distinct.items()}
+    pieces = {name: len(parts) for name, parts in holders.items()}
+    for name, shard in (entry for own in wanted.values() for entry in own.items()):
+        pieces[name] = math.lcm(pieces[name], shard.count)
+    served: dict[int, dict[Hashable, None]] = {}  # each outlet's wishes, in order
+    for wish, outlet in zip(wishes, outlets, strict=True):
+        served.setdefault(outlet, {})[wish] = None
+
+    orders, plans = load_orders(weights, holders), dict[Hashable, list[Bucket]]()  # outlets that want the same share
+    by_rank: list[list[Bucket]] = [[] for _ in range(ranks)]
+    for index, (outlet, own) in enumerate(served.items()):
+        key = frozenset(own), index % len(orders)
+        if key not in plans:
+            shares = [wanted[wish] for wish in own]
+            shards = ((w, share[w.name]) for w in orders[key[1]] for share in shares if w.name in share)
+            plans[key] = _fill_buckets(dict.fromkeys(shards), pieces, dtype, bucket_bytes)
+        by_rank[outlet] = plans[key]
+    rounds = max(map(len, by_rank))
+    for buckets in by_rank:
         buckets += [[]] * (rounds - len(buckets))
 
     deliveries = {}
-    for destination, outlet in zip(destinations, outlets, strict=True):
-        buckets = plans[wishes[outlet]]
-        if len(wishes[outlet]) > 1:
-            buckets = [[slot for slot in bucket if destination.wants(by_name[slot.name])] for bucket in buckets]
+    for destination, wish, outlet in zip(destinations, wishes, outlets, strict=True):
+        buckets, share = by_rank[outlet], wanted[wish]
+        if len(served[outlet]) > 1:
+            buckets = [[slot for slot in bucket if share.get(slot.name) == slot.shard] for bucket in buckets]
         deliveries[destination.name] = Delivery(outlet, buckets)
-    return Routes(holders, [plans[wish] for wish in wishes], deliveries)
+    return Routes(holders, by_rank, deliveries)
 
 
-def _taking_turns(weights: Sequence[Weight], holders: Holders) -> list[Weight]:
-    """Interleaves the tensors of different pipeline stages, so that all stages send in every round."""
-    seen: Counter[int] = Counter()
-    turns = {}
-    for weight in weights:
-        first_holder = holders[weight.name][0][0]
-        turns[weight.name] = (weight.expert is not None, seen[first_holder])
-        seen[first_holder] += weight.size
-    return sorted(weights, key=lambda weight: turns[weight.name])
+def _fill_buckets(
+    shards: Iterable[tuple[Weight, Part]], pieces: dict[str, int], dtype: str, bucket_bytes: int
+) -> list[Bucket]:
+    """A shard larger than `bucket_bytes` has a bucket to itself."""
+    buckets: list[Bucket] = []
+    for weight, shard in shards:
+        own_dtype, axis = "float32" if weight.float32 else dtype, weight.split or 0
+        if weight.shape[axis] % shard.count:
+            raise RunError(f"An engine has {shard.count} shards of {weight.name}, which is {weight.shape}.")
+        shape = (*weight.shape[:axis], weight.shape[axis] // shard.count, *weight.shape[axis + 1 :])
+        offset = -(-buckets[-1][-1].end // _ALIGNMENT) * _ALIGNMENT if buckets else 0
+        if not buckets or offset + math.prod(shape) * ITEM_BYTES[own_dtype] > bucket_bytes:
+            buckets.append([])
+            offset = 0
+        buckets[-1].append(Slot(weight.name, shape, own_dtype, offset, axis, shard, pieces[weight.name] // shard.count))
+    return buckets
 
 
 def choose_outlets(destinations: Sequence[Destination], rank_devices: Sequence[str], colocated: bool) -> list[int]:

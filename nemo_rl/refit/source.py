@@ -1,6 +1,7 @@
 """A worker that a refit can take weights from: a policy rank, or a reader of stored weights."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from nemo_rl.distributed.host import Worker
 from nemo_rl.refit.assembly import Assembler
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
-from nemo_rl.refit.routes import Part, Routes
+from nemo_rl.refit.routes import Part, Routes, Slot
 from nemo_rl.refit.transports import Link, SharedBuffer, StoreAddress, buffer_bytes, device_identity, synchronize
 
 
@@ -51,11 +52,11 @@ class WeightSource(Worker, ABC):
         self._routes, self._assemblers = routes, {c: Assembler(own.holders, own.outlets) for c, own in routes.items()}
         self._buffer_bytes = max(buffer_bytes(own.outlets[rank]) for own in routes.values())
         self._served = [name for name, delivery in model.deliveries.items() if delivery.outlet == rank]
-        self._dtypes: dict[Cargo, dict[str, str]] = {}  # of the parts that this rank holds
+        self._held: dict[Cargo, dict[str, Slot]] = {}  # any one slot of each tensor that this rank has a part of
         for cargo, own in routes.items():
             held = {name for name, parts in own.holders.items() if any(rank in ranks for ranks in parts)}
             slots = (slot for rounds in own.outlets for bucket in rounds for slot in bucket)
-            self._dtypes[cargo] = {slot.name: slot.dtype for slot in slots if slot.name in held}
+            self._held[cargo] = {slot.name: slot for slot in slots if slot.name in held}
         self._links: dict[str, Link] = {}
 
     def close_refit_links(self) -> None:
@@ -69,11 +70,17 @@ class WeightSource(Worker, ABC):
         self._buffer = torch.empty(self._buffer_bytes, dtype=torch.uint8, device=self.device)
         self._links = {name: Link(address, name, True, self.device) for name in self._served}
 
-    def checksums(self, cargo: Cargo) -> dict[str, int]:
-        """Of this rank's parts, straight from where they are held, so that every later copy is checked."""
-        dtypes = self._dtypes[cargo]
-        cast = (self.tensor(name).to(self.device, getattr(torch, dtype)) for name, dtype in dtypes.items())
-        return dict(zip(dtypes, checksums(cast, self.device), strict=True))
+    def checksums(self, cargo: Cargo) -> dict[str, list[int]]:
+        """Of the pieces of this rank's parts, straight from where they are held, so every later copy is checked."""
+        held, holders = self._held[cargo], self._routes[cargo].holders
+        counts = {name: slot.shard.count * slot.pieces // len(holders[name]) for name, slot in held.items()}
+
+        def pieces() -> Iterator[Tensor]:
+            for name, slot in held.items():
+                yield from self.tensor(name).to(self.device, getattr(torch, slot.dtype)).chunk(counts[name], slot.axis)
+
+        sums = iter(checksums(pieces(), self.device))
+        return {name: [next(sums) for _ in range(count)] for name, count in counts.items()}
 
     def stage(self, cargo: Cargo, round_: int) -> None:
         self._assemblers[cargo].assemble(round_, self.tensor, self._buffer)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.receiver import Receipt
-from nemo_rl.refit.routes import Destination, Holders
+from nemo_rl.refit.routes import Destination, Holders, Part
+
+Checksums = dict[str, list[int]]  # of each tensor's pieces
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,12 @@ class Ledger:
     def __init__(self, weights: Sequence[Weight], holders: Holders, destinations: Sequence[Destination]) -> None:
         self._holders = holders
         # From the table and not from the routes, so that a fault in routing shows too.
-        wanted = {d.experts: {weight.name for weight in weights if d.wants(weight)} for d in destinations}
-        self._expected = {destination.name: wanted[destination.experts] for destination in destinations}
+        distinct = {destination.wish: destination for destination in destinations}
+        wanted = {wish: {w.name: shard for w in weights if (shard := d.wants(w))} for wish, d in distinct.items()}
+        self._expected = {destination.name: wanted[destination.wish] for destination in destinations}
         self._previous: dict[tuple[str, str], tuple[list[int], list[int]]] = {}  # by engine and block
 
-    def verify(self, version: int, by_rank: Sequence[dict[str, int]], answers: Sequence[Acknowledgement]) -> None:
+    def verify(self, version: int, by_rank: Sequence[Checksums], answers: Sequence[Acknowledgement]) -> None:
         sent = self._agreed(version, by_rank)
         if silent := self._expected.keys() - {receipt.destination for answer in answers for receipt in answer.receipts}:
             raise refit_error(version, f"{min(silent)} gave no receipt.")
@@ -38,22 +41,23 @@ class Ledger:
                 raise refit_error(version, f"{answer.engine} acknowledged version {answer.version}.")
             self._check_applied(version, answer)
 
-    def _agreed(self, version: int, by_rank: Sequence[dict[str, int]]) -> dict[str, list[int]]:
+    def _agreed(self, version: int, by_rank: Sequence[Checksums]) -> Checksums:
         for name, parts in self._holders.items():
             for first, *others in parts:
                 if drifted := [rank for rank in others if by_rank[rank][name] != by_rank[first][name]]:
                     raise refit_error(
                         version, f"policy ranks {first} and {drifted[0]} hold different values of {name}."
                     )
-        return {name: [by_rank[ranks[0]][name] for ranks in parts] for name, parts in self._holders.items()}
+        return {name: [n for ranks in parts for n in by_rank[ranks[0]][name]] for name, parts in self._holders.items()}
 
-    def _check_receipt(self, version: int, receipt: Receipt, sent: dict[str, list[int]]) -> None:
+    def _check_receipt(self, version: int, receipt: Receipt, sent: Checksums) -> None:
         counts, expected = Counter(name for name, _ in receipt.seen), self._expected[receipt.destination]
+        damaged = [n for n, sums in receipt.seen if n in expected and sums != _of_shard(sent[n], expected[n])]
         faults = {
-            "never received": sorted(expected - counts.keys()),
-            "should not have received": sorted(counts.keys() - expected),
+            "never received": sorted(expected.keys() - counts.keys()),
+            "should not have received": sorted(counts.keys() - expected.keys()),
             "received more than one copy of": [name for name, count in counts.items() if count > 1],
-            "computed another checksum than the sender's for": [n for n, sums in receipt.seen if sums != sent.get(n)],
+            "computed another checksum than the sender's for": damaged,
         }
         for fault, names in faults.items():
             if names:
@@ -77,6 +81,11 @@ class Ledger:
         if stale:
             cause = f"{answer.engine} kept its old {_first_of(stale)}: it received new ones, and none changed."
             raise refit_error(version, cause)
+
+
+def _of_shard(pieces: list[int], shard: Part) -> list[int]:
+    count = len(pieces) // shard.count
+    return pieces[shard.index * count : (shard.index + 1) * count]
 
 
 def _first_of(names: Sequence[str]) -> str:

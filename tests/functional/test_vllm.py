@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
+from nemo_rl.models.model import read_model
+from nemo_rl.planning.refit_sizes import received_bytes
 from nemo_rl.records.dump import read_dump
 from tests.support.models import as_token_pairs
 from tests.support.processes import has_logged, running, survivors, wait_until
@@ -22,7 +24,9 @@ from tests.support.recipes import (
     megatron,
     on_checkpoint,
     read_metrics,
+    run,
     series,
+    tiny,
     train,
 )
 
@@ -163,6 +167,34 @@ def test_vllm_loads_our_fp8_blocks_under_an_adapter(checkpoints, tmp_path):
     kept = "policy.generation.vllm_cfg={num_last_layers_in_bf16:1,quantization_ignored_layer_kws:[0.self_attn.q_a]}"
     metrics = train(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-fp8"]), *FP8, kept, *adapter)
     assert max(series(metrics, "train/refit_probe_error")) < 0.06  # one wrong matrix gives about 0.3
+
+
+TP2 = ["policy.generation.vllm_cfg.tensor_parallel_size=2"]
+APART, TWO_RANKS = ["policy.generation.colocated.enabled=false"], ["cluster.cpu_ranks=2", *megatron(tp=2)]
+SHARDED = {  # the model, the probe's limit, and overrides
+    "experts": ("vllm-moe", 1e-3, TP2 + TWO_RANKS),
+    "own experts": ("vllm-moe", 1e-3, PARALLEL + APART),
+    "adapter": ("vllm-moe", 1e-3, TP2 + lora()),
+    "fp8": ("vllm-fp8", 0.06, TP2 + FP8),
+    "llama": ("vllm-llama", 1e-3, TP2 + APART),
+    "tied": ("vllm-tied", 1e-3, TP2 + TWO_RANKS + lora()),
+    "qwen3-moe": ("vllm-qwen3-moe", 1e-3, TP2),
+    "qwen3.5": ("vllm-qwen3.5-moe", 0.2, [*TP2, "policy.precision=bfloat16"]),
+    "stages": ("vllm-tied", 1e-3, ["policy.generation.vllm_cfg.pipeline_parallel_size=2"]),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", SHARDED)
+def test_a_worker_is_sent_only_what_it_keeps(checkpoints, tmp_path, case):
+    name, limit, own = SHARDED[case]
+    overrides = [*VLLM, *on_checkpoint(checkpoints[name]), *own, "grpo.max_num_steps=2"]
+    result = run(broken("vllm_faults:CountsItsBytes", tmp_path, *overrides))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert max(series(read_metrics(tmp_path), "train/refit_probe_error")) < limit
+    model = read_model((config := tiny(*overrides)).policy)
+    expected = received_bytes(config, model, (weight for weight in model.weights if not weight.expert))
+    assert f"{expected} bytes a worker" in (tmp_path / "exp_001/workers/engine-0.log").read_text()
 
 
 def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):

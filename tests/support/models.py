@@ -92,6 +92,9 @@ FOR_VLLM["vllm-deepseek-v3"] = FOR_VLLM["vllm-moe"] | {
 }
 for _family in ("glm4.5", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"):
     FOR_VLLM[f"vllm-{_family}"] = FAMILIES[_family] | {"hidden_size": 128, "head_dim": 32}
+# vLLM does not pad this vocabulary, and two ranks share the one key-value head.
+FOR_VLLM["vllm-llama"] = FAMILIES["llama"] | {"hidden_size": 128, "vocab_size": 320, "num_key_value_heads": 1}
+FOR_VLLM["vllm-tied"] = FOR_VLLM["vllm-dense"] | {"vocab_size": 320, "tie_word_embeddings": True}
 FOR_VLLM["vllm-qwen3.5-moe"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 

@@ -6,6 +6,7 @@ import psutil
 from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
+from nemo_rl.refit.cargo import Cargo
 from tests.support.faults import with_first_values
 
 
@@ -36,6 +37,15 @@ class LosesItsCoreTwice(VllmEngine):
             for child in psutil.Process().children():
                 child.kill()
         await super().receive(round_)
+
+
+class CountsItsBytes(VllmEngine):
+    """It is healthy, and logs what a worker is sent in the first refit, on average."""
+
+    async def connect(self, connections):
+        slots = (slot for own in connections.values() for bucket in own.buckets[Cargo.MODEL] for slot in bucket)
+        print(f"{sum(slot.end - slot.offset for slot in slots) / len(connections)} bytes a worker", flush=True)
+        await super().connect(connections)
 
 
 class WithBrokenWorkers(VllmEngine):

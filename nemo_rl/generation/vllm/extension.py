@@ -5,7 +5,7 @@ vLLM's calls carry only plain types, so our records cross as pickles. Both ends 
 
 import logging
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,9 +14,13 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, layerwise, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
+from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Loading
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
+from nemo_rl.generation.vllm.shards import OnlyAShard, absent_layers, own_experts, own_shards
+from nemo_rl.models.fp8 import BLOCK, SCALE
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import CONVOLUTION
 from nemo_rl.refit.cargo import Cargo
@@ -46,7 +50,11 @@ class VerifiedTransfer(WeightTransferEngine):
         self._loading: Loading
         connections, self._loading = pickle.loads(init_info.pickled)
         self.receiver = Receiver(self.name, connections[self.name], self.device)
+        slots = (slot for own in connections[self.name].buckets.values() for bucket in own for slot in bucket)
+        self._sharded = {slot.name: slot for slot in slots if slot.shard.count > 1}
         self._factors: dict[str, Tensor] = {}
+        if self._loading.fp8_modules and is_deep_gemm_e8m0_used():  # vLLM would round other scales' blocks again
+            self._loading = replace(self._loading, powers_of_two=True)
         if self._loading.lora:  # it would warn of each module that an adapter's refit leaves alone
             layerwise.logger.setLevel(logging.ERROR)
 
@@ -76,18 +84,22 @@ class VerifiedTransfer(WeightTransferEngine):
         for name, tensor in tensors:
             if is_factor(name):
                 self._factors[name] = tensor.clone()
-            else:  # a layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that
-                tensor = self._as_stored(name, tensor)
-                is_safe = reloads_directly(self.model) or tensor.dtype == torch.float8_e4m3fn
-                weights.append((name, tensor if is_safe else tensor.clone()))
+                continue
+            # A layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that.
+            is_safe = reloads_directly(self.model) or tensor.dtype == torch.float8_e4m3fn
+            weights.append((name, self._as_stored(name, tensor if is_safe else tensor.clone())))
         with unwrapped(self.model):
             self.model.load_weights(weights)
 
     def _as_stored(self, name: str, tensor: Tensor) -> Tensor:
         """vLLM takes gpt-oss's experts one by one too."""
+        if slot := self._sharded.get(name.removesuffix(SCALE)):
+            if name.endswith(SCALE) and slot.shape[slot.axis] % BLOCK:
+                raise RunError(f"A shard of {slot.name} is {slot.shape}, and FP8 needs whole blocks of {BLOCK}.")
+            return OnlyAShard(name, tensor, slot.axis, slot.shard)
         if name.endswith(CONVOLUTION):
             return tensor[:, None]
-        return tensor.t() if ".experts." in name and self.model_config.hf_config.model_type == "gpt_oss" else tensor
+        return tensor.t() if ".experts." in name and _is_gpt_oss(self.model_config) else tensor
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
@@ -99,7 +111,10 @@ class RefitExtension:
     def refit_destination(self: Any, engine: str) -> bytes:
         transfer = self.weight_transfer_engine
         transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
-        return pickle.dumps(Destination(transfer.name, device_identity(self.device), _own_experts(self.get_model())))
+        with unwrapped(model := self.get_model()):
+            shards = {} if _is_gpt_oss(self.model_config) else own_shards(model)  # its loader slices for itself
+        device = device_identity(self.device)
+        return pickle.dumps(Destination(transfer.name, device, own_experts(model), shards, absent_layers(model)))
 
     def refit_begin(self: Any, cargo: str) -> None:
         self.weight_transfer_engine.receiver.begin(Cargo(cargo), self.get_model().named_parameters())
@@ -113,7 +128,5 @@ class RefitExtension:
         return pickle.dumps(receiver.receipt(own, adapter_buffers(model)))
 
 
-def _own_experts(model: torch.nn.Module) -> frozenset[int] | None:
-    """Under expert parallelism, a layer's map has -1 for the experts of other ranks."""
-    maps = [own for module in model.modules() if (own := getattr(module, "expert_map", None)) is not None]
-    return frozenset(expert for own in maps for expert in (own >= 0).nonzero()[:, 0].tolist()) if maps else None
+def _is_gpt_oss(model_config: Any) -> bool:
+    return bool(model_config.hf_config.model_type == "gpt_oss")

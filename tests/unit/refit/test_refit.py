@@ -1,7 +1,5 @@
-import math
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.checksum_triton import positional_sums
 from nemo_rl.refit.receiver import Connection, Receipt, Receiver
-from nemo_rl.refit.routes import ITEM_BYTES, Destination, Part, choose_outlets, find_holders, plan_routes
+from nemo_rl.refit.routes import Destination, plan_routes
 from nemo_rl.refit.transports import SharedBuffer, view
 from nemo_rl.refit.verification import Acknowledgement, Ledger
 from tests.support.recipes import tiny
@@ -73,50 +71,11 @@ def test_a_checksum_reaches_words_beyond_32_bit_offsets():
     assert checksums([data], data.device) != [0]
 
 
-def holdings(stages, tensor):
-    """Layers split over stages, and matrices over tensor ranks."""
-    return [
-        {
-            w.name: Part(0, 1) if w.split is None else Part(rank, tensor)
-            for w in WEIGHTS
-            if (w.layer or 0) % stages == stage
-        }
-        for stage in range(stages)
-        for rank in range(tensor)
-    ]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_routes_give_each_worker_its_tensors_once_in_bounded_buckets(seed):
-    rng = np.random.default_rng(seed)
-    held, limit = holdings(rng.choice([1, 2, 4]), rng.choice([1, 2])), int(rng.integers(1_000, 200_000))
-    owners = rng.choice([1, 2, 4])
-    destinations = [
-        Destination(f"w{i}", "cpu", frozenset(range(i % owners, 4, owners))) for i in range(owners * rng.integers(1, 4))
-    ]
-    outlets = choose_outlets(destinations, ["cpu"] * len(held), colocated=seed % 2)
-    routes = plan_routes(WEIGHTS, find_holders(held), destinations, outlets, len(held), "bfloat16", limit)
-    for destination in destinations:
-        delivery = routes.deliveries[destination.name]
-        names = sorted(slot.name for bucket in delivery.buckets for slot in bucket)
-        assert names == sorted(w.name for w in WEIGHTS if w.expert is None or w.expert in destination.experts)
-        for bucket, staged in zip(delivery.buckets, routes.outlets[delivery.outlet], strict=True):
-            assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
-            assert all(a.end <= b.offset for a, b in pairwise(staged))
-            assert all(slot.end - slot.offset == math.prod(slot.shape) * ITEM_BYTES[slot.dtype] for slot in staged)
-
-
-def test_every_stage_sends_from_the_first_round():
-    holders = find_holders(holdings(4, 1))
-    routes = plan_routes(WEIGHTS, holders, [Destination("w", "cpu")], [0], 4, "float32", 100_000)
-    assert {holders[slot.name][0][0] for slot in routes.outlets[0][0]} == {0, 1, 2, 3}
-
-
 def ledger_and_truth(value):
-    ledger = Ledger(WEIGHTS, find_holders(holdings(1, 1) * 2), [Destination("w", "cpu")])
+    ledger = Ledger(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
     return (
         ledger,
-        [dict.fromkeys((w.name for w in WEIGHTS), value)] * 2,
+        [{w.name: [value] for w in WEIGHTS}] * 2,
         Receipt("w", [(w.name, [value]) for w in WEIGHTS], {}, {}),
     )
 
@@ -143,7 +102,7 @@ def test_versions_replicas_and_silent_workers():
     with pytest.raises(RunError, match="w gave no receipt"):
         ledger.verify(3, sent, [Acknowledgement("e", 3, [])])
     with pytest.raises(RunError, match="ranks 0 and 1 hold different values of lm_head"):
-        ledger.verify(3, [sent[0], sent[0] | {"lm_head.weight": 9}], [Acknowledgement("e", 3, [receipt])])
+        ledger.verify(3, [sent[0], sent[0] | {"lm_head.weight": [9]}], [Acknowledgement("e", 3, [receipt])])
 
 
 UP, FUSED = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_up_proj.weight"

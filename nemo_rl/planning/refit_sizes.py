@@ -1,0 +1,76 @@
+"""What a refit brings one engine worker, and what the worker holds meanwhile. A run asks vLLM's layers instead."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from nemo_rl.config import Config
+from nemo_rl.models.architecture import GroupedAttention
+from nemo_rl.models.lora import is_factor
+from nemo_rl.models.model import Model
+from nemo_rl.models.table import Role, Weight
+from nemo_rl.models.targets import has_interleaved_experts
+
+_VOCABULARY_MULTIPLE = 64  # vLLM pads to it
+
+
+def received_bytes(config: Config, model: Model, weights: Iterable[Weight]) -> float:
+    """For entries of the outline, or their factors. It is the mean over an engine's pipeline stages."""
+    stages, layers = config.policy.generation.vllm_cfg.pipeline_parallel_size, range(model.architecture.num_layers)
+    sizes = _sizes(config, model, weights)
+    return sum(size / (stages if w.layer in layers and not is_factor(w.name) else 1) for w, size in sizes.items())
+
+
+def layerwise_bytes(config: Config, model: Model) -> float:
+    """The most that vLLM adds to its weights and the bucket in the first refit, if it has an adapter.
+
+    It keeps copies of a bucket's tensors until their module is whole, and then builds that module anew.
+    """
+    generation, lora = config.policy.generation, model.lora
+    served = [weight for weight in model.served_outline if weight.role is not Role.CARRIED]
+    if generation.backend != "vllm" or not lora or not any(lora.adapts(w) and not lora.merges(w) for w in served):
+        return 0
+    units: Counter[str] = Counter()
+    sizes = _sizes(config, model, served)
+    for weight, size in sizes.items():
+        units[weight.unit] += size
+    bucket = max(generation.refit_bucket_mb * 2**20, _item_bytes(config) * max(weight.size for weight in served))
+    # A padded vocabulary never counts as whole, so its copies stay to the end.
+    padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
+    return min(bucket, units.total()) + 2 * max(units.values()) + padded
+
+
+def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:
+    """On a worker that has the weight's layer."""
+    owners, item = config.policy.generation.vllm_cfg.expert_parallel_size, _item_bytes(config)
+    is_gpt_oss = has_interleaved_experts(model.served_outline)
+    return {
+        w: (4 if w.float32 else item)
+        * (w.size if is_gpt_oss else w.size // _shards(config, model, w))
+        * (1 if w.expert is None else model.copies(w) // owners)
+        for w in weights
+    }
+
+
+def _shards(config: Config, model: Model, weight: Weight) -> int:
+    vllm, attention = config.policy.generation.vllm_cfg, model.architecture.attention
+    tensor, owners = vllm.tensor_parallel_size, vllm.expert_parallel_size
+    is_draft = weight.layer == model.architecture.num_layers
+    if weight.split is None or len(weight.shape) < 2 or is_factor(weight.name) or is_draft:
+        return 1
+    if weight.layer is None:
+        return 1 if _is_padded(model) else tensor
+    if weight.expert is not None:
+        return tensor if owners == 1 else 1
+    if ".mlp." in weight.name:
+        return 1 if owners > tensor else tensor  # engines in lockstep divide the tokens there instead
+    if isinstance(attention, GroupedAttention) and weight.module.endswith((".k_proj", ".v_proj")):
+        return min(tensor, attention.kv_heads)
+    return 1 if ".linear_attn." in weight.name else tensor
+
+
+def _is_padded(model: Model) -> bool:
+    return model.architecture.vocab_size % _VOCABULARY_MULTIPLE != 0
+
+
+def _item_bytes(config: Config) -> int:
+    return 4 if config.policy.engine_precision == "float32" else 2
