@@ -91,7 +91,8 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     [("KeepsALayer", "kept its old weights in layer 1's attention"), ("SwapsExperts", "and the trainer disagree")],
 )
 def test_a_loader_that_goes_wrong_later_stops_the_run(checkpoints, tmp_path, engine, expected):
-    errors = failure(broken(f"vllm_faults:{engine}", tmp_path, *VLLM, *on_checkpoint(checkpoints["vllm-moe"])))
+    strict = "policy.generation.guard.max_probe_error=0.01"  # two experts give about 0.05, which is the default limit
+    errors = failure(broken(f"vllm_faults:{engine}", tmp_path, *VLLM, *on_checkpoint(checkpoints["vllm-moe"]), strict))
     assert f"version 1 failed: engine 0 {expected}" in errors
 
 

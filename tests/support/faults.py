@@ -122,7 +122,7 @@ class SelectsOtherKeys(EmbeddedEngine):
 
 class IgnoresATarget(EmbeddedEngine):
     def _load(self, tensors):
-        super()._load([(name, t * (not re.search(r"\.experts.*up_proj.lora_B", name))) for name, t in tensors])
+        super()._load([(name, t * 0 if re.search(r"\.experts.*up_proj.lora_B", name) else t) for name, t in tensors])
 
 
 class IgnoresTheScale(EmbeddedEngine):
