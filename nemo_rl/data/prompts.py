@@ -33,7 +33,7 @@ class PromptStream:
         shuffle_seed: int | None = None,
         mix: Sequence[Share] = (),
     ) -> None:
-        self.position = 0  # the stream's whole state
+        self._position = 0
         self.dropped = 0
         self._examples, self._encode, self._max_length, self._seed = examples, encode, max_length, shuffle_seed
         self._end, self._mix = epochs * len(examples), mix
@@ -45,8 +45,21 @@ class PromptStream:
             raise refuse("policy.max_total_sequence_length", cause, remedy)
 
     @property
+    def position(self) -> int:
+        """Prompts drawn, which is the stream's whole state."""
+        return self._position
+
+    @position.setter
+    def position(self, drawn: int) -> None:
+        if drawn > self._end:  # the data or the epochs have shrunk, and the run would pass for finished
+            rows = len(self._examples)
+            cause = f"The checkpoint has drawn {drawn} prompts, and {self._end // rows} epoch(s) of {rows} have fewer."
+            raise refuse("grpo.max_num_epochs", cause, f"Set it to {drawn // rows + 1} or more to go on.")
+        self._position = drawn
+
+    @property
     def remaining(self) -> int:
-        return max(0, self._end - self.position)  # a resumed run may have fewer epochs than it has done
+        return self._end - self._position
 
     def take(self, count: int) -> list[Prompt]:
         prompts: list[Prompt] = []
@@ -60,7 +73,7 @@ class PromptStream:
                 prompts.append(Prompt(example, tokens, self.position))
             else:
                 break  # only at a prompt that fits, so that the last step knows that it is the last
-            self.position += 1
+            self._position += 1
         if too_long:
             self.dropped += len(too_long)
             logger.warning(

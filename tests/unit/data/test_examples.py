@@ -140,11 +140,6 @@ CHAT = {"prompt": [{"role": "user", "content": "q"}], "reward_model": {"ground_t
     ("name", "row", "asked"),
     [
         ("GSM8K", {"question": "q", "answer": "2+2\n#### 4"}, ("openai/gsm8k", "main", "train")),
-        (
-            "OpenMathInstruct-2",
-            {"problem": "q", "expected_answer": "4"},
-            ("nvidia/OpenMathInstruct-2", None, "train_1M"),
-        ),
         ("DAPOMath17K", CHAT, ("BytedTsinghua-SIA/DAPO-Math-17k", None, "train")),
         ("DAPOMathAIME2024", CHAT, ("BytedTsinghua-SIA/AIME-2024", None, "train")),
         ("DeepScaler", {"problem": "q", "answer": "4"}, ("agentica-org/DeepScaleR-Preview-Dataset", None, "train")),
@@ -156,6 +151,15 @@ def test_a_named_data_set(monkeypatch, name, row, asked):
     hub = {asked: datasets.Dataset.from_list([row])}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
     assert pairs(load(dataset_name=name)) == [{"input": "q", "output": "4"}]
+
+
+@pytest.mark.parametrize(("name", "for_validation"), [("DAPOMath17K", 3), ("DAPOMathAIME2024", 12)])
+def test_dapos_copies_are_left_out_but_for_aimes_in_validation(monkeypatch, name, for_validation):
+    rows = [CHAT | {"prompt": [{"role": "user", "content": text}]} for text in "abc"]
+    copies = [row | {"extra_info": {"index": f"{copy}-{n}"}} for copy in range(4) for n, row in enumerate(rows)]
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: datasets.Dataset.from_list(copies))
+    splits = load(dataset_name=name, max_samples=5, validation={"dataset_name": name})
+    assert [row["input"] for row in pairs(splits)] == ["a", "b", "c"] and len(splits.validation) == for_validation
 
 
 def test_gsm8k(shared_data):

@@ -78,5 +78,10 @@ def test_a_tokenizer_that_cannot_work_is_refused(settings, vocabulary, expected)
 def test_the_stream_ends_with_its_last_prompt_that_fits_and_stays_ended():
     prompts = stream(["a", "long"], max_length=3)
     assert len(prompts.take(1)) == 1 and prompts.remaining == 0
-    prompts.position = 9
+    prompts.position = 2
     assert prompts.remaining == 0 and prompts.take(1) == []
+
+
+def test_a_checkpoint_beyond_the_end_of_the_data_does_not_pass_for_finished():
+    with pytest.raises(UserError, match=r"max_num_epochs\n.*drawn 9 prompts.*\n.*Set it to 5 or more"):
+        stream(["a", "b"], max_length=3).position = 9
