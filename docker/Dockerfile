@@ -21,10 +21,19 @@ WORKDIR /opt/nemo-rl
 COPY pyproject.toml uv.lock ./
 RUN uv sync --frozen --no-dev --no-install-project --python /usr/bin/python3.12
 
+# What `vllm download-kernels` runs, without starting vLLM where there is no GPU. The kernels are wheels in
+# /opt/venv, and the second command holds that neither HOME nor FLASHINFER_WORKSPACE_BASE moves them.
+RUN UV_NO_CONFIG=1 python -m flashinfer download-kernels \
+    && HOME=/tmp/elsewhere FLASHINFER_WORKSPACE_BASE=/tmp/elsewhere python -c "from flashinfer.jit import env; \
+assert env.FLASHINFER_AOT_PROVIDERS; \
+assert all(own.is_relative_to('/opt/venv') for own in (env.FLASHINFER_CUBIN_DIR, *env.FLASHINFER_AOT_DIRS))" \
+    && rm -rf /tmp/elsewhere
+
 COPY README.md LICENSE ray.sub ./
 COPY examples examples
 COPY nemo_rl nemo_rl
-RUN uv sync --frozen --no-dev --no-editable --python /usr/bin/python3.12 && nemo-rl --help
+# Without --inexact it would remove the kernels, which are not in the lock.
+RUN uv sync --frozen --no-dev --inexact --no-editable --python /usr/bin/python3.12 && nemo-rl --help
 
 # In a job, `uv run` uses this environment as it is.
 ENV UV_NO_SYNC=1
