@@ -21,6 +21,8 @@ _SCRIPT = """\
 set -euo pipefail
 for name in "${{!SLURM_@}}"; do [[ $name == SLURM_CONF* || $name == SLURM_JWT ]] || unset "$name"; done # an outer job's
 {exports}
+# All of each node's memory. Unlike --mem=0, this yields to --mem-per-cpu and --mem-per-gpu.
+[[ ${{SBATCH_MEM_PER_NODE:-}}${{SBATCH_MEM_PER_CPU:-}}${{SBATCH_MEM_PER_GPU:-}} ]] || export SBATCH_MEM_PER_NODE=0
 export PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}} PREVIOUS_JOB=
 for _ in $(seq {runs}); do
     job=$({sbatch})

@@ -205,12 +205,14 @@ def test_vllm_on_a_node_with_another_address_trains_until_that_nodes_ray_dies(ch
 def test_an_idle_cluster_takes_commands_names_a_bad_node_and_is_requeued_when_one_is_lost(cluster, tmp_path):
     (tmp_path / "picky.py").write_text("import os\nos.environ['INSTALLED']\nreward = lambda attempt: 1\n")
     env = {"SETUP_COMMAND": "[[ $SLURMD_NODENAME == n2 ]] || export INSTALLED=1", "MAX_REQUEUES": "1"}
-    sbatch = ["prlimit", "--nofile=256:", "sbatch", "--parsable", "--nodes=2", ROOT / "ray.sub"]
+    sbatch = ["prlimit", "--nofile=256:", "--memlock=0:", "sbatch", "--parsable", "--nodes=2", ROOT / "ray.sub"]
     job = cluster.run(*sbatch, env=env, cwd=tmp_path).stdout.strip()
     attach = tmp_path / f"{job}-attach.sh"
     while_running(cluster, job, attach.exists)
-    soft, hard = psutil.Process(int((tmp_path / f"{job}-logs" / "driver.pid").read_text())).rlimit(psutil.RLIMIT_NOFILE)
-    assert soft == hard > 256
+    driver = psutil.Process(int((tmp_path / f"{job}-logs" / "driver.pid").read_text()))
+    assert all(soft == hard != 0 for soft, hard in map(driver.rlimit, (psutil.RLIMIT_NOFILE, psutil.RLIMIT_MEMLOCK)))
+    output = (tmp_path / f"slurm-{job}.out").read_text()
+    assert "the job has 100 of a node's 1000 MiB" in output and "may lock" not in output
 
     train = [
         "nemo-rl",
@@ -289,15 +291,55 @@ def test_a_job_that_cannot_start_says_why(cluster, tmp_path, env, status, expect
     assert cluster.wait(job) == ("FAILED", status) and expected in (tmp_path / f"slurm-{job}.out").read_text()
 
 
-def test_a_container_gets_its_image_and_mounts_as_typed(cluster, tmp_path):
-    """pyxis cannot run here, so an srun that only notes its arguments stands in."""
-    (srun := tmp_path / "srun").write_text("#!/bin/bash\nprintf '%s\\n' \"$@\" >arguments\n")
-    srun.chmod(0o755)
-    env = {"CONTAINER": "/images/a b.sqsh", "MOUNTS": "/x y:/data", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    cluster.wait(cluster.sbatch(ROOT / "ray.sub", env=env | {"NEMO_RL_PYTHON": ""}, cwd=tmp_path))
-    *options, python = (tmp_path / "arguments").read_text().splitlines()
-    assert {"--container-image=/images/a b.sqsh", f"--container-mounts={tmp_path}:{tmp_path},/x y:/data"} < set(options)
-    assert python == "python3"
+def test_a_container_is_writable_has_no_name_and_can_be_attached_to(cluster, tmp_path):
+    """pyxis and enroot cannot run here, so scripts that note their arguments stand in, and one for Ray's node."""
+    scripts = {
+        "srun": """printf '%s\\n' "$@" >>arguments
+            for word; do [[ $word == --*container* ]] || kept+=("$word"); done
+            exec "$(PATH=${PATH#*:} which srun)" "${kept[@]}" """,
+        "enroot": 'echo "$1 $2" >entered; exec "${@:3}"',
+        "python3": '[[ $2 == -c ]] || { echo $$ >"$NEMO_RL_JOB_DIR/driver.pid"; exec sleep 9999; }',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = {"CONTAINER": "/images/a b.sqsh", "MOUNTS": "/x y:/data", "NEMO_RL_PYTHON": "", "NEMO_RL_HOME": "/home/me"}
+    job = cluster.sbatch(ROOT / "ray.sub", env=env | path, cwd=tmp_path)
+    while_running(cluster, job, (attach := tmp_path / f"{job}-attach.sh").exists)
+    assert cluster.run(attach, env=path | {"COMMAND": "echo ~"}, cwd=tmp_path).stdout == "/home/me\n"
+    assert (tmp_path / "entered").read_text() == "exec " + (tmp_path / f"{job}-logs" / "driver.pid").read_text()
+    options = (tmp_path / "arguments").read_text().splitlines()
+    assert {option for option in options if option.startswith("--container")} == {
+        "--container-image=/images/a b.sqsh",
+        f"--container-mounts={tmp_path}:{tmp_path},/x y:/data",
+        f"--container-workdir={tmp_path}",
+        "--container-writable",
+    }
+
+
+@pytest.mark.parametrize(
+    ("site", "megabytes"),
+    [
+        (Site(), 1000),
+        (Site(sbatch=("--mem=600",)), 600),
+        (Site(sbatch=("--mem-per-cpu=350",)), 700),
+        (Site(env={"SBATCH_MEM_PER_CPU": "400"}), 800),
+    ],
+)
+def test_a_job_has_all_of_a_nodes_memory_unless_the_site_says(cluster, monkeypatch, tmp_path, site, megabytes):
+    site = site.model_copy(update={"setup_command": "scontrol show node n1 >node; false"})
+    (job,) = chain(cluster, monkeypatch, tmp_path, "true", 1, site)
+    cluster.wait(job)
+    assert f"AllocMem={megabytes} " in (tmp_path / "node").read_text()
+    assert "--mem=0" not in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+def test_a_gpu_job_that_may_lock_little_memory_is_warned_once(cluster, tmp_path):
+    env = {"COMMAND": "true", "GPUS_PER_NODE": "8", "SETUP_COMMAND": "ulimit -l 64", "NEMO_RL_PYTHON": "false"}
+    job = cluster.sbatch("--nodes=2", ROOT / "ray.sub", env=env, cwd=tmp_path)
+    cluster.wait(job)
+    assert (tmp_path / f"slurm-{job}.out").read_text().count("may lock only 64 KiB") == 1
 
 
 def test_slurms_refusal_reaches_the_user(cluster, tmp_path):
