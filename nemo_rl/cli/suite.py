@@ -57,7 +57,7 @@ def run(
     from nemo_rl.launch.job import require_slurm
     from nemo_rl.launch.site import load_site
     from nemo_rl.suites import local, manifest
-    from nemo_rl.suites.slurm import submit_suite
+    from nemo_rl.suites.slurm import checked_sites, submit_suite
 
     if not slurm and (wait or site):
         raise UserError("--wait and --site apply only to Slurm.\n  Add --slurm, or leave them out.")
@@ -67,7 +67,7 @@ def run(
     suite = read_suite(root, name).only(only or [])
     if slurm:
         require_slurm()
-        profile = load_site(site)
+        sites = checked_sites(root, suite, overrides or [], load_site(site))
     else:
         local.require_one_node(suite.scripts)
     folder = manifest.begin(root, suite, output, night.date() if night else None)
@@ -75,7 +75,7 @@ def run(
     if not slurm:
         for script in suite.scripts:
             local.run_script(script, folder / script.name, overrides or [])
-    elif (refused := submit_suite(root, suite, folder, overrides or [], profile)) and not wait:
+    elif (refused := submit_suite(root, suite, folder, overrides or [], sites)) and not wait:
         raise RunError(f"Slurm refused {', '.join(refused)}.")
     if slurm and not wait:
         logger.info("Once the jobs have ended: nemo-rl suite collect %s", folder)

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -15,7 +16,9 @@ from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
+from nemo_rl.launch.container import Container, Mount, read_mounts
 from nemo_rl.launch.job import Job, submit
+from nemo_rl.launch.job_paths import JobPath, home_for, paths_of, require_mounted
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
@@ -37,7 +40,7 @@ class Chain:
 class Training:
     job: Job
     recipe: Path
-    log_dir: Path
+    log_dir: Path  # on this machine
     rewards: dict[Path, UserReward]  # by their folder in the snapshot
 
     def send(self, site: Site) -> list[str]:
@@ -102,7 +105,25 @@ def plan_training(
         (Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
         cluster.segment_size,
     )
-    return Training(job, path, log_dir, rewards)
+    training = Training(job, path, log_dir, rewards)
+    return _in_container(training, config, site) if site.container else training
+
+
+def _in_container(training: Training, config: Config, site: Site) -> Training:
+    job, here = training.job, training.job.workdir
+    own = [] if job.folder.is_relative_to(here) else [Mount(job.folder, job.folder)]
+    container = Container((Mount(here, here), *read_mounts(site.mounts, here), *own))  # in ray.sub's order
+    paths = paths_of(config, os.environ | site.env, here)
+    paths.append(JobPath("site profile: snapshots", str(job.folder), is_written=True))
+    require_mounted(paths, container, here, here, "--mounts {}")
+    for reward in training.rewards.values():
+        is_seen = container.outside(container.follow(reward.root)) == reward.root.resolve()
+        if not is_seen and (linked := [entry for entry in reward.entries if entry.suffix != ".py"]):
+            advice = f"If it reads such as {linked[0].name}, add --mounts {reward.root}:{reward.root}"
+            logger.warning("%s: the container has only the Python files of its folder. %s", reward.key, advice)
+    log_dir = container.outside(container.follow(here / Path(config.logger.log_dir).expanduser()))
+    assert log_dir
+    return replace(training, job=replace(job, env=home_for(paths)), log_dir=log_dir)
 
 
 def _refuse_secrets(recipe: Path, overrides: Sequence[str], site: Site) -> None:

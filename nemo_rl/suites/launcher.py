@@ -13,6 +13,7 @@ from nemo_rl.launch.job import script as submitting_script
 from nemo_rl.launch.site import SECRET_NAME, Site, load_site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import find_checkout
+from nemo_rl.suites.mounts import checked_site
 from nemo_rl.suites.scripts import Script, read_script
 from nemo_rl.suites.slurm import inside, job_of, site_of, wait_for
 from nemo_rl.suites.steps import run
@@ -32,20 +33,29 @@ def launch() -> None:
         site, arguments = _site(), _words("EXTRA_SCRIPT_ARGS")
         for script in scripts:
             script.require_runnable()
+        sites = {
+            own: checked_site(
+                find_checkout(own.path.parent), own, _snapshot_of(own, site), arguments, site, "{} to MOUNTS"
+            )
+            for own in scripts
+        }
         if dry_run == "0":
             require_slurm()
-        places = [_start(script, site, arguments, submits=dry_run == "0") for script in scripts]
+        places = [_start(script, sites[script], arguments, submits=dry_run == "0") for script in scripts]
     print(f"[INFO]: Total GPU hours: {sum(int(script.gpu_hours) for script in scripts)}")
     if watches and dry_run == "0":
         _watch(places)
 
 
+def _snapshot_of(script: Script, site: Site) -> Path:
+    code = Path(site.snapshots).expanduser().resolve() / script.name
+    return next_folder(site, script.name) if code.exists() else code  # it holds older code, and perhaps a run
+
+
 def _start(script: Script, site: Site, arguments: list[str], submits: bool) -> tuple[Path, Path]:
     """The snapshot, and the run's folder in it."""
     root = find_checkout(script.path.parent)
-    relative, code = inside(root, script), Path(site.snapshots).expanduser().resolve() / script.name
-    if code.exists():  # it holds older code, and perhaps a run
-        code = next_folder(site, script.name)
+    relative, code = inside(root, script), _snapshot_of(script, site)
     snapshot_checkout(root, code)
     if _switch("IS_RELEASE"):
         commit = subprocess.run(["git", "-C", root, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
@@ -14,6 +14,7 @@ from nemo_rl.launch.site import Site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import Suite
 from nemo_rl.suites.manifest import OUTPUT
+from nemo_rl.suites.mounts import checked_site
 from nemo_rl.suites.scripts import Script
 
 logger = logging.getLogger(__name__)
@@ -57,12 +58,20 @@ def site_of(script: Script, site: Site) -> Site:
     return site.model_copy(update={"sbatch": site.sbatch + comment})
 
 
-def submit_suite(root: Path, suite: Suite, folder: Path, overrides: Sequence[str], site: Site) -> list[str]:
+def checked_sites(root: Path, suite: Suite, overrides: Sequence[str], site: Site) -> dict[Script, Site]:
+    """It writes nothing."""
+    code, how = next_folder(site, suite.name), "{} to `mounts` in the site profile"
+    return {script: checked_site(root, script, code, overrides, site, how) for script in suite.scripts}
+
+
+def submit_suite(
+    root: Path, suite: Suite, folder: Path, overrides: Sequence[str], sites: Mapping[Script, Site]
+) -> list[str]:
     """The scripts that Slurm refused. One that it refuses does not cost the others their night."""
-    code, refused = next_folder(site, suite.name), []
+    code, refused = next_folder(sites[suite.scripts[0]], suite.name), []
     snapshot_checkout(root, code)
     for script in suite.scripts:
-        own = folder / script.name
+        own, site = folder / script.name, sites[script]
         env = site.env | {"EXP_NAME": script.name, "EXP_DIR": str(own)}
         place = site_of(script, site).model_copy(update={"env": env})
         try:

@@ -1,6 +1,7 @@
 """Suite scripts under bash, `nemo-rl suite` and tools/launch, in a scratch checkout."""
 
 import json
+import os
 import shutil
 import sys
 from xml.etree import ElementTree
@@ -164,6 +165,28 @@ def test_launch_prices_and_snapshots_and_writes_no_secret(root):
         assert part in text
     assert "hush-hush" not in text and "--gres" not in text
     assert (root / "code_snapshots/mine/tests/test_suites/llm/mine.sh").read_text() == USERS_SCRIPT
+
+
+def test_a_script_whose_container_lacks_a_folder_starts_nothing(root):
+    script, outside = add_script(root, "one"), root.parent / "outside"
+    outside.mkdir()
+    (root / "rows.jsonl").touch()
+    (root / "examples/configs/recipes/llm/one.yaml").write_text(
+        f"defaults: {TINY}\ndata: {{train: {{data_path: rows.jsonl}}}}\ncheckpointing: {{enabled: true}}"
+    )
+    commit(root, "Start")
+    dumps = f"+grpo.rollout_dumps.write_dir={outside}/dumps"
+    variables = {"CONTAINER": "a.sqsh", "EXTRA_SCRIPT_ARGS": dumps, "DRYRUN": "2"}
+    status, output = call(root, "tools/launch", script, **variables)
+    assert status == 2 and output.count("not mounted") == 1 and f"Add {outside}:{outside} to MOUNTS" in output
+
+    (root.parent / "site.yaml").write_text("container: a.sqsh")
+    (root.parent / "sbatch").touch(0o755)
+    path = f"{root.parent}:{os.environ['PATH']}"
+    status, output = call(root, *SUITE, "run", "nightly", "--slurm", "--site", "../site.yaml", dumps, PATH=path)
+    assert status == 2 and f"Add {outside}:{outside} to `mounts`" in output
+    assert not (root / "code_snapshots").exists() and not (root / "results").exists()
+    assert call(root, "tools/launch", script, **variables, MOUNTS=f"{outside}:{outside}")[0] == 0
 
 
 @pytest.fixture

@@ -1,0 +1,118 @@
+"""What a job reads and writes, and refusing it if its container would not have that."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.data.sources import format_of
+from nemo_rl.launch.container import Container
+from nemo_rl.models.hub import may_be_on_the_hub
+from nemo_rl.planning.teachers import teachers_of
+
+_HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+
+
+@dataclass(frozen=True)
+class JobPath:
+    key: str
+    name: str  # as the recipe gives it
+    is_written: bool = False
+
+
+def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath]:
+    """Without what this machine lacks, which is the Hub's, the package's, the image's or a mount's."""
+    dumps, policy = config.grpo.rollout_dumps, config.policy
+    written = {
+        "logger.log_dir": config.logger.log_dir,
+        "checkpointing.checkpoint_dir": config.checkpointing.checkpoint_dir if config.checkpointing.enabled else None,
+        "grpo.rollout_dumps.write_dir": dumps.write_dir,
+    }
+    read = {"grpo.rollout_dumps.read_dir": dumps.read_dir}
+    if (template := policy.tokenizer.chat_template) and template.endswith(".jinja"):
+        read["policy.tokenizer.chat_template"] = template
+    for key, source in config.data.sources("train") + config.data.sources("validation"):
+        read |= {f"{key}.prompt_file": source.prompt_file, f"{key}.system_prompt_file": source.system_prompt_file}
+    stored = {key: name for key, name in _models_and_data(config) if name and name != "bytes"}
+    if any(may_be_on_the_hub(name) and not _exists(here, name) for name in stored.values()):
+        read |= {name: env.get(name) for name in _HUB_CACHES}
+    return [
+        *(JobPath(key, name, is_written=True) for key, name in written.items() if name),
+        *(JobPath(key, name) for key, name in (stored | read).items() if name and _exists(here, name)),
+    ]
+
+
+def reward_files(config: Config, here: Path) -> list[JobPath]:
+    """For a job whose snapshot does not take them in."""
+    return [
+        JobPath(f"env.{name}.{key}", file)
+        for name in config.data.environments
+        for key, function in config.env[name].functions().items()
+        if ".py:" in function and _exists(here, file := function.rpartition(":")[0])
+    ]
+
+
+def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
+    for teacher in [None, *teachers_of(config)]:
+        policy = teacher.config if teacher else config.policy
+        names = {"policy.model_name": policy.model_name}
+        if policy.tokenizer.name != policy.model_name:
+            names["policy.tokenizer.name"] = policy.tokenizer.name
+        yield from ((teacher.renamed(key) if teacher else key, name) for key, name in names.items())
+    if (peft := config.policy.megatron_cfg.peft).enabled:
+        yield "policy.megatron_cfg.peft.restore_from", peft.restore_from
+    for key, source in config.data.sources("train") + config.data.sources("validation"):
+        yield f"{key}.data_path", source.data_path or format_of(source).hub_name
+
+
+def _exists(here: Path, name: str) -> bool:
+    return os.path.exists(here / os.path.expanduser(name))  # noqa: PTH110, PTH111  # these never raise
+
+
+def home_for(paths: Sequence[JobPath]) -> dict[str, str]:
+    """For ray.sub. A container has a HOME of its own, so `~` would be another folder there."""
+    return {"NEMO_RL_HOME": str(Path.home())} if any(path.name.startswith("~") for path in paths) else {}
+
+
+def require_mounted(paths: Sequence[JobPath], container: Container, here: Path, workdir: Path, how: str) -> None:
+    """A relative path starts from `here` now, and from `workdir` in the job. `how` has {} for the mount to add."""
+    problems = []
+    for path in paths:
+        for name in _with_links(Path(path.name).expanduser(), here, path.is_written):
+            inside = container.follow(workdir / name)
+            if cause := _fault(container, inside, Path(os.path.realpath(here / name)), path.is_written):
+                problems.append(Problem(path.key, cause, _remedy(inside, how)))
+                break
+    if problems:
+        raise RecipeError(problems)
+
+
+def _with_links(name: Path, here: Path, is_written: bool) -> list[Path]:
+    """A model's folder in the Hub's cache holds only links, which lead out of it."""
+    entries = [] if is_written else sorted((here / name).glob("*"))
+    return [name, *(name / own.name for own in entries if own.is_symlink() and _exists(own, "") and own.is_file())]
+
+
+def _fault(container: Container, inside: Path, meant: Path, is_written: bool) -> str | None:
+    mount, found = container.mount_of(inside), container.outside(inside)
+    if mount is None or found is None:
+        result = "what the job writes there would vanish with it" if is_written else "the job could not read it"
+        return f"{inside} is not mounted in the container, so {result}."
+    if found != meant and _exists(meant, ""):
+        return f"In the container {inside} is {found}, and not this machine's {meant}."
+    return (
+        f"{mount.target} is mounted read-only, and the job writes to {inside}."
+        if is_written and mount.read_only
+        else None
+    )
+
+
+def _remedy(inside: Path, how: str) -> str:
+    # A mount's source must exist, and its name cannot hold a mount's separators.
+    usable = (own for own in (inside, *inside.parents[:-1]) if not {",", ":"} & set(str(own)))
+    folder = next((own for own in usable if _exists(own, "") and own.is_dir()), None)
+    add = how.format(shlex.quote(f"{folder or inside}:{folder or inside}"))
+    return f"Add {add}, or use another path." if folder else f"Make that folder and add {add}, or use another path."
