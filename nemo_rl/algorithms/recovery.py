@@ -61,20 +61,20 @@ class Recovery:
         return self.is_needed.is_set()
 
     def abandon_transfer(self) -> None:
-        """Engines cannot leave a transfer halfway, and policy ranks wait in it for as long as any engine does."""
+        """Engines cannot leave a transfer halfway."""
         for replica in self._replicas:
             replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
 
     async def replace_the_lost(self) -> None:
         """Afterwards no request runs, and the policy has its devices, as before any refit."""
         self.is_needed.clear()
+        await call_all(self._sharing.policy.workers, "close_refit_links", timeout=self._supervisor.patience)
         await self._sharing.vacate()
         starts = (replica.start() for replica in self._replicas if replica.is_lost)
         for outcome in await asyncio.gather(*starts, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
         await self._sharing.give_to_policy()
-        await call_all(self._sharing.policy.workers, "close_refit_links", timeout=self._supervisor.patience)
 
     def _note(self, error: RunError) -> None:
         if not isinstance(error, WorkerLost):

@@ -11,6 +11,7 @@ from nemo_rl.planning.engines import engine_layout
 from nemo_rl.planning.fp8 import fp8_modules
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.plan import devices_of
+from nemo_rl.planning.refit_sizes import layerwise_bytes, received_bytes
 
 PREFILL_TOKENS = 4096  # of the embedded engine, padding included: transformers' attention is quadratic in memory
 _VLLM_WORKSPACE = 3 * GIB  # a guess: vLLM measures its own at start-up
@@ -32,6 +33,7 @@ class EngineMemory:
     cache_tokens: int  # of one engine
     bucket: float
     refit_bytes: float  # that each worker receives
+    loading: float  # what it holds besides, while the first refit comes in
     limits: VllmLimits | None
 
 
@@ -68,11 +70,10 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
         cache = per_token * length * min(policy.generation_batch_size, prompts * config.grpo.num_generations_per_prompt)
         workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
     parts = {"engine weights": weights, "KV cache": cache, "engine work": workspace}
-    first, later = (
-        sum(item * w.size * (1 if w.expert is None else model.copies(w) / expert) for w in own)
-        for own in (served, factors + merged)
+    first, later = (received_bytes(config, model, own) for own in (served, factors + merged))
+    return EngineMemory(
+        parts, int(cache // per_token), min(bucket, first), later, layerwise_bytes(config, model), limits
     )
-    return EngineMemory(parts, int(cache // per_token), min(bucket, first), later, limits)
 
 
 def _vllm_limits(

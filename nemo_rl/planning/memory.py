@@ -77,6 +77,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     engine = engine_memory(config, plan.model, gpu)
     stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
     own = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
+    own["refit"] = own["generation"] | {"buffers": engine.bucket + engine.loading}
     engine_rank = None if plan.colocated else RankMemory(own, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
@@ -155,6 +156,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     for phase, parts in phases.items():
         slack = _FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
+    phases["refit"]["buffers"] += engine.loading * plan.colocated
     return RankMemory(phases, host)
 
 

@@ -10,8 +10,6 @@ from nemo_rl.planning.memory import Memory, Offload, Parts, RankMemory, estimate
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teacher_memory import with_teachers
 
-_OF_THE_ENGINE = ("generation", "refit")  # the other phases are the policy's
-
 
 def plan_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     least = with_teachers(estimate_memory(config, plan, gpu), config, plan)
@@ -31,21 +29,22 @@ def _choose(least: Memory, config: Config, plan: Plan, room: float) -> Offload:
             float(bool(asked.offload_policy)), bool(asked.offload_policy), engine if plan.colocated else None
         )
 
-    def excess(offload: Offload, stage: RankMemory, of_the_engine: bool) -> float:
-        phases = _under(offload, stage, least, plan).phases.items()
-        return max(sum(parts.values()) for name, parts in phases if (name in _OF_THE_ENGINE) == of_the_engine) - room
+    def excess(offload: Offload, stage: RankMemory) -> Parts:
+        return {name: sum(parts.values()) - room for name, parts in _under(offload, stage, least, plan).phases.items()}
 
     def fits(engine: EngineOffload) -> bool:
-        return all(excess(Offload(engine=engine), stage, False) <= 0 for stage in least.stages)
+        """The engine has all of its memory as it generates, whatever it gives up."""
+        needs = (excess(Offload(1, True, engine), stage) | {"generation": 0} for stage in least.stages)
+        return all(max(own.values()) <= 0 for own in needs)
 
     levels: tuple[EngineOffload, ...] = ("nothing", "cache", "everything")
     engine = asked.offload_engine or next((own for own in levels if fits(own)), levels[-1])
     if asked.offload_policy is not None:
         return Offload(float(asked.offload_policy), asked.offload_policy, engine)
-    share = max(
-        excess(Offload(engine=engine), stage, True) / (_held(stage)["optimizer"] or 1) for stage in least.stages
-    )
-    return Offload(min(max(math.ceil(share * 100) / 100, 0), 1), share > 1, engine)
+    over = [(excess(Offload(engine=engine), stage), _held(stage)["optimizer"]) for stage in least.stages]
+    share = max(max(own["generation"], own["refit"]) / (state or 1) for own, state in over)
+    weights = any(own["generation"] > state for own, state in over)
+    return Offload(min(max(math.ceil(share * 100) / 100, 0), 1), weights, engine)
 
 
 def _held(stage: RankMemory) -> Parts:

@@ -25,9 +25,9 @@ def layerwise_bytes(config: Config, model: Model) -> float:
 
     It keeps copies of a bucket's tensors until their module is whole, and then builds that module anew.
     """
-    generation, lora = config.policy.generation, model.lora
+    generation = config.policy.generation
     served = [weight for weight in model.served_outline if weight.role is not Role.CARRIED]
-    if generation.backend != "vllm" or not lora or not any(lora.adapts(w) and not lora.merges(w) for w in served):
+    if generation.backend != "vllm" or not model.lora:
         return 0
     units: Counter[str] = Counter()
     sizes = _sizes(config, model, served)

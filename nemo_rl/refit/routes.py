@@ -14,7 +14,7 @@ from nemo_rl.models.table import Weight
 from nemo_rl.refit.order import load_orders
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2}
-_ALIGNMENT = 256
+ALIGNMENT = 256
 
 Holders = dict[str, list[list[int]]]  # for each part of a tensor, the ranks that have it
 
@@ -153,7 +153,7 @@ def _fill_buckets(
         if weight.shape[axis] % shard.count:
             raise RunError(f"An engine has {shard.count} shards of {weight.name}, which is {weight.shape}.")
         shape = (*weight.shape[:axis], weight.shape[axis] // shard.count, *weight.shape[axis + 1 :])
-        offset = -(-buckets[-1][-1].end // _ALIGNMENT) * _ALIGNMENT if buckets else 0
+        offset = -(-buckets[-1][-1].end // ALIGNMENT) * ALIGNMENT if buckets else 0
         if not buckets or offset + math.prod(shape) * ITEM_BYTES[own_dtype] > bucket_bytes:
             buckets.append([])
             offset = 0

@@ -1,5 +1,6 @@
 """A worker that a refit can take weights from: a policy rank, or a reader of stored weights."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +61,9 @@ class WeightSource(Worker, ABC):
         self._links: dict[str, Link] = {}
 
     def close_refit_links(self) -> None:
-        self._links = {}
+        links, self._links = self._links, {}
+        for link in links.values():
+            link.abort()
 
     def share_refit_buffer(self) -> SharedBuffer:
         self._buffer, shared = SharedBuffer.create(self._buffer_bytes, self.device)
@@ -86,7 +89,7 @@ class WeightSource(Worker, ABC):
         self._assemblers[cargo].assemble(round_, self.tensor, self._buffer)
         synchronize(self.device)
 
-    def transmit(self, cargo: Cargo, round_: int) -> None:
+    async def transmit(self, cargo: Cargo, round_: int) -> None:
+        """In a thread, so that `close_refit_links` can end it."""
         for name, link in self._links.items():
-            link.transfer(self._buffer, self._routes[cargo].deliveries[name].buckets[round_])
-        synchronize(self.device)
+            await asyncio.to_thread(link.transfer, self._buffer, self._routes[cargo].deliveries[name].buckets[round_])

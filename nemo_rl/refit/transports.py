@@ -4,6 +4,8 @@ import mmap
 import os
 import socket
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -15,8 +17,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from nemo_rl.distributed.allocator import shareable_allocations
-from nemo_rl.refit.routes import Bucket, Slot
+from nemo_rl.refit.routes import ALIGNMENT, Bucket, Slot
 
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 _DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the same GPU has another index in another process
 
 
@@ -95,9 +98,33 @@ class Link:
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
         store, rank = dist.PrefixStore(f"refit/{address.meeting}/{name}", address.connect()), 0 if sending else 1
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))
+        with _without_watchdog():
+            self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))
 
     def transfer(self, buffer: Tensor, bucket: Bucket) -> None:
         """Both ends call this, with the same bucket."""
-        for work in [self._group.broadcast(buffer[slot.offset : slot.end], 0) for slot in bucket]:
+        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in _unbroken_runs(bucket)]:
             work.wait()
+
+    def abort(self) -> None:
+        """From another thread. NCCL would wait for a peer that has died, and keep the GPU busy meanwhile."""
+        self._group.abort()
+
+
+def _unbroken_runs(bucket: Bucket) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for slot in bucket:
+        goes_on = runs and 0 <= slot.offset - runs[-1][1] < ALIGNMENT
+        runs.append((runs.pop()[0] if goes_on else slot.offset, slot.end))
+    return runs
+
+
+@contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """An error of NCCL's then raises where the link is waited for. torch's watchdog would end the process."""
+    before = os.environ.get(_BLOCKING_WAIT, "0")
+    os.environ[_BLOCKING_WAIT] = "1"
+    try:
+        yield
+    finally:
+        os.environ[_BLOCKING_WAIT] = before

@@ -76,6 +76,16 @@ def test_an_adapter_whose_every_target_is_merged(checkpoints, tmp_path):
     assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("fault", "lost"), [("LosesAWorker", "engine"), ("KillsThePolicy", "policy")])
+def test_a_rank_that_is_killed_in_a_transfer_is_replaced(checkpoints, tmp_path, fault, lost):
+    saving = f"checkpointing={{enabled:true,save_period:1,checkpoint_dir:'{tmp_path}/saved'}}"
+    overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-dense"]), saving]
+    overrides += ["policy.generation={refit_bucket_mb:0.1,colocated:{enabled:false}}"]
+    result = run(broken(f"vllm_faults:{fault}InATransfer", tmp_path, *overrides))
+    assert result.returncode == 0 and read_metrics(tmp_path)[-1][f"train/{lost}_restarts"] == 1, result.stderr
+
+
 def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     # Not colocated, since going to sleep empties the cache as well.
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "policy.generation.colocated.enabled=false"]

@@ -61,7 +61,7 @@ class _Actor:
             await asyncio.Event().wait()
         if method in ("connect", "receive"):  # these and the next block until the link's other end joins in
             return await asyncio.to_thread(asyncio.run, getattr(self.worker, method)(*arguments))
-        if method in ("open_refit_links", "transmit"):
+        if method == "open_refit_links":
             return await asyncio.to_thread(getattr(self.worker, method), *arguments)
         result = getattr(self.worker, method)(*arguments)
         return await result if inspect.isawaitable(result) else result

@@ -1,4 +1,6 @@
+import asyncio
 import re
+from pathlib import Path
 from unittest.mock import patch
 
 import psutil
@@ -8,6 +10,7 @@ from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
 from nemo_rl.refit.cargo import Cargo
 from tests.support.faults import with_first_values
+from tests.support.processes import writers_of
 
 
 class KeepsItsPrefixCache(VllmEngine):
@@ -37,6 +40,29 @@ class LosesItsCoreTwice(VllmEngine):
             for child in psutil.Process().children():
                 child.kill()
         await super().receive(round_)
+
+
+class LosesAWorkerInATransfer(VllmEngine):
+    """In the second round of the second step's refit, which the policy has begun to send."""
+
+    async def receive(self, round_):
+        if self._version == 1 and round_ == 1 and self._is_the_first_time():
+            await asyncio.sleep(0.2)
+            for process in self._victims():
+                process.kill()
+        await super().receive(round_)
+
+    def _victims(self):
+        return psutil.Process().children()
+
+    def _is_the_first_time(self):
+        marker = Path("/proc/self/fd/1").resolve().parents[2] / "has struck"  # in the log folder, for every launch
+        return not marker.exists() and not marker.touch()
+
+
+class KillsThePolicyInATransfer(LosesAWorkerInATransfer):
+    def _victims(self):
+        return writers_of("policy-rank-0.log", psutil.Process().parent().children())  # of this run's own Ray
 
 
 class CountsItsBytes(VllmEngine):

@@ -3,6 +3,7 @@
 defaults: grpo-glm5.2-8n8g-megatron-lora.yaml
 grpo:
   max_num_steps: 100
+  max_num_epochs: 2
   use_dynamic_sampling: true
   batch_multiplier: 2
   max_val_samples: 128
