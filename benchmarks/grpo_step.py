@@ -11,16 +11,15 @@ after the second, and counts only if both sides generated as many tokens and had
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import string
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
-from sys import stderr
 
 from runs import profile, seconds_by_phase, train
 
@@ -69,7 +68,6 @@ def ours(folder: Path, prompt: int, response: int) -> tuple[dict[str, float], fl
     return seconds_by_phase(rows), fmean(row["train/mean_gen_tokens_per_sample"] for row in rows)
 
 
-@redirect_stdout(stderr)
 def theirs(folder: Path, prompt: int, response: int) -> tuple[float, float]:
     import torch
     from datasets import Dataset
@@ -118,8 +116,8 @@ def theirs(folder: Path, prompt: int, response: int) -> tuple[float, float]:
 
 
 def apart(function, *arguments):
-    """In a process of its own, which gives the GPU back as it ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """In a process of its own, which prints to standard error, and gives the GPU back as it ends."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         return pool.submit(function, *arguments).result()
 
 

@@ -3,18 +3,21 @@
     python benchmarks/memory.py [SETTING ...]
 
 Each setting runs in its own process: a pass without gradients, then two updates, on full-length random sequences.
-The last columns add what is not a tensor, and compare the whole with what the driver reports for the GPU. Under TP, PP
-and EP two ranks share it, and the figures are their means.
+The last columns add what is not a tensor, and compare the whole with what the driver reports for the process.
+Under TP, PP and EP two ranks share the GPU, and each has a row.
 """
 
 import multiprocessing
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from itertools import batched
 
 import numpy as np
+import pynvml
 import torch
 import torch.distributed as dist
 
@@ -23,7 +26,7 @@ from nemo_rl.data.packing import pack
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.network import LOOPBACK
 from nemo_rl.models.model import read_model
-from nemo_rl.planning.hardware import GIB, GPUS, gpu_here
+from nemo_rl.planning.hardware import GIB, GPUS
 from nemo_rl.planning.memory import CONTEXT, estimate_memory
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.compat.imports import import_megatron
@@ -69,7 +72,7 @@ SETTINGS = {  # the length of a sequence, and overrides of the mini GLM-5.2 reci
 
 
 def measure(name: str, rank: int, store: str) -> list[float]:
-    """Predicted and measured bytes: of tensors in each phase, and of the process, which is measured for all ranks."""
+    """Predicted and measured bytes: of tensors in each phase, and of the process."""
     os.environ.update(LOOPBACK, NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
     use_expandable_segments()
     import_megatron()
@@ -101,26 +104,26 @@ def measure(name: str, rank: int, store: str) -> list[float]:
         work()
         tensors = sum(size for part, size in predicted[phase].items() if part not in ("overhead", "buffers"))
         figures += [tensors, torch.cuda.max_memory_allocated()]
-    dist.barrier()
-    figures += [tensors + predicted["training"]["overhead"] - CONTEXT, gpu_here().taken]  # no engine is beside it
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    used = next((own.usedGpuMemory for own in processes if own.pid == os.getpid()), np.nan)  # a container hides it
+    figures += [tensors + predicted["training"]["overhead"] - CONTEXT, used]  # no engine is beside it
     dist.barrier()
     dist.destroy_process_group()
     return figures
 
 
-def row(name: str) -> str:
-    ranks, before = 1 + (TWO_RANKS in SETTINGS[name][1]), gpu_here().taken
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
-    ):
-        figures = np.mean(list(pool.map(measure, [name] * ranks, range(ranks), [f"{folder}/store"] * ranks)), 0)
-    figures[-1] = (figures[-1] - before) / ranks
-    cells = (f"{ours / GIB:.1f} | {real / GIB:.1f} | {ours / real - 1:+.1%}" for ours, real in figures.reshape(-1, 2))
-    return f"| {name} | {' | '.join(cells)} |"
+def rows(name: str) -> Iterator[str]:
+    ranks, context = 1 + (TWO_RANKS in SETTINGS[name][1]), multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
+        for figures in pool.map(measure, [name] * ranks, range(ranks), [f"{folder}/store"] * ranks):
+            cells = (
+                f"{ours / GIB:.1f} | {real / GIB:.1f} | {ours / real - 1:+.1%}" for ours, real in batched(figures, 2)
+            )
+            yield f"| {name} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
     print("| Setting |", *(f"{own} | Measured | Error |" for own in ("Log-probabilities", "Training", "The process")))
     for setting in sys.argv[1:] or SETTINGS:
-        print(row(setting), flush=True)
+        print(*rows(setting), sep="\n", flush=True)

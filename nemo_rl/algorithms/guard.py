@@ -35,12 +35,14 @@ class Guard:
     @classmethod
     def of(cls, policy: PolicyConfig, model: Architecture) -> "Guard":
         config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
-        # Healthy bfloat16 runs show 0.01 to 0.05, and broken ones about 1. In float32, rounding still flips the odd
-        # choice of expert or key, and one flip moves a token far.
-        limit = 0.2 if "bfloat16" in precisions else 0.05 if model.experts or model.indexer else 0.005
-        limit = 0.3 if policy.generation.rounds_to_fp8 else limit
+        if policy.generation.rounds_to_fp8:
+            step = probe = 0.3
+        elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/generation.md
+            step, probe = 0.1, 0.15
+        else:  # rounding still flips the odd choice of expert or key, and one flip moves a token far
+            step = probe = 0.05 if model.experts or model.indexer else 0.005
         sparse_from = model.indexer.top_k if model.indexer else None
-        limits = config.max_logprob_error or limit, config.max_probe_error or limit, config.max_adapter_error
+        limits = config.max_logprob_error or step, config.max_probe_error or probe, config.max_adapter_error
         return cls(*limits, sparse_from, drift=config.max_drift_per_step)
 
     def at_age(self, age: int) -> "Guard":

@@ -16,7 +16,7 @@ from nemo_rl.distributed.host import Worker
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import module_of
-from nemo_rl.planning.engine_memory import VllmLimits
+from nemo_rl.planning.vllm_limits import VllmLimits
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
 from nemo_rl.refit.cargo import Cargo

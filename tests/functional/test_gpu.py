@@ -33,6 +33,8 @@ FLASH, QWEN_MOE = "grpo-glm4.7-flash-1n8g-megatron", "grpo-qwen3-30b-a3b-2n8g-me
 APART, EAGER = {f"{GENERATION}.colocated.enabled": False}, {f"{VLLM}.enforce_eager": True}
 FP8_CACHE = {f"{VLLM}.kv_cache_dtype": "fp8"}
 SHARED_OUTER = {"policy.megatron_cfg.peft.expert_layout": "shared_outer", f"{VLLM}.enforce_eager": False}
+# On Hopper, the default kernels need FlashInfer in vLLM and TileLang in the trainer, which are too large to pack.
+PLAIN_DELTA_NET = {f"{GENERATION}.vllm_kwargs.gdn_prefill_backend": "triton", "policy.precision": "float32"}
 SETTINGS = {  # the recipe, what changes in it, and the most that token_mult_prob_error may be
     "glm5.2-shared-outer": (GLM_LORA, SHARED_OUTER | {f"{GENERATION}.colocated.offload_engine": "cache"}, 1.03),
     "glm4.5": ("grpo-glm4.5-air-4n8g-megatron", EAGER, 1.03),
@@ -41,7 +43,7 @@ SETTINGS = {  # the recipe, what changes in it, and the most that token_mult_pro
     "moonlight": ("grpo-moonlight-16b-1n8g-megatron", EAGER, 1.03),
     "qwen2.5-fp8-cache": ("grpo-qwen2.5-1.5b-2n8g-megatron-yarn", EAGER | FP8_CACHE, 1.1),
     "qwen3-moe-stages": (QWEN_MOE, EAGER | {engines.PIPELINE: 2, "policy.router_replay.enabled": False}, 1.03),
-    "qwen3.5": ("grpo-qwen3.5-35b-a3b-2n8g-megatron", EAGER, 1.03),
+    "qwen3.5": ("grpo-qwen3.5-35b-a3b-2n8g-megatron", EAGER | PLAIN_DELTA_NET, 1.03),
     "olmo2": ("grpo-olmo2-7b-1n8g-megatron", EAGER, 1.03),
     "gpt-oss": ("grpo-gptoss-20b-1n8g-megatron-lora", EAGER, 1.03),
 }
@@ -82,6 +84,7 @@ def test_engines_in_lockstep_are_refitted_in_the_middle_of_responses(tmp_path):
     overrides = [
         "grpo={max_num_steps:4,async_grpo:{enabled:true,in_flight_weight_updates:true}}",
         f"{GENERATION}={{max_new_tokens:64,stop_token_ids:[]}}",
+        "policy.megatron_cfg.optimizer.lr=1e-5",
         f"grpo.rollout_dumps.write_dir={tmp_path}/dumps",
     ]
     metrics = train(tmp_path / "logs", *overrides, recipe=miniature(QWEN_MOE, tmp_path, changes))
@@ -94,7 +97,7 @@ def test_engines_in_lockstep_are_refitted_in_the_middle_of_responses(tmp_path):
     ("fault", "recipe", "cause"),
     [
         ("KeepsALayer", FLAGSHIP, "version 1 failed: .* layer 1"),
-        ("SwapsExperts", FLAGSHIP, "version 1 failed"),
+        ("SwapsExperts", FLAGSHIP, "holds layer 2's experts.1.gate_proj in the place of layer 2's experts.0"),
         ("AdaptsNoQueries", GLM_LORA, "does not apply the adapter of self_attn.q_b_proj"),
     ],
     ids=["stale-layer", "swapped-experts", "ignored-adapter"],

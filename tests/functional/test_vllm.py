@@ -98,12 +98,14 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("engine", "expected"),
-    [("KeepsALayer", "kept its old weights in layer 1's attention"), ("SwapsExperts", "and the trainer disagree")],
+    [
+        ("KeepsALayer", "version 1 failed: engine 0 kept its old weights in layer 1's attention"),
+        ("SwapsExperts", "holds layer 1's experts.1.gate_proj in the place of layer 1's experts.0.gate_proj"),
+    ],
 )
 def test_a_loader_that_goes_wrong_later_stops_the_run(checkpoints, tmp_path, engine, expected):
-    strict = "policy.generation.guard.max_probe_error=0.01"  # two experts give about 0.05, which is the default limit
-    errors = failure(broken(f"vllm_faults:{engine}", tmp_path, *VLLM, *on_checkpoint(checkpoints["vllm-moe"]), strict))
-    assert f"version 1 failed: engine 0 {expected}" in errors
+    errors = failure(broken(f"vllm_faults:{engine}", tmp_path, *VLLM, *on_checkpoint(checkpoints["vllm-moe"])))
+    assert expected in errors
 
 
 def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is_replaced(checkpoints, tmp_path):

@@ -21,7 +21,7 @@ from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
 from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
-from nemo_rl.generation.vllm.failures import naming_the_cause
+from nemo_rl.generation.vllm.failures import VllmLog
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Routes, Tokens, Versions
 from nemo_rl.refit.cargo import Cargo
@@ -30,7 +30,6 @@ from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
 
 _HEALTH_SECONDS = 1
-_DIED = "vLLM's engine process died."
 _PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
 
 
@@ -45,8 +44,8 @@ class VllmEngine(Engine):
         self._adapter = REQUEST if adapted_modules(spec.model) else None
         self._drafts = DraftCounter()
         loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
-        self._in_lockstep = seat.lockstep > 1
-        with naming_the_cause():
+        self._in_lockstep, self._log = seat.lockstep > 1, VllmLog()
+        with self._log.explaining_the_start():
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat), stat_loggers=loggers)
 
     async def watch(self) -> None:
@@ -55,7 +54,7 @@ class VllmEngine(Engine):
         while not (self._llm.errored or listening.done()):
             await asyncio.sleep(_HEALTH_SECONDS)
         listening.cancel()
-        raise WorkerLost(_DIED if self._llm.errored else listening.result())
+        raise WorkerLost(self._death() if self._llm.errored else listening.result())
 
     async def _listen(self) -> str:
         """The core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
@@ -67,7 +66,17 @@ class VllmEngine(Engine):
         except TimeoutError:
             return f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {patience:g}."
         except EngineDeadError:
-            return _DIED
+            return self._death()
+
+    def _death(self) -> str:
+        return f"vLLM's engine process died. {self._log.first_error()}".strip()
+
+    @contextmanager
+    def _naming_a_death(self) -> Iterator[None]:
+        try:
+            yield
+        except EngineDeadError:
+            raise WorkerLost(self._death()) from None
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=self._spec.asynchrony.recomputes_cache)
@@ -91,7 +100,7 @@ class VllmEngine(Engine):
         await self.destinations()  # it reads the device, which a sleeping engine has given up
         if self._asleep or self._spec.offload == "nothing":
             return
-        with _naming_a_death():
+        with self._naming_a_death():
             if self._spec.offload == "cache":
                 await self._llm.pause_generation(mode="keep")
                 await self._llm.release_kv_cache_memory()
@@ -181,7 +190,7 @@ class VllmEngine(Engine):
         parameters = SamplingParams(output_kind=kind, detokenize=bool(settings.get("stop")), **settings)
         inputs = {"prompt_token_ids": prompt.tolist(), "cache_salt": f"{use} {self._salt}"}
         extras = {"lora_request": self._adapter, "priority": -(is_urgent and asynchrony.in_flight)}
-        with _naming_a_death():
+        with self._naming_a_death():
             async for result in self._llm.generate(inputs, parameters, next(self._request_ids), **extras):
                 versions += [self._version] * (len(result.outputs[0].token_ids) - len(versions))
         return result, np.array(versions, np.int32)
@@ -191,21 +200,13 @@ class VllmFollower(Worker):
     """The workers of an engine on one of its further nodes. The engine's first node drives them."""
 
     def __init__(self, spec: EngineSpec, seat: Seat) -> None:
-        with naming_the_cause():
+        with VllmLog().explaining_the_start():
             config = engine_arguments(spec, seat).create_engine_config(headless=True)
             self._executor = MultiprocExecutor(config, monitor_workers=False)
 
     async def watch(self) -> None:
         await asyncio.to_thread(self._executor.start_worker_monitor, inline=True)
         raise WorkerLost("a vLLM worker process died.")
-
-
-@contextmanager
-def _naming_a_death() -> Iterator[None]:
-    try:
-        yield
-    except EngineDeadError:
-        raise WorkerLost(_DIED) from None
 
 
 def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> np.ndarray:

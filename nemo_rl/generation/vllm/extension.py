@@ -19,6 +19,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Loading
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
+from nemo_rl.generation.vllm.experts import ExpertPlaces
 from nemo_rl.generation.vllm.shards import OnlyAShard, absent_layers, own_experts, own_shards
 from nemo_rl.models.fp8 import BLOCK, SCALE
 from nemo_rl.models.lora import is_factor
@@ -59,6 +60,7 @@ class VerifiedTransfer(WeightTransferEngine):
             layerwise.logger.setLevel(logging.ERROR)
 
     def start_weight_update(self) -> None:
+        self._experts = ExpertPlaces()
         with unwrapped(self.model):
             start_reload(self.model)
 
@@ -67,10 +69,15 @@ class VerifiedTransfer(WeightTransferEngine):
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: _Round) -> None:
-        self.receiver.receive(update_info.index, self._loading.in_fp8, self._load)
+        def load(tensors: NamedTensors) -> None:
+            self._experts.note(tensors)
+            self._load(tensors)
+
+        self.receiver.receive(update_info.index, self._loading.in_fp8, load)
 
     def finish_weight_update(self) -> None:
         with unwrapped(self.model):
+            self._experts.check(self.model)
             finish_reload(self.model, self.model_config, self.device)
         if self._factors and self._loading.lora:
             replace_adapter(self.worker, self._loading.lora, self._factors)

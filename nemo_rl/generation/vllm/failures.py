@@ -1,4 +1,4 @@
-"""Why vLLM did not start. The process that failed only logs that, and its parent says to "see root cause above"."""
+"""Why vLLM failed. The process that did only logs that, and its parent says to "see root cause above"."""
 
 import re
 from collections.abc import Iterator
@@ -7,17 +7,25 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError
 
-_OWN_LOG = Path("/proc/self/fd/1")  # which its processes inherit
-_RAISED = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] )?([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
+_RAISED = re.compile(r"^\(\w+ pid=\d+\) ERROR [^\]]*\] ([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
 
 
-@contextmanager
-def naming_the_cause(log: Path = _OWN_LOG) -> Iterator[None]:
-    start = log.stat().st_size  # the log of an engine that this one replaces comes before
-    try:
-        yield
-    except Exception as error:
-        causes = _RAISED.findall(log.read_bytes()[start:].decode(errors="replace"))
-        if not (causes and "root cause" in str(error)):
-            raise
-        raise RunError(f"vLLM did not start: {causes[0][:1000]}") from error
+class VllmLog:
+    """This process's output, which vLLM's processes inherit, from now on: an earlier engine may have written there."""
+
+    def __init__(self, path: Path = Path("/proc/self/fd/1")) -> None:
+        self._path, self._start = path, path.stat().st_size
+
+    def first_error(self) -> str:
+        """Empty if a process was killed, say."""
+        found = _RAISED.search(self._path.read_bytes()[self._start :].decode(errors="replace"))
+        return found[1][:1000] if found else ""
+
+    @contextmanager
+    def explaining_the_start(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not ("root cause" in str(error) and self.first_error()):
+                raise
+            raise RunError(f"vLLM did not start: {self.first_error()}") from error

@@ -11,8 +11,8 @@ grpo:
 policy:
   precision: bfloat16
   sequence_packing:
-    train_mb_tokens: 4096
-    logprob_mb_tokens: 4096
+    train_mb_tokens: 3072  # a whole step
+    logprob_mb_tokens: 3072
   generation:
     backend: vllm
     vllm_cfg:
