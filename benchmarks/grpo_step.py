@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import random
 import string
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -46,6 +47,7 @@ def write_task(folder: Path, model: str, prompt: int) -> None:
     config = AutoConfig.for_model(**MODELS[model] | {"eos_token_id": 0})
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
+    torch.cuda.empty_cache()
     Tokenizer(TokenizerConfig(name="bytes"), config.vocab_size).hf.save_pretrained(folder / "tokenizer")
     texts = ("".join(random.choices(string.ascii_letters, k=prompt - TEMPLATE_TOKENS)) for _ in range(GROUPS * STEPS))
     (folder / "rows.jsonl").write_text("\n".join(json.dumps({"input": text, "output": "0"}) for text in texts))
@@ -68,7 +70,8 @@ def ours(folder: Path, prompt: int, response: int) -> tuple[dict[str, float], fl
     return seconds_by_phase(rows), fmean(row["train/mean_gen_tokens_per_sample"] for row in rows)
 
 
-def theirs(folder: Path, prompt: int, response: int) -> tuple[float, float]:
+def theirs(folder: Path, model: str, prompt: int, response: int) -> tuple[float, float]:
+    write_task(folder, model, prompt)
     import torch
     from datasets import Dataset
     from transformers import AutoTokenizer, TrainerCallback
@@ -130,9 +133,9 @@ if __name__ == "__main__":
     restrict_connections(ClusterConfig())
     for name in options.models:
         with tempfile.TemporaryDirectory() as scratch:
-            apart(write_task, Path(scratch), name, options.prompt)
-            work = Path(scratch), options.prompt, options.response
-            (peer, their_length), (seconds, length) = apart(theirs, *work), ours(*work)
+            peer, their_length = apart(theirs, Path(scratch), name, options.prompt, options.response)
+            print(f"TRL takes {peer:.2f} s.", file=sys.stderr)
+            seconds, length = ours(Path(scratch), options.prompt, options.response)
         assert abs(length / their_length - 1) < 0.02, (length, their_length)
         step = seconds["total_step_time"]
         print(f"{name}: ours {step:.2f} s, TRL {peer:.2f} s, {peer / step:.2f}x. Ours: {profile(seconds)}.", flush=True)

@@ -10,6 +10,9 @@ import numpy as np
 from nemo_rl.records.micro_batch import MicroBatch, Segment
 from nemo_rl.records.trajectory import Routes, Sample
 
+# The end of a prompt fills no block of vLLM's cache, so it is computed for each response, and may be routed otherwise.
+_UNCACHED_TOKENS = 128
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -26,6 +29,7 @@ class _Piece:
 
     samples: list[int]
     rows: int
+    prefix: int  # the prompt's tokens that they share
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,18 @@ def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator
     by_prompt: dict[object, list[int]] = {}
     for index, sample in enumerate(samples):
         by_prompt.setdefault(_prefix_of(sample) if packing.max_tokens else index, []).append(index)
-    prefixes = [len(samples[indices[0]].prompt) - 1 for indices in by_prompt.values()]
+    prefixes = [_shared_tokens([samples[index] for index in indices]) for indices in by_prompt.values()]
+    shared = sum(prefix * len(indices) for prefix, indices in zip(prefixes, by_prompt.values(), strict=True))
     # A large group is split rather than leave ranks idle.
-    fair_share = math.ceil(sum(len(sample.response) for sample in samples) / ranks)
+    fair_share = math.ceil((sum(len(own.prompt) - 1 + len(own.response) for own in samples) - shared) / ranks)
     for prefix, indices in zip(prefixes, by_prompt.values(), strict=True):
         limit = min(packing.max_tokens or 0, prefix + fair_share)
-        piece = _Piece([], prefix)
+        piece = _Piece([], prefix, prefix)
         for index in indices:
-            length = len(samples[index].response)
+            length = len(samples[index].prompt) - 1 - prefix + len(samples[index].response)
             if piece.samples and piece.rows + length > limit:
                 yield piece
-                piece = _Piece([], prefix)
+                piece = _Piece([], prefix, prefix)
             piece.samples.append(index)
             piece.rows += length
         yield piece
@@ -83,8 +88,17 @@ def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator
 
 def _prefix_of(sample: Sample) -> bytes:
     """An engine may route one prompt in two ways, and each is replayed as it was."""
-    routes = b"" if sample.routes is None else sample.routes[: len(sample.prompt) - 1].tobytes()
+    routes = b"" if sample.routes is None else sample.routes[: max(0, len(sample.prompt) - _UNCACHED_TOKENS)].tobytes()
     return sample.prompt.tobytes() + routes
+
+
+def _shared_tokens(samples: list[Sample]) -> int:
+    """Up to the first that was routed in two ways. Never the last, whose target differs between responses."""
+    length = len(samples[0].prompt) - 1
+    start = max(0, length - _UNCACHED_TOKENS)
+    if not (ends := [own.routes[start:length] for own in samples if own.routes is not None]):
+        return length
+    return start + int(np.append((np.stack(ends) != ends[0]).any((0, 2, 3)), True).argmax())
 
 
 def _first_fit(pieces: list[_Piece], packing: Packing) -> list[list[_Piece]]:
@@ -119,11 +133,10 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
 
     for piece in pieces:
         prompt = samples[piece.samples[0]].prompt
-        # The prompt's last row is the first whose target differs between responses, so it is not shared.
-        prefix = add(prompt[:-1])
+        prefix = add(prompt[: piece.prefix])
         for sample in (samples[index] for index in piece.samples):
-            own = add(np.concatenate([prompt[-1:], sample.response])[:-1], prefix)
-            rows.append(own.start + np.flatnonzero(sample.targets))
+            own = add(np.concatenate([prompt[piece.prefix :], sample.response])[:-1], prefix)
+            rows.append(own.stop - len(sample.response) + np.flatnonzero(sample.targets))
     used = segments[-1].stop if segments else 0
     add(np.zeros(-used % multiple if used else multiple, np.int32))
 
@@ -154,7 +167,7 @@ def _routes(pieces: list[_Piece], samples: dict[int, Sample]) -> Routes | None:
     for piece in pieces:
         for index in piece.samples:
             if (routes := samples[index].routes) is not None:
-                parts.append(routes if index == piece.samples[0] else routes[len(samples[index].prompt) - 1 :])
+                parts.append(routes if index == piece.samples[0] else routes[piece.prefix :])
     return np.concatenate(parts) if parts else None
 
 

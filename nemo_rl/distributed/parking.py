@@ -1,13 +1,14 @@
 """Giving a tensor's device memory away for a while. Its views stay valid, as the storage object remains.
 
-On a GPU the values wait in pinned memory, and travel on a stream of their own, beside whatever the GPU computes.
+On a GPU the values wait in pinned memory. A thread copies them on a stream of its own, while the GPU computes.
 """
 
 import mmap
 import weakref
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from itertools import accumulate
 
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nemo_rl.errors import RunError
+
+_CHUNK_BYTES = 128 << 20
+_COPIER = ThreadPoolExecutor(1)  # one for all, so that what is asked for first arrives first
 
 
 class Parking:
@@ -26,7 +30,7 @@ class Parking:
         self._on_gpu = any(storage.device.type == "cuda" for storage in self._storages)
         self._copies: tuple[Tensor, ...] = ()  # of the first storages
         self._copied = self._parked = 0  # how many of those are up to date, and how many storages are empty
-        self._travelling: torch.cuda.Event | None = None
+        self._travelling: list[Future[None]] = []
 
     @property
     def is_parked(self) -> bool:
@@ -40,17 +44,14 @@ class Parking:
         assert not self._parked, "a share cannot grow while it is parked"
         if len(self._copies) < count:
             self._copies = _host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
-        with self._aside():
-            for storage, copy in zip(self._storages[:count], self._copies, strict=False):
-                copy.copy_(_bytes_of(storage), non_blocking=True)
+        self._send(self._copies[:count], list(map(_bytes_of, self._storages[:count])))
         self._copied = count
 
     def park(self, share: float = 1) -> None:
         """At least that share of the bytes."""
         self.start_copy(share)
-        if self._travelling:
-            self._travelling.synchronize()
-        self._parked, self._travelling = max(self._parked, self._count(share)), None
+        self._wait()
+        self._parked = max(self._parked, self._count(share))
         for storage in self._storages[: self._parked]:
             storage.resize_(0)
 
@@ -58,33 +59,38 @@ class Parking:
         """Ahead of `fetch`, before which the tensors must not be used."""
         for index, storage in enumerate(self._storages[: self._parked]):
             storage.resize_(self._sizes[index])
-            if not self._discards:
-                with self._aside():  # the next is allocated while this one travels
-                    _bytes_of(storage).copy_(self._copies[index], non_blocking=True)
+            if not self._discards:  # the next is allocated while this one travels
+                self._send([_bytes_of(storage)], [self._copies[index]])
         self._parked, self._copied = 0, self._copied * self._constant
 
     def fetch(self) -> None:
         self.start_fetch()
-        if self._travelling:
-            self._travelling.wait()  # the GPU does, and not the host
+        self._wait()
 
     def _count(self, share: float) -> int:
         return bisect_left([0, *accumulate(self._sizes)], share * sum(self._sizes))
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        if not self._on_gpu:
-            yield
-            return
-        _copy_stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(_copy_stream()):
-            yield
-        self._travelling = _copy_stream().record_event()
+    def _send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        ready = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        self._travelling.append(_COPIER.submit(_copy, targets, sources, ready))
+
+    def _wait(self) -> None:
+        while self._travelling:
+            self._travelling.pop().result()
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor], ready: torch.cuda.Event | None) -> None:
+    """A chunk at a time. A GPU serves copies in order, so a pass's inputs would wait behind all that was queued."""
+    if ready:
+        ready.synchronize()
+    with torch.cuda.stream(_copy_stream()) if ready else nullcontext():
+        for target, source in zip(targets, sources, strict=True):
+            for chunk, values in zip(target.split(_CHUNK_BYTES), source.split(_CHUNK_BYTES), strict=True):
+                chunk.copy_(values)
 
 
 @cache
 def _copy_stream() -> torch.cuda.Stream:
-    """One for all, so that what is asked for first arrives first."""
     return torch.cuda.Stream()
 
 

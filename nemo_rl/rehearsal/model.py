@@ -45,7 +45,8 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: b
         "num_key_value_heads": 2 if is_grouped else config["num_attention_heads"],
         "vocab_size": vocab_size,
         "eos_token_id": end_tokens,
-        "initializer_range": 0.02 if on_gpus else 0.1,
+        # At 0.02, a random DeltaNet magnifies bfloat16's rounding beyond what the guard allows.
+        "initializer_range": (0.007 if real.delta_net else 0.02) if on_gpus else 0.1,
     }
 
 

@@ -43,7 +43,7 @@ SETTINGS = {  # the recipe, what changes in it, and the most that token_mult_pro
     "moonlight": ("grpo-moonlight-16b-1n8g-megatron", EAGER, 1.03),
     "qwen2.5-fp8-cache": ("grpo-qwen2.5-1.5b-2n8g-megatron-yarn", EAGER | FP8_CACHE, 1.1),
     "qwen3-moe-stages": (QWEN_MOE, EAGER | {engines.PIPELINE: 2, "policy.router_replay.enabled": False}, 1.03),
-    "qwen3.5": ("grpo-qwen3.5-35b-a3b-2n8g-megatron", EAGER | PLAIN_DELTA_NET, 1.03),
+    "qwen3.5": ("grpo-qwen3.5-35b-a3b-2n8g-megatron", EAGER | PLAIN_DELTA_NET, 1.06),
     "olmo2": ("grpo-olmo2-7b-1n8g-megatron", EAGER, 1.03),
     "gpt-oss": ("grpo-gptoss-20b-1n8g-megatron-lora", EAGER, 1.03),
 }

@@ -1,15 +1,20 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from nemo_rl.data.packing import Packing, pack
 from nemo_rl.records.trajectory import Sample
-from tests.support.models import random_samples
+from tests.support.models import random_samples, with_routes
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_target_is_scored_once_with_exactly_its_own_context(seed):
     rng = np.random.default_rng(seed)
     samples = random_samples(seed, groups=rng.integers(1, 7), group_size=rng.integers(1, 6))
+    samples = with_routes(samples, seed) if seed % 3 else samples
+    for sample in samples[1::4] if seed % 3 else ():
+        sample.routes[rng.integers(len(sample.routes))] += 1
     ranks, multiple = int(rng.integers(1, 6)), int(rng.choice([1, 2, 8]))
     packing = Packing(int(rng.integers(5, 20)) * 8, None, multiple) if seed % 2 else Packing(None, 3, multiple)
     shares, seen = pack(samples, packing, ranks), []
@@ -27,6 +32,7 @@ def test_every_target_is_scored_once_with_exactly_its_own_context(seed):
                 context = np.r_[a:b, c:d]
                 assert batch.tokens[context].tolist() == [*sample.prompt, *sample.response[:place]]
                 assert batch.positions[context].tolist() == list(range(len(context)))
+                assert sample.routes is None or np.array_equal(batch.routes[context], sample.routes[: len(context)])
                 assert batch.targets[pair] == sample.response[place]
                 assert previous[batch.rows[pair]] == [-1, *context][-2]
     assert sorted(seen) == list(range(len(samples)))
@@ -39,6 +45,15 @@ def group(prompt, responses, length):
 def test_a_groups_prompt_is_computed_once():
     ((batch,),) = pack(group(np.arange(101, dtype=np.int32), 8, 5), Packing(1000, None), 1)
     assert len(batch.tokens) == 100 + 8 * 5
+
+
+@pytest.mark.parametrize(("differs_at", "rows"), [(490, 490 + 8 * 15), (499, 499 + 8 * 6), (10, 2 * 500 + 8 * 5)])
+def test_a_prompt_is_shared_as_far_as_it_was_routed_alike(differs_at, rows):
+    samples = group(np.arange(501, dtype=np.int32), 8, 5)
+    samples = [replace(sample, routes=np.zeros((505, 3, 2), np.uint8)) for sample in samples]
+    samples[3].routes[differs_at] = 1
+    ((batch,),) = pack(samples, Packing(9999, None), 1)
+    assert len(batch.tokens) == rows
 
 
 def test_ranks_get_about_as_many_tokens_even_from_one_group():
