@@ -33,9 +33,9 @@ class AdapterProbes:
     async def run(self, hand_over: Callable[[], Awaitable[object]], noise: float) -> None:
         """`hand_over` refits the engines, and gives them the devices."""
         await self.sharing.give_to_policy()
-        shares = {}
+        (base,), shares = await self.sharing.policy.forward([self._prompt], Sampling(), reference=True), {}
         for kind in sorted(set(map(kind_of, self.lora.targets))):
-            await self._choose_strength(kind, max(_LEAST_EFFECT, _ABOVE_NOISE * noise))
+            await self._choose_strength(kind, base, max(_LEAST_EFFECT, _ABOVE_NOISE * noise))
             await hand_over()
             on_prompt, sampled = await self._ask_engines()
             await self.sharing.give_to_policy()
@@ -51,12 +51,12 @@ class AdapterProbes:
             message = "The engines apply adapters on %d of %d kinds of target, to within %.0f%% of a probe's effect."
             logger.info(message, len(proved), len(shares), 100 * max(proved))
 
-    async def _choose_strength(self, kind: str, wanted: float) -> None:
+    async def _choose_strength(self, kind: str, base: Floats, wanted: float) -> None:
         """If none has the effect that is wanted, the weakest that is near the best: more only adds noise."""
         effects = {}
         for strength in _STRENGTHS:
             await self.sharing.policy.set_probe(kind, strength)
-            (adapted,), (base,) = await self._with_and_without([self._prompt], Sampling())
+            (adapted,) = await self.sharing.policy.forward([self._prompt], Sampling())
             effects[strength] = _distance(adapted, base)
             if effects[strength] >= wanted:
                 return

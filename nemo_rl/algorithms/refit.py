@@ -18,7 +18,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.lora import Lora
 from nemo_rl.records.sampling import Completion, Request, Sampling
-from nemo_rl.records.trajectory import Sample, Tokens
+from nemo_rl.records.trajectory import Floats, Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
@@ -75,16 +75,21 @@ class Refit:
 
     async def _refit(self, version: int) -> Metrics:
         with self.timer("prepare_for_generation/total"):
-            # The trainer goes first, while a colocated engine is still asleep.
-            (expected,) = await self.sharing.policy.forward(
-                [Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()
-            )
+            # The trainer scores the probe beside the engines, unless they are about to take its memory.
+            early = await self._score_probe() if self.sharing.offload.makes_room else None
             size = await self._hand_over(version)
-            answers, fresh = await asyncio.gather(self.sharing.engines.probe(self.probe), self._sample_afresh(version))
+            expected, answers, fresh = await asyncio.gather(
+                self._score_probe() if early is None else asyncio.sleep(0, early),
+                self.sharing.engines.probe(self.probe),
+                self._sample_afresh(version),
+            )
             errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
             metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
             metrics |= {"fresh_logprob_error": await self._audit(version, fresh, self.audited)} if self.audited else {}
         return metrics | await self.sharing.engines.draft_metrics()
+
+    async def _score_probe(self) -> Floats:
+        return (await self.sharing.policy.forward([Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()))[0]
 
     async def _hand_over(self, version: int) -> int:
         with self.timer("prepare_for_generation/offload"):

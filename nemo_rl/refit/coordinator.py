@@ -75,8 +75,8 @@ class WeightTransfer:
     async def send(self, version: int) -> int:
         """The result is the bytes of one copy. Under LoRA, only the first refit carries the frozen base."""
         for cargo, shipment in self._shipments.items():
-            sent = await call_all(self._trainers, "checksums", cargo)
-            await call_all(self._engines, "begin_refit", cargo)
+            summing = call_all(self._trainers, "checksums", cargo)
+            sent, _ = await asyncio.gather(summing, call_all(self._engines, "begin_refit", cargo))
             for round_ in range(shipment.rounds):
                 await call_all(self._trainers, "stage", cargo, round_)
                 sending = call_all(self._transmitters, "transmit", cargo, round_)

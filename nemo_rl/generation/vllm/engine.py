@@ -30,6 +30,7 @@ from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
 
 _HEALTH_SECONDS = 1
+_BEYOND_A_BLOCK = 48  # vLLM never takes a prompt's last token from its cache
 _PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
 
 
@@ -85,7 +86,7 @@ class VllmEngine(Engine):
     async def probe(self, tokens: Tokens) -> Probe:
         # Scoring a prompt bypasses the prefix cache, so a plain request shows what the cache holds.
         (plain, _), (scored, _) = await asyncio.gather(
-            self._run(tokens, "probe", is_urgent=True, max_tokens=1),
+            self._run(tokens[: await self.cache_block() + _BEYOND_A_BLOCK], "probe", is_urgent=True, max_tokens=1),
             self._run(tokens, "score", is_urgent=True, max_tokens=1, prompt_logprobs=0),
         )
         return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
