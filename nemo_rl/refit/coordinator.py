@@ -75,8 +75,8 @@ class WeightTransfer:
     async def send(self, version: int) -> int:
         """The result is the bytes of one copy. Under LoRA, only the first refit carries the frozen base."""
         for cargo, shipment in self._shipments.items():
-            summing = call_all(self._trainers, "checksums", cargo)
-            sent, _ = await asyncio.gather(summing, call_all(self._engines, "begin_refit", cargo))
+            beginning = call_all(self._engines, "begin_refit", cargo)
+            sent = (await asyncio.gather(call_all(self._trainers, "checksums", cargo), beginning))[0]
             for round_ in range(shipment.rounds):
                 await call_all(self._trainers, "stage", cargo, round_)
                 sending = call_all(self._transmitters, "transmit", cargo, round_)
