@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, product
 from typing import Any
 
@@ -14,7 +15,7 @@ from nemo_rl.models.model import Model
 from nemo_rl.planning import engines, policy
 from nemo_rl.planning.cost import CostModel
 from nemo_rl.planning.engine_memory import engine_memory
-from nemo_rl.planning.hardware import Gpu
+from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
 from nemo_rl.planning.plan import Plan, devices_of
 from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
@@ -48,6 +49,23 @@ class Search:
         engine, teachers = next(self._engines(), None), self._teachers()
         return [] if engine is None or teachers is None else list(islice(self._policies(engine, teachers), SHOWN))
 
+    def current_cost(self) -> float | None:
+        """Of the recipe as it is, if that is valid."""
+        if not (plan := self.subject.diagnose().plan):
+            return None
+        megatron = self.config.policy.megatron_cfg
+        return self._cost(
+            self.config, plan, megatron.activation_checkpointing, megatron.optimizer.optimizer_cpu_offload
+        )
+
+    def _cost(self, config: Config, plan: Plan, recomputes: bool, offloads: bool) -> float:
+        return self._costs.seconds(plan.policy, *micro_batch_tokens(config, plan, True), recomputes, offloads)
+
+    @cached_property
+    def _costs(self) -> CostModel:
+        config = self.config
+        return CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, config.cluster.gpus_per_node)
+
     def _teachers(self) -> tuple[TeacherPlan, ...] | None:
         """They keep the recipe's layouts. None: one of those is not valid."""
         config, models, ranks = self.config, self.subject.diagnose().teachers, devices_of(self.config)[0]
@@ -70,18 +88,19 @@ class Search:
 
     def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
-        own_engine = engine_memory(base, self.model, self.gpu)
+        own_engine, room = engine_memory(base, self.model, self.gpu), USABLE * self.gpu.memory  # routing is uneven
         for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
             layout = plan.policy
             axes = (layout.tensor, layout.context, len(layout.stages), layout.expert)
             config = base.changed(change)
             # Most do not fit, and the longest stage shows that quickly.
             longest = max(range(len(layout.stages)), key=lambda stage: len(layout.stages[stage]))
-            if axes in taken or estimate_stage(config, plan, longest, own_engine).peak > self.gpu.memory:
+            if axes in taken or estimate_stage(config, plan, longest, own_engine).peak > room:
                 continue
             resources = Resources.of(config, plan, self.gpu, self.host_memory)
             overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
-            if not any(resources.memory_warnings(config, plan)) and self.subject.diagnose(*overrides).plan:
+            fits = resources.memory.peak <= room and not any(resources.memory_warnings(config, plan))
+            if fits and self.subject.diagnose(*overrides).plan:
                 taken.add(axes)
                 savings = ", recompute" * change[_RECOMPUTE] + ", optimizer offload" * change[_OFFLOAD]
                 yield Suggestion(layout.summary() + savings, seconds, resources.memory.peak, overrides)
@@ -94,7 +113,6 @@ class Search:
             config.cluster.gpus_per_node,
             devices_of(config),
         )
-        cost = CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, per_node)
         generation = config.policy.generation
         engine_layout = engines.engine_layout(generation, engine_gpus)
         for stages in _divisors(ranks):
@@ -111,7 +129,7 @@ class Search:
                 layout = policy.policy_layout(megatron, model, ranks)
                 plan = Plan(self.model, True, generation.colocated.enabled, layout, engine_layout, teachers)
                 for recomputes, offloads in product((False, True), repeat=2):
-                    seconds = cost.seconds(layout, *micro_batch_tokens(config, plan, True), recomputes, offloads)
+                    seconds = self._cost(config, plan, recomputes, offloads)
                     savings = {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)}
                     whole = {_GRANULARITY: "full", f"{_PREFIX}recompute_modules": None} if recomputes else {}
                     dispatcher = {f"{_PREFIX}moe_token_dispatcher_type": "alltoall"} if expert > 1 else {}

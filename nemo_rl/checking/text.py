@@ -33,7 +33,7 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
     if verdict.data:
         yield "Data\n" + _table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
     if verdict.suggestions is not None:
-        yield from _suggestions(verdict.suggestions)
+        yield from _suggestions(verdict.suggestions, verdict.cost)
     if found.recipe and (inert := found.recipe.inert):
         yield _wrapped(f"Keys with no effect here (--json says why): {', '.join(inert)}")
     yield from (_wrapped(f"Skipped: {text}") for text in verdict.skipped)
@@ -137,11 +137,13 @@ def _host_memory(resources: Resources) -> str:
     return f"Host memory on the fullest node, which is taken to have {size(resources.host_memory)}.\n" + _table(rows)
 
 
-def _suggestions(suggestions: list[Suggestion]) -> Iterator[str]:
+def _suggestions(suggestions: list[Suggestion], current: float | None) -> Iterator[str]:
     if not suggestions:
         yield "No layout fits this cluster. Add nodes, shorten sequences or micro-batches, or name a larger --gpu."
         return
     yield _wrapped(f"Layouts that fit, best first. The cost is {cost.DESCRIPTION}")
+    if current is not None:
+        yield f"The recipe as it is: cost {current:.3g}"
     for number, own in enumerate(suggestions, start=1):
         overrides = shlex.join(own.overrides) or "(the recipe as it is)"
         yield f"{number}. {own.layout}: cost {own.seconds:.3g}, {size(own.peak_memory)} a GPU\n   {overrides}"

@@ -26,6 +26,7 @@ class Verdict:
     resources: Resources | None = None
     data: dict[str, int] | None = None
     suggestions: list[Suggestion] | None = None
+    cost: float | None = None  # of the recipe's own layout, beside the suggestions'
 
     @property
     def ok(self) -> bool:
@@ -64,6 +65,7 @@ class Verdict:
             "resources": resources and asdict(resources),
             "data": self.data,
             "suggestions": None if suggestions is None else list(map(asdict, suggestions)),
+            "cost": self.cost,
         }
 
     def _entry(self, problem: Problem) -> dict[str, Any]:

@@ -48,7 +48,8 @@ def check(
     elif data:
         verdict.skipped.append("The data, until its keys are mended.")
     if suggest and recipe and model and recipe.config.cluster.gpus_per_node:
-        verdict.suggestions = Search(subject, recipe.config, model, card, host).best()
+        search = Search(subject, recipe.config, model, card, host)
+        verdict.suggestions, verdict.cost = search.best(), search.current_cost()
     elif suggest:
         verdict.skipped.append("Suggestions, which need the model's sizes and a cluster with GPUs.")
 

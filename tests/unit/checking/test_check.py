@@ -277,7 +277,10 @@ def test_suggestions_for_a_cluster_that_the_recipe_does_not_fit():
     assert [own.seconds for own in suggestions] == sorted(own.seconds for own in suggestions)
     for own in suggestions[::3]:
         verdict = verdict_on(GLM_52, *subject.overrides, *own.overrides, gpu="H200")
-        assert verdict.ok and verdict.resources.memory.peak == own.peak_memory < 139 * GIB
+        assert verdict.ok and verdict.resources.memory.peak == own.peak_memory <= 0.9 * GPUS["H200"].memory
+        taken = Subject(GLM_52, [*subject.overrides, *own.overrides])
+        config = taken.diagnose().recipe.config
+        assert Search(taken, config, found.model, GPUS["H200"], None).current_cost() == own.seconds
 
 
 def test_nothing_is_suggested_when_nothing_fits():
