@@ -1,6 +1,6 @@
 # GLM-4.7-Flash (30B) on one node, with every kind of parallelism, and its MTP layer trained. The last stage has that
 # layer beside its own 23.
-# Largest hardware it has run on: none. Its layout has run on 8 CPU ranks, on a tiny model of the family.
+# Largest hardware it has run on: none. Its miniature has run on CPU ranks, and on ranks that share one GPU.
 defaults: ../../grpo_math_1B.yaml
 grpo:
   num_prompts_per_step: 16

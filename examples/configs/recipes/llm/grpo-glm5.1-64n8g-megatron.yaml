@@ -1,5 +1,5 @@
 # Full training of GLM-5.1 (744B) on 512 GPUs, colocated. 2,048 tokens is index_topk, so attention stays dense.
-# Largest hardware it has run on: none. Its kinds of parallelism have run together on 8 CPU ranks, on a tiny model.
+# Largest hardware it has run on: none. Its miniature has run on CPU ranks, and on ranks that share one GPU.
 defaults: ../../grpo_math_1B.yaml
 grpo:
   num_prompts_per_step: 8

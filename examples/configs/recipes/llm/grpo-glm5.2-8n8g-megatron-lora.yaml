@@ -1,5 +1,5 @@
 # LoRA on GLM-5.2 for GSM8K, on 64 H200s, colocated. Check it with `--gpu h200`.
-# Largest hardware it has run on: none. Its kinds of parallelism have run on CPU ranks, on a tiny model.
+# Largest hardware it has run on: none. Its miniature has run on CPU ranks, and on ranks that share one GPU.
 defaults: ../../grpo_math_1B.yaml
 grpo:
   num_prompts_per_step: 16
