@@ -21,6 +21,7 @@ _KERNELS = {
     "tilelang": "TileLang's was over 2.5 times slower than ours on an H200, and has not run with these layers.",
     "cudnn": "cuDNN's needs FlashMLA, and has been neither run nor timed with these layers.",
 }
+_ONLY_COLOCATED = ("policy.generation.colocated.offload_policy", "policy.generation.colocated.offload_engine")
 _ONLY_IN_FP8 = (
     "num_first_layers_in_bf16",
     "num_last_layers_in_bf16",
@@ -73,6 +74,9 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for_vllm["policy.generation.vllm_kwargs"] = bool(generation.vllm_kwargs)
     for key in (key for key, is_set in for_vllm.items() if is_set and generation.backend != "vllm"):
         yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
+    for key in () if generation.colocated.enabled else _ONLY_COLOCATED:
+        if recipe.config.at(key):
+            yield Problem(key, "It frees nothing that is needed, as the engines are not colocated.", "Remove it.")
     if (asynchrony := recipe.config.asynchrony).recomputes_cache and asynchrony.max_age and not asynchrony.in_flight:
         key = "grpo.async_grpo.recompute_kv_cache_after_weight_updates"
         yield Problem(key, "It has no effect while in_flight_weight_updates is off.", "Turn that on, or remove it.")
@@ -143,7 +147,7 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
         yield Problem(SPARSE_KERNEL, f"{_KERNELS[kernel]} The predicted memory is that of ours.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
     is_uncorrected = config.has_policy_gradient and not config.loss_fn.use_importance_sampling_correction
-    if model.experts and differs and is_uncorrected:
+    if model.experts and differs and is_uncorrected and not config.loss_fn.sequence_level_importance_ratios:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
         yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")
     if plan.model.lora and any(map(is_experts_output, plan.model.lora.targets)):

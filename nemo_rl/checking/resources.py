@@ -65,7 +65,7 @@ class Resources:
         need *= config.cluster.ranks_per_gpu
         if plan.on_gpus and need > gpu.memory:
             cause = f"A GPU of {name} needs about {size(need)} for {phase}, and the {gpu.name} has {size(gpu.memory)}."
-            key, remedy = _TOO_FULL.get(phase, ("policy.megatron_cfg", _SUGGEST))
+            key, remedy = _chosen_crowding(config) or _TOO_FULL.get(phase, ("policy.megatron_cfg", _SUGGEST))
             yield Problem(key, cause, remedy)
         if (need := sum(memory.node.values())) > self.host_memory:
             cause = f"A node needs about {size(need)} of host memory, and is taken to have {size(self.host_memory)}."
@@ -81,7 +81,9 @@ class Resources:
                 f"On the {gpu.name}, {size(memory.engine.parts['engine weights'])} of weights leave a cache of about "
                 f"{memory.engine.cache_tokens:,} tokens. vLLM does not start unless one sequence fits."
             )
-            yield Problem("policy.generation.vllm_cfg.gpu_memory_utilization", cause, f"Raise it. {_SUGGEST}")
+            is_given = (generation.vllm_kwargs or {}).get("kv_cache_memory_bytes")
+            key = "vllm_kwargs.kv_cache_memory_bytes" if is_given else "vllm_cfg.gpu_memory_utilization"
+            yield Problem(f"policy.generation.{key}", cause, f"Raise it. {_SUGGEST}")
 
     def disk_warnings(self) -> Iterator[Problem]:
         if (disk := self.disk) and disk.checkpoint * (disk.at_once - disk.present) > disk.free:
@@ -92,6 +94,18 @@ class Resources:
             yield Problem(
                 "checkpointing.checkpoint_dir", cause, "Use a larger disk, or lower checkpointing.keep_top_k."
             )
+
+
+def _chosen_crowding(config: Config) -> tuple[str, str] | None:
+    """The key with which the recipe itself keeps more on a GPU than the plan would, and the remedy."""
+    colocated, key = config.policy.generation.colocated, "policy.generation.colocated"
+    if config.cluster.ranks_per_gpu > 1:
+        return "cluster.ranks_per_gpu", "Lower it."
+    if colocated.enabled and colocated.offload_engine in ("nothing", "cache"):
+        return f"{key}.offload_engine", f"Remove it, so that the engine makes room. {_SUGGEST}"
+    if colocated.enabled and colocated.offload_policy is False:
+        return f"{key}.offload_policy", f"Remove it, so that the policy makes room. {_SUGGEST}"
+    return None
 
 
 def size(count: float) -> str:

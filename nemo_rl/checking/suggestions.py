@@ -81,14 +81,15 @@ class Search:
         share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
         for change in ({}, *others) if generation.backend == "vllm" else [{}]:
-            own, per_node = config.changed(change), config.cluster.gpus_per_node
+            own, per_node = config.changed(change), config.cluster.ranks_per_node
             is_valid = not any(engines.engine_problems(own.policy.generation, self.model, gpus, per_node))
             if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
                 yield change
 
     def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
-        own_engine, room = engine_memory(base, self.model, self.gpu), USABLE * self.gpu.memory  # routing is uneven
+        own_engine, sharers = engine_memory(base, self.model, self.gpu), base.cluster.ranks_per_gpu
+        room = USABLE * self.gpu.memory / sharers  # routing is uneven
         for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
             layout = plan.policy
             axes = (layout.tensor, layout.context, len(layout.stages), layout.expert)
@@ -103,7 +104,7 @@ class Search:
             if fits and self.subject.diagnose(*overrides).plan:
                 taken.add(axes)
                 savings = ", recompute" * change[_RECOMPUTE] + ", optimizer offload" * change[_OFFLOAD]
-                yield Suggestion(layout.summary() + savings, seconds, resources.memory.peak, overrides)
+                yield Suggestion(layout.summary() + savings, seconds, sharers * resources.memory.peak, overrides)
 
     def _layouts(
         self, config: Config, teachers: tuple[TeacherPlan, ...]

@@ -8,7 +8,7 @@ from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.planning.fp8 import fp8_problems
-from nemo_rl.planning.vllm_arguments import argument_problems
+from nemo_rl.planning.vllm_arguments import argument_problems, limit_problems
 
 _VLLM = "policy.generation.vllm_cfg"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
@@ -58,6 +58,7 @@ def engine_problems(
         return
 
     yield from argument_problems(generation.vllm_kwargs or {})
+    yield from limit_problems(generation.vllm_kwargs or {}, generation.vllm_cfg.max_model_len)
     if model and model.architecture.indexer and not gpus:
         key, remedy = "policy.generation.backend", "Set policy.generation.backend to transformers."
         yield Problem(key, "vLLM has no sparse attention on a CPU.", remedy, fixes=({key: "transformers"},))

@@ -72,7 +72,7 @@ def plan_problems(
             if trains
             else ()
         ),
-        *engine_problems(config.policy.generation, model, engine_gpus, config.cluster.gpus_per_node),
+        *engine_problems(config.policy.generation, model, engine_gpus, config.cluster.ranks_per_node),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]
@@ -119,7 +119,8 @@ def _cluster_problems(config: Config) -> Iterator[Problem]:
     name = "gpus_per_node" if cluster.num_nodes == 1 else "num_nodes"
     total = cluster.ranks_per_node if cluster.num_nodes == 1 else cluster.num_nodes
     if not 0 < (getattr(resources, name) or 0) < total:
-        cause = f"Engines that are not colocated need a part of cluster.{name} = {total}, and the policy the rest."
+        whole = f"cluster.{name}" + " x ranks_per_gpu" * (total != getattr(cluster, name))
+        cause = f"Engines that are not colocated need a part of {whole} = {total}, and the policy the rest."
         key = f"{_RESOURCES}.{name}"
         fixes = tuple({key: total // part} for part in (2, 4, 8) if total >= part)
         yield Problem(key, cause, f"Set {key} above 0 and below {total}.", enabled, fixes)

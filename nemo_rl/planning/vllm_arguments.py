@@ -1,4 +1,4 @@
-"""Which names `vllm_kwargs` may hold."""
+"""What `vllm_kwargs` may hold."""
 
 import ast
 import difflib
@@ -42,6 +42,25 @@ data_parallel_address data_parallel_rpc_port
 _REFUSED = dict.fromkeys([*_KEYS_OF_OURS, *_SET_BY_US.split()], "refits depend on this argument") | {
     "enable_eplb": "refits cannot follow experts that move",
 }
+_LIMITS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+
+
+def given_limits(kwargs: dict[str, Any]) -> dict[str, int]:
+    """Those that are valid. YAML reads 2e10 as a float."""
+    numbers = {name: own for name in _LIMITS if type(own := kwargs.get(name)) in (int, float)}
+    return {name: int(own) for name, own in numbers.items() if own and own > 0 and own % 1 == 0}
+
+
+def limit_problems(kwargs: dict[str, Any], max_model_len: int) -> Iterator[Problem]:
+    given = given_limits(kwargs)
+    for name in (name for name in _LIMITS if kwargs.get(name) is not None and name not in given):
+        yield Problem(f"{_KWARGS}.{name}", "It is not a whole number above 0.", "Give one, with no unit, or remove it.")
+    needs = {"max_num_seqs, a token for each sequence": given.get("max_num_seqs", 1)}
+    if kwargs.get("enable_chunked_prefill") is False:
+        needs["max_model_len, as chunked prefill is off"] = max_model_len
+    for reason, least in needs.items():
+        if given.get("max_num_batched_tokens", least) < least:
+            yield Problem(f"{_KWARGS}.max_num_batched_tokens", f"vLLM needs {reason}.", f"Use at least {least}.")
 
 
 def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:

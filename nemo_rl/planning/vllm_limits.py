@@ -9,6 +9,7 @@ from nemo_rl.models.model import Model
 from nemo_rl.planning.engines import engine_layout
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.plan import devices_of
+from nemo_rl.planning.vllm_arguments import given_limits
 
 _FEWEST_SEQUENCES, _MOST_SEQUENCES, _BATCHED_TOKENS = 128, 1024, 8192  # validation may ask for more than a step does
 _BLOCK_TOKENS, _STATES_A_SEQUENCE = 128, 4  # what vLLM may round a sequence up by; and its copies of a recurrent state
@@ -40,8 +41,9 @@ def vllm_limits(
     uneven = 1 + (bool(generation.speculation) + vllm.pipeline_parallel_size) / model.num_layers
     each = uneven * per_token * (vllm.max_model_len + _BLOCK_TOKENS) + _STATES_A_SEQUENCE * _recurrent_state(model)
     room = max(0, vllm.gpu_memory_utilization * gpu.memory / ranks_per_gpu - taken)
-    cache = given.get("kv_cache_memory_bytes") or min(room, each * max(_in_flight(config), sequences))
-    if given.get("enable_extensible_kv_cache") or (cache == room and ranks_per_gpu == 1):
+    asked = given.get("kv_cache_memory_bytes")
+    cache = asked or min(room, each * max(_in_flight(config), sequences))
+    if not asked and (given.get("enable_extensible_kv_cache") or (cache == room and ranks_per_gpu == 1)):
         return VllmLimits(sequences, tokens, None, vllm.gpu_memory_utilization), room
     # Told a size, vLLM only asks that its share be free as it starts.
     return VllmLimits(sequences, tokens, max(1, int(cache)), min(1, (taken + cache) / gpu.memory)), cache
@@ -80,7 +82,8 @@ def _batch(config: Config) -> tuple[int, int]:
 
 
 def _given(config: Config) -> dict[str, int]:
-    return {name: own for name, own in (config.policy.generation.vllm_kwargs or {}).items() if isinstance(own, int)}
+    kwargs = config.policy.generation.vllm_kwargs or {}
+    return {name: own for name, own in kwargs.items() if isinstance(own, bool)} | given_limits(kwargs)
 
 
 def _in_flight(config: Config) -> int:

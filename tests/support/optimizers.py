@@ -113,7 +113,7 @@ def broken_and_not(device, overrides, folder):
 
 def _everything(trainer):
     state = [tensor for own in trainer.optimizer.state.values() for tensor in own.tensors.values()]
-    with trainer.optimizer.masters_on_device():
+    with trainer.optimizer.state_on_device():
         return [tensor.detach().cpu().clone() for tensor in (*trainer.model.parameters(), *state)]
 
 

@@ -49,7 +49,7 @@ class VllmConfig(Section):
 
 class EngineResources(Section):
     gpus_per_node: NonNegativeInt | None = None
-    """GPUs of a single-node cluster that go to generation. Each counts `cluster.ranks_per_gpu` times."""
+    """GPUs of a single-node cluster that go to generation. Under `cluster.ranks_per_gpu`, it counts ranks."""
     num_nodes: PositiveInt | None = None
     """Nodes of a larger cluster that go to generation."""
 

@@ -82,6 +82,9 @@ def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
             "master_addr": seat.leader,
             "master_port": seat.ports[1],
         }
+    if limits := spec.limits:  # the plan's, which follow `vllm_kwargs`
+        arguments["max_num_seqs"], arguments["max_num_batched_tokens"] = limits.sequences, limits.batched_tokens
+        arguments["kv_cache_memory_bytes"] = limits.cache_bytes
     return AsyncEngineArgs(**merged(_defaults(spec), spec.config.vllm_kwargs or {}) | arguments)
 
 
@@ -89,9 +92,6 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
     """Which `vllm_kwargs` may override."""
     defaults: dict[str, Any] = dict.fromkeys(_TIME_LIMITS, math.ceil(spec.cluster.timeout_s))
     defaults["disable_log_stats"] = not spec.config.speculation
-    if limits := spec.limits:
-        defaults["max_num_seqs"], defaults["max_num_batched_tokens"] = limits.sequences, limits.batched_tokens
-        defaults["kv_cache_memory_bytes"] = limits.cache_bytes
     if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
         defaults["trust_remote_code"] = True
     defaults |= _SHARED_GPU_DEFAULTS if spec.cluster.ranks_per_gpu > 1 else {}

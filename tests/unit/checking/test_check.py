@@ -336,3 +336,40 @@ def test_a_folder_that_nemo_rl_wrote_is_refused_untouched(tmp_path):
     result = subprocess.run([*script, f"checkpointing.checkpoint_dir={tmp_path}"], capture_output=True, text=True)
     assert result.returncode == 2 and "convert_megatron_to_hf.py" in result.stderr and "Verified fix" in result.stderr
     assert list(tmp_path.rglob("*")) == before
+
+
+KWARGS, COLOCATED = "+policy.generation.vllm_kwargs", "policy.generation.colocated"
+ON_ONE_GPU = "grpo-smollm2-135m-1n1g-megatron"
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        *((f"max_num_seqs:{value}", "max_num_seqs") for value in (0, -1, 1.5, "true", "abc")),
+        ("kv_cache_memory_bytes:4GB", "kv_cache_memory_bytes"),
+        ("max_num_seqs:512,max_num_batched_tokens:64", "max_num_batched_tokens"),
+        ("enable_chunked_prefill:false,max_num_batched_tokens:8", "max_num_batched_tokens"),
+    ],
+)
+def test_a_limit_that_vllm_would_refuse_is_an_error(settings, key):
+    (error,) = Subject(ON_ONE_GPU, [f"{KWARGS}={{{settings}}}"]).diagnose().errors
+    assert error.key == f"policy.generation.vllm_kwargs.{key}"
+
+
+def test_a_cache_size_is_planned_for_however_it_is_written():
+    verdicts = (verdict_on(ON_ONE_GPU, f"{KWARGS}.kv_cache_memory_bytes={own}") for own in ("2e10", 2 * 10**10))
+    assert [own.resources.memory.engine.parts["KV cache"] for own in verdicts] == [2e10, 2e10]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("grpo_math_1B", ["cluster.ranks_per_gpu=16"]),
+        (ON_ONE_GPU, [f"{KWARGS}.kv_cache_memory_bytes=1000"]),
+        ("grpo-glm4.7-flash-1n8g-megatron", [f"{COLOCATED}.offload_engine=nothing"]),
+        ("grpo-glm5.2-72n8g-megatron-noncolocated", [f"{COLOCATED}.offload_engine=cache"]),
+    ],
+)
+def test_a_warning_names_the_key_that_was_set(recipe, overrides):
+    key = overrides[0].removeprefix("+").partition("=")[0]
+    assert key in [warning.key for warning in verdict_on(recipe, *overrides).warnings]
