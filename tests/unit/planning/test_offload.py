@@ -26,8 +26,8 @@ def memory(recipe, *overrides, free=139):
     ("recipe", "free", "expected"),
     [
         (MINI, 139, Offload(0, False, "nothing")),
-        ([*MINI, LARGE_CACHE], 110, Offload(0, False, "cache")),
-        (MINI, 74, Offload(0, False, "everything")),
+        ([*MINI, LARGE_CACHE], 116, Offload(0, False, "cache")),
+        (MINI, 77, Offload(0, False, "everything")),
         (MINI, 0, Offload(1, True, "everything")),
         ([*MINI, f"{COLOCATED}={{offload_policy:true,offload_engine:cache}}"], 139, Offload(1, True, "cache")),
         ([*MINI, f"{COLOCATED}.offload_policy=false"], 0, Offload(0, False, "everything")),

@@ -54,13 +54,12 @@ def outcome(ranks, case):
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("nccl", marks=pytest.mark.gpu)])
 def one_rank(request, recipe):
+    rounded = ["policy.precision=bfloat16", "loss_fn.use_importance_sampling_correction=false"]  # the same loss
     jobs = {
         "plain": job(recipe, ALL),
         "nucleus": job(recipe, EACH_METHOD, 3, Sampling(SAMPLING.temperature, top_p=0.5)),
         # Rounding would change which keys and experts the GLM chooses.
-        "bfloat16": job(
-            [*recipe, "policy.precision=bfloat16", *layout_of("letters", precision="float32")], EACH_METHOD
-        ),
+        "bfloat16": job([*recipe, *rounded, *layout_of("letters", precision="float32")], EACH_METHOD),
     }
     return on_ranks(1, jobs, request.param)
 
