@@ -3,10 +3,12 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.guard import Guard
+from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.losses.mismatch import mismatch_sums
 from nemo_rl.records.trajectory import Sample
+from tests.support.recipes import FLAGSHIP
 
 GUARD = Guard(step_limit=0.05, probe_limit=0.05, adapter_limit=0.5, sparse_from=2048)
 
@@ -41,3 +43,12 @@ def test_the_metrics_estimate_the_divergences():
     assert metrics["token_mult_prob_error"] == pytest.approx((g * np.maximum(g / p, p / g)).sum())
     assert metrics["policy_kl_error"] == pytest.approx((g * (g / p - 1 - np.log(g / p))).sum(), abs=1e-6)
     assert 0 < metrics["js_divergence_error"] < metrics["gen_kl_error"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "limits"), [(FLAGSHIP, (0.1, 0.15)), ("grpo-qwen3.5-35b-a3b-2n8g-megatron", (0.2, 0.2))]
+)
+def test_the_limits_in_bfloat16(recipe, limits):
+    found = Subject(recipe, []).diagnose()
+    guard = Guard.of(found.recipe.config.policy, found.model.architecture)
+    assert (guard.step_limit, guard.probe_limit) == limits
