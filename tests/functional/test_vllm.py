@@ -108,6 +108,7 @@ def test_a_loader_that_goes_wrong_later_stops_the_run(checkpoints, tmp_path, eng
     assert expected in errors
 
 
+@pytest.mark.thorough
 def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is_replaced(checkpoints, tmp_path):
     turns = [
         "env.letters={reward:null,step:tests.support.rewards.chatter}",
@@ -124,7 +125,8 @@ def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.parametrize("recomputes", [pytest.param(True, marks=pytest.mark.thorough), False])
+@pytest.mark.thorough
+@pytest.mark.parametrize("recomputes", [True, False])
 def test_a_refit_in_the_middle_of_responses(checkpoints, tmp_path, recomputes):
     overrides = [
         f"grpo={{num_prompts_per_step:2,max_num_steps:4,async_grpo:{{recompute_kv_cache_after_weight_updates:{recomputes}}}}}",
@@ -153,12 +155,13 @@ INTERPRETED = ["+policy.generation.vllm_cfg.env_vars.TRITON_INTERPRET='1'", "grp
 @pytest.mark.parametrize(
     ("model", "overrides"),
     [
-        pytest.param("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]"), marks=pytest.mark.thorough),
+        ("vllm-dense", lora(dim=4, target_modules="[all-linear,lm_head]")),
         ("vllm-moe", lora(expert_layout="shared_outer", target_modules="[all-linear,experts.down_proj]")),
-        pytest.param("vllm-moe", lora() + PARALLEL, marks=pytest.mark.thorough),
+        ("vllm-moe", lora() + PARALLEL),
     ],
     ids=["dense", "latent, shared outer", "latent, parallel experts"],
 )
+@pytest.mark.thorough
 def test_an_adapter_on_every_linear_stays_exact(checkpoints, tmp_path, model, overrides):
     metrics = train(
         tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints[model]), *overrides, *megatron(**{"optimizer.lr": 1e-2})
@@ -210,6 +213,7 @@ def test_a_worker_is_sent_only_what_it_keeps(checkpoints, tmp_path, case):
     assert f"{expected} bytes a worker" in (tmp_path / "exp_001/workers/engine-0.log").read_text()
 
 
+@pytest.mark.thorough
 def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
     """In float32 the trainer would choose alike, so a route that is off by a token or a layer shows."""
     overrides = [*on_checkpoint(checkpoints["vllm-moe"]), *REPLAY, f"grpo.rollout_dumps.write_dir={tmp_path}/dumps"]
