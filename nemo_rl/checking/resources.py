@@ -51,7 +51,7 @@ class Resources:
             host_memory or gpu.host_memory * config.cluster.gpus_per_node,
             plan_memory(config, plan, gpu),
             _disk(config, plan) if config.checkpointing.enabled else None,
-            plan.model.parameters * (4 if config.policy.engine_precision == "float32" else 2),
+            plan.model.parameters * config.policy.engine_item_bytes,
         )
 
     def memory_warnings(self, config: Config, plan: Plan) -> Iterator[Problem]:

@@ -19,8 +19,9 @@ _FOLDERS = {
 
 def keep_compile_caches_on_this_node() -> None:
     """Before those libraries are imported. A variable that is set already stands."""
+    folder = node_cache()
     for variable, name in _FOLDERS.items():
-        os.environ.setdefault(variable, str(node_cache() / name))
+        os.environ.setdefault(variable, str(folder / name))
 
 
 def node_cache() -> Path:

@@ -26,7 +26,7 @@ class EngineMemory:
 
 def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
     policy, generation = config.policy, config.policy.generation
-    vllm, item = generation.vllm_cfg, 4 if policy.engine_precision == "float32" else 2
+    vllm, item = generation.vllm_cfg, policy.engine_item_bytes
     tensor, expert, stages = vllm.tensor_parallel_size, vllm.expert_parallel_size, vllm.pipeline_parallel_size
 
     served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.speculation else [])

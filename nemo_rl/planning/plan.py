@@ -72,7 +72,7 @@ def plan_problems(
             if trains
             else ()
         ),
-        *engine_problems(config.policy.generation, model, engine_gpus, config.cluster.ranks_per_node),
+        *engine_problems(config.policy.generation, model, engine_gpus, per_node),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]

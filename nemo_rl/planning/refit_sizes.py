@@ -33,7 +33,9 @@ def layerwise_bytes(config: Config, model: Model) -> float:
     sizes = _sizes(config, model, served)
     for weight, size in sizes.items():
         units[weight.unit] += size
-    bucket = max(generation.refit_bucket_mb * 2**20, _item_bytes(config) * max(weight.size for weight in served))
+    bucket = max(
+        generation.refit_bucket_mb * 2**20, config.policy.engine_item_bytes * max(weight.size for weight in served)
+    )
     # A padded vocabulary never counts as whole, so its copies stay to the end.
     padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
     return min(bucket, units.total()) + 2 * max(units.values()) + padded
@@ -41,7 +43,7 @@ def layerwise_bytes(config: Config, model: Model) -> float:
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:
     """On a worker that has the weight's layer."""
-    owners, item = config.policy.generation.vllm_cfg.expert_parallel_size, _item_bytes(config)
+    owners, item = config.policy.generation.vllm_cfg.expert_parallel_size, config.policy.engine_item_bytes
     is_gpt_oss = has_interleaved_experts(model.served_outline)
     return {
         w: (4 if w.float32 else item)
@@ -70,7 +72,3 @@ def _shards(config: Config, model: Model, weight: Weight) -> int:
 
 def _is_padded(model: Model) -> bool:
     return model.architecture.vocab_size % _VOCABULARY_MULTIPLE != 0
-
-
-def _item_bytes(config: Config) -> int:
-    return 4 if config.policy.engine_precision == "float32" else 2

@@ -31,11 +31,8 @@ def vllm_limits(
     config: Config, model: Architecture, gpu: Gpu, per_token: float, taken: float
 ) -> tuple[VllmLimits, float]:
     """And the cache's size. A cache that no step can fill would only push the policy off the GPU."""
-    generation, ranks_per_gpu, (sequences, tokens) = (
-        config.policy.generation,
-        config.cluster.ranks_per_gpu,
-        _batch(config),
-    )
+    generation, ranks_per_gpu = config.policy.generation, config.cluster.ranks_per_gpu
+    sequences, tokens = _batch(config)
     vllm, given = generation.vllm_cfg, _given(config)
     # A draft has a layer's cache too, and the stages' layers may differ in number.
     uneven = 1 + (bool(generation.speculation) + vllm.pipeline_parallel_size) / model.num_layers
@@ -69,7 +66,7 @@ def vllm_workspace(config: Config, model: Model) -> float:
     fixed = (
         _LIBRARIES + _GRAPHS * (not vllm.enforce_eager) + _ADAPTERS * bool(model.lora) + _INDEX_SCORES * bool(indexer)
     )
-    return fixed + logits + values * (4 if config.policy.engine_precision == "float32" else 2)
+    return fixed + logits + values * config.policy.engine_item_bytes
 
 
 def _batch(config: Config) -> tuple[int, int]:

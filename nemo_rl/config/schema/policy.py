@@ -90,6 +90,10 @@ class PolicyConfig(Section):
     draft: Any = switched_off("draft models are not implemented")
 
     @property
+    def engine_item_bytes(self) -> int:
+        return 4 if self.engine_precision == "float32" else 2
+
+    @property
     def engine_precision(self) -> str:
         """Of its activations, and of the weights as they travel."""
         if self.generation.backend != "vllm":
