@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
-from nemo_rl.planning.memory import Memory, Offload
+from nemo_rl.planning.memory import FULL_OFFLOAD, Memory, Offload
 from nemo_rl.policy.group import Policy
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,6 @@ class DeviceSharing:
 
     def explain(self, error: RunError) -> None:
         """Adds the remedy, if the plan may have left too much on the GPU."""
-        if "out of memory" in str(error) and self.offload.engine and self.offload != Offload(1, True, "everything"):
+        if "out of memory" in str(error) and self.offload.engine and self.offload != FULL_OFFLOAD:
             remedy = f"{_COLOCATED}.offload_policy=true and {_COLOCATED}.offload_engine=everything"
             error.args = (f"{error}\n  Policy and engine kept memory during each other's turn: try {remedy}.",)

@@ -13,7 +13,7 @@ from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.holdings import Stage
-from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 
 Parts = dict[str, float]  # bytes
 
@@ -60,13 +60,16 @@ class Offload:
         return f"the policy {of_policy} while an engine generates, and the engine {of_engine} while the policy trains"
 
 
+FULL_OFFLOAD = Offload(1, True, "everything")
+
+
 @dataclass(frozen=True)
 class Memory:
     stages: list[RankMemory]
     engine: EngineMemory
     engine_rank: RankMemory | None  # when it has GPUs of its own
     node: Parts  # the fullest host
-    offload: Offload = Offload(1, True, "everything")
+    offload: Offload = FULL_OFFLOAD
 
     @property
     def peak(self) -> float:
@@ -81,7 +84,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     engine_rank = None if plan.colocated else RankMemory(own, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
-    per_node = config.cluster.ranks_per_node or plan.policy.ranks // config.cluster.num_nodes or 1
+    per_node = policy_ranks_per_node(config, plan)
     nodes = []
     for first in range(0, plan.policy.ranks, per_node):
         hosts = [stages[rank // per_stage].host for rank in range(first, min(first + per_node, plan.policy.ranks))]

@@ -7,7 +7,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.schema.generation import EngineOffload
 from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import Memory, Offload, Parts, RankMemory, estimate_memory
-from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.teacher_memory import with_teachers
 
 
@@ -15,7 +15,7 @@ def plan_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     least = with_teachers(estimate_memory(config, plan, gpu), config, plan)
     offload = _choose(least, config, plan, USABLE * gpu.free / config.cluster.ranks_per_gpu)
     stages = [_under(offload, stage, least, plan) for stage in least.stages]
-    per_node = config.cluster.ranks_per_node or plan.policy.ranks // config.cluster.num_nodes
+    per_node = policy_ranks_per_node(config, plan)
     parked = {part: per_node * max(own.host[part] for own in stages) for part in ("parked policy", "parked engine")}
     return replace(least, stages=stages, node=parked | least.node, offload=offload)
 

@@ -43,6 +43,11 @@ class Plan:
         return f"{parameters:,} parameters{adapter} on {devices} ({layout}), with {engines}{teachers}"
 
 
+def policy_ranks_per_node(config: Config, plan: Plan) -> int:
+    """On the fullest node."""
+    return config.cluster.ranks_per_node or max(1, plan.policy.ranks // config.cluster.num_nodes)
+
+
 def make_plan(
     config: Config, trains: bool = True, model: Model | None = None, teachers: TeacherModels | None = None
 ) -> Plan:

@@ -6,7 +6,7 @@ from nemo_rl.config import Config
 from nemo_rl.planning.activations import LOGITS_AT_ONCE, Pass
 from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.memory import _COMMUNICATOR, _FRAGMENTATION, Memory, Parts, RankMemory, micro_batch_tokens
-from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.teachers import TeacherPlan
 
 COMPARED_AT_ONCE = LOGITS_AT_ONCE // 8  # a comparison keeps several float32 values for each logit
@@ -18,7 +18,7 @@ def with_teachers(memory: Memory, config: Config, plan: Plan) -> Memory:
     if not plan.teachers:
         return memory
     stages = [_on_stage(own, config, plan, index) for index, own in enumerate(memory.stages)]
-    per_node = config.cluster.ranks_per_node or plan.policy.ranks // config.cluster.num_nodes
+    per_node = policy_ranks_per_node(config, plan)
     added = {
         _PARKED: per_node * max(own.host[_PARKED] for own in stages),
         "teachers' scores": 2 * step_lesson_bytes(config, plan),  # the driver has them as results, and as inputs
