@@ -62,6 +62,18 @@ def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(c
 
 
 @pytest.mark.thorough
+def test_our_scheduler_gives_the_responses_of_vllms_own(checkpoints, tmp_path):
+    overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "grpo.max_num_steps=1"]
+    for name, own in {"ours": [], "theirs": ["+policy.generation.vllm_kwargs.scheduler_cls=null"]}.items():
+        train(tmp_path / name, *overrides, *own, f"grpo.rollout_dumps.write_dir={tmp_path}/{name}/dumps")
+        assert ("custom scheduler" in (tmp_path / name / "exp_001/workers/engine-0.log").read_text()) == (not own)
+    ours, theirs = (read_dump(tmp_path / name / "dumps/step_1.parquet")[1] for name in ("ours", "theirs"))
+    for a, b in zip((row.trajectory for row in ours), (row.trajectory for row in theirs), strict=True):
+        assert np.array_equal(a.response, b.response) and a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+    assert max(len(row.trajectory.response) for row in ours) > 2
+
+
+@pytest.mark.thorough
 def test_an_engine_that_cannot_start_names_the_cause(checkpoints, tmp_path):
     too_small = "policy.generation.vllm_kwargs.kv_cache_memory_bytes=1000"
     errors = failure(command(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), too_small))

@@ -91,6 +91,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
 def _defaults(spec: EngineSpec) -> dict[str, Any]:
     """Which `vllm_kwargs` may override."""
     defaults: dict[str, Any] = dict.fromkeys(_TIME_LIMITS, math.ceil(spec.cluster.timeout_s))
+    defaults["scheduler_cls"] = "nemo_rl.generation.vllm.scheduler.scheduler"
     defaults["disable_log_stats"] = not spec.config.speculation
     if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
         defaults["trust_remote_code"] = True

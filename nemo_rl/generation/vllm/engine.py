@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from vllm import SamplingParams
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.logprobs import FlatLogprobs
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -23,7 +24,7 @@ from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.generation.vllm.failures import VllmLog
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Routes, Tokens, Versions
+from nemo_rl.records.trajectory import Floats, Routes, Tokens, Versions
 from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.routes import Destination
@@ -89,7 +90,7 @@ class VllmEngine(Engine):
             self._run(tokens[: await self.cache_block() + _BEYOND_A_BLOCK], "probe", is_urgent=True, max_tokens=1),
             self._run(tokens, "score", is_urgent=True, max_tokens=1, prompt_logprobs=0),
         )
-        return Probe(_chosen(scored.prompt_logprobs[1:], tokens[1:].tolist()), plain.num_cached_tokens or 0)
+        return Probe(_chosen(scored.prompt_logprobs, tokens[1:]), plain.num_cached_tokens or 0)
 
     async def cache_block(self) -> int:
         return int(self._llm.vllm_config.cache_config.block_size)
@@ -169,7 +170,7 @@ class VllmEngine(Engine):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
         routes = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
-        logprobs = _chosen(output.logprobs, output.token_ids)
+        logprobs = _chosen(output.logprobs, tokens)
         return Completion(tokens, logprobs, output.finish_reason, versions, routes, self._spec.text_of(tokens))
 
     def _routes(self, returned: np.ndarray | None, tokens: int) -> Routes | None:
@@ -188,7 +189,9 @@ class VllmEngine(Engine):
         """Where a refit may come in between, tokens are streamed to learn which weights each came from."""
         asynchrony, versions = self._spec.asynchrony, list[int]()
         kind = RequestOutputKind.CUMULATIVE if asynchrony.in_flight else RequestOutputKind.FINAL_ONLY
-        parameters = SamplingParams(output_kind=kind, detokenize=bool(settings.get("stop")), **settings)
+        parameters = SamplingParams(
+            output_kind=kind, detokenize=bool(settings.get("stop")), flat_logprobs=True, skip_clone=True, **settings
+        )
         inputs = {"prompt_token_ids": prompt.tolist(), "cache_salt": f"{use} {self._salt}"}
         extras = {"lora_request": self._adapter, "priority": -(is_urgent and asynchrony.in_flight)}
         with self._naming_a_death():
@@ -210,5 +213,7 @@ class VllmFollower(Worker):
         raise WorkerLost("a vLLM worker process died.")
 
 
-def _chosen(candidates: Sequence[Any], tokens: Sequence[int]) -> np.ndarray:
-    return np.array([entry[token].logprob for entry, token in zip(candidates, tokens, strict=True)], np.float32)
+def _chosen(scores: FlatLogprobs, tokens: Tokens) -> Floats:
+    if not np.array_equal(scores.token_ids[:], tokens):
+        raise RunError("vLLM returned the log-probabilities of other tokens than the sequence has.")
+    return np.array(scores.logprobs[:], np.float32)

@@ -1,0 +1,82 @@
+"""vLLM's scheduler, which keeps a response's tokens until it ends.
+
+vLLM's core would send each token to its front end, as three arrays, in time that the core takes from feeding the GPU.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import LogprobsLists
+from vllm.v1.request import Request
+
+
+@dataclass
+class _Unsent:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: bytearray = field(default_factory=bytearray)  # copied, since a view would keep a step's pinned memory
+    routes: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, output: EngineCoreOutput) -> None:
+        self.tokens += output.new_token_ids
+        if output.new_logprobs is not None:
+            self.logprobs += output.new_logprobs.logprobs[:, 0].tobytes()
+        if output.routed_experts is not None:
+            self.routes.append(output.routed_experts)
+
+    def put_into(self, last: EngineCoreOutput) -> EngineCoreOutput:
+        logprobs, unread_ranks = np.frombuffer(self.logprobs, np.float32), np.ones(len(self.tokens), np.int64)
+        last.new_token_ids = self.tokens
+        last.new_logprobs = LogprobsLists(np.array(self.tokens)[:, None], logprobs[:, None], unread_ranks)
+        last.routed_experts = np.concatenate(self.routes) if self.routes else None
+        return last
+
+
+class _Holding(Scheduler):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._unsent: dict[str, _Unsent] = {}
+
+    def update_from_output(self, *step: Any) -> dict[int, EngineCoreOutputs]:
+        by_client = super().update_from_output(*step)
+        for own in by_client.values():
+            own.outputs = [output for output in map(self._to_send, own.outputs) if output is not None]
+        return {
+            key: own for key, own in by_client.items() if own.outputs or own.finished_requests or own.scheduler_stats
+        }
+
+    def finish_requests(self, *arguments: Any, **options: Any) -> list[Request]:
+        """Those that were aborted, or failed."""
+        requests = super().finish_requests(*arguments, **options)
+        for request in requests:
+            self._unsent.pop(request.request_id, None)
+        return requests
+
+    def _to_send(self, output: EngineCoreOutput) -> EngineCoreOutput | None:
+        """A response's first output goes as it is, with what vLLM says about the prompt."""
+        if (unsent := self._unsent.get(output.request_id)) is None:
+            if not output.finished and _can_wait(self.requests[output.request_id]):
+                self._unsent[output.request_id] = _Unsent()
+            return output
+        unsent.add(output)
+        return self._unsent.pop(output.request_id).put_into(output) if output.finished else None
+
+
+class _AsyncHolding(_Holding, AsyncScheduler):
+    pass
+
+
+def _can_wait(request: Request) -> bool:
+    """It is the front end that looks for stop strings."""
+    asked = request.sampling_params
+    return bool(asked and asked.output_kind is RequestOutputKind.FINAL_ONLY and asked.logprobs == 0 and not asked.stop)
+
+
+def scheduler(**arguments: Any) -> Scheduler:
+    """vLLM settles late whether it schedules asynchronously."""
+    is_async = arguments["vllm_config"].scheduler_config.async_scheduling
+    return (_AsyncHolding if is_async else _Holding)(**arguments)
