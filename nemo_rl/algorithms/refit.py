@@ -78,15 +78,16 @@ class Refit:
             # The trainer scores the probe beside the engines, unless they are about to take its memory.
             early = await self._score_probe() if self.sharing.offload.makes_room else None
             size = await self._hand_over(version)
-            expected, answers, fresh = await asyncio.gather(
+            expected, answers, fresh, drafts = await asyncio.gather(
                 self._score_probe() if early is None else asyncio.sleep(0, early),
                 self.sharing.engines.probe(self.probe),
                 self._sample_afresh(version),
+                self.sharing.engines.draft_metrics(),
             )
             errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
             metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
             metrics |= {"fresh_logprob_error": await self._audit(version, fresh, self.audited)} if self.audited else {}
-        return metrics | await self.sharing.engines.draft_metrics()
+        return metrics | drafts
 
     async def _score_probe(self) -> Floats:
         return (await self.sharing.policy.forward([Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()))[0]

@@ -84,6 +84,8 @@ class Host:
             self._worker: Worker = _imported(worker_class)(*args)
         except BaseException as error:
             return _report(error)
+        gc.collect()
+        gc.freeze()  # a full collection would search the model's objects, which stalls an engine for 0.4 s
         self._built.set()
         return None
 

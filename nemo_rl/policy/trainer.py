@@ -72,6 +72,8 @@ class Trainer:
         """Every rank's parameters are whole when this returns."""
         self.optimizer.reduce_gradients()
         update = self.optimizer.step(training_step)
+        if self.device.type == "cuda":  # or the optimizer's kernels would be timed as a part of the refit
+            torch.cuda.current_stream().synchronize()
         self._release_memory(level=1)
         return update
 
