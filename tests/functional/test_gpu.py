@@ -14,6 +14,7 @@ from tests.support.recipes import (
     FLAGSHIP,
     NEMO_RL,
     ROOT,
+    SHORT,
     broken,
     command,
     failure,
@@ -53,6 +54,34 @@ SETTINGS = {  # the recipe, what changes in it, and the most that token_mult_pro
 def test_smollm2_learns_to_add(tmp_path, recipe):
     accuracy = series(train(tmp_path, recipe=recipe), "validation/accuracy")
     assert accuracy[0] < 0.3 and accuracy[-1] >= 0.7
+
+
+def test_vllm_sizes_its_own_cache_when_a_step_could_fill_its_share(tmp_path):
+    """vLLM measures the free memory to do so, so nothing else may use the GPU."""
+    overrides = [
+        "grpo={max_num_steps:3,val_at_start:false,val_at_end:false}",
+        "policy.max_total_sequence_length=8192",
+        f"{GENERATION}={{colocated:{{offload_engine:everything,offload_policy:true}}}}",
+        f"{VLLM}={{gpu_memory_utilization:0.1,enforce_eager:true}}",
+    ]
+    assert max(series(train(tmp_path, *overrides, recipe=SMOLLM2), "train/token_mult_prob_error")) < 1.06
+    assert "Available KV cache memory" in (tmp_path / "exp_001/workers/engine-0.log").read_text()
+
+
+@pytest.mark.parametrize("adapter", [[], lora()], ids=["full", "lora"])
+def test_a_gradient_that_is_not_finite_changes_no_weight(tmp_path, adapter):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input": own * 9}) + "\n" for own in ("ab", "ee", "ab")))
+    overrides = [
+        f"data.train={{dataset_name:ResponseDataset,data_path:'{tmp_path}/rows.jsonl',split_validation_size:0}}",
+        "data.shuffle=false",
+        "grpo={num_prompts_per_step:1,num_generations_per_prompt:32,max_num_steps:3,normalize_rewards:false}",
+        "env.letters.reward=tests.support.rewards.huge",
+        "cluster.gpus_per_node=1",
+    ]
+    metrics = train(tmp_path, *SHORT, *overrides, *adapter)
+    assert [row.get("train/skipped_updates", 0) for row in metrics] == [0, 1, 0]
+    assert metrics[1]["train/refit_probe_error"] == metrics[0]["train/refit_probe_error"]
+    assert 0 < metrics[2]["train/grad_norm"] < 100
 
 
 @pytest.mark.parametrize("recipe", [FLAGSHIP, GLM_LORA, FLASH])

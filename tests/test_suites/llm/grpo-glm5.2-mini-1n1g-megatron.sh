@@ -1,6 +1,6 @@
 #!/bin/bash
 #SBATCH --nodes=1 --gpus-per-node=1 --time=20 --exclusive
-# This script has never run. Its recipe has, on one H100, with a mean gen_kl_error of 0.0031.
+# This script has passed on one H200, with a mean gen_kl_error of 0.0026.
 # The reward is synthetic, so nothing is to converge.
 SCRIPT=$0
 [[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
