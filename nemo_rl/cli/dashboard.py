@@ -27,10 +27,12 @@ def dashboard(
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output {output}: a browser would not open it as a page.\n  End its name with .html.")
     recipes = read_recipes(folders, until.date() if until else None)
-    news = write_page(recipes, output)["news"]
-    for item in (item for item in news if item["kind"] != "ended"):
+    overview = write_page(recipes, output)
+    logger.info("%s.", overview["headline"]["text"])
+    for item in (item for item in overview["news"] if item["kind"] != "ended"):
         first = item["first_bad"]
         commit = f", commit {first['commit'][:10]}" if first["commit"] else ""
-        logger.info("Regression in %s since %s%s.", item["recipe"], first["key"], commit)
+        faults = "; ".join(f"{fault['kind']}: {fault['name']}".removesuffix(": ") for fault in item["faults"])
+        logger.info("Regression in %s since %s%s (%s).", item["recipe"], first["key"], commit, faults)
     runs, size = sum(map(len, recipes.values())), output.stat().st_size / 1e6
     logger.info("Wrote %s (recipes: %d, runs: %d, %.1f MB).", output, len(recipes), runs, size)

@@ -74,7 +74,7 @@ def run(
     logger.info("%s takes at most %s GPU-hours. Its folder is %s.", suite.name, f"{suite.gpu_hours:,.1f}", folder)
     if not slurm:
         for script in suite.scripts:
-            local.run_script(script, folder / script.name, overrides or [])
+            local.run_script(root, script, folder / script.name, overrides or [])
     elif (refused := submit_suite(root, suite, folder, overrides or [], sites)) and not wait:
         raise RunError(f"Slurm refused {', '.join(refused)}.")
     if slurm and not wait:
@@ -94,6 +94,17 @@ def collect(
     from nemo_rl.suites.collect import collect as collect_folder
 
     collect_folder(folder, history or _HISTORY, junit, wait)
+
+
+@commands.command()
+def accept(
+    recipes: Annotated[list[str], typer.Argument(help="Their names, as the dashboard shows them.")],
+    history: History = None,
+) -> None:
+    """Make the levels with which recipes left their bands the usual ones, after a change that was meant."""
+    from nemo_rl.suites.accept import accept_levels
+
+    accept_levels(history or _HISTORY, recipes)
 
 
 def _table(suite: Suite) -> str:

@@ -8,7 +8,7 @@ from statistics import fmean
 from nemo_rl.dashboard.signals import Signal
 
 FEWEST, MOST = 3, 30  # runs in a band
-BETTER_FOR, WORSE_FOR = 3, 14  # runs in a row on one side, after which that is the usual level
+BETTER_FOR = 3  # runs in a row that are better than the band, after which that is the usual level
 _Z = 3.6  # 1 healthy level in 6,000 is worse than its band: a suite of 100 recipes has 500 levels a night
 _WIDEST = 8  # deviations; a band of 3 to 6 runs would otherwise let a collapse through
 _LEAST_SCALE = 0.4  # so that a reward near 0 has a tolerance too
@@ -22,13 +22,13 @@ class Band:
 
 
 class Baseline:
-    """Of one signal, for one recipe with one config hash."""
+    """Of one signal, for one recipe."""
 
     def __init__(self, signal: Signal) -> None:
         self._signal = signal
         self._usual: deque[float] = deque(maxlen=MOST)
-        self._outside: list[float] = []
-        self._side = 0
+        self._better: list[float] = []
+        self._limits: list[float] = []  # of a cost that has risen: above each, it has risen once more
 
     def band(self) -> Band | None:
         """A prediction interval, which is wide while there are few nights to go by."""
@@ -44,23 +44,39 @@ class Baseline:
         margin = max(margin, signal.tolerance * max(abs(centre), _LEAST_SCALE))
         return Band(centre - margin, centre, centre + margin)
 
-    def add(self, level: float, band: Band | None) -> bool:
-        """Of a run that passed. Returns whether the band has moved to a new level."""
-        if math.isnan(level):
-            return False
-        side = side_of(self._signal, level, band)
-        scaled = math.log(max(level, self._signal.smallest)) if self._signal.smallest else level
-        self._outside, self._side = [*(self._outside if side == self._side else ()), scaled], side
+    def times_worse(self, level: float, band: Band | None) -> int:
+        """0 unless it is worse than the band. A cost that rises again, from a level outside it, counts again."""
+        if _side_of(self._signal, level, band) >= 0:
+            self._limits = []
+            return 0
+        if not band or not self._signal.is_cost or math.isnan(level):
+            return max(len(self._limits), 1)
+        exceeded = sum(level > limit for limit in self._limits)
+        self._limits.append(level * (band.high / band.usual) ** math.sqrt(2))  # both levels compared have noise
+        del self._limits[exceeded + 1 :]
+        return len(self._limits)
+
+    def add(self, level: float, band: Band | None) -> None:
+        """A worse level never becomes the usual one by lasting."""
+        side = _side_of(self._signal, level, band)
+        self._better = [*self._better, self._scaled(level)] if side > 0 else []
         if not side:
-            self._outside = []
-            self._usual.append(scaled)
-        elif len(self._outside) == (BETTER_FOR if side > 0 else WORSE_FOR):
-            self._usual, self._outside = deque(self._outside, maxlen=MOST), []
-            return True
-        return False
+            self._usual.append(self._scaled(level))
+        elif len(self._better) == BETTER_FOR:
+            self._usual, self._better = deque(self._better, maxlen=MOST), []
+
+    def move_to(self, level: float) -> None:
+        """The band keeps its width, so that the very next run is guarded."""
+        if not math.isnan(level):
+            shift = self._scaled(level) - fmean(self._usual)
+            self._usual = deque((value + shift for value in self._usual), maxlen=MOST)
+            self._better, self._limits = [], []
+
+    def _scaled(self, level: float) -> float:
+        return math.log(max(level, self._signal.smallest)) if self._signal.smallest else level
 
 
-def side_of(signal: Signal, level: float, band: Band | None) -> int:
+def _side_of(signal: Signal, level: float, band: Band | None) -> int:
     """-1 is worse than the band, and 1 better."""
     if math.isnan(level):
         return -1

@@ -2,70 +2,24 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.dashboard.regressions import Judgement, Regression, is_bad, judge
+from nemo_rl.dashboard.recipes import Recipe
+from nemo_rl.dashboard.regressions import Regression
 from nemo_rl.dashboard.signals import curves, phases
 from nemo_rl.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Digest, shortened
 
 RUNS_WITH_CURVES, RUNS_WITH_SAMPLES = 1000, 100  # shared among the recipes, for the newest runs of each
-_REFERENCE_RUNS, _RECENT_RUNS, _MOST_CHANGES = 10, 30, 40
-
-
-@dataclass(frozen=True)
-class Recipe:
-    name: str
-    runs: Sequence[Summary]
-    keys: list[str]  # of each run's column: its night, and a number from the second run of a night on
-    judgements: list[Judgement]
-    regressions: list[Regression]
-
-    @classmethod
-    def of(cls, name: str, runs: Sequence[Summary]) -> "Recipe":
-        keys, repeat = [], 0
-        for index, summary in enumerate(runs):
-            repeat = repeat + 1 if index and runs[index - 1].run.day == summary.run.day else 1
-            keys.append(f"{summary.run.day}" + (f".{repeat}" if repeat > 1 else ""))
-        return cls(name, runs, keys, *judge(runs))
-
-    def state(self, index: int) -> str:
-        summary = self.runs[index]
-        return "outside" if self.judgements[index].worse and not is_bad(summary) else summary.run.status
-
-    def reference(self, index: int) -> list[int]:
-        """The healthy runs whose curves are drawn behind this one's. A new config is shown against the one before."""
-        healthy = [earlier for earlier in range(index) if self.state(earlier) in ("passed", "unchecked")]
-        for like in (index, *healthy[-1:]):
-            config = self.runs[like].run.config_hash
-            if alike := [earlier for earlier in healthy if self.runs[earlier].run.config_hash == config]:
-                return alike[-_REFERENCE_RUNS:]
-        return []
-
-    def summary(self, index: int) -> dict[str, Any]:
-        summary, judgement = self.runs[index], self.judgements[index]
-        return summary.run.model_dump(mode="json", exclude={"recipe", "night"}) | {
-            "key": self.keys[index],
-            "state": self.state(index),
-            "levels": {name: rounded(level) for name, level in summary.levels.items()},
-            "bands": {name: list(map(rounded, (b.low, b.usual, b.high))) for name, b in judgement.bands.items()},
-            "worse": judgement.worse,
-            "reconfigured": judgement.reconfigured_from is not None,
-        }
+_RECENT_RUNS, _MOST_CHANGES = 30, 40
 
 
 def detail(recipe: Recipe, recipes: int) -> dict[str, Any]:
     indices = range(len(recipe.runs))
-    runs = [recipe.summary(index) for index in indices]
-    turning_points = {
-        index
-        for regression in recipe.regressions[-1:]
-        for index in (regression.first_bad, regression.last_good)
-        if index is not None and regression.last_bad in indices[-_RECENT_RUNS:]
-    }
-    with_samples = turning_points | set(indices[-max(RUNS_WITH_SAMPLES // recipes, 1) :])
+    runs = [run_facts(recipe, index) for index in indices]
+    recent = [own for own in recipe.regressions[-1:] if max(own.bad) in indices[-_RECENT_RUNS:]]
+    ends = {end for own in recipe.open_regressions + recent for end in (own.bad[0], own.last_good) if end is not None}
+    with_samples = {*ends, recipe.order[-1], *indices[-max(RUNS_WITH_SAMPLES // recipes, 1) :]}
     with_curves = with_samples | set(indices[-max(RUNS_WITH_CURVES // recipes, 1) :])
     with_curves |= {earlier for index in with_samples for earlier in recipe.reference(index)}
     for index in sorted(with_curves):
@@ -74,9 +28,30 @@ def detail(recipe: Recipe, recipes: int) -> dict[str, Any]:
         if index in with_samples:
             runs[index]["samples"] = [json.loads(step.model_dump_json()) for step in digest.samples]  # NaN becomes null
     for index, judgement in enumerate(recipe.judgements):
-        if (before := judgement.reconfigured_from) is not None:
-            runs[index]["changes"] = _changes(*(recipe.runs[own].load().digest.settings for own in (before, index)))
-    return {"runs": runs, "regressions": list(map(vars, recipe.regressions))}
+        if judgement.reconfigured_from:
+            runs[index]["changes"] = _changes(judgement.reconfigured_from, judgement.summary)
+    return {"runs": runs, "regressions": [regression_facts(recipe, own) for own in recipe.regressions]}
+
+
+def run_facts(recipe: Recipe, index: int) -> dict[str, Any]:
+    summary, judgement = recipe.runs[index], recipe.judgements[index]
+    return summary.run.model_dump(mode="json", exclude={"recipe", "night"}) | {
+        "key": recipe.keys[index],
+        "state": recipe.state(index),
+        "levels": {name: rounded(level) for name, level in summary.levels.items()},
+        "bands": {name: list(map(rounded, (b.low, b.usual, b.high))) for name, b in judgement.bands.items()},
+        "worse": list(judgement.worse),
+        "reconfigured": judgement.reconfigured_from is not None,
+        **({"first_nan": summary.first_nan} if summary.first_nan else {}),
+    }
+
+
+def regression_facts(recipe: Recipe, regression: Regression) -> dict[str, Any]:
+    bad, good = recipe.runs[regression.bad[0]], regression.last_good
+    return vars(regression) | {
+        "faults": [fault._asdict() for fault in regression.faults],
+        "changes": [] if good is None else _changes(recipe.runs[good], bad),
+    }
 
 
 def rounded(value: float | None) -> float | None:
@@ -94,8 +69,12 @@ def _curves(digest: Digest) -> dict[str, Any]:
     }
 
 
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
+def _changes(earlier: Summary, later: Summary) -> list[list[str]]:
+    """Key, before and after. A run that died before it stored its config has none to compare."""
+    if len({earlier.run.config_hash, later.run.config_hash} - {""}) < 2:
+        return []
+    before, after = (own.load().digest.settings for own in (earlier, later))
+    changed = [key for key in before | after if before.get(key, ...) != after.get(key, ...)]
     rows = [[key, *(shortened(str(own.get(key, "not set"))) for own in (before, after))] for key in changed]
     more = len(rows) - _MOST_CHANGES
     return rows if more <= 0 else [*rows[:_MOST_CHANGES], [f"and {more} more", "", ""]]

@@ -10,18 +10,19 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from nemo_rl.dashboard.detail import Recipe, detail
+from nemo_rl.dashboard.detail import detail
 from nemo_rl.dashboard.overview import overview
+from nemo_rl.dashboard.recipes import judge_recipes
 from nemo_rl.dashboard.sources import Summary
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.stored import write_whole
 
-_SCRIPTS = ("elements", "words", "charts", "grid", "overview", "signals", "samples", "recipe", "app")
+_SCRIPTS = ("elements", "words", "charts", "grid", "faults", "overview", "signals", "samples", "recipe", "app")
 
 
 def write_page(runs: Mapping[str, Sequence[Summary]], output: Path) -> dict[str, Any]:
     """Returns the overview. A reader of `output` sees the old page or the new one."""
-    recipes = [Recipe.of(name, own) for name, own in runs.items()]
+    recipes = judge_recipes(runs)
     first_view = overview(recipes)
     style, script = _asset("style.css"), '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     page = Template(_asset("page.html")).substitute(

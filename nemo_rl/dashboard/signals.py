@@ -8,6 +8,7 @@ from statistics import fmean, median
 from nemo_rl.tracking.digest import Series, thinned
 
 MAX_POINTS = 100
+_STEP_TIME = "timing/train/total_step_time"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Signal:
     smallest: float = 0  # above 0, levels are compared as ratios, and those below it are all alike
     harmless: float = 0  # a level that is never too high
     offset: float = 0
+    is_cost: bool = False  # it means something even in a run that learned nothing
 
     def curve(self, series: Mapping[str, Series]) -> Series | None:
         found = next((series[name] for name in self.metrics if name in series), None)
@@ -33,8 +35,8 @@ SIGNALS = (
     Signal("accuracy", ("validation/accuracy",), lambda values: values[-1], True, 0.05),
     Signal("error", ("train/token_mult_prob_error",), median, False, 0.5, smallest=1e-8, harmless=1e-5, offset=1),
     # The first step compiles and warms up.
-    Signal("time", ("timing/train/total_step_time",), lambda values: median(values[1:] or values), False, 0.15, 1e-3),
-    Signal("memory", ("performance/gpu_memory_gb", "performance/host_memory_gb"), max, False, 0.1, smallest=1e-3),
+    Signal("time", (_STEP_TIME,), lambda values: median(values[1:] or values), False, 0.15, 1e-3, is_cost=True),
+    Signal("memory", ("performance/gpu_memory_gb", "performance/host_memory_gb"), max, False, 0.1, 1e-3, is_cost=True),
 )
 _PHASES = {
     "Generation": ("generation",),
@@ -61,6 +63,16 @@ def levels(series: Mapping[str, Series]) -> dict[str, float]:
     return found
 
 
+def first_nan(series: Mapping[str, Series]) -> str:
+    """As a sentence, or empty. A long run's points are means, so the step is the last that it can have been."""
+    found = [
+        (own.steps[own.values.index(None)], name)
+        for name, own in series.items()
+        if name.startswith(("train/", "validation/")) and None in own.values
+    ]
+    return "{1} is NaN or infinite by step {0}.".format(*min(found)) if found else ""
+
+
 def curves(series: Mapping[str, Series]) -> dict[str, Series]:
     found = {signal.name: signal.curve(series) for signal in SIGNALS}
     found |= {name: series.get(metric) for name, metric in _OTHERS.items()}
@@ -71,7 +83,7 @@ def curves(series: Mapping[str, Series]) -> dict[str, Series]:
 
 def phases(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
     """Seconds at each step of the `time` curve. They add up to it."""
-    if not (total := series.get("timing/train/total_step_time")):
+    if not (total := series.get(_STEP_TIME)):
         return {}
     rest, found = _by_step(total), {}
     for phase, names in _PHASES.items():

@@ -1,6 +1,8 @@
 """From a suite's folder to the history and to JUnit XML."""
 
+import contextlib
 import logging
+import re
 from collections import deque
 from datetime import date, datetime
 from pathlib import Path
@@ -8,13 +10,16 @@ from pathlib import Path
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.suites.junit import write_junit
 from nemo_rl.suites.manifest import OUTPUT, Manifest
+from nemo_rl.suites.revision import Revision
 from nemo_rl.suites.slurm import active_jobs, wait_for
 from nemo_rl.suites.verdict import Verdict
-from nemo_rl.tracking.history import Check, Run, Status, record
+from nemo_rl.tracking.history import NEVER_STARTED, Check, Run, Status, entry_of, write
+from nemo_rl.tracking.status import read_status
 
 logger = logging.getLogger(__name__)
 
 _LINES_KEPT = 12
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None:
@@ -28,12 +33,17 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
         raise UserError(f"{folder}: its jobs {', '.join(jobs)} have not ended.\n  Collect it later, or add --wait.")
     runs, seconds = [], {}
     for own in folders:
+        revision = Revision(manifest.commit, manifest.subject, None)
         try:
-            verdict = Verdict.read(own) or Verdict("It never started, or was killed.", 0, False, 0, [])
-            record(history, run := _run(manifest, own, verdict), own / "logs")
+            revision = Revision.read(own) or revision
+            verdict = Verdict.read(own) or Verdict(NEVER_STARTED, 0, False, 0, [])
+            entry = entry_of(run := _run(manifest, revision, own, verdict), own / "logs", revision.ancestry)
         except UserError as error:  # one damaged file does not cost the other scripts their records
             verdict = Verdict(str(error), 0, False, 0, [])
-            record(history, run := _run(manifest, own, verdict), own / "no logs")
+            entry = entry_of(run := _run(manifest, revision, own, verdict), own / "no logs", revision.ancestry)
+            entry.run.log_dir = str(own / "logs")
+        write(history, entry)
+        write(folder, entry)  # so that a dashboard of this folder has the verdict too
         runs.append(run)
         seconds[own.name] = verdict.seconds
         logger.info("%s %s%s", "FAIL" if run.error else "PASS", own.name, ": " * bool(run.error) + _indented(run.error))
@@ -44,25 +54,34 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
         raise RunError(f"{manifest.suite} failed at {manifest.commit[:10]}: {failed} of {len(runs)} scripts.")
 
 
-def _run(manifest: Manifest, folder: Path, verdict: Verdict) -> Run:
+def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: Verdict) -> Run:
     status: Status = "passed" if verdict.checks else "unchecked"
     error = verdict.failure or ""
     if error:
         status = "failed" if verdict.final else "unfinished"
     if status == "unfinished":
-        error = f"{error}\n{_last_words(folder)}".strip()
+        error = _COLOUR.sub("", f"{error}\n{_cause(folder)}").strip()
     return Run(
         recipe=folder.name,
         suite=manifest.suite,
         started=datetime.fromisoformat(manifest.started),
         night=date.fromisoformat(manifest.night),
-        commit=manifest.commit,
-        subject=manifest.subject,
+        commit=revision.commit,
+        subject=revision.subject,
         status=status,
         checks=[Check(expression=own.expression, value=own.detail, passed=own.passed) for own in verdict.checks],
         error=error,
         gpu_hours=manifest.gpus[folder.name] * verdict.seconds / 3600,
     )
+
+
+def _cause(folder: Path) -> str:
+    """A long message begins with its cause, which the end of the log may have lost."""
+    words, first = _last_words(folder), ""
+    with contextlib.suppress(UserError):  # the log says enough if this file is damaged
+        if (status := read_status(folder / "logs")) and status.error:
+            first = status.error.partition("\n")[0]
+    return words if first in words else f"{first}\n{words}"
 
 
 def _last_words(folder: Path) -> str:

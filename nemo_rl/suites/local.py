@@ -12,6 +12,7 @@ from typing import TextIO
 
 from nemo_rl.errors import UserError
 from nemo_rl.suites.manifest import OUTPUT
+from nemo_rl.suites.revision import Revision
 from nemo_rl.suites.scripts import Script
 from nemo_rl.suites.verdict import Verdict
 
@@ -29,9 +30,10 @@ def require_one_node(scripts: Sequence[Script]) -> None:
         )
 
 
-def run_script(script: Script, folder: Path, overrides: Sequence[str]) -> None:
+def run_script(root: Path, script: Script, folder: Path, overrides: Sequence[str]) -> None:
     """As a chain of jobs would: up to NUM_RUNS times, for as long as each time gets further."""
     logger.info("Running %s. Its output is in %s.", script.name, folder / OUTPUT)
+    Revision.of(root).write(folder)  # the checkout may have moved while the scripts before this one ran
     ours = {"EXP_NAME": script.name, "EXP_DIR": str(folder), "UV_PROJECT_ENVIRONMENT": sys.prefix, "UV_NO_SYNC": "1"}
     steps = 0
     with (folder / OUTPUT).open("a", buffering=1) as output:

@@ -1,7 +1,6 @@
 """One run of a suite: its folder, and `suite.json`, which says what was started there and from which commit."""
 
 import itertools
-import subprocess
 from dataclasses import asdict, dataclass, fields
 from datetime import date, datetime
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from nemo_rl.errors import UserError
 from nemo_rl.suites.files import read_record, write_record
 from nemo_rl.suites.lists import Suite
+from nemo_rl.suites.revision import Revision
 
 MANIFEST = "suite.json"
 OUTPUT = "output.log"  # in a script's folder: what it printed here, or why Slurm refused it
@@ -39,23 +39,14 @@ def begin(root: Path, suite: Suite, output: Path, night: date | None) -> Path:
         script.require_runnable()
     started = datetime.now().astimezone()
     night = night or started.date()
-    commit, _, subject = _git(root, "log", "-1", "--no-show-signature", "--format=%H %s").partition(" ")
-    if _git(root, "status", "--porcelain", "--untracked-files=no"):
-        subject += " (with uncommitted changes)"
+    revision = Revision.of(root)
     folders = (output.resolve() / f"{suite.name}-{night}-{number}" for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     folder.mkdir(parents=True)
     gpus = {script.name: script.gpus for script in suite.scripts}
-    write_record(
-        folder / MANIFEST, asdict(Manifest(suite.name, started.isoformat(), str(night), commit, subject, gpus))
-    )
+    manifest = Manifest(suite.name, started.isoformat(), str(night), revision.commit, revision.subject, gpus)
+    write_record(folder / MANIFEST, asdict(manifest))
     for script in suite.scripts:
         (folder / script.name).mkdir()
+        revision.write(folder / script.name)
     return folder
-
-
-def _git(root: Path, *arguments: str) -> str:
-    result = subprocess.run(["git", "-C", root, *arguments], capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise UserError(f"{root}: git says: {result.stderr.strip()}\n  A history needs the commit. Run in a clone.")
-    return result.stdout.strip()

@@ -9,9 +9,10 @@ A file appears whole or not at all, and no file is shared, so that several colle
 import gzip
 import math
 import re
+import sys
 import zlib
 from collections.abc import Iterator
-from datetime import UTC, date
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -24,11 +25,15 @@ from nemo_rl.tracking.stored import parse_line, write_whole
 
 FORMAT_VERSION = 1
 SUFFIX = ".run.json.gz"
+NEVER_STARTED = "It never started, or was killed."  # how the `error` of a run without a verdict begins
+UNCOMMITTED = " (with uncommitted changes)"  # how a `subject` may end
+ABBREVIATED = 10  # characters of a commit
 _MAX_BYTES = 16 << 20  # unpacked; `record` writes well under 2 MiB
 _REMEDY = "Remove that file, and collect its run again if the logs are still there."
 
 # "failed": a check failed. "unfinished": it crashed, stopped short or never started. "unchecked": it has no checks.
-Status = Literal["passed", "failed", "unfinished", "unchecked"]
+# "running" is never stored: it is a log folder whose run is going on, or paused.
+Status = Literal["passed", "failed", "unfinished", "unchecked", "running"]
 
 
 class Check(BaseModel):
@@ -64,19 +69,41 @@ class Run(BaseModel):
     def day(self) -> date:
         return self.night or self.started.date()
 
+    @property
+    def when(self) -> tuple[date, datetime]:
+        return self.day, self.started
+
+    @property
+    def is_whole(self) -> bool:
+        return self.status not in ("unfinished", "running")
+
+
+class Ancestry(BaseModel):
+    """Where a run's commit stood in its clone. A commit sorts after its ancestors by (`committed`, `depth`)."""
+
+    committed: int  # the newest committer date of it and its ancestors, in seconds
+    depth: int  # how many commits those are
+    lacks: str = ""  # the recent commits of the clone's branches that are not among them: abbreviated, between spaces
+
+    @field_validator("lacks")
+    @classmethod
+    def _one_copy_for_a_suite(cls, lacks: str) -> str:
+        return sys.intern(lacks)
+
 
 class Entry(BaseModel):
     format_version: int
     run: Run
     digest: Digest
+    ancestry: Ancestry | None = None
 
 
-def entry_of(run: Run, log_dir: Path) -> Entry:
+def entry_of(run: Run, log_dir: Path, ancestry: Ancestry | None = None) -> Entry:
     """`log_dir` is the run's `logger.log_dir`. It need not exist, as a run may never have started."""
     digest = read_digest(log_dir)
     hashed = run.config_hash or (config_hash(digest.settings) if digest.settings else "")
     run = run.model_copy(update={"config_hash": hashed, "error": shortened(run.error), "log_dir": str(log_dir)})
-    return Entry(format_version=FORMAT_VERSION, run=run, digest=digest)
+    return Entry(format_version=FORMAT_VERSION, run=run, digest=digest, ancestry=ancestry)
 
 
 def record(history: Path, run: Run, log_dir: Path) -> Path:
@@ -94,11 +121,24 @@ def path_of(history: Path, run: Run) -> Path:
 
 def write(history: Path, entry: Entry) -> Path:
     path = path_of(history, entry.run)
+    _write(history, path, gzip.compress(entry.model_dump_json().encode(), compresslevel=6, mtime=0))
+    return path
+
+
+def accept(history: Path, run: Run) -> None:
+    """Its levels become the usual ones. The mark is a file of its own, which outlasts collecting the run again."""
+    _write(history, path_of(history, run).with_suffix(".accepted"), b"")
+
+
+def is_accepted(path: Path) -> bool:
+    return path.with_suffix(".accepted").exists()
+
+
+def _write(history: Path, path: Path, content: bytes) -> None:
     try:
-        write_whole(path, gzip.compress(entry.model_dump_json().encode(), compresslevel=6, mtime=0))
+        write_whole(path, content)
     except OSError as error:
         raise UserError(f"{history}: it cannot be written.\n  {error}.\n  Make room, or name another folder.") from None
-    return path
 
 
 def files(history: Path) -> list[Path]:

@@ -20,6 +20,8 @@ async function render() {
   const again = focused.matches(".cell") ? main.querySelector(".cell[aria-current]") : document.getElementById(focused.id);
   (staysPut && again ? again : main).focus({ preventScroll: true });
   scrollTo(0, staysPut ? scrolled : 0);
+  if (view.filter && !staysPut && view.recipe === undefined) showGrid();
+  showNewest();
   if (view.step && !staysPut) document.getElementById("samples")?.scrollIntoView();
 }
 
@@ -29,7 +31,7 @@ addEventListener("keydown", (event) => {
     "[": () => document.getElementById("earlier")?.click(),
     "]": () => document.getElementById("later")?.click(),
     "/": () => document.getElementById("filter")?.focus(),
-    Escape: () => (location.hash = ""),
+    Escape: () => (location.hash = overviewAddress),
   }[event.key];
   if (!action) return;
   event.preventDefault();

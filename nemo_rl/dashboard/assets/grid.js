@@ -6,13 +6,15 @@ const STATE_OF_LETTER = Object.fromEntries(Object.entries(STATES).map(([state, {
 function cell(recipe, column, selected) {
   const letter = recipe.cells[column];
   if (letter === ".") return html("span", { class: "cell none" });
-  const [key, commit] = OVERVIEW.columns[column];
+  const [key, usual] = OVERVIEW.columns[column];
+  const commit = recipe.commits[key] ?? usual;
   const state = STATE_OF_LETTER[letter.toLowerCase()];
   const reconfigured = letter !== letter.toLowerCase();
-  const words = [nightOf(key), STATES[state].label, reconfigured && "new config", shortCommit(commit)];
+  const older = recipe.older.includes(key);
+  const words = [nightOf(key), STATES[state].label, reconfigured && "new config", shortCommit(commit), older && "an older commit"];
   const label = words.filter(Boolean).join(" · ");
   return html("a", {
-    class: `cell ${state}${reconfigured ? " reconfigured" : ""}`,
+    class: `cell ${state}${reconfigured ? " reconfigured" : ""}${older ? " older" : ""}`,
     href: link({ recipe: recipe.name, run: key }),
     title: label,
     "aria-label": label,
@@ -67,8 +69,17 @@ function roving(grid, columns) {
   return grid;
 }
 
+// Where the nights do not fit, the newest or the chosen one is brought into sight.
+function showNewest() {
+  for (const frame of document.querySelectorAll(":is(.scroll, .strip):has(.nights)")) {
+    const target = frame.querySelector("[aria-current]") ?? frame.querySelector(".nights");
+    frame.scrollLeft += target.getBoundingClientRect().right - frame.getBoundingClientRect().right + 16;
+  }
+}
+
 const legend = () =>
   html("p", { class: "legend" },
     Object.entries(STATES).map(([state, { mark, label }]) =>
       html("span", {}, html("span", { class: `cell ${state}`, "aria-hidden": true }, mark), label)),
-    html("span", {}, html("span", { class: "cell passed reconfigured" }), "New config"));
+    html("span", {}, html("span", { class: "cell passed reconfigured" }), "New config"),
+    html("span", {}, html("span", { class: "cell passed older" }), "An older commit"));

@@ -1,45 +1,19 @@
 // The first view: what broke, then every recipe by night.
 
 const OVERVIEW = JSON.parse(document.getElementById("overview").textContent);
-const TROUBLE = ["failed", "unfinished", "outside"];
-const MOST_CARDS = 6;
-
-function reasons(run) {
-  const failed = run.checks.filter((check) => !check.passed);
-  const lines = failed.slice(0, 3).map((check) =>
-    [html("code", {}, check.expression), " ", checkValue(check) && html("span", { class: "worse" }, `→\u00a0${checkValue(check)}`)]);
-  if (failed.length > 3) lines.push(`and ${count(failed.length - 3, "more check")}`);
-  if (run.error && (run.state === "unfinished" || !failed.length)) lines.unshift(run.error.split("\n")[0]);
-  lines.push(...run.worse.map((signal) => departure(run, signal)));
-  return html("ul", { class: "reasons" }, lines.map((line) => html("li", {}, line)));
-}
-
-function blame(recipe, bad, good) {
-  const row = (name, run) => [
-    html("dt", {}, name),
-    html("dd", {}, html("a", { href: link({ recipe, run: run.key }) }, nightOf(run.key)), " ", commitOf(run)),
-  ];
-  let hint = "No earlier run was good.";
-  if (good && bad.config_hash && good.config_hash && bad.config_hash !== good.config_hash) {
-    hint = "The config changed between the two.";
-  } else if (good?.commit && bad.commit) {
-    hint = good.commit === bad.commit
-      ? "Both ran the same commit: suspect the machines, the data or chance."
-      : html("code", {}, `git log ${shortCommit(good.commit)}..${shortCommit(bad.commit)}`);
-  } else if (good) hint = "";
-  return html("dl", { class: "blame" },
-    row("First bad", bad), good && row("Last good", good), hint && [html("dt"), html("dd", { class: "quiet" }, hint)]);
-}
+const MOST_CARDS = 6, MOST_COMMITS = 3;
 
 // The bad run's two most telling curves. They are unpacked once the card comes into sight.
-function glance(name, key) {
+function glance(name, key, faults) {
   const holder = html("div", { class: "glance" });
   const watcher = new IntersectionObserver(async (entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     watcher.disconnect();
     const { runs } = await recipeData(OVERVIEW.recipes.findIndex((recipe) => recipe.name === name));
-    const run = runs.find((own) => own.key === key);
-    const signals = [...new Set([...run.worse, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
+    const run = runs.find((other) => other.key === key);
+    const own = faults.filter(({ kind }) => kind === "signal").map((fault) => fault.name);
+    const signals = [...new Set([...own, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
+    holder.hidden = !signals.length;
     holder.append(...signals.slice(0, 2).map((signal) => html("div", {},
       html("p", { class: "quiet" }, `${SIGNALS[signal].label} by step`),
       stepChart(signal, run, run.reference.map((index) => runs[index]), 140))));
@@ -48,19 +22,25 @@ function glance(name, key) {
   return holder;
 }
 
-function newsCard({ recipe, kind, ending, runs, first_bad: bad, last_good: good }) {
-  const age = { new: "", still: `for ${count(runs, "run")}`, ended: `for ${count(runs, "run")}, then ${ENDINGS[ending]}` };
-  return html("article", { class: `card news ${kind} ${bad.state}` },
+function newsCard({ recipe, kind, ending, faults, changes, bad, runs_since: since, first_bad: first, last_bad: last, last_good: good }) {
+  const { state, label } = gravest(faults);
+  const lasted = `in ${count(bad.length, "run")}`;
+  const age = { new: bad.length > 1 && lasted, still: lasted, ended: `${lasted}; ${ENDINGS[ending]}` };
+  return html("article", { class: `card news ${kind} ${state}` },
     html("div", {},
-      html("h3", {}, html("a", { href: link({ recipe, run: bad.key }) }, recipe), " ", badge(bad.state), " ",
+      html("h3", {}, html("a", { href: link({ recipe, run: first.key }) }, recipe), " ", badge(state, label), " ",
         html("span", { class: "quiet" }, age[kind])),
-      reasons(bad),
-      blame(recipe, bad, good)),
-    glance(recipe, bad.key));
+      reasons(faults, first, last),
+      blame(recipe, first, good, changes),
+      kind !== "ended" && since > 0 && html("p", { class: "quiet note" },
+        `The ${since > 1 ? `${since} runs` : "run"} since then did not clear it. That takes a whole run of this commit or a later one.`),
+      kind !== "ended" && state === "outside" && first.suite && html("p", { class: "quiet note" },
+        "If this was meant: ", html("code", {}, `nemo-rl suite accept ${shellWord(recipe)}`))),
+    glance(recipe, first.key, faults));
 }
 
 function newsSection(kind, title) {
-  const rank = (item) => TROUBLE.indexOf(item.first_bad.state);
+  const rank = (item) => TROUBLE.indexOf(gravest(item.faults).state);
   const items = OVERVIEW.news.filter((item) => item.kind === kind);
   items.sort((a, b) => b.first_bad.key.localeCompare(a.first_bad.key) || rank(a) - rank(b));
   const shown = kind === "ended" ? MOST_CARDS / 2 : MOST_CARDS;
@@ -69,36 +49,33 @@ function newsSection(kind, title) {
     rest.length > 0 && html("details", {}, html("summary", {}, `${rest.length} more`), rest.map(newsCard)));
 }
 
-function headline() {
-  const recipes = (kind) => new Set(OVERVIEW.news.filter((item) => item.kind === kind).map((item) => item.recipe)).size;
-  const parts = [
-    recipes("new") && `${count(recipes("new"), "recipe")} broke`,
-    recipes("still") && `${count(recipes("still"), "recipe")} still broken`,
-    OVERVIEW.absent.length && `${count(OVERVIEW.absent.length, "recipe")} did not run`,
-  ].filter(Boolean);
-  const isUnchecked = OVERVIEW.recipes.every((recipe) => recipe.state === "unchecked");
-  const calm = isUnchecked ? `${count(OVERVIEW.recipes.length, "recipe")}, without checks` : "Nothing is broken";
-  return { text: parts.join(", ") || calm, mood: parts.length ? "failed" : isUnchecked ? "unchecked" : "passed" };
+function absentSection() {
+  const rows = Object.entries(OVERVIEW.absent).map(([recipe, night]) =>
+    html("li", {}, html("a", { href: link({ recipe }) }, recipe), html("span", { class: "quiet" }, ` last ran on ${night}`)));
+  return rows.length > 0 && html("section", { id: "absent" }, html("h2", {}, "Did not run"), html("ul", { class: "card" }, rows));
 }
 
 function masthead() {
-  const { text, mood } = headline();
-  const [, commit, subject] = OVERVIEW.columns.at(-1);
-  const tonight = OVERVIEW.recipes.filter((recipe) => recipe.key.startsWith(OVERVIEW.night));
-  const tally = Object.keys(STATES).map((state) => [state, tonight.filter((recipe) => recipe.state === state).length]);
+  const { headline, commits, tally } = OVERVIEW;
+  const lines = commits.slice(0, MOST_COMMITS).map(([[commit, subject], runs]) =>
+    [commitOf({ commit, subject }), commits.length > 1 && ` · ${count(runs, "run")}`]);
+  if (commits.length > MOST_COMMITS) lines.push(`and ${count(commits.length - MOST_COMMITS, "more commit")}`);
   const days = Math.floor((Date.now() - dateOf(OVERVIEW.night)) / 864e5);
   return html("header", { class: "masthead" },
     html("div", {},
-      html("p", { class: "eyebrow" }, "Convergence · night of ", dateOf(OVERVIEW.night).toLocaleDateString("en-GB", { dateStyle: "full" })),
-      html("h1", { class: mood }, text),
-      html("p", { class: "quiet" }, commitOf({ commit, subject }), OVERVIEW.gpu_hours > 0 && ` · ${number(OVERVIEW.gpu_hours)} GPU-hours`),
-      days >= 2 && commit && html("p", { class: "notice", id: "stale" }, `The newest run on this page is ${days} days old.`)),
-    html("div", { class: "tally" }, tally.filter(([, amount]) => amount).map(([state, amount]) =>
-      html("div", { class: state }, html("strong", {}, amount), STATES[state].label))));
+      html("p", { class: "eyebrow" }, "Convergence · night of ", dateOf(OVERVIEW.night).toLocaleDateString("en-GB", { dateStyle: "full" }),
+        OVERVIEW.gpu_hours > 0 && ` · ${number(OVERVIEW.gpu_hours)} GPU-hours`),
+      html("h1", { class: headline.mood }, headline.text),
+      lines.map((line) => html("p", { class: "quiet ran" }, line)),
+      days >= 2 && commits.length > 0 && html("p", { class: "notice", id: "stale" }, `The newest run on this page is ${days} days old.`)),
+    html("div", { class: "tally", role: "group", "aria-label": "That night's runs" },
+      Object.keys(STATES).filter((state) => tally[state]).map((state) =>
+        html("div", { class: state }, html("strong", {}, count(tally[state], "run")), STATES[state].label))));
 }
 
 function recipeTable(filter, columns) {
-  const rank = (recipe) => (TROUBLE.indexOf(recipe.state) + 4) % 4;
+  const broken = new Set(OVERVIEW.news.filter((item) => item.kind !== "ended").map((item) => item.recipe));
+  const rank = ({ name, state }) => (broken.has(name) ? (TROUBLE.indexOf(state) + 4) % 4 : 4);
   const matching = OVERVIEW.recipes.filter((recipe) => recipe.name.toLowerCase().includes(filter.toLowerCase()));
   const signals = ["reward", "accuracy", "error", "time", "memory"];
   const rows = matching.sort((a, b) => rank(a) - rank(b)).map((recipe) => [
@@ -113,31 +90,43 @@ function recipeTable(filter, columns) {
   return roving(table(heads, rows, { class: "grid" }), columns);
 }
 
+let overviewAddress = "#"; // as it was left, with its filter
+
+const showGrid = () => document.getElementById("nights").scrollIntoView();
+
 function overviewPage(view) {
+  overviewAddress = link(view);
   const newest = OVERVIEW.columns.length - 1;
   const asked = OVERVIEW.columns.findIndex(([key]) => key === view.upto);
   const columns = columnsUpTo(asked < 0 ? newest : asked);
   const holder = html("div", { class: "card scroll" }, recipeTable(view.filter ?? "", columns));
   const filter = html("input", {
     id: "filter", type: "search", placeholder: "Filter recipes  /", "aria-label": "Filter recipes", value: view.filter,
+    onkeydown: (event) => {
+      if (event.key !== "Escape") return;
+      event.preventDefault(); // which would empty it
+      main.focus({ preventScroll: true });
+    },
     oninput: () => {
-      history.replaceState(null, "", link({ ...view, filter: filter.value }));
+      overviewAddress = link({ ...view, filter: filter.value });
+      history.replaceState(null, "", overviewAddress);
       holder.replaceChildren(recipeTable(filter.value, columns));
+      showGrid();
+      showNewest();
     },
   });
   const pager = (id, text, last) => newest >= COLUMNS && html("button", {
     id, disabled: last === columns.at(-1) && "",
     onclick: () => (location.hash = link({ filter: filter.value, upto: last < newest && OVERVIEW.columns[last][0] })),
   }, text);
-  const absent = OVERVIEW.absent.map((recipe) => html("li", {}, html("a", { href: link({ recipe }) }, recipe)));
-  document.title = `${headline().text} · ${OVERVIEW.night}`;
+  document.title = `${OVERVIEW.headline.text} · ${OVERVIEW.night}`;
   return [
     masthead(),
     newsSection("new", "Broke that night"),
     newsSection("still", "Still broken"),
-    absent.length > 0 && html("section", { id: "absent" }, html("h2", {}, "Did not run"), html("ul", { class: "card" }, absent)),
+    absentSection(),
     newsSection("ended", "Ended in the last week"),
-    html("section", {},
+    html("section", { id: "nights" },
       html("div", { class: "bar" }, html("h2", {}, "Recipes by night"), filter,
         pager("earlier", "← Earlier", Math.max(columns[0] - 1, COLUMNS - 1)),
         pager("later", "Later →", Math.min(columns.at(-1) + COLUMNS, newest))),

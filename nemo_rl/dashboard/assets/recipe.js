@@ -26,7 +26,7 @@ function facts(run) {
 
 function verdict(name, { runs, regressions }, selected) {
   const run = runs[selected];
-  const within = regressions.filter((own) => own.first_bad <= selected && selected <= own.last_bad);
+  const within = regressions.filter((own) => own.bad.includes(selected));
   const checks = run.checks.map((check) => [
     html("span", { class: `badge ${check.passed ? "passed" : "failed"}` }, check.passed ? "Pass" : "Fail"),
     html("code", {}, check.expression),
@@ -40,22 +40,29 @@ function verdict(name, { runs, regressions }, selected) {
   ].filter(Boolean);
   return html("section", { class: `card news ${run.state}`, id: "verdict" },
     findings.length > 0 && html("div", {}, findings),
-    html("div", {}, facts(run), within.map((own) => blame(name, runs[own.first_bad], runs[own.last_good]))));
+    html("div", {}, facts(run), within.map((own) => blame(name, runs[own.bad[0]], runs[own.last_good], own.changes, own.faults))));
+}
+
+// A run may be free of a fault, or silent about it, while the recipe still has it.
+function openElsewhere(name, { runs, regressions }, selected) {
+  return regressions.filter(({ ending, bad }) => ending === "open" && !bad.includes(selected)).map(({ faults, bad: [first] }) =>
+    html("p", { class: "notice open" }, "Still open from ",
+      html("a", { href: link({ recipe: name, run: runs[first].key }) }, nightOf(runs[first].key)), ": ", faultNames(faults)));
 }
 
 function regressionList(name, { runs, regressions }) {
-  const rows = regressions.toReversed().map(({ first_bad: first, last_bad: last, causes, ending }) => [
+  const rows = regressions.toReversed().map(({ bad, bad: [first], faults, ending }) => [
     html("a", { href: link({ recipe: name, run: runs[first].key }) }, nightOf(runs[first].key)),
     commitOf(runs[first]),
-    causes.map((cause) => SIGNALS[cause]?.label ?? STATES[runs[first].state].label).join(", "),
-    `${count(last - first + 1, "run")}, ${ENDINGS[ending]}`,
+    faultNames(faults),
+    `${count(bad.length, "run")}; ${ENDINGS[ending]}`,
   ]);
   return rows.length > 0 && html("section", { id: "regressions" }, html("h2", {}, "Regressions of this recipe"),
     html("div", { class: "card scroll" }, table(["Night", "First bad commit", "What", "Lasted"], rows)));
 }
 
 async function recipePage(view) {
-  const back = html("a", { href: "#", class: "eyebrow" }, "← All recipes");
+  const back = html("a", { href: overviewAddress, class: "eyebrow" }, "← All recipes");
   const index = OVERVIEW.recipes.findIndex((recipe) => recipe.name === view.recipe);
   if (index < 0) return [back, html("h1", {}, "This page has no recipe ", view.recipe)];
   const [recipe, data] = [OVERVIEW.recipes[index], await recipeData(index)];
@@ -77,6 +84,7 @@ async function recipePage(view) {
         roving(html("div", { class: "strip" }, nightLabels(columns), cells(recipe, columns, run.key)), columns),
         neighbour("earlier", "← Earlier", data.runs[selected - 1]),
         neighbour("later", "Later →", data.runs[selected + 1]))),
+    openElsewhere(name, data, selected),
     verdict(name, data, selected),
     signalsSection(name, data.runs, selected),
     samplesSection(name, run, view.step),

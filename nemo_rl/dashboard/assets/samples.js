@@ -2,16 +2,23 @@
 
 const stepKey = ({ kind, step }) => `${kind}-${step}`;
 
-function responseBox(response, best) {
+function responseBox(response, best, rank) {
   const failed = response.reward === null;
   const notes = Object.entries(response.components).map(([name, value]) => `${name} ${number(value)}`);
   if (response.finish_reason === "length") notes.unshift("cut off at the length limit");
   return html("div", { class: "response" },
     html("p", {},
+      html("strong", { class: "rank" }, rank), " ",
       html("span", { class: `badge ${failed ? "failed" : response.reward > 0 && response.reward === best ? "passed" : "unchecked"}` },
         failed ? "Verifier failed" : `Reward ${number(response.reward)}`),
       " ", html("span", { class: "quiet" }, notes.join(" · "))),
     html("pre", {}, response.response || html("em", { class: "quiet" }, "no text")));
+}
+
+// A group holds its best response and then its worst.
+function rankOf(group, index) {
+  if (group.length === 1) return "Only response";
+  return group[0].reward === group[1].reward ? "Tied" : ["Best", "Worst"][index];
 }
 
 function samplesSection(name, run, asked) {
@@ -31,6 +38,6 @@ function samplesSection(name, run, asked) {
     html("div", { class: "bar" }, title, html("nav", { "aria-label": "Steps" }, tabs)),
     groups.map((group) => html("article", { class: "card group" },
       html("pre", { class: "prompt" }, group[0].prompt),
-      html("div", { class: "responses" }, group.map((response) => responseBox(response, best))))),
-    html("p", { class: "quiet" }, "The best and the worst response to each of the step's first prompts."));
+      html("div", { class: "responses" }, group.map((response, index) => responseBox(response, best, rankOf(group, index)))))),
+    html("p", { class: "quiet" }, "The best and the worst response to each of the step's first prompts. Tied: all its responses scored the same."));
 }

@@ -43,7 +43,7 @@ function stepChart(signal, run, reference, height = 180) {
 }
 
 function nightChart(signal, name, runs, selected) {
-  const levels = runs.map((run) => (run.state === "unfinished" ? undefined : run.levels[signal]));
+  const levels = runs.map((run) => (["unfinished", "running"].includes(run.state) ? undefined : run.levels[signal]));
   const edge = (side) => runs.map((run) => run.bands[signal]?.[side]);
   const band = runs[selected].bands[signal] ?? [];
   // A young band is too wide to scale by; its edges are kept in sight only when they are near.

@@ -3,6 +3,7 @@
 const STATES = {
   passed: { letter: "p", mark: "", label: "Passed" },
   unchecked: { letter: "u", mark: "", label: "No checks" },
+  running: { letter: "r", mark: "…", label: "Running or paused" },
   outside: { letter: "o", mark: "!", label: "Left its band" },
   failed: { letter: "f", mark: "×", label: "Failed a check" },
   unfinished: { letter: "x", mark: "–", label: "Did not finish" },
@@ -11,8 +12,8 @@ const STATES = {
 const ENDINGS = {
   open: "still open",
   recovered: "recovered",
-  reconfigured: "ended by a change of config",
-  settled: "stayed so long that it is now the usual level",
+  removed: "the check was changed or removed",
+  accepted: "accepted as the usual level",
 };
 
 const SIGNALS = {
@@ -46,15 +47,17 @@ const nightOf = (key) => key.slice(0, 10) + (key.length > 10 ? `, run ${key.slic
 
 const shortCommit = (commit) => commit.replace(/^([0-9a-f]{10})[0-9a-f]+/, "$1");
 
-const badge = (state) => html("span", { class: `badge ${state}` }, STATES[state].label);
+const shellWord = (text) => (/^[\w.+-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+const badge = (state, label = STATES[state].label) => html("span", { class: `badge ${state}` }, label);
 
 const commitOf = (run) =>
   run.commit ? [html("code", { class: "commit", title: run.commit }, shortCommit(run.commit)), " ", run.subject] : [];
 
 const checkValue = (check) => (typeof check.value === "number" ? number(check.value) : (check.value ?? ""));
 
-function departure(run, signal) {
-  const level = [html("strong", {}, SIGNALS[signal].label), ` is ${measure(signal, run.levels[signal])}`];
+function departure(run, signal, times = 1) {
+  const level = [html("strong", {}, SIGNALS[signal].label), ` ${times > 1 ? "rose again, to" : "is"} ${measure(signal, run.levels[signal])}`];
   if (!run.bands[signal]) return level;
   const [low, usual, high] = run.bands[signal];
   return [level, `; usually ${measure(signal, usual)}, with a band of ${number(low)} to ${measure(signal, high)}`];

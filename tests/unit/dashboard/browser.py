@@ -1,5 +1,10 @@
 import shutil
+from contextlib import contextmanager
 
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 300_000
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -14,4 +19,33 @@ def launch(playwright):
     """The system's Chromium, with none of its own connections. Playwright turns the sandbox off itself."""
     chromium = shutil.which("chromium")
     assert chromium, "There is no chromium on PATH; .ci/install-browser installs it."
-    return playwright.chromium.launch(executable_path=chromium, args=_FLAGS, timeout=300_000)
+    return playwright.chromium.launch(executable_path=chromium, args=_FLAGS, timeout=PATIENCE)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE)
+    with sync_playwright() as playwright:
+        yield launch(playwright)
+
+
+@contextmanager
+def only_this_page(browser, address):
+    """Any request but for the file, any console message and any exception fails the test."""
+    problems = []
+
+    def only_the_file(route):
+        if route.request.url.split("#")[0] == address:
+            route.continue_()
+        else:
+            problems.append(route.request.url)
+            route.abort()
+
+    with browser.new_context(offline=True, viewport={"width": 1400, "height": 900}) as context:
+        context.set_default_timeout(PATIENCE)
+        context.route("**/*", only_the_file)
+        page = context.new_page()
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(error.stack))
+        yield page
+    assert not problems

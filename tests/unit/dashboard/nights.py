@@ -1,11 +1,28 @@
-"""Made-up nights."""
+"""Made-up nights, and the dashboard of them."""
 
+import base64
+import gzip
+import json
+import re
 from datetime import UTC, datetime, timedelta
 
+from typer.testing import CliRunner
+
+from nemo_rl.cli.dashboard import app
 from nemo_rl.tracking import history
 from nemo_rl.tracking.digest import Digest, Response, SampledStep, Series
 
+NEVER_STARTED = {"status": "unfinished", "error": "It never started, or was killed."}
 FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
+
+
+def dashboard(output, *arguments):
+    """What the command's page holds: the overview, and each recipe's view."""
+    CliRunner().invoke(app, [*map(str, arguments), "--output", str(output)], catch_exceptions=False)
+    page = output.read_text()
+    packed = re.findall(r'class="recipe-data" value="(.*?)"', page)
+    overview = json.loads(re.search(r'id="overview">(.*?)</script>', page)[1])
+    return overview, [json.loads(gzip.decompress(base64.b64decode(own))) for own in packed]
 
 
 def commit(night):
@@ -34,9 +51,23 @@ def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed
         SampledStep(
             kind="train",
             step=step,
-            responses=[Response(group=0, prompt=f"Step {step}? {text}", response=text, finish_reason="stop", reward=1)],
+            responses=[
+                Response(group=0, prompt=f"Step {step}? {text}", response=text, finish_reason="stop", reward=reward)
+                for reward in (1, int(step == 1))
+            ],
         )
         for step in (1, 4)
     ]
     digest = Digest(series=curves, samples=samples, settings={"grpo.seed": seed})
-    history.write(folder, history.Entry(format_version=1, run=run(night, recipe, **fields), digest=digest))
+    entry = history.Entry(format_version=1, run=run(night, recipe, **fields), digest=digest)
+    history.write(folder, entry)
+
+
+def checked(**passed):
+    """A run's fields, by whether each of its checks passed."""
+    checks = [history.Check(expression=name, value=0.5, passed=own) for name, own in passed.items()]
+    return {"status": "passed" if all(passed.values()) else "failed", "checks": checks}
+
+
+def crashed(cause="Out of memory."):
+    return {"status": "unfinished", "error": f"It stopped at step 2 of 4.\nStep 2\n{cause}\n  Try less."}

@@ -1,23 +1,16 @@
-import base64
-import gzip
 import json
-import re
+import os
+import socket
+import time
 
 import pytest
-from typer.testing import CliRunner
 
-from nemo_rl.cli.dashboard import app
 from nemo_rl.dashboard import detail
 from nemo_rl.errors import UserError
-from tests.unit.dashboard.nights import FIRST, commit, record
-
-
-def dashboard(output, *arguments):
-    CliRunner().invoke(app, [*map(str, arguments), "--output", str(output)], catch_exceptions=False)
-    page = output.read_text()
-    packed = re.findall(r'class="recipe-data" value="(.*?)"', page)
-    overview = json.loads(re.search(r'id="overview">(.*?)</script>', page)[1])
-    return overview, [json.loads(gzip.decompress(base64.b64decode(own))) for own in packed]
+from nemo_rl.suites.accept import accept_levels
+from nemo_rl.tracking.status import StatusFile
+from tests.support.recipes import ROOT
+from tests.unit.dashboard.nights import FIRST, commit, dashboard, record
 
 
 def test_the_news_of_a_night_and_of_an_earlier_one(tmp_path, caplog):
@@ -33,7 +26,7 @@ def test_the_news_of_a_night_and_of_an_earlier_one(tmp_path, caplog):
     news = [(item["recipe"], item["kind"], item["first_bad"]["commit"]) for item in overview["news"]]
     assert news == [("mended", "ended", commit(1)), ("new", "new", commit(4)), ("old", "still", commit(2))]
     assert [row["cells"] for row in overview["recipes"]] == ["ppfppp", "p.pppo", "p.pxxx", "p.ppp.", "....p."]
-    assert overview["absent"] == ["skipped"] and "new since 2026-01-05, commit 0004cccccc" in caplog.text
+    assert overview["absent"] == {"skipped": "2026-01-04"} and "new since 2026-01-05, commit 0004cccccc" in caplog.text
     overview, _ = dashboard(tmp_path / "page.html", tmp_path, "--until", "2026-01-02")
     assert [(item["recipe"], item["kind"]) for item in overview["news"]] == [("mended", "new")]
 
@@ -60,6 +53,73 @@ def test_log_folders_of_format_1_open_and_those_of_one_name_are_one_recipe(tmp_p
     assert [(row["name"], row["cells"].count("u")) for row in overview["recipes"]] == [("math", 2), ("mine", 1)]
     (run,) = recipes[1]["runs"]
     assert run["levels"] == {"reward": 0.5} and run["samples"][0]["responses"][0]["prompt"] == "2+2?"
+
+
+def test_a_history_of_format_1_opens_whole(tmp_path):
+    """Its third night reran the commit of the first."""
+    overview, [recipe] = dashboard(tmp_path / "page.html", ROOT / "tests/fixtures/history_format_1")
+    [item], runs = overview["news"], recipe["runs"]
+    assert overview["headline"]["text"] == "1 recipe still broken" and item["changes"] == [["grpo.seed", "1", "2"]]
+    assert (item["first_bad"]["subject"], item["last_good"]["key"]) == ("Change the loss", "2026-03-03")
+    assert [(own["state"], own["checks"][0]["value"]) for own in runs] == [
+        *(("passed", "0.8"), ("failed", "0.4"), ("passed", "0.8"))
+    ]
+    assert runs[1]["curves"]["reward"] == {"steps": [1, 2, 3, 4], "values": [0.1, 0.2, 0.3, 0.4]}
+    assert [own["response"] for own in runs[1]["samples"][0]["responses"]] == ["4", "5"]
+
+
+def log_folder(root, minute, reward=0.8, **status):
+    (folder := root / f"{minute}/math/exp_001").mkdir(parents=True)
+    (folder / "config.yaml").write_text("grpo: {seed: 1}")
+    os.utime(folder / "config.yaml", (FIRST.replace(hour=12, minute=minute).timestamp(),) * 2)
+    if reward != "none":
+        (folder.parent / "metrics.jsonl").write_text(json.dumps({"step": 1, "train/reward": reward}) + "\n")
+    StatusFile(folder.parent, last_step=9).update(step=1, **status)
+    return folder.parent
+
+
+@pytest.mark.parametrize(
+    ("ending", "letter", "error"),
+    [
+        ({"phase": "failed", "error": "Out of memory."}, "x", "It stopped at step 1 of 9.\nOut of memory."),
+        ({"phase": "failed", "error": "No data.", "reward": "none"}, "x", "It stopped at step 1 of 9.\nNo data."),
+        ({"phase": "refit", "pid": 2**22 + 1}, "x", "It was killed, or hangs, at step 1 of 9, during refit."),
+        ({"phase": "refit"}, "r", ""),
+        ({"phase": "refit", "pid": 2**22 + 1, "host": f"not-{socket.gethostname()}"}, "r", ""),
+        ({"phase": "paused", "pid": 2**22 + 1}, "r", ""),
+        ({"phase": "finished", "reward": None}, "f", "train/reward is NaN or infinite by step 1."),
+    ],
+)
+def test_a_log_folder_says_how_its_run_ended_and_only_a_whole_one_is_healthy(tmp_path, ending, letter, error):
+    for minute in (0, 1, 3):
+        log_folder(tmp_path, minute, phase="finished")
+    log_folder(tmp_path, 2, **{"reward": 0.1} | ending)
+    log_folder(tmp_path, 4, reward=0.5, phase="finished")
+    overview, [recipe] = dashboard(tmp_path / "page.html", tmp_path)
+    assert overview["recipes"][0]["cells"] == f"uu{letter}uo" and recipe["runs"][2]["error"] == error
+    assert recipe["runs"][4]["reference"] == [0, 1, 3]
+
+
+def test_a_run_on_another_machine_that_fell_silent_did_not_finish(tmp_path, monkeypatch):
+    log_folder(tmp_path, 0, phase="refit", host=f"not-{socket.gethostname()}")
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert dashboard(tmp_path / "page.html", tmp_path)[0]["headline"]["text"] == "1 recipe broke"
+
+
+def test_accepting_ends_a_slowdown_and_no_other_fault_and_outlasts_collecting_again(tmp_path):
+    for night in range(5):
+        record(tmp_path, night, "slow", generation=6 if night < 3 else 16)
+        record(tmp_path, night, "failing", status="failed")
+    with pytest.raises(UserError, match=r"(?s)failing: no such recipe.*that is: slow"):
+        accept_levels(tmp_path, ["slow", "failing"])
+    assert dashboard(tmp_path / "page.html", tmp_path)[0]["headline"]["text"] == "2 recipes still broken"
+    accept_levels(tmp_path, ["slow"])
+    for night in (4, 5):
+        record(tmp_path, night, "slow", generation=16)
+    overview, _ = dashboard(tmp_path / "page.html", tmp_path)
+    assert [(own["recipe"], own["ending"]) for own in overview["news"]] == [("failing", "open"), ("slow", "accepted")]
+    assert overview["recipes"][1]["cells"] == "pppoop"
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,18 @@
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from nemo_rl.dashboard.page import write_page
 from nemo_rl.dashboard.sources import read_recipes
 from nemo_rl.tracking import history
 from nemo_rl.tracking.history import Check
-from tests.unit.dashboard.browser import launch
+from tests.unit.dashboard.browser import browser, only_this_page  # noqa: F401
 from tests.unit.dashboard.nights import record, run
 
 pytestmark = pytest.mark.browser
 
 MARKUP = "</script><script>window.hit=1</script><!-- <img src=x onerror='window.hit=1'> &amp; $script #&= \u2028é"
-PATIENCE = 300_000
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +20,9 @@ def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("history")
     check = Check(expression=MARKUP, value=MARKUP, passed=False)
     for night in range(40):
-        record(folder, night, "slower", generation=6 if night < 38 else 12)
+        record(
+            folder, night, "slower", generation=6 if night < 38 else 12, config_hash=str(night // 38), seed=night // 38
+        )
         record(
             folder, night, "steady", config_hash=str(night // 39), seed=night // 39, reward=None if night == 5 else 1
         )
@@ -33,34 +34,11 @@ def address(tmp_path_factory):
     return (folder / "page.html").as_uri()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        yield launch(playwright)
-
-
 @pytest.fixture
-def page(browser, address):
-    """Any request but for the file, any console message and any exception fails the test."""
-    problems = []
-
-    def only_the_file(route):
-        if route.request.url.split("#")[0] == address:
-            route.continue_()
-        else:
-            problems.append(route.request.url)
-            route.abort()
-
-    with browser.new_context(offline=True, viewport={"width": 1400, "height": 900}) as context:
-        context.set_default_timeout(PATIENCE)
-        context.route("**/*", only_the_file)
-        page = context.new_page()
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error.stack))
+def page(browser, address):  # noqa: F811
+    with only_this_page(browser, address) as page:
         yield page
         assert not page.evaluate("window.hit") and not page.locator("main :is(script, img)").count()
-    assert not problems
 
 
 def visit(page, address, **view):
@@ -77,12 +55,12 @@ def visit(page, address, **view):
 def test_what_broke_comes_first_with_its_first_bad_commit_and_leads_to_the_cause(page, address):
     visit(page, address)
     expect(page.locator("h1")).to_have_text("2 recipes broke, 1 recipe still broken")
-    assert page.locator("section").evaluate_all("all => all.map(own => own.id)") == ["new", "still", ""]
+    assert page.locator("section").evaluate_all("all => all.map(own => own.id)") == ["new", "still", "nights"]
     expect(page.locator("#new")).to_contain_text("No node came up.")
     card = page.locator("#still article")
     expect(card).to_contain_text("Step time is 16 s; usually 10 s")
     expect(card.locator("dd")).to_have_text(
-        ["2026-02-08 0038cccccc", "2026-02-07 0037cccccc", "git log 0037cccccc..0038cccccc"]
+        ["2026-02-08 0038cccccc", "2026-02-07 0037cccccc", "git log 0037cccccc..0038cccccc", "grpo.seed 0 → 1"]
     )
     card.scroll_into_view_if_needed()
     expect(card.locator(".glance p")).to_have_text(["Step time by step", "Reward by step"])
@@ -101,7 +79,7 @@ def test_markup_in_names_errors_and_responses_shows_as_text(page, address):
     page.locator("#new h3 a").first.click()
     page.wait_for_selector("#samples")
     shown = ("h1", ".error", ".checks code", ".checks td:last-child", ".response pre")
-    assert [page.locator(selector).text_content() for selector in shown] == [MARKUP] * len(shown)
+    assert [page.locator(selector).first.text_content() for selector in shown] == [MARKUP] * len(shown)
     page.get_by_role("link", name="Step 1").click()
     expect(page.locator(".prompt")).to_contain_text("Step 1?")
     page.reload()
@@ -123,9 +101,32 @@ def test_the_keyboard_reaches_a_run_its_neighbours_and_a_charts_values(page, add
     page.keyboard.press("ArrowLeft")
     expect(page.locator("#reward .tip").first).to_have_text("Step 3: 0.5Earlier: 0.5 to 0.5")
     page.keyboard.press("Escape")
-    expect(page.locator(".grid tbody tr")).to_have_count(4)
+    expect(page.locator(".grid tbody tr")).to_have_count(2)
     page.keyboard.press("[")
-    expect(page.locator(".grid a.cell[href$='run=2026-01-01']")).to_have_count(2)
+    expect(page.locator(".grid a.cell[href$='run=2026-01-01']")).to_have_count(1)
+
+
+def test_a_narrow_window_shows_the_newest_nights_and_what_the_filter_found(page, address):
+    page.set_viewport_size({"width": 420, "height": 600})
+    visit(page, address)
+    newest = page.locator(".grid a.cell[href='#recipe=steady&run=2026-02-09']")
+    for key in ("/", "s", "t", "e", "Escape", "Escape"):
+        page.keyboard.press(key)
+    assert page.locator("#filter").input_value() == "ste" and in_sight(newest)
+    newest.click()
+    assert in_sight(page.locator(".strip [aria-current]"))
+    page.get_by_role("link", name="All recipes").click()
+    assert in_sight(newest) and page.locator(".grid tbody tr").count() == 1
+    assert page.evaluate("document.documentElement.scrollWidth") == 420
+
+
+def in_sight(locator):
+    return locator.evaluate(
+        """own => {
+            const box = own.getBoundingClientRect();
+            return document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === own;
+        }"""
+    )
 
 
 def test_odd_runs_and_wrong_links_say_what_they_are(page, address):
@@ -133,6 +134,10 @@ def test_odd_runs_and_wrong_links_say_what_they_are(page, address):
         ({"recipe": "steady"}, "#changes tbody", "grpo.seed01"),
         ({"recipe": "steady", "run": "2026-01-06"}, "#verdict", "Reward is not finite"),
         ({"recipe": "steady", "run": "2026-01-01"}, "#samples", "--until 2026-01-01"),
+        ({"recipe": "slower"}, "#verdict .blame", "grpo.seed 0 → 1"),
+        ({"recipe": "slower"}, ".responses", "Best Reward 1 4Worst Reward 0 4"),
+        ({"recipe": "slower", "step": "train-1"}, ".responses", "Tied Reward 1 4Tied Reward 1 4"),
+        ({"recipe": "slower", "run": "2026-02-07"}, ".notice.open", "Still open from 2026-02-08: Step time"),
         ({"recipe": "stillborn"}, "#samples", "left no responses"),
         ({"recipe": "steady", "run": "1999-01-01"}, "h1", "has no run on 1999-01-01"),
         ({"recipe": "gone"}, "h1", "has no recipe gone"),

@@ -1,21 +1,22 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from nemo_rl.dashboard.bands import Baseline
-from nemo_rl.dashboard.regressions import Regression, judge
+from nemo_rl.dashboard.recipes import judge_recipes
 from nemo_rl.dashboard.signals import SIGNALS, levels, phases
 from nemo_rl.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Series
-from tests.unit.dashboard.nights import run
+from tests.unit.dashboard.nights import checked, crashed, run
 
 USUAL = {"reward": 0.8, "accuracy": 0.7, "error": 0.01, "time": 100.0, "memory": 60.0}
 NOISE = {"reward": 0.04, "accuracy": 0.05, "error": 0.25, "time": 0.1, "memory": 0.04}
 
 
-def night(status="passed", config="one", **changes):
-    return Summary(run(0, status=status, config_hash=config), USUAL | changes, load=None)
+def night(config="one", fields=None, accepted=False, **changes):
+    return Summary(run(0, config_hash=config, **fields or {}), USUAL | changes, load=None, is_accepted=accepted)
 
 
 def noisy(generator, count):
@@ -23,12 +24,17 @@ def noisy(generator, count):
 
 
 def found(*nights):
-    return judge(nights)[1]
+    """Each regression's first and last bad run, last good run, faults and ending."""
+    (recipe,) = judge_recipes({"a": nights})
+    return [
+        (own.bad[0], own.bad[-1], own.last_good, [fault.name or fault.kind for fault in own.faults], own.ending)
+        for own in recipe.regressions
+    ]
 
 
 @pytest.mark.parametrize("change", [{"reward": 0.7}, {"accuracy": 0.6}, {"error": 0.02}, {"time": 120}, {"memory": 67}])
 def test_a_run_that_passes_its_checks_and_leaves_the_band_is_flagged(change):
-    assert found(*[night()] * 3, *[night(**change)] * 2) == [Regression(3, 4, 2, list(change))]
+    assert found(*[night()] * 3, *[night(**change)] * 2) == [(3, 4, 2, list(change), "open")]
 
 
 def test_small_changes_improvements_and_young_recipes_are_not_flagged():
@@ -38,37 +44,75 @@ def test_small_changes_improvements_and_young_recipes_are_not_flagged():
 
 
 def test_five_noisy_nights_are_enough_to_show_a_collapse():
-    assert found(*(night(accuracy=value) for value in (0.58, 0.45, 0.53, 0.47, 0.52, 0)))[0].causes == ["accuracy"]
+    assert found(*(night(accuracy=value) for value in (0.58, 0.45, 0.53, 0.47, 0.52, 0)))[0][3] == ["accuracy"]
 
 
 def test_a_value_that_is_not_finite_is_flagged_without_a_band():
-    assert found(night(reward=math.nan), night()) == [Regression(0, 0, None, ["reward"], "recovered")]
+    assert found(night(reward=math.nan), night()) == [(0, 0, None, ["reward"], "recovered")]
 
 
 def test_a_crash_is_not_blamed_on_an_older_slowdown():
     slow = night(time=200)
-    assert found(*[night()] * 3, slow, night("unfinished", "", time=100), slow) == [
-        Regression(3, 5, 2, ["time"]),
-        Regression(4, 4, 3, ["verdict"], "recovered"),
+    assert found(*[night()] * 3, slow, night("", crashed("Lost."), time=100), slow) == [
+        (3, 5, 2, ["time"], "open"),
+        (4, 4, 3, ["Lost."], "recovered"),
+    ]
+
+
+def test_a_crash_with_another_cause_is_another_fault_and_one_with_other_numbers_is_not():
+    causes = ["Rank 3 died in /a/b", "Rank 17 died in /a/c", "ImportError: kernels"]
+    assert found(night(), *(night(fields=crashed(cause)) for cause in causes)) == [
+        (1, 2, 0, ["Rank died in"], "open"),
+        (3, 3, 0, ["ImportError: kernels"], "open"),
+    ]
+
+
+def test_each_check_is_its_own_fault_and_one_that_was_skipped_is_not_cleared():
+    nights = [checked(a=True, b=True), checked(a=True, b=False), checked(a=False, b=False), checked(a=False)]
+    assert found(*(night(fields=own) for own in nights)) == [(1, 2, 0, ["b"], "open"), (2, 3, 1, ["a"], "open")]
+    assert [own[-1] for own in found(*(night(fields=own) for own in [*nights, checked(a=True)]))] == [
+        *("removed", "recovered")
+    ]
+
+
+def test_a_nan_and_a_failing_script_are_faults_beside_a_check():
+    failing, broken = night(fields=checked(a=False)), night(fields=checked(a=True) | {"status": "failed"})
+    assert found(night(), broken, failing, replace(failing, first_nan="The loss is NaN.")) == [
+        (1, 1, 0, ["script"], "open"),
+        (2, 3, 1, ["a"], "open"),
+        (3, 3, 2, ["nan"], "open"),
     ]
 
 
 def test_failed_runs_never_become_the_usual():
-    assert found(*[night()] * 3, *[night("failed", reward=0.1)] * 40, night(reward=0.2)) == [
-        Regression(3, 43, 2, ["verdict", "reward"])
+    assert found(*[night()] * 3, *[night(fields=checked(a=False), reward=0.1)] * 40, night(reward=0.2))[1] == (
+        *(3, 43, 2, ["reward"], "open"),
+    )
+
+
+def test_a_recipe_that_never_passed_can_still_slow_down():
+    failing = checked(a=False)
+    assert found(*[night(fields=failing)] * 4, night(fields=failing, time=200))[1] == (4, 4, 3, ["time"], "open")
+
+
+def test_a_second_slowdown_has_its_own_first_bad_run():
+    assert found(*[night()] * 3, *(night(time=own) for own in (200, 210, 400, 390, 200))) == [
+        (3, 7, 2, ["time"], "open"),
+        (5, 6, 4, ["time"], "recovered"),
     ]
 
 
-def test_a_changed_config_starts_a_new_band_and_changing_back_finds_the_old_one():
-    other = night(config="two", time=300)
-    judgements, regressions = judge([*[night()] * 3, *[other] * 3, night(config="two", time=400), night(time=300)])
-    assert regressions == [Regression(6, 6, 5, ["time"], "reconfigured"), Regression(7, 7, 5, ["time"])]
-    assert [own.reconfigured_from for own in judgements] == [None, None, None, 2, None, None, None, 6]
+def test_a_signal_that_is_no_longer_logged_is_not_cleared():
+    assert found(*[night()] * 3, night(accuracy=0), replace(night(), levels={})) == [(3, 3, 2, ["accuracy"], "open")]
 
 
-def test_a_lasting_change_becomes_the_usual_level():
-    assert found(*[night()] * 5, *[night(time=50)] * 3, night()) == [Regression(8, 8, 7, ["time"])]
-    assert found(*[night()] * 5, *[night(time=200)] * 20) == [Regression(5, 18, 4, ["time"], "settled")]
+def test_a_lasting_gain_becomes_the_usual_level_and_a_loss_only_when_it_is_accepted():
+    assert found(*[night()] * 5, *[night(time=50)] * 3, night()) == [(8, 8, 7, ["time"], "open")]
+    assert found(*[night()] * 5, *[night(time=200)] * 50) == [(5, 54, 4, ["time"], "open")]
+    assert found(*[night()] * 5, night(time=200, accepted=True), night(time=205), night(time=300)) == [
+        (5, 5, 4, ["time"], "accepted"),
+        (7, 7, 6, ["time"], "open"),
+    ]
 
 
 def test_noisy_nights_raise_few_alarms_and_a_real_drop_still_shows():
@@ -76,7 +120,7 @@ def test_noisy_nights_raise_few_alarms_and_a_real_drop_still_shows():
     alarms = sum(len(found(*noisy(generator, 100))) for _ in range(50))
     assert alarms <= 10  # in 5,000 runs of five signals each
     drops = [found(*noisy(generator, 30), night(reward=0.55))[-1:] for _ in range(30)]
-    assert all(drop and (drop[0].first_bad, drop[0].causes) == (30, ["reward"]) for drop in drops)
+    assert all(drop and (drop[0][0], drop[0][3]) == (30, ["reward"]) for drop in drops)
 
 
 @pytest.mark.parametrize(("count", "quantile"), [(8, 6.55), (10, 5.6), (30, 4.1)])

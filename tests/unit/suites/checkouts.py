@@ -24,7 +24,7 @@ with (logs / "metrics.jsonl").open("a+") as file:
     file.seek(0)
     for step in range(len(file.readlines()) + 1, int(given["grpo.max_num_steps"]) + 1)[: int(given.get("steps", 99))]:
         loss, reward = None if "nan" in given else 1 / step, step * float(given.get("slope", 0.2))
-        row = {"train/loss": loss, "train/reward": reward}
+        row = {"train/loss": loss, "train/reward": reward, "timing/train/total_step_time": int(given.get("time", 10))}
         print(json.dumps({"step": step, **row, "format_version": 1}), file=file)
 """
 CHECK = 'data["train/reward"]["4"] > 0.5'

@@ -1,0 +1,42 @@
+"""Ending a regression on purpose: a level outside its band becomes the usual one."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from nemo_rl.dashboard.judgements import Judgement
+from nemo_rl.dashboard.recipes import Recipe, judge_recipes
+from nemo_rl.dashboard.sources import read_recipes
+from nemo_rl.errors import UserError
+from nemo_rl.tracking import history
+
+logger = logging.getLogger(__name__)
+
+
+def accept_levels(folder: Path, names: Sequence[str]) -> None:
+    """Nothing is accepted unless all can be."""
+    if not history.files(folder):
+        raise UserError(f"{folder}: it is not a history.\n  Give --history the folder that `nemo-rl suite` wrote.")
+    recipes = judge_recipes(read_recipes([folder], None))
+    outside = {recipe.name: runs for recipe in recipes if (runs := _last_outside(recipe))}
+    if others := [name for name in names if name not in outside]:
+        raise UserError(
+            f"{others[0]}: no such recipe of {folder} is outside its band.\n"
+            f"  Name one that is: {', '.join(outside) or 'there is none'}. A check or a crash cannot be accepted."
+        )
+    for name in names:
+        for judgement in outside[name]:
+            run, levels = judgement.summary.run, judgement.summary.levels
+            history.accept(folder, run)
+            accepted = ", ".join(f"{signal} {levels[signal]:.4g}" for signal in judgement.worse)
+            logger.info("Accepted for %s, from %s on: %s.", name, run.day, accepted)
+
+
+def _last_outside(recipe: Recipe) -> list[Judgement]:
+    """The newest run of each open regression of a signal."""
+    newest = {
+        next(index for index in reversed(own.bad) if not recipe.runs[index].is_accepted)
+        for own in recipe.open_regressions
+        if any(fault.kind == "signal" for fault in own.faults)
+    }
+    return [recipe.judgements[index] for index in sorted(newest)]
