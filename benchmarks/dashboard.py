@@ -4,6 +4,7 @@ uv run python benchmarks/dashboard.py /tmp/dashboard-benchmark [--recipes 100] [
 """
 
 import argparse
+import resource
 import shutil
 import statistics
 import sys
@@ -102,7 +103,9 @@ def write_history(folder: Path, recipes: int, nights: int) -> None:
             )
             kept = samples[(recipe + night) % 16] if nights - night <= max(40, 100 // recipes) else []
             digest = Digest(series=series, samples=kept, settings={"grpo.seed": config})
-            history.write(folder, history.Entry(format_version=history.FORMAT_VERSION, run=run, digest=digest))
+            ancestry = history.Ancestry(committed=int(run.started.timestamp()), depth=night + 1)
+            entry = history.Entry(format_version=history.FORMAT_VERSION, run=run, digest=digest, ancestry=ancestry)
+            history.write(folder, entry)
 
 
 def seconds_to_show(page_file: Path, view: str, selector: str) -> list[float]:
@@ -142,6 +145,7 @@ def main() -> None:
     print(
         f"The page: {page_file.stat().st_size / 1e6:.1f} MB, written in {time.process_time() - start:.0f} CPU-seconds"
     )
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
     views = {"The overview": ("", "table.grid"), "A link to a recipe": (f"#recipe={max(recipes)}", "#reward svg")}
     for name, (view, selector) in views.items():
         seconds = seconds_to_show(page_file, view, selector)

@@ -32,7 +32,7 @@ def dashboard(
     for item in (item for item in overview["news"] if item["kind"] != "ended"):
         first = item["first_bad"]
         commit = f", commit {first['commit'][:10]}" if first["commit"] else ""
-        faults = "; ".join(f"{fault['kind']}: {fault['name']}".removesuffix(": ") for fault in item["faults"])
+        faults = "; ".join(own["name"] if own["kind"] in ("check", "signal") else own["kind"] for own in item["faults"])
         logger.info("Regression in %s since %s%s (%s).", item["recipe"], first["key"], commit, faults)
     runs, size = sum(map(len, recipes.values())), output.stat().st_size / 1e6
     logger.info("Wrote %s (recipes: %d, runs: %d, %.1f MB).", output, len(recipes), runs, size)

@@ -33,7 +33,7 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
         raise UserError(f"{folder}: its jobs {', '.join(jobs)} have not ended.\n  Collect it later, or add --wait.")
     runs, seconds = [], {}
     for own in folders:
-        revision = Revision(manifest.commit, manifest.subject, None)
+        revision = Revision(commit=manifest.commit, subject=manifest.subject)
         try:
             revision = Revision.read(own) or revision
             verdict = Verdict.read(own) or Verdict(NEVER_STARTED, 0, False, 0, [])

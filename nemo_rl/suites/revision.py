@@ -1,22 +1,24 @@
 """The commit that a script runs, and its place among the clone's other commits: `revision.json` in its folder."""
 
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from nemo_rl.errors import UserError
-from nemo_rl.suites.files import read_record, write_record
+from nemo_rl.suites.files import FORMAT_VERSION
 from nemo_rl.tracking.history import ABBREVIATED, UNCOMMITTED, Ancestry
+from nemo_rl.tracking.stored import parse_line, write_whole
 
 _FILE = "revision.json"
 _LACKED_FOR_SECONDS, _MOST_LACKED = 30 * 86400, 500
 
 
-@dataclass(frozen=True)
-class Revision:
+class Revision(BaseModel):
     commit: str
     subject: str
-    ancestry: Ancestry | None
+    ancestry: Ancestry | None = None
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, root: Path) -> "Revision":
@@ -29,17 +31,17 @@ class Revision:
             limits = f"--max-age={max(committed - _LACKED_FOR_SECONDS, 0)}", f"--max-count={_MOST_LACKED}"
             lacked = _git(root, "rev-list", *limits, "--branches", "--remotes", f"^{commit}", "--").split()
         lacks = " ".join(own[:ABBREVIATED] for own in lacked)
-        return cls(commit, subject, Ancestry(committed=committed, depth=len(dates), lacks=lacks))
+        return cls(
+            commit=commit, subject=subject, ancestry=Ancestry(committed=committed, depth=len(dates), lacks=lacks)
+        )
 
     def write(self, folder: Path) -> None:
-        write_record(folder / _FILE, vars(self) | {"ancestry": self.ancestry and self.ancestry.model_dump()})
+        write_whole(folder / _FILE, self.model_dump_json(indent=2).encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Revision | None":
-        if not (folder / _FILE).exists():
-            return None
-        record = read_record(folder / _FILE, "commit", "subject", "ancestry")
-        return cls(record["commit"], record["subject"], Ancestry(**record["ancestry"]))
+        path, remedy = folder / _FILE, "Remove it, and collect again: the suite's commit then stands in."
+        return parse_line(cls, path.read_bytes(), str(path), FORMAT_VERSION, remedy) if path.exists() else None
 
 
 def _git(root: Path, *arguments: str) -> str:

@@ -128,6 +128,7 @@ def test_a_suite_runs_here_and_each_kind_of_end_reaches_the_history_and_junit(ro
     assert suite.find("*[@name='flat']/failure").get("message") == f"{CHECK} failed (0)."
     assert "<b>out of memory</b> & ]]>" in suite.find("*[@name='crash']/error").text
 
+    (folder / "chained/revision.json").unlink()  # as in a folder of format 1
     status, output = call(root, *SUITE, "collect", folder)
     assert status == 1 and "metrics.jsonl:1" in output and "PASS chained" in output
     assert len(history.files(root / "results/history")) == 5
