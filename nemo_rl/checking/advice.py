@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from nemo_rl.checking.distillation import distillation_advice
 from nemo_rl.checking.paths import unseen_files
 from nemo_rl.config import Config
-from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
@@ -34,7 +32,6 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _keys_without_effect(recipe)
     yield from _lengths(recipe.config)
     yield from _determinism(recipe.config)
-    yield from _prompt_files(recipe)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
     yield from distillation_advice(recipe, plan)
@@ -45,9 +42,6 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
 
 def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     megatron, written = recipe.config.policy.megatron_cfg, recipe.origins
-    if "policy.optimizer.kwargs" in written and f"{_MEGATRON}.enabled" not in written:
-        cause = f"It configures DTensor. Megatron trains here, at the learning rate {megatron.optimizer.lr:g}."
-        yield Problem("policy.optimizer", cause, f"Move its settings to {_MEGATRON}.optimizer.")
     data = recipe.config.data
     used = {"math", *(source.env_name for _, source in data.sources("train") + data.sources("validation"))}
     for key in written:
@@ -65,7 +59,7 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for name, switch in switches.items():
         if getattr(megatron, name) and not getattr(megatron, switch):
             yield Problem(f"{_MEGATRON}.{name}", f"It has no effect while {switch} is off.", "Turn that on.")
-    vllm, peft = "policy.generation.vllm_cfg", f"{_MEGATRON}.peft"
+    vllm = "policy.generation.vllm_cfg"
     for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
         if recipe.config.at(f"{vllm}.{name}"):
             yield Problem(f"{vllm}.{name}", f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
@@ -80,8 +74,6 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     if (asynchrony := recipe.config.asynchrony).recomputes_cache and asynchrony.max_age and not asynchrony.in_flight:
         key = "grpo.async_grpo.recompute_kv_cache_after_weight_updates"
         yield Problem(key, "It has no effect while in_flight_weight_updates is off.", "Turn that on, or remove it.")
-    if f"{peft}.enabled" not in written and any(key.startswith(f"{peft}.") for key in written):
-        yield Problem(peft, "It is not switched on, so the whole model is trained.", f"Set {peft}.enabled to true.")
 
 
 def _lengths(config: Config) -> Iterator[Problem]:
@@ -104,17 +96,6 @@ def _determinism(config: Config) -> Iterator[Problem]:
     if found and config.policy.megatron_cfg.deterministic_mode and not config.grpo.rollout_dumps.read_dir:
         cause = f"With {found}, timing changes the rollouts, so two runs will differ."
         yield Problem(f"{_MEGATRON}.deterministic_mode", cause, "Write rollout dumps: a run from those repeats.")
-
-
-def _prompt_files(recipe: Recipe) -> Iterator[Problem]:
-    """A recipe in a NeMo-RL checkout names that checkout's prompts by the paths that ours have too."""
-    for key, origin in recipe.origins.items():
-        if key.endswith("prompt_file") and (name := origin.text or "").startswith("examples/"):
-            beside = (folder / name for folder in Path(origin.place.rpartition(":")[0]).resolve().parents)
-            meant, used = next(filter(Path.is_file, beside), None), locate(name)
-            if meant and used.is_file() and meant != used.resolve():
-                cause = f"From this folder the path means {used.resolve()}, and the recipe's checkout has {meant}."
-                yield Problem(key, cause, "Run from that checkout's root, or give the whole path.")
 
 
 def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:

@@ -24,10 +24,8 @@ _OF_ADVANTAGES = (
 
 
 def distillation_advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
-    config, switch = recipe.config, f"{DISTILLATION}.enabled"
+    config = recipe.config
     if not config.on_policy_distillation.enabled:
-        if switch not in recipe.origins and any(key.startswith(f"{DISTILLATION}.") for key in recipe.origins):
-            yield Problem(DISTILLATION, "It is not switched on, so no teacher is used.", f"Set {switch} to true.")
         return
     yield from _keys_without_effect(recipe)
     for own in (teacher for teacher in teachers_of(config) if teacher.config.random_init):

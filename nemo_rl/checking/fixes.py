@@ -1,6 +1,11 @@
-"""Finding overrides that mend an error, by trying them: one counts if that error goes and no other comes."""
+"""Finding overrides that mend an error, by trying them: one counts if that error goes and no other comes.
+
+Each fix leaves fewer errors, so no series of them leads back to an earlier one. What only reading the data would show
+is not tried, so no fix changes how the data is read or rewarded, beyond mending a spelling.
+"""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -9,17 +14,17 @@ from typing import Any
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.config.overrides import PLACE, as_overrides
 from nemo_rl.config.problems import Change, Problem, is_within
-from nemo_rl.config.schema import Config, schema_keys, section_in
+from nemo_rl.config.schema import Config, schema_keys, section_in, types_of
 from nemo_rl.config.schema.distillation import TEACHERS
 from nemo_rl.config.schema.section import Refused, mark_of
 from nemo_rl.config.tree import walk
 from nemo_rl.planning.plan import plan_problems
 
 MAX_ERRORS, MAX_TRIES = 30, 8
-# What is trained, and on what, only the user knows: a default in their place would be no fix.
+# What is trained, on what and into which folder, only the user knows: a default would be no fix.
 _THE_TASK = (
     "policy.model_name", "policy.tokenizer.name", "dataset_name", "data_path", "prompt_file", "env_name", "reward",
-    "data.train", TEACHERS,
+    "data.train", TEACHERS, "_dir", "step", "restore_from", "chat_template",
 )  # fmt: skip
 
 
@@ -44,11 +49,11 @@ def fix_for_all(subject: Subject, diagnosis: Diagnosis) -> tuple[str, ...]:
 
 
 def _fix(subject: Subject, diagnosis: Diagnosis, error: Problem) -> tuple[str, ...]:
-    others = {own.key for own in diagnosis.errors if own != error}
+    others = Counter(own.key for own in diagnosis.errors if own != error)
     for change in islice(_candidates(subject, error, diagnosis), MAX_TRIES):
         overrides = as_overrides(change)
         left = subject.diagnose(*overrides).errors
-        if error not in left and all(own.key in others for own in left):
+        if error not in left and Counter(own.key for own in left) <= others:
             return overrides
     return ()
 
@@ -60,6 +65,8 @@ def _candidates(subject: Subject, error: Problem, diagnosis: Diagnosis) -> Itera
     if recipe is None or error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] in ("env", TEACHERS):
         return
     for key in (error.key, *error.involves):
+        if key.startswith(("data.", "env.")) and types_of(key) not in ([], [Any]):
+            continue
         field, origin = schema_keys().get(key), diagnosis.origins.get(key)
         was_typed = origin is not None and origin.place == PLACE
         if field is None or mark_of(field, Refused) is not None or is_within(key, "data"):

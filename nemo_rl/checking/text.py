@@ -11,6 +11,7 @@ from nemo_rl.checking.verdict import Verdict
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.secrets import concealed
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model, is_remembered
 from nemo_rl.planning import cost
@@ -36,14 +37,15 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
         yield from _suggestions(verdict.suggestions, verdict.cost)
     if found.recipe and (inert := found.recipe.inert):
         yield _wrapped(f"Keys with no effect here (--json says why): {', '.join(inert)}")
-    yield from (_wrapped(f"Skipped: {text}") for text in verdict.skipped)
+    yield from (_wrapped(concealed(f"Skipped: {text}")) for text in verdict.skipped)
     yield from (f"warning: {RecipeError([own], found.origins)}" for own in verdict.warnings)
     yield from (f"error: {RecipeError([own], found.origins)}" for own in found.errors)
     if len(found.errors) > 1 and verdict.fix_for_all:
         yield f"With these overrides the recipe has no error:\n  {shlex.join(verdict.fix_for_all)}"
     counts = {"error": len(found.errors), "warning": len(verdict.warnings), "skipped check": len(verdict.skipped)}
     summary = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
-    yield f"{'Passed' if verdict.ok else 'Failed'}{': ' * bool(summary)}{summary}."
+    result = "Passed" if verdict.ok else "Failed" if found.errors else "Incomplete"
+    yield f"{result}{': ' * bool(summary)}{summary}."
 
 
 def _prompt_sharing(policy: PolicyConfig) -> str:

@@ -27,13 +27,15 @@ class Verdict:
     data: dict[str, int] | None = None
     suggestions: list[Suggestion] | None = None
     cost: float | None = None  # of the recipe's own layout, beside the suggestions'
+    is_incomplete: bool = False  # a model, a tokenizer or the data could not be had
 
     @property
     def ok(self) -> bool:
-        return not self.diagnosis.errors
+        return not (self.diagnosis.errors or self.is_incomplete)
 
     def add(self, data: DataReport) -> None:
         self.diagnosis = replace(self.diagnosis, errors=self.diagnosis.errors + data.errors)
+        self.is_incomplete |= bool(data.skipped)
         self.fix_for_all = () if data.errors else self.fix_for_all
         self.warnings, self.skipped, self.data = (
             self.warnings + data.warnings,
@@ -79,6 +81,10 @@ class Verdict:
         }
 
 
+def _why(unavailable: Problem) -> str:
+    return f"{unavailable.cause} {unavailable.remedy} A copy of the config.json is enough for this check."
+
+
 def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdict:
     diagnosis = with_fixes(subject, subject.diagnose())
     verdict, recipe, plan = Verdict(diagnosis), diagnosis.recipe, diagnosis.plan
@@ -88,12 +94,12 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
         verdict.skipped.append("Everything beyond the keys, until they are mended.")
         return verdict
 
-    config = recipe.config
+    config, verdict.is_incomplete = recipe.config, diagnosis.unavailable is not None
     if diagnosis.model is None:
-        why = diagnosis.unavailable.cause if diagnosis.unavailable else "It has an error."
+        why = _why(diagnosis.unavailable) if diagnosis.unavailable else "It has an error."
         verdict.skipped.append(f"What needs the model's config.json: {_NEEDS_THE_MODEL}. {why}")
     elif diagnosis.unavailable:
-        cause = diagnosis.unavailable.cause
+        cause = _why(diagnosis.unavailable)
         verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {cause}")
     elif diagnosis.errors or not plan:
         verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are mended.")

@@ -13,6 +13,7 @@ from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.cli.options import ConfigOption, Overrides
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.resolved import as_yaml, sources
+from nemo_rl.config.secrets import concealed, with_no_secret
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.errors import UserError
 from nemo_rl.planning.hardware import gibibytes, gpu_named
@@ -54,10 +55,11 @@ def check(
         verdict.skipped.append("Suggestions, which need the model's sizes and a cluster with GPUs.")
 
     if as_json:
-        print(json.dumps(verdict.as_json() | ({"resolved": sources(recipe)} if resolved and recipe else {}), indent=2))
+        report = with_no_secret(verdict.as_json())
+        print(json.dumps(report | ({"resolved": sources(recipe)} if resolved and recipe else {}), indent=2))
     else:
         if resolved and recipe:
             print(as_yaml(recipe))
-        print("\n\n".join(paragraphs(verdict)), file=sys.stderr if resolved else sys.stdout, flush=True)
+        print(concealed("\n\n".join(paragraphs(verdict))), file=sys.stderr if resolved else sys.stdout, flush=True)
     if not verdict.ok:
         raise typer.Exit(2)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 
 import typer
@@ -16,6 +17,7 @@ from nemo_rl.cli.export import export
 from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.serve import serve
 from nemo_rl.cli.train import train
+from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import RunError, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -37,7 +39,7 @@ def _description() -> None:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        return ("warning: " if record.levelno >= logging.WARNING else "") + concealed(record.getMessage())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -52,5 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="nemo-rl")
     except (UserError, RunError, OSError) as error:
-        print(error, file=sys.stderr)
+        print(concealed(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception as error:  # a bug's traceback may quote a secret too
+        sys.stderr.write(concealed("".join(traceback.format_exception(error))))
+        sys.exit(1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl.config.distillation_conflicts import distillation_conflicts
 from nemo_rl.config.megatron_conflicts import megatron_conflicts
+from nemo_rl.config.metrics import metric_conflicts
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
@@ -25,6 +26,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _fp8(config)
     yield from _dumps(config)
     yield from distillation_conflicts(config)
+    yield from metric_conflicts(config)
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
@@ -74,6 +76,9 @@ def _lengths(config: Config) -> Iterator[Problem]:
     if config.policy.generation.backend == "vllm" and config.at(key) < length:
         cause = f"{config.at(key)} tokens cannot hold one sequence of {length}."
         yield Problem(key, cause, f"Raise {key} to {length}, or lower {other}.", (other,), ({key: length},))
+    if (wanted := config.at(key := "policy.generation.max_new_tokens")) > length:
+        cause = f"A prompt and its response may have only {length} tokens together, so none gets {wanted} new ones."
+        yield Problem(key, cause, f"Raise {other}, or lower {key}.", (other,), ({key: length},))
 
 
 def _rewards(config: Config) -> Iterator[Problem]:
@@ -92,6 +97,12 @@ def _rewards(config: Config) -> Iterator[Problem]:
         key, other = "grpo.reward_shaping.overlong_buffer_length", "grpo.reward_shaping.max_response_length"
         cause = f"The buffer is longer than a whole response ({shaping.max_response_length}), so all are penalised."
         yield Problem(key, cause, f"Shorten {key}.", (other, "grpo.reward_shaping.enabled"))
+    policy, key = config.policy, "grpo.reward_shaping.max_response_length"
+    longest = policy.generation.max_new_tokens if grpo.max_rollout_turns == 1 else policy.max_total_sequence_length
+    if by_length and (start := shaping.max_response_length - shaping.overlong_buffer_length) >= longest:
+        cause = f"The penalty starts after {start} tokens, and no response has more than {longest}."
+        involved = ("grpo.reward_shaping.enabled", "policy.generation.max_new_tokens")
+        yield Problem(key, cause, f"Set {key} to {longest}.", involved, ({key: longest},))
     metric, threshold = "grpo.stop_at_validation_metric", "grpo.stop_at_validation_threshold"
     if (config.at(metric) is None) != (config.at(threshold) is None):
         yield Problem(metric, f"{metric} and {threshold} work together.", "Set both, or neither.", (threshold,))

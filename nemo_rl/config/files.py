@@ -1,12 +1,16 @@
 """Reading a recipe file and its `defaults:` parents."""
 
 import re
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from nemo_rl.config.paths import find_recipe
+from nemo_rl.config.scalars import as_typed
+from nemo_rl.config.schema import types_of
 from nemo_rl.config.tree import Tree, join, origin_of, walk
 from nemo_rl.errors import UserError
 
@@ -14,6 +18,19 @@ MAX_BYTES = 256 << 10
 MAX_VALUES = 5_000  # with aliases expanded
 MAX_DEPTH = 20
 MAX_FILES = 32
+FLATTENED = "_flattened_"  # marks a file that `submit` merged from several
+
+
+@dataclass(frozen=True)
+class _Unquoted:
+    """A number or a switch to YAML. Its key decides what it is."""
+
+    text: str
+    parsed: bool | float
+
+
+class _KeyAlone(yaml.MarkedYAMLError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -29,14 +46,22 @@ class _Loader(yaml.SafeLoader):
         self.depth -= 1
         return node
 
+    def parse_flow_mapping_empty_value(self) -> Any:
+        raise _KeyAlone(problem_mark=self.peek_token().start_mark)  # type: ignore[no-untyped-call]
 
+    def unquoted(self, node: Any) -> _Unquoted:
+        return _Unquoted(node.value, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
+
+
+for _kind in ("int", "float", "bool"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.unquoted)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_recipe(path: Path) -> Tree:
     """Later parents win over earlier ones, and the file itself over all."""
-    files_read = 0
+    files_read, layers = 0, count(1)
 
     def inherit(path: Path, children: tuple[Path, ...]) -> Tree:
         nonlocal files_read
@@ -57,7 +82,8 @@ def read_recipe(path: Path) -> Tree:
                 cycle = " -> ".join(file.name for file in (*lineage, parent))
                 raise UserError(f"{place}: the files inherit from each other ({cycle}).\n  Remove one of the links.")
             tree.update(inherit(parent, lineage))
-        tree.update(own)
+        layer = 0 if own.values.pop(FLATTENED, False) else next(layers)
+        tree.update(Tree(own.values, {key: replace(origin, layer=layer) for key, origin in own.origins.items()}))
         return tree
 
     return inherit(path, ())
@@ -72,19 +98,41 @@ def _read_file(path: Path) -> Tree:
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path}: holds no keys.\n  A recipe is a YAML mapping, such as `grpo: {{seed: 1}}`.")
         lines = _key_lines(root, path)
-        values = loader.construct_document(root)
+        values = _settled(loader.construct_document(root), "")
+    except _KeyAlone as error:
+        raise UserError(
+            f"{path}:{error.problem_mark.line + 1}: an entry between {{ and }} is not `key: value`.\n"  # type: ignore[union-attr]
+            "  Write a decimal point in a number, quote text that holds a comma, and put a space after each colon."
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
             f"{path}:{line}: not valid YAML: {error.problem}.\n"
             "  Indent with spaces, and quote a value that holds `: `, `#` or a leading `{`, `[` or `*`."
         ) from None
-    except (yaml.YAMLError, OSError, ValueError) as error:
+    except (yaml.YAMLError, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path}: cannot be read: {str(error).splitlines()[0]}.\n  Save it as UTF-8 YAML.") from None
     except RecursionError:
         raise UserError(f"{path}: nested more than {MAX_DEPTH} deep.\n  Is this really a recipe?") from None
     places = {key: f"{path}:{line}" for key, line in lines.items()}
-    return Tree(values, {key: origin_of(places.get(key, str(path)), value) for key, value in walk(values)})
+    return Tree(values, {key: origin_of(places.get(key, str(path)), key, value) for key, value in walk(values)})
+
+
+def _settled(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        names = (_name(name, key) for name in value)
+        return {name: _settled(child, join(key, name)) for name, child in zip(names, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_settled(child, join(key, index)) for index, child in enumerate(value)]
+    return as_typed(key, value.text, value.parsed) if isinstance(value, _Unquoted) else value
+
+
+def _name(name: Any, section: str) -> Any:
+    """Text, but for a plain whole number in a free-form mapping, such as a token's id."""
+    if not isinstance(name, _Unquoted):
+        return name
+    is_number = name.text.isdigit() and name.text == str(name.parsed) and types_of(join(section, name.text)) == [Any]
+    return name.parsed if is_number else name.text
 
 
 def _key_lines(root: yaml.MappingNode, path: Path) -> dict[str, int]:

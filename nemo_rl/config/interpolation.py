@@ -1,14 +1,20 @@
 """Resolving `${...}`, after inheritance and overrides, so that an override reaches every key that follows it."""
 
 import operator
+import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from nemo_rl.config.problems import Problem, refuse
+from nemo_rl.config.schema import is_free_form, types_of
+from nemo_rl.config.schema.distillation import TEACHERS
+from nemo_rl.config.secrets import note_reference
 from nemo_rl.config.tree import join, walk
 from nemo_rl.errors import UserError
 
@@ -30,6 +36,53 @@ for _name, _function in {"add": operator.add, "mul": operator.mul, "div": operat
     OmegaConf.register_new_resolver(_name, _numeric(_function), replace=True)
 
 
+@dataclass
+class _Environment:
+    """OmegaConf's `oc.env`, which also tells what it read."""
+
+    read: dict[str, str] = field(default_factory=dict)
+    gives_references: bool = False
+
+    def __call__(self, name: str, *default: Any) -> str | None:
+        if name not in os.environ:
+            return oc.env(name, *default)
+        self.read[name] = os.environ[name]
+        return f"${{oc.env:{name}}}" if self.gives_references else os.environ[name]
+
+
+_environment = _Environment()
+OmegaConf.register_new_resolver("oc.env", _environment, replace=True)
+
+
+def _value(node: Any, name: Any, key: str) -> Any:
+    """Notes what the environment gave to it, if that is text."""
+    _environment.read = {}
+    value, types = node[name], types_of(key)
+    if not (variables := dict(_environment.read)) or (types and not {str, Any} & set(types)):
+        return value
+    is_ours = str in types and (key.startswith(TEACHERS) or not is_free_form(key))
+    if isinstance(value, str):
+        note_reference(key, value, _reference(node, name, value, variables), variables, is_ours)
+    elif isinstance(value, DictConfig | ListConfig):  # from oc.decode
+        source = next(iter(variables))
+        for inner, text in walk(OmegaConf.to_container(value), key):
+            if isinstance(text, str) and not is_ours:
+                note_reference(inner, text, f"${{oc.env:{source}}}", {source: text}, is_ours)
+    return value
+
+
+def _reference(node: Any, name: Any, text: str, variables: dict[str, str]) -> str:
+    _environment.gives_references = True
+    try:
+        return str(node[name])
+    except OmegaConfBaseException:  # a variable went into a sum, or named a key
+        for variable, value in variables.items():
+            text = text.replace(value, f"${{oc.env:{variable}}}") if value else text
+        return text
+    finally:
+        _environment.gives_references = False
+
+
 def resolve(values: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
     """A key that does not resolve is null in the result, and has a problem."""
     problems: list[Problem] = []
@@ -43,10 +96,13 @@ def resolve(values: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
 
     def entry(node: Any, name: Any, key: str) -> Any:
         try:
-            return plain(node[name], key)
+            return plain(_value(node, name, key), key)
         except OmegaConfBaseException as error:
             if unset := re.search(r"Environment variable '(.*)' not found", str(error)):
                 problems.append(Problem(key, f"The environment variable {unset[1]} is not set.", "Export it."))
+            elif shell := re.search(r"Interpolation key '([A-Z][A-Z\d_]*)' not found", str(error)):
+                remedy = f"For the environment variable, write ${{oc.env:{shell[1]}}}."
+                problems.append(Problem(key, f"The recipe has no key {shell[1]}.", remedy))
             else:
                 problems.append(Problem(key, f"{str(error).splitlines()[0]}.", _REMEDY))
 

@@ -5,18 +5,23 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.problems import Change, Origin, Problem
-from nemo_rl.config.schema import is_free_form, without_secrets
+from nemo_rl.config.schema import is_free_form
+from nemo_rl.config.secrets import with_references
 from nemo_rl.config.tree import Tree, merged, origin_of, walk
 
 if TYPE_CHECKING:
     from hydra.core.override_parser.types import Override
 
-PLACE = "command line"
+PLACE, LAYER = "command line", 1_000
+_NO_OVERRIDE = (
+    "This is not an override.",
+    """Write key=value. Quote a value that holds `=`, `,` or brackets: "key='a=b'".""",
+)
 
 
 def as_overrides(change: Change) -> tuple[str, ...]:
     return tuple(
-        f"~{key}" if value is ... else f"{'++' * is_free_form(key)}{key}={spelled(without_secrets(value))}"
+        f"~{key}" if value is ... else f"{'++' * is_free_form(key)}{key}={spelled(with_references(value, key))}"
         for key, value in change.items()
     )
 
@@ -38,16 +43,10 @@ def spelled(value: Any) -> str:
 def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem, Origin]]:
     """Changes `tree`, and yields what is wrong with the overrides that it leaves out."""
     for text in texts:
-        from hydra.core.override_parser.overrides_parser import OverridesParser  # slow, and often not needed
-        from hydra.errors import HydraException
+        from nemo_rl.config.grammar import parse_override  # slow, and often not needed
 
-        try:
-            objection = _apply(tree, OverridesParser.create().parse_override(text))
-        except (HydraException, RecursionError):
-            objection = (
-                "This is not an override.",
-                """Write key=value. Quote a value that holds `=`, `,` or brackets: "key='a=b'".""",
-            )
+        override = parse_override(text)
+        objection = _apply(tree, override) if override else _NO_OVERRIDE
         if objection:
             yield Problem(text, *objection), Origin(PLACE)
 
@@ -55,7 +54,7 @@ def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem,
 def _apply(tree: Tree, override: "Override") -> tuple[str, str] | None:
     key, present = override.get_key_element().lstrip("+~"), dict(walk(tree.values))
     if override.is_sweep_override():
-        return "Commas make a sweep, and a run takes one value.", "Write a list as [a,b], or quote the text."
+        return "Commas make a sweep, and a run takes one value.", "Write a number as 0.5, a list as [a,b], or quote it."
     value = override.value()
     if override.is_delete():
         if key not in present:
@@ -63,6 +62,8 @@ def _apply(tree: Tree, override: "Override") -> tuple[str, str] | None:
         if value is not None and value != present[key]:
             return f"The key's value is {present[key]}.", f"Write ~{key} to delete it whatever its value."
         tree.remove(key)
+    elif value == "" and not str(override.input_line).rstrip().endswith(("'", '"')):
+        return "It has no value.", f"""Is a variable unset? For empty text, write "{key}=''"."""
     elif override.is_add() and key in present and not isinstance(value, dict):
         return "`+` adds a key, and the recipe already sets this one.", "Drop the `+`, or write `++`."
     elif not (override.is_add() or override.is_force_add()) and key not in present and is_free_form(key):
@@ -86,7 +87,7 @@ def _assign(tree: Tree, key: str, value: Any) -> tuple[str, str] | None:
             holder[slot] = merged(current, value)
         elif not isinstance(current, dict | list):
             holder[slot] = {}
-            tree.origins[".".join(names[:depth])] = Origin(PLACE)
+            tree.origins[".".join(names[:depth])] = Origin(PLACE, None, LAYER)
         holder = holder[slot]
-    tree.update(Tree({}, {k: origin_of(PLACE, v) for k, v in [(key, value), *walk(value, key)]}))
+    tree.update(Tree({}, {k: origin_of(PLACE, k, v, LAYER) for k, v in [(key, value), *walk(value, key)]}))
     return None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import UserError
 
 Change = Mapping[str, Any]  # new values by key; `...` removes one
@@ -26,6 +27,7 @@ class Origin:
 
     place: str
     text: str | None = None
+    layer: int = 0  # a later file, and the command line, have a higher one
 
 
 def is_within(key: str, section: str) -> bool:
@@ -40,7 +42,7 @@ class RecipeError(UserError):
         self.origins = origins or {}
 
     def __str__(self) -> str:
-        return "\n\n".join(map(self._paragraph, self.problems))
+        return concealed("\n\n".join(map(self._paragraph, self.problems)))
 
     def _paragraph(self, problem: Problem) -> str:
         fix = f"\n  Verified fix: {shlex.join(problem.verified)}" if problem.verified else ""

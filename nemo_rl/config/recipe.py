@@ -8,10 +8,12 @@ from typing import Any
 
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.files import read_recipe
+from nemo_rl.config.intentions import passed_over
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
+from nemo_rl.config.scalars import text_problems
 from nemo_rl.config.schema import Config, default_values, schema_keys, section_in
 from nemo_rl.config.schema.section import NullMeans, mark_of
 from nemo_rl.config.sifting import Sifted, sift
@@ -73,7 +75,8 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     # A misspelt key leaves the one that was meant at its default too.
     set_aside = [key for problem in invalid for key in (problem.key, *(k for fix in problem.fixes for k in fix))]
     recipe = Recipe(config, origins, {key: inert[key] for key in origins if key in inert}, [], set_aside)
-    return replace(recipe, problems=in_order([*bad_overrides, *invalid, *recipe.real(find_conflicts(config))]))
+    conflicts = recipe.real([*find_conflicts(config), *passed_over(config, tree)])
+    return replace(recipe, problems=in_order([*bad_overrides, *invalid, *conflicts]))
 
 
 def _validate_the_rest(tree: Tree) -> tuple[Config | None, list[Problem], dict[str, str]]:
@@ -105,6 +108,7 @@ def _try(tree: Tree) -> tuple[Config | None, list[Problem], Sifted]:
         sifted = sift(values)
         dropped = [*sifted.inert, *(problem.key for problem in sifted.refused)]
         problems = [p for p in problems + unresolved if not any(is_within(p.key, key) for key in dropped)]
+        problems += text_problems(values)
         config = validate(values)
     except RecipeError as error:
         return None, problems + error.problems, sifted

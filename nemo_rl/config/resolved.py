@@ -10,6 +10,7 @@ from nemo_rl.config.problems import Origin
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema import schema_keys
 from nemo_rl.config.schema.section import Follows, mark_of
+from nemo_rl.config.secrets import concealed
 from nemo_rl.config.tree import join, walk
 
 
@@ -52,6 +53,6 @@ def _source(key: str, recipe: Recipe) -> str:
     lone = key.replace(".0.", ".", 1)  # one data set is written without a list
     origin: Origin | None = recipe.origins.get(key) or recipe.origins.get(lone)
     if origin and not recipe.doubts(lone):
-        return origin.place + (f", as {origin.text}" if "${" in (origin.text or "") else "")
+        return origin.place + (concealed(f", as {origin.text}") if "${" in (origin.text or "") else "")
     follows = mark_of(schema_keys()[key], Follows) if key in schema_keys() else None
     return f"default, ${{{follows.expression}}}" if follows else "default"

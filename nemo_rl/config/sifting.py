@@ -39,7 +39,7 @@ def _sift(values: Any, section: type[Section], prefix: str, sifted: Sifted) -> N
     for name, value in list(values.items()):
         key, known = join(prefix, name), section.model_fields.get(name)
         verdict = (mark_of(known, Inert) or mark_of(known, Refused)) if known else _verdict(key, value, section)
-        verdict = section.unread(name, values) or verdict
+        verdict = section.unread(str(name), values) or verdict
         if isinstance(verdict, Inert):
             sifted.inert[key] = verdict.reason
             del values[name]

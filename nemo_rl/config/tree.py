@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nemo_rl.config.problems import Origin
+from nemo_rl.config.secrets import concealed, note_spelled_out
 
 REPLACE_MARKER = "_override_"
 
@@ -33,20 +34,25 @@ def merged(base: Any, update: Any) -> Any:
     return result
 
 
-def origin_of(place: str, value: Any) -> Origin:
+def origin_of(place: str, key: str, value: Any, layer: int = 0) -> Origin:
     if isinstance(value, dict | list):
-        return Origin(place)
+        return Origin(place, None, layer)
+    note_spelled_out(key, value)
     text = value if isinstance(value, str) and value.isprintable() and value else json.dumps(value, default=str)
-    return Origin(place, text if len(text) <= 80 else text[:77] + "...")
+    if len(text) > 80:
+        text = concealed(text)[:77] + "..."  # half a secret would not be found later
+    return Origin(place, text, layer)
 
 
 @dataclass
 class Tree:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
+    history: set[tuple[str, Origin]] = field(default_factory=set)  # with the keys that were replaced or removed
 
     def update(self, other: "Tree") -> None:
         self.values = merged(self.values, other.values)
+        self.history |= other.history | set(other.origins.items())
         origins = self.origins | other.origins
         self.origins = {key: origins[key] for key, _ in walk(self.values) if key in origins}
 

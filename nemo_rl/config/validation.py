@@ -2,19 +2,20 @@
 
 import difflib
 import re
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.problems import Problem, RecipeError
-from nemo_rl.config.schema import Config, schema_keys
+from nemo_rl.config.schema import Config, schema_keys, types_of
 from nemo_rl.config.schema.kinds import OTHER_VALUES, REAL_VALUES
 from nemo_rl.config.tree import join
 
 UNKNOWN = "This is an unknown key."
 # What PEFT and other trainers call an adapter's settings. No spelling leads from these to ours.
 _SYNONYMS = dict.fromkeys(["r", "rank", "lora_r", "lora_rank"], "dim") | {"lora_alpha": "alpha"}
+_WITH_COMMAS = re.compile(r"-?([1-9]\d{0,2}(,\d{3})+|\d+(?P<fraction>,\d+([eE][-+]?\d+)?))")
 
 
 def validate(values: dict[str, Any]) -> Config:
@@ -28,13 +29,20 @@ def validate(values: dict[str, Any]) -> Config:
 
 def _explain(details: ErrorDetails, values: dict[str, Any]) -> Problem:
     key = _written_key(details["loc"], values)
+    choices = [choice for own in types_of(key) if get_origin(own) is Literal for choice in get_args(own)]
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             return _unknown(key, details["input"])
         case "missing":
             return Problem(join(key, details["loc"][-1]), "This key is required.", "Add it.")
-        case "literal_error":
-            return _other_value(key, details["input"], details["ctx"]["expected"])
+        case "literal_error" | "not_a_switch" if choices:
+            return _other_value(key, details["input"], choices)
+        case "not_a_switch" if str in types_of(key):
+            return Problem(key, f"{details['msg']}.", "Give it text, in quotes if it is a word such as no or on.")
+        case "float_parsing" | "int_parsing" if found := _WITH_COMMAS.fullmatch(str(details["input"])):
+            remedy = "Write a decimal point, and no mark between thousands."
+            fixes = ({key: float(found[0].replace(",", "."))},) if found["fraction"] else ()
+            return Problem(key, "A number cannot hold a comma.", remedy, fixes=fixes)
         case "model_type" | "dict_type":
             return Problem(key, "This is a section, not a value.", "Give it keys, or remove it.")
     cause = details["msg"].replace("Input should", "It should").removeprefix("Value error, ")
@@ -51,10 +59,14 @@ def _written_key(location: tuple[int | str, ...], values: Any) -> str:
     return key
 
 
-def _other_value(key: str, value: Any, expected: str) -> Problem:
-    choices = {choice.lower(): choice for choice in re.findall(r"'(.*?)'", expected)}
-    if near := difflib.get_close_matches(str(value).lower(), choices, n=1, cutoff=0.7):
-        meant = choices[near[0]]
+def _other_value(key: str, value: Any, choices: list[Any]) -> Problem:
+    *others, last = [*map(repr, choices), *["null"] * (type(None) in types_of(key) and not key[-1].isdigit())]
+    expected = f"{', '.join(others)} or {last}" if others else last
+    if isinstance(value, bool):
+        return Problem(key, "It is not a switch, so it cannot be true or false.", f"Use {expected}.")
+    names = {choice.lower(): choice for choice in choices if isinstance(choice, str)}
+    if near := difflib.get_close_matches(str(value).lower(), names, n=1, cutoff=0.7):
+        meant = names[near[0]]
         if not REAL_VALUES.fullmatch(str(value)):
             return Problem(key, f"It should be {expected}.", f"Did you mean {meant}?", fixes=({key: meant},))
     reason = OTHER_VALUES.get(key.rpartition(".")[2])

@@ -22,6 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nemo_rl.config.secrets import concealed
 from nemo_rl.distributed.network import NO_ADDRESS_PROBE, NO_REPORTING, address_towards
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.status import note_first_error
@@ -143,7 +144,7 @@ class Agent:
             driver.wait(_GRACE_SECONDS if command else 0)
         if driver.returncode:
             lines = log.read_text(errors="replace").splitlines()[-_ERROR_LINES:]
-            tail = "".join(f"\n  | {line[:300]}" for line in lines)
+            tail = "".join(f"\n  | {concealed(line)[:300]}" for line in lines)
             note_first_error(self._folder, f"The command ended with status {driver.returncode}. Its log is {log}{tail}")
         status = 1 if driver.returncode is None else driver.returncode
         return 128 - status if status < 0 else status or int(self._is_broken())

@@ -9,13 +9,13 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
+from nemo_rl.config.scalars import shell_variable_in
+from nemo_rl.config.secrets import is_secret, named_secrets, variable_for
 from nemo_rl.errors import UserError
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
 _UNSET = ("", "null", "~")
-_SHORTEST_SECRET = 8
-SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 # The product sets these, and its arithmetic and chains rely on them.
 _OURS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
 _OUR_VARIABLES = {
@@ -79,6 +79,19 @@ class Site(BaseModel):
     def _one_or_many(cls, value: Any) -> Any:
         return [value] * bool(value) if isinstance(value, str) else value
 
+    @field_validator("container", "mounts", "python", "snapshots", "env")
+    @classmethod
+    def _needs_no_shell(cls, value: Any) -> Any:
+        for text in value.values() if isinstance(value, dict) else [value] if isinstance(value, str) else value:
+            if name := shell_variable_in(text):
+                raise ValueError(f"No shell reads it, so ${name} is not replaced. Write it out, or use setup_command")
+        return value
+
+    @field_validator("container", "python")
+    @classmethod
+    def _from_home(cls, path: str) -> str:
+        return os.path.expanduser(path)  # noqa: PTH111  # it may be an image's URL
+
     @field_validator("sbatch")
     @classmethod
     def _are_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
@@ -92,12 +105,12 @@ class Site(BaseModel):
     @field_validator("env")
     @classmethod
     def _are_plain_variables(cls, env: dict[str, str]) -> dict[str, str]:
-        for name in env:
+        for name, value in env.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name} is not a variable's name. Use letters, digits and _")
             if name in _OUR_VARIABLES:
                 raise ValueError(f"nemo-rl sets {name}. Use the recipe, or the profile's own key for it")
-            if SECRET_NAME.search(name):
+            if is_secret(name, value):
                 raise ValueError(f"{name} would be written to the job's script. Export it in your shell instead")
         return env
 
@@ -152,15 +165,16 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
         raise UserError("\n".join(messages)) from None
 
 
-def refuse_secret(place: str, text: object) -> None:
-    """For text that will be written down. `place` ends with its key."""
+def refuse_secret(place: str, text: object, key: str = "") -> None:
+    """For text that will be written down. `key` is the recipe's key that has it."""
     if not isinstance(text, str):
         return
-    for name, secret in os.environ.items():
-        if SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET and secret in text:
+    for secret, name in named_secrets():
+        if secret in text:
             raise UserError(
                 f"{place}\n  It holds the value of {name}, which would be written to the snapshot.\n"
                 f"  The job gets this shell's variables; in a recipe, write ${{oc.env:{name}}}."
             )
-    if SECRET_NAME.search(name := place.partition(".env_vars.")[2]) and "${oc.env:" not in text:
-        raise UserError(f"{place}\n  It would be written to the snapshot.\n  Export {name}; the job gets this shell's.")
+    if variable := variable_for(key, text):
+        remedy = f"Export {variable}, and write ${{oc.env:{variable}}}; the job gets this shell's variables."
+        raise UserError(f"{place}\n  It would be written to the snapshot.\n  {remedy}")

@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 
 from nemo_rl.config import Config
+from nemo_rl.config.grammar import parse_override
+from nemo_rl.config.overrides import spelled
+from nemo_rl.config.secrets import with_references
 from nemo_rl.errors import UserError
 
 MAX_RUNS = 256
@@ -43,18 +44,24 @@ def kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point
     """Adds a run's label to its folders and its W&B name, unless the recipe already makes them differ."""
     shared = [key for key in _OWN_KEYS if len({config.at(key) for config in configs}) < len(configs)]
     return [
-        Point(point.label, (*point.overrides, *(literal(k, config.at(k) + _OWN_KEYS[k] + point.label) for k in shared)))
+        Point(point.label, (*point.overrides, *(_with_label(k, config.at(k), point.label) for k in shared)))
         for point, config in zip(points, configs, strict=True)
     ]
 
 
+def _with_label(key: str, text: str, label: str) -> str:
+    """What a variable gave stays its reference, since the job's script holds this."""
+    if (reference := with_references(text, key)) == text:
+        return literal(key, text + _OWN_KEYS[key] + label)
+    return f"++{key}={spelled(reference + _OWN_KEYS[key] + label)}"
+
+
 def _choices(text: str) -> list[str]:
-    try:
-        override = OverridesParser.create().parse_override(text)
-    except (HydraException, RecursionError):
-        return [text]  # the recipe's loader says what is wrong with it
-    if not override.is_sweep_override():
-        return [text]
+    override = parse_override(text)
+    if not (override and override.is_sweep_override()):
+        return [text]  # if it is wrong, the recipe's loader says so
+    if re.search(r"=-?\d+,0\d+$", text):
+        raise UserError(f"{text}: this would be two runs.\n  Write a number with a point, or quote each value.")
     if not (override.is_choice_sweep() or override.is_range_sweep()) or "GLOB" in str(override.value_type):
         raise UserError(f"{text}: this sweep has no list of values.\n  Write a,b,c or range(start,stop,step).")
     values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))

@@ -11,7 +11,8 @@ from pathlib import Path
 import yaml
 
 from nemo_rl.config import Config
-from nemo_rl.config.files import read_recipe
+from nemo_rl.config.files import FLATTENED, read_recipe
+from nemo_rl.config.grammar import parse_override
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
@@ -49,8 +50,8 @@ class Training:
         for destination, reward in self.rewards.items():
             reward.copy_to(destination)
         # Without its parents, and unresolved, so that overrides and ${oc.env:...} act in the job as they would here.
-        frozen = yaml.dump(read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
-        (folder / "recipe.yaml").write_text(frozen or "{}")
+        frozen = yaml.dump({FLATTENED: True} | read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
+        (folder / "recipe.yaml").write_text(frozen)
         self.log_dir.mkdir(parents=True, exist_ok=True)
         ids = submit(self.job, site)
         (self.log_dir / RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, "folder": str(folder)}))
@@ -128,10 +129,12 @@ def _in_container(training: Training, config: Config, site: Site) -> Training:
 
 def _refuse_secrets(recipe: Path, overrides: Sequence[str], site: Site) -> None:
     """The snapshot holds all three as they were typed."""
-    typed = [
-        *((f"{recipe}: {key}", value) for key, value in walk(read_recipe(recipe).values)),
-        *((f"command line: {text.partition('=')[0]}", text) for text in overrides),
-        *((f"site profile: {key}", value) for key, value in walk(site.model_dump(mode="json"))),
-    ]
-    for place, value in typed:
-        refuse_secret(place, value)
+    for key, value in walk(read_recipe(recipe).values):
+        refuse_secret(f"{recipe}: {key}", value, key)
+    for text in overrides:  # one by one, since a later one may replace what an earlier one spells out
+        key, override = text.partition("=")[0].lstrip("+~"), parse_override(text)
+        value = override.value() if override else None
+        for own_key, own in [(key, value), *walk(value, key)]:
+            refuse_secret(f"command line: {own_key}", own, own_key)
+    for key, value in walk(site.model_dump(mode="json")):
+        refuse_secret(f"site profile: {key}", value)

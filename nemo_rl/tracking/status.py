@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import UserError
 
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ def job_folder() -> Path | None:
 
 def note_first_error(folder: Path, message: str) -> None:
     with contextlib.suppress(FileExistsError), (folder / "error").open("x", errors="backslashreplace") as file:
-        file.write(message + "\n")
+        file.write(concealed(message) + "\n")
 
 
 class StatusFile:
@@ -88,7 +89,7 @@ class StatusFile:
         try:
             yield
         except BaseException as error:
-            message = str(error) or type(error).__name__
+            message = concealed(str(error)) or type(error).__name__
             self.update(phase=FAILED, error=message)
             if folder := job_folder():
                 with contextlib.suppress(OSError):

@@ -19,6 +19,7 @@ from pydantic_core import to_json
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.logger import LoggerConfig
+from nemo_rl.config.secrets import concealer
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.console import Console, show_samples
 from nemo_rl.tracking.identity import Identity
@@ -109,12 +110,13 @@ def _step_of(line: bytes) -> float:
 
 
 def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:
+    conceal = concealer()
     with path.open("wb", buffering=1 << 20) as file:
         for question, trajectory in samples:
             record = {
                 "group": trajectory.group,
-                "prompt": question,
-                "response": trajectory.text,
+                "prompt": conceal(question),
+                "response": conceal(trajectory.text),
                 "finish_reason": trajectory.finish_reason,
                 "reward": trajectory.reward,
                 "components": trajectory.components,

@@ -61,8 +61,12 @@ class WeightsAndBiases:
             allow_val_change=True,
             resume="allow",
             reinit="create_new",
-            # With the console captured, each line that the run prints would pass through W&B's helper.
-            settings=wandb.Settings(console="off", finish_timeout=relay.CLOSE_SECONDS / 2, finish_timeout_raises=True),
+            settings=wandb.Settings(
+                console="off",  # or each line that the run prints would pass through W&B's helper
+                x_disable_meta=True,  # it holds the command line, where a shell may have put a secret
+                finish_timeout=relay.CLOSE_SECONDS / 2,
+                finish_timeout_raises=True,
+            ),
         )
         self._next = self._identity.wandb_next_step if self._run.offline else self._run.step
         if 0 < self._resumed_after < self._next - 1:

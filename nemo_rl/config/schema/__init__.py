@@ -1,12 +1,11 @@
 """The schema, one file a section. It holds every default."""
 
 import operator
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, reduce
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
@@ -22,6 +21,7 @@ from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.section import Follows, Section, inert, mark_of, switched_off
+from nemo_rl.config.secrets import with_references
 
 
 class Config(Section):
@@ -42,6 +42,7 @@ class Config(Section):
     data_plane: Any = inert("trajectories travel through Ray")
     git_meta: Any = inert("a launcher's note")
     container: Any = inert("a launcher's note")
+    environment_digests: Any = inert("a checkpoint's note")
 
     def at(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)
@@ -92,20 +93,8 @@ class Config(Section):
     def settings(self) -> dict[str, Any]:
         """As a recipe that loads to the same config, for logs. `env_vars` may hold secrets, and stay out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
-        settings: dict[str, Any] = without_secrets(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
+        settings: dict[str, Any] = with_references(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
         return settings
-
-
-def without_secrets(value: Any) -> Any:
-    """What came from a variable such as JUDGE_API_KEY goes back to `${oc.env:JUDGE_API_KEY}`."""
-    if isinstance(value, dict):
-        return {name: without_secrets(child) for name, child in value.items()}
-    if isinstance(value, list):
-        return list(map(without_secrets, value))
-    for name, secret in os.environ.items() if isinstance(value, str) else ():
-        if len(secret) >= 8 and re.search(r"(KEY|TOKEN|SECRET|PASSWORD)$", name):
-            value = value.replace(secret, f"${{oc.env:{name}}}")
-    return value
 
 
 def section_in(annotation: Any) -> type[Section] | None:
@@ -140,6 +129,27 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
         elif (child := section_in(field.annotation)) and get_origin(field.annotation) is None:
             values[name] = default_values(child)
     return values
+
+
+def types_of(key: str) -> list[Any]:
+    """What a recipe's key may hold, or the entries of its list. Empty if the schema lacks the key."""
+    types: list[Any] = [Config]
+    for step in key.split("."):
+        if Any in types:
+            break
+        if mapping := next((own for own in types if get_origin(own) is dict), None):
+            types = _members(get_args(mapping)[1])
+        elif not step.isdigit():
+            section = next(filter(None, map(section_in, types)), None)
+            field = section.model_fields.get(step) if section else None
+            types = _members(field.annotation) if field else []
+    return types
+
+
+def _members(annotation: Any) -> list[Any]:
+    if get_origin(annotation) in (Union, UnionType):
+        return [member for own in get_args(annotation) for member in _members(own)]
+    return _members(get_args(annotation)[0]) if get_origin(annotation) in (Annotated, tuple) else [annotation]
 
 
 def is_free_form(key: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticCustomError
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Section(BaseModel):
         field = cls.model_fields[str(info.field_name)]
         value = None if value == "None" else value  # NeMo-RL's recipes spell null this way too
         if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
-            raise ValueError("It is not a switch, so it cannot be true or false")
+            raise PydanticCustomError("not_a_switch", "It is not a switch, so it cannot be true or false")
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("It is too large")
         is_path = str(info.field_name).endswith(("_dir", "_file", "_path", "model_name", "reward", "step"))

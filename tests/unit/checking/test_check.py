@@ -1,5 +1,7 @@
 import json
+import math
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import yaml
 
 from nemo_rl.checking.data import check_data
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.fixes import with_fixes
 from nemo_rl.checking.resources import checkpoint_bytes
 from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.text import paragraphs
@@ -114,7 +117,6 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, lora(dropout=0.1), "Refused: dropout"),
         (TINY, lora() + megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.1), "adapting the MTP layer"),
         (TINY, ["grpo.rollout_dumps.generate_only=true"], "would go nowhere"),
-        (TINY, ["grpo.rollout_dumps={read_dir:a,write_dir:./a}"], "reads its rollouts from there"),
         ("grpo_math_1B", REPLAY, "has no experts"),
         (FLAGSHIP, [*REPLAY, f"{VLLM}.enable_prefix_caching=false"], "cannot return the routes"),
         (FLAGSHIP, [*REPLAY, f"{VLLM}.pipeline_parallel_size=2"], "cannot return the routes"),
@@ -126,8 +128,6 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         ("grpo_math_1B", [*lora(), f"+{KWARGS}.enable_lora=false"], "peft.enabled needs this"),
         (FLAGSHIP, lora(), "divide their rows"),
         (FLAGSHIP, [f"+{KWARGS}.fully_sharded_loras=true"], "refits depend on"),
-        (TINY, lora(restore_from="./nowhere"), "There is no folder"),
-        (TINY, ["grpo.rollout_dumps.read_dir=nowhere"], "There is no folder"),
         (FLAGSHIP, [*lora(), f"+{KWARGS}.all2all_backend=deepep_low_latency"], "adapts parallel experts only"),
         ("grpo_math_1B", [f"+{KWARGS}.speculative_config={{method:mtp,num_speculative_tokens:1}}"], "the model has 0"),
         (FLAGSHIP, [f"{VLLM}.precision=fp8"], "2,048 rows over 32 ranks"),
@@ -141,8 +141,6 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, ["cluster.cpu_ranks=4", *megatron(pp=4)], "must start on a layer"),
         (TINY, ["policy.max_grad_norm=big"], "valid number"),
         (TINY, ["grpo.max_num_steps=1" + "0" * 400], "too large"),
-        (TINY, ["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
-        (TINY, ["logger.log_dir=/etc/passwd/x"], "is a file"),
         ("grpo-qwen3.5-9b-1n8g-megatron", megatron(cp=2), "DeltaNet's state"),
         ("grpo-qwen3.5-9b-1n8g-megatron", ["policy.precision=float32"], "DeltaNet has no float32"),
         (FLAGSHIP, ["policy.generation.temperature=2.5"], "2 or below"),
@@ -161,6 +159,41 @@ def test_no_fix_changes_the_model_or_the_data(tmp_path):
     (other := tmp_path / "config.json").write_text('{"model_type": "nemotron_h"}')
     verdict = verdict_on(FLAGSHIP, f"policy.model_name={other}", "data.train.dataset_name=Mine")
     assert [(error.cause[:8], error.verified) for error in verdict.diagnosis.errors] == [("Refused:", ())] * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["grpo.rollout_dumps={read_dir:a,write_dir:./a}"], "reads its rollouts from there"),
+        (lora(restore_from="./nowhere"), "There is no folder"),
+        (["grpo.rollout_dumps.read_dir=nowhere"], "There is no folder"),
+        (["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
+        ([f"logger.log_dir='{__file__}/x'"], "is a file"),
+        (["checkpointing.checkpoint_dir=''"], "It is empty"),
+        (["data.train.input_key=question"], "no meaning for"),
+        (["data.train.max_samples=-1"], "greater than 0"),
+        (["env.letters.math_verify_impl=dapo_math_verify"], "replaces it"),
+    ],
+)
+def test_no_fix_drops_a_folder_or_a_choice_about_the_data(overrides, expected):
+    errors = verdict_on(TINY, *overrides).diagnosis.errors
+    assert expected in str([error.cause for error in errors]) and not any(error.verified for error in errors)
+
+
+def test_following_verified_fixes_leaves_fewer_errors_each_time():
+    mistakes = ["grpo.sed=1", "policy.generation.max_new_tokens=99", "policy.max_total_sequence_length=3"]
+    mistakes += ["policy.train_global_batch_size=100", "grpo.num_generations_per_prompt=1", "grpo.batch_multiplier=2"]
+    mistakes += ["loss_fn={use_cispo:true,token_level_loss:false}", "loss_fn.sequence_level_importance_ratios=true"]
+    mistakes += ["grpo.async_grpo.enabled=true", "grpo.reward_shaping.enabled=true", *megatron(**{"peft.dim": 4})]
+    draw, followed = random.Random(0), 0
+    for _ in range(4):
+        overrides, before = draw.sample(mistakes, 3), math.inf
+        while errors := with_fixes(subject := Subject(TINY, overrides), subject.diagnose()).errors:
+            assert len(errors) < before, overrides
+            if not (fixes := [error.verified for error in errors if error.verified]):
+                break
+            overrides, before, followed = [*overrides, *draw.choice(fixes)], len(errors), followed + 1
+    assert followed > 5
 
 
 def test_a_fix_shows_the_recipes_own_value_and_removes_no_section():
@@ -183,7 +216,6 @@ def test_a_missing_file_is_an_error_unless_its_folder_is_another_machines(overri
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("policy.megatron_cfg.peft.dim=16", "not switched on"),
         ("policy.megatron_cfg.peft={enabled:true,target_modules:down_proj}", "drifted"),
         (f"{VLLM}.num_first_layers_in_bf16=1", "is not fp8"),
         ("policy.megatron_cfg.peft={enabled:false,dropout:0.5}", ""),
@@ -244,7 +276,9 @@ def test_a_segment_that_only_slurm_would_refuse_is_a_warning():
 
 def test_without_the_model_the_rest_is_checked_and_the_gap_is_named():
     verdict = verdict_on(FLAGSHIP, "policy.model_name=/lustre/models/glm")
-    assert verdict.ok and verdict.as_json()["parameters"] is None and "stage splits" in verdict.skipped[0]
+    assert not verdict.ok and verdict.as_json()["parameters"] is None and "stage splits" in verdict.skipped[0]
+    status, output = run_check("--config", TINY, "policy.model_name=nobody/misspelt")
+    assert (status, output.splitlines()[-1]) == (2, "Incomplete: 1 skipped check.")
     assert errors_of(FLAGSHIP, "policy.model_name=/lustre/models/glm", "cluster.num_nodes=60")
 
 

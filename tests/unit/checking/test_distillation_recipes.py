@@ -83,8 +83,7 @@ def test_a_section_that_is_off_brings_no_teacher(section):
 @pytest.mark.parametrize(
     ("recipe", "override", "key"),
     [
-        (TINY, f"+{TEACHERS}.letters=a", SECTION),
-        (DISTILLING, f"{SECTION}.topk_logits_k=3", f"{SECTION}.topk_logits_k"),
+        (DISTILLING, f"{SECTION}={{kl_over:vocabulary,topk_logits_k:3}}", f"{SECTION}.topk_logits_k"),
         (DISTILLING, "loss_fn.ratio_clip_max=0.3", "loss_fn.ratio_clip_max"),
         (DISTILLING, "grpo.reward_scaling.enabled=true", "grpo.reward_scaling.enabled"),
     ],
@@ -96,9 +95,8 @@ def test_a_key_that_does_nothing_gets_a_warning(recipe, override, key):
 def test_a_teacher_that_is_elsewhere_is_skipped_by_check_and_not_needed_to_score():
     overrides = [f"+{TEACHERS}.letters=/no/such/teacher"]
     verdict = verdict_on(DISTILLING, *overrides)
-    assert (
-        verdict.ok and verdict.diagnosis.unavailable.key == f"{TEACHERS}.letters" and "teacher's" in verdict.skipped[0]
-    )
+    assert not verdict.ok and verdict.diagnosis.unavailable.key == f"{TEACHERS}.letters"
+    assert "teacher's" in verdict.skipped[0]
     assert Subject(DISTILLING, overrides, trains=False).diagnose().plan.teachers == ()
 
 

@@ -48,20 +48,13 @@ def test_each_gets_the_same_verdict_in_its_checkout_and_in_ours(theirs, tmp_path
     assert len(theirs) == 72 and sum("glm5" in name for name in passed) == 3
 
 
-def test_a_recipe_that_would_get_our_prompt_for_its_own_is_told(tmp_path):
+def test_a_recipe_that_would_get_our_prompt_for_its_own_is_refused(tmp_path):
     (tmp_path / "examples" / "prompts").mkdir(parents=True)
     (tmp_path / "examples" / "prompts" / "cot.txt").write_text("Mine: {}")
     text = f"defaults: {TINY}\ndata: {{default: {{prompt_file: examples/prompts/cot.txt}}}}\n"
-    (tmp_path / "examples" / "run.yaml").write_text(
-        text + "policy: {optimizer: {kwargs: {lr: 1}}}\nenv: {maht: {}, mine: {reward: a.b}}"
-    )
-    warnings = judge(Subject(str(tmp_path / "examples" / "run.yaml")), GPUS["H100"]).warnings
-    assert {warning.key for warning in warnings} == {
-        "data.default.prompt_file",
-        "policy.optimizer",
-        "env.maht",
-        "env.mine",
-    }
+    (tmp_path / "examples" / "run.yaml").write_text(text)
+    (error,) = judge(Subject(str(tmp_path / "examples" / "run.yaml")), GPUS["H100"]).diagnosis.errors
+    assert error.verified == (f"data.default.prompt_file={tmp_path}/examples/prompts/cot.txt",)
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,20 @@ def test_a_sweep_gives_each_run_its_own_folders_and_the_shells_variables(home):
     assert len({option for _, _, options in jobs for option in options if option.startswith("--job-name")}) == 2
 
 
+def test_a_sweep_keeps_names_as_typed_and_variables_as_references(home, monkeypatch):
+    monkeypatch.setenv("RUNS", "of-the-day")
+    submit(TINY, ["logger.wandb.project=1.10,1.20", "logger.log_dir=logs/${oc.env:RUNS}"], time="5", multirun=True)
+    found = sorted((config.logger.wandb.project, config.logger.log_dir) for config, _, _ in sent(home))
+    assert found == [(name, f"logs/of-the-day/project={name}") for name in ("1.10", "1.20")]
+    assert not any("of-the-day" in script.read_text() for script in home.glob("code_snapshots/*/continue.sh"))
+
+
+def test_the_job_accepts_what_a_parent_left_over(home):
+    (home / "my.yaml").write_text(f"defaults: {TINY}\ndata: {{train: {{_override_: true, dataset_name: Sums}}}}")
+    submit("my.yaml", time="5")
+    assert sent(home)[0][0] == load_config("my.yaml")
+
+
 def test_sweeps_multiply_and_keep_quoted_text_whole():
     points = expand(["+a.x='p,q','r/s'", "b=range(2)", "c=[1,2]"])
     assert [point.overrides for point in points] == [
@@ -119,6 +133,10 @@ def test_a_reward_is_frozen_with_its_package_and_keeps_its_data(home):
         (["env.letters.reward=nowhere.reward"], {}, "cannot be imported"),
         (["+policy.megatron_cfg.env_vars.T=a-secret-of-some-length"], {}, "T\n.*holds the value of HF_TOKEN"),
         (["+policy.megatron_cfg.env_vars.MY_TOKEN=typed-here"], {}, "Export MY_TOKEN"),
+        (["+policy.megatron_cfg.env_vars.HFTOKEN=a-secret-typed-here"], {}, "Export HFTOKEN"),
+        (["policy.megatron_cfg={env_vars:{DB_PASS:a-secret-typed-here}}"], {}, "Export DB_PASS"),
+        (["+env.letters.options.api_key=a-secret-typed-here"], {}, "Export API_KEY"),
+        ([f"{LR}=0,000001"], {"multirun": True}, "two runs"),
         (["grpo.seed=1,2"], {}, "Commas make a sweep"),
         (["grpo.num_prompts_per_step=4,-1"], {"multirun": True}, "num_prompts_per_step = -1"),
         (["grpo.seed=1,1"], {"multirun": True}, "one twice"),

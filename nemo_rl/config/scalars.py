@@ -1,0 +1,53 @@
+"""What an unquoted value means, in a file and on the command line alike, and the text that is surely a mistake."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema import is_free_form, types_of
+from nemo_rl.config.tree import walk
+
+# Not YAML's octal 010 or its 1:30 in base 60, and underscores only between thousands.
+_NUMBER = re.compile(r"(?i)[-+]?(((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.[\d_]*)?|\.\d+)(e[-+]?\d+)?|0x\w+|\.?(inf|nan))")
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
+_STARTS_WITH_ONE = re.compile(r"(Bearer )?\$[A-Z][A-Z\d_]+(/.*)?", re.DOTALL)
+
+
+def as_typed(key: str, text: str, parsed: bool | float) -> Any:
+    """`parsed` is what YAML or Hydra made of `text`. The schema reads a number that is left as text in base 10."""
+    takes_text = str in types_of(key)
+    if isinstance(parsed, bool):  # for a path or a name, `false` is more likely meant as "none", and is refused
+        return text if takes_text and _is_an_entry(key) else parsed
+    return text if takes_text or not _NUMBER.fullmatch(text) else parsed
+
+
+def text_problems(values: dict[str, Any]) -> Iterator[Problem]:
+    """Of resolved values."""
+    for key, text in walk(values):
+        if not isinstance(text, str) or not (types := types_of(key)):
+            continue
+        is_prose = ".stop_strings" in key or (key.endswith("chat_template") and not text.endswith(".jinja"))
+        is_name = str in types and not is_prose
+        if is_name and not text.strip() and not _is_an_entry(key):
+            yield Problem(key, "It is empty.", "Give it a value, or remove it. Is a variable unset?")
+        elif (is_name or _STARTS_WITH_ONE.fullmatch(text)) and not is_prose and (name := shell_variable_in(text)):
+            reference = f"${{oc.env:{name}}}"
+            fix = {key: _VARIABLE.sub(r"${oc.env:\1}", text)}
+            yield Problem(
+                key, f"No shell reads a recipe, so ${name} is not replaced.", f"Write {reference}.", (), (fix,)
+            )
+
+
+def shell_variable_in(text: str) -> str | None:
+    """Unless a file or folder really has that `$` in its name."""
+    for found in _VARIABLE.finditer(text):
+        path = text[: found.end()] + re.split("[/:]", text[found.end() :])[0]
+        if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111  # these never raise
+            return found[1]
+    return None
+
+
+def _is_an_entry(key: str) -> bool:
+    return is_free_form(key) or key.rpartition(".")[2].isdigit()
