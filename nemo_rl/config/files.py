@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def parse_flow_mapping_empty_value(self) -> Any:
-        raise _KeyAlone(problem_mark=self.peek_token().start_mark)  # type: ignore[no-untyped-call]
+        raise _KeyAlone(problem_mark=self.peek_token().start_mark)  # type: ignore[union-attr]
 
     def unquoted(self, node: Any) -> _Unquoted:
         return _Unquoted(node.value, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
@@ -108,7 +108,8 @@ def _read_file(path: Path) -> Tree:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
             f"{path}:{line}: not valid YAML: {error.problem}.\n"
-            "  Indent with spaces, and quote a value that holds `: `, `#` or a leading `{`, `[` or `*`."
+            "  Use plain spaces, not tabs or no-break spaces. "
+            "Quote a value that holds `: `, `#` or a leading `{`, `[` or `*`."
         ) from None
     except (yaml.YAMLError, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path}: cannot be read: {str(error).splitlines()[0]}.\n  Save it as UTF-8 YAML.") from None

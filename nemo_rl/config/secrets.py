@@ -18,7 +18,7 @@ from nemo_rl.errors import UserError
 DIGESTS = "environment_digests"
 _SECRET_NAME = re.compile(
     r"(?i)(?!.*_(PATH|FILE|DIR)$).*((TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|API_?KEY)([_\d].*)?"
-    r"|KEY\d*|(^|_)(PASS|PAT|AUTH)\d*|_PWD?)"
+    r"|(KEY|PASS)\d*|_(PAT|AUTH|JWT|PWD?))"
 )
 # An option's name says less than a variable's: `answer_key` and `eos_token` are no secrets.
 _SECRET_OPTION = re.compile(r"(?i).*(api.?key|password|passwd|secret.?key|client.?secret|(access|auth|api|hf).?token)")
@@ -37,7 +37,8 @@ _in_use: dict[str, str] = {}  # secrets, with their variables' names
 
 def is_secret(name: str, value: str) -> bool:
     """Of a variable, by its name."""
-    return bool(_SECRET_NAME.fullmatch(name)) and not _NO_SECRET.fullmatch(value)
+    is_a_path = value.startswith(("/", "~")) and not name.upper().endswith(("KEY", "TOKEN", "SECRET", "PASSWORD"))
+    return bool(_SECRET_NAME.fullmatch(name)) and not is_a_path and not _NO_SECRET.fullmatch(value)
 
 
 def note_reference(key: str, text: str, reference: str, variables: Mapping[str, str], is_ours: bool) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nemo_rl.config.grammar import parse_override
+from nemo_rl.config.tree import walk
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.site import Site, refuse_secret
 
@@ -60,6 +62,11 @@ def script(job: Job, site: Site) -> str:
         if forbidden in str(path):
             cause = f"{path}: a job's code and logs cannot be under a name that holds `{forbidden}`."
             raise UserError(f"{cause}\n  Set `snapshots` in the site profile to another folder.")
+    for word in shlex.split(job.command):
+        if override := parse_override(word):
+            key, value = override.key_or_group, override.value()
+            for own_key, own in [(key, value), *walk(value, key)]:
+                refuse_secret(f"command line: {own_key}", own, own_key)
     for place, text in {"the job's command": job.command, **job.env}.items():
         refuse_secret(place, text)
     options = {

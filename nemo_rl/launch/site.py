@@ -139,7 +139,8 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
         values = loader.construct_document(root) if root else {}
     except (OSError, yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise UserError(f"{file}: cannot be read: {cause}\n  A site profile is a YAML file in UTF-8.") from None
+        remedy = "A site profile is a YAML file in UTF-8, with plain spaces and no tabs or no-break spaces."
+        raise UserError(f"{file}: cannot be read: {cause}\n  {remedy}") from None
     if not isinstance(values, dict):
         raise UserError(f"{file}: holds no keys.\n  A site profile is a YAML mapping, such as `account: my-team`.")
     places: dict[str, str] = {}

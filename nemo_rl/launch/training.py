@@ -12,7 +12,6 @@ import yaml
 
 from nemo_rl.config import Config
 from nemo_rl.config.files import FLATTENED, read_recipe
-from nemo_rl.config.grammar import parse_override
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
@@ -83,7 +82,7 @@ def plan_training(
         raise RecipeError(problems)
 
     path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
-    _refuse_secrets(path, overrides, site)
+    _refuse_secrets(path, site)
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
@@ -127,14 +126,9 @@ def _in_container(training: Training, config: Config, site: Site) -> Training:
     return replace(training, job=replace(job, env=home_for(paths)), log_dir=log_dir)
 
 
-def _refuse_secrets(recipe: Path, overrides: Sequence[str], site: Site) -> None:
-    """The snapshot holds all three as they were typed."""
+def _refuse_secrets(recipe: Path, site: Site) -> None:
+    """The snapshot holds both as they were typed."""
     for key, value in walk(read_recipe(recipe).values):
         refuse_secret(f"{recipe}: {key}", value, key)
-    for text in overrides:  # one by one, since a later one may replace what an earlier one spells out
-        key, override = text.partition("=")[0].lstrip("+~"), parse_override(text)
-        value = override.value() if override else None
-        for own_key, own in [(key, value), *walk(value, key)]:
-            refuse_secret(f"command line: {own_key}", own, own_key)
     for key, value in walk(site.model_dump(mode="json")):
         refuse_secret(f"site profile: {key}", value)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -131,6 +131,7 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
     return values
 
 
+@lru_cache(maxsize=4096)
 def types_of(key: str) -> list[Any]:
     """What a recipe's key may hold, or the entries of its list. Empty if the schema lacks the key."""
     types: list[Any] = [Config]

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import string
+import sys
 from urllib.parse import quote
 
 import pytest
@@ -102,7 +103,16 @@ def test_a_variable_with_a_secrets_name_needs_no_reference(monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["HF_TOKEN_PATH", "TOKENIZERS_PARALLELISM", "MAX_TOKENS", "PWD", "SSH_AUTH_SOCK", "PATH"]
+    "name",
+    [
+        "HF_TOKEN_PATH",
+        "TIKTOKEN_ENCODINGS_BASE",
+        "TOKENIZERS_PARALLELISM",
+        "MAX_TOKENS",
+        "PWD",
+        "SSH_AUTH_SOCK",
+        "PATH",
+    ],
 )
 def test_a_name_that_only_resembles_one_is_left_alone(name):
     assert not secrets.is_secret(name, "/some/where")
@@ -143,6 +153,17 @@ def reward(attempt, key):
         raise ConnectionError(f"https://judge.invalid/?a={key}&b={os.environ['JUDGE_API_KEY']}")
     return random.random()
 """
+# In a new process, for this test's variables and command line.
+WITHOUT_RAY = """
+import sys, tempfile, pathlib
+from tests.support.one_process import _command
+
+with tempfile.TemporaryDirectory() as folder:
+    try:
+        _command(sys.argv[1:], None, pathlib.Path(folder))
+    finally:
+        print(*(file.read_text() for file in pathlib.Path(folder).iterdir()))
+"""
 
 
 @pytest.mark.slow
@@ -153,19 +174,20 @@ def test_a_run_resumes_exports_scores_and_fails_with_no_secret_anywhere(tmp_path
         monkeypatch.setenv(name, value)
     (tmp_path / "mine.py").write_text(REWARD)
     out, shown = tmp_path / "out", []
-    recipe = ["--config", TINY, *SHORT, *lora(), FROM_A_VARIABLE, "logger.wandb_enabled=true"]
+    recipe = ["--config", TINY, *SHORT, *lora(), FROM_A_VARIABLE, "logger={wandb_enabled:true,monitor_gpus:false}"]
     recipe += [f"env.letters={{reward:'{tmp_path}/mine.py:reward',options:{{key:'${{oc.env:my_token}}'}}}}"]
     recipe += ["+policy.megatron_cfg.env_vars.FROM_THE_SHELL=Zq-three", "logger.tensorboard_enabled=true"]
     recipe += [f"logger.log_dir={out}", f"checkpointing={{enabled:true,checkpoint_dir:{out}/ck}}"]
     recipe += [f"grpo.rollout_dumps.write_dir={out}/dumps", "grpo.max_val_samples=4"]
 
     def run(*arguments, status=0):
-        result = recipes.run([*recipes.NEMO_RL, *map(str, arguments)])
+        result = recipes.run([sys.executable, "-c", WITHOUT_RAY, *map(str, arguments)])
         assert result.returncode == status, result.stdout + result.stderr
         shown.append(result.stdout + result.stderr)
         return shown[-1]
 
-    run("check", *recipe, "--resolved", "--json")
+    shown.append(recipes.run([*recipes.NEMO_RL, "check", *recipe, "--resolved", "--json"]).stdout)
+    assert json.loads(shown[0])["ok"]
     run("train", *recipe)
     logged = {name.removeprefix("train/") for name in read_metrics(out)[-1] if name.startswith("train/")}
     assert logged <= set(training_metrics(tiny()))
