@@ -58,7 +58,8 @@ def test_what_is_masked_and_what_still_counts_in_the_baseline():
 
 def test_scaling_then_shaping():
     scaling = "grpo.reward_scaling={enabled:true,target_min:-1}"
-    config = tiny(scaling, "grpo.reward_shaping={enabled:true,max_response_length:10,overlong_buffer_length:4}").grpo
+    shaping = "grpo.reward_shaping={enabled:true,max_response_length:10,overlong_buffer_length:4}"
+    config = tiny(scaling, shaping, "policy.generation.max_new_tokens=10").grpo
     cases = [(0.25, 6), (7, 6), (1, 8), (1, 14)]
     assert [shaped_reward(trajectory(*case), config) for case in cases] == [-0.5, 1, 0.5, -1]
     config = tiny("grpo.reward_shaping={enabled:true,stop_properly_penalty_coef:0.25}").grpo

@@ -135,7 +135,7 @@ def test_a_reward_is_frozen_with_its_package_and_keeps_its_data(home):
         (["+policy.megatron_cfg.env_vars.MY_TOKEN=typed-here"], {}, "Export MY_TOKEN"),
         (["+policy.megatron_cfg.env_vars.HFTOKEN=a-secret-typed-here"], {}, "Export HFTOKEN"),
         (["policy.megatron_cfg={env_vars:{DB_PASS:a-secret-typed-here}}"], {}, "Export DB_PASS"),
-        (["+env.letters.options.api_key=a-secret-typed-here"], {}, "Export API_KEY"),
+        (["+policy.tokenizer.chat_template_kwargs.api_key=a-secret-typed-here"], {}, "Export API_KEY"),
         ([f"{LR}=0,000001"], {"multirun": True}, "two runs"),
         (["grpo.seed=1,2"], {}, "Commas make a sweep"),
         (["grpo.num_prompts_per_step=4,-1"], {"multirun": True}, "num_prompts_per_step = -1"),
