@@ -51,7 +51,7 @@ class DumpWriter:
         tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
         header = Header(
             step,
-            self.config.policy.model_name,
+            self.config.settings()["policy"]["model_name"],
             asdict(sampling_of(self.config.policy.generation)),
             indexer.top_k if indexer else None,
             None if routes is None else list(routes.shape[1:]),

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from nemo_rl.config.secrets import as_if_stored_now, revealed, with_digests
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import Lora
 
@@ -57,7 +58,7 @@ class Checkpoint:
         return self.folder / "policy" / "tokenizer"
 
     def write_state(self, progress: Progress, settings: dict[str, Any]) -> None:
-        (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(with_digests(settings), sort_keys=False))
         info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
         (self.folder / "training_info.json").write_text(json.dumps(info, indent=2))
 
@@ -101,9 +102,14 @@ class Checkpoint:
 
     def settings(self) -> dict[str, Any]:
         try:
-            return dict(yaml.safe_load((self.folder / "config.yaml").read_bytes()))
+            return as_if_stored_now(dict(yaml.safe_load((self.folder / "config.yaml").read_bytes())))
         except (OSError, ValueError, TypeError, yaml.YAMLError):
             raise DamagedCheckpoint(f"{self.folder}/config.yaml cannot be read") from None
+
+    def base_name(self) -> str:
+        """Of the model that it was trained from."""
+        place = f"{self.folder}/config.yaml: policy.model_name"
+        return revealed(self.settings()["policy"]["model_name"], place, "name the model with --base")
 
     def hf_config(self) -> dict[str, Any]:
         try:

@@ -57,7 +57,7 @@ def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = Fa
 def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
     stored, model = StoredTensors(checkpoint.tensors), stored_model(checkpoint, "transformers")
     with _new_folder(target) as draft:
-        base = base or checkpoint.settings()["policy"]["model_name"]
+        base = base or checkpoint.base_name()
         write_adapter(draft, model, lambda factor: stored.read(factor.name), base)
 
 
@@ -84,7 +84,7 @@ def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_na
     settings = checkpoint.settings()
     policy, is_random = settings["policy"], settings["policy"]["random_init"] and not base_name
     model = replace(model, cut_short="num_hidden_layers" in (policy["hf_config_overrides"] or {}))
-    files = None if is_random else find_tensors(base_name or policy["model_name"], model)
+    files = None if is_random else find_tensors(base_name or checkpoint.base_name(), model)
     on_gpu = is_random and settings["cluster"]["gpus_per_node"] and torch.cuda.is_available()
     base = Base(model, files, settings["grpo"]["seed"], torch.device("cuda" if on_gpu else "cpu"))
     check_witness(stored, base.read(witness_of(model))[0])

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from nemo_rl.config.secrets import concealed
 from nemo_rl.distributed.host import ASIDE, Failure, Host, Whereabouts, kill_group
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.distributed.placement import Device
@@ -100,7 +101,7 @@ class RemoteWorker:
         if "connection error code 2" in report or "SIGKILL" in report:
             cause = "its process ended without warning (killed, out of memory, or crashed)."
         lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:] if self._log.exists() else []
-        return WorkerLost(self._about(f"died: {cause}" + "".join(f"\n  | {line[:200]}" for line in lines)))
+        return WorkerLost(self._about(f"died: {cause}" + "".join(f"\n  | {concealed(line)[:200]}" for line in lines)))
 
     def _about(self, what: str) -> str:
         return f"{self.name} on {self.node} {what}\n  Its log is {self._log}"

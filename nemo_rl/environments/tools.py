@@ -8,6 +8,7 @@ import jsonschema
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.config.secrets import concealed
 from nemo_rl.environments.attempt import ToolCall
 from nemo_rl.environments.functions import checked_import
 
@@ -57,5 +58,5 @@ def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
 
 def as_text(result: Any) -> str:
     if isinstance(result, ValueError):
-        return f"Error: {result}"
+        return concealed(f"Error: {result}")
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)

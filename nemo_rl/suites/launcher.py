@@ -7,10 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nemo_rl.config.secrets import is_secret
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import require_slurm, submit
 from nemo_rl.launch.job import script as submitting_script
-from nemo_rl.launch.site import SECRET_NAME, Site, load_site
+from nemo_rl.launch.site import Site, load_site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import find_checkout
 from nemo_rl.suites.mounts import checked_site
@@ -82,7 +83,7 @@ def _site() -> Site:
         if not found:
             raise UserError(f"EXTRA_ENV: word {number} is not NAME=value.\n  Write EXTRA_ENV=\"A=1 B='x y'\".")
         # A secret reaches the job through sbatch's environment, and so stays out of continue.sh.
-        (os.environ if SECRET_NAME.search(found[1]) else env)[found[1]] = found[2]
+        (os.environ if is_secret(found[1], found[2]) else env)[found[1]] = found[2]
     return site.model_copy(update={"env": site.env | env})
 
 
