@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
-from nemo_rl.data.examples import Splits, load_examples
+from nemo_rl.data.examples import Examples, Splits, load_examples
 from nemo_rl.errors import UserError
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.models.model import Model
@@ -28,14 +28,16 @@ def check_data(config: Config, model: Model | None) -> DataReport:
     try:
         splits = load_examples(config)
         report.figures = {"training_rows": len(splits.train), "validation_rows": len(splits.validation)}
-        report.figures |= {name: len(places) for name, places in splits.faults.items()}
+        report.figures |= {name: len(rows) for name, rows in splits.faults.items()}
         report.warnings += splits.warnings()
         _measure_prompts(config, model, splits, report)
         _compare_tokenizers(config, model)
     except Unavailable as error:
-        what = "Prompt lengths" if report.figures else "The data"
-        what = "The teachers' tokenizers" if "prompts_tokenised" in report.figures else what
-        report.skipped.append(f"{what}. {error.problems[0].cause}")
+        if report.figures:
+            what = "The teachers' tokenizers" if "prompts_tokenised" in report.figures else "Prompt lengths"
+            report.skipped.append(f"{what}. {error.problems[0].cause}")
+        else:  # no row was read, and reading them is what was asked for
+            report.errors += error.problems
     except RecipeError as error:
         report.errors += error.problems
     except UserError as error:
@@ -59,14 +61,15 @@ def _measure_prompts(config: Config, model: Model | None, splits: Splits, report
 
     toolboxes = {name: Toolbox(name, config.env[name]) for name in config.data.environments}
     tools = {name: toolbox.schemas for name, toolbox in toolboxes.items()}
-    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools)
+    limit, train, validation = config.longest_prompt, splits.train, splits.validation
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools, limit)
     for toolbox in toolboxes.values():
         reader_for(tokenizer, toolbox)  # it refuses a template that writes no tool calls
-    examples = splits.train + splits.validation
-    chosen = random.Random(0).sample(examples, MAX_TOKENISED) if len(examples) > MAX_TOKENISED else examples
-    lengths = [len(tokenizer.encode(example)) for example in chosen]
-    limit, ordered = config.longest_prompt, sorted(lengths)
-    too_long = [example.place for example, length in zip(chosen, lengths, strict=True) if length > limit]
+    tokenizer.require_shown(splits.one_of_each_form())
+    examples = Examples(train.parts + validation.parts)
+    chosen = sorted(random.Random(0).sample(range(len(examples)), min(len(examples), MAX_TOKENISED)))
+    lengths = [len(tokenizer.encode(examples[index])) for index in chosen]
+    ordered, too_long = sorted(lengths), [index for index, own in zip(chosen, lengths, strict=True) if own > limit]
     report.figures |= {
         "prompts_tokenised": len(chosen),
         "median_prompt_tokens": ordered[len(ordered) // 2],
@@ -76,6 +79,9 @@ def _measure_prompts(config: Config, model: Model | None, splits: Splits, report
     }
     if too_long:
         key = "data.max_input_seq_length" if limit == config.data.max_input_seq_length else _LENGTH
-        cause = f"{len(too_long)} of {len(chosen)} prompts have over {limit} tokens, such as {too_long[0]}."
-        problem = Problem(key, cause, f"They are dropped. The longest has {ordered[-1]} tokens.")
+        cause = (
+            f"{len(too_long)} of {len(chosen)} prompts have over {limit} tokens, such as {examples[too_long[0]].place}."
+        )
+        outcome = "Training drops them, and validation counts them as unsolved."
+        problem = Problem(key, cause, f"{outcome} The longest has {ordered[-1]} tokens or more.")
         (report.errors if len(too_long) == len(chosen) else report.warnings).append(problem)

@@ -1,180 +1,184 @@
-"""Rows become examples: messages for the model, and a gold answer for the reward."""
+"""A recipe's data sets become examples for training and for validation, which share no prompt."""
 
 import random
-import re
-from dataclasses import dataclass, replace
-from decimal import Decimal
-from itertools import islice
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nemo_rl.config import Config
-from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, refuse
-from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.files import Row, read_text
+from nemo_rl.data.chats import is_message
+from nemo_rl.data.dataset import Dataset, Example
+from nemo_rl.data.golds import Kind
 from nemo_rl.data.order import Share
-from nemo_rl.data.sources import Format, format_of, rows_of
-from nemo_rl.errors import UserError
+from nemo_rl.data.repeats import Values, are_among, are_repeats
+from nemo_rl.data.rows import some
 
+__all__ = ["Example", "Examples", "Splits", "is_message", "load_examples"]
+
+_NAMED = 5  # places in a warning
 _FAULTS = {
-    "empty_golds": "rows have an empty gold answer and are left out",
-    "duplicates": "training rows repeat another row's prompt",
-    "validation_overlap": "validation prompts are training prompts too",
+    "empty_golds": ("rows have an empty gold answer and are left out", "Mend or remove those rows."),
+    "rows_without_gold": ("rows have no gold answer, unlike the rest", "Their reward is given None for it."),
+    "golds_that_are_no_answer": (
+        "rows have a gold such as proof, #N/A or a list of texts, and are left out",
+        "Mend or remove those rows.",
+    ),
+    "ambiguous_golds": (
+        "rows have a gold such as 1,000 or 1.000, which may be one or a thousand, and are left out",
+        "Write it as 1000, or with another number of decimals.",
+    ),
+    "duplicates": ("training rows repeat another row's prompt", "They are trained on as often as they occur."),
+    "validation_overlap": ("training rows have a validation prompt, and are left out", "Remove those rows."),
 }
 
-Message = dict[str, Any]
 
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a data set."""
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    messages: list[Message]
-    gold: str | None
-    row: Row
-    place: str
-    env_name: str
+    dataset: Dataset
+    rows: NDArray[np.uint32]
 
     @property
-    def identity(self) -> tuple[str, ...]:
-        return tuple(message["content"] for message in self.messages if message["role"] != "system")
+    def prompt_hashes(self) -> Values:
+        hashes = self.dataset.prompt_hashes
+        is_whole = len(self.rows) == len(hashes) and (self.rows[1:] > self.rows[:-1]).all()
+        return hashes if is_whole else hashes[self.rows]
+
+    def where(self, chosen: NDArray[np.bool_]) -> Self:
+        return self if chosen.all() else type(self)(self.dataset, self.rows[chosen])
+
+
+class Examples(Sequence[Example]):
+    """Each is read from disk when it is asked for."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self.parts = list(parts)
+        self._starts = list(accumulate((len(part.rows) for part in self.parts), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[own] for own in range(len(self))[index]]
+        index = range(len(self))[index]
+        number = bisect_right(self._starts, index) - 1
+        return self.parts[number].dataset.example(int(self.parts[number].rows[index - self._starts[number]]))
+
+    def places(self, most: int) -> list[str]:
+        return list(islice((part.dataset.place(int(row)) for part in self.parts for row in part.rows), most))
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Example]
-    validation: list[Example]
-    faults: dict[str, list[str]]  # the places of the rows with each of `_FAULTS`
+    train: Examples
+    validation: Examples
+    faults: dict[str, Examples]  # the rows with each of `_FAULTS`
     mix: list[Share]  # empty unless the data sets have weights
 
     def warnings(self) -> list[Problem]:
         return [
-            Problem("data", f"{len(places)} {_FAULTS[name]}: {_some(places)}.", "Mend or remove those rows.")
-            for name, places in self.faults.items()
-            if places
+            Problem("data", f"{len(rows)} {_FAULTS[name][0]}: {some(rows.places(_NAMED + 1))}.", _FAULTS[name][1])
+            for name, rows in self.faults.items()
+            if rows
         ]
 
-
-def load_examples(config: Config) -> Splits:
-    train, validation, empty, mix = list[Example](), list[Example](), list[str](), list[Share]()
-    for use in ("train", "validation"):
-        for key, source in config.data.sources(use):
-            seed = config.grpo.seed if source.seed is None else source.seed
-            examples = _load(source, key, seed, config.env[source.env_name].grades_math, empty)
-            kept, held_out = _hold_out(examples, source, key, seed) if use == "train" else ([], examples)
-            train += kept
-            mix += [Share(len(kept), source.weight)] if kept and source.weight else []
-            validation += held_out
-
-    first = {example.identity: example for example in reversed(train)}
-    faults = {
-        "empty_golds": empty,
-        "duplicates": [example.place for example in train if first[example.identity] is not example],
-        "validation_overlap": [example.place for example in validation if example.identity in first],
-    }
-    return Splits(train, validation, faults, mix)
+    def one_of_each_form(self) -> list[Example]:
+        datasets = dict.fromkeys(part.dataset for part in self.train.parts + self.validation.parts)
+        return [example for dataset in datasets for example in dataset.one_of_each_form()]
 
 
-def _load(source: DatasetConfig, key: str, seed: int, needs_gold: bool, without_gold: list[str]) -> list[Example]:
-    form, template = format_of(source), _read_template(source.prompt_file)
-    examples = [
-        Example(_messages(row, form, template, place), _gold(row, form), row, place, source.env_name)
-        for place, row in islice(rows_of(source, key, seed), source.max_samples)
-    ]
-    if not examples:
-        raise refuse(f"{key}.data_path", "The data set has no rows.", "Add some, or name another.")
-    if needs_gold or source.num_shots:
-        without_gold += [example.place for example in examples if example.gold is None]
-        examples = _with_gold(examples, form)
+def load_examples(config: Config, trains: bool = True) -> Splits:
+    """For scoring alone, a training data set is read only if validation rows are split off it."""
+    datasets, train, validation = list[Dataset](), list[Part](), list[Part]()
+    for key, source in config.data.sources_in_use(trains):
+        seed = config.grpo.seed if source.seed is None else source.seed
+        datasets.append(dataset := Dataset(source, key, seed, config.env[source.env_name].grades_math))
+        part = Part(dataset, dataset.rows)
+        if key.startswith("data.validation"):
+            validation.append(part)
+        elif source.split_validation_size:
+            kept, held_out = _hold_out(part)
+            train, validation = [*train, kept], [*validation, held_out]
+        else:
+            train.append(part)
 
-    shots, examples = examples[: source.num_shots], examples[source.num_shots :]
-    if not examples:
-        raise refuse(f"{key}.num_shots", f"The data set has only {len(shots)} rows.", "Use fewer worked examples.")
-    lead: list[Message] = []
-    if source.system_prompt_file:
-        lead.append({"role": "system", "content": read_text(locate(source.system_prompt_file))})
-    for shot in shots:
-        lead += [*shot.messages, {"role": "assistant", "content": _solution(shot.row, form)}]
-    return [replace(example, messages=lead + example.messages) for example in examples] if lead else examples
+    train = train if trains else []
+    shared = [_are_validated_on(part, validation, config) for part in train]
+    overlap = Examples(part.where(own) for part, own in zip(train, shared, strict=True))
+    train = [part.where(~own) for part, own in zip(train, shared, strict=True)]
+    for part, lost in zip(train, overlap.parts, strict=True):
+        if not len(part.rows):
+            cause = f"Each of its prompts is a validation prompt too, such as {Examples([lost]).places(1)[0]}."
+            key = part.dataset.key
+            remedy = f"Validate on other prompts, or set data.validation to null and use {key}.split_validation_size."
+            raise refuse(key, cause, remedy)
 
-
-def _read_template(file: str | None) -> tuple[str, str]:
-    """The text before and after the prompt. As in `str.format`, `{{` and `}}` are braces."""
-    if file is None:
-        return "", ""
-    tokens = re.split(r"(\{\{|\}\}|\{\})", read_text(locate(file)))
-    if tokens.count("{}") != 1:
-        raise UserError(
-            f"{file}: holds {tokens.count('{}')} places for the prompt.\n"
-            r"  Write {} once, and double other empty braces, as in \boxed{{}}."
-        )
-    plain, place = [token[0] if token in ("{{", "}}") else token for token in tokens], tokens.index("{}")
-    return "".join(plain[:place]), "".join(plain[place + 1 :])
+    faults = _gold_faults(datasets) | {"duplicates": _duplicates(train), "validation_overlap": overlap}
+    mix = [Share(len(part.rows), weight) for part in train if (weight := part.dataset.source.weight)]
+    return Splits(Examples(train), Examples(validation), faults, mix)
 
 
-def _messages(row: Row, form: Format, template: tuple[str, str], place: str) -> list[Message]:
-    if form.prompt not in row and "messages" not in row:
-        raise UserError(
-            f"{place}: there is no column {form.prompt}, only {_some(list(row), 10) or 'none'}.\n"
-            "  Name the prompt's column with input_key, in a ResponseDataset."
-        )
-    prompt = row.get(form.prompt, row.get("messages"))
-    if isinstance(prompt, str | int | float):
-        prompt = [{"role": "user", "content": str(prompt)}]
-    if not isinstance(prompt, list | None) or not all(map(is_message, prompt or [])):
-        raise UserError(f"{place}: the prompt is neither text nor messages.\n  A message has a role and text content.")
-    messages = list(prompt or [])
-    if messages and messages[-1]["role"] == "assistant":
-        messages.pop()  # it is the answer
-    if not messages or not messages[-1]["content"].strip():
-        raise UserError(f"{place}: the prompt is empty.\n  Fill it in, or remove the row.")
-    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"].join(template)}]
-
-
-def is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
-
-
-def _solution(row: Row, form: Format) -> str:
-    column, _, name = form.gold.partition(".")
-    value = row.get(form.gold)
-    if value is None and isinstance(row.get(column), dict):
-        value = row[column].get(name)
-    chat = row.get(form.prompt, row.get("messages"))
-    if value is None and isinstance(chat, list) and chat[-1]["role"] == "assistant":
-        value = chat[-1]["content"]
-    if isinstance(value, float):
-        return format(Decimal(repr(value)), "f") if value == value else ""  # never 1e-05; NaN is a blank cell
-    return "" if value is None else str(value).strip()
-
-
-def _gold(row: Row, form: Format) -> str | None:
-    """A worked solution in GSM8K's style ends with a line `#### answer`."""
-    solution = _solution(row, form)
-    final = re.search(r"(?:^|\s)####(.*)\Z", solution)
-    return (final[1].strip() if final else solution) or None
-
-
-def _with_gold(examples: list[Example], form: Format) -> list[Example]:
-    if all(example.gold is None for example in examples):
-        raise UserError(
-            f"{examples[0].place}: no row has a gold answer in {form.gold}. "
-            f"Columns: {_some(list(examples[0].row), 10)}.\n"
-            "  Name the answer's column with output_key, in a ResponseDataset."
-        )
-    return [example for example in examples if example.gold is not None]
-
-
-def _hold_out(examples: list[Example], source: DatasetConfig, key: str, seed: int) -> tuple[list[Example], ...]:
+def _hold_out(part: Part) -> tuple[Part, Part]:
     """Splits by prompt, not by row, so that a repeated prompt never lands on both sides."""
-    if not source.split_validation_size:
-        return examples, []
-    distinct = {example.identity: example for example in examples}
-    count = max(1, round(len(distinct) * source.split_validation_size))
+    dataset, hashes = part.dataset, part.prompt_hashes
+    distinct = np.flatnonzero(~are_repeats(hashes))
+    count = max(1, round(len(distinct) * dataset.source.split_validation_size))
     if count >= len(distinct):
         cause = f"It leaves none of the {len(distinct)} distinct prompts to train on."
-        raise refuse(f"{key}.split_validation_size", cause, "Lower it, or add rows.")
-    held_out = {identity: distinct[identity] for identity in random.Random(seed).sample(list(distinct), count)}
-    return [example for example in examples if example.identity not in held_out], list(held_out.values())
+        raise refuse(f"{dataset.key}.split_validation_size", cause, "Lower it, or add rows.")
+    chosen = hashes[distinct[random.Random(dataset.seed).sample(range(len(distinct)), count)]]
+    del distinct
+    is_chosen = are_among(hashes, chosen)
+    backwards = np.flatnonzero(is_chosen)[::-1]  # of a prompt's rows, the last stands for it
+    ordered, last = np.unique(hashes[backwards], return_index=True)
+    return part.where(~is_chosen), Part(dataset, part.rows[backwards[last[np.searchsorted(ordered, chosen)]]])
 
 
-def _some(items: list[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + (", ..." if len(items) > most else "")
+def _are_validated_on(part: Part, validation: list[Part], config: Config) -> NDArray[np.bool_]:
+    others = [own for own in validation if own.dataset is not part.dataset]
+    if not others:
+        return np.zeros(len(part.rows), bool)
+    shared = are_among(part.prompt_hashes, _joined(others))
+    if config.env[part.dataset.source.env_name].step and shared.any():
+        # A game may open with the same words each time, and then the rest of the row is the task.
+        tasks = {repr(sorted(example.row.items())) for example in Examples(others)}
+        shared[shared] = [
+            repr(sorted(example.row.items())) in tasks for example in Examples([part.where(shared.copy())])
+        ]
+    return shared
+
+
+def _duplicates(train: list[Part]) -> Examples:
+    if not train:
+        return Examples([])
+    repeats = np.split(are_repeats(_joined(train)), np.cumsum([len(part.rows) for part in train[:-1]], dtype=int))
+    return Examples(part.where(own) for part, own in zip(train, repeats, strict=True))
+
+
+def _joined(parts: list[Part]) -> Values:
+    return parts[0].prompt_hashes if len(parts) == 1 else np.concatenate([part.prompt_hashes for part in parts])
+
+
+def _gold_faults(datasets: list[Dataset]) -> dict[str, Examples]:
+    def rows(kind: Kind, chosen: Iterable[Dataset]) -> Examples:
+        return Examples(Part(own, np.flatnonzero(own.gold_kinds == kind.value).astype(np.uint32)) for own in chosen)
+
+    optional = [own for own in datasets if not own.needs_golds and not own.gold_kinds.all()]
+    return {
+        "empty_golds": rows(Kind.EMPTY, (own for own in datasets if own.needs_golds)),
+        "rows_without_gold": rows(Kind.EMPTY, optional),
+        "golds_that_are_no_answer": rows(Kind.NO_ANSWER, datasets),
+        "ambiguous_golds": rows(Kind.AMBIGUOUS, datasets),
+    }

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from nemo_rl.data.files import Row
+from nemo_rl.data.rows import Row
 
 
 def sums(seed: int) -> Iterator[Row]:

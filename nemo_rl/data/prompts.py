@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.data.order import Share, epoch_order
 from nemo_rl.records.trajectory import Tokens
@@ -40,9 +40,7 @@ class PromptStream:
         self._order = (-1, np.arange(0))
         # Encodes until one prompt fits, so that a broken template or a short context is known before workers start.
         if examples and all(len(encode(example)) > max_length for example in examples):
-            cause = f"Every prompt is longer than {max_length} tokens, such as {examples[0].place}."
-            remedy = "Raise policy.max_total_sequence_length and data.max_input_seq_length."
-            raise refuse("policy.max_total_sequence_length", cause, remedy)
+            raise _all_too_long("prompt", max_length, examples[0])
 
     @property
     def position(self) -> int:
@@ -66,7 +64,12 @@ class PromptStream:
         too_long = []
         while self.remaining:
             example = self._at(self.position)
-            tokens = self._encode(example)
+            try:
+                tokens = self._encode(example)
+            except RecipeError as error:  # the template took a row of its form at the start, so the fault is this row's
+                logger.warning("Dropped a prompt. %s", error.problems[0].cause)
+                self.dropped, self._position = self.dropped + 1, self._position + 1
+                continue
             if len(tokens) > self._max_length:
                 too_long.append(example.place)
             elif len(prompts) < count:
@@ -86,3 +89,28 @@ class PromptStream:
         if self._order[0] != epoch:
             self._order = epoch, epoch_order(epoch, len(self._examples), self._mix, self._seed)
         return self._examples[self._order[1][index]]
+
+
+def validation_prompts(
+    examples: Sequence[Example], encode: Callable[[Example], Tokens], max_length: int, most: int | None
+) -> tuple[list[Prompt], int]:
+    """Those that fit, and how many are too long. They are shuffled, so that a sample draws on every data set."""
+    prompts, too_long = [], []
+    for serial, index in enumerate(epoch_order(0, len(examples), (), seed=0)[:most]):
+        example = examples[index]
+        if len(tokens := encode(example)) <= max_length:
+            prompts.append(Prompt(example, tokens, serial))
+        else:
+            too_long.append(index)
+    if too_long and not prompts:
+        raise _all_too_long("validation prompt", max_length, examples[too_long[0]])
+    if too_long:
+        message = "%d validation prompts have over %d tokens, such as %s. They count as unsolved."
+        logger.warning(message, len(too_long), max_length, examples[too_long[0]].place)
+    return prompts, len(too_long)
+
+
+def _all_too_long(what: str, max_length: int, example: Example) -> RecipeError:
+    cause = f"Every {what} is longer than {max_length} tokens, such as {example.place}."
+    remedy = "Raise policy.max_total_sequence_length and data.max_input_seq_length."
+    return refuse("policy.max_total_sequence_length", cause, remedy)

@@ -1,39 +1,40 @@
 """The data sets that a recipe can name, and where their rows come from."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from itertools import batched
 
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import Problem, refuse
+from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import generated
-from nemo_rl.data.files import SUFFIXES, Row, read_rows
-from nemo_rl.models.hub import Unavailable
+from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
+from nemo_rl.data.hub import Repository
+from nemo_rl.data.rows import Batch, Cells, Row, between
+from nemo_rl.models.hub import may_be_on_the_hub
+
+_GENERATED_BATCH = 256
 
 
 @dataclass(frozen=True)
 class Format:
     prompt: str
-    gold: str  # a column, or `column.field`
+    gold: str | None  # a column, or `column.field`
     hub_name: str | None = None
     subset: str | None = None
     train_split: str = "train"
-    validation_split: str = "train"
+    validation_splits: tuple[str, ...] = ("validation", "test", "train")  # the first that it has
     generate: Callable[[int], Iterator[Row]] | None = None
-    split_folder: str | None = None  # holds each split as <split>-*, so that one can be fetched without the others
     once_in: tuple[str, ...] = ()  # the uses, train or validation, in which a row's copies are left out
 
 
-_GSM8K = Format("question", "answer", "openai/gsm8k", "main", validation_split="test")
+_GSM8K = Format("question", "answer", "openai/gsm8k", "main", validation_splits=("test",))
 _DAPO = "prompt", "reward_model.ground_truth"
 NAMED = {
     "GSM8K": _GSM8K,
     "gsm8k": _GSM8K,
     "OpenMathInstruct-2": Format(
-        "problem", "expected_answer", "nvidia/OpenMathInstruct-2", None, "train_1M", "train_1M", split_folder="data"
+        "problem", "expected_answer", "nvidia/OpenMathInstruct-2", None, "train_1M", ("train_1M",)
     ),
     # The Hub holds each of these 100 and 32 times. In validation, AIME's copies make the accuracy avg@32.
     "DAPOMath17K": Format(*_DAPO, "BytedTsinghua-SIA/DAPO-Math-17k", once_in=("train", "validation")),
@@ -51,68 +52,66 @@ def format_of(source: DatasetConfig) -> Format:
     return NAMED.get(source.dataset_name) or Format(source.input_key, source.output_key)
 
 
-def rows_of(source: DatasetConfig, key: str, seed: int) -> Iterator[tuple[str, Row]]:
-    """Each row with its place. `key` is the data set's key in the recipe."""
-    form, rows = format_of(source), _stored_rows(source, key, seed)
-    return _without_copies(rows, form) if key.split(".")[1] in form.once_in else rows
+def prompt_columns(source: DatasetConfig) -> list[str]:
+    """In order of preference. A recipe may inherit a data set's name, and give a file with the usual columns."""
+    return list(dict.fromkeys([format_of(source).prompt, *["input"] * (source.dataset_name in NAMED), "messages"]))
 
 
-def _without_copies(rows: Iterator[tuple[str, Row]], form: Format) -> Iterator[tuple[str, Row]]:
+def gold_columns(source: DatasetConfig) -> list[str]:
+    return list(dict.fromkeys(filter(None, [format_of(source).gold, "output" * (source.dataset_name in NAMED)])))
+
+
+def batches_of(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
+    """`key` is the data set's key in the recipe."""
+    batches = _stored(source, key, seed)
+    if key.split(".")[1] in format_of(source).once_in:
+        batches = _without_copies(batches, source)
+    return between(batches, 0, source.max_samples) if source.max_samples else batches
+
+
+def _without_copies(batches: Iterator[Batch], source: DatasetConfig) -> Iterator[Batch]:
     """A copy has the same prompt and gold, whatever its id."""
-    columns, seen = (form.prompt, "messages", form.gold, form.gold.partition(".")[0]), set[str]()
-    for place, row in rows:
-        if (content := repr([row.get(column) for column in columns])) not in seen:
-            seen.add(content)
-            yield place, row
+    golds, seen = gold_columns(source), set[int]()
+    wanted = [*prompt_columns(source), *golds, *(name.partition(".")[0] for name in golds)]
+    for batch in batches:
+        columns, new = [batch.column(name) for name in dict.fromkeys(wanted) if name in batch.names], []
+        for index in range(len(batch)):
+            if (content := hash(repr([column[index] for column in columns]))) not in seen or not columns:
+                seen.add(content)
+                new.append(index)
+        if new:
+            yield batch.take(new)
 
 
-def _stored_rows(source: DatasetConfig, key: str, seed: int) -> Iterator[tuple[str, Row]]:
+def _stored(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
     form, name = format_of(source), source.data_path
-    if name is not None and (path := locate(name)).suffix.lower() in SUFFIXES:
-        if not path.is_file():
-            raise refuse(f"{key}.data_path", f"There is no file {name}.", "Give a path from the folder you run in.")
-        _refuse_hub_keys(source, key)
-        return read_rows(path, form.prompt)
-    if name is not None and locate(name).is_file():
-        raise refuse(f"{key}.data_path", "Its format is unknown.", f"End its name with one of {', '.join(SUFFIXES)}.")
     if name is None and form.generate:
         _refuse_hub_keys(source, key)
-        return ((f"{source.dataset_name}, row {n}", row) for n, row in enumerate(form.generate(seed), start=1))
-    split = source.split or (form.validation_split if key.startswith("data.validation") else form.train_split)
-    return _from_hub(name or str(form.hub_name), source.subset or form.subset, split, key, form)
+        return _generated(form.generate(seed), source.dataset_name)
+    if name is not None and not (path := locate(name)).is_dir():
+        if path.is_file() and is_data_file(name):
+            _refuse_hub_keys(source, key)
+            return read_batches(path, str(path), prompt_columns(source))
+        if path.exists():
+            remedy = (
+                f"Save it as {', '.join(TEXT_SUFFIXES)}, .parquet or .xlsx. "
+                f"Text may be compressed, as {', '.join(COMPRESSIONS)}."
+            )
+            raise refuse(f"{key}.data_path", "Its format is unknown.", remedy)
+        if is_data_file(name) or not may_be_on_the_hub(name):
+            raise refuse(f"{key}.data_path", f"There is no file {name}.", "Give a path from the folder you run in.")
+    usual = form.validation_splits if key.startswith("data.validation") else (form.train_split,)
+    repository = Repository(name or str(form.hub_name), source.subset or form.subset, key, prompt_columns(source))
+    return repository.batches([source.split] if source.split else usual)
+
+
+def _generated(rows: Iterator[Row], name: str) -> Iterator[Batch]:
+    for part in batched(enumerate(rows, start=1), _GENERATED_BATCH):
+        numbers, cells = [number for number, _ in part], [list(row.values()) for _, row in part]
+        yield Cells(f"{name}, row ", numbers, list(part[0][1]), cells)
 
 
 def _refuse_hub_keys(source: DatasetConfig, key: str) -> None:
     if source.split or source.subset:
         name = "split" if source.split else "subset"
-        raise refuse(f"{key}.{name}", f"Only a data set on the Hub has a {name}.", "Remove it.")
-
-
-def _from_hub(name: str, subset: str | None, split: str, key: str, form: Format) -> Iterator[tuple[str, Row]]:
-    import datasets
-
-    # A copy under another name may be laid out in another way.
-    is_laid_out = name == form.hub_name or any(Path(name).glob(f"{form.split_folder}/{form.train_split}-*"))
-    try:
-        if form.split_folder and is_laid_out and subset in (None, "default"):
-            dataset = _only_split(name, form.split_folder, split)
-        else:
-            dataset = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # it raises whatever its HTTP client and its file readers do
-        cause = f"The data set {name} could not be loaded: {str(error).strip().splitlines()[0]}"
-        remedy = f"Check the name, split and network, or give a copy as {key}.data_path."
-        raise Unavailable([Problem(key, cause, remedy)]) from None
-    return ((f"{name}, row {number}", row) for number, row in enumerate(dataset, start=1))
-
-
-def _only_split(name: str, folder: str, split: str) -> Any:
-    """`load_dataset` prepares every split, and offline it cannot find what it fetched for `data_files`."""
-    import datasets
-    from huggingface_hub import snapshot_download
-
-    files = {own: f"{own}-*" for own in re.findall(r"(?:^|\+)\s*(\w+)", split)}  # as in train_1M[:10%]+train_2M
-    patterns = [f"{folder}/{pattern}" for pattern in files.values()]
-    root = name if Path(name).is_dir() else snapshot_download(name, repo_type="dataset", allow_patterns=patterns)
-    if missing := [pattern for pattern in patterns if not any(Path(root).glob(pattern))]:
-        raise FileNotFoundError(f"it has no files {missing[0]} for the split {split}.")
-    return datasets.load_dataset(str(Path(root, folder)), data_files=files, split=split)
+        raise refuse(f"{key}.{name}", f"Only a folder or a data set on the Hub has a {name}.", "Set it to null.")

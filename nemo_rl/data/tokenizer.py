@@ -1,6 +1,6 @@
 """The tokenizer and its chat template."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.policy import TokenizerConfig
-from nemo_rl.data.examples import Example, Message
+from nemo_rl.data.chats import Message, Schemas, tool_name
+from nemo_rl.data.dataset import Example
 from nemo_rl.data.files import read_text
 from nemo_rl.models.hub import fetch
 from nemo_rl.planning.teachers import Teacher
@@ -35,15 +36,19 @@ _PLAIN_TEMPLATE = (
     "\n\n{% endfor %}assistant: "
 )
 _QUESTION, _ANSWER, _REPLY = "THE-QUESTION", "THE-ANSWER", "THE-REPLY"
-Schemas = list[dict[str, Any]]
+MAX_WHOLE_CHARACTERS = 1 << 18
 
 
 class Tokenizer:
     def __init__(
-        self, config: TokenizerConfig, model_vocab_size: int | None, tools: Mapping[str, Schemas] | None = None
+        self,
+        config: TokenizerConfig,
+        model_vocab_size: int | None,
+        tools: Mapping[str, Schemas] | None = None,
+        longest_prompt: int | None = None,
     ) -> None:
         """`tools` are by environment."""
-        self._tools = tools or {}
+        self._tools, self._longest_prompt = tools or {}, longest_prompt
         self.hf = _named(config, model_vocab_size)
         self.size, self._added, self._shown_roles = len(self.hf), set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
@@ -75,11 +80,37 @@ class Tokenizer:
                 raise refuse("policy.model_name", cause, "Use a teacher with the policy's tokenizer.")
 
     def encode(self, example: Example) -> Tokens:
-        text = self._render(example.messages, self._tools.get(example.env_name), example.place)
+        """Of a huge prompt that is far too long, only a start that is too long as well."""
+        text, size = self._render(example.messages, self._tools_of(example), example.place), MAX_WHOLE_CHARACTERS
+        while self._longest_prompt and size < len(text):
+            if len(tokens := self._tokens(text[:size], example.place)) > 2 * self._longest_prompt:
+                return tokens
+            size *= 2
         tokens = self._tokens(text, example.place)
         if not len(tokens):
             raise refuse(f"{_KEY}.chat_template", f"It renders {example.place} as nothing.", "Correct the template.")
         return tokens
+
+    def require_shown(self, examples: Iterable[Example]) -> None:
+        """A template passes over the roles that it does not know, and the tools, without a word."""
+        for example in examples:
+            tools, place = self._tools_of(example), example.place
+            messages = [message | {"content": message["content"][:1000]} for message in example.messages]
+            text = self._render(messages, tools, place)
+            if example.tools and text == self._render(messages, None, place):
+                remedy = "Use a template that shows tools, or rename that column."
+                raise refuse(f"{_KEY}.chat_template", f"It leaves out the tools of {place}.", remedy)
+            last = {message["role"]: index for index, message in enumerate(messages) if message["role"] != "assistant"}
+            for role, index in last.items():
+                changed = [*messages[:index], messages[index] | {"content": _REPLY}, *messages[index + 1 :]]
+                if text == self._render(changed, tools, place):
+                    cause = f"It leaves out the message of {place} whose role is {role!r}."
+                    raise refuse(f"{_KEY}.chat_template", cause, "Use another role, or a template that shows that one.")
+
+    def _tools_of(self, example: Example) -> Schemas:
+        """Where both have a tool, the environment's schema is the one that calls are checked against."""
+        tools = self._tools.get(example.env_name, [])
+        return tools + [tool for tool in example.tools or () if tool_name(tool) not in map(tool_name, tools)]
 
     def between_turns(self, last_token: int, messages: Sequence[Message], env_name: str) -> Tokens:
         """What the template puts between a response and the next. The responses themselves are never rendered again."""

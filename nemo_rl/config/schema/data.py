@@ -8,20 +8,21 @@ DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
     "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products",
 ]  # fmt: skip
+GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
 
 
 class DatasetConfig(Section):
     dataset_name: DatasetName = "ResponseDataset"
     data_path: str | None = None
-    """A JSONL, JSON, CSV or Parquet file, or a Hub name. For a named data set, a copy in its own format."""
+    """A JSONL, JSON, CSV, Parquet or Excel file, a folder of them, or a Hub name. For a named data set, a copy."""
     split: str | None = None
-    """Of a Hub data set. Null: the one that is meant for this use."""
+    """Of a folder or a Hub data set. Null: the one that is meant for this use."""
     subset: str | None = None
-    """Of a Hub data set."""
+    """Of a folder or a Hub data set."""
     input_key: str = "input"
     """ResponseDataset's column with the prompt, as text or as messages."""
-    output_key: str = "output"
-    """ResponseDataset's column with the gold answer."""
+    output_key: str | None = "output"
+    """ResponseDataset's column with the gold answer. Null: it has none."""
     prompt_file: str | None = None
     """Text with one `{}`, where the prompt goes."""
     system_prompt_file: str | None = None
@@ -63,15 +64,25 @@ class DataConfig(Section):
 
     @property
     def environments(self) -> list[str]:
-        return sorted({source.env_name for _, source in self.sources("train") + self.sources("validation")})
+        return sorted({source.env_name for _, source in self.sources_in_use(trains=True)})
+
+    def sources_in_use(self, trains: bool) -> list[tuple[str, DatasetConfig]]:
+        """Scoring needs a training data set only if validation rows are split off it."""
+        train = [(key, source) for key, source in self.sources("train") if trains or source.split_validation_size]
+        return train + self.sources("validation")
 
     def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:
         """Each data set with its gaps filled, and its key in the recipe."""
         sources, base = getattr(self, use), self.default or DatasetConfig()
         return [
-            (
-                f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}",
-                base.model_copy(update=source.model_dump(exclude_unset=True)),
-            )
+            (f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}", _filled(source, base))
             for index, source in enumerate(sources)
         ]
+
+
+def _filled(source: DatasetConfig, base: DatasetConfig) -> DatasetConfig:
+    """A recipe that names its own file may inherit a `dataset_name`, which says nothing about that file."""
+    filled = base.model_copy(update=source.model_dump(exclude_unset=True))
+    names_columns = (source.input_key, source.output_key) != ("input", "output")
+    is_own = filled.data_path is not None and (names_columns or filled.dataset_name in GENERATED)
+    return filled.model_copy(update={"dataset_name": "ResponseDataset"}) if is_own else filled

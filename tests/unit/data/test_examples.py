@@ -1,10 +1,11 @@
 import csv
 import json
+import random
 
-import datasets
 import pyarrow.parquet
 import pytest
 
+from nemo_rl.data import repeats
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
 from tests.support.recipes import tiny
@@ -12,17 +13,21 @@ from tests.support.recipes import tiny
 ROWS = [
     {"input": 'Is {x} in ${HOME}, "a;b"?\u2028\nNext', "output": "007"},
     {"input": "2020-01-01", "output": "NA"},
-    {"input": "é {} 中", "output": "1,000"},
+    {"input": "é {} 中", "output": "1,000,000"},
 ]
 
 
 BASE = tiny("grpo.seed=0")
 
 
-def load(path=None, envs=("math",), validation=None, **source):
+def configured(path=None, envs=("math",), validation=None, **source):
     train = source | ({"data_path": str(path)} if path else {})
     env = {"math": {} if envs else {"reward": "mine.reward"}}
-    return load_examples(BASE.changed({"data.train": train, "data.validation": validation, "env": env}))
+    return BASE.changed({"data.train": train, "data.validation": validation, "env": env})
+
+
+def load(*arguments, **options):
+    return load_examples(configured(*arguments, **options))
 
 
 def said(splits):
@@ -76,30 +81,29 @@ def test_empty_golds_are_named_and_never_rewarded(tmp_path):
     assert [example.gold for example in load(path, envs=()).train] == ["007", None, None]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.jsonl", b"", "no rows"),
-        ("a.csv", b"input,output\n", "no rows"),
-        ("a.jsonl", b'{"input": "a", "output": "1"}\n\n{"input": ', "a.jsonl:3: not valid JSON"),
-        ("a.jsonl", b"[1]", "a.jsonl:1: not an object"),
-        ("a.jsonl", b"[" * 100_000, "nested too deeply"),
-        ("a.jsonl", b'{"q": "a"}', "no column input, only q"),
-        ("a.jsonl", b'{"input": "a", "answer": "1"}', "output_key"),
-        ("a.jsonl", b'{"input": " ", "output": "1"}', "a.jsonl:1: the prompt is empty"),
-        ("a.jsonl", b'{"input": {"a": 1}, "output": "1"}', "neither text nor messages"),
-        ("a.csv", b"input,output\na,1,000\n", "a.csv:2: not a valid table: 3 cells"),
-        ("a.csv", b'input,output\n"a,1\n', "not a valid table"),
-        ("a.csv", b"input,output\n\xe9,1\n", "UTF-8"),
-        ("a.parquet", b"no", "not a valid Parquet"),
-        ("a.xlsx", b"no", "format is unknown"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_a_bad_file_names_its_row(tmp_path, name, content, expected):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=expected):
-        load(tmp_path / name)
+@pytest.mark.parametrize("gold", ["proof", "notfound", "#N/A", "nan", " NaN ", "#DIV/0!", "x\n#### Proof", ["4"]])
+def test_a_gold_that_is_no_answer_is_named_and_left_out_of_math(tmp_path, gold):
+    path = write_lines(tmp_path / "a.jsonl", [ROWS[0], {"input": "a", "output": gold}, {"input": "b", "output": "Na"}])
+    assert [own.gold for own in load(path).train] == ["007", "Na"] and f"are left out: {path}:2." in said(load(path))
+    assert len(load(path, envs=()).train) == 3
+
+
+def test_decimal_commas_are_read_beside_semicolons_and_what_is_ambiguous_is_named(tmp_path):
+    golds = ["2,5", "-0,125", "1.234,5", "1.000.000", "12,5%", "3.14", "(2,5)", "1,2,3", "1,000", "1.200"]
+    (path := tmp_path / "a.csv").write_text("input;output\n" + "".join(f"q{gold};{gold}\n" for gold in golds))
+    assert [own.gold for own in load(path).train] == ["2.5", "-0.125", "1234.5", "1000000", "12.5%", *golds[5:8]]
+    assert f"are left out: {path}:10, {path}:11." in said(load(path))
+    assert [own.gold for own in load(path, envs=()).train] == golds
+    path.write_text("input;output\nq;3.142\n")
+    assert load(path).train[0].gold == "3.142"
+
+
+def test_a_gold_column_that_the_recipe_names_must_exist_for_any_reward(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"input": "q", "solution": "1"}, {"input": "r", "solution": ""}])
+    with pytest.raises(UserError, match=r"gold answer in soluton\. Columns: input, solution"):
+        load(path, envs=(), output_key="soluton")
+    assert not said(load(path, envs=())) and not said(load(path, envs=(), output_key=None))
+    assert f"no gold answer, unlike the rest: {path}:2." in said(load(path, envs=(), output_key="solution"))
 
 
 def test_prompt_files_and_worked_examples(tmp_path):
@@ -119,47 +123,40 @@ def test_prompt_files_and_worked_examples(tmp_path):
         load(tmp_path / "a.jsonl", **files)
 
 
-def test_a_last_assistant_message_is_the_gold(tmp_path):
-    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "4"}]
-    (example,) = load(write_lines(tmp_path / "a.jsonl", [{"messages": chat, "level": 3}])).train
-    assert (example.messages, example.gold, example.row["level"]) == (chat[:1], "4", 3)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_seed_holds_out_the_rows_that_stored_checkpoints_count_on(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(repeats, "_AT_ONCE", 16)
+    rng = random.Random(seed)
+    prompts, share = [f"q{rng.randrange(30 * 4**seed)}" for _ in range(200)], rng.choice([0.02, 0.2, 0.7])
+    path = write_lines(tmp_path / "a.jsonl", [{"input": prompt, "output": n} for n, prompt in enumerate(prompts)])
+    splits = load(path, split_validation_size=share, seed=seed)
+    last = {prompt: n for n, prompt in enumerate(prompts)}
+    held_out = random.Random(seed).sample(list(last), max(1, round(len(last) * share)))
+    kept = [n for n, prompt in enumerate(prompts) if prompt not in held_out]
+    assert [int(own.gold) for own in splits.validation] == [last[prompt] for prompt in held_out]
+    assert [int(own.gold) for own in splits.train] == kept
+    assert [int(own.gold) for own in splits.faults["duplicates"]] == [n for n in kept if prompts[n] in prompts[:n]]
 
 
-def test_duplicates_are_reported_and_never_straddle_the_split(tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"input": f"q{i % 10}", "output": "1"} for i in range(100)])
-    splits = load(path, split_validation_size=0.2)
-    assert (len(splits.train), len(splits.validation)) == (80, 2) and "72 training rows repeat" in said(splits)
-    assert not {e.identity for e in splits.train} & {e.identity for e in splits.validation}
-    assert "100 validation prompts are training prompts too" in said(load(path, validation={"data_path": str(path)}))
+def test_validation_prompts_are_taken_out_of_training_however_they_are_dressed(tmp_path):
+    (tmp_path / "p.txt").write_text("Solve: {}")
+    path = write_lines(tmp_path / "a.jsonl", [{"input": prompt, "output": "1"} for prompt in "abca"])
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}]
+    other = write_lines(tmp_path / "v.jsonl", [{"messages": chat, "output": "1"}])
+    splits = load(path, weight=1, validation={"data_path": str(other), "prompt_file": str(tmp_path / "p.txt")})
+    assert [row["input"] for row in pairs(splits)] == ["b", "c"] and splits.mix[0].rows == 2
+    assert f"2 training rows have a validation prompt, and are left out: {path}:1, {path}:4." in said(splits)
+    with pytest.raises(UserError, match="Each of its prompts is a validation prompt too"):
+        load(path, validation={"data_path": str(path)})
 
 
-CHAT = {"prompt": [{"role": "user", "content": "q"}], "reward_model": {"ground_truth": "4", "style": "rule"}}
-
-
-@pytest.mark.parametrize(
-    ("name", "row", "asked"),
-    [
-        ("GSM8K", {"question": "q", "answer": "2+2\n#### 4"}, ("openai/gsm8k", "main", "train")),
-        ("DAPOMath17K", CHAT, ("BytedTsinghua-SIA/DAPO-Math-17k", None, "train")),
-        ("DAPOMathAIME2024", CHAT, ("BytedTsinghua-SIA/AIME-2024", None, "train")),
-        ("DeepScaler", {"problem": "q", "answer": "4"}, ("agentica-org/DeepScaleR-Preview-Dataset", None, "train")),
-        ("AIME2024", {"problem": "q", "answer": "4"}, ("HuggingFaceH4/aime_2024", None, "train")),
-    ],
-)
-def test_a_named_data_set(monkeypatch, name, row, asked):
-    """The Hub is out of reach, so a data set of its shape stands in."""
-    hub = {asked: datasets.Dataset.from_list([row])}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
-    assert pairs(load(dataset_name=name)) == [{"input": "q", "output": "4"}]
-
-
-@pytest.mark.parametrize(("name", "for_validation"), [("DAPOMath17K", 3), ("DAPOMathAIME2024", 12)])
-def test_dapos_copies_are_left_out_but_for_aimes_in_validation(monkeypatch, name, for_validation):
-    rows = [CHAT | {"prompt": [{"role": "user", "content": text}]} for text in "abc"]
-    copies = [row | {"extra_info": {"index": f"{copy}-{n}"}} for copy in range(4) for n, row in enumerate(rows)]
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: datasets.Dataset.from_list(copies))
-    splits = load(dataset_name=name, max_samples=5, validation={"dataset_name": name})
-    assert [row["input"] for row in pairs(splits)] == ["a", "b", "c"] and len(splits.validation) == for_validation
+def test_a_games_rows_may_share_their_opening_words(tmp_path):
+    train, held_out = (
+        write_lines(tmp_path / f"{secrets}.jsonl", [{"input": "Guess.", "secret": own} for own in secrets])
+        for secrets in ("abc", "cd")
+    )
+    config = configured(train, validation={"data_path": str(held_out)}).changed({"env": {"math": {"step": "my.game"}}})
+    assert [own.row["secret"] for own in load_examples(config).train] == ["a", "b"]
 
 
 def test_gsm8k(shared_data):

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.examples import Example
 from nemo_rl.data.prompts import PromptStream
-from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.data.tokenizer import MAX_WHOLE_CHARACTERS, Tokenizer
 from nemo_rl.errors import UserError
 
 
@@ -85,3 +85,17 @@ def test_the_stream_ends_with_its_last_prompt_that_fits_and_stays_ended():
 def test_a_checkpoint_beyond_the_end_of_the_data_does_not_pass_for_finished():
     with pytest.raises(UserError, match=r"max_num_epochs\n.*drawn 9 prompts.*\n.*Set it to 5 or more"):
         stream(["a", "b"], max_length=3).position = 9
+
+
+def test_a_huge_prompt_is_dropped_without_being_tokenised_whole():
+    tokenizer = Tokenizer(TokenizerConfig(name="bytes"), 300, longest_prompt=100)
+    huge = Example([{"role": "user", "content": "word " * 4_200_000}], None, {}, "row", "math")
+    assert 100 < len(tokenizer.encode(huge)) <= MAX_WHOLE_CHARACTERS
+
+
+def test_a_row_whose_text_fails_the_template_is_named_and_ends_no_run(caplog):
+    template = "{{ raise_exception('no') if 'bad' in messages[0].content else messages[0].content }}"
+    tokenizer = Tokenizer(TokenizerConfig(name="bytes", chat_template=template), 300)
+    prompts = PromptStream(list(map(example, ["a", "bad", "b"])), tokenizer.encode, 9)
+    assert [own.example.place for _ in "12" for own in prompts.take(1)] == ["a", "b"]
+    assert prompts.dropped == 1 and "failed on bad" in caplog.text

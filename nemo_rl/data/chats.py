@@ -1,0 +1,144 @@
+"""A row's prompt and tools, in the one form that chat templates expect."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_rl.data.json_rows import flaw_in
+
+Message = dict[str, Any]
+Schemas = list[dict[str, Any]]
+
+USUAL_ROLES = {"system", "user", "assistant"}
+_ALIASES = {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
+_OBJECTS = re.compile(r"""\s*+\[?\s*+\{\s*+['"]""")
+_BLANK_OR_A_LIST = re.compile(r"\0\s*+(?:\0|\[\s*+\{)")
+_CHAT_KEYS = [re.compile(rf"""['"](?:{names})['"]\s*+:""") for names in ("role|from", "content|value|tool_calls")]
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s++\{""")
+_MAX_LITERAL_CHARACTERS = 4 << 20  # Python's parser takes a hundred times that in memory
+_NOT_A_PROMPT = "the prompt is neither text nor messages", "A message has a role, and content that is text."
+_EMPTY = "the prompt is empty", "Fill it in, or remove the row."
+
+
+class BadRow(Exception):
+    """Its arguments are a cause and a remedy. The caller knows the row's place."""
+
+
+def is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
+
+
+def are_plain_texts(texts: Sequence[str]) -> bool:
+    """None is blank, and none may be a chat."""
+    return not _BLANK_OR_A_LIST.search("\0".join(["", *texts, ""]))
+
+
+def read_prompt(value: Any) -> tuple[list[Message], str | None]:
+    """The messages, and the assistant's last message, which is the answer and no part of the prompt."""
+    if isinstance(value, str):
+        if not (start := value.lstrip()[:1]):
+            raise BadRow(*_EMPTY)
+        if start != "[" or not _is_a_chat(value):
+            return [{"role": "user", "content": value}], None
+        value = from_text(value, "the chat")
+    if not isinstance(value, list):
+        if value is None or value != value:  # pandas has NaN for a blank cell
+            raise BadRow(*_EMPTY)
+        if isinstance(value, int | float):
+            return [{"role": "user", "content": str(value)}], None
+        raise BadRow(*_NOT_A_PROMPT)
+    messages = list(map(_message, value))
+    answer = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
+    if not messages or not messages[-1]["content"].strip():
+        raise BadRow(*_EMPTY)
+    return messages, answer
+
+
+def _is_a_chat(text: str) -> bool:
+    return bool(_OBJECTS.match(text)) and text.rstrip().endswith("]") and all(key.search(text) for key in _CHAT_KEYS)
+
+
+def _message(value: Any) -> Message:
+    if not isinstance(value, dict) or not isinstance(role := value.get("role"), str):
+        raise BadRow(*_NOT_A_PROMPT)
+    if len(value) == 2 and role in USUAL_ROLES and isinstance(value.get("content"), str):
+        return value
+    message = {name: own for name, own in value.items() if own is not None}  # a template asks `'tool_calls' in message`
+    if calls := message.pop("tool_calls", None):
+        calls = from_text(calls, "tool_calls") if isinstance(calls, str) else calls
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise BadRow("tool_calls is not a list of objects", "Mend or remove the row.")
+        message["tool_calls"] = list(map(_with_arguments_read, calls))
+    role = role.strip().lower()
+    return message | {
+        "role": _ALIASES.get(role, role),
+        "content": _content(message.get("content", "" if calls else None)),
+    }
+
+
+def _content(value: Any) -> str:
+    if isinstance(value, str | int | float):
+        return str(value)
+    if not isinstance(value, list):
+        raise BadRow(*_NOT_A_PROMPT)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in value]
+    for part, text in zip(value, texts, strict=True):
+        if not isinstance(text, str):
+            raise BadRow(f"a part of a message is not text: {part!r:.60}", "Only text is trained on. Remove the part.")
+    return "".join(texts)
+
+
+def _with_arguments_read(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's format has them as JSON text, and templates want the object."""
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _with_arguments_read(call["function"])}
+    if isinstance(arguments := call.get("arguments"), str) and arguments.lstrip().startswith("{"):
+        return call | {"arguments": from_text(arguments, "a call's arguments")}
+    return call
+
+
+def read_tools(value: Any) -> Schemas | None:
+    """A column `tools` that holds no objects, such as one of names, is the reward's affair."""
+    value = _objects_read(value)
+    tools = list(map(_objects_read, value)) if isinstance(value, list) else [value]
+    if not any(isinstance(tool, dict) for tool in tools):
+        return None
+    for tool in tools:
+        function = tool.get("function") or tool if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRow(f"a tool has no name: {tool!r:.60}", "Give each its JSON schema, or rename the column tools.")
+    return tools
+
+
+def _objects_read(value: Any) -> Any:
+    return from_text(value, "tools") if isinstance(value, str) and _OBJECTS.match(value) else value
+
+
+def tool_name(tool: dict[str, Any]) -> str:
+    return str((tool.get("function") or tool)["name"])
+
+
+def from_text(text: str, what: str) -> Any:
+    """JSON, or what pandas writes into a cell: Python's literal, or numpy's, which has no commas in a list."""
+    try:
+        try:
+            value = json.loads(text)
+        except json.JSONDecodeError:
+            value = ast.literal_eval(_with_commas(text.strip()[:_MAX_LITERAL_CHARACTERS]))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise BadRow(f"{what} cannot be read from the text {text!r:.60}", "Write it as JSON.") from None
+    if flaw := flaw_in(value):
+        raise BadRow(flaw, "Mend or remove the row.")
+    return value
+
+
+def _with_commas(literal: str) -> str:
+    return _STRING_OR_GAP.sub(lambda found: found[1] or "}, {", literal)
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(own) for name, own in value.items() if own is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

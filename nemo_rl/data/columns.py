@@ -1,0 +1,54 @@
+"""Which columns hold the prompt, the gold and the tools, and what a row has in them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nemo_rl.data.chats import from_text, without_nulls
+from nemo_rl.data.rows import Batch, find_column, no_prompt_column
+
+
+@dataclass(frozen=True)
+class Columns:
+    prompt: str
+    messages: str | None  # for the rows that leave `prompt` blank
+    gold: str | None
+    gold_field: str  # as in `reward_model.ground_truth`
+    tools: str | None
+    is_padded: bool
+
+    @classmethod
+    def of(cls, batch: Batch, prompts: Sequence[str], golds: Sequence[str]) -> Self:
+        """`prompts` and `golds` are the names that they may have, in order of preference."""
+        if (prompt := find_column(prompts, names := batch.names)) is None:
+            raise no_prompt_column(batch.place(0), prompts, names)
+        readings = [reading for name in golds for reading in ((name, "", ""), name.partition("."))]
+        found = ((column, field) for name, _, field in readings if (column := find_column([name], names)))
+        gold, field = next(found, (None, ""))
+        others = [name for name in names if name not in (prompt, gold)]
+        messages, tools = find_column(["messages"], others), find_column(["tools"], others)
+        return cls(prompt, messages, gold, field, tools, batch.pads_with_nulls)
+
+    def values(self, column: Callable[[str], list[Any]]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The prompts, golds and tools as they are stored. `column` gives the rows' values under a name."""
+        prompts = column(self.prompt)
+        if self.messages:
+            pairs = zip(prompts, column(self.messages), strict=True)
+            prompts = [other if own in (None, "") else own for own, other in pairs]
+        golds, tools = (column(name) if name else [None] * len(prompts) for name in (self.gold, self.tools))
+        return prompts, golds, tools
+
+    def fields(self, golds: list[Any]) -> list[Any]:
+        """Where the gold is a field, that field of each object. What is no object is left for `cleaned`."""
+        name = self.gold_field
+        return [own.get(name) if isinstance(own, dict) else [own] for own in golds] if name else golds
+
+    def cleaned(self, prompt: Any, gold: Any, tools: Any) -> tuple[Any, Any, Any]:
+        """One row's `values`, as its author wrote them."""
+        if self.gold_field:
+            is_text = isinstance(gold, str) and gold.lstrip().startswith("{")
+            holder = from_text(gold, str(self.gold)) if is_text else gold
+            gold = holder.get(self.gold_field) if isinstance(holder, dict) else None
+        if self.is_padded:
+            return without_nulls(prompt), without_nulls(gold), without_nulls(tools)
+        return prompt, gold, tools

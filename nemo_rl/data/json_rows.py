@@ -1,0 +1,155 @@
+"""Rows in JSON: one a line, a list of them, or an object that holds such a list."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TextIO
+
+import msgspec
+
+from nemo_rl.data.json_cursor import MAX_DEPTH, TOO_DEEP, Cursor, invalid_json
+from nemo_rl.data.rows import BATCH_BYTES, MAX_ROW_CHARACTERS, Batch, Row, find_column, some, too_large
+from nemo_rl.errors import UserError
+
+_quickly = msgspec.json.Decoder(dict).decode
+
+
+@dataclass
+class JsonRows(Batch):
+    texts: list[str]
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        if max(map(len, self.texts)) <= 2 * MAX_DEPTH or not any(map(_may_be_too_deep, self.texts)):
+            with suppress(ValueError, msgspec.MsgspecError):
+                return list(map(_quickly, self.texts))
+        return [self.row(index) for index in range(len(self))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Valid JSON holds no NUL."""
+        return _unpacked, (self.prefix, self.numbers, "\0".join(self.texts))
+
+    @property
+    def names(self) -> Sequence[str]:
+        first = self._rows[0]
+        return [*first, *sorted(set().union(*self._rows).difference(first))]
+
+    def column(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self._rows]
+
+    def row(self, index: int) -> Row:
+        """The standard parser is slower, but it takes NaN, and says where a mistake is."""
+        place, text = self.place(index), self.texts[index]
+        try:
+            row = json.loads(text.lstrip("\ufeff"))
+        except json.JSONDecodeError as error:
+            raise invalid_json(place, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
+        except (RecursionError, ValueError):
+            raise invalid_json(place, TOO_DEEP) from None
+        if not isinstance(row, dict):
+            raise UserError(f'{place}: not an object.\n  A row looks like {{"input": "...", "output": "..."}}.')
+        if flaw := flaw_in(row):
+            raise UserError(f"{place}: {flaw}.\n  Mend or remove the row.")
+        return row
+
+    def take(self, indices: Sequence[int]) -> Self:
+        return replace(self, numbers=[self.numbers[n] for n in indices], texts=[self.texts[n] for n in indices])
+
+
+def _unpacked(prefix: str, numbers: Sequence[int], text: str) -> JsonRows:
+    return JsonRows(prefix, numbers, text.split("\0"))
+
+
+def flaw_in(value: Any) -> str | None:
+    """What a parser accepts, and a tokenizer or a copy would later fail on."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        try:
+            "".join(own for own in level if isinstance(own, str)).encode()
+        except UnicodeEncodeError as error:
+            return f"it holds {error.object[error.start]!a}, which is half of a surrogate pair and no character"
+        nested = (own for own in level if isinstance(own, dict | list))
+        if not (level := [item for own in nested for item in ([*own, *own.values()] if type(own) is dict else own)]):
+            return None
+    return f"it is nested too deeply (over {MAX_DEPTH} levels)"
+
+
+def _may_be_too_deep(text: str) -> bool:
+    return text.count("[") + text.count("{") > MAX_DEPTH
+
+
+def read_json(opened: Callable[[], TextIO], label: str, prompt_columns: Sequence[str]) -> Iterator[Batch]:
+    with opened() as file:
+        cursor = Cursor(file, label)
+        is_an_object, first_line = cursor.peek() == "{", cursor.line
+        holder = _holder_of_rows(cursor, prompt_columns) if is_an_object else None
+        has_a_row_a_line = is_an_object and holder is None and cursor.line == first_line
+    with opened() as file:
+        if has_a_row_a_line:
+            yield from _lines(file, label)
+        else:
+            cursor = Cursor(file, label)
+            yield from _batches(_unwrapped(cursor) if holder is None else _wrapped(cursor, holder), label)
+
+
+def _holder_of_rows(cursor: Cursor, prompt_columns: Sequence[str]) -> str | None:
+    """The key under which the first object has the rows, as in `{"data": [...]}`. None if it is a row itself."""
+    keys, holders = [], []
+    for key in cursor.members():
+        keys.append(key)
+        first = next(items := _values_under(cursor), (None, ""))[0]
+        if isinstance(first, dict) and (key == "data" or find_column(prompt_columns, list(first))):
+            holders.append(key)
+        deque(items, maxlen=0)
+    if not holders or find_column(prompt_columns, keys):
+        return None
+    if len(holders) > 1:
+        raise UserError(f"{cursor.label}: it has rows under {some(holders)}.\n  Save each list as a file of its own.")
+    return holders[0]
+
+
+def _values_under(cursor: Cursor) -> Iterator[tuple[Any, str]]:
+    """A list's items. Any other value is passed over."""
+    if cursor.peek() == "[":
+        yield from cursor.items()
+    else:
+        cursor.value()
+
+
+def _wrapped(cursor: Cursor, holder: str) -> Iterator[str]:
+    while cursor.peek():
+        for key in cursor.members():
+            yield from (text for _, text in _values_under(cursor) if key == holder)
+
+
+def _unwrapped(cursor: Cursor) -> Iterator[str]:
+    while start := cursor.peek():
+        yield from (text for _, text in (cursor.items() if start == "[" else [cursor.value()]))
+
+
+def _lines(file: TextIO, label: str) -> Iterator[Batch]:
+    first = 1
+    while start := file.read(BATCH_BYTES):
+        lines = (start + file.readline(MAX_ROW_CHARACTERS)).removesuffix("\n").split("\n")
+        if len(lines[-1]) >= MAX_ROW_CHARACTERS:
+            raise too_large(f"{label}:{first + len(lines) - 1}")
+        batch = JsonRows(f"{label}:", range(first, first + len(lines)), lines)
+        first += len(lines)
+        if not all(map(str.strip, lines)):
+            batch = batch.take([index for index, line in enumerate(lines) if line.strip()])
+        if batch:
+            yield batch
+
+
+def _batches(rows: Iterator[str], label: str) -> Iterator[Batch]:
+    first, texts, size = 1, list[str](), 0
+    for text in rows:
+        texts.append(text)
+        if (size := size + len(text)) >= BATCH_BYTES:
+            yield JsonRows(f"{label}, row ", range(first, first + len(texts)), texts)
+            first, texts, size = first + len(texts), [], 0
+    if texts:
+        yield JsonRows(f"{label}, row ", range(first, first + len(texts)), texts)
