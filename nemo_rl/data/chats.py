@@ -83,7 +83,7 @@ def _content(value: Any) -> str:
         return str(value)
     if not isinstance(value, list):
         raise BadRow(*_NOT_A_PROMPT)
-    texts = [part.get("text") if isinstance(part, dict) else part for part in value]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in value]
     for part, text in zip(value, texts, strict=True):
         if not isinstance(text, str):
             raise BadRow(f"a part of a message is not text: {part!r:.60}", "Only text is trained on. Remove the part.")

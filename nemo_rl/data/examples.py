@@ -88,9 +88,11 @@ class Splits:
     mix: list[Share]  # empty unless the data sets have weights
 
     def warnings(self) -> list[Problem]:
+        """A data set without any gold is no fault: its reward needs none."""
+        among_golds = (part for part in self.faults["rows_without_gold"].parts if not part.dataset.gold_kinds.all())
         return [
             Problem("data", f"{len(rows)} {_FAULTS[name][0]}: {some(rows.places(_NAMED + 1))}.", _FAULTS[name][1])
-            for name, rows in self.faults.items()
+            for name, rows in (self.faults | {"rows_without_gold": Examples(among_golds)}).items()
             if rows
         ]
 
@@ -175,10 +177,9 @@ def _gold_faults(datasets: list[Dataset]) -> dict[str, Examples]:
     def rows(kind: Kind, chosen: Iterable[Dataset]) -> Examples:
         return Examples(Part(own, np.flatnonzero(own.gold_kinds == kind.value).astype(np.uint32)) for own in chosen)
 
-    optional = [own for own in datasets if not own.needs_golds and not own.gold_kinds.all()]
     return {
         "empty_golds": rows(Kind.EMPTY, (own for own in datasets if own.needs_golds)),
-        "rows_without_gold": rows(Kind.EMPTY, optional),
+        "rows_without_gold": rows(Kind.EMPTY, (own for own in datasets if not own.needs_golds)),
         "golds_that_are_no_answer": rows(Kind.NO_ANSWER, datasets),
         "ambiguous_golds": rows(Kind.AMBIGUOUS, datasets),
     }

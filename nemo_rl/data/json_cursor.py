@@ -11,7 +11,7 @@ from nemo_rl.errors import UserError
 
 MAX_DEPTH = 100
 TOO_DEEP = f"nested too deeply (over {MAX_DEPTH} levels), or a number is too long"
-_READ_AHEAD = 1 << 16
+_READ_AHEAD, _LONGEST_TOKEN = 1 << 16, len(r"\ud83d\ude00")
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files that were joined with `cat` keep their BOMs
 _value_at, _before_an_object = json.JSONDecoder().raw_decode, re.compile(r"[ \t\n]*+,[ \t\n]*+(?=\{)").match
 
@@ -48,8 +48,8 @@ class Cursor:
             try:
                 value, end = _value_at(self._text, self._at)
             except json.JSONDecodeError as error:
-                # No token spans lines, so an error that a line break follows is not one of cutting the text short.
-                if self._text.find("\n", error.pos) < 0 and self._read_more():
+                may_be_cut_short = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._text)
+                if may_be_cut_short and self._read_more():
                     continue
                 place = f"{self.label}:{self._first_line + error.lineno - 1}"
                 raise invalid_json(

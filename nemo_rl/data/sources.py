@@ -8,6 +8,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import generated
+from nemo_rl.data.columns import Columns
 from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
 from nemo_rl.data.hub import Repository
 from nemo_rl.data.rows import Batch, Cells, Row, between
@@ -71,12 +72,11 @@ def batches_of(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
 
 def _without_copies(batches: Iterator[Batch], source: DatasetConfig) -> Iterator[Batch]:
     """A copy has the same prompt and gold, whatever its id."""
-    golds, seen = gold_columns(source), set[int]()
-    wanted = [*prompt_columns(source), *golds, *(name.partition(".")[0] for name in golds)]
+    wanted, seen = (prompt_columns(source), gold_columns(source)), set[int]()
     for batch in batches:
-        columns, new = [batch.column(name) for name in dict.fromkeys(wanted) if name in batch.names], []
-        for index in range(len(batch)):
-            if (content := hash(repr([column[index] for column in columns]))) not in seen or not columns:
+        new = []
+        for index, values in enumerate(zip(*Columns.of(batch, *wanted).values(batch.column), strict=True)):
+            if (content := hash(repr(values))) not in seen:
                 seen.add(content)
                 new.append(index)
         if new:

@@ -28,7 +28,7 @@ class Survey:
         prompts, stored_golds, tools = columns.values(batch.column)
         commas = batch.has_decimal_commas
         if not any(tools) and (turns := _plain_turns(prompts)):
-            golds = columns.fields(stored_golds)
+            golds: Sequence[Any] = columns.fields(stored_golds)
             if turns[-1][0] == "assistant":
                 answers = turns.pop()[1]
                 golds = answers if set(map(type, golds)) == {type(None)} else golds

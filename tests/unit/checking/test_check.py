@@ -346,8 +346,8 @@ def test_data_faults_are_counted_without_torch(tmp_path):
     )
     report = json.loads(output)
     counts = [report["data"][name] for name in ("empty_golds", "duplicates", "validation_overlap", "prompts_too_long")]
-    assert (status, counts, report["data"]["training_rows"]) == (0, [1, 1, 1, 1], 4)
-    assert all(place in str(report["warnings"]) for place in ("train.csv:3", "train.csv:4", "val.csv:2", "train.csv:6"))
+    assert (status, counts, report["data"]["training_rows"]) == (0, [1, 1, 1, 1], 3)
+    assert all(f"train.csv:{line}" in str(report["warnings"]) for line in (3, 4, 5, 6))
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def test_a_gold_column_that_the_recipe_names_must_exist_for_any_reward(tmp_path)
     path = write_lines(tmp_path / "a.jsonl", [{"input": "q", "solution": "1"}, {"input": "r", "solution": ""}])
     with pytest.raises(UserError, match=r"gold answer in soluton\. Columns: input, solution"):
         load(path, envs=(), output_key="soluton")
+    assert len(load(path, envs=()).faults["rows_without_gold"]) == 2
     assert not said(load(path, envs=())) and not said(load(path, envs=(), output_key=None))
     assert f"no gold answer, unlike the rest: {path}:2." in said(load(path, envs=(), output_key="solution"))
 

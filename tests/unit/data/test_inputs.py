@@ -1,7 +1,10 @@
 """What a run is handed, from a recipe."""
 
+import json
 from contextlib import ExitStack
+from datetime import datetime
 
+import pyarrow.parquet
 import pytest
 
 from nemo_rl.algorithms.inputs import read_inputs
@@ -10,6 +13,8 @@ from nemo_rl.config import load_config
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
 from nemo_rl.planning.plan import make_plan
+from tests.support import one_process
+from tests.support.recipes import TINY
 from tests.unit.data.test_examples import BASE, configured, pairs, write_lines
 
 MODEL = make_plan(BASE).model
@@ -61,3 +66,19 @@ def test_a_child_that_names_its_own_file_trains_on_it(tmp_path, parent, header, 
     (tmp_path / "child.yaml").write_text(f"defaults: {parent}\ndata: {{train: {train}}}")
     splits = load_examples(load_config(tmp_path / "child.yaml"))
     assert pairs(splits) in ([{"input": own, "output": "1"}] for own in "xy") and len(splits.validation) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_run_on_a_folder_of_chats_is_dumped_and_then_scored_without_it(tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    chats = [[{"role": "User", "content": f"ab{n}", "at": datetime(2020, 1, 2)}] for n in range(16)]
+    pyarrow.parquet.write_table(pyarrow.table({"input": chats, "output": ["a"] * 16}), folder / "a.parquet")
+    held_out = f"data.validation={{data_path:'{rows_file(tmp_path / 'v.jsonl', ['ab3', 'c'])}',env_name:letters}}"
+    common = [held_out, "data.train.split_validation_size=0"]
+    saving = ["checkpointing.enabled=true", f"checkpointing.checkpoint_dir={tmp_path}/saved"]
+    dumping = f"+grpo.rollout_dumps.write_dir={tmp_path}/dumps"
+    assert len(one_process.train(tmp_path, *common, *saving, dumping, f"+data.train.data_path={folder}")) == 2
+    scoring = ["--config", TINY, "--checkpoint", tmp_path / "saved", f"logger.log_dir={tmp_path}"]
+    one_process.run("eval", *scoring, *common, f"+data.train.data_path={tmp_path}/absent.jsonl")
+    assert json.loads((tmp_path / "eval_001" / "scores.json").read_text())["prompts"] == 2
