@@ -42,7 +42,7 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
     weights = policy_spec(config, plan, resumes=checkpoint is not None), checkpoint.tensors if checkpoint else None
 
     with ExitStack() as closing:
-        inputs = read_inputs(config, plan.model, closing)
+        inputs = read_inputs(config, plan.model, closing, trains=False)
         if not inputs.validation:
             raise refuse(
                 "data.validation", "There is no validation data.", "Set it, or data.train.split_validation_size."

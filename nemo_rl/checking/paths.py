@@ -13,7 +13,7 @@ from nemo_rl.models.hub import may_be_on_the_hub
 
 
 def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
-    for key, name in _missing_files(config):
+    for key, name in _missing_files(config, trains):
         if not _may_be_elsewhere(name):
             yield Problem(
                 key,
@@ -40,9 +40,8 @@ def nearest_existing(path: Path) -> Path:
     return next(own for own in (path, *path.parents) if own.exists())
 
 
-def _missing_files(config: Config) -> Iterator[tuple[str, str]]:
-    sources = config.data.sources("train") + config.data.sources("validation")
-    names = {f"{key}.data_path": own.data_path for key, own in sources}
+def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, str]]:
+    names = {f"{key}.data_path": own.data_path for key, own in config.data.sources_in_use(trains)}
     for title, env in config.env.items():
         names |= {f"env.{title}.{key}": path.rpartition(":")[0] for key, path in env.functions().items()}
     names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template

@@ -90,7 +90,7 @@ def read_dump(path: Path) -> tuple[Header, list[Row]]:
 
 def _as_cells(row: Row) -> dict[str, Any]:
     own = row.trajectory
-    cells = {"messages": json.dumps(row.messages), "components": list(own.components.items())}
+    cells = {"messages": json.dumps(row.messages, default=str), "components": list(own.components.items())}
     return (
         vars(row) | vars(own) | cells | {"routes": None if own.routes is None else own.routes.ravel().astype(np.uint16)}
     )

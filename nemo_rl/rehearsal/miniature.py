@@ -152,7 +152,8 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
             if offline and not _is_here(source):
                 miniature.replaced.append(f"{key}, {source.data_path or source.dataset_name}: generated sums.")
                 fresh = dict.fromkeys(["data_path", "split", "subset"]) | {"input_key": "input", "output_key": "output"}
-                source = source.model_copy(update=fresh | {"dataset_name": "Sums"})
+                # Training leaves out validation's prompts, so the two need different ones.
+                source = source.model_copy(update=fresh | {"dataset_name": "Sums" if use == "train" else "Products"})
             entries.append(source.model_dump() | {"max_samples": rows})
         miniature.changes[f"data.{use}"] = entries
     miniature.replaced.append(f"Only the first {ROWS} rows of a data set are read; `check --data` reads all.")

@@ -7,6 +7,7 @@ from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.paths import CONFIGS
 from nemo_rl.config.problems import RecipeError
+from nemo_rl.data.examples import load_examples
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
@@ -110,3 +111,10 @@ def test_a_reward_that_raises_fails(tmp_path):
     reward = "env.letters.reward=tests.support.rewards.always_raises"
     arguments = [*NEMO_RL, "rehearse", "--config", TINY, "--keep", tmp_path / "kept", reward]
     assert "ZeroDivisionError: no reward today" in failure(arguments)
+
+
+def test_offline_training_and_validation_get_different_prompts(tmp_path):
+    found = Subject("dapo-glm5.2-8n8g-megatron-lora").diagnose()
+    real = found.recipe.config
+    splits = load_examples(real.changed(shrink(real, found.plan, tmp_path, offline=True).changes))
+    assert len(splits.train) == len(splits.validation) > 0
