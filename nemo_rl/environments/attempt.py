@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl.records.reasoning import final_answer
 from nemo_rl.records.trajectory import FinishReason
 
 
@@ -18,13 +19,18 @@ class Attempt:
     """A reward function returns a number for it, or named numbers whose sum is the reward. A step returns a `Reply`."""
 
     messages: list[dict[str, Any]]  # the prompt, before the chat template
-    response: str  # the latest, without special tokens
+    response: str  # the latest, with its reasoning
     finish_reason: FinishReason
     gold: str | None
     row: dict[str, Any]  # every column of the data set
     history: list[dict[str, Any]] = field(default_factory=list)  # the messages between the prompt and the response
     tool_calls: list[ToolCall] = field(default_factory=list)  # in the response
     state: Any = None  # of the latest reply
+
+    @property
+    def answer(self) -> str:
+        """The response after its reasoning. It is empty if the reasoning never ends."""
+        return final_answer(self.response)
 
 
 @dataclass(frozen=True)

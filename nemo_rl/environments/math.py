@@ -1,102 +1,87 @@
-"""Grading math answers, through Math-Verify."""
+"""Grading math answers."""
 
-import logging
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
 import threading
-from typing import Any
+from functools import cache
 
 from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.equality import has_value, last_box
+from nemo_rl.records.reasoning import final_answer
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _ANSWER_LINE = re.compile(r"answer\**\s*:(.*)", re.IGNORECASE)
-_NUMBER = r"-?(?:\d[\d,]*\.?\d*|\.\d+)"
-_INTEGER = re.compile(r"-?\d[\d,]*(?:\.0*)?")
-_PLAIN_NUMBER = re.compile(rf"{_NUMBER}(?:/\d+)?|-?\\[dt]?frac\{{\d+\}}\{{\d+\}}")
-_DECORATION = re.compile(r"\\[,;:! $%]|\\q?quad|\\left|\\right|[~$%]|\^\{?\\circ\}?")
-_OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.{]|\\[dt]?frac)")
-_QUOTIENT_OR_POWER = re.compile(r"[\d)]\s*[/^]\s*[{(]?-?\d|\\[dt]?frac|\\sqrt|\\binom|\d!(?!\s*[,\d])")
-
-# It warns that its own time limits are off; ours are the worker pool's.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+_SECONDS = 5
+_one_at_a_time = threading.Lock()
 
 
 def grade(response: str, gold: str) -> float:
     """1.0 if the response's final answer equals `gold`, else 0.0.
 
-    The answer is the last `\\boxed{}`, or without one, the last expression. On the main thread a check that takes over
-    5 seconds raises `TimeoutError`. Other threads cannot be interrupted, so there it has no limit.
+    The answer is the last `\\boxed{}` after the reasoning, or without one, the last expression. A check that takes over
+    5 seconds raises `TimeoutError`.
     """
-    from math_verify.errors import TimeoutException
-
-    try:
-        return _compare(_last_box(response), gold, 5 if threading.current_thread() is threading.main_thread() else None)
-    except TimeoutException:
-        raise TimeoutError(f"Comparing a response with {gold!r} took over 5 seconds") from None
+    is_on_main_thread = threading.current_thread() is threading.main_thread()
+    verdict = (_in_time if is_on_main_thread else _in_another_process)(final_answer(response), _text(gold))
+    if verdict is None:
+        raise TimeoutError(f"Comparing a response with {gold!r} took over {_SECONDS} seconds")
+    return float(verdict)
 
 
 def hf_math_verify(attempt: Attempt) -> float:
-    return _compare(_last_box(attempt.response), attempt.gold)
+    """The last expression of a response that was cut is no answer."""
+    if attempt.finish_reason == "length" and last_box(attempt.answer) is None:
+        return 0.0
+    return float(has_value(attempt.answer, _text(attempt.gold)))
 
 
 def dapo_math_verify(attempt: Attempt) -> float:
-    """DAPO's prompts ask for a last line `Answer: ...`."""
-    answers = _ANSWER_LINE.findall(attempt.response)
+    """DAPO's prompts ask for a last line `Answer: ...`. A line that was cut is no answer."""
+    text = attempt.answer.rpartition("\n")[0] if attempt.finish_reason == "length" else attempt.answer
+    answers = _ANSWER_LINE.findall(text)
     answer = answers[-1].strip().strip("*").strip().removesuffix(".").strip("*$ ") if answers else ""
-    return _compare(_last_box(answer) if _BOX.search(answer) else _boxed(answer), attempt.gold)
+    return float(has_value(rf"\boxed{{{answer}}}", _text(attempt.gold)))
 
 
-def _boxed(text: str) -> str:
-    return rf"\boxed{{{text}}}" if text.strip() else ""
+def _text(gold: object) -> str:
+    return "" if gold is None else str(gold)
 
 
-def _last_box(response: str) -> str:
-    """Given several boxes, Math-Verify would grade the set of them. A box that is cut off is no answer."""
-    boxes = list(_BOX.finditer(response))
-    if not boxes:
-        return response
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", response[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return _boxed(response[start : start + brace.start()])
-    return ""
+def _in_time(answer: str, gold: str) -> bool | None:
+    """None if the time ran out."""
+    from math_verify.errors import TimeoutException
 
-
-def _compare(answer: str, gold: str | None, seconds: int | None = None) -> float:
-    from math_verify import verify
-
-    gold = "" if gold is None else str(gold).strip()
-    gold = gold[1:-1] if gold.startswith("$") and gold.endswith("$") else gold
-    if not (gold and answer):
-        return 0.0
-    if answer == _boxed(gold):
-        return 1.0
-    found = _parse(answer, seconds)
-    if not found or _restates_the_question(str(found[-1]), gold):
-        return 0.0
-    expected = _parse(_last_box(gold) if _BOX.search(gold) else _boxed(gold), seconds)
-    return float(_unless_malformed(verify, expected, found, timeout_seconds=seconds))
-
-
-def _parse(text: str, seconds: int | None) -> Any:
-    from math_verify import parse
-
-    return _unless_malformed(parse, text, parsing_timeout=seconds) or []
-
-
-def _unless_malformed(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Nonsense that sympy chokes on is a wrong answer. A time-out is not an `Exception`, and passes through."""
     try:
-        return function(*args, **kwargs, raise_on_error=True)
-    except (MemoryError, ImportError):
-        raise
-    except Exception:
-        return False
+        return has_value(answer, gold, _SECONDS)
+    except TimeoutException:
+        return None
 
 
-def _restates_the_question(answer: str, gold: str) -> bool:
-    """Math-Verify evaluates `20 + 10` to 30, and a policy soon learns to echo the question."""
-    result, gold = (_DECORATION.sub("", text) for text in (answer.rpartition("=")[2], gold))
-    if _INTEGER.fullmatch(gold) and _QUOTIENT_OR_POWER.search(result):
-        return True
-    return bool(_PLAIN_NUMBER.fullmatch(gold) and _OPERATION.search(result))
+def _in_another_process(answer: str, gold: str) -> bool | None:
+    """Only a main thread can be interrupted, so other threads borrow one."""
+    with _one_at_a_time:
+        if _grader(os.getpid()).poll() is not None:
+            _grader.cache_clear()
+        process = _grader(os.getpid())
+        assert process.stdin and process.stdout
+        print(json.dumps([answer, gold]), file=process.stdin, flush=True)
+        if not (line := process.stdout.readline()):
+            raise ChildProcessError(f"The process that compares responses ended with status {process.wait()}")
+    verdict: bool | None = json.loads(line)
+    return verdict
+
+
+@cache
+def _grader(parent: int) -> subprocess.Popen[str]:
+    """Not through multiprocessing, which would run the caller's script again. It ends when its input does."""
+    command, path = [sys.executable, "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | path)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for request in sys.stdin:
+        print(json.dumps(_in_time(*json.loads(request))), flush=True)

@@ -1,7 +1,9 @@
 """Reading tool calls out of a response. The chat template decides the format: the one in which it writes a call."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 from nemo_rl.config.problems import refuse
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.attempt import ToolCall
-from nemo_rl.environments.tools import Toolbox
+from nemo_rl.environments.tools import Toolbox, fits
+from nemo_rl.records.reasoning import final_answer
 
 Parameters = Mapping[str, Mapping[str, Any]]
 Reader = Callable[[str], list[ToolCall]]
@@ -32,7 +35,7 @@ def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
 
 
 def _all_calls(read: Callable[[Parameters, str], Iterator[ToolCall]], tools: Parameters, text: str) -> list[ToolCall]:
-    calls = read(tools, text.rpartition("</think>")[2])  # a call that is only thought of is not made
+    calls = read(tools, final_answer(text))  # a call that is only thought of is not made
     # JSON can escape half of a character, which no reply could quote.
     return [
         _UNREADABLE if _HALF_A_CHARACTER.search(json.dumps([own.name, own.arguments], ensure_ascii=False)) else own
@@ -82,17 +85,25 @@ def _from_json(text: str, key: str) -> ToolCall:
 
 
 def _from_pairs(tools: Parameters, name: str, pairs: list[re.Match[str] | None]) -> ToolCall:
-    """Text stands bare in these formats, and every other value is JSON."""
     if not all(pairs):
         return _UNREADABLE
     properties = tools.get(name, {}).get("properties", {})
     texts = {pair[1].strip(): pair[2] for pair in pairs if pair}
-    is_text = {key: properties.get(key, {}).get("type") == "string" for key in texts}
-    return ToolCall(name, {key: text if is_text[key] else _json_or_text(text) for key, text in texts.items()})
+    return ToolCall(name, {key: _value(text, properties.get(key, {})) for key, text in texts.items()})
 
 
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+def _value(text: str, schema: dict[str, Any]) -> Any:
+    """Text stands bare in these formats. Other values are JSON, or Python's `True` and `None` as Jinja prints them."""
+    for read in (json.loads, _python_literal):
+        try:
+            value = read(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two from deep nesting
+            continue
+        is_text = isinstance(value, str) or not fits(value, schema)
+        return text if is_text and schema and fits(text, schema) else value
+    return text
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # of odd escapes in what is just text
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))

@@ -35,11 +35,18 @@ class Toolbox:
             return "the tool call could not be read."
         if call.name not in self.paths:
             return f"there is no tool {call.name:.80}. The tools are: {', '.join(self.paths)}."
-        errors = _Validator(self.parameters[call.name] | {"additionalProperties": False}).iter_errors(call.arguments)
-        return next(
-            (f"{own.message:.200}." for own in errors if not (own.instance is None and own.schema.get("nullable"))),
-            None,
-        )
+        return _mistake(call.arguments, self.parameters[call.name] | {"additionalProperties": False})
+
+
+def fits(value: Any, schema: dict[str, Any]) -> bool:
+    return _mistake(value, schema) is None
+
+
+def _mistake(value: Any, schema: dict[str, Any]) -> str | None:
+    errors = _Validator(schema).iter_errors(value)
+    return next(
+        (f"{own.message:.200}." for own in errors if not (own.instance is None and own.schema.get("nullable"))), None
+    )
 
 
 def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:

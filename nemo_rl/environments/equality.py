@@ -1,0 +1,115 @@
+"""Whether an answer has the gold's value: exactly for two numbers, and through Math-Verify for all else."""
+
+import logging
+import re
+from typing import Any
+
+from nemo_rl.environments.numbers import (
+    SCALE,
+    Number,
+    may_be_eulers,
+    places_to_compare,
+    read_number,
+    respell_latex,
+    respell_prose,
+)
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_VARIABLE = re.compile(r"\A\s*[a-zA-Z]\s*=")
+_DECORATION = re.compile(r"\\[,;:! $%]|\\q?quad|\\left|\\right|[~$%]|\^\{?\\circ\}?")
+_OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.{]|\\[dt]?frac)")
+_QUOTIENT_OR_POWER = re.compile(r"[\d)]\s*[/^]\s*[{(]?-?\d|\\[dt]?frac|\\sqrt|\\binom|\d!(?!\s*[,\d])")
+# Math-Verify ignores a base, reads a time of day as a ratio, and multiplies the letters of a word.
+_COMPARED_AS_TEXT = [re.compile(own) for own in (r"\d+_\{?\d+\}?", r"\d\d?:\d\d", r"[a-zA-Z]{4,}")]
+_DIGITS = 1000  # a difference that is smaller than this many places counts as none
+
+# It warns that its own time limits are off; ours are the worker pool's.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+def last_box(text: str) -> str | None:
+    """What it holds, or None without one. A box that is cut off holds nothing."""
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in re.finditer(r"\\.|[{}]", text[start:]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : start + brace.start()].strip()
+    return ""
+
+
+def has_value(text: str, gold: str, seconds: int | None = None) -> bool:
+    """Of the text's last box, or without one, its last expression. `seconds` works on the main thread only."""
+    from math_verify import verify
+
+    gold = _bare(gold)
+    answer, expected, found = last_box(text), read_number(gold), None
+    if answer is None:
+        text = respell_prose(text)
+        found = _parse(text, seconds)
+        answer = _with_its_scale(str(found[-1]), text) if found else ""
+    if not (answer and gold):
+        return False
+    number = read_number(_VARIABLE.sub("", answer))
+    if number and expected:
+        is_undivided = number.decimal is None and expected.decimal is not None and number.value.denominator == 1
+        return number.equals(expected) and not is_undivided
+    if answer == gold:
+        return True
+    if any(own.fullmatch(answer) and own.fullmatch(gold) for own in _COMPARED_AS_TEXT):
+        return _plain(answer) == _plain(gold)
+    if expected and not may_be_eulers(gold) and _restates_the_question(answer, expected):
+        return False
+    answer, gold = _for_math_verify(answer), _for_math_verify(gold)
+    found = found or _parse(rf"\boxed{{{answer}}}", seconds)
+    limits = {"float_rounding": places_to_compare(f"{answer} {gold}"), "numeric_precision": _DIGITS}
+    parsed_gold = _parse(rf"\boxed{{{gold}}}", seconds)
+    return bool(_unless_malformed(verify, parsed_gold, found, **limits, timeout_seconds=seconds))
+
+
+def _bare(gold: str) -> str:
+    gold = gold.strip()
+    gold = gold[1:-1].strip() if gold.startswith("$") and gold.endswith("$") else gold
+    return gold if (inner := last_box(gold)) is None else inner
+
+
+def _with_its_scale(expression: str, text: str) -> str:
+    """Math-Verify's text of an expression ends before a percent sign."""
+    scales = re.findall(rf"{re.escape(expression)}\$?({SCALE})?", text)
+    return expression + (scales[-1] if scales else "")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[{}]", "", text).lstrip("0").lower()
+
+
+def _for_math_verify(text: str) -> str:
+    number = None if may_be_eulers(text) else read_number(text)
+    return number.latex if number else respell_latex(text)
+
+
+def _parse(text: str, seconds: int | None) -> Any:
+    from math_verify import parse
+
+    return _unless_malformed(parse, text, parsing_timeout=seconds) or []
+
+
+def _unless_malformed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Nonsense that sympy chokes on is a wrong answer. A time-out is not an `Exception`, and passes through."""
+    try:
+        return function(*args, **kwargs, raise_on_error=True)
+    except (MemoryError, ImportError):
+        raise
+    except Exception:
+        return False
+
+
+def _restates_the_question(answer: str, gold: Number) -> bool:
+    """Math-Verify evaluates `20 + 10` to 30, and a policy soon learns to echo the question."""
+    result = answer.rpartition("=")[2]
+    if read_number(result) and not re.search(r"/|frac", result):
+        return False
+    result = _DECORATION.sub("", result)
+    return bool(_OPERATION.search(result) or (gold.value.denominator == 1 and _QUOTIENT_OR_POWER.search(result)))
