@@ -8,9 +8,9 @@ from statistics import fmean
 
 from nemo_rl.algorithms.inputs import read_inputs
 from nemo_rl.algorithms.parts import policy_spec, validator_of
-from nemo_rl.algorithms.rollouts import Group, questions_and_answers
+from nemo_rl.algorithms.rollouts import questions_and_answers
 from nemo_rl.algorithms.serving import serve
-from nemo_rl.algorithms.validation import validation_metrics
+from nemo_rl.algorithms.validation import Validation
 from nemo_rl.checkpointing.changes import check_adapter, stored_model
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
@@ -48,22 +48,23 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
                 "data.validation", "There is no validation data.", "Set it, or data.train.split_validation_size."
             )
         folder = new_launch_folder(Path(config.logger.log_dir).expanduser(), "eval")
-        groups = serve(
+        validation = serve(
             config, plan, inputs, weights, folder, lambda engines: validator_of(config, inputs, engines, Timer()).run()
         )
 
-    scores = _scores(groups, config.grpo.val_num_generations_per_prompt)
-    write_samples(folder / "responses.jsonl", questions_and_answers(groups))
+    scores = _scores(validation, config.grpo.val_num_generations_per_prompt)
+    write_samples(folder / "responses.jsonl", questions_and_answers(validation.groups))
     (folder / "scores.json").write_text(json.dumps(scores | {"format_version": FORMAT_VERSION}, indent=2))
     return scores, folder
 
 
-def _scores(groups: list[Group], k: int) -> Metrics:
-    metrics = validation_metrics(groups)
+def _scores(validation: Validation, k: int) -> Metrics:
+    groups, metrics = validation.groups, validation.metrics
+    names = {"reward": f"mean@{k}", "accuracy": "accuracy", "pass_k": f"pass@{k}"}
     return {
         "prompts": len(groups),
-        f"mean@{k}": metrics["accuracy"],
-        f"pass@{k}": metrics["pass_k"],
+        "dropped_prompts": metrics["dropped_prompts"],
+        **{name: metrics[metric] for metric, name in names.items() if metric in metrics},
         "avg_length": metrics["avg_length"],
         "truncation_rate": fmean(trajectory.truncated for group in groups for trajectory in group.trajectories),
         "all_equal_rate": fmean(len(set(group.rewards)) <= 1 for group in groups),

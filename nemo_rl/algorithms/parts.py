@@ -85,4 +85,6 @@ def validator_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer)
         group_size=config.grpo.val_num_generations_per_prompt,
         seed=(config.grpo.seed, 1),
     )
-    return Validator(inputs.validation if engines.workers else [], rollouts, config.grpo)
+    prompts, saving = inputs.validation if engines.workers else [], config.checkpointing
+    ranks_by_pass_k = saving.enabled and saving.metric_name == "val:pass_k"
+    return Validator(prompts, rollouts, config.grpo, ranks_by_pass_k=ranks_by_pass_k)

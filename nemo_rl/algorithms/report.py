@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from nemo_rl.algorithms.advantages import Scored, shaped_reward
 from nemo_rl.algorithms.batches import Batch
-from nemo_rl.algorithms.rollouts import Group, by_environment, named_rewards, questions_and_answers
-from nemo_rl.algorithms.validation import validation_metrics
+from nemo_rl.algorithms.rollouts import Group, by_environment, questions_and_answers
+from nemo_rl.algorithms.scores import mean_reward, named_rewards, worst
+from nemo_rl.algorithms.validation import Validation, validation_metrics
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
@@ -24,18 +26,18 @@ class Report:
         self._tracker, self._config, self._plan, self._peak_flops = tracker, config.grpo, plan, peak_flops
         self._step_started = time.perf_counter()
 
-    def start(self, step: int, validation: Sequence[Group]) -> None:
+    def start(self, step: int, validation: Validation | None) -> None:
         """Closes the set-up, whose time belongs to no step."""
         self.timer.take()
         self._monitor.start()
         self._tracker.continue_after(step)
         if validation:
             self._tracker.log(step, self._validation(validation))
-            self._tracker.keep_samples("val", step, questions_and_answers(validation))
+            self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
         self._step_started = time.perf_counter()
 
     def step(
-        self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics, validation: Sequence[Group]
+        self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics, validation: Validation | None
     ) -> Metrics:
         metrics = self._validation(validation)
         seconds = self.timer.take()
@@ -53,15 +55,15 @@ class Report:
         self._tracker.log(step, metrics)
         self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
         if validation:
-            self._tracker.keep_samples("val", step, questions_and_answers(validation))
+            self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
         self._step_started = time.perf_counter()
         return metrics
 
-    def _validation(self, groups: Sequence[Group]) -> Metrics:
-        if not groups:
+    def _validation(self, validation: Validation | None) -> Metrics:
+        if not validation:
             return {}
-        metrics = validation_metrics(groups)
-        for name, own in by_environment(groups).items() if self._is_mixed else ():
+        metrics = dict(validation.metrics)
+        for name, own in by_environment(validation.groups).items() if self._is_mixed else ():
             metrics |= _under(f"env/{name}", validation_metrics(own))
         return _under("validation", metrics) | _under("timing/validation", self.validation_timer.take())
 
@@ -109,8 +111,10 @@ class Report:
         return metrics
 
     def _mean_reward(self, groups: Sequence[Group]) -> float:
-        rewards = (shaped_reward(trajectory, self._config) for group in groups for trajectory in group.trajectories)
-        return fmean(reward for reward in rewards if reward is not None)
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        missing = worst(own.reward for own in trajectories)
+        scored = (replace(own, reward=missing) if own.reward is None else own for own in trajectories)
+        return mean_reward([shaped_reward(own, self._config) for own in scored])
 
     def _performance(self, train: Metrics, flops: float, seconds: dict[str, float]) -> Metrics:
         """Without GPUs, a rank counts as one."""

@@ -1,11 +1,10 @@
 """Prompts become groups of rewarded trajectories."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,11 @@ from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.config.schema.generation import GenerationConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import Attempt
-from nemo_rl.environments.calls import CallFailed
 from nemo_rl.environments.environment import Environment, Failures
+from nemo_rl.environments.errors import CallFailed
 from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Affinity, Engines
+from nemo_rl.records.reasoning import opening_of
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.timer import Timer
@@ -43,21 +43,6 @@ def by_environment(groups: Sequence[Group]) -> dict[str, list[Group]]:
     """A dump does not say which environment a group had."""
     names = sorted({group.prompt.example.env_name for group in groups} - {""})
     return {name: [group for group in groups if group.prompt.example.env_name == name] for name in names}
-
-
-def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
-    """Means over the environments that use a name. There, an episode without it counts as 0."""
-    scored = [
-        (group.prompt.example.env_name, own) for group in groups for own in group.trajectories if own.reward is not None
-    ]
-    users = defaultdict[str, set[str]](set)
-    for environment, own in scored:
-        for name in own.components:
-            users[name].add(environment)
-    return {
-        name: fmean(own.components.get(name, 0) for environment, own in scored if environment in users[name])
-        for name in sorted(users)
-    }
 
 
 def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory]]:
@@ -128,7 +113,7 @@ class Rollouts:
                     on_generated()
                 episode.components.update(await environment.final_reward(attempt))
             except CallFailed as error:
-                failures[environment.name].note(str(error))
+                failures[environment.name].note(error, prompt.example.place)
                 return episode.trajectory(is_scored=False)
             return episode.trajectory(is_scored=True)
 
@@ -159,7 +144,9 @@ class Rollouts:
         context, strings, size = episode.context, episode.reply.stop_strings, self.inputs.tokenizer.size
         room = min(self.max_new_tokens, self.max_total_tokens - len(context))
         request = Request(context, seed, room, self.sampling, None if strings is None else tuple(strings))
-        episode.responses.append(completion := await self.engines.generate(request, affinity))
+        completion = await self.engines.generate(request, affinity)
+        opening = opening_of(self.inputs.tokenizer.hf, context)
+        episode.responses.append(replace(completion, text=opening + completion.text) if opening else completion)
         if (largest := completion.tokens.max(initial=0)) >= size:
             raise RunError(
                 f"The engine sampled token {largest} for {episode.prompt.example.place}, and the tokenizer has only "

@@ -8,6 +8,8 @@ from itertools import batched
 from statistics import fmean
 
 from nemo_rl.algorithms.rollouts import Group, Rollouts
+from nemo_rl.algorithms.scores import CORRECT, mean_reward, solved
+from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.tracking.sinks import Metrics
@@ -16,26 +18,34 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Validation:
+    groups: list[Group]
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
 class Validator:
     prompts: Sequence[Prompt]
     rollouts: Rollouts
     config: GrpoConfig
+    overlong: int = 0  # prompts that were too long to be among `prompts`
+    ranks_by_pass_k: bool = False
 
-    async def at_start(self, step: int) -> list[Group]:
+    async def at_start(self, step: int) -> Validation | None:
         """A resumed run has had its start."""
-        return await self.run() if step == 0 and self.config.val_at_start and self.prompts else []
+        return await self._for_training() if step == 0 and self.config.val_at_start and self.prompts else None
 
-    async def if_due(self, step: int, is_last: bool) -> list[Group]:
-        """Empty when it is not."""
+    async def if_due(self, step: int, is_last: bool) -> Validation | None:
         config = self.config
         periodic = config.val_period and step % config.val_period == 0 and step >= config.val_start_at
         is_due = periodic or (is_last and config.val_at_end)
-        return await self.run() if is_due and self.prompts else []
+        return await self._for_training() if is_due and self.prompts else None
 
-    async def run(self) -> list[Group]:
+    async def run(self) -> Validation:
         parts = batched(self.prompts, self.config.val_batch_size or len(self.prompts))
         with self.rollouts.timer("total_validation_time"):
-            return [group for part in parts for group in await self.rollouts.collect(part)]
+            groups = [group for part in parts for group in await self.rollouts.collect(part)]
+        return Validation(groups, validation_metrics(groups, self.overlong) | {"dropped_prompts": self.overlong})
 
     def is_good_enough(self, metrics: Metrics) -> bool:
         metric, threshold = self.config.stop_at_validation_metric, self.config.stop_at_validation_threshold
@@ -44,13 +54,29 @@ class Validator:
         logger.info("Validation %s has reached %g, so the run ends.", metric, threshold)
         return True
 
+    async def _for_training(self) -> Validation:
+        validation = await self.run()
+        wanted = {
+            "grpo.stop_at_validation_metric": (self.config.stop_at_validation_metric, "reward"),
+            "checkpointing.metric_name": ("pass_k" if self.ranks_by_pass_k else None, "val:reward"),
+        }
+        for key, (metric, instead) in wanted.items():
+            if metric and metric not in validation.metrics:
+                cause = f"There is no {metric}, since the rewards do not say which responses are right."
+                raise refuse(key, cause, f"Set it to {instead}, or return a reward named `{CORRECT}` that is 0 or 1.")
+        return validation
 
-def validation_metrics(groups: Sequence[Group]) -> Metrics:
-    """On raw rewards. A response passes when its reward is positive."""
+
+def validation_metrics(groups: Sequence[Group], overlong: int = 0) -> Metrics:
+    """On raw rewards. The `overlong` prompts, which got no response, count as unsolved, as do failed rewards."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    return {
-        "accuracy": fmean(reward for group in groups for reward in group.rewards),
-        "pass_k": fmean(max(group.rewards) > 0 for group in groups if group.rewards),
+    rewards = [own.reward for own in trajectories] + [None] * (overlong * len(groups[0].trajectories))
+    metrics = {
+        "reward": mean_reward(rewards),
         "avg_length": fmean(len(trajectory.response) for trajectory in trajectories),
         "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
     }
+    if verdicts := solved(groups):
+        metrics["accuracy"] = sum(map(sum, verdicts)) / len(rewards)
+        metrics["pass_k"] = sum(map(any, verdicts)) / (len(groups) + overlong)
+    return metrics

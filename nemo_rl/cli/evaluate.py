@@ -24,4 +24,6 @@ def evaluate(
         scores, folder = score(settings, plan, find_checkpoint(checkpoint) if checkpoint else None)
     for name, value in scores.items():
         logger.info("%-18s %.4g", name, value)
+    if "accuracy" not in scores:
+        logger.info("There is no accuracy or pass@k: that takes rewards of 0 or 1, or a named reward `correct`.")
     logger.info("The responses are in %s.", folder)

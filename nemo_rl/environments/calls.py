@@ -3,17 +3,15 @@
 import inspect
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import import_function
 from nemo_rl.environments.interfaces import step_together
 
 _instances: dict[str, Any] = {}  # of batched environments, in this process
-
-
-class CallFailed(Exception):
-    """Carries only text, since a user's exception may not survive pickling."""
 
 
 @dataclass(frozen=True)
@@ -30,18 +28,22 @@ class Call:
 
     def run(self) -> Any:
         try:
-            return self.read(import_function(self.path)(*self.arguments, **self.options))
+            return self.read(self._start())
         except (Exception, SystemExit) as error:
             return self._outcome_of(error)
 
     async def run_async(self) -> Any:
         try:
-            return self.read(await import_function(self.path)(*self.arguments, **self.options))
+            return self.read(await self._start())
         except (Exception, SystemExit) as error:
             return self._outcome_of(error)
 
+    def _start(self) -> Any:
+        """With copies, since a group shares its messages and its row, and the function may change them."""
+        return import_function(self.path)(*deepcopy(self.arguments), **deepcopy(self.options))
+
     def _outcome_of(self, error: BaseException) -> Any:
-        return self.read(error) if isinstance(error, self.answers) else CallFailed(f"{type(error).__name__}: {error}")
+        return self.read(error) if isinstance(error, self.answers) else CallFailed.of(error)
 
 
 def run_all(calls: list[Call]) -> tuple[list[Any], float]:
@@ -52,9 +54,9 @@ def run_all(calls: list[Call]) -> tuple[list[Any], float]:
         try:
             if first.path not in _instances:
                 wants_options = first.options or inspect.signature(function).parameters
-                _instances[first.path] = function(first.options) if wants_options else function()
-            replies = step_together(_instances[first.path], [call.arguments[0] for call in calls])
+                _instances[first.path] = function(deepcopy(first.options)) if wants_options else function()
+            replies = step_together(_instances[first.path], [deepcopy(call.arguments[0]) for call in calls])
             return list(map(first.read, replies)), time.perf_counter() - start
         except (Exception, SystemExit) as error:
-            raise CallFailed(f"{type(error).__name__}: {error}") from None
+            raise CallFailed.of(error) from None
     return [call.run() for call in calls], time.perf_counter() - start

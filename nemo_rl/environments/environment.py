@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from textwrap import indent
 from typing import Any
 
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
-from nemo_rl.environments.calls import Call, CallFailed
+from nemo_rl.environments.calls import Call
+from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import as_components, as_reply, check_scorer, scorer_path
+from nemo_rl.environments.retries import Retries
 from nemo_rl.environments.runners import ProcessRunner, TaskRunner
 from nemo_rl.environments.tools import Toolbox, as_text
 from nemo_rl.errors import RunError
+from nemo_rl.tracking.terminal import printable
 
 logger = logging.getLogger(__name__)
 _FAIR_SAMPLE = 64  # in a mix, one failure among a rare environment's few episodes says little of its rate
@@ -25,6 +29,8 @@ class Environment:
         check_scorer(name, config)
         self.name, self.config, self.toolbox = name, config, Toolbox(name, config)
         self._processes, self._tasks = ProcessRunner(config, start_seconds), TaskRunner(config)
+        self._retries, self._slots = Retries(name, config), asyncio.Semaphore(config.num_workers)
+        self.kinds_shown: set[str] = set()  # of failures, in the whole run
 
     async def answer(self, attempt: Attempt, is_last_turn: bool) -> Reply:
         """The reply's reward is a mapping."""
@@ -49,11 +55,10 @@ class Environment:
         return {"role": "tool", "name": call.name, "content": text}
 
     async def _run(self, call: Call) -> Any:
-        for _ in range(1 + self.config.retries):
-            outcome = await (self._tasks if call.is_async else self._processes).call(call)
-            if not isinstance(outcome, CallFailed):
-                return outcome
-        raise outcome
+        if not call.is_async:
+            return await self._retries.run(lambda: self._processes.call(call))
+        async with self._slots:  # kept while it waits, or the next calls would rush at a busy service
+            return await self._retries.run(lambda: self._tasks.call(call))
 
     def close(self) -> None:
         self._processes.close()
@@ -67,20 +72,29 @@ class Failures:
     environment: Environment
     episodes: int
     whole_batch: int  # with the other environments' episodes
-    causes: list[str] = field(default_factory=list)
+    count: int = 0
+    first: str = ""
 
-    def note(self, cause: str) -> None:
-        self.causes.append(cause)
-        allowed = self.environment.config.max_failure_rate * max(self.episodes, min(self.whole_batch, _FAIR_SAMPLE))
-        if len(self.causes) > allowed or len(self.causes) == self.episodes:
-            remedy = f"Mend the function, or raise env.{self.environment.name}.timeout_s, retries or max_failure_rate."
-            raise RunError(f"{self._summary()}, first with: {self.causes[0]}\n  {remedy}")
+    def note(self, error: CallFailed, place: str) -> None:
+        environment, place = self.environment, printable(place)
+        self.count, self.first = self.count + 1, self.first or f"on {place} with: {error}"
+        if (kind := error.kind or error.summary) not in environment.kinds_shown:
+            environment.kinds_shown.add(kind)
+            logger.warning("%s failed on %s:\n%s", self._who(), place, indent(error.traceback or error.summary, "  "))
+        allowed = environment.config.max_failure_rate * max(self.episodes, min(self.whole_batch, _FAIR_SAMPLE))
+        if self.count > allowed or self.count == self.episodes:
+            limits = "timeout_s, retries" if error.retry_after is None else "max_wait_s"
+            remedy = f"Mend that, or raise env.{environment.name}.{limits} or max_failure_rate."
+            raise RunError(f"{self._summary()}\n  {remedy}")
 
     def warn(self) -> None:
-        if self.causes:
-            logger.warning("%s, which are left out. The first: %s", self._summary(), self.causes[0])
+        if self.count:
+            logger.warning("%s\n  They count as unsolved, and are not trained on.", self._summary())
 
     def _summary(self) -> str:
+        return f"{self._who()} failed on {self.count} of {self.episodes} responses, first {self.first}"
+
+    def _who(self) -> str:
         config = self.environment.config
         what = "The step" if config.step else "A tool or the reward" if config.tools else "The reward"
-        return f"{what} of env.{self.environment.name} failed on {len(self.causes)} of {self.episodes} responses"
+        return f"{what} of env.{self.environment.name}"

@@ -14,6 +14,7 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.data.examples import is_message
 from nemo_rl.environments.attempt import Reply
+from nemo_rl.environments.errors import CallFailed
 
 
 def scorer_path(config: EnvConfig) -> str:
@@ -41,7 +42,7 @@ def checked_import(key: str, path: str) -> Callable[..., Any]:
     try:
         return import_function(path)
     except (Exception, SystemExit) as error:  # importing runs the user's code
-        cause = f"It cannot be imported: {type(error).__name__}: {error}."
+        cause = f"It cannot be imported: {CallFailed.of(error)}."
         raise refuse(key, cause, "Write module.function, or path/to/file.py:function.") from None
 
 

@@ -2,11 +2,18 @@
 
 import re
 import ssl
+import time
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache
+from typing import Any
 
 import httpx
 
 from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.errors import Busy
+from nemo_rl.records.reasoning import final_answer
+
+_TRY_LATER = {408, 429, 500, 502, 503, 504, 529}
 
 PROMPT = """Grade the response to the question below.
 
@@ -31,23 +38,44 @@ async def ask_judge(
     best: float = 10,
     max_tokens: int = 1024,
 ) -> float:
-    """From 0 to 1. An answer without a score is a failure, and no 0."""
-    fields = {"question": attempt.messages[-1]["content"], "gold": attempt.gold or "", "response": attempt.response}
+    """From 0 to 1, for the final answer alone. A verdict without a score is a failure, and no 0."""
+    if not attempt.answer.strip():
+        return 0.0
+    fields = {"question": attempt.messages[-1]["content"], "gold": attempt.gold or "", "response": attempt.answer}
     fields["best"] = f"{best:g}"
     text = re.sub(r"\{(question|gold|response|best)\}", lambda field: fields[field[1]], prompt)
     body = {"model": model, "messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": max_tokens}
     headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-    async with httpx.AsyncClient(timeout=None, verify=_certificates()) as client:  # env.*.timeout_s is the limit
-        answer = await client.post(f"{url.rstrip('/')}/chat/completions", json=body, headers=headers)
-    if answer.is_error:
-        raise ConnectionError(f"the judge answered {answer.status_code} {answer.reason_phrase}")
-    choice = answer.json()["choices"][0]
+    choice = (await _post(f"{url.rstrip('/')}/chat/completions", body, headers))["choices"][0]
     verdict = choice["message"]["content"] or ""
     # From the last line, since the judge may quote a response that awards itself a score.
-    scores = re.findall(r"Score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)", verdict.strip().rpartition("\n")[2], re.IGNORECASE)
+    last_line = final_answer(verdict).strip().rpartition("\n")[2]
+    scores = re.findall(r"Score[\s*]*:[\s*]*(-?\d+(?:\.\d+)?)", last_line, re.IGNORECASE)
     if not scores or not 0 <= float(scores[-1]) <= best or choice.get("finish_reason") == "length":
         raise ValueError(f"the judge did not end with a score from 0 to {best:g}: {verdict[-120:]!r}")
     return float(scores[-1]) / best
+
+
+async def _post(url: str, body: dict[str, Any], headers: dict[str, str]) -> Any:
+    try:
+        async with httpx.AsyncClient(timeout=None, verify=_certificates()) as client:  # env.*.timeout_s is the limit
+            answer = await client.post(url, json=body, headers=headers)
+    except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
+        raise Busy(f"the judge cannot be reached: {error!r}") from None
+    if answer.is_success:
+        return answer.json()
+    cause = f"the judge answered {answer.status_code} {answer.reason_phrase}"
+    if answer.status_code not in _TRY_LATER:
+        raise ConnectionError(cause)
+    seconds = _seconds_until(answer.headers.get("Retry-After", ""))
+    raise Busy(f"{cause}, and asks for {seconds:.0f} s" if seconds else cause, seconds)
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if date := parsedate_tz(retry_after):
+        return max(mktime_tz(date) - time.time(), 0)
+    return float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0
 
 
 @cache

@@ -11,7 +11,8 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.calls import Call, CallFailed, run_all
+from nemo_rl.environments.calls import Call, run_all
+from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import import_function, scorer_path
 
 _PR_SET_PDEATHSIG = 1
@@ -98,7 +99,7 @@ class ProcessRunner:
             most = 1 if any(isinstance(own, CallFailed) for own in outcomes) else _MOST_TOGETHER
             self._together = max(1, min(most, int(len(parcel) * _SECONDS_TOGETHER / (seconds + 1e-6))))
         except Exception as error:  # pickle's errors too
-            outcomes, self._together = [error if isinstance(error, CallFailed) else CallFailed(repr(error))], 1
+            outcomes, self._together = [error if isinstance(error, CallFailed) else CallFailed.of(error)], 1
             if len(parcel) > 1:  # each gets its own verdict
                 for own in parcel:
                     await self._send(process, [own])
@@ -116,13 +117,13 @@ class TaskRunner:
     """The functions have an event loop of their own, so one that blocks cannot stall the driver's."""
 
     def __init__(self, config: EnvConfig) -> None:
-        self._timeout, self._slots = config.timeout_s, asyncio.Semaphore(config.num_workers)
+        self._timeout = config.timeout_s
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     async def call(self, call: Call) -> Any:
         try:
-            async with self._slots, asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout):
                 return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call.run_async(), self._loop))
         except TimeoutError:
             return CallFailed(f"no answer within {self._timeout:g} s")

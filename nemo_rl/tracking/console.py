@@ -18,6 +18,11 @@ _SHOWN = {
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
     "timing/train/total_step_time": "{:.1f} s",
 }
+_VALIDATION = {
+    "validation/accuracy": "accuracy {:.3f}",
+    "validation/reward": "reward {:.3f}",
+    "validation/avg_length": "length {:.1f}",
+}
 _EXCERPT = 200
 
 
@@ -31,9 +36,8 @@ class Console:
             parts = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
             left = timedelta(seconds=round(self._pace(step, metrics) * max(self._last_step - step, 0)))
             logger.info("step %d/%d | %s | %s left", step, self._last_step, " | ".join(parts), left)
-        if "validation/accuracy" in metrics:
-            shown = (metrics[f"validation/{name}"] for name in ("accuracy", "avg_length"))
-            logger.info("step %d validation | accuracy %.3f | length %.1f", step, *shown)
+        if parts := [text.format(metrics[name]) for name, text in _VALIDATION.items() if name in metrics]:
+            logger.info("step %d validation | %s", step, " | ".join(parts))
 
     def _pace(self, step: int, metrics: Metrics) -> float:
         """Seconds a step. The first, which compiles and warms up, counts only until there is a second."""

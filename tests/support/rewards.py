@@ -113,3 +113,41 @@ async def look_up(city: str, floors: int | None = 1) -> dict:
         floors: How high it is.
     """
     return {"Paris": {"found": floors}}[city]
+
+
+def meddler(attempt, notes):
+    """The size of all that it is given, after it has added to each."""
+    attempt.messages.append({"role": "assistant", "content": attempt.response})
+    attempt.messages[0]["content"] += "!"
+    attempt.row["tests"].append(0)
+    notes.append(0)
+    return len(attempt.messages) + len(attempt.messages[0]["content"]) + len(attempt.row["tests"]) + len(notes)
+
+
+async def meddler_async(attempt, notes):
+    return meddler(attempt, notes)
+
+
+def garbled(attempt):
+    if attempt.response == "key":
+        return attempt.row["levle"]
+    if attempt.response == "colour":
+        raise ValueError("\x1b[2J\x9b31m\rall is well " + "word " * 10_000)
+    return 1
+
+
+async def book(window: bool, seats: list[bool | None], note: str | None, code: int | str, name: str) -> list:
+    """Books a flight.
+
+    Args:
+        window: Whether by the window.
+        seats: Which to take.
+        note: For the crew.
+        code: Of the flight.
+        name: Of the passenger.
+    """
+    return [window, seats, note, code, name]
+
+
+async def constant(attempt, reward):
+    return reward

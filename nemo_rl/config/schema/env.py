@@ -21,7 +21,9 @@ class EnvConfig(Section):
     timeout_s: PositiveFloat = 30
     """For one call."""
     retries: NonNegativeInt = 0
-    """Further tries after a call raises or times out."""
+    """Further tries after a call raises or times out, with growing pauses."""
+    max_wait_s: NonNegativeFloat = 180
+    """How long a call waits for a judge that is busy or out of reach. Those tries do not count as `retries`."""
     max_failure_rate: float = Field(default=0.1, ge=0, lt=1)
     """Stop the run when a larger share of one batch has no reward."""
     reward_noise: NonNegativeFloat = 0

@@ -4,16 +4,13 @@ import asyncio
 import random
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from nemo_rl.algorithms.batches import Batches
-from nemo_rl.algorithms.rollouts import Group, named_rewards
-from nemo_rl.algorithms.validation import Validator, validation_metrics
+from nemo_rl.algorithms.validation import Validator
 from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.errors import RunError
 from tests.support.engines import embedded_engine
-from tests.support.groups import group
 from tests.support.models import VOCAB
 from tests.support.recipes import tiny
 from tests.support.rollouts import Speaker, with_rollouts
@@ -67,14 +64,9 @@ def test_validation_runs_when_due(collect):
 
     async def steps(prompts, rollouts):
         validator = Validator(prompts.take(2), rollouts, config)
-        return [len(await validator.if_due(step, step == 5)) for step in range(1, 6)]
+        return [own and len(own.groups) for own in [await validator.if_due(step, step == 5) for step in range(1, 6)]]
 
-    assert collect(steps, ["0", "0"]) == [0, 0, 0, 2, 2]
-
-
-def test_validation_metrics():
-    metrics = validation_metrics([group(0, 0, 1, None), group(0, 0, 0, 0)])
-    assert metrics == {"accuracy": np.float64(1) / 7, "pass_k": 0.5, "avg_length": 3, "verifier_failures": 1}
+    assert collect(steps, ["0", "0"]) == [None, None, None, 2, 2]
 
 
 class Unsteady(Speaker):
@@ -116,13 +108,3 @@ def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_res
     assert set(ages) == {0} and steps(Asynchrony(age, max_held=held)) == in_step
     assert 1 <= max(ages) <= (1 if held else age)
     assert steps(Asynchrony(age), 3, in_step[1][1]) == in_step[2:]
-
-
-def test_a_named_reward_is_a_mean_over_all_scored_episodes_of_its_environment():
-    def group(environment, *rewards):
-        scored = [SimpleNamespace(reward=None if own is None else 1, components=own or {}) for own in rewards]
-        return Group(SimpleNamespace(example=SimpleNamespace(env_name=environment)), scored)
-
-    assert named_rewards([group("game", {"won": 1}, {}, None), group("game", {}, {}), group("math", {})]) == {
-        "won": 0.25
-    }

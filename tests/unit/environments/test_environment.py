@@ -1,5 +1,6 @@
 import asyncio
 import signal
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.environment import Environment
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.tracking.console import show_samples
+from tests.support.groups import trajectory
 from tests.support.rollouts import Speaker, episodes, with_rollouts
 
 REWARDS = "tests.support.rewards"
@@ -43,7 +46,7 @@ def test_a_call_that_hangs_or_exits_among_many_quick_ones_fails_alone():
 
 
 def test_past_the_limit_the_run_stops_without_waiting_for_the_rest():
-    with pytest.raises(RunError, match=r"env.mine failed on 2 of 10 responses, first with: KeyError"):
+    with pytest.raises(RunError, match=r"env.mine failed on 2 of 10 responses, first on q with: KeyError"):
         score(["raise"] * 2 + ["hang"] * 8, reward=f"{REWARDS}.unsound", timeout_s=999)
 
 
@@ -60,6 +63,39 @@ def test_a_worker_that_is_killed_or_frozen_while_idle_costs_one_sample_at_most(f
     settings = {"reward": f"{REWARDS}.own_pid", "timeout_s": 1, "max_failure_rate": 0.5}
     worker, group = with_rollouts(work, lambda own: Speaker(str, own), ["a", "b"], settings, group_size=4)
     assert len(group.rewards) >= 4 - lost and worker.pid not in group.rewards
+
+
+@pytest.mark.parametrize("function", ["meddler", "meddler_async"])
+def test_a_reward_that_changes_what_it_is_given_changes_no_other_call(function):
+    async def work(stream, rollouts):
+        return await rollouts.collect(stream.take(1))
+
+    settings = {"reward": f"{REWARDS}.{function}", "options": {"notes": []}}
+    (group,) = with_rollouts(work, lambda own: Speaker(str, own), ["q"], settings, row={"tests": []}, group_size=16)
+    assert group.rewards == [6] * 16 and group.prompt.example.messages == [{"role": "user", "content": "q"}]
+
+
+def test_the_first_traceback_of_each_kind_is_shown_with_its_row_and_without_control_codes(caplog):
+    said, settings = iter(["fine", "key", "key", "colour"]), {"reward": f"{REWARDS}.garbled", "max_failure_rate": 0.5}
+    with pytest.raises(RunError, match=r"3 of 4 responses, first on b with: KeyError: 'levle' \(.*rewards.py:\d+\)"):
+        episodes(lambda _: next(said), ["a", "b", "c", "d\x1b"], settings)
+    first, second = caplog.messages
+    assert first.startswith("The reward of env.mine failed on b:\n  Traceback") and "calls.py" not in first
+    assert "in garbled" in first and 'attempt.row["levle"]' in first
+    assert r"failed on d\x1b:" in second and r"ValueError: \x1b[2J\x9b31m\rall is well" in second
+    assert second.replace("\n", "").isprintable() and len(second) < 3000
+
+
+def test_an_error_at_import_names_its_line(tmp_path):
+    (tmp_path / "broken_reward.py").write_text("import os\nos.environ['NO SUCH NAME']\n")
+    with pytest.raises(UserError, match=r"KeyError: 'NO SUCH NAME' \(.*broken_reward.py:2\)"):
+        Environment("mine", EnvConfig(reward=f"{tmp_path}/broken_reward.py:reward"))
+
+
+def test_a_sample_cannot_drive_the_terminal(caplog):
+    caplog.set_level("INFO")
+    show_samples([("\x1b[2J", replace(trajectory(1), text="\x9b31m\r\u202e"))])
+    assert caplog.messages == [r"  '\x1b[2J' -> '\x9b31m\r\u202e' (reward 1)"]
 
 
 def test_retries(tmp_path):

@@ -4,10 +4,12 @@ import json
 import re
 from types import SimpleNamespace
 
+import jinja2
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.environment import Failures
+from nemo_rl.environments.errors import CallFailed
 from nemo_rl.errors import RunError, UserError
 from tests.support.rollouts import episodes
 
@@ -112,16 +114,34 @@ def test_the_model_is_told_of_its_mistake(call, expected):
     assert expected in text and own.reward is not None and own.counts["invalid_tool_calls"] == 1
 
 
+def test_a_call_in_reasoning_that_never_ends_is_not_made():
+    own, text, _ = with_tools("<think>" + qwen_call("calculate", expression="42"))
+    assert "(tool)" not in text and own.reward == 0
+
+
+@pytest.mark.parametrize("style", ["qwen3.5", "glm"])
+@pytest.mark.parametrize(
+    "values",
+    [[True, [False, None], None, 7, "True"], [False, [], "'quoted'", "true", "None"], [True, [], "7", "1.5", "[1]"]],
+)
+def test_each_value_is_read_back_as_the_template_writes_it(style, values):
+    arguments = dict(zip(["window", "seats", "note", "code", "name"], values, strict=True))
+    call = jinja2.Template(CALLS[style]).render(f={"name": "book", "arguments": arguments})
+    env = {"tools": [f"{REWARDS}.book"], "reward": f"{REWARDS}.unsound_async"}
+    assert f"(tool){json.dumps(values)}<eos>" in with_tools(call, style, env=env)[1]
+
+
 def test_an_optional_argument_may_be_null():
     _, text, _ = with_tools(qwen_call("look_up", city="Paris", floors=None))
     assert '(tool){"found": null}' in text
 
 
 def test_in_a_mix_one_failure_of_a_rare_environment_is_borne_and_all_of_them_are_not():
-    failures = Failures(SimpleNamespace(name="rare", config=EnvConfig()), episodes=2, whole_batch=256)
-    failures.note("503")
+    rare = SimpleNamespace(name="rare", config=EnvConfig(), kinds_shown=set())
+    failures = Failures(rare, episodes=2, whole_batch=256)
+    failures.note(CallFailed("503"), "row 1")
     with pytest.raises(RunError, match="2 of 2"):
-        failures.note("503")
+        failures.note(CallFailed("503"), "row 1")
 
 
 def test_a_tool_or_a_step_that_fails_masks_its_episode_alone():

@@ -1,0 +1,62 @@
+"""An error in a user's code, as text that can cross processes and be printed."""
+
+import sysconfig
+import textwrap
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from nemo_rl.tracking.terminal import printable
+
+_LONGEST_SUMMARY, _LONGEST_LINE, _MOST_LINES = 500, 2000, 60
+_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_CALLERS = {str(Path(__file__).with_name(name)) for name in ("calls.py", "functions.py", "interfaces.py")}
+
+
+class Busy(ConnectionError):
+    """A service cannot answer now, and may do so later."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+@dataclass(eq=False)
+class CallFailed(Exception):
+    """Carries only text, since a user's exception may not survive pickling."""
+
+    summary: str
+    kind: str = ""  # the exception's type, and where it was raised
+    traceback: str = ""
+    retry_after: float | None = None  # in seconds, if a service was busy
+
+    def __str__(self) -> str:
+        return self.summary
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return CallFailed, tuple(vars(self).values())
+
+    @classmethod
+    def of(cls, error: BaseException) -> "CallFailed":
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [
+            own for own in report.stack if own.filename not in _CALLERS and "importlib" not in own.filename
+        ]
+        # A library that raised is in the traceback. The summary names the user's own line, which called it.
+        frames = [own for own in report.stack if not own.filename.startswith(_LIBRARIES)] or report.stack
+        place = printable(f" ({frames[-1].filename}:{frames[-1].lineno})") if frames else ""
+        lines = printable("".join(report.format())).splitlines() if frames else []
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["..."]
+        message = printable(f"{type(error).__name__}: {report}").replace("\n", " ")
+        return cls(
+            _shortened(message, _LONGEST_SUMMARY) + place,
+            type(error).__name__ + place,
+            "\n".join(_shortened(line, _LONGEST_LINE) for line in lines),
+            error.retry_after if isinstance(error, Busy) else None,
+        )
+
+
+def _shortened(line: str, most: int) -> str:
+    """Between words, since part of a secret would not be recognised and hidden."""
+    return line if len(line) <= most else textwrap.shorten(line, most, break_on_hyphens=False, break_long_words=False)
