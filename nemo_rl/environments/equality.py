@@ -2,6 +2,7 @@
 
 import logging
 import re
+import string
 from typing import Any
 
 from nemo_rl.environments.numbers import (
@@ -47,7 +48,7 @@ def has_value(text: str, gold: str, seconds: int | None = None) -> bool:
     gold = _bare(gold)
     answer, expected, found = last_box(text), read_number(gold), None
     if answer is None:
-        text = respell_prose(text)
+        text = respell_prose(_without_earlier_claims(text))
         found = _parse(text, seconds)
         answer = _with_its_scale(str(found[-1]), text) if found else ""
     if not (answer and gold):
@@ -73,6 +74,13 @@ def _bare(gold: str) -> str:
     gold = gold.strip()
     gold = gold[1:-1].strip() if gold.startswith("$") and gold.endswith("$") else gold
     return gold if (inner := last_box(gold)) is None else inner
+
+
+def _without_earlier_claims(text: str) -> str:
+    """Math-Verify prefers what follows the word "answer", even if the last sentence takes that back."""
+    last_digit = max(map(text.rfind, string.digits))
+    start = max(text.rfind(end, 0, max(last_digit, 0)) for end in (". ", "? ", "! ", "\n")) + 1
+    return re.sub("(?i)answer", "", text[:start]) + re.sub(r"(?i)answer(?=\w)", "", text[start:])
 
 
 def _with_its_scale(expression: str, text: str) -> str:

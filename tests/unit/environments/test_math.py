@@ -69,6 +69,9 @@ from nemo_rl.environments.toy import last_integer
         (r"\boxed{0.35\%}", "35%", 0),
         (r"\boxed{33\frac{1}{3}\%}", "1/3", 1),
         (r"\boxed{(10\%, 20\%)}", "(10%,20%)", 1),
+        ("The answer is 18? No, it is 17.", "18", 0),
+        ("The answer is 18, from 3 boxes of 6.", "18", 1),
+        ("She answered 3 more, which makes 18.", "18", 1),
         ("It is 35%.", "0.35", 1),
         ("It is 0.35%.", "35%", 0),
         ("It is 1.2 million.", "1200000", 1),
@@ -200,5 +203,5 @@ def test_published_golds_match_themselves_and_not_their_neighbours(shared_data):
 @pytest.mark.parametrize("name", ["gsm8k/train", "gsm8k/test", "math500/test"])
 def test_published_solutions_earn_their_golds(shared_data, name):
     for row in map(json.loads, (shared_data / f"{name}.jsonl").read_text().splitlines()):
-        solution = row.get("solution") or row["answer"].rpartition("\n")[2]
+        solution = row.get("solution") or row["answer"]
         assert grade(solution, row["answer"].rpartition("#### ")[2]) == 1, row
