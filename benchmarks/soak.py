@@ -58,10 +58,10 @@ def main(folder: Path, faults: int, rng: random.Random) -> None:
             injected[f"{kind} {'killed' if fault == signal.SIGKILL else 'frozen'}"] += 1
             due.pop(0)
     rows = list(map(json.loads, metrics.read_text().splitlines()))
-    accuracy = [row["validation/accuracy"] for row in rows if "validation/accuracy" in row]
+    reward = [row["validation/reward"] for row in rows if "validation/reward" in row]
     print(f"Status {driver.returncode} after {time.monotonic() - started:.0f} s. Faults: {dict(injected)}")
-    print(f"Accuracy {accuracy[0]:.3f} -> {accuracy[-1]:.3f}.", {k: v for k, v in rows[-1].items() if "restarts" in k})
-    assert driver.returncode == 0 and not due and accuracy[-1] > 0.8
+    print(f"Reward {reward[0]:.3f} -> {reward[-1]:.3f}.", {k: v for k, v in rows[-1].items() if "restarts" in k})
+    assert driver.returncode == 0 and not due and reward[-1] > 0.8
     assert [row["step"] for row in rows] == list(range(STEPS + 1))
 
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 from nemo_rl.algorithms.dumps import DumpWriter, rows_of
 from nemo_rl.algorithms.inputs import Inputs, read_inputs
 from nemo_rl.algorithms.parts import batches_of, connect, engine_spec, policy_spec
+from nemo_rl.algorithms.scores import mean_reward
 from nemo_rl.config import Config
 from nemo_rl.distributed.placement import Placement, neighbours, reserve
 from nemo_rl.distributed.runtime import ray_runtime
@@ -74,7 +74,7 @@ def generate_only(config: Config, plan: Plan) -> None:
                 if batches.exhausted or not (batch := await batches.next(step)).groups:
                     break
                 path = writer.write(dump_dir, step, batch, rows_of(batch))
-                reward = fmean(reward for group in batch.generated for reward in group.rewards)
+                reward = mean_reward([own.reward for group in batch.generated for own in group.trajectories])
                 logger.info("Step %d: mean reward %.3f, in %s.", step, reward, path)
                 status.update(step=step)
 

@@ -57,7 +57,7 @@ class Store:
         config, everything, scores = self._config, self.newest_first(), {}
         for checkpoint in everything:
             with contextlib.suppress(DamagedCheckpoint):
-                value = (checkpoint.progress().metrics or {}).get(config.metric or "")
+                value = config.score(checkpoint.progress().metrics or {})
                 scores[checkpoint] = float("-inf") if value is None else value if config.higher_is_better else -value
         ranked = sorted(scores, key=lambda checkpoint: -scores[checkpoint])
         return [checkpoint for checkpoint in ranked[config.keep_top_k or len(ranked) :] if checkpoint != everything[0]]

@@ -13,10 +13,11 @@ from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.cli.options import ConfigOption, Overrides
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.resolved import as_yaml, sources
-from nemo_rl.config.secrets import concealed, with_no_secret
+from nemo_rl.config.secrets import with_no_secret
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.errors import UserError
 from nemo_rl.planning.hardware import gibibytes, gpu_named
+from nemo_rl.tracking.terminal import printable
 
 
 def check(
@@ -60,6 +61,6 @@ def check(
     else:
         if resolved and recipe:
             print(as_yaml(recipe))
-        print(concealed("\n\n".join(paragraphs(verdict))), file=sys.stderr if resolved else sys.stdout, flush=True)
+        print(printable("\n\n".join(paragraphs(verdict))), file=sys.stderr if resolved else sys.stdout, flush=True)
     if not verdict.ok:
         raise typer.Exit(2)

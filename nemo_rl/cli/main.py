@@ -17,8 +17,8 @@ from nemo_rl.cli.export import export
 from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.serve import serve
 from nemo_rl.cli.train import train
-from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.tracking.terminal import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(check)
@@ -39,7 +39,7 @@ def _description() -> None:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + concealed(record.getMessage())
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -54,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="nemo-rl")
     except (UserError, RunError, OSError) as error:
-        print(concealed(str(error)), file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except Exception as error:  # a bug's traceback may quote a secret too
-        sys.stderr.write(concealed("".join(traceback.format_exception(error))))
+        sys.stderr.write(printable("".join(traceback.format_exception(error))))
         sys.exit(1)

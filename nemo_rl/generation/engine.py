@@ -17,6 +17,7 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import module_of
 from nemo_rl.planning.vllm_limits import VllmLimits
+from nemo_rl.records.reasoning import response_text
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
 from nemo_rl.refit.cargo import Cargo
@@ -67,7 +68,7 @@ class EngineSpec:
 
     def text_of(self, tokens: Tokens) -> str:
         """The engines decode, as one driver would take seconds for a step's tokens."""
-        return str(self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+        return response_text(self.tokenizer, tokens)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> It
     def values(name: str) -> list[float]:
         return [row[f"train/{name}"] for row in steps]
 
-    samples, validations = sum(values("num_valid_samples")), sum("validation/accuracy" in row for row in steps)
+    samples, validations = sum(values("num_valid_samples")), sum("validation/reward" in row for row in steps)
     yield f"Generation and rewards: {samples} responses in {len(steps)} steps, and {validations} validation(s)."
     yield f"Training at {', then '.join(layouts)}, with gradient norms of {min(values('grad_norm')):.2g} or more."
     yield (

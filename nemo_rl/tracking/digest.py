@@ -25,6 +25,7 @@ _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
     "validation/accuracy",
+    "validation/reward",
     "timing/train/",
     "performance/",
 )
@@ -79,7 +80,7 @@ def read_digest(log_dir: Path) -> Digest:
     samples = []
     wanted: list[tuple[Literal["train", "val"], str, int]] = [
         ("train", "train/reward", _TRAIN_STEPS),
-        ("val", "validation/accuracy", _VALIDATION_STEPS),
+        ("val", "validation/avg_length", _VALIDATION_STEPS),
     ]
     for kind, metric, count in wanted:
         # After a resume, a later launch's file replaces an earlier one's.

@@ -19,11 +19,11 @@ def saving(folder, *overrides, steps=4):
 
 @pytest.mark.slow
 def test_the_tiny_glm_learns_with_lora(tmp_path):
-    stops = "grpo={val_period:5,stop_at_validation_metric:accuracy,stop_at_validation_threshold:0.8}"
+    stops = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.8}"
     run("train", "--config", LORA, f"logger.log_dir={tmp_path}", stops)
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    accuracy = series(rows, "validation/accuracy")
-    assert accuracy[0] < 0.2 and accuracy[-1] >= 0.8
+    reward = series(rows, "validation/reward")
+    assert reward[0] < 0.2 and reward[-1] >= 0.8
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_eval_scores_the_checkpoint_its_peft_export_and_its_merged_export_alike(
     run(*evaluate, LORA, *lora(restore_from=tmp_path / "peft"))
     run(*evaluate, TINY, f"policy.model_name={tmp_path}/merged", "policy.random_init=false")
     assert len({(tmp_path / f"eval_00{n}" / "responses.jsonl").read_text() for n in (1, 2, 3)}) == 1
-    assert json.loads((tmp_path / "eval_001" / "scores.json").read_text())["mean@1"] == last["validation/accuracy"]
+    assert json.loads((tmp_path / "eval_001" / "scores.json").read_text())["mean@1"] == last["validation/reward"]
     assert "does not fit" in run(*evaluate, TINY, "--checkpoint", tmp_path / "saved", status=2).stderr
 
 

@@ -66,10 +66,10 @@ def test_drift_beyond_the_allowance_names_its_key(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", [pytest.param(ASYNC, marks=pytest.mark.thorough), TOOL])
 def test_the_tiny_glm_learns(tmp_path, recipe):
-    goal = "grpo={val_period:5,stop_at_validation_metric:accuracy,stop_at_validation_threshold:0.85}"
+    goal = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.85}"
     one_process.run(*one_process.training(tmp_path, goal, recipe=recipe))
-    accuracy = series(read_metrics(tmp_path), "validation/accuracy")
-    assert accuracy[0] < 0.25 and accuracy[-1] >= 0.85
+    reward = series(read_metrics(tmp_path), "validation/reward")
+    assert reward[0] < 0.25 and reward[-1] >= 0.85
 
 
 def test_a_mix_of_a_plain_and_a_multi_turn_environment(tmp_path):

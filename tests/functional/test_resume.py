@@ -131,9 +131,9 @@ def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(t
     assert first == second and len(first) == 32
     rewards = torch.tensor([json.loads(line)["reward"] for line in first]).view(8, 4)
     scores = json.loads((tmp_path / "eval_001" / "scores.json").read_text())
-    assert (scores["mean@4"], scores["pass@4"]) == (rewards.mean(), (rewards.amax(1) > 0).float().mean())
+    assert (scores["mean@4"], scores["pass@4"]) == (rewards.mean(), (rewards.amax(1) == 1).float().mean())
     assert scores["all_equal_rate"] == (rewards.std(1) == 0).float().mean()
-    assert metrics["validation/accuracy"] == rewards[:, 0].mean()  # the same seeds as the run's own validation
+    assert metrics["validation/reward"] == rewards[:, 0].mean()  # the same seeds as the run's own validation
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

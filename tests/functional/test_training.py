@@ -124,8 +124,8 @@ def test_a_step_with_everything_masked_has_zero_loss_and_a_warning(tmp_path):
     assert "Step 1 changes no weight" in result.stdout and series(read_metrics(tmp_path), "train/loss") == [0, 0]
 
 
-def until(accuracy):
-    return f"grpo={{val_period:5,stop_at_validation_metric:accuracy,stop_at_validation_threshold:{accuracy}}}"
+def until(reward):
+    return f"grpo={{val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:{reward}}}"
 
 
 @pytest.fixture(scope="module")
@@ -141,21 +141,21 @@ def learned(tmp_path_factory):
 @pytest.mark.xdist_group("learned")
 def test_the_tiny_glm_learns_and_a_validation_threshold_ends_the_run(learned):
     metrics, _ = learned
-    accuracy = series(metrics, "validation/accuracy")
-    assert accuracy[0] < 0.2 and accuracy[-2] < 0.85 <= accuracy[-1]
+    reward = series(metrics, "validation/reward")
+    assert reward[0] < 0.2 and reward[-2] < 0.85 <= reward[-1]
     assert min(series(metrics, "train/mean_prompt_length")) > 16
 
 
 @slow
 @pytest.mark.xdist_group("learned")
 def test_a_fresh_student_comes_within_a_tenth_of_a_teacher_that_grpo_trained(learned, tmp_path):
-    goal = series(learned[0], "validation/accuracy")[-1] - 0.1
+    goal = series(learned[0], "validation/reward")[-1] - 0.1
     one_process.run("export", learned[1], tmp_path / "teacher")
     taught = f"+{TEACHERS}.letters={tmp_path / 'teacher'}"
     one_process.run(*one_process.training(tmp_path / "logs", taught, until(goal), recipe=DISTILLING))
     metrics = read_metrics(tmp_path / "logs")
-    accuracy = series(metrics, "validation/accuracy")
-    assert accuracy[0] < 0.2 and accuracy[-1] >= goal and set(series(metrics, "train/advantages/max")) == {0}
+    reward = series(metrics, "validation/reward")
+    assert reward[0] < 0.2 and reward[-1] >= goal and set(series(metrics, "train/advantages/max")) == {0}
 
 
 @slow

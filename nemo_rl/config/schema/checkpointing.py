@@ -1,11 +1,13 @@
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
 from nemo_rl.config.schema.section import Section, inert
 
-VALIDATION_METRICS = ("accuracy", "pass_k", "avg_length")
+VALIDATION_METRICS = ("accuracy", "reward", "pass_k", "avg_length")
+_MEANS = ("val:accuracy", "val:reward")
 _EXPORT = "`nemo-rl export` writes Hugging Face files"
 
 
@@ -22,7 +24,8 @@ class CheckpointingConfig(Section):
     keep_top_k: PositiveInt | None = 3
     """Keep the best this many, and the latest. Null keeps all."""
     metric_name: str | None = "val:accuracy"
-    """`val:` or `train:`, and the metric that ranks checkpoints. Null ranks them by step."""
+    """`val:` or `train:`, and the metric that ranks checkpoints. Null ranks them by step. Where there is no
+    accuracy, `val:reward` stands in for it."""
     higher_is_better: bool = True
     checkpoint_must_save_by: str | None = None
     """`"DD:HH:MM:SS"` from the start of the job. The run saves and exits before then."""
@@ -33,7 +36,7 @@ class CheckpointingConfig(Section):
     @field_validator("metric_name")
     @classmethod
     def _names_a_metric(cls, name: str | None) -> str | None:
-        name = "val:accuracy" if name in ("val:reward", "val_reward") else name  # its older names
+        name = "val:reward" if name == "val_reward" else name  # its older name
         if name is not None and not re.fullmatch(rf"train:.+|val:({'|'.join(VALIDATION_METRICS)})", name):
             refusal = "Refused: validation has no other metrics, such as NeMo Gym's. " * ("/" in name)
             raise ValueError(
@@ -52,6 +55,11 @@ class CheckpointingConfig(Section):
     def metric(self) -> str | None:
         """As metrics.jsonl names it."""
         return self.metric_name and self.metric_name.replace("val:", "validation:", 1).replace(":", "/", 1)
+
+    def score(self, metrics: Mapping[str, float]) -> float | None:
+        """Graded rewards have no accuracy, and older checkpoints hold their mean reward under that name."""
+        names = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
+        return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), None)
 
     @property
     def deadline_seconds(self) -> int | None:

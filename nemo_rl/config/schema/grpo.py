@@ -99,7 +99,7 @@ class GrpoConfig(Section):
     val_batch_size: PositiveInt | None = 256
     """Validation prompts in flight at once."""
     val_num_generations_per_prompt: PositiveInt = 1
-    stop_at_validation_metric: Literal["accuracy", "pass_k", "avg_length"] | None = None
+    stop_at_validation_metric: Literal["accuracy", "reward", "pass_k", "avg_length"] | None = None
     """End the run once this validation metric reaches `stop_at_validation_threshold`."""
     stop_at_validation_threshold: float | None = None
 

@@ -18,5 +18,5 @@ train "$@"
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/reward"], -5) - mean(data["train/reward"], 1, 4) > 0.15' \
-    'data["validation/accuracy"]["15"] > 0.35' \
+    'data["validation/reward"]["15"] > 0.35' \
     'max(data["train/probs_ratio_max"]) > max(data["train/probs_ratio_clamped_max"])'

@@ -26,5 +26,5 @@ train "++on_policy_distillation.teacher_model_by_agent_name.letters=$(_literal "
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/teacher_kl"], -10) < 0.1' \
-    'data["validation/accuracy"]["0"] < 0.3' \
-    'data["validation/accuracy"]["60"] > 0.9'
+    'data["validation/reward"]["0"] < 0.3' \
+    'data["validation/reward"]["60"] > 0.9'

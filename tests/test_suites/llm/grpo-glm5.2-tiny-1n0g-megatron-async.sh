@@ -19,4 +19,4 @@ check_metrics \
     'max(data["train/max_trajectory_age"]) == 1' \
     'mean(data["train/fresh_logprob_error"]) < 0.01' \
     'mean(data["train/reward"], -10) > 0.8' \
-    'data["validation/accuracy"]["100"] > 0.8'
+    'data["validation/reward"]["100"] > 0.8'

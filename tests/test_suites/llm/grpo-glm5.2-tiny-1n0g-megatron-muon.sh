@@ -19,4 +19,4 @@ train "$@"
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/reward"], -10) > 0.85' \
-    'data["validation/accuracy"]["100"] > 0.9'
+    'data["validation/reward"]["100"] > 0.9'

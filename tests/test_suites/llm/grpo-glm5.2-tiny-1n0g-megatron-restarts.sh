@@ -17,4 +17,4 @@ exit_if_max_steps_reached
 train "$@"
 check_metrics \
     'mean(data["train/fresh_logprob_error"]) < 0.01' \
-    'data["validation/accuracy"]["200"] > 0.8'
+    'data["validation/reward"]["200"] > 0.8'

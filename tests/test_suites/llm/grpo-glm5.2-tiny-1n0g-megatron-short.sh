@@ -18,4 +18,4 @@ train "$@"
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/reward"], -5) - mean(data["train/reward"], 1, 4) > 0.15' \
-    'data["validation/accuracy"]["20"] > 0.35'
+    'data["validation/reward"]["20"] > 0.35'

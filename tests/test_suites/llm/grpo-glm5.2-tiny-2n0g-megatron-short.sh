@@ -18,4 +18,4 @@ train "$@"
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/reward"], -3) - mean(data["train/reward"], 1, 4) > 0.1' \
-    'data["validation/accuracy"]["12"] > 0.25'
+    'data["validation/reward"]["12"] > 0.25'
