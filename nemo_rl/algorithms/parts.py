@@ -87,4 +87,4 @@ def validator_of(config: Config, inputs: Inputs, engines: Engines, timer: Timer)
     )
     prompts, saving = inputs.validation if engines.workers else [], config.checkpointing
     ranks_by_pass_k = saving.enabled and saving.metric_name == "val:pass_k"
-    return Validator(prompts, rollouts, config.grpo, ranks_by_pass_k=ranks_by_pass_k)
+    return Validator(prompts, rollouts, config.grpo, inputs.overlong_validation, ranks_by_pass_k)

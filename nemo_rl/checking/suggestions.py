@@ -64,7 +64,7 @@ class Search:
     @cached_property
     def _costs(self) -> CostModel:
         config = self.config
-        return CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, config.cluster.gpus_per_node)
+        return CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, config.cluster.ranks_per_node)
 
     def _teachers(self) -> tuple[TeacherPlan, ...] | None:
         """They keep the recipe's layouts. None: one of those is not valid."""
@@ -109,11 +109,8 @@ class Search:
     def _layouts(
         self, config: Config, teachers: tuple[TeacherPlan, ...]
     ) -> Iterator[tuple[float, dict[str, Any], Plan]]:
-        model, per_node, (ranks, engine_gpus) = (
-            self.model.architecture,
-            config.cluster.gpus_per_node,
-            devices_of(config),
-        )
+        model, per_node = self.model.architecture, config.cluster.ranks_per_node
+        ranks, engine_gpus = devices_of(config)
         generation = config.policy.generation
         engine_layout = engines.engine_layout(generation, engine_gpus)
         for stages in _divisors(ranks):

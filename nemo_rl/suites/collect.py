@@ -7,6 +7,7 @@ from collections import deque
 from datetime import date, datetime
 from pathlib import Path
 
+from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.suites.junit import write_junit
 from nemo_rl.suites.manifest import OUTPUT, Manifest
@@ -70,7 +71,7 @@ def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: Verdict)
         subject=revision.subject,
         status=status,
         checks=[Check(expression=own.expression, value=own.detail, passed=own.passed) for own in verdict.checks],
-        error=error,
+        error=concealed(error),
         gpu_hours=manifest.gpus[folder.name] * verdict.seconds / 3600,
     )
 
