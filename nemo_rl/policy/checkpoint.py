@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE
-from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, write_pieces
+from nemo_rl.checkpointing.tensors import Piece, StoredTensors, Written, staged, write_pieces
 from nemo_rl.checkpointing.whole import WITNESS, check_witness, witness_of
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.table import Weight
@@ -21,13 +20,13 @@ from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 
 
-def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Block]]:
+def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Written]]:
     """The trainer may go on once this returns: its share is written by then, or copied to the host."""
     in_background, rank = spec.config.megatron_cfg.checkpoint.async_save, dist.get_rank()
     with trainer.optimizer.state_on_device():
         own: Iterable[Piece] = _own_pieces(trainer, with_optimizer)
         if in_background:
-            own = [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in own]
+            own = staged(own)
         writer = ThreadPoolExecutor(1)
         saving = writer.submit(write_pieces, folder, rank, chain(own, _of_the_base(trainer, spec)))
         writer.shutdown(wait=not in_background)

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
+from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.packing import Packing, Share, divide
 from nemo_rl.distributed.parcel import Parcel
@@ -86,8 +86,8 @@ class Policy:
         """Training may go on once this returns. The result is the number of updates so far."""
         return int((await call_all(self.workers, "start_save", folder, with_optimizer))[0])
 
-    async def finish_save(self) -> list[Block]:
-        return [block for own in await call_all(self.workers, "finish_save") for block in own]
+    async def finish_save(self) -> list[Written]:
+        return [file for own in await call_all(self.workers, "finish_save") for file in own]
 
     async def load(self, folder: Path, updates: int) -> None:
         if damage := next(filter(None, await call_all(self.workers, "load", folder, updates)), None):

@@ -21,7 +21,9 @@ class StoredWeights(WeightSource):
         super().__init__(member)
         wanted = {weight.name: weight for weights in spec.cargoes.values() for weight in weights}
         self._own = dict(list(wanted.items())[member.rank :: member.ranks])
-        self._spec, self._stored = spec, StoredTensors(checkpoint) if checkpoint else None
+        factors = spec.model.lora.factors(self._own.values()) if spec.model.lora else []
+        keys = {WITNESS, *self._own, *(factor.name for factor in factors)}
+        self._spec, self._stored = spec, StoredTensors(checkpoint, keys) if checkpoint else None
         self._base = Base(spec.model, spec.files, spec.seed, self.device)
         self._adapted = Adapted(self._base, self._read, getattr(torch, spec.config.precision))
         if self._stored and WITNESS in self._stored.blocks:

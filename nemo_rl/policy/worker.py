@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.tensors import Block, DamagedCheckpoint
+from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
 from nemo_rl.data.packing import Share
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
@@ -88,7 +88,7 @@ class PolicyWorker(WeightSource):
         self._saving = start_save(self._trainer, self._spec, folder, with_optimizer)
         return self._trainer.optimizer.updates
 
-    async def finish_save(self) -> list[Block]:
+    async def finish_save(self) -> list[Written]:
         return await asyncio.wrap_future(self._saving)
 
     def load(self, folder: Path, updates: int) -> str | None:

@@ -1,0 +1,121 @@
+"""Where a checkpoint's blocks are: `index.jsonl` has their number, and then a line for each.
+
+Each rank describes its own blocks, and the driver only sorts the lines. A reader finds a key by binary search.
+"""
+
+import json
+import math
+import mmap
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import xxhash
+
+from nemo_rl.checkpointing import torch_dist
+from nemo_rl.checkpointing.block import Block
+from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
+
+_INDEX = "index.jsonl"
+_SUMMARY = "summary.json"  # the index's checksum and the files' sizes. An index without it may be unsorted.
+
+
+@dataclass(frozen=True)
+class Written:
+    """A rank's file, as the rank describes it to the driver."""
+
+    file: str
+    size: int
+    lines: bytes  # of the index, sorted
+    for_torch: bytes
+    missing: dict[str, int]  # by key, the elements that other ranks must supply; negative if it supplies others'
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> "Written":
+        missing = Counter[str]()
+        for block in blocks:  # a tensor's first block stands for the whole
+            missing[block.key] += (0 if any(block.offsets) else math.prod(block.shape)) - math.prod(block.sizes)
+        lines = "".join(sorted(json.dumps(list(vars(block).values())) + "\n" for block in blocks)).encode()
+        last, unsettled = blocks[-1], {key: count for key, count in missing.items() if count}
+        return cls(last.file, last.start + last.length, lines, torch_dist.describe(blocks), unsettled)
+
+
+def write_index(folder: Path, files: Sequence[Written]) -> None:
+    """Once every rank has written its file."""
+    missing = Counter[str]()
+    for file in files:
+        missing.update(file.missing)
+    assert not any(missing.values()), "the ranks' pieces do not tile"
+    lines = sorted(chain.from_iterable(file.lines.splitlines(keepends=True) for file in files))
+    (folder / _INDEX).write_bytes(text := b"".join([b"%d\n" % len(lines), *lines]))
+    summary = {"checksum": xxhash.xxh3_64_hexdigest(text), "sizes": {file.file: file.size for file in files}}
+    (folder / _SUMMARY).write_text(json.dumps(summary))
+    torch_dist.write_metadata(folder, [file.for_torch for file in files])
+
+
+def read_index(folder: Path, only: Collection[str] | None) -> Mapping[str, list[Block]]:
+    """Without `only`, it also checks the whole index and each file's size, which the driver does once for all ranks."""
+    try:
+        if not (folder / _SUMMARY).exists():
+            return _read_unsorted(folder, only)
+        with (folder / _INDEX).open("rb") as file:
+            text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        index = _SortedIndex(text)
+        if only is not None:
+            return {key: blocks for key in only if (blocks := index.get(key))}
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        if xxhash.xxh3_64_hexdigest(text) != summary["checksum"]:
+            raise DamagedCheckpoint(f"{folder / _INDEX} has the wrong checksum")
+        _check_sizes(folder, dict(summary["sizes"]))
+        return index
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise DamagedCheckpoint(f"{folder} cannot be read ({error})") from None
+
+
+class _SortedIndex(Mapping[str, list[Block]]):
+    def __init__(self, text: mmap.mmap) -> None:
+        self._text, self._start = text, text.find(b"\n", 0) + 1
+
+    def __getitem__(self, key: str) -> list[Block]:
+        prefix, blocks = f"[{json.dumps(key)},".encode(), []
+        place = bisect_left(range(len(self._text)), prefix, lo=self._start, key=self._line_at)
+        while (line := self._line_at(place)).startswith(prefix):
+            blocks.append(Block(*json.loads(line)))
+            place += len(line) + 1
+        if not blocks:
+            raise KeyError(key)
+        return blocks
+
+    def __iter__(self) -> Iterator[str]:
+        quoted = dict.fromkeys(line[1 : line.index(b'",') + 1] for line in self._text[self._start :].splitlines())
+        return map(json.loads, quoted)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _line_at(self, place: int) -> bytes:
+        return self._text[self._text.rfind(b"\n", 0, place) + 1 : self._text.find(b"\n", place)]
+
+
+def _read_unsorted(folder: Path, only: Collection[str] | None) -> dict[str, list[Block]]:
+    blocks, sizes = dict[str, list[Block]](), dict[str, int]()
+    with (folder / _INDEX).open("rb") as index:
+        missing = int(index.readline())
+        for block in (Block(*json.loads(line)) for line in index):
+            missing -= 1
+            sizes[block.file] = max(sizes.get(block.file, 0), block.start + block.length)
+            if only is None or block.key in only:
+                blocks.setdefault(block.key, []).append(block)
+    if missing:
+        raise DamagedCheckpoint(f"{index.name} is cut short")
+    _check_sizes(folder, sizes)
+    return blocks
+
+
+def _check_sizes(folder: Path, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items():
+        if (folder / name).stat().st_size < size:
+            raise DamagedCheckpoint(f"{folder / name} is cut short")
