@@ -47,7 +47,9 @@ class EmbeddedEngine(Engine):
         self._adapter = (
             Adapter(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
         )
-        self._parking = Parking(self._model.parameters(), discards=not self._adapter)
+        in_adapter_refits = filter(spec.loading.lora.merges, spec.model.weights) if spec.loading.lora else ()
+        self._merged = {self._places[weight.name].name for weight in in_adapter_refits}
+        self._parkings = self._new_parkings()
         self._decoder = Decoder(self._model, spec)
         self._queues = {is_urgent: Queue(self._decoder) for is_urgent in (False, True)}
         self._poison()
@@ -66,7 +68,8 @@ class EmbeddedEngine(Engine):
 
     async def sleep(self) -> None:
         if self._device.type == "cuda" and self._offload != "nothing":
-            self._parking.park(self._offload == "everything")
+            for parking in self._parkings:
+                parking.park(self._offload == "everything")
             torch.cuda.empty_cache()
 
     async def destinations(self) -> list[Destination]:
@@ -76,7 +79,10 @@ class EmbeddedEngine(Engine):
         self._receiver = Receiver(self._name, connections[self._name], self._device)
 
     async def begin_refit(self, cargo: Cargo) -> None:
-        self._parking.fetch()
+        for parking in self._parkings:
+            parking.fetch()
+        if cargo is Cargo.MODEL:  # the host's copy of a base is out of date
+            self._parkings = self._new_parkings()
         if cargo is Cargo.MODEL and self._device.type == "cuda":
             self._poison()
         self._receiver.begin(cargo, self._tensors.items())
@@ -95,6 +101,13 @@ class EmbeddedEngine(Engine):
     async def wake(self) -> None:
         self._decoder.version = self._version
         self._decoder.running.set()
+
+    def _new_parkings(self) -> list[Parking]:
+        """Under LoRA the frozen base goes to the host once, and only the merged weights go at each sleep."""
+        if not self._adapter:
+            return [Parking(self._model.parameters(), discards=True)]
+        frozen = (tensor for name, tensor in self._model.named_parameters() if name not in self._merged)
+        return [Parking(frozen, constant=True), Parking(self._tensors[name] for name in self._merged)]
 
     def _poison(self) -> None:
         """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""
