@@ -1,5 +1,6 @@
 """The hop from an outlet to an engine worker: memory that both see when colocated, a communicator otherwise."""
 
+import ctypes
 import mmap
 import os
 import socket
@@ -57,7 +58,7 @@ class SharedBuffer:
             with shareable_allocations():
                 buffer = torch.empty(size, dtype=torch.uint8, device=device)
             return buffer, SharedBuffer(cuda_handle=reduce_tensor(buffer)[1])
-        descriptor = os.memfd_create("refit")
+        descriptor = _anonymous_file()
         os.ftruncate(descriptor, size)
         shared = SharedBuffer(file=f"/proc/{os.getpid()}/fd/{descriptor}")
         weakref.finalize(buffer := shared.open(device), os.close, descriptor)
@@ -71,6 +72,15 @@ class SharedBuffer:
             return buffer
         with Path(str(self.file)).open("r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+
+
+def _anonymous_file() -> int:
+    """conda-forge's Python has no wrapper of this call. A file in /dev/shm may not fit in a container."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"refit", 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    os.set_inheritable(descriptor, False)
+    return descriptor
 
 
 @dataclass(frozen=True)
