@@ -1,109 +1,148 @@
-"""A checkpoint as Hugging Face or PEFT files. One output file is in memory at a time."""
+"""A checkpoint as Hugging Face or PEFT files."""
 
 import json
 import logging
 import shutil
-import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from nemo_rl.checkpointing.base import Base
 from nemo_rl.checkpointing.changes import stored_model
-from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint
-from nemo_rl.checkpointing.fp8 import dequantise, quantise
+from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, DamagedCheckpoint
+from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.checkpointing.merging import Origin, share_kept
+from nemo_rl.checkpointing.model_files import check_model_files
+from nemo_rl.checkpointing.output import Tensors, new_folder, write_safetensors
 from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
-from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
+from nemo_rl.checkpointing.whole import Adapted
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
 from nemo_rl.models.model import Model
 from nemo_rl.models.places import exported
-from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import EMBEDDING, HEAD
 from nemo_rl.models.targets import has_interleaved_experts
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_KEPT = 0.9  # a base lies on its precision's grid, and a small change rounds back to it
-Tensors = Iterable[tuple[str, Tensor]]
+_ENOUGH_KEPT = 0.9
 
 
-def export(checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None) -> None:
+def export(
+    checkpoint: Checkpoint,
+    target: Path,
+    file_bytes: int,
+    fp8: bool = False,
+    base: str | None = None,
+    lossy: bool = False,
+) -> None:
     """A whole model. An adapter is merged into `base`, or into the model that it was trained on."""
-    stored, config = StoredTensors(checkpoint.tensors), checkpoint.hf_config()
-    model = stored_model(checkpoint, "transformers")
-    if fp8 and has_interleaved_experts(model.served_outline):
-        raise UserError("Neither transformers nor vLLM reads gpt-oss in FP8.\n  Leave out --fp8.")
-    with _new_folder(target) as draft:
-        shutil.copytree(checkpoint.model_files, draft, dirs_exist_ok=True)
-        tensors = _merged(checkpoint, model, stored, base, fp8) if model.lora else _trained(stored)
-        if fp8:
-            matrices = {weight.name: weight.module for weight in model.table if can_be_fp8(weight)}
-            config["quantization_config"] = quantization_config(model.table, frozenset(matrices.values()))
-            tensors = _in_fp8(tensors, set(matrices))
-        names = _write_files(draft, _in_their_places(tensors, model), file_bytes)
-        if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
-            config["num_nextn_predict_layers"] = 0
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
+    stored, model = _open(checkpoint, fp8)
+    with new_folder(target) as draft:
+        if model.lora:
+            origin = Origin(checkpoint, base)
+            adapted = origin.open(model, stored)
+            if not lossy and (kept := share_kept(adapted, fp8, origin.merged_modules(model))) < _ENOUGH_KEPT:
+                precision = "FP8" if fp8 else str(adapted.dtype).removeprefix("torch.")
+                raise UserError(
+                    f"Only {kept:.0%} of the adapter's change would survive rounding to {precision}.\n"
+                    "  Leave out --merged, and the export has all of it. With --lossy it is merged as it is."
+                )
+            tensors = _merged(adapted, model.lora.targets)
+        else:
+            tensors = _trained(checkpoint, stored, model)
+        _write_model(checkpoint, draft, model, tensors, file_bytes, _matrices(model) if fp8 else frozenset())
 
 
 def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
+    """All of it, as PEFT's files for the original base."""
+    stored, model = _open(checkpoint)
+    with new_folder(target) as draft:
+        _write_adapter(checkpoint, draft, model, stored, Origin(checkpoint, base).name)
+
+
+def export_as_trained(
+    checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None
+) -> None:
+    """An adapter as the run's engines held it. If their base was not the original one, it is written too."""
+    (stored, model), origin = _open(checkpoint, fp8), Origin(checkpoint, base)
+    assert model.lora
+    merged = origin.merged_modules(model)
+    if not (merged or fp8 or origin.overrides or origin.is_random):
+        return export_adapter(checkpoint, target, base)
+    rest, in_fp8 = model.lora.targets - merged, _matrices(model) - merged if fp8 else frozenset()
+    with new_folder(target) as draft:
+        tensors = _merged(origin.open(model, stored), merged)
+        _write_model(checkpoint, draft / "base" if rest else draft, model, tensors, file_bytes, in_fp8)
+        if rest:
+            model = replace(model, lora=replace(model.lora, targets=rest))
+            _write_adapter(checkpoint, draft / "adapter", model, stored, str(target.resolve() / "base"))
+    if rest:
+        logger.info("The trained model is %s with %s on top of it.", target / "base", target / "adapter")
+
+
+def _open(checkpoint: Checkpoint, fp8: bool = False) -> tuple[StoredTensors, Model]:
+    check_model_files(checkpoint)
     stored, model = StoredTensors(checkpoint.tensors), stored_model(checkpoint, "transformers")
-    with _new_folder(target) as draft:
-        base = base or checkpoint.base_name()
-        write_adapter(draft, model, lambda factor: stored.read(factor.name), base)
+    if fp8 and has_interleaved_experts(model.served_outline):
+        raise UserError("Neither transformers nor vLLM reads gpt-oss in FP8.\n  Leave out --fp8.")
+    return stored, model
 
 
-@contextmanager
-def _new_folder(target: Path) -> Iterator[Path]:
-    """It appears only once it is whole."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not empty.\n  Name a new folder.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"tmp_{target.name}_") as scratch:
-        (draft := Path(scratch) / "model").mkdir()
-        yield draft
-        for file in draft.glob("*.safetensors"):  # safetensors makes its files private
-            shutil.copymode(next(draft.glob("*config.json")), file)
-        draft.replace(target)
+def _write_model(
+    checkpoint: Checkpoint, folder: Path, model: Model, tensors: Tensors, file_bytes: int, in_fp8: frozenset[str]
+) -> None:
+    """`in_fp8` names modules."""
+    config = checkpoint.hf_config()
+    _copy_model_files(checkpoint, folder)
+    if in_fp8:
+        config["quantization_config"] = quantization_config(model.table, in_fp8)
+        tensors = _in_fp8(tensors, {own.name for own in model.table if can_be_fp8(own) and own.module in in_fp8})
+    names = write_safetensors(folder, _in_their_places(tensors, model), file_bytes)
+    if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
+        config["num_nextn_predict_layers"] = 0
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _trained(stored: StoredTensors) -> Tensors:
+def _write_adapter(checkpoint: Checkpoint, folder: Path, model: Model, stored: StoredTensors, base_name: str) -> None:
+    _copy_model_files(checkpoint, folder)
+    write_adapter(folder, model, lambda factor: stored.read(factor.name), base_name)
+
+
+def _copy_model_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """Without config.json, by which transformers would take an adapter's folder for a model's. Modes stay behind."""
+    for file in checkpoint.model_files.rglob("*"):
+        if file.is_file() and file.name != "config.json":
+            (copy := folder / file.relative_to(checkpoint.model_files)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    folder.mkdir(exist_ok=True)
+
+
+def _matrices(model: Model) -> frozenset[str]:
+    return frozenset(weight.module for weight in model.table if can_be_fp8(weight))
+
+
+def _trained(checkpoint: Checkpoint, stored: StoredTensors, model: Model) -> Tensors:
     names = sorted(name for name in stored.blocks if not name.startswith(OPTIMIZER_STATE))
-    return ((name, stored.read(_current(name, HEAD in names))) for name in names)
+    held = {name: tuple(stored.blocks[name][0].shape) for name in names}
+    shapes = {weight.name: weight.shape for weight in model.table}
+    if odd := [name for name in (*held, *(own.name for own in model.weights)) if held.get(name) != shapes.get(name)]:
+        raise DamagedCheckpoint(
+            f"{checkpoint.model_files}/config.json and the stored tensors disagree on {odd[0]}.\n"
+            "  Copy that file from another step of the same run, or use another step."
+        )
+    return ((name, stored.read(_current(name, HEAD in held))) for name in names)
 
 
-def _merged(checkpoint: Checkpoint, model: Model, stored: StoredTensors, base_name: str | None, fp8: bool) -> Tensors:
-    settings = checkpoint.settings()
-    policy, is_random = settings["policy"], settings["policy"]["random_init"] and not base_name
-    model = replace(model, cut_short="num_hidden_layers" in (policy["hf_config_overrides"] or {}))
-    files = None if is_random else find_tensors(base_name or checkpoint.base_name(), model)
-    on_gpu = is_random and settings["cluster"]["gpus_per_node"] and torch.cuda.is_available()
-    base = Base(model, files, settings["grpo"]["seed"], torch.device("cuda" if on_gpu else "cpu"))
-    check_witness(stored, base.read(witness_of(model))[0])
-
-    adapted = Adapted(base, lambda factor: stored.read(factor.name), getattr(torch, policy["precision"]))
+def _merged(adapted: Adapted, modules: frozenset[str]) -> Tensors:
+    """The base, with the adapters of these modules added."""
+    model, files = adapted.base.model, adapted.base.files
     weights, served = {weight.name: weight for weight in model.table}, {weight.name for weight in model.weights}
-    kept = whole = 0.0
     for name in sorted(served | (weights.keys() - {HEAD}) & set(files or ())):
         weight = weights[_current(name, HEAD in served)]
-        tensor, change = adapted.parts(weight)
-        if change is not None:
-            pair = [tensor, (change + tensor).to(tensor.dtype)]
-            before, after = (dequantise(*quantise(own)) if fp8 and can_be_fp8(weight) else own.float() for own in pair)
-            kept, whole = kept + float(((after - before) * change).sum()), whole + float(change.square().sum())
-            tensor = pair[1]
-        yield name, tensor.cpu()
-    if kept < _ENOUGH_KEPT * whole:
-        message = "Only %.0f%% of the adapter's change survives rounding to %s. An export without --merged has it all."
-        logger.warning(message, 100 * kept / whole, "FP8" if fp8 else policy["precision"])
+        yield name, (adapted.merged(weight) if weight.module in modules else adapted.frozen(weight)).cpu()
 
 
 def _current(name: str, has_head: bool) -> str:
@@ -132,29 +171,3 @@ def _in_their_places(tensors: Tensors, model: Model) -> Tensors:
         missing[place.name] -= 1
         if not missing[place.name]:
             yield place.name, wholes.pop(place.name)
-
-
-def _write_files(folder: Path, tensors: Tensors, file_bytes: int) -> list[str]:
-    files, total = list[list[str]](), 0
-    held: dict[str, Tensor] = {}
-
-    def flush() -> None:
-        save_file(held, folder / str(len(files)), {"format": "pt"})
-        files.append(list(held))
-        held.clear()
-
-    room = file_bytes
-    for name, tensor in tensors:
-        if held and tensor.nbytes > room and not name.endswith(SCALE):  # some loaders want scales beside their matrix
-            flush()
-            room = file_bytes
-        held[name], room, total = tensor, room - tensor.nbytes, total + tensor.nbytes
-    flush()
-
-    weight_map: dict[str, str] = {}
-    for index, names in enumerate(files):
-        file = (folder / str(index)).rename(folder / f"model-{index + 1:05d}-of-{len(files):05d}.safetensors")
-        weight_map |= dict.fromkeys(names, file.name)
-    listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
-    return list(weight_map)

@@ -51,7 +51,7 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
     (folder / CONFIG).write_text(json.dumps(config | _stacked_experts(model, lora), indent=2))
     if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
         logger.warning(
-            "vLLM would leave out the adapter of %s, and may not say so. To serve with it, export with --merged.",
+            "These files are for PEFT. vLLM would leave out the adapter of %s, and may not say so.",
             " and ".join(dropped),
         )
 

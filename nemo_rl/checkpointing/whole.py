@@ -35,6 +35,9 @@ class Adapted:
     read_factor: Callable[[Weight], Tensor]
     dtype: torch.dtype
 
+    def frozen(self, weight: Weight) -> Tensor:
+        return self.base.read(weight).to(torch.float32 if weight.float32 else self.dtype)
+
     def merged(self, weight: Weight) -> Tensor:
         """Added in float32, and rounded once."""
         base, change = self.parts(weight)
@@ -42,7 +45,7 @@ class Adapted:
 
     def parts(self, weight: Weight) -> tuple[Tensor, Tensor | None]:
         """The base's tensor, and what the adapter adds to it."""
-        lora, base = self.base.model.lora, self.base.read(weight).to(torch.float32 if weight.float32 else self.dtype)
+        lora, base = self.base.model.lora, self.frozen(weight)
         if not (lora and lora.adapts(weight)):
             return base, None
         a, b = (self.read_factor(factor).to(base.device) for factor in lora.factors_of(weight))

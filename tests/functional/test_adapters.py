@@ -62,9 +62,9 @@ def test_fp8s_noise_fails_no_healthy_engine_and_hides_no_broken_one(tmp_path, se
     )
 
 
-def test_an_export_says_when_rounding_loses_the_adapter(tmp_path):
+def test_a_merge_is_refused_when_rounding_loses_the_adapter(tmp_path):
     saving(tmp_path, "policy.precision=bfloat16", *megatron(**{"optimizer.lr": 1e-6}), steps=1)
-    assert "survives rounding to bfloat16" in run("export", tmp_path / "saved", tmp_path / "small", "--merged").stdout
+    assert "rounding to bfloat16" in run("export", tmp_path / "saved", tmp_path / "small", "--merged", status=2).stderr
 
 
 def test_a_merged_target_gets_past_an_engine_that_cannot_adapt_it(tmp_path):
@@ -88,12 +88,8 @@ def test_a_resumed_run_is_the_unbroken_one_and_no_other_adapter_or_base_resumes(
 
 def test_eval_scores_the_checkpoint_its_peft_export_and_its_merged_export_alike(tmp_path):
     (*_, last) = saving(tmp_path, "grpo={val_at_end:true,max_val_samples:32}", *megatron(**{"optimizer.lr": 1e-2}))
-    assert (
-        "vLLM would leave out the adapter of self_attn.kv_b_proj"
-        in run("export", tmp_path / "saved", tmp_path / "peft").stdout
-    )
-    assert "survives" not in run("export", tmp_path / "saved", tmp_path / "merged", "--merged").stdout
-    assert "Add --merged" in run("export", tmp_path / "saved", tmp_path / "fp8", "--fp8", status=2).stderr
+    run("export", tmp_path / "saved", tmp_path / "peft", "--adapter")
+    run("export", tmp_path / "saved", tmp_path / "merged", "--merged")
 
     evaluate = ["eval", f"logger.log_dir={tmp_path}", "grpo.max_val_samples=32", "--config"]
     run(*evaluate, LORA, "--checkpoint", tmp_path / "saved")

@@ -33,7 +33,7 @@ def test_an_adapter_trains_with_replayed_routes_and_exports(checkpoints, tmp_pat
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001 and min(series(metrics, "train/grad_norm")) > 0
     assert not any(series(metrics, "train/router_replay/rerouted_share"))
     one_process.run("export", tmp_path / "saved", tmp_path / "merged", "--merged")
-    one_process.run("export", tmp_path / "saved", tmp_path / "adapter")
+    one_process.run("export", tmp_path / "saved", tmp_path / "adapter", "--adapter")
     models = (
         load_reference(tmp_path / "merged"),
         in_peft(checkpoints[family], tmp_path / "adapter"),

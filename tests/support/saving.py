@@ -1,7 +1,6 @@
 """Saving and loading on a test's ranks, as a run's driver and workers do."""
 
 import itertools
-import json
 import pickle
 from pathlib import Path
 
@@ -10,9 +9,11 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 from nemo_rl.checkpointing.checkpoint import Progress
+from nemo_rl.checkpointing.model_files import write_model_files
 from nemo_rl.checkpointing.store import Store
 from nemo_rl.checkpointing.tensors import StoredTensors, write_index
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.policy.checkpoint import restore, start_save
 from tests.support.training import Rank
 
@@ -30,10 +31,9 @@ def save(rank, store, step, meanwhile=lambda: None):
     dist.all_gather_object(blocks, saving.result())
     if dist.get_rank() == 0:
         write_index(draft.tensors, [block for own in blocks for block in own])
-        (draft.model_files / "config.json").write_text(json.dumps(rank.spec.model.hf_config))
+        model, policy = rank.spec.model, rank.config.policy
+        write_model_files(draft, model, policy.precision, Tokenizer(policy.tokenizer, None).hf, model.end_tokens)
         draft.write_state(Progress(step, optimizer_updates=updates), rank.config.settings())
-        if rank.spec.model.lora:
-            draft.write_lora(rank.spec.model.lora)
         store.commit(draft, step)
     dist.barrier()
     return result

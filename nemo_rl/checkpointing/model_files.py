@@ -1,0 +1,50 @@
+"""What a checkpoint keeps of its model besides tensors: the config, the tokenizer and the sampling settings."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint
+from nemo_rl.models.model import Model
+
+_CHECKSUMS = "checksums.json"
+_REMEDY = "Copy that file from another step of the same run, or use another step."
+
+
+def write_model_files(
+    draft: Checkpoint, model: Model, precision: str, tokenizer: Any, stop_tokens: Sequence[int]
+) -> None:
+    tokenizer.save_pretrained(draft.model_files)
+    (draft.model_files / "config.json").write_text(json.dumps(model.hf_config | {"dtype": precision}, indent=2))
+    sampling = model.generation_config | {"eos_token_id": stop_tokens}
+    (draft.model_files / "generation_config.json").write_text(json.dumps(sampling, indent=2))
+    if model.lora:
+        draft.write_lora(model.lora)
+    checksums = {str(file.relative_to(draft.folder)): _checksum(file) for file in _files(draft)}
+    (draft.folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+
+
+def check_model_files(checkpoint: Checkpoint) -> None:
+    """A checkpoint may have no checksums. Its files must then at least be JSON where their names say so."""
+    file = checkpoint.folder / _CHECKSUMS
+    try:
+        if not file.exists():
+            for file in (own for own in _files(checkpoint) if own.suffix == ".json"):
+                json.loads(file.read_bytes())
+            return
+        for name, checksum in dict(json.loads(file.read_bytes())).items():
+            if _checksum(file := checkpoint.folder / name) != checksum:
+                raise DamagedCheckpoint(f"{file} has changed since it was saved.\n  {_REMEDY}")
+    except (OSError, ValueError, TypeError) as error:
+        raise DamagedCheckpoint(f"{file} cannot be read ({error}).\n  {_REMEDY}") from None
+
+
+def _files(checkpoint: Checkpoint) -> list[Path]:
+    paths = [*checkpoint.model_files.rglob("*"), checkpoint.folder / "adapter.json"]
+    return sorted(path for path in paths if path.is_file())
+
+
+def _checksum(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
