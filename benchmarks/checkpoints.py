@@ -7,6 +7,7 @@ A row fails if its user time or its added memory grows over 1.5 times as fast as
 """
 
 import gc
+import itertools
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -121,36 +123,44 @@ def one_size(experts: int, folder: Path) -> tuple[int, dict[str, Cost]]:
     return size, costs
 
 
-def pieces_of(model: Model, layout: PolicyLayout, rank: int) -> Iterator[Piece]:
-    """Without values, in bfloat16 with Adam. A stage's ranks each write some rows of every dense tensor."""
+def pieces_of(model: Model, layout: PolicyLayout, stage: int) -> Iterator[tuple[int, Piece]]:
+    """Each with the stage's rank that writes it. They have no values, and are in bfloat16 with Adam's state."""
     assert model.architecture.experts
-    ranks = layout.ranks // len(layout.stages)
-    (stage, place), experts = divmod(rank, ranks), model.architecture.experts.count
+    ranks, turns = layout.ranks // len(layout.stages), itertools.count()
     for weight in model.weights:
         if weight.layer in layout.stages[stage] if weight.layer is not None else stage == 0:
-            first, end = (weight.shape[0] * own // ranks for own in (place, place + 1))
-            if weight.expert is not None:
-                first, end = 0, weight.shape[0] * (weight.expert * ranks // experts == place)
-            for prefix in ("", *OPTIMIZER_STATE) if end > first else ():
-                dtype, rest = torch.float32 if prefix else torch.bfloat16, weight.shape[1:]
-                data = torch.empty(end - first, *rest, dtype=dtype, device="meta")
-                yield Piece(prefix + weight.name, weight.shape, (first, *[0] * len(rest)), data)
+            parts = layout.tensor if weight.expert is None and weight.split is not None else 1
+            for prefix, part in itertools.product(("", *OPTIMIZER_STATE), range(parts)):
+                whole = torch.empty(weight.shape, dtype=torch.float32 if prefix else torch.bfloat16, device="meta")
+                data = whole.chunk(parts, weight.split or 0)[part]
+                offsets = tuple(part * size * (axis == weight.split) for axis, size in enumerate(data.shape))
+                rank = (
+                    next(turns) if weight.expert is None else weight.expert * ranks // model.architecture.experts.count
+                )
+                yield rank % ranks, Piece(prefix + weight.name, weight.shape, offsets, data)
 
 
 def largest_index(folder: Path) -> None:
     config = load_config(LARGEST)
     plan = make_plan(config, model=read_model(config.policy, from_memory=True))
-    answers, costs, count = [], {}, 0
-    for rank in reversed(range(plan.policy.ranks)):
-        blocks, end, name = [], 0, f"__{rank}_0.distcp"
-        for piece in (part for whole in pieces_of(plan.model, plan.policy, rank) for part in whole.in_blocks()):
-            blocks.append(piece.as_block(name, end, piece.data.nbytes, "0" * 16))
-            end += piece.data.nbytes
-        with (folder / name).open("wb") as file:
-            file.truncate(end)  # a hole, which takes no room
-        answers.append(pickle.dumps(Written.of(blocks)))
-        count += len(blocks)
-    keys = {block.key for block in blocks}
+    ranks, answers, costs, count = plan.policy.ranks // len(plan.policy.stages), [], {}, 0
+    for stage in range(len(plan.policy.stages)):
+        shares = defaultdict[int, list[Piece]](list)
+        for rank, piece in pieces_of(plan.model, plan.policy, stage):
+            shares[rank] += piece.in_blocks()
+        for rank, share in shares.items():
+            name, starts = (
+                f"__{stage * ranks + rank}_0.distcp",
+                [0, *itertools.accumulate(p.data.nbytes for p in share)],
+            )
+            blocks = [own.as_block(name, at, own.data.nbytes, "0" * 16) for own, at in zip(share, starts, strict=False)]
+            with (folder / name).open("wb") as file:
+                file.truncate(starts[-1])  # a hole, which takes no room
+            answers.append(pickle.dumps(Written.of(blocks)))
+            count += len(blocks)
+    # The last rank reads its own experts, and all else that its stage holds.
+    keys = {own.key for rank, share in shares.items() for own in share if ".experts." not in own.key}
+    keys |= {block.key for block in blocks}
     costs["A rank describes its blocks"], _ = measure(lambda: pickle.dumps(Written.of(blocks)))
     costs["The driver, at a save"], _ = measure(lambda: write_index(folder, list(map(pickle.loads, answers))))
     costs["The driver, before a resume"], _ = measure(lambda: StoredTensors(folder))

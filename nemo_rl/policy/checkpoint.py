@@ -35,12 +35,15 @@ def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer:
 
 def _own_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
     """Each element is written by one rank, and replicas share the work."""
-    mesh = trainer.model.blueprint.mesh
+    mesh, shards = trainer.model.blueprint.mesh, []
     for shard in trainer.shards:
         axis = mesh.tensor if shard.weight.expert is None else mesh.expert_tensor
-        if vars(shard.parameter).get("shared") or (shard.weight.split is None and axis.rank):
-            continue  # a later stage's copy of the embedding, or what every tensor rank holds
-        own = _even_share(shard)
+        # Not a later stage's copy of the embedding, nor a second copy of what every tensor rank holds.
+        if not (vars(shard.parameter).get("shared") or (shard.weight.split is None and axis.rank)):
+            shards.append(shard)
+    dense, experts = ([own for own in shards if (own.weight.expert is None) == kind] for kind in (True, False))
+    shares = _even_share(dense, parallel_state.get_data_parallel_group(with_context_parallel=True))
+    for shard, own in chain(shares, _even_share(experts, parallel_state.get_expert_data_parallel_group())):
         yield from _boxes("", shard, shard.parameter.data.view(-1), 0, own)
         if with_optimizer and (state := trainer.optimizer.state.get(shard.parameter)):
             span = state.span if trainer.optimizer.is_sharded else own
@@ -86,13 +89,13 @@ def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> N
                         stored.read_into(piece)
 
 
-def _even_share(shard: Shard) -> range:
-    if shard.weight.expert is None:
-        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    else:
-        replicas = parallel_state.get_expert_data_parallel_group()
-    size = shard.parameter.numel()
-    return range(size * replicas.rank() // replicas.size(), size * (replicas.rank() + 1) // replicas.size())
+def _even_share(shards: list[Shard], replicas: dist.ProcessGroup) -> Iterator[tuple[Shard, range]]:
+    """A replica takes one run of all the shards, so few of them are cut. A range counts from its parameter's start."""
+    size = sum(shard.size for shard in shards)
+    start, stop = (size * (replicas.rank() + end) // replicas.size() for end in (0, 1))
+    for shard in shards:
+        yield shard, range(shard.start + start, shard.start + stop)
+        start, stop = start - shard.size, stop - shard.size
 
 
 def _boxes(prefix: str, shard: Shard, values: Tensor, first: int, span: range) -> Iterator[Piece]:

@@ -66,6 +66,12 @@ def test_ranks_write_about_equal_shares(runs, folder):
     assert len(sizes) == 4 and max(sizes) < 0.3 * sum(sizes)
 
 
+def test_replicas_do_not_each_write_a_part_of_every_tensor(runs, folder):
+    blocks = StoredTensors(store_at(folder / "flash").newest_first()[0].tensors).blocks
+    shared = [key for key in blocks if not key.startswith(OPTIMIZER_STATE) and len({b.file for b in blocks[key]}) > 1]
+    assert 0 < len(shared) <= 6  # 4 replicas cut the dense weights 3 times, and the experts' too
+
+
 @pytest.mark.parametrize("name", ["flash", "tied", "untrained mtp"])
 def test_an_export_gives_the_trainers_logprobs_in_transformers_and_keeps_the_mtp_layer(
     runs, folder, checkpoints, tmp_path, name
