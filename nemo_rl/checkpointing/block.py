@@ -35,7 +35,8 @@ def write_values(file: BinaryIO, values: Tensor) -> str:
     """Returns the checksum of what it appended."""
     # torch.save writes a view's whole storage. DLPack gives the same memory a storage of just this size.
     alone, target = torch.from_dlpack(values.detach().cpu().contiguous()), _Hashing(file)
-    with serialization.patch("save.compute_crc32", False):  # it is slow, and torch.load never checks it
+    # The zip's own checksum is slow, and torch.load never checks it.
+    with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
         torch.save(alone, cast(IO[bytes], target))
     if target.error:
         raise target.error
