@@ -61,22 +61,21 @@ def read_index(folder: Path, only: Collection[str] | None) -> Mapping[str, list[
     try:
         if not (folder / _SUMMARY).exists():
             return _read_unsorted(folder, only)
-        with (folder / _INDEX).open("rb") as file:
-            text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        index = _SortedIndex(text)
         if only is not None:
-            return {key: blocks for key in only if (blocks := index.get(key))}
-        summary = json.loads((folder / _SUMMARY).read_bytes())
+            with (folder / _INDEX).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                index = _SortedIndex(mapped)
+                return {key: blocks for key in only if (blocks := index.get(key))}
+        text, summary = (folder / _INDEX).read_bytes(), json.loads((folder / _SUMMARY).read_bytes())
         if xxhash.xxh3_64_hexdigest(text) != summary["checksum"]:
             raise DamagedCheckpoint(f"{folder / _INDEX} has the wrong checksum")
         _check_sizes(folder, dict(summary["sizes"]))
-        return index
+        return _SortedIndex(text)
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise DamagedCheckpoint(f"{folder} cannot be read ({error})") from None
 
 
 class _SortedIndex(Mapping[str, list[Block]]):
-    def __init__(self, text: mmap.mmap) -> None:
+    def __init__(self, text: bytes | mmap.mmap) -> None:
         self._text, self._start = text, text.find(b"\n", 0) + 1
 
     def __getitem__(self, key: str) -> list[Block]:
