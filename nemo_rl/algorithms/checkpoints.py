@@ -5,7 +5,6 @@ A save starts right after the update, while the policy has the devices, and is c
 
 import asyncio
 import contextlib
-import json
 import logging
 import shutil
 import time
@@ -16,6 +15,7 @@ from nemo_rl.algorithms.inputs import Inputs
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
+from nemo_rl.checkpointing.model_files import write_model_files
 from nemo_rl.checkpointing.store import Store
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, StoredTensors, write_index
 from nemo_rl.config import Config
@@ -78,8 +78,7 @@ class Checkpoints:
     ) -> None:
         self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
-        self._lora = model.lora
-        self._hf_config = model.hf_config | {"dtype": config.policy.precision}
+        self._model, self._precision = model, config.policy.precision
         self._inputs, self._sharing, self._policy, self._timer = inputs, sharing, sharing.policy, timer
         self._progress, self._saved_step = Progress(), 0
         self._draft: Checkpoint | None = None
@@ -172,13 +171,7 @@ class Checkpoints:
     async def _commit(self, draft: Checkpoint, progress: Progress) -> None:
         def describe_and_rename(blocks: list[Any]) -> None:
             write_index(draft.tensors, blocks)
-            self._inputs.tokenizer.hf.save_pretrained(draft.model_files)
-            (draft.model_files / "config.json").write_text(json.dumps(self._hf_config, indent=2))
-            (draft.model_files / "generation_config.json").write_text(
-                json.dumps({"eos_token_id": self._inputs.stop_tokens})
-            )
-            if self._lora:
-                draft.write_lora(self._lora)
+            write_model_files(draft, self._model, self._precision, self._inputs.tokenizer.hf, self._inputs.stop_tokens)
             draft.write_state(progress, self._settings)
             self._candidates.store.commit(draft, progress.total_steps)
 

@@ -13,6 +13,7 @@ from nemo_rl.algorithms.serving import serve
 from nemo_rl.algorithms.validation import Validation
 from nemo_rl.checkpointing.changes import check_adapter, stored_model
 from nemo_rl.checkpointing.checkpoint import Checkpoint
+from nemo_rl.checkpointing.model_files import check_model_files
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
@@ -26,6 +27,7 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
     """The scores, and the folder that holds them with the responses."""
     if checkpoint:
         StoredTensors(checkpoint.tensors)
+        check_model_files(checkpoint)
         check_adapter(checkpoint, plan.model, "Use the recipe that trained it.")
         stored = stored_model(checkpoint, config.policy.generation.backend)
         if stored.weights != plan.model.weights:

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class Model:
     end_tokens: tuple[int, ...]
     cut_short: bool  # the recipe keeps only a checkpoint's first layers
     lora: Lora | None = None
+    generation_config: dict[str, Any] = field(default_factory=dict)  # the base's, which an export keeps
 
     @cached_property
     def table(self) -> list[Weight]:
@@ -148,6 +149,7 @@ def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -
         {name: value for name, value in config.values.items() if name != "auto_map"} | {"architectures": [class_name]},
         tuple(dict.fromkeys(end_tokens)),
         cut_short=architecture.num_layers < config.stored.get("num_hidden_layers", 0),
+        generation_config=generation_config,
     )
 
 

@@ -36,9 +36,7 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
     named = select("target_modules", config.target_modules or [ALL_LINEAR], linear, "module that can be adapted")
     excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, named, "target")}
     targets = [weight for weight in named if weight.name not in excluded]
-    merged = select("merged_modules", config.merged_modules, targets, "target")
-    merged += [weight for weight in targets if weight.module.endswith(ALWAYS_MERGED)]
-    merged += [weight for weight in targets if weight.expert is not None] * has_interleaved_experts(served)
+    select("merged_modules", config.merged_modules, targets, "target")
     if problems := problems or _unusable(targets):
         raise RecipeError(problems)
     return Lora(
@@ -47,8 +45,15 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
         config.expert_layout == "shared_outer" and any(weight.expert is not None for weight in targets),
         frozenset(weight.module for weight in targets),
         unties=any(weight.name == HEAD and weight.role is Role.CARRIED for weight in targets),
-        merged=frozenset(weight.unit for weight in merged),
+        merged=merged_units(config.merged_modules, targets, served),
     )
+
+
+def merged_units(patterns: Sequence[str], targets: Sequence[Weight], served: Sequence[Weight]) -> frozenset[str]:
+    merged = [weight for weight in targets if any(_matches(pattern, weight) for pattern in patterns)]
+    merged += [weight for weight in targets if weight.module.endswith(ALWAYS_MERGED)]
+    merged += [weight for weight in targets if weight.expert is not None] * has_interleaved_experts(served)
+    return frozenset(weight.unit for weight in merged)
 
 
 def has_interleaved_experts(weights: Sequence[Weight]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpointing.tensors import Block
+from nemo_rl.checkpointing.tensors import Written
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.errors import UserError
@@ -78,7 +78,7 @@ class Pool:
         await self._call("fetch_adapter", adapter)
         return float((await self._call("update_adapter", adapter, adam, earlier_updates))[0])
 
-    async def write(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Block]:
+    async def write(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Written]:
         await self._call("fetch_adapter", adapter)
         return [block for own in await self._call("write_adapter", adapter, folder, with_optimizer) for block in own]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, SECOND_MOMENT, DamagedCheckpoint
-from nemo_rl.checkpointing.tensors import Block, Piece, StoredTensors, write_pieces
+from nemo_rl.checkpointing.tensors import Piece, StoredTensors, Written, write_pieces
 from nemo_rl.checkpointing.whole import WITNESS, check_witness, witness_of
 from nemo_rl.data.packing import Share
 from nemo_rl.errors import UserError
@@ -82,7 +82,7 @@ class PoolWorker(PolicyWorker):
         self._shelves.put(adapter.name, values)
 
     @_with_files()
-    def write_adapter(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Block]:
+    def write_adapter(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Written]:
         own = _pieces(self._counted(adapter), self._shelves[adapter.name], with_optimizer)
         witness = [Piece(WITNESS, tuple(row.shape), (0,), row) for row in self._witness()]
         return write_pieces(folder, self.member.rank, [*own, *witness])

@@ -65,7 +65,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         steps = _checked_steps(folder / "logs", number * STEPS)
 
     checkpoint = find_checkpoint(folder / "checkpoints")
-    export(checkpoint, folder / "export", file_bytes=1 << 30)
+    export(checkpoint, folder / "export", file_bytes=1 << 30, lossy=True)  # only its names and shapes are read back
     if model.lora:
         export_adapter(checkpoint, folder / "adapter")
     if model.lora and can_be_read_back(model):

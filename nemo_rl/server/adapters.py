@@ -13,7 +13,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from nemo_rl.checkpointing.peft import write_adapter
-from nemo_rl.checkpointing.tensors import Block, StoredTensors, write_index
+from nemo_rl.checkpointing.tensors import StoredTensors, Written, write_index
 from nemo_rl.policy.pool import Adam, Pooled
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.server import limits
@@ -149,7 +149,7 @@ class Adapter:
                 sampler.retire(snapshot)
             await self._commons.devices.pool.drop(self.pooled)
 
-    def _finish_save(self, draft: Path, blocks: list[Block], address: Address, record: Record) -> None:
+    def _finish_save(self, draft: Path, blocks: list[Written], address: Address, record: Record) -> None:
         write_index(draft, blocks)
         if address.kind == EXTERNAL:
             stored, files = StoredTensors(draft), list(draft.iterdir())

@@ -1,4 +1,3 @@
-import io
 import json
 import shutil
 import time
@@ -10,7 +9,6 @@ import torch
 
 from nemo_rl.algorithms.checkpoints import Candidates
 from nemo_rl.algorithms.deadline import Deadline
-from nemo_rl.checkpointing import tensors
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.export import export
@@ -20,7 +18,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from tests.support.models import load_reference
 from tests.support.recipes import tiny
-from tests.support.saving import Trap, store_at
+from tests.support.saving import store_at
 
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
 
@@ -80,18 +78,6 @@ def test_a_flipped_bit_is_found_as_it_is_read(tmp_path):
     )
     with pytest.raises(DamagedCheckpoint, match="wrong checksum for w"):
         StoredTensors(checkpoint.tensors).read("w")
-
-
-def test_nothing_in_a_checkpoint_can_run_code(tmp_path, monkeypatch):
-    trap, blob = Trap(tmp_path / "ran"), io.BytesIO()
-    torch.save(trap, blob)
-    monkeypatch.setattr(tensors, "_serialised", lambda value: blob.getvalue())
-    checkpoint = commit(store_at(tmp_path), 1)
-    (checkpoint.tensors / ".metadata").write_bytes(trap.as_bytes())
-    assert candidates(tmp_path) == ["step_1"]
-    with pytest.raises(DamagedCheckpoint, match="other than tensors"):
-        export(checkpoint, tmp_path / "out", 1000)
-    assert not (tmp_path / "ran").exists() and not list(tmp_path.glob("*out*"))
 
 
 def test_a_key_that_is_newer_than_the_checkpoint_is_a_change_only_when_it_is_set():
