@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
-from nemo_rl.config.interpolation import resolve
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import can_be_fp8
 from nemo_rl.models.model import Model
@@ -34,7 +33,7 @@ class Origin:
 
     @property
     def name(self) -> str:
-        return self.moved_to or str(self._setting("policy.model_name"))
+        return self.moved_to or self.checkpoint.base_name()
 
     @property
     def is_random(self) -> bool:
@@ -75,14 +74,7 @@ class Origin:
             ) from None
 
     def _setting(self, key: str) -> Any:
-        """A value that came from the environment is stored as its reference."""
-        value: Any = self._settings
-        for part in key.split("."):
-            value = value.get(part)
-        resolved, problems = resolve({"value": value})
-        if problems:
-            raise UserError(f"{self.checkpoint.folder}/config.yaml has {key}: {value}\n  Set that variable.")
-        return resolved["value"]
+        return reduce(dict.get, key.split("."), self._settings)  # type: ignore[arg-type]
 
 
 def share_kept(adapted: Adapted, fp8: bool, rounded_in_training: frozenset[str]) -> float:
