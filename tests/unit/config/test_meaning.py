@@ -143,7 +143,7 @@ def test_every_metric_of_real_runs_may_rank_checkpoints():
     recipes = [f"{TINY}-async", "grpo-glm5.2-8n8g-megatron-lora-calculator", "distillation-glm5.2-tiny-1n0g-megatron"]
     known = {f"train/{name}" for recipe in recipes for name in training_metrics(load_config(recipe))}
     assert {name for name in logged if name.startswith("train/")} - known == {
-        "train/reward/ends",
+        "train/reward/correct",
         "train/reward/starts",
     }
-    assert tiny("checkpointing.metric_name=train:reward/ends").checkpointing.metric == "train/reward/ends"
+    assert tiny("checkpointing.metric_name=train:reward/ends").checkpointing.metric == "train/reward/correct"

@@ -74,7 +74,8 @@ def test_a_run_on_a_folder_of_chats_is_dumped_and_then_scored_without_it(tmp_pat
     (folder := tmp_path / "rows").mkdir()
     chats = [[{"role": "User", "content": f"ab{n}", "at": datetime(2020, 1, 2)}] for n in range(16)]
     pyarrow.parquet.write_table(pyarrow.table({"input": chats, "output": ["a"] * 16}), folder / "a.parquet")
-    held_out = f"data.validation={{data_path:'{rows_file(tmp_path / 'v.jsonl', ['ab3', 'c', 'd' * 999])}',env_name:letters}}"
+    path = rows_file(tmp_path / "v.jsonl", ["ab3", "c", "d" * 999])
+    held_out = f"data.validation={{data_path:'{path}',env_name:letters}}"
     common = [held_out, "data.train.split_validation_size=0"]
     saving = ["checkpointing.enabled=true", f"checkpointing.checkpoint_dir={tmp_path}/saved"]
     dumping = f"+grpo.rollout_dumps.write_dir={tmp_path}/dumps"
