@@ -14,7 +14,8 @@ Rows = list[dict[str, float]]
 def train(recipe: str, *overrides: str) -> Rows:
     """A row for each step. Its logs stay in a temporary folder."""
     folder = tempfile.mkdtemp(prefix="benchmark-")
-    command = [*NEMO_RL, "train", "--config", recipe, f"logger.log_dir={folder}", *overrides]
+    command = [*NEMO_RL, "train", "--config", recipe, f"logger.log_dir={folder}", "checkpointing.enabled=false"]
+    command += overrides
     subprocess.run(command, check=True, stdout=sys.stderr)
     return [row for row in map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()) if row["step"]]
 

@@ -13,4 +13,4 @@ data:
 logger:
   log_dir: logs/grpo_math_1B
 checkpointing:
-  enabled: true
+  checkpoint_dir: results/grpo

@@ -1,10 +1,9 @@
-# The parent of recipes that were written for NeMo-RL's Megatron back end, which leaves checkpoints off.
+# The parent of recipes that were written for NeMo-RL's Megatron back end.
 # Largest hardware it has run on: none.
 defaults: grpo_math_1B.yaml
 policy:
   generation_batch_size: 64
 checkpointing:
-  enabled: false
   checkpoint_dir: results/grpo_megatron
 logger:
   log_dir: logs/grpo_math_1B_megatron

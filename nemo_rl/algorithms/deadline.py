@@ -6,6 +6,8 @@ import math
 import os
 import signal
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import psutil
 
@@ -13,7 +15,7 @@ from nemo_rl.tracking.status import job_folder
 
 logger = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _SLACK = 1.2  # the next step and save may be the longest yet
 _EXIT_SECONDS = 30  # for the workers, Ray and the job to end before Slurm ends them
 
@@ -29,7 +31,7 @@ class Deadline:
         started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
         self._save_by = math.inf if seconds is None else started + seconds
         self._step_started, self._expected_step = time.time(), expected_step
-        self._signal: signal.Signals | None = None
+        self._signalled = asyncio.Event()
         self.longest_step, self.reached = 0.0, False
 
     @property
@@ -38,15 +40,31 @@ class Deadline:
 
     @property
     def was_signalled(self) -> bool:
-        return self._signal is not None
+        return self._signalled.is_set()
 
     def catch_signals(self) -> None:
         for number in SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._note, number)
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._note, number)
 
     def _note(self, number: signal.Signals) -> None:
-        logger.info("Got %s: the run will save and exit after this step.", number.name)
-        self._signal = number
+        if not self.was_signalled:  # `timeout` sends it twice
+            logger.info("Got %s: the run will save and exit after this step.", number.name)
+        self._signalled.set()
+        self.reached = True
+
+    async def unless_signalled[Result](self, work: Callable[[], Awaitable[Result]]) -> Result | None:
+        """For work that a save does not need. After a signal it is dropped, and the result is None."""
+        if self.was_signalled:
+            return None
+        task: asyncio.Future[Any] = asyncio.ensure_future(work())
+        signalled = asyncio.create_task(self._signalled.wait())
+        try:
+            await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
+            return task.result() if task.done() else None
+        finally:
+            task.cancel()
+            signalled.cancel()
 
     def start_timing(self) -> None:
         self._step_started = time.time()
@@ -65,7 +83,7 @@ class Deadline:
         reason = next((name for name, end in ends.items() if self._saves and time.time() + needed > end), None)
         if reason:
             logger.info("%s is near: the run saves and exits. A step takes %.1f s, a save %.1f s.", reason, step, save)
-        self.reached = reason is not None or self._signal is not None
+        self.reached = reason is not None or self.was_signalled
         return self.reached
 
 

@@ -18,6 +18,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.data.prompts import Prompt
+from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.dump import Header, Row, dump_path, dumped_steps, read_dump, write_dump
@@ -116,7 +117,7 @@ class Dumps:
         columns = {"trainer_logprobs": [replace(sample, routes=None) for sample in samples]}
         columns |= {"replayed_logprobs": samples} if samples[0].routes is not None else {}
         for name, own in columns.items():
-            scores = await policy.forward(own, sampling_of(self.writer.config.policy.generation))
+            scores = await uninterrupted(policy.forward(own, sampling_of(self.writer.config.policy.generation)))
             for index, logprobs in zip(chosen, scores, strict=True):
                 rows[index] = replace(rows[index], **{name: logprobs})  # type: ignore[arg-type]
         return rows
@@ -128,7 +129,7 @@ class DumpedBatches:
     def __init__(self, config: Config, model: Architecture, first_step: int) -> None:
         """Reads the last dump, so that one of another kind is refused before any worker starts."""
         self._config, self._model = config, model
-        self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), 0
+        self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), first_step - 1
         if not (steps := dumped_steps(self._folder)):
             raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
         if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:

@@ -76,6 +76,15 @@ class Recovery:
                 raise outcome
         await self._sharing.give_to_policy()
 
+    async def end_engines(self) -> None:
+        """For the last save of a run that ends early. It gives the policy its devices, whatever the engines were at."""
+        policy = self._sharing.policy
+        await self._supervisor.end_all_but(policy.workers)
+        # It has a short limit, since ranks may be waiting in a collective for one that has failed.
+        await call_all(policy.workers, "close_refit_links", timeout=self._supervisor.patience)
+        if self._sharing.offload.moves_policy:
+            await policy.reload()
+
     def _note(self, error: RunError) -> None:
         if not isinstance(error, WorkerLost):
             self._supervisor.fail(error)

@@ -36,6 +36,24 @@ class Report:
             self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
         self._step_started = time.perf_counter()
 
+    def start_again(self, step: int, earlier: Metrics, validation: Validation | None) -> Metrics:
+        """In place of `start`, for a run that stopped before that step was validated. Its row is written anew."""
+        self.timer.take()
+        self._monitor.start()
+        self._tracker.continue_after(step, repeats_it=True)
+        self._tracker.log(step, metrics := earlier | self._validation(validation))
+        if validation:
+            self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
+        self._step_started = time.perf_counter()
+        return metrics
+
+    def training(self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics) -> Metrics:
+        """What is known as soon as the update is done."""
+        train = self._rollout(batch, scored) | self._by_environment(batch) | update
+        train |= _ages(step, batch) if self._is_async else {}
+        train.pop("flops", None)
+        return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
+
     def step(
         self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics, validation: Validation | None
     ) -> Metrics:

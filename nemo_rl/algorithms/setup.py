@@ -1,6 +1,5 @@
 """Building the loop's collaborators from a recipe, and taking them down again."""
 
-import asyncio
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from nemo_rl.algorithms.checkpoints import Candidates, Checkpoints
+from nemo_rl.algorithms.checkpoints import Checkpoints
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.dumps import DumpedBatches, Dumps, DumpWriter
@@ -19,10 +18,12 @@ from nemo_rl.algorithms.parts import batches_of, connect, engine_spec, policy_sp
 from nemo_rl.algorithms.recovery import Recovery, Restarts
 from nemo_rl.algorithms.refit import NoRefit, Refit, probe_sequence
 from nemo_rl.algorithms.report import Report
+from nemo_rl.algorithms.resuming import Candidates, fingerprint, limit_reached, set_other_logs_aside
 from nemo_rl.algorithms.rollouts import sampling_of
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import SkippedUpdates, Updater
+from nemo_rl.checkpointing.experiment import check_finished
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.distributed.network import joins_a_cluster
@@ -57,51 +58,69 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
     """Whether it came to its end."""
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
-        candidates = Candidates.find(config, plan.model)
-        closing.enter_context(claim_folder(config.logger.log_dir, "logger.log_dir"))
-        status = StatusFile(Path(config.logger.log_dir).expanduser(), inputs.last_step(config))
+        candidates = Candidates.find(config, plan.model, fingerprint(inputs.examples))
+        start, dumps = candidates.start, config.grpo.rollout_dumps
+        inputs.prompts.position = start.consumed_samples
+        last_step = min(config.grpo.max_num_steps, start.total_steps + inputs.last_step(config))
+        dumped = DumpedBatches(config, plan.model.architecture, start.total_steps + 1) if dumps.read_dir else None
+        if limit := limit_reached(config, inputs, start, dumped):
+            check_finished(candidates.whole[0], config.settings(), limit)
+
+        log_dir = Path(config.logger.log_dir).expanduser()
+        closing.enter_context(claim_folder(log_dir, "logger.log_dir"))
+        status = StatusFile(log_dir, last_step)
         closing.enter_context(status.recording_failure())
+        if limit:
+            logger.info("Nothing to do: %s has reached %s.", candidates.whole[0].folder, limit)
+            status.update(step=start.total_steps, checkpoint=str(candidates.whole[0].folder))
+            status.enter(FINISHED)
+            return True
         if config.checkpointing.enabled:
             closing.enter_context(claim_folder(candidates.store.root, "checkpointing.checkpoint_dir"))
-        dumps = config.grpo.rollout_dumps
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
-        first_step = 1 + (candidates.whole[0].progress().total_steps if candidates.whole else 0)
-        dumped = DumpedBatches(config, plan.model.architecture, first_step) if dumps.read_dir else None
         teaching = find_teachers(config, plan, inputs.tokenizer)
         spec = replace(policy_spec(config, plan, resumes=bool(candidates.whole)), teaching=teaching)
-        tracker = Tracker(config.logger, config.settings(), inputs.last_step(config))
+        set_other_logs_aside(log_dir, start)
+        tracker = Tracker(config.logger, config.settings(), last_step)
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
 
         saving = config.checkpointing
         deadline = Deadline(saving.deadline_seconds, status.earlier.longest_step_s, saving.enabled)
 
-        async def start_and_run(supervisor: Supervisor) -> None:
-            if saving.enabled:
-                deadline.catch_signals()
+        async def start_workers(supervisor: Supervisor) -> DeviceSharing:
             placement = await place(config, plan)
             if joins_a_cluster(config.cluster):
                 status.enter("preflight")
                 await _preflight(config, spec, inputs, supervisor).run(placement.policy + placement.engines)
             status.enter("loading")
-            sharing = await _start_workers(
+            return await _start_workers(
                 supervisor, config, plan, placement, spec, None if dumped else engine_spec(config, plan, inputs)
             )
+
+        async def start_and_run(supervisor: Supervisor) -> None:
+            if saving.enabled:
+                deadline.catch_signals()
+            if not (sharing := await deadline.unless_signalled(partial(start_workers, supervisor))):
+                return
             report = _report(config, plan, tracker, sharing.policy, status)
             guard = _guard(config, plan, dumped)
             recovery = Recovery(sharing, supervisor, restarts, config.max_engine_restarts)
+            updater = _updater(config, sharing, guard, report.timer)
+            checkpoints = Checkpoints(config, candidates, plan.model, inputs, updater, recovery, status)
+            supervisor.rescue = checkpoints.rescue if saving.enabled else None
             grpo = Grpo(
                 config.grpo,
                 dumped or batches_of(config, inputs, sharing.engines, report.timer),
                 Dumps(DumpWriter(config, plan.model.architecture, inputs), sharing, tracker.folder, report.timer),
                 Traces(sharing.policy, config.logger.trace_steps, tracker.folder),
-                _updater(config, sharing, guard, report.timer),
+                updater,
                 NoRefit(recovery)
                 if dumped
                 else await _refit(config, spec, inputs, sharing, recovery, guard, report.timer),
                 validator_of(config, inputs, sharing.engines, report.validation_timer),
-                Checkpoints(config, candidates, plan.model, inputs, sharing, report.timer, status),
+                checkpoints,
                 deadline,
                 report,
                 status,
@@ -109,19 +128,18 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
             try:
                 await grpo.run()
             except RunError as error:
-                await grpo.checkpoints.salvage()
                 sharing.explain(error)
                 raise
-            status.enter(PAUSED if deadline.reached else FINISHED)
 
         try:
             with ray_runtime(config.cluster):
-                asyncio.run(Supervisor(tracker.folder / "workers", config.cluster).supervise(start_and_run))
+                Supervisor(tracker.folder / "workers", config.cluster).run(start_and_run)
         except WorkerLost as error:
             if deadline.was_signalled:
                 raise
             restarts.allow_for_policy(error, config)
             return False
+        status.enter(PAUSED if deadline.reached else FINISHED)
     return True
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import batched
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from nemo_rl.algorithms.advantages import Scored
 from nemo_rl.algorithms.guard import Guard
 from nemo_rl.algorithms.sharing import DeviceSharing
 from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.losses.grpo import GrpoLoss
 from nemo_rl.losses.mismatch import ERROR
@@ -39,16 +40,29 @@ Samples = dict[int, Sample]  # those that take part in the loss, by their place 
 class SkippedUpdates:
     window: int
     last_step: float = -math.inf
+    repeat: RunError | None = None
 
     def note(self, step: int, loss: float, batch: Path) -> None:
         what = f"The gradient at step {step} is not finite (the loss is {loss:g})"
         if step - self.last_step <= self.window:
-            raise RunError(
+            self.repeat = RunError(
                 f"{what}, and neither was the one at step {self.last_step}. No weight has changed by either.\n"
                 f"  Look for extreme rewards or log-probabilities in {batch}, or lower the learning rate."
             )
         logger.warning("%s, so that update is skipped. Its rollouts are in %s.", what, batch)
         self.last_step = step
+
+    def stop_if_repeated(self) -> None:
+        if self.repeat:
+            raise self.repeat
+
+
+@dataclass
+class Changes:
+    """How far the step in progress has come. A policy between two of a step's updates belongs to no step."""
+
+    have_begun: bool = False
+    updates_left: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,11 +76,18 @@ class Updater:
     mtp_weight: float
     skipped: SkippedUpdates
     timer: Timer
+    changes: Changes = field(default_factory=Changes, kw_only=True)
 
     async def train(self, step: int, scored: Sequence[Scored], age: int, keep_batch: Callable[[], Path]) -> Metrics:
-        guard = self.guard.at_age(age)
+        """Ctrl-C, or the failure of an engine, waits for it: a policy cannot be saved between two of its updates."""
+        self.skipped.stop_if_repeated()
         with self.timer("logprob_inference_prep"):
             await self.sharing.give_to_policy()
+        return await uninterrupted(self._train(step, scored, self.guard.at_age(age), keep_batch))
+
+    async def _train(
+        self, step: int, scored: Sequence[Scored], guard: Guard, keep_batch: Callable[[], Path]
+    ) -> Metrics:
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
@@ -84,6 +105,7 @@ class Updater:
         with self.timer("training_prep"):
             updates = batched(range(len(scored)), self.update_size)
             parts = [[samples[index] for index in update if index in samples] for update in updates]
+        self.changes.updates_left = sum(map(bool, parts))
         with self.timer("policy_training"):
             results = [await self._update(step, part, guard, keep_batch) for part in parts if part]
         applied = [result for result in results if result]
@@ -114,9 +136,14 @@ class Updater:
         if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
             guard.check_step(step, needed, await self.sharing.policy.forward(needed, self.sampling))
 
+        had_begun, self.changes.have_begun = self.changes.have_begun, True
         update = await self.sharing.policy.step(step)
+        self.changes.updates_left -= 1
         if not math.isfinite(update.grad_norm):
+            self.changes.have_begun = had_begun
             self.skipped.note(step, result.statistics["loss"], keep_batch())
+            if not had_begun:  # otherwise the step has to end first, so that it can be saved
+                self.skipped.stop_if_repeated()
             return {}
         counts = {
             "num_valid_samples": len(samples),

@@ -36,16 +36,18 @@ class Validator:
         return await self._for_training() if step == 0 and self.config.val_at_start and self.prompts else None
 
     async def if_due(self, step: int, is_last: bool) -> Validation | None:
-        config = self.config
-        periodic = config.val_period and step % config.val_period == 0 and step >= config.val_start_at
-        is_due = periodic or (is_last and config.val_at_end)
-        return await self._for_training() if is_due and self.prompts else None
+        return await self._for_training() if self.is_due(step, is_last) else None
 
     async def run(self) -> Validation:
         parts = batched(self.prompts, self.config.val_batch_size or len(self.prompts))
         with self.rollouts.timer("total_validation_time"):
             groups = [group for part in parts for group in await self.rollouts.collect(part)]
         return Validation(groups, validation_metrics(groups, self.overlong) | {"dropped_prompts": self.overlong})
+
+    def is_due(self, step: int, is_last: bool) -> bool:
+        config = self.config
+        periodic = config.val_period and step % config.val_period == 0 and step >= config.val_start_at
+        return bool(self.prompts and (periodic or (is_last and config.val_at_end)))
 
     def is_good_enough(self, metrics: Metrics) -> bool:
         metric, threshold = self.config.stop_at_validation_metric, self.config.stop_at_validation_threshold

@@ -1,6 +1,6 @@
 """What differs between the recipe that saved a checkpoint and the one that resumes it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
@@ -25,13 +25,24 @@ _OPTIMIZER = "policy.megatron_cfg.optimizer."
 _NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
 
 
+@dataclass(frozen=True)
+class Change:
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.before} -> {self.now}"
+
+
+def changes_since(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Change]:
+    before, now = _leaves(checkpoint.settings()), _leaves(settings)
+    return {key: Change(before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+
+
 def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:
     """Refuses a change to the model or to what the optimizer's state means, and describes each of the others."""
     before, now = _leaves(checkpoint.settings()), _leaves(settings)
-    # A key is absent if the run did not read it, or if the checkpoint is older than it is.
-    defaults = {key: own for key, own in _leaves(default_values()).items() if "${" not in str(own)}
-    before, now = defaults | before, defaults | now
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changed = changes_since(checkpoint, settings)
     problems = [
         Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", f"Change it back, {_NEW_RUN}")
         for key in changed
@@ -46,7 +57,7 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
         raise refuse(
             "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
         )
-    return [f"{key}: {before.get(key)} -> {now.get(key)}" for key in changed]
+    return [f"{key}: {change}" for key, change in changed.items()]
 
 
 def _check_optimizer(checkpoint: Checkpoint, before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -74,4 +85,8 @@ def stored_model(checkpoint: Checkpoint, engine: str) -> Model:
 
 
 def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in walk(settings) if not isinstance(value, dict | list)}
+    """A key is absent if the run did not read it, or if the checkpoint is older than it is. It has its default then."""
+    defaults = {key: own for key, own in walk(default_values()) if "${" not in str(own)}
+    return {
+        key: value for key, value in (defaults | dict(walk(settings))).items() if not isinstance(value, dict | list)
+    }

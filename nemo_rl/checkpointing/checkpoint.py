@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from nemo_rl.config.secrets import as_if_stored_now, revealed, with_digests
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import Lora
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
     "optimizer.param.",
     "optimizer.exp_avg.",
@@ -41,6 +42,9 @@ class Progress:
     total_valid_tokens: int = 0
     optimizer_updates: int = 0  # 0 also when the optimizer's state was not saved
     metrics: dict[str, float] | None = None  # of this step, for ranking
+    is_complete: bool = True  # False until the step is logged, with its validation if one is due
+    data: str | None = None  # the training data's fingerprint, which format 1 lacks
+    run_id: str | None = None  # as in the log folder's run.json
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,16 @@ class Checkpoint:
 
     def write_state(self, progress: Progress, settings: dict[str, Any]) -> None:
         (self.folder / "config.yaml").write_text(yaml.safe_dump(with_digests(settings), sort_keys=False))
+        self.write_progress(progress)
+
+    def write_progress(self, progress: Progress) -> None:
+        """By a rename, since the checkpoint may already be committed."""
         info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
-        (self.folder / "training_info.json").write_text(json.dumps(info, indent=2))
+        with (draft := self.folder / "training_info.new").open("w") as file:
+            json.dump(info, file, indent=2)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.folder / "training_info.json")
 
     def write_lora(self, lora: Lora) -> None:
         fields = {name: value for name, value in asdict(lora).items() if name != "merged"}

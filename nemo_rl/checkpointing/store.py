@@ -3,22 +3,42 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import re
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint
+from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
+from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_STATUS = "latest_checkpoint_status.json"
+
 
 class Store:
     def __init__(self, config: CheckpointingConfig) -> None:
         self.root, self._config = Path(config.checkpoint_dir).expanduser().resolve(), config
+
+    def check_place(self) -> None:
+        """A run inside a checkpoint would start from scratch, and be deleted along with it."""
+        for folder in (self.root, *self.root.parents):
+            is_named_so = re.fullmatch(r"(tmp_)?step_\d+", folder.name) and (folder.parent / _STATUS).exists()
+            if is_named_so or (folder / "training_info.json").exists():
+                raise refuse(
+                    "checkpointing.checkpoint_dir",
+                    f"{folder} is the place of one checkpoint, and a run needs a folder of checkpoints.",
+                    f"To resume that run, name {folder.parent}. To branch off from one of its steps, "
+                    "copy that step's folder into a new folder, and name the new one.",
+                )
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.root / f"step_{step}")
 
     def newest_first(self) -> list[Checkpoint]:
         return newest_first(self.root)
@@ -42,25 +62,43 @@ class Store:
         """Nothing is pruned before the new checkpoint is whole and on the disk."""
         for path in [*draft.folder.rglob("*"), draft.folder]:
             _flush(path)
-        draft.folder.rename(self.root / f"step_{step}")
+        draft.folder.rename(self.at(step).folder)
         _flush(self.root)
         status = self.root / "tmp_status.json"
         status.write_text(
             json.dumps({"last_checkpoint_step": step, "last_successful_ckpt_save_completion": time.time()})
         )
-        status.replace(self.root / "latest_checkpoint_status.json")
-        for checkpoint in self._surplus():
-            shutil.rmtree(checkpoint.folder.rename(self.root / f"tmp_{checkpoint.folder.name}"))
+        status.replace(self.root / _STATUS)
+        self._prune()
 
-    def _surplus(self) -> list[Checkpoint]:
+    def amend(self, progress: Progress) -> None:
+        """Gives a committed checkpoint the metrics that came after it."""
+        checkpoint = self.at(progress.total_steps)
+        checkpoint.write_progress(replace(progress, optimizer_updates=checkpoint.progress().optimizer_updates))
+        self._prune()
+
+    def _prune(self) -> None:
         """The newer wins a tie, and one without the metric ranks last. A damaged one is left for its owner to see."""
-        config, everything, scores = self._config, self.newest_first(), {}
-        for checkpoint in everything:
+        config, states = self._config, {}
+        for checkpoint in self.newest_first():
             with contextlib.suppress(DamagedCheckpoint):
-                value = config.score(checkpoint.progress().metrics or {})
-                scores[checkpoint] = float("-inf") if value is None else value if config.higher_is_better else -value
-        ranked = sorted(scores, key=lambda checkpoint: -scores[checkpoint])
-        return [checkpoint for checkpoint in ranked[config.keep_top_k or len(ranked) :] if checkpoint != everything[0]]
+                states[checkpoint] = checkpoint.progress()
+        newest = next(iter(states), None)
+        if newest is None or not states[newest].is_complete:  # it has no rank yet, and may not have passed its refit
+            return
+        values = {own: config.score(state.metrics or {}) for own, state in states.items()}
+        if (config.metric_name or "").startswith("train:") and all(map(math.isnan, values.values())):
+            logger.warning("No checkpoint has %s to rank it by, so none is deleted.", config.metric_name)
+            return
+        sign = -1 if config.higher_is_better else 1
+        ranked = sorted(values, key=lambda own: math.inf if math.isnan(values[own]) else sign * values[own])
+        for checkpoint in (own for own in ranked[config.keep_top_k or len(ranked) :] if own != newest):
+            score = "none" if math.isnan(values[checkpoint]) else f"{values[checkpoint]:g}"
+            rank = f" ({config.metric_name}: {score})" if config.metric_name else ""
+            logger.info(
+                "Deleting %s%s, since checkpointing.keep_top_k is %d.", checkpoint.folder, rank, config.keep_top_k
+            )
+            shutil.rmtree(checkpoint.folder.rename(self.root / f"tmp_{checkpoint.folder.name}"))
 
 
 def newest_first(root: Path) -> list[Checkpoint]:

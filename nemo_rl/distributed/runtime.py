@@ -6,11 +6,13 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -26,7 +28,7 @@ def ray_runtime(cluster: ClusterConfig) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, reaping():
         try:
             if local:
-                with scratch_home(Path(home)):
+                with scratch_home(Path(home)), _own_sessions():
                     ray.init(
                         address="local",
                         _node_ip_address="127.0.0.1",
@@ -49,6 +51,14 @@ def ray_runtime(cluster: ClusterConfig) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _own_sessions() -> contextlib.AbstractContextManager[object]:
+    """`timeout` and a terminal signal the whole process group, and Ray must outlive that for the run to save.
+
+    Ray has no option for it. Its processes still die with this one.
+    """
+    return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
 @contextlib.contextmanager

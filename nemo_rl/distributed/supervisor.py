@@ -2,7 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import logging
+import math
+import signal
+import time
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,10 @@ from nemo_rl.distributed.stacks import report_stacks
 from nemo_rl.distributed.workers import RemoteWorker
 from nemo_rl.errors import RunError, WorkerLost
 
+logger = logging.getLogger(__name__)
+
+_ECHO_SECONDS = 2  # `timeout` and `uv run` pass on a signal that has already come through the process group
+
 
 class Supervisor:
     """A worker's loss ends the work, unless its owner has put another `on_loss` in place."""
@@ -22,6 +30,8 @@ class Supervisor:
         self.patience = cluster.heartbeat_timeout_s
         self._watchers: dict[RemoteWorker, list[asyncio.Task[None]]] = {}
         self._report: asyncio.Task[str] | None = None
+        self.rescue: Callable[[], Awaitable[None]] | None = None  # runs after any failure, while the workers are up
+        self._interrupted = math.inf
 
     def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
         """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
@@ -37,7 +47,10 @@ class Supervisor:
         for watcher in (watcher for worker in own for watcher in self._watchers.pop(worker, ())):
             watcher.cancel()
 
-    def fail(self, error: RunError) -> None:
+    async def end_all_but(self, kept: Container[RemoteWorker]) -> None:
+        await self.end(worker for worker in self._watchers if worker not in kept)
+
+    def fail(self, error: BaseException) -> None:
         if not self._failure.done():
             self._failure.set_result(error)
 
@@ -45,8 +58,30 @@ class Supervisor:
         """After this, every death has been noticed."""
         await asyncio.gather(*(worker.whereabouts() for worker in list(self._watchers) if not worker.loss))
 
+    def run[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
+        """`supervise` on an event loop of its own, which neither Ctrl-C nor `sys.exit` stops before the rescue."""
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            task = loop.create_task(self.supervise(work))
+            if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as in a script's background job
+                loop.call_soon(loop.add_signal_handler, signal.SIGINT, self._interrupt)
+            while not task.done():
+                try:
+                    loop.run_until_complete(task)
+                except (KeyboardInterrupt, SystemExit) as error:  # asyncio lets these two out of any task
+                    self.fail(error)
+            return task.result()
+
+    def _interrupt(self) -> None:
+        self.fail(KeyboardInterrupt())
+        if not self.rescue or time.monotonic() > self._interrupted + _ECHO_SECONDS:
+            self._ending = asyncio.create_task(self.end(self._watchers))
+        elif self._interrupted == math.inf:
+            self._interrupted = time.monotonic()
+            logger.info("Interrupted: the run saves its last finished step and exits. Ctrl-C again exits at once.")
+
     async def supervise[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
-        self._failure: asyncio.Future[RunError] = asyncio.get_running_loop().create_future()
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         task: asyncio.Future[Any] = asyncio.ensure_future(work(self))
         try:
             await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
@@ -55,9 +90,13 @@ class Supervisor:
             if self._failure.done():
                 raise self._failure.result()
             return task.result()
-        except WorkerLost:
+        except BaseException as error:
             task.cancel()
-            await self.end(self._watchers)  # the run may start again on these devices
+            if isinstance(error, WorkerLost):
+                await self.end(self._watchers)  # the run may start again on these devices
+            if self.rescue:
+                await asyncio.wait([task])
+                await self.rescue()
             raise
         finally:
             pending = [task, *(watcher for own in self._watchers.values() for watcher in own)]
@@ -70,6 +109,18 @@ class Supervisor:
         if self._report is None or self._report.done():
             self._report = asyncio.create_task(report_stacks(list(self._watchers), self.log_folder / "stacks.txt"))
         return await asyncio.shield(self._report)
+
+
+async def uninterrupted[Result](work: Awaitable[Result]) -> Result:
+    """A cancellation waits until the work is done, and reaches the caller at its next `await`."""
+    task, caller = asyncio.ensure_future(work), asyncio.current_task()
+    assert caller
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        await task
+        caller.cancel()
+    return task.result()
 
 
 async def _until_it_fails(check: Callable[[], Awaitable[None]]) -> None:

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -26,6 +28,7 @@ class RemoteWorker:
         self.name, self.node, self.address = name, device.node, device.address
         self._actor, self._device, self._log, self._timeout = actor, device, log, timeout
         self._pid: int | None = None
+        self._ending: asyncio.Task[None] | None = None
         self.loss: RunError | None = None  # why it is gone, or going
         self.on_loss: Callable[[RunError], None] = lambda error: None
         self.describe_hang: Callable[[], Awaitable[str]] | None = None
@@ -60,11 +63,15 @@ class RemoteWorker:
         return None
 
     async def end(self) -> None:
+        """Once this returns, its memory is free."""
         self.loss = self.loss or WorkerLost(f"{self.name} was ended.")
+        self._ending = self._ending or asyncio.create_task(self._kill())
+        await asyncio.shield(self._ending)
+
+    async def _kill(self) -> None:
         if self._pid is not None:
             here = NodeAffinitySchedulingStrategy(self._device.node_id, False)
-            killing = ray.remote(num_cpus=0, scheduling_strategy=here)(kill_group).remote(self._pid)
-            self._pid = None
+            killing = ray.remote(num_cpus=0, scheduling_strategy=here)(_kill_and_wait).remote(self._pid)
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):  # its node may be gone
                 await asyncio.wait_for(killing, _KILL_SECONDS)
         ray.kill(self._actor)
@@ -105,6 +112,20 @@ class RemoteWorker:
 
     def _about(self, what: str) -> str:
         return f"{self.name} on {self.node} {what}\n  Its log is {self._log}"
+
+
+def _kill_and_wait(group: int) -> None:
+    def is_alive(process: psutil.Process) -> bool:
+        try:
+            is_gone = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+            return os.getpgid(process.pid) == group and not is_gone
+        except (psutil.Error, ProcessLookupError):
+            return False
+
+    kill_group(group)
+    left, end = list(psutil.process_iter()), time.monotonic() + _KILL_SECONDS
+    while (left := list(filter(is_alive, left))) and time.monotonic() < end:
+        time.sleep(0.05)
 
 
 def start_process(

@@ -55,6 +55,7 @@ class _Process:
 
 
 def _end_with(driver: int) -> None:
+    os.setpgrp()  # a signal to the run's process group asks the driver to finish its step
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != driver:  # it was killed while this process started

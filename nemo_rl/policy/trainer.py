@@ -123,8 +123,10 @@ class Trainer:
                 parameter.data.copy_(stored)
 
         swap()
-        yield
-        swap()
+        try:
+            yield
+        finally:  # a run that fails here still saves the current weights
+            swap()
 
     def _release_memory(self, level: int) -> None:
         if self.device.type == "cuda" and self._config.empty_unused_memory_level >= level:

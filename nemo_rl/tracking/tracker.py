@@ -65,15 +65,15 @@ class Tracker:
         if config.wandb_enabled:
             log_in(config.wandb)
 
-    def continue_after(self, step: int) -> None:
+    def continue_after(self, step: int, repeats_it: bool = False) -> None:
         """metrics.jsonl keeps its steps up to `step`. If it held more, a copy goes to this launch's folder."""
         path = self.folder.parent / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        kept = list(takewhile(lambda line: step and _step_of(line) <= step, lines))
+        kept = list(takewhile(lambda line: step and _step_of(line) <= step - repeats_it, lines))
         if len(kept) < len(lines):
             copy = shutil.copy(path, self.folder / "earlier_metrics.jsonl")
             os.truncate(path, sum(map(len, kept)))
-            logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1, copy)
+            logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1 - repeats_it, copy)
         self._sinks.insert(0, JsonLines(path))
         config, root = self._config, self.folder.parent
         identity = self._earlier if step and self._earlier else Identity.new(self.folder)

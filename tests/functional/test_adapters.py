@@ -81,7 +81,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_no_other_adapter_or_base_resumes(
     for change, expected in [
         (lora(alpha=1), "holds a per_expert adapter with dim 8 and alpha 32"),
         (lora(enabled="false"), "holds a per_expert adapter"),
-        (["grpo.seed=1"], "for other base weights"),
+        (["grpo={seed:1,max_num_steps:5}", "checkpointing.allowed_changes=[grpo,data]"], "for other base weights"),
     ]:
         assert expected in failure(tmp_path, *same, *change, recipe=LORA, status=2)
 

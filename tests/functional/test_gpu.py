@@ -52,7 +52,7 @@ SETTINGS = {  # the recipe, what changes in it, and the most that token_mult_pro
 
 @pytest.mark.parametrize("recipe", [SMOLLM2, f"{SMOLLM2}-lora"])
 def test_smollm2_learns_to_add(tmp_path, recipe):
-    accuracy = series(train(tmp_path, recipe=recipe), "validation/accuracy")
+    accuracy = series(train(tmp_path, "checkpointing.enabled=false", recipe=recipe), "validation/accuracy")
     assert accuracy[0] < 0.3 and accuracy[-1] >= 0.7
 
 

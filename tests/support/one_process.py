@@ -37,7 +37,9 @@ class _Actor:
         async def remote(*arguments):
             try:
                 return _copy(await method(self, *_copy(arguments)))
-            except Exception as error:
+            except BaseException as error:
+                if asyncio.current_task().cancelling():  # by the caller, which on Ray does not reach the worker
+                    raise
                 return _report(error)
 
         return type("Method", (), {"remote": staticmethod(remote)})
@@ -75,13 +77,15 @@ def _start_process(name, devices, peers, env_vars, log_folder, timeout):
     return workers.RemoteWorker(name, _Actor(), devices[0], log_folder / name, timeout)
 
 
-def _command(arguments, engine, folder):
+def _command(arguments, engine, prepare, folder):
     torch.set_num_threads(1)
     ray.put, ray.kill, workers.start_process = lambda value: value, lambda actor: None, _start_process
     placement._nodes = lambda: [placement.Device("here", "127.0.0.1", "127.0.0.1")]
     setup.ray_runtime = serving.ray_runtime = lambda cluster: contextlib.nullcontext()
     if engine:
         replica.ENGINES = dict.fromkeys(replica.ENGINES, f"tests.support.{engine}")
+    if prepare:
+        prepare()
     with (folder / "out").open("w") as sys.stdout, (folder / "err").open("w") as sys.stderr:
         try:
             main(arguments)
@@ -89,18 +93,18 @@ def _command(arguments, engine, folder):
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
 
-def run(*arguments, engine=None, status=0):
-    """`nemo-rl ARGUMENTS`, with one of the engines of faults.py if it is named."""
+def run(*arguments, engine=None, status=0, prepare=None):
+    """`nemo-rl ARGUMENTS`, with an engine of faults.py if one is named. Its process calls `prepare` first."""
     arguments = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("forkserver")
-        process = context.Process(target=_command, args=(arguments, engine, Path(folder)))
+        process = context.Process(target=_command, args=(arguments, engine, prepare, Path(folder)))
         process.start()
         process.join(600)
         process.kill()
         output, errors = ((Path(folder) / name).read_text() for name in ("out", "err"))
-    assert process.exitcode == status, output + errors
-    return subprocess.CompletedProcess(arguments, status, output, errors)
+    assert status in (None, process.exitcode), output + errors
+    return subprocess.CompletedProcess(arguments, process.exitcode, output, errors)
 
 
 def training(log_dir, *overrides, recipe=TINY):

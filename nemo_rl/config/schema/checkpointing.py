@@ -1,3 +1,4 @@
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +15,14 @@ _EXPORT = "`nemo-rl export` writes Hugging Face files"
 class CheckpointingConfig(Section):
     is_optional = True
 
-    enabled: bool = False
+    enabled: bool = True
     """Save, and resume from the newest whole checkpoint in `checkpoint_dir`."""
     checkpoint_dir: str = "results/grpo"
+    """It holds one experiment. Another one that names it is refused."""
+    allowed_changes: tuple[str, ...] = ()
+    """Keys or sections that a resume may change although they define the experiment, such as `data`."""
     save_period: PositiveInt = 10
-    """In steps. A run's last step is always saved."""
+    """In steps. A run's last finished step is always saved."""
     save_optimizer: bool = True
     """Without its state, a resumed run starts Adam afresh."""
     keep_top_k: PositiveInt | None = 3
@@ -56,10 +60,10 @@ class CheckpointingConfig(Section):
         """As metrics.jsonl names it."""
         return self.metric_name and self.metric_name.replace("val:", "validation:", 1).replace(":", "/", 1)
 
-    def score(self, metrics: Mapping[str, float]) -> float | None:
-        """Graded rewards have no accuracy, and older checkpoints hold their mean reward under that name."""
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """NaN without one. Graded rewards have no accuracy, and older checkpoints hold their mean reward under that name."""
         names = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
-        return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), None)
+        return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), math.nan)
 
     @property
     def deadline_seconds(self) -> int | None:

@@ -102,7 +102,7 @@ def test_a_section_that_is_switched_off_is_inert_whole():
         ("policy.sequence_pakcing={enabled:false}", "Did you mean policy.sequence_packing?"),
         ("sequence_packing={enabled:false}", "It belongs at policy.sequence_packing"),
         ("checkpointing.enable=true", "Did you mean checkpointing.enabled?"),
-        ("checkpointing.every=5", "unknown key"),
+        ("checkpointing={enabled:true,every:5}", "unknown key"),
     ],
 )
 def test_a_key_that_would_change_a_result_is_not(override, expected):

@@ -1,19 +1,28 @@
 import json
+import math
+import operator
+import re
+import shlex
 import shutil
 import time
+from collections.abc import Sequence
+from functools import cache, reduce
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from nemo_rl.algorithms.checkpoints import Candidates
 from nemo_rl.algorithms.deadline import Deadline
+from nemo_rl.algorithms.resuming import Candidates, fingerprint
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
+from nemo_rl.checkpointing.experiment import check_experiment, check_finished
 from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Piece, StoredTensors, write_index, write_pieces
+from nemo_rl.config import load_config
+from nemo_rl.data.examples import Example
 from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from tests.support.models import load_reference
@@ -23,22 +32,23 @@ from tests.support.saving import store_at
 FORMAT_1 = Path(__file__).parents[2] / "fixtures" / "format_1"
 
 
-def commit(store, step, metrics=None):
+def commit(store, step, metrics=None, **progress):
     draft, config = store.draft(step), recipe(store.root)
     write_index(draft.tensors, write_pieces(draft.tensors, 0, [Piece("w", (9,), (0,), torch.arange(9.0))]))
     (draft.model_files / "config.json").write_text(json.dumps(read_model(config.policy).hf_config))
-    draft.write_state(Progress(step, metrics=metrics), config.settings())
+    draft.write_state(Progress(step, metrics=metrics, data="rows", **progress), config.settings())
     store.commit(draft, step)
     return store.newest_first()[0]
 
 
+@cache
 def recipe(folder, *overrides):
     return tiny("checkpointing.enabled=true", f"checkpointing.checkpoint_dir={folder}", *overrides)
 
 
 def candidates(folder, *overrides):
     config = recipe(folder, *overrides)
-    return [own.folder.name for own in Candidates.find(config, read_model(config.policy)).whole]
+    return [own.folder.name for own in Candidates.find(config, read_model(config.policy), "rows").whole]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +67,110 @@ def test_the_best_and_the_latest_are_kept(tmp_path, settings, kept):
         commit(store, step, None if accuracy is None else {"validation/accuracy": accuracy})
     assert [own.progress().total_steps for own in store.newest_first()] == kept
     assert json.loads((tmp_path / "latest_checkpoint_status.json").read_text())["last_checkpoint_step"] == 6
+
+
+def test_nothing_is_deleted_until_the_newest_has_its_rank_and_a_deletion_is_logged(tmp_path, caplog):
+    caplog.set_level("INFO")
+    store = store_at(tmp_path, keep_top_k=1)
+    commit(store, 1, {"validation/accuracy": math.nan})
+    commit(store, 2, is_complete=False, optimizer_updates=7)
+    assert len(store.newest_first()) == 2
+    store.amend(Progress(2, metrics={"validation/accuracy": 0.5}))
+    assert f"Deleting {tmp_path}/step_1 (val:accuracy: none), since checkpointing.keep_top_k is 1." in caplog.text
+    commit(store, 3, {"validation/accuracy": 0.1})
+    assert [(own.folder.name, own.progress().optimizer_updates) for own in store.newest_first()] == [
+        ("step_3", 0),
+        ("step_2", 7),
+    ]
+
+
+def test_a_step_without_a_named_reward_ranks_last(tmp_path):
+    store = store_at(tmp_path, keep_top_k=1, metric_name="train:reward/won")
+    for step, metrics in enumerate([{}, {"train/reward/won": 0.1}, {}, {}], start=1):
+        commit(store, step, metrics)
+    assert [own.folder.name for own in store.newest_first()] == ["step_4", "step_2"]
+
+
+@pytest.mark.parametrize("place", ["step_1", "step_1/policy/new", "step_99"])
+def test_a_run_inside_a_checkpoint_is_refused(tmp_path, place):
+    commit(store_at(tmp_path), 1)
+    with pytest.raises(UserError, match=f"To resume that run, name {tmp_path}\\."):
+        store_at(tmp_path / place).check_place()
+    store_at(tmp_path / "sweep" / "step_1").check_place()
+
+
+def with_changes(changes):
+    settings = recipe("saved").settings()
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        reduce(operator.getitem, sections, settings)[name] = value
+    return settings
+
+
+def saved(folder, **changes):
+    (checkpoint := Checkpoint(folder)).write_state(Progress(1, data="rows"), with_changes(changes))
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("grpo.seed", 1),
+        ("data.shuffle", False),
+        ("policy.megatron_cfg.optimizer.lr", 1e-5),
+        ("policy.megatron_cfg.scheduler.lr_decay_iters", 5),
+        ("loss_fn.reference_policy_kl_penalty", 0.1),
+        ("policy.generation.temperature", 0.5),
+        ("env.letters.reward", "toy.coin_flip"),
+    ],
+)
+def test_another_experiment_is_refused_until_the_remedy_allows_it(tmp_path, key, value):
+    checkpoint, settings = saved(tmp_path), with_changes({key: value})
+    with pytest.raises(UserError, match=f"another experiment:\n +{key}: .* -> {value}") as refusal:
+        check_experiment(checkpoint, settings, "rows", ["data.train"])
+    (remedy,) = shlex.split(re.search("changes, add (.*)", str(refusal.value))[1])
+    assert remedy == f"checkpointing.allowed_changes=[data.train,{key}]"
+    assert check_experiment(checkpoint, settings, "rows", [key])
+
+
+def test_more_steps_another_layout_and_moved_files_continue_the_experiment(tmp_path):
+    moved = {"env.letters.reward": "/snapshot-2/toy.py:exact_answer", "logger.log_dir": "elsewhere"}
+    moved |= {"cluster.cpu_ranks": 2, "policy.megatron_cfg.tensor_model_parallel_size": 2}
+    longer = {"grpo.max_num_steps": 1000, "policy.megatron_cfg.scheduler.lr_decay_iters": 1000}
+    others = {"data.train": [{"data_path": "copy.jsonl"}], "grpo.val_period": 1, "policy.generation.max_new_tokens": 9}
+    checkpoint = saved(tmp_path, **dict.fromkeys(longer, 100))
+    assert check_experiment(checkpoint, with_changes(moved | longer | others), "rows", [])
+    same_length = dict.fromkeys(longer, 100)
+    check_finished(checkpoint, with_changes(moved | same_length), "grpo.max_num_steps")
+    with pytest.raises(UserError, match=r"Nothing would be trained(.*\n)+.*max_new_tokens: 2 -> 9"):
+        check_finished(checkpoint, with_changes(others | same_length), "grpo.max_num_steps")
+
+
+def test_a_checkpoint_of_format_1_knows_its_data_by_name():
+    checkpoint = Checkpoint(FORMAT_1 / "step_2")
+    settings = load_config(checkpoint.folder / "config.yaml").settings()
+    assert check_experiment(checkpoint, settings, "any rows", [])
+    settings["data"]["train"][0]["data_path"] = "b.jsonl"
+    with pytest.raises(UserError, match=r"data_path: None -> b\.jsonl"):
+        check_experiment(checkpoint, settings, "any rows", [])
+
+
+class Rows(Sequence):
+    def __init__(self, count, gold="4"):
+        self.count, self.gold, self.reads = count, gold, 0
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return Example([{"role": "user", "content": str(range(self.count)[index])}], self.gold, {}, str(id(self)), "")
+
+
+def test_data_is_known_by_its_content_at_a_cost_that_does_not_grow():
+    sets = [Rows(1), Rows(20), Rows(20, gold="5"), Rows(5_000_000), Rows(5_000_001)]
+    assert len(set(map(fingerprint, sets))) == len(sets) and max(own.reads for own in sets) == 64
+    assert fingerprint(Rows(20)) == fingerprint(list(Rows(20)))
 
 
 @pytest.mark.parametrize("file", ["training_info.json", "config.yaml", "index.jsonl", "__0_0.distcp", "config.json"])

@@ -35,5 +35,7 @@ env:
   synthetic:
     reward: nemo_rl.environments.toy.coin_flip
     num_workers: 1
+checkpointing:
+  enabled: false  # its random model is only for tests
 logger:
   log_dir: logs/grpo-glm5.2-mini-1n1g-megatron

@@ -38,6 +38,8 @@ env:
   letters:
     reward: nemo_rl.environments.toy.exact_answer
     num_workers: 1
+checkpointing:
+  enabled: false  # its random model is only for tests
 logger:
   log_dir: logs/grpo-glm5.2-tiny-1n0g-megatron
 cluster:

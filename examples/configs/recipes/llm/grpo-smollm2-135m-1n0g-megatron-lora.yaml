@@ -7,5 +7,7 @@ policy:
       enabled: true
     optimizer:
       lr: 3e-4
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-135m-1n0g-megatron-lora
 logger:
   log_dir: logs/grpo-smollm2-135m-1n0g-megatron-lora

@@ -36,6 +36,8 @@ env:
   sums:
     reward: nemo_rl.environments.toy.last_integer
     num_workers: 1
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-135m-1n0g-megatron
 logger:
   log_dir: logs/grpo-smollm2-135m-1n0g-megatron
   num_val_samples_to_print: 2

@@ -8,5 +8,7 @@ policy:
       dim: 16
     optimizer:
       lr: 2e-4
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-135m-1n1g-megatron-lora
 logger:
   log_dir: logs/grpo-smollm2-135m-1n1g-megatron-lora

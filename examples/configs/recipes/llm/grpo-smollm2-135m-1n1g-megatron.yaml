@@ -17,6 +17,8 @@ policy:
     backend: vllm
     vllm_cfg:
       enforce_eager: false
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-135m-1n1g-megatron
 logger:
   log_dir: logs/grpo-smollm2-135m-1n1g-megatron
 cluster:

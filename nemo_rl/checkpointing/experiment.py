@@ -1,0 +1,69 @@
+"""Whether a recipe continues the experiment in a checkpoint, or is another one that has the same folder."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from nemo_rl.checkpointing.changes import Change, changes_since
+from nemo_rl.checkpointing.checkpoint import Checkpoint
+from nemo_rl.config.problems import is_within, refuse
+
+DATA = "data"
+_FOLDER = "checkpointing.checkpoint_dir"
+_OWN_FOLDERS = f"For a new experiment, give it its own {_FOLDER} and logger.log_dir."
+_DEFINES_THE_EXPERIMENT = re.compile(
+    r"""grpo\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
+    | grpo\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
+    | loss_fn\.(?!use_importance_sampling_correction).+  # which follows the engines' precision
+    | policy\.(train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
+    | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
+    | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
+    | data\.(shuffle|(train\.\d+|default)\.(weight|seed))
+    | env\..+\.(reward|step)""",
+    re.VERBOSE,
+)
+_NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
+_CHANGES_NO_RESULT = re.compile(r"(logger|cluster|checkpointing)\..+|.+_parallel_size")
+_DECAY_STEPS, _STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters", "grpo.max_num_steps"
+
+
+def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str, allowed: Sequence[str]) -> bool:
+    """Refuses another experiment, except for `allowed` keys. The result is whether the data is still the same."""
+    changes, earlier_data = _real_changes(checkpoint, settings), checkpoint.progress().data
+    found = {key: f"{key}: {change}" for key, change in changes.items() if _DEFINES_THE_EXPERIMENT.fullmatch(key)}
+    if earlier_data is None:  # format 1 knows its data only by name
+        if key := next(filter(_NAMES_THE_DATA.fullmatch, changes), None):
+            found[DATA] = f"{key}: {changes[key]}"
+    elif earlier_data != data:
+        found[DATA] = f"the training data: {earlier_data} -> {data}"
+    if refused := [key for key in found if not any(is_within(key, own) for own in allowed)]:
+        differences = "".join(f"\n    {found[key]}" for key in refused)
+        override = shlex.quote(f"checkpointing.allowed_changes=[{','.join([*allowed, *refused])}]")
+        raise refuse(
+            _FOLDER,
+            f"{checkpoint.folder} belongs to another experiment:{differences}",
+            f"{_OWN_FOLDERS}\n  To go on from that checkpoint with these changes, add {override}",
+        )
+    return DATA not in found
+
+
+def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str) -> None:
+    """A run that would train nothing has not failed, as long as it is the run that finished here."""
+    changes = _real_changes(checkpoint, settings)
+    if found := [f"\n    {key}: {change}" for key, change in changes.items() if not _CHANGES_NO_RESULT.fullmatch(key)]:
+        cause = f"Nothing would be trained: {checkpoint.folder} has reached {limit}, with other settings:"
+        raise refuse(_FOLDER, cause + "".join(found), f"{_OWN_FOLDERS} To train that checkpoint on, raise {limit}.")
+
+
+def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Change]:
+    changes = changes_since(checkpoint, settings)
+    if changes.get(_DECAY_STEPS) == changes.get(_STEPS):  # the schedule follows the run's length
+        changes.pop(_DECAY_STEPS, None)
+    return {key: change for key, change in changes.items() if not _is_a_move(key, change)}
+
+
+def _is_a_move(key: str, change: Change) -> bool:
+    """Each `submit` copies the user's functions to a new folder, so they are known by name."""
+    names = {re.split("[.:]", str(path))[-1] for path in (change.before, change.now)}
+    return bool(re.fullmatch(r"env\..+\.(reward|step|tools\.\d+)", key)) and len(names) == 1
