@@ -61,7 +61,7 @@ class CheckpointingConfig(Section):
         return self.metric_name and self.metric_name.replace("val:", "validation:", 1).replace(":", "/", 1)
 
     def score(self, metrics: Mapping[str, float]) -> float:
-        """NaN without one. Graded rewards have no accuracy, and older checkpoints hold their mean reward under that name."""
+        """NaN without one. Graded rewards have no accuracy; format 1 holds their mean under that name."""
         names = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
         return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), math.nan)
 
