@@ -14,6 +14,7 @@ from nemo_rl.environments.numbers import (
     respell_latex,
     respell_prose,
 )
+from nemo_rl.environments.units import have_other_units
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _VARIABLE = re.compile(r"\A\s*[a-zA-Z]\s*=")
@@ -51,7 +52,7 @@ def has_value(text: str, gold: str, seconds: int | None = None) -> bool:
         text = respell_prose(_without_earlier_claims(text))
         found = _parse(text, seconds)
         answer = _with_its_scale(str(found[-1]), text) if found else ""
-    if not (answer and gold):
+    if not (answer and gold) or have_other_units(answer, gold):
         return False
     number = read_number(_VARIABLE.sub("", answer))
     if number and expected:
