@@ -53,7 +53,8 @@ def outcome(folder):
 def unbroken(tmp_path_factory):
     """Its folder has the calls of a step that saves and validates."""
     folder = tmp_path_factory.mktemp("unbroken")
-    train(folder, "checkpointing.save_period=2", prepare=partial(mishaps.list_calls, 2, folder / "calls"))
+    within_the_step = ["checkpointing.save_period=2", "policy.megatron_cfg.checkpoint.async_save=false"]
+    train(folder, *within_the_step, prepare=partial(mishaps.list_calls, 2, folder / "calls"))
     return folder
 
 
