@@ -90,7 +90,7 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     rng = np.random.default_rng(0)
     tokens = rng.integers(8, size=(trajectories // GROUP, PROMPT), dtype=np.int32)
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
-    report.start(0, [])
+    report.start(0, None)
 
     seconds = []
     for step in range(1, TIMED_STEPS + 2):
@@ -102,7 +102,8 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         clock.append(time.process_time())
         update = await updater.train(step, samples, 0, Path)
         clock.append(time.process_time())
-        report.step(step, Batch(groups, groups, 1, 0, 0), samples, update, [])
+        report.training(step, Batch(groups, groups, 1, 0, 0), samples, update)
+        report.step(step, Batch(groups, groups, 1, 0, 0), samples, update, None)
         clock.append(time.process_time())
         assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
         seconds.append(np.diff(clock))

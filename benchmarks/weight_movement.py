@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nemo_rl.checkpointing.checkpoint import Checkpoint
+from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.tensors import write_index
 from nemo_rl.config import load_config
@@ -70,6 +70,7 @@ def save(trainer: Trainer, spec: PolicySpec, checkpoint: Checkpoint) -> None:
     if dist.get_rank() == 0:
         write_index(checkpoint.tensors, [block for own in blocks for block in own])
         (checkpoint.model_files / "config.json").write_text(json.dumps(spec.model.hf_config))
+        checkpoint.write_state(Progress(1), {})
 
 
 def load(trainer: Trainer, spec: PolicySpec) -> None:

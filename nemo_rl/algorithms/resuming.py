@@ -54,7 +54,6 @@ class Candidates:
         """`data` is the training data's fingerprint."""
         found = cls(config, model, data, Store(config.checkpointing), [], start=Progress(data=data))
         if config.checkpointing.enabled:
-            found.store.check_place()
             found.whole = found.store.newest_first()
             found._choose()
         return found

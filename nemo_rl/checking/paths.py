@@ -24,7 +24,9 @@ def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
     for key in ["logger.log_dir", *["checkpointing.checkpoint_dir"] * saves]:
         if not (found := nearest_existing(Path(config.at(key)).expanduser().resolve())).is_dir():
             yield Problem(key, f"{found} is a file, not a folder.", "Choose another folder.")
-    root, key = Store(config.checkpointing).root, "checkpointing.checkpoint_dir"
+    store, key = Store(config.checkpointing), "checkpointing.checkpoint_dir"
+    root = store.root
+    yield from store.place_problems() if saves else ()
     if saves and any(Checkpoint(folder).is_foreign() for folder in root.glob("*step_*")):
         cause = f"Refused: NVIDIA's NeMo-RL wrote {root}, and its checkpoints cannot be read. It is left as it is."
         yield Problem(key, cause, HOW_TO_CARRY_OVER, fixes=({key: f"{root}-new"},))

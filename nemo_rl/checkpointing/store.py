@@ -8,11 +8,12 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.errors import UserError
 
@@ -25,12 +26,12 @@ class Store:
     def __init__(self, config: CheckpointingConfig) -> None:
         self.root, self._config = Path(config.checkpoint_dir).expanduser().resolve(), config
 
-    def check_place(self) -> None:
+    def place_problems(self) -> Iterator[Problem]:
         """A run inside a checkpoint would start from scratch, and be deleted along with it."""
         for folder in (self.root, *self.root.parents):
             is_named_so = re.fullmatch(r"(tmp_)?step_\d+", folder.name) and (folder.parent / _STATUS).exists()
             if is_named_so or (folder / "training_info.json").exists():
-                raise refuse(
+                yield Problem(
                     "checkpointing.checkpoint_dir",
                     f"{folder} is the place of one checkpoint, and a run needs a folder of checkpoints.",
                     f"To resume that run, name {folder.parent}. To branch off from one of its steps, "

@@ -5,7 +5,7 @@ import itertools
 
 from nemo_rl.distributed.parcel import Parcel
 from nemo_rl.distributed.workers import RemoteWorker
-from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.errors import RunError, UserError, WorkerLost
 from nemo_rl.records.sampling import Completion, Request
 
 
@@ -18,7 +18,7 @@ class Line:
         self._answers: dict[int, asyncio.Future[Completion]] = {}
         self._sending: set[asyncio.Task[None]] = set()
         self._receiving: asyncio.Task[None] | None = None
-        self._fault: RunError | None = None
+        self._fault: RunError | UserError | None = None
 
     @property
     def is_up(self) -> bool:
@@ -43,7 +43,7 @@ class Line:
         if self._receiving:
             await asyncio.wait([self._receiving])
 
-    def cut(self, error: RunError) -> None:
+    def cut(self, error: RunError | UserError) -> None:
         answers, self._answers, self._fault = self._answers, {}, error
         for answer in (own for own in answers.values() if not own.cancelled()):
             answer.set_exception(type(error)(*error.args))
@@ -54,7 +54,7 @@ class Line:
         requests, self._unsent = self._unsent, {}
         try:
             await self.worker.call("submit", Parcel(requests))
-        except RunError as error:
+        except (RunError, UserError) as error:
             self.cut(error)
 
     async def _receive(self) -> None:
@@ -63,6 +63,6 @@ class Line:
                 for ticket, completion in (await self.worker.call("collect")).items():
                     if not (answer := self._answers.pop(ticket)).cancelled():
                         answer.set_result(completion)
-        except RunError as error:
+        except (RunError, UserError) as error:
             self.cut(error)
         self._receiving = None

@@ -61,6 +61,7 @@ def test_vllm_sizes_its_own_cache_when_a_step_could_fill_its_share(tmp_path):
     overrides = [
         "grpo={max_num_steps:3,val_at_start:false,val_at_end:false}",
         "policy.max_total_sequence_length=8192",
+        "checkpointing.enabled=false",
         f"{GENERATION}={{colocated:{{offload_engine:everything,offload_policy:true}}}}",
         f"{VLLM}={{gpu_memory_utilization:0.1,enforce_eager:true}}",
     ]

@@ -94,9 +94,9 @@ def test_a_step_without_a_named_reward_ranks_last(tmp_path):
 @pytest.mark.parametrize("place", ["step_1", "step_1/policy/new", "step_99"])
 def test_a_run_inside_a_checkpoint_is_refused(tmp_path, place):
     commit(store_at(tmp_path), 1)
-    with pytest.raises(UserError, match=f"To resume that run, name {tmp_path}\\."):
-        store_at(tmp_path / place).check_place()
-    store_at(tmp_path / "sweep" / "step_1").check_place()
+    (problem,) = store_at(tmp_path / place).place_problems()
+    assert re.search(f"To resume that run, name {tmp_path}\\.", problem.cause + problem.remedy)
+    assert not list(store_at(tmp_path / "sweep" / "step_1").place_problems())
 
 
 def with_changes(changes):

@@ -5,9 +5,10 @@ import pickle
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from nemo_rl.distributed.stacks import in_short
-from nemo_rl.errors import WorkerLost
+from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.group import Affinity, Engines
 from nemo_rl.generation.line import Line
 from nemo_rl.records.sampling import Request, Sampling
@@ -48,6 +49,18 @@ def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
         assert [worker.seeds[-2:] for worker in workers] == [[10, 20]] * 2
 
     asyncio.run(work())
+
+
+def test_an_engines_refusal_reaches_the_request_that_waits():
+    async def refuse(method, *arguments):
+        raise UserError("no such setting")
+
+    async def ask():
+        request = Request(np.array([2, 3], np.int32), 0, 3, Sampling())
+        await asyncio.wait_for(Line(SimpleNamespace(call=refuse)).ask(request), 60)
+
+    with pytest.raises(UserError, match="no such setting"):
+        asyncio.run(ask())
 
 
 def test_workers_are_named_in_short():
