@@ -1,6 +1,7 @@
 """Scoring a model or a checkpoint on a recipe's validation data, with the engines alone."""
 
 import json
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder, write_samples
 
+logger = logging.getLogger(__name__)
+
 
 def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple[Metrics, Path]:
     """The scores, and the folder that holds them with the responses."""
@@ -36,7 +39,8 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
             )
         plan = replace(plan, model=replace(plan.model, hf_config=stored.hf_config))
     elif config.policy.random_init and not (plan.model.lora and config.policy.megatron_cfg.peft.restore_from):
-        raise refuse("policy.random_init", "There are no stored weights to score.", "Name some with --checkpoint.")
+        remedy = "Name a checkpoint with --checkpoint. For the weights in policy.model_name, set this to false."
+        raise refuse("policy.random_init", "There are no stored weights to score.", remedy)
     # Drafts change no distribution, and a checkpoint of a whole model needs no base.
     needs_no_base = {"policy.random_init": True} if checkpoint and not plan.model.lora else {}
     kwargs = {k: v for k, v in (config.policy.generation.vllm_kwargs or {}).items() if k != "speculative_config"}
@@ -56,7 +60,10 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
 
     scores = _scores(validation, config.grpo.val_num_generations_per_prompt)
     write_samples(folder / "responses.jsonl", questions_and_answers(validation.groups))
-    (folder / "scores.json").write_text(json.dumps(scores | {"format_version": FORMAT_VERSION}, indent=2))
+    scored = str(checkpoint.folder) if checkpoint else config.settings()["policy"]["model_name"]
+    record = {**scores, "weights": scored, "format_version": FORMAT_VERSION}
+    (folder / "scores.json").write_text(json.dumps(record, indent=2))
+    logger.info("The scores of %s:", scored)
     return scores, folder
 
 

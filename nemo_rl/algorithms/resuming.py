@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from nemo_rl.tracking.tracker import new_launch_folder
 logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
+_OF_A_RUN = ("metrics.jsonl", "run.json")
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
@@ -44,15 +46,17 @@ class Candidates:
     config: Config
     model: Model
     data: str
+    validation: str | None
     store: Store
     whole: list[Checkpoint]
     damaged: list[Checkpoint] = field(default_factory=list)
     start: Progress = field(default_factory=Progress)  # where the run goes on
 
     @classmethod
-    def find(cls, config: Config, model: Model, data: str) -> "Candidates":
-        """`data` is the training data's fingerprint."""
-        found = cls(config, model, data, Store(config.checkpointing), [], start=Progress(data=data))
+    def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "Candidates":
+        """`data` and `validation` are fingerprints."""
+        start = Progress(data=data, validation=validation)
+        found = cls(config, model, data, validation, Store(config.checkpointing), [], start=start)
         if config.checkpointing.enabled:
             found.whole = found.store.newest_first()
             found._choose()
@@ -84,9 +88,11 @@ class Candidates:
         if not check_experiment(checkpoint, settings, self.data, self.config.checkpointing.allowed_changes):
             logger.info("The training data is new, so the run starts at its first prompt.")
             progress = replace(progress, consumed_samples=0, current_epoch=0)
+        if progress.validation not in (None, self.validation):
+            changes.append(f"the validation data: {progress.validation} -> {self.validation}")
         if changes:
             logger.info("Changed since %s was saved:\n  %s", checkpoint.folder, "\n  ".join(changes))
-        return replace(progress, data=self.data)
+        return replace(progress, data=self.data, validation=self.validation)
 
 
 def limit_reached(config: Config, inputs: Inputs, start: Progress, dumped: DumpedBatches | None) -> str | None:
@@ -103,15 +109,21 @@ def limit_reached(config: Config, inputs: Inputs, start: Progress, dumped: Dumpe
     return next((key for key, is_reached in limits.items() if is_reached), None)
 
 
-def run_id_in(log_dir: Path) -> str | None:
-    identity = Identity.read(log_dir)
+def run_id_in(folder: Path, name: str = "run.json") -> str | None:
+    identity = Identity.read(folder, name)
     return identity.wandb_id if identity else None
 
 
 def set_other_logs_aside(log_dir: Path, start: Progress) -> None:
-    """Another run may have used the log folder since the save. Its steps must not pass for this run's."""
-    if start.run_id and run_id_in(log_dir) not in (None, start.run_id):
-        aside = new_launch_folder(log_dir, "earlier")
-        for path in filter(Path.exists, (log_dir / "metrics.jsonl", log_dir / "run.json")):
-            path.rename(aside / path.name)
-        logger.info("%s held another run's metrics, which are now in %s.", log_dir, aside)
+    """Another run may have used the log folder since the save. Its steps make way for this run's own."""
+    if not start.run_id or run_id_in(log_dir) in (None, start.run_id):
+        return
+    aside = new_launch_folder(log_dir, "earlier")
+    for name in (own for own in _OF_A_RUN if (log_dir / own).exists()):
+        (log_dir / name).rename(aside / f"earlier_{name}")
+    logger.info("%s held another run's metrics, which are now in %s.", log_dir, aside)
+    own = (path for path in log_dir.glob("*/earlier_run.json") if run_id_in(path.parent, path.name) == start.run_id)
+    if kept := max(own, key=lambda path: path.stat().st_mtime, default=None):
+        for name in (own for own in _OF_A_RUN if kept.with_name(f"earlier_{own}").exists()):
+            shutil.copy(kept.with_name(f"earlier_{name}"), log_dir / name)
+        logger.info("This run's own are back from %s.", kept.parent)

@@ -58,7 +58,8 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
     """Whether it came to its end."""
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
-        candidates = Candidates.find(config, plan.model, fingerprint(inputs.examples))
+        held_out = fingerprint([prompt.example for prompt in inputs.validation]) if inputs.validation else None
+        candidates = Candidates.find(config, plan.model, fingerprint(inputs.examples), held_out)
         start, dumps = candidates.start, config.grpo.rollout_dumps
         inputs.prompts.position = start.consumed_samples
         last_step = min(config.grpo.max_num_steps, start.total_steps + inputs.last_step(config))
@@ -85,6 +86,9 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
         tracker = Tracker(config.logger, config.settings(), last_step)
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
+
+        if last_step < config.grpo.max_num_steps and not dumped:
+            logger.info("The data lasts until step %d at most (grpo.max_num_epochs).", last_step)
 
         saving = config.checkpointing
         deadline = Deadline(saving.deadline_seconds, status.earlier.longest_step_s, saving.enabled)

@@ -64,6 +64,8 @@ def _candidates(subject: Subject, error: Problem, diagnosis: Diagnosis) -> Itera
     recipe = diagnosis.recipe
     if recipe is None or error.key.endswith(_THE_TASK) or error.key.rpartition(".")[0] in ("env", TEACHERS):
         return
+    if error.key.startswith("env.") and ".options." in error.key:  # the user's function may need it
+        return
     for key in (error.key, *error.involves):
         if key.startswith(("data.", "env.")) and types_of(key) not in ([], [Any]):
             continue

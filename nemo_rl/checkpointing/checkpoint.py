@@ -44,6 +44,7 @@ class Progress:
     metrics: dict[str, float] | None = None  # of this step, for ranking
     is_complete: bool = True  # False until the step is logged, with its validation if one is due
     data: str | None = None  # the training data's fingerprint, which format 1 lacks
+    validation: str | None = None  # that of the validation prompts
     run_id: str | None = None  # as in the log folder's run.json
 
 

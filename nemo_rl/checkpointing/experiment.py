@@ -19,7 +19,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     | policy\.(train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
-    | data\.(shuffle|(train\.\d+|default)\.(weight|seed))
+    | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
     | env\..+\.(reward|step)""",
     re.VERBOSE,
 )
@@ -60,6 +60,8 @@ def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     changes = changes_since(checkpoint, settings)
     if changes.get(_DECAY_STEPS) == changes.get(_STEPS):  # the schedule follows the run's length
         changes.pop(_DECAY_STEPS, None)
+    for key in [own for own in changes if own.startswith("env.") and own.split(".")[1] not in settings["env"]]:
+        del changes[key]  # if that environment was in use, an env_name has changed too
     return {key: change for key, change in changes.items() if not _is_a_move(key, change)}
 
 

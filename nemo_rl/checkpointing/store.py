@@ -87,6 +87,10 @@ class Store:
         newest = next(iter(states), None)
         if newest is None or not states[newest].is_complete:  # it has no rank yet, and may not have passed its refit
             return
+        if (config.metric_name or "").startswith("val:"):  # scores on other prompts cannot be compared, so those stay
+            states = {
+                own: state for own, state in states.items() if state.validation in (None, states[newest].validation)
+            }
         values = {own: config.score(state.metrics or {}) for own, state in states.items()}
         if (config.metric_name or "").startswith("train:") and all(map(math.isnan, values.values())):
             logger.warning("No checkpoint has %s to rank it by, so none is deleted.", config.metric_name)

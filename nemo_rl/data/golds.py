@@ -7,10 +7,10 @@ from decimal import Decimal
 from enum import IntEnum
 from typing import Any
 
-# What data sets and spreadsheets put where there is no answer, and a list or an object of texts.
+# What data sets and spreadsheets of any language put where there is no answer, and a list or an object of texts.
 _NO_ANSWER = (
     r"(?i:proof|not ?found|nan|null|n/a|<na>|tbd|todo|\?+|-+"
-    r"|#(?:n/a|value!|ref!|div/0!|num!|name\?|null!|spill!|calc!|error!))|None|NaT|[\[{]\s*['\"].*|\[\]"
+    r"|#(?:nv|n/[abd]|#+|[\u00a1\u00bf]?[^\W\d][\w/.]*[!?]))|None|NaT|[\[{]\s*['\"].*|\[\]"
 )
 _UNIT = r"(?:[eE][-+]?\d+|\s?%)?"
 _COMMA, _POINT = (re.compile(rf"[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}{_UNIT}") for mark in ",.")

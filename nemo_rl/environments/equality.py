@@ -13,6 +13,7 @@ from nemo_rl.environments.numbers import (
     read_number,
     respell_latex,
     respell_prose,
+    respell_symbols,
 )
 from nemo_rl.environments.units import have_other_units
 
@@ -21,8 +22,8 @@ _VARIABLE = re.compile(r"\A\s*[a-zA-Z]\s*=")
 _DECORATION = re.compile(r"\\[,;:! $%]|\\q?quad|\\left|\\right|[~$%]|\^\{?\\circ\}?")
 _OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.{]|\\[dt]?frac)")
 _QUOTIENT_OR_POWER = re.compile(r"[\d)]\s*[/^]\s*[{(]?-?\d|\\[dt]?frac|\\sqrt|\\binom|\d!(?!\s*[,\d])")
-# Math-Verify ignores a base, reads a time of day as a ratio, and multiplies the letters of a word.
-_COMPARED_AS_TEXT = [re.compile(own) for own in (r"\d+_\{?\d+\}?", r"\d\d?:\d\d", r"[a-zA-Z]{4,}")]
+# Math-Verify ignores a base, reads a time as a ratio and a date as a difference, and multiplies a word's letters.
+_COMPARED_AS_TEXT = [re.compile(own) for own in (r"\d+_\{?\d+\}?", r"\d\d?:\d\d", r"\d{4}-\d\d-\d\d", r"[a-zA-Z]{2,}")]
 _DIGITS = 1000  # a difference that is smaller than this many places counts as none
 
 # It warns that its own time limits are off; ours are the worker pool's.
@@ -46,7 +47,7 @@ def has_value(text: str, gold: str, seconds: int | None = None) -> bool:
     """Of the text's last box, or without one, its last expression. `seconds` works on the main thread only."""
     from math_verify import verify
 
-    gold = _bare(gold)
+    text, gold = respell_symbols(text), _bare(respell_symbols(gold))
     answer, expected, found = last_box(text), read_number(gold), None
     if answer is None:
         text = respell_prose(_without_earlier_claims(text))

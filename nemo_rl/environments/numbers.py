@@ -1,6 +1,7 @@
 """Numbers as people, LaTeX and programs spell them. Math-Verify misreads many, and rounds the rest to six places."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -16,6 +17,8 @@ SCALE = rf"\s*\\?(?:{'|'.join(_SCALES)})"
 _SPACE = r"\\[,;: ]|[~ \u00a0\u2009\u202f]"
 _SPACED = re.compile(rf"(?<![\w.^])[1-9]\d{{0,2}}(?:(?:{_SPACE})\d{{3}})+(?![\d/])")
 _EXPONENT = re.compile(r"(?<![\w.^])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")
+_SUPERSCRIPT = re.compile(r"\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_VULGAR = re.compile(r"(\d)?([\u00bc-\u00be\u2150-\u215e])")
 _WRAPPER = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 _UNIT = re.compile(rf"\\(?:text|mathrm|mbox)\s*\{{(?!{SCALE})[a-zA-Z /]{{2,}}\}}(?:\^\{{?[23]\}}?)?\s*\Z")
 _ORNAMENT = re.compile(r"\\?[$\u20ac\u00a3\u00a5\u00b0]|\^\{?\\circ\}?|\\!|\\displaystyle")
@@ -65,7 +68,7 @@ class Number:
         ratio = (self.scale or 1) / Fraction(other.scale or 1)
         if self._is(other.value / ratio) or other._is(self.value * ratio):
             return True
-        return not (self.scale and other.scale) and (self._is(other.value) or other._is(self.value))
+        return {self.scale, other.scale} == {None, _SCALES["%"]} and (self._is(other.value) or other._is(self.value))
 
     def _is(self, value: Fraction) -> bool:
         error = abs(self.value - value)
@@ -99,6 +102,20 @@ def read_number(text: str) -> Number | None:
     above, below = (int(part.strip("{}")) for part in parts)
     whole = int(found["whole"] or found["spaced_whole"] or 0)
     return Number(sign * (whole + Fraction(above, below)), None, scale) if below else None
+
+
+def respell_symbols(text: str) -> str:
+    """Math-Verify stops reading at a superscript or a vulgar fraction. `2{,}5` is LaTeX's decimal comma."""
+    text = _SUPERSCRIPT.sub(
+        lambda found: "^" + _plain(found[0]) if len(found[0]) == 1 else f"^{{{_plain(found[0])}}}", text
+    )
+    text = _VULGAR.sub(lambda found: (f"{found[1]} " if found[1] else "") + _plain(found[2]), text)
+    text = re.sub(r"(?<!\d)\u2013(?=\d)", "-", text)
+    return re.sub(r"(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))", ".", text)
+
+
+def _plain(symbols: str) -> str:
+    return unicodedata.normalize("NFKC", symbols).replace("\u2044", "/").replace("\u2212", "-")
 
 
 def respell_prose(text: str) -> str:

@@ -23,8 +23,8 @@ class Identity(BaseModel):
         return cls(format_version=FORMAT_VERSION, first_launch=launch.name, wandb_id=wandb_id)
 
     @classmethod
-    def read(cls, log_dir: Path) -> "Identity | None":
-        path, remedy = log_dir / "run.json", "Remove it: the loggers then start a new run, with every step so far."
+    def read(cls, log_dir: Path, name: str = "run.json") -> "Identity | None":
+        path, remedy = log_dir / name, "Remove it: the loggers then start a new run, with every step so far."
         return parse_line(cls, path.read_bytes(), str(path), FORMAT_VERSION, remedy) if path.exists() else None
 
     def save(self, log_dir: Path) -> None:

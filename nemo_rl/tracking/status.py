@@ -89,6 +89,9 @@ class StatusFile:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self._status.checkpoint:  # it can be resumed
+                self.update(phase=PAUSED)
+                raise
             message = concealed(str(error)) or type(error).__name__
             self.update(phase=FAILED, error=message)
             if folder := job_folder():

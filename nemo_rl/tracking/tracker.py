@@ -76,6 +76,8 @@ class Tracker:
             logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1 - repeats_it, copy)
         self._sinks.insert(0, JsonLines(path))
         config, root = self._config, self.folder.parent
+        if self._earlier and not step:  # so that a resume of that run finds its metrics again
+            shutil.copy(root / "run.json", self.folder / "earlier_run.json")
         identity = self._earlier if step and self._earlier else Identity.new(self.folder)
         identity.save(root)
         if config.tensorboard_enabled:

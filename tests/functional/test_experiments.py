@@ -81,4 +81,5 @@ def test_a_resumed_run_does_not_continue_the_metrics_of_another_in_its_log_folde
     train(run, *on(files / "b.jsonl"), f"checkpointing.checkpoint_dir={run}/other")
     others = read_metrics(run)
     train(run, *on(files / "a.jsonl", 3))
-    assert series(read_metrics(run), "step") == [3] and read_metrics(run / "earlier_001") == others
+    assert series(read_metrics(run), "step") == [1, 2, 3]
+    assert list(map(json.loads, (run / "earlier_001/earlier_metrics.jsonl").read_text().splitlines())) == others

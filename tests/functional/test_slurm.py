@@ -91,6 +91,7 @@ def submit_tiny(cluster, home, secret, hold_after, *arguments):
     (home / "rewards" / "mine.py").write_text(REWARD)
     (home / "my.yaml").write_text(RECIPE)
     run, name = home / ODD, f"run {ODD}"
+    run.mkdir()  # or the $HOME in its name would be refused as a mistake
     overrides = [literal("logger.log_dir", ODD), literal("checkpointing.checkpoint_dir", f"{ODD}/saved"), *SHORT]
     overrides += [literal("env.letters.options.run", ODD), f"+env.letters.options.hold_after={hold_after}"]
     command = [NEMO_RL, "submit", "--config=my.yaml", "--time=60", "--sbatch=--hold", "--name", name, *overrides]

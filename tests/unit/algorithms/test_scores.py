@@ -1,5 +1,6 @@
 """Accuracy and pass_k count solved prompts, and nothing that goes missing raises a score."""
 
+import math
 import random
 from dataclasses import replace
 from types import SimpleNamespace
@@ -110,5 +111,7 @@ def test_graded_rewards_cannot_stop_or_rank_by_what_they_do_not_have():
 def test_checkpoints_are_ranked_by_accuracy_and_without_one_by_reward():
     by_default, by_reward = CheckpointingConfig(), CheckpointingConfig(metric_name="val:reward")
     both = {"validation/accuracy": 0.0, "validation/reward": 0.1}
-    assert (by_default.score(both), by_reward.score(both), by_default.score({"train/reward": 1})) == (0, 0.1, None)
+    assert (by_default.score(both), by_reward.score(both)) == (0, 0.1) and math.isnan(
+        by_default.score({"train/reward": 1})
+    )
     assert by_default.score({"validation/reward": 0.7}) == by_reward.score({"validation/accuracy": 0.7}) == 0.7

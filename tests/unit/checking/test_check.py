@@ -169,7 +169,7 @@ def test_no_fix_changes_the_model_or_the_data(tmp_path):
         (["grpo.rollout_dumps.read_dir=nowhere"], "There is no folder"),
         (["logger.log_dir='~nobody-at-all/x'"], "needs a user"),
         ([f"logger.log_dir='{__file__}/x'"], "is a file"),
-        (["checkpointing.checkpoint_dir=''"], "It is empty"),
+        (["checkpointing={enabled:true,checkpoint_dir:''}"], "It is empty"),
         (["data.train.input_key=question"], "no meaning for"),
         (["data.train.max_samples=-1"], "greater than 0"),
         (["env.letters.math_verify_impl=dapo_math_verify"], "replaces it"),

@@ -84,6 +84,13 @@ def test_nothing_is_deleted_until_the_newest_has_its_rank_and_a_deletion_is_logg
     ]
 
 
+def test_a_score_on_other_validation_prompts_deletes_no_checkpoint(tmp_path):
+    store = store_at(tmp_path, keep_top_k=1)
+    for step, (accuracy, prompts) in enumerate([(0.2, "hard"), (0.9, "easy"), (0.95, "easy")], 1):
+        commit(store, step, {"validation/accuracy": accuracy}, validation=prompts)
+    assert [own.folder.name for own in store.newest_first()] == ["step_3", "step_1"]
+
+
 def test_a_step_without_a_named_reward_ranks_last(tmp_path):
     store = store_at(tmp_path, keep_top_k=1, metric_name="train:reward/won")
     for step, metrics in enumerate([{}, {"train/reward/won": 0.1}, {}, {}], start=1):
@@ -137,8 +144,12 @@ def test_more_steps_another_layout_and_moved_files_continue_the_experiment(tmp_p
     moved = {"env.letters.reward": "/snapshot-2/toy.py:exact_answer", "logger.log_dir": "elsewhere"}
     moved |= {"cluster.cpu_ranks": 2, "policy.megatron_cfg.tensor_model_parallel_size": 2}
     longer = {"grpo.max_num_steps": 1000, "policy.megatron_cfg.scheduler.lr_decay_iters": 1000}
-    others = {"data.train": [{"data_path": "copy.jsonl"}], "grpo.val_period": 1, "policy.generation.max_new_tokens": 9}
-    checkpoint = saved(tmp_path, **dict.fromkeys(longer, 100))
+    others = {
+        "data.train": [{"data_path": "copy.jsonl", "env_name": "letters"}],
+        "grpo.val_period": 1,
+        "policy.generation.max_new_tokens": 9,
+    }
+    checkpoint = saved(tmp_path, **dict.fromkeys(longer, 100), **{"env.since_removed": {"reward": "a.b"}})
     assert check_experiment(checkpoint, with_changes(moved | longer | others), "rows", [])
     same_length = dict.fromkeys(longer, 100)
     check_finished(checkpoint, with_changes(moved | same_length), "grpo.max_num_steps")

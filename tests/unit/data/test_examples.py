@@ -81,7 +81,9 @@ def test_empty_golds_are_named_and_never_rewarded(tmp_path):
     assert [example.gold for example in load(path, envs=()).train] == ["007", None, None]
 
 
-@pytest.mark.parametrize("gold", ["proof", "notfound", "#N/A", "nan", " NaN ", "#DIV/0!", "x\n#### Proof", ["4"]])
+@pytest.mark.parametrize(
+    "gold", ["proof", "notfound", "#N/A", "nan", " NaN ", "#DIV/0!", "#NV", "#WERT!", "x\n#### Proof", ["4"]]
+)
 def test_a_gold_that_is_no_answer_is_named_and_left_out_of_math(tmp_path, gold):
     path = write_lines(tmp_path / "a.jsonl", [ROWS[0], {"input": "a", "output": gold}, {"input": "b", "output": "Na"}])
     assert [own.gold for own in load(path).train] == ["007", "Na"] and f"are left out: {path}:2." in said(load(path))
