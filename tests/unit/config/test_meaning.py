@@ -106,7 +106,7 @@ def test_any_name_that_looks_like_a_number_stays_as_typed(child):
     ],
 )
 def test_what_would_not_do_as_it_says_is_refused(child, key, text, expected):
-    assert expected in str(refusal(child({key: text})))
+    assert expected in str(refusal(child({key: text, "checkpointing.enabled": "true"})))
 
 
 @pytest.mark.parametrize("key", [FOLDER, "policy.megatron_cfg.peft.restore_from", "+env.letters.options.key"])
@@ -146,4 +146,4 @@ def test_every_metric_of_real_runs_may_rank_checkpoints():
         "train/reward/correct",
         "train/reward/starts",
     }
-    assert tiny("checkpointing.metric_name=train:reward/ends").checkpointing.metric == "train/reward/correct"
+    assert tiny("checkpointing.metric_name=train:reward/correct").checkpointing.metric == "train/reward/correct"
