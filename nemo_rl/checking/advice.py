@@ -59,6 +59,10 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     for name, switch in switches.items():
         if getattr(megatron, name) and not getattr(megatron, switch):
             yield Problem(f"{_MEGATRON}.{name}", f"It has no effect while {switch} is off.", "Turn that on.")
+    switch, folder = "checkpointing.enabled", "checkpointing.checkpoint_dir"
+    is_inherited = switch in written and folder in written and written[switch].layer < written[folder].layer
+    if is_inherited and not recipe.config.checkpointing.enabled:
+        yield Problem(folder, f"Nothing is saved, since the parent recipe turns {switch} off.", "Set that to true.")
     vllm = "policy.generation.vllm_cfg"
     for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
         if recipe.config.at(f"{vllm}.{name}"):

@@ -70,7 +70,8 @@ def everything(folder):
     return metrics, samples, {key: stored.read(key).view(-1).view(torch.uint8).tolist() for key in stored.blocks}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.thorough
 def test_a_run_that_stops_and_resumes_is_the_unbroken_run_bit_for_bit(tmp_path, seed):
     rng = random.Random(seed)
     options = [override for option in rng.sample(OPTIONS, 4) for override in option]

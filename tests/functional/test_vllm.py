@@ -98,6 +98,7 @@ def test_a_rank_that_is_killed_in_a_transfer_is_replaced(checkpoints, tmp_path, 
     assert result.returncode == 0 and read_metrics(tmp_path)[-1][f"train/{lost}_restarts"] == 1, result.stderr
 
 
+@pytest.mark.thorough
 def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     # Not colocated, since going to sleep empties the cache as well.
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "policy.generation.colocated.enabled=false"]

@@ -263,6 +263,11 @@ def test_gated_deltanet_without_its_kernel_is_a_warning(precision):
     assert ("DeltaNet runs as plain torch" in warned(verdict)) == (precision == "float32")
 
 
+def test_a_folder_for_a_recipe_that_never_saves_is_named():
+    assert "Nothing is saved" in warned(verdict_on(TINY, "checkpointing.checkpoint_dir=mine"))
+    assert "Nothing is saved" not in warned(verdict_on(TINY, "checkpointing={checkpoint_dir:mine,enabled:false}"))
+
+
 def test_a_fix_shows_no_secret(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "correct-horse")
     (error,) = verdict_on(TINY, "env.letters.optons={key:'${oc.env:JUDGE_API_KEY}'}").diagnosis.errors

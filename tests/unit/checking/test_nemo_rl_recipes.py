@@ -14,7 +14,7 @@ from nemo_rl.planning.hardware import GPUS
 from tests.support.recipes import TINY
 
 DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32", "max_generation_failures")
-DOCUMENTED_DEFAULTS += ("use_importance_sampling_correction", "empty_unused_memory_level")
+DOCUMENTED_DEFAULTS += ("use_importance_sampling_correction", "empty_unused_memory_level", "checkpointing.enabled")
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_a_reward_is_frozen_with_its_package_and_keeps_its_data(home):
     ("overrides", "options", "expected"),
     [
         ([], {"time": None}, "no time limit"),
-        ([], {"runs": 2}, "checkpointing.enabled\n.*start from step 1"),
+        ([], {"runs": 2}, "checkpointing.enabled = false\n.*start from step 1"),
         (["cluster.segment_size=2"], {}, "does not divide"),
         (["env.letters.reward=nowhere.reward"], {}, "cannot be imported"),
         (["+policy.megatron_cfg.env_vars.T=a-secret-of-some-length"], {}, "T\n.*holds the value of HF_TOKEN"),
