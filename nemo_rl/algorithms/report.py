@@ -49,8 +49,7 @@ class Report:
 
     def training(self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics) -> Metrics:
         """What is known as soon as the update is done."""
-        train = self._rollout(batch, scored) | self._by_environment(batch) | update
-        train |= _ages(step, batch) if self._is_async else {}
+        train = self._train(step, batch, scored, update)
         train.pop("flops", None)
         return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
@@ -61,8 +60,7 @@ class Report:
         seconds = self.timer.take()
         elapsed = time.perf_counter() - self._step_started
         seconds["total_step_time"] = elapsed - metrics.get("timing/validation/total_validation_time", 0)
-        train = self._rollout(batch, scored) | self._by_environment(batch) | update
-        train |= _ages(step, batch) if self._is_async else {}
+        train = self._train(step, batch, scored, update)
         performance = self._performance(train, train.pop("flops", 0), seconds)
         seconds["valid_tokens_per_sec_per_gpu"] = (
             train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
@@ -76,6 +74,10 @@ class Report:
             self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
         self._step_started = time.perf_counter()
         return metrics
+
+    def _train(self, step: int, batch: Batch, scored: Sequence[Scored], update: Metrics) -> Metrics:
+        ages = _ages(step, batch) if self._is_async else {}
+        return self._rollout(batch, scored) | self._by_environment(batch) | update | ages
 
     def _validation(self, validation: Validation | None) -> Metrics:
         if not validation:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import yaml
 from nemo_rl.config.secrets import as_if_stored_now, revealed, with_digests
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import Lora
+from nemo_rl.tracking.stored import write_whole
 
 FORMAT_VERSION = 2
 MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (
@@ -69,11 +69,7 @@ class Checkpoint:
     def write_progress(self, progress: Progress) -> None:
         """By a rename, since the checkpoint may already be committed."""
         info = {"format_version": FORMAT_VERSION, "current_step": progress.total_steps, **asdict(progress)}
-        with (draft := self.folder / "training_info.new").open("w") as file:
-            json.dump(info, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.folder / "training_info.json")
+        write_whole(self.folder / "training_info.json", json.dumps(info, indent=2).encode())
 
     def write_lora(self, lora: Lora) -> None:
         fields = {name: value for name, value in asdict(lora).items() if name != "merged"}
