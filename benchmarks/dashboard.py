@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from nemo_rl.dashboard.page import write_page
-from nemo_rl.dashboard.sources import read_recipes
+from nemo_rl.suites.dashboard.page import write_page
+from nemo_rl.suites.dashboard.sources import read_recipes
 from nemo_rl.tracking import history
 from nemo_rl.tracking.digest import Digest, Response, SampledStep, Series
 

@@ -23,23 +23,24 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 
 restrict_connections(ClusterConfig())
+from nemo_rl.algorithms.parts import policy_spec, rollouts_of  # noqa: E402
+
 from nemo_rl.algorithms import setup  # noqa: E402
 from nemo_rl.algorithms.advantages import to_samples  # noqa: E402
-from nemo_rl.algorithms.batches import Batch  # noqa: E402
-from nemo_rl.algorithms.inputs import read_inputs  # noqa: E402
-from nemo_rl.algorithms.parts import policy_spec, rollouts_of  # noqa: E402
-from nemo_rl.algorithms.sharing import DeviceSharing  # noqa: E402
 from nemo_rl.data.prompts import Prompt  # noqa: E402
 from nemo_rl.distributed.placement import reserve  # noqa: E402
-from nemo_rl.distributed.runtime import ray_runtime  # noqa: E402
+from nemo_rl.distributed.ray_cluster import ray_cluster  # noqa: E402
 from nemo_rl.distributed.supervisor import Supervisor  # noqa: E402
+from nemo_rl.generation.client import EngineClient  # noqa: E402
 from nemo_rl.generation.engine import Engine  # noqa: E402
 from nemo_rl.generation.group import Engines  # noqa: E402
-from nemo_rl.generation.line import Line  # noqa: E402
 from nemo_rl.planning.plan import make_plan  # noqa: E402
 from nemo_rl.policy.group import Policy  # noqa: E402
 from nemo_rl.policy.spec import PassResult, Update  # noqa: E402
 from nemo_rl.records.sampling import Completion  # noqa: E402
+from nemo_rl.rollout.batches import RolloutBatch  # noqa: E402
+from nemo_rl.rollout.inputs import read_inputs  # noqa: E402
+from nemo_rl.runtime.worker_groups import WorkerGroups  # noqa: E402
 from nemo_rl.tracking.status import StatusFile  # noqa: E402
 from nemo_rl.tracking.tracker import Tracker  # noqa: E402
 
@@ -82,11 +83,11 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     await asyncio.gather(*(worker.build(f"{Path(__file__).stem}:StandIn") for worker in workers))
     policy, engines = (
         Policy(workers * (RANKS // 2), policy_spec(config, plan), None, "CPU"),
-        Engines([SimpleNamespace(lines=list(map(Line, workers)))]),
+        Engines([SimpleNamespace(clients=list(map(EngineClient, workers)))]),
     )
     await engines.wake()
     report = setup._report(config, plan, Tracker(config.logger, {}, 1), policy, StatusFile(folder, 1))
-    updater = setup._updater(config, DeviceSharing(policy, engines), setup._guard(config, plan, None), report.timer)
+    updater = setup._updater(config, WorkerGroups(policy, engines), setup._guard(config, plan, None), report.timer)
     rng = np.random.default_rng(0)
     tokens = rng.integers(8, size=(trajectories // GROUP, PROMPT), dtype=np.int32)
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
@@ -102,8 +103,8 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         clock.append(time.process_time())
         update = await updater.train(step, samples, 0, Path)
         clock.append(time.process_time())
-        report.training(step, Batch(groups, groups, 1, 0, 0), samples, update)
-        report.step(step, Batch(groups, groups, 1, 0, 0), samples, update, None)
+        report.training(step, RolloutBatch(groups, groups, 1, 0, 0), samples, update)
+        report.step(step, RolloutBatch(groups, groups, 1, 0, 0), samples, update, None)
         clock.append(time.process_time())
         assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
         seconds.append(np.diff(clock))
@@ -114,7 +115,7 @@ if __name__ == "__main__":
     gc.set_threshold(200_000)  # these two as the command line does
     gc.freeze()
     for size in map(int, sys.argv[1:] or (8192, 81_920)):
-        with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_runtime(ClusterConfig(gpus_per_node=0)):
+        with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_cluster(ClusterConfig(gpus_per_node=0)):
             work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731
             seconds = asyncio.run(Supervisor(Path(name), ClusterConfig()).supervise(work))
         phases = ", ".join(f"{phase} {own:.2f} s" for phase, own in zip(PHASES, seconds.mean(0), strict=True))

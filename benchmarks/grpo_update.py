@@ -23,15 +23,15 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
+from nemo_rl.algorithms.parts import policy_spec
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
-from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.config import load_config
 from nemo_rl.data.packing import pack
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.distributed.network import restrict_connections
-from nemo_rl.losses.grpo import GrpoLoss
+from nemo_rl.losses.objective import Objective
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
@@ -92,7 +92,7 @@ def ours(folder: str, samples: list[Sample], recompute: bool) -> Result:
     ]
     config = load_config(RECIPE, overrides)
     trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
-    loss, clock, norms = GrpoLoss(config.loss_fn, len(samples) * RESPONSE, len(samples), 0), [now()], []
+    loss, clock, norms = Objective(config.loss_fn, len(samples) * RESPONSE, len(samples), 0), [now()], []
     for step in range(1, UPDATES + 1):
         trainer.forward_backward(pack(samples, packing_of(config.policy, True, 1), 1)[0], Sampling(), loss)
         norms.append(trainer.step(step).grad_norm)

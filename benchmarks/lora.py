@@ -14,8 +14,8 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-
 from nemo_rl.algorithms.parts import policy_spec
+
 from nemo_rl.config import load_config
 from nemo_rl.data.packing import pack
 from nemo_rl.planning.hardware import GIB, GPUS
@@ -64,7 +64,7 @@ def measure(recipe: str, overrides: list[str]) -> dict:
         result[name] = median(seconds[1:])
     predicted = estimate_memory(config, plan, GPUS["H100"]).stages[0].phases["training"]
     return result | {
-        "refit": 2 * sum(weight.size for weight in list(spec.cargoes.values())[-1]),
+        "refit": 2 * sum(weight.size for weight in list(spec.weight_sets.values())[-1]),
         "peak": torch.cuda.max_memory_allocated(),
         "predicted": sum(size for part, size in predicted.items() if part not in ("overhead", "buffers")),
     }

@@ -23,9 +23,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from nemo_rl.algorithms.parts import policy_spec
 from safetensors.torch import save_file
 
-from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.config import load_config
 from nemo_rl.data.examples import load_examples
 from nemo_rl.data.packing import pack
@@ -84,17 +84,22 @@ def in_vllm(prompts: list[np.ndarray]) -> list[Record]:
         sampled = run(prompt, max_tokens=RESPONSE, logprobs=0).outputs[0]
         response = np.array(sampled.token_ids, np.int32)
         scored = run(np.concatenate([prompt, response]), max_tokens=1, prompt_logprobs=0)
-        routes = scored.outputs[0].routed_experts[: len(prompt) + RESPONSE - 1, MODEL.routed_layers]
+        routed_experts = scored.outputs[0].routed_experts[: len(prompt) + RESPONSE - 1, MODEL.routed_layers]
         logprobs = (
             np.array([entry[token].logprob for entry, token in zip(own, response.tolist(), strict=True)])
             for own in (sampled.logprobs, scored.prompt_logprobs[-RESPONSE:])
         )
-        return Record(replace(Sample.scoring(prompt, response), routes=routes), *logprobs, {**selections}, {**states})
+        return Record(
+            replace(Sample.scoring(prompt, response), routed_experts=routed_experts),
+            *logprobs,
+            {**selections},
+            {**states},
+        )
 
     return list(map(record, prompts))
 
 
-def in_trainer(trainer, record: Record, indexer: str, routes: bool) -> str:
+def in_trainer(trainer, record: Record, indexer: str, routed_experts: bool) -> str:
     """`indexer` is bfloat16, FP8, or replayed."""
     keys, drifts, hooks, length = {}, {}, [], len(record.sample.prompt) + RESPONSE - 1
 
@@ -114,13 +119,13 @@ def in_trainer(trainer, record: Record, indexer: str, routes: bool) -> str:
         if layer in MODEL.indexer.layers:
             module.self_attn.indexer.shape = replace(MODEL.indexer, in_fp8=indexer != "bfloat16")
             hooks.append(module.self_attn.indexer.register_forward_hook(partial(select, layer)))
-    sample = record.sample if routes else replace(record.sample, routes=None)
+    sample = record.sample if routed_experts else replace(record.sample, routed_experts=None)
     (batches,) = pack([sample], packing_of(CONFIG.policy, False, 1), 1)
     error = np.abs(trainer.forward(batches, Sampling()).logprobs[0] - record.scored).mean()
     for hook in hooks:
         hook.remove()
     cells = [(f"{keys[layer]:.2%} of keys, " if layer in keys else "") + f"{own:.2%}" for layer, own in drifts.items()]
-    return f"| {indexer} | {'replayed' if routes else 'own'} | {error:.4f} | {' | '.join(cells)} |"
+    return f"| {indexer} | {'replayed' if routed_experts else 'own'} | {error:.4f} | {' | '.join(cells)} |"
 
 
 def report(records: list[Record]) -> None:
@@ -134,7 +139,11 @@ def report(records: list[Record]) -> None:
         print(f"\nAfter {len(record.sample.prompt)} tokens. vLLM's sampling differs from its prefill by {within:.4f}.")
         print("| Selections | Routes | Error | Each layer |")
         for indexer in indexers:
-            print(*(in_trainer(trainer, record, indexer, routes) for routes in (False, True)), sep="\n", flush=True)
+            print(
+                *(in_trainer(trainer, record, indexer, routed_experts) for routed_experts in (False, True)),
+                sep="\n",
+                flush=True,
+            )
     dist.destroy_process_group()
 
 

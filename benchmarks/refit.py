@@ -25,16 +25,17 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 
 restrict_connections(ClusterConfig())
-from nemo_rl.algorithms import setup  # noqa: E402
-from nemo_rl.algorithms.inputs import read_inputs  # noqa: E402
 from nemo_rl.algorithms.parts import engine_spec, policy_spec  # noqa: E402
-from nemo_rl.algorithms.recovery import Recovery, Restarts  # noqa: E402
+
+from nemo_rl.algorithms import setup  # noqa: E402
 from nemo_rl.distributed.placement import place  # noqa: E402
-from nemo_rl.distributed.runtime import ray_runtime  # noqa: E402
+from nemo_rl.distributed.ray_cluster import ray_cluster  # noqa: E402
 from nemo_rl.distributed.supervisor import Supervisor  # noqa: E402
 from nemo_rl.distributed.workers import RemoteWorker  # noqa: E402
 from nemo_rl.planning.plan import make_plan  # noqa: E402
 from nemo_rl.refit.transports import synchronize  # noqa: E402
+from nemo_rl.rollout.inputs import read_inputs  # noqa: E402
+from nemo_rl.runtime.recovery import Recovery, Restarts  # noqa: E402
 from nemo_rl.tracking.timer import Timer  # noqa: E402
 
 IS_TINY = "--tiny" in sys.argv
@@ -96,7 +97,7 @@ async def measure(supervisor: Supervisor) -> tuple[int, dict[str, list[Counter[s
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, ray_runtime(CONFIG.cluster):
+    with tempfile.TemporaryDirectory() as folder, ray_cluster(CONFIG.cluster):
         size, rows = asyncio.run(Supervisor(Path(folder), CONFIG.cluster).supervise(measure))
     copy = plain_copy(size)
     print(f"A plain copy of {size / 1e9:.2f} GB takes {copy * 1000:.2f} ms.")

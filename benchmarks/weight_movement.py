@@ -32,11 +32,11 @@ from nemo_rl.policy.checkpoint import restore, start_save
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.refit.assembly import Assembler
-from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
+from nemo_rl.refit.plan import Destination, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receiver
-from nemo_rl.refit.routes import Destination, find_holders, plan_routes
 from nemo_rl.refit.transports import SharedBuffer, buffer_bytes
+from nemo_rl.refit.weight_sets import WeightSet
 
 RANKS, BUCKET, LAYERS, CPU = 2, 32 << 20, (2, 20), torch.device("cpu")
 SHAPE = "hidden_size:512,moe_intermediate_size:512,n_routed_experts:16,first_k_dense_replace:0,indexer_types:null"
@@ -83,15 +83,15 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     tensors, name = {shard.weight.name: shard.data for shard in trainer.shards}, str(dist.get_rank())
     holders = find_holders(gathered({shard.weight.name: shard.part for shard in trainer.shards}))
     workers = [Destination(str(rank), "cpu") for rank in range(RANKS)]
-    routes = plan_routes(spec.model.weights, holders, workers, range(RANKS), RANKS, "float32", BUCKET)
-    buffer, shared = SharedBuffer.create(buffer_bytes(routes.deliveries[name].buckets), CPU)
+    plan = make_refit_plan(spec.model.weights, holders, workers, range(RANKS), RANKS, "float32", BUCKET)
+    buffer, shared = SharedBuffer.create(buffer_bytes(plan.deliveries[name].buckets), CPU)
     assembler, receiver = (
-        Assembler(holders, routes.outlets),
-        Receiver(name, Connection({Cargo.MODEL: routes.deliveries[name].buckets}, shared), CPU),
+        Assembler(holders, plan.senders),
+        Receiver(name, Connection({WeightSet.MODEL: plan.deliveries[name].buckets}, shared), CPU),
     )
     receiver._buffer = buffer  # a second mapping in one process would be counted twice
     sent = gathered(dict(zip(tensors, checksums(tensors.values(), trainer.device), strict=True)))
-    for round_ in range(routes.rounds):
+    for round_ in range(plan.rounds):
         assembler.assemble(round_, tensors.__getitem__, buffer)
         receiver.receive(round_, lambda name, tensor: None, lambda tensors: None)
     assert dict(receiver.receipt([]).seen) == {

@@ -15,7 +15,7 @@ from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.micro_batch import MicroBatch, Segment
 
 ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 32, "num_experts_per_tok": 8}
@@ -28,11 +28,11 @@ class Layers:
     ours: DecoderLayer
     transformers: nn.Module
 
-    def rows(self, tokens: int) -> Rows:
+    def rows(self, tokens: int) -> TokenBatch:
         """Of one sequence."""
         positions, none = np.arange(tokens, dtype=np.int32), np.zeros(0, np.int64)
         batch = MicroBatch(positions, positions, (Segment(0, tokens),), none, positions[:0], none, (), {})
-        return Rows(batch, self.shape.rope, Mesh(), DEVICE)
+        return TokenBatch(batch, self.shape.rope, Mesh(), DEVICE)
 
 
 def build_layers() -> Layers:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.algorithms.rollouts import Group
+from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.errors import blaming
+from nemo_rl.errors import RunError
 from nemo_rl.records.trajectory import Sample, Trajectory
+from nemo_rl.rollout.rollouts import Group
 
 # Peers that differ this much less than the response differs from them count as equal. Otherwise, leaving one out of
 # a nearly equal group gives it an advantage of thousands.
@@ -17,31 +20,84 @@ _NEARLY_EQUAL = 0.01
 
 
 @dataclass(frozen=True)
-class Scored:
+class AdvantageInputs:
+    """A step's responses, without those whose reward failed. Every array is [responses], and groups follow in order."""
+
+    rewards: NDArray[np.float64]  # after scaling and shaping
+    named_rewards: dict[str, NDArray[np.float64]]  # as the reward returned them; 0 where a response lacks the name
+    lengths: NDArray[np.int64]  # of the loss mask
+    group_sizes: list[int]
+    config: GrpoConfig  # the recipe's grpo section
+
+    def by_group(self, values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+        return np.split(values, np.cumsum(self.group_sizes)[:-1])
+
+
+@dataclass(frozen=True)
+class ScoredSample:
     sample: Sample | None  # None: left out of the loss
     advantage: float
     prompt: Prompt
 
 
-def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[Scored]:
-    """One for each trajectory. A failed verification takes no part in baselines; a filtered response does."""
-    scored = []
-    for group in groups:
-        rewards = [shaped_reward(trajectory, config) for trajectory in group.trajectories]
-        known = iter(advantages(np.array([reward for reward in rewards if reward is not None]), config))
-        for trajectory, reward in zip(group.trajectories, rewards, strict=True):
-            advantage = 0.0 if reward is None else float(next(known))
-            is_masked = (
-                reward is None or not len(trajectory.logprobs) or (config.overlong_filtering and trajectory.truncated)
-            )
-            sample = None if is_masked else _sample(trajectory, advantage, (reward or 0) > 0)
-            scored.append(Scored(sample, advantage, group.prompt))
-    return scored
+def grpo_advantages(batch: AdvantageInputs) -> NDArray[np.float64]:
+    """The default estimator: a reward minus the mean of its group, over the group's standard deviation."""
+    return np.concatenate([_group_advantages(rewards, batch.config) for rewards in batch.by_group(batch.rewards)])
 
 
-def _sample(trajectory: Trajectory, advantage: float, positive: bool) -> Sample:
-    columns = {"sampler": trajectory.logprobs, "advantage": advantage, "positive": float(positive)}
-    return Sample(trajectory.prompt, trajectory.response, trajectory.written, columns, trajectory.routes)
+def _group_advantages(rewards: NDArray[np.float64], config: GrpoConfig) -> NDArray[np.float64]:
+    ahead = rewards[:, None] - rewards  # [response, peer]; measured from the response, so equal rewards give exactly 0
+    if config.use_leave_one_out_baseline and len(rewards) > 1:
+        ahead = ahead[~np.eye(len(rewards), dtype=bool)].reshape(len(rewards), -1)
+    result = ahead.sum(1) / ahead.shape[1]
+    if config.normalize_rewards and ahead.shape[1] > 1:
+        spread = ahead.std(1, ddof=1)
+        result = np.where(spread > _NEARLY_EQUAL * np.abs(result), result / (spread + 1e-6), result)
+    return result
+
+
+def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[ScoredSample]:
+    """One for each trajectory. A failed reward takes no part in baselines; a filtered response does."""
+    rewarded = [[trajectory for trajectory in group.trajectories if trajectory.reward is not None] for group in groups]
+    trajectories = [trajectory for group in rewarded for trajectory in group]
+    rewards = np.array([shaped_reward(trajectory, config) for trajectory in trajectories])
+    names = sorted({name for trajectory in trajectories for name in trajectory.components})
+    named = {name: np.array([trajectory.components.get(name, 0.0) for trajectory in trajectories]) for name in names}
+    lengths = np.array([len(trajectory.logprobs) for trajectory in trajectories])
+    batch = AdvantageInputs(rewards, named, lengths, [len(group) for group in rewarded if group], config)
+    is_positive = dict(zip(trajectories, (rewards > 0).tolist(), strict=True))  # before an estimator can change them
+    advantages = dict(zip(trajectories, _estimate(batch).tolist(), strict=True))
+
+    def sample(trajectory: Trajectory) -> Sample | None:
+        if (
+            trajectory.reward is None
+            or not len(trajectory.logprobs)
+            or (config.overlong_filtering and trajectory.truncated)
+        ):
+            return None
+        columns = {
+            "sampler": trajectory.logprobs,
+            "advantage": advantages[trajectory],
+            "positive": float(is_positive[trajectory]),
+        }
+        return Sample(trajectory.prompt, trajectory.response, trajectory.loss_mask, columns, trajectory.routed_experts)
+
+    return [ScoredSample(sample(t), advantages.get(t, 0.0), g.prompt) for g in groups for t in g.trajectories]
+
+
+def _estimate(batch: AdvantageInputs) -> NDArray[np.float64]:
+    config, estimator = batch.config, batch.config.adv_estimator
+    if not (config.learns_from_rewards and batch.group_sizes):
+        return np.zeros(len(batch.rewards))
+    if not estimator.custom:
+        advantages = grpo_advantages(batch)
+    else:
+        with blaming(key := "grpo.adv_estimator.custom"):
+            advantages = np.asarray(import_function(estimator.custom)(batch, **estimator.options), np.float64)
+        if advantages.shape != batch.rewards.shape or not np.isfinite(advantages).all():
+            found = f"{advantages.shape} values, of which {np.count_nonzero(~np.isfinite(advantages))} are not finite"
+            raise RunError(f"{key} returned {found}.\n  Return {len(batch.rewards)} finite numbers in one array.")
+    return np.clip(advantages, config.advantage_clip_low, config.advantage_clip_high)
 
 
 def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:
@@ -57,19 +113,3 @@ def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:
         return reward * shaping.stop_properly_penalty_coef if trajectory.truncated else reward
     excess = len(trajectory.logprobs) - (shaping.max_response_length - shaping.overlong_buffer_length)
     return reward - max(excess, 0) / shaping.overlong_buffer_length * shaping.overlong_buffer_penalty
-
-
-def advantages(rewards: NDArray[np.float64], config: GrpoConfig) -> NDArray[np.float64]:
-    """Of one group."""
-    count = len(rewards)
-    if not config.learns_from_rewards:
-        return np.zeros(count)
-    # [response, peer]. Measured from the response, so that equal rewards give exactly 0.
-    ahead = rewards[:, None] - rewards
-    if config.use_leave_one_out_baseline and count > 1:
-        ahead = ahead[~np.eye(count, dtype=bool)].reshape(count, -1)
-    result = ahead.sum(1) / max(ahead.shape[1], 1)
-    if config.normalize_rewards and ahead.shape[1] > 1:
-        spread = ahead.std(1, ddof=1)
-        result = np.where(spread > _NEARLY_EQUAL * np.abs(result), result / (spread + 1e-6), result)
-    return np.clip(result, config.advantage_clip_low, config.advantage_clip_high)

@@ -14,8 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.algorithms.recovery import Recovery
 from nemo_rl.algorithms.resuming import Candidates, run_id_in
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
@@ -24,6 +22,8 @@ from nemo_rl.checkpointing.tensors import write_index
 from nemo_rl.config import Config
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import Model
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.status import StatusFile
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _TOKENS = "train/global_valid_toks"
 
 
-class Checkpoints:
+class Checkpointer:
     def __init__(
         self,
         config: Config,
@@ -46,7 +46,7 @@ class Checkpoints:
         self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
         self._model, self._precision = model, config.policy.precision
-        self._inputs, self._updater, self._recovery, self._policy = inputs, updater, recovery, updater.sharing.policy
+        self._inputs, self._updater, self._recovery, self._policy = inputs, updater, recovery, updater.workers.policy
         self._store, self._log_dir = candidates.store, Path(config.logger.log_dir).expanduser()
         self._progress = Progress()  # of the last step whose updates are all applied
         self._writing: asyncio.Task[None] | None = None
@@ -121,7 +121,7 @@ class Checkpoints:
     async def save_last(self, in_a_hurry: bool = False) -> None:
         await self._wait()
         if self._config.enabled and self._progress.total_steps and not self._is_saved:
-            await (self._recovery.end_engines() if in_a_hurry else self._updater.sharing.give_to_policy())
+            await (self._recovery.end_engines() if in_a_hurry else self._updater.workers.give_to_policy())
             await self._start()
             await self._wait()
 
@@ -132,7 +132,7 @@ class Checkpoints:
             await self._wait()
         except BaseException as error:
             logger.warning("%s", error)
-        if not step or self._is_saved or any(worker.loss for worker in self._policy.workers):
+        if not step or self._is_saved or any(worker.failure for worker in self._policy.workers):
             return
         if self._updater.changes.have_begun:
             logger.warning("Step %d is not saved: the next had begun to change the weights.", step)

@@ -7,11 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from nemo_rl.algorithms.inputs import read_inputs
-from nemo_rl.algorithms.parts import policy_spec, validator_of
-from nemo_rl.algorithms.rollouts import questions_and_answers
-from nemo_rl.algorithms.serving import serve
-from nemo_rl.algorithms.validation import Validation
 from nemo_rl.checkpointing.changes import check_adapter, stored_model
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.model_files import check_model_files
@@ -19,6 +14,11 @@ from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.planning.plan import Plan
+from nemo_rl.rollout.inputs import read_inputs
+from nemo_rl.rollout.rollouts import questions_and_answers
+from nemo_rl.rollout.validation import Validation, Validator
+from nemo_rl.runtime.specs import policy_spec
+from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder, write_samples
@@ -45,7 +45,7 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
     needs_no_base = {"policy.random_init": True} if checkpoint and not plan.model.lora else {}
     kwargs = {k: v for k, v in (config.policy.generation.vllm_kwargs or {}).items() if k != "speculative_config"}
     config = config.changed(needs_no_base | {"policy.generation.vllm_kwargs": kwargs})
-    weights = policy_spec(config, plan, resumes=checkpoint is not None), checkpoint.tensors if checkpoint else None
+    spec = policy_spec(config, plan, resumes=checkpoint is not None)
 
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing, trains=False)
@@ -54,9 +54,13 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
                 "data.validation", "There is no validation data.", "Set it, or data.train.split_validation_size."
             )
         folder = new_launch_folder(Path(config.logger.log_dir).expanduser(), "eval")
-        validation = serve(
-            config, plan, inputs, weights, folder, lambda engines: validator_of(config, inputs, engines, Timer()).run()
-        )
+
+        async def validate(runtime: Runtime) -> Validation:
+            tensors = checkpoint.tensors if checkpoint else None
+            engines = await runtime.start_engines(inputs.engine_spec(config, plan), spec, tensors)
+            return await Validator.of(config, inputs, engines, Timer()).run()
+
+        validation = run(config, plan, folder, validate)
 
     scores = _scores(validation, config.grpo.val_num_generations_per_prompt)
     write_samples(folder / "responses.jsonl", questions_and_answers(validation.groups))

@@ -8,9 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nemo_rl.algorithms.dumps import DumpedBatches
-from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.algorithms.parts import validator_of
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.experiment import check_experiment
@@ -21,6 +18,9 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.generation.group import Engines
 from nemo_rl.models.model import Model
+from nemo_rl.rollout.dumps import DumpedBatches
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.validation import Validator
 from nemo_rl.tracking.identity import Identity
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder
@@ -99,7 +99,7 @@ def limit_reached(config: Config, inputs: Inputs, start: Progress, dumped: Dumpe
     """The key that leaves a resumed run nothing to do, if one does."""
     if not (start.total_steps and start.is_complete):
         return None
-    validator = validator_of(config, inputs, Engines([]), Timer())
+    validator = Validator.of(config, inputs, Engines([]), Timer())
     limits = {
         "grpo.max_num_steps": start.total_steps >= config.grpo.max_num_steps,
         "grpo.max_num_epochs": not (dumped or inputs.prompts.remaining),

@@ -3,23 +3,24 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import batched
 from pathlib import Path
 
 import numpy as np
 
-from nemo_rl.algorithms.advantages import Scored
-from nemo_rl.algorithms.guard import Guard
-from nemo_rl.algorithms.sharing import DeviceSharing
-from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.algorithms.advantages import ScoredSample
+from nemo_rl.config import Config
+from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
-from nemo_rl.losses.grpo import GrpoLoss
 from nemo_rl.losses.mismatch import ERROR
+from nemo_rl.losses.objective import Objective
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.guard import Guard
+from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.sinks import Metrics
 from nemo_rl.tracking.timer import Timer
 
@@ -33,6 +34,7 @@ _NO_UPDATE: Metrics = {
     "global_valid_seqs": 0,
     "global_valid_toks": 0,
 }
+_COUNTS = ("flops", "num_valid_samples", "num_skipped_samples", "global_valid_seqs", "global_valid_toks")
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
 
@@ -65,45 +67,45 @@ class Changes:
     updates_left: int = 0
 
 
-@dataclass(frozen=True)
 class Updater:
-    sharing: DeviceSharing
-    guard: Guard
-    config: LossConfig
-    sampling: Sampling
-    update_size: int
-    sample_error_limit: float | None
-    mtp_weight: float
-    skipped: SkippedUpdates
-    timer: Timer
-    changes: Changes = field(default_factory=Changes, kw_only=True)
+    def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
+        self.config, self.workers, self.guard, self.timer = config, workers, guard, timer
+        self.changes = Changes()
+        self._skipped = SkippedUpdates(config.grpo.nonfinite_gradient_window)
+        self._sampling = Sampling.of(config.policy.generation)
+        self._update_size = config.policy.train_global_batch_size
+        self._sample_error_limit = config.grpo.seq_logprob_error_threshold
+        custom = config.loss_fn.custom
+        self._loss_config = config.loss_fn.model_copy(update={"custom": custom and absolute(custom)})
 
-    async def train(self, step: int, scored: Sequence[Scored], age: int, keep_batch: Callable[[], Path]) -> Metrics:
+    async def train(
+        self, step: int, scored: Sequence[ScoredSample], age: int, keep_batch: Callable[[], Path]
+    ) -> Metrics:
         """Ctrl-C, or the failure of an engine, waits for it: a policy cannot be saved between two of its updates."""
-        self.skipped.stop_if_repeated()
+        self._skipped.stop_if_repeated()
         with self.timer("logprob_inference_prep"):
-            await self.sharing.give_to_policy()
+            await self.workers.give_to_policy()
         return await uninterrupted(self._train(step, scored, self.guard.at_age(age), keep_batch))
 
     async def _train(
-        self, step: int, scored: Sequence[Scored], guard: Guard, keep_batch: Callable[[], Path]
+        self, step: int, scored: Sequence[ScoredSample], guard: Guard, keep_batch: Callable[[], Path]
     ) -> Metrics:
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
-            if samples and (len(scored) > self.update_size or self.sample_error_limit):
-                samples = await self._with_column("old", samples, self.sampling)
+            if samples and (len(scored) > self._update_size or self._sample_error_limit):
+                samples = await self._with_column("old", samples, self._sampling)
                 guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
                 samples = {index: sample for index, sample in samples.items() if self._is_trusted(sample)}
-            if samples and self.config.reference_policy_kl_penalty:
-                samples = await self._with_column("reference", samples, Sampling(self.sampling.temperature))
+            if samples and self._loss_config.reference_policy_kl_penalty:
+                samples = await self._with_column("reference", samples, Sampling(self._sampling.temperature))
         if not samples:
             logger.warning("Step %d changes no weight: every response is masked.", step)
             return dict(_NO_UPDATE)
 
         samples = await self._completed(samples, scored)
         with self.timer("training_prep"):
-            updates = batched(range(len(scored)), self.update_size)
+            updates = batched(range(len(scored)), self._update_size)
             parts = [[samples[index] for index in update if index in samples] for update in updates]
         self.changes.updates_left = sum(map(bool, parts))
         with self.timer("policy_training"):
@@ -112,38 +114,37 @@ class Updater:
         skipped = {"skipped_updates": len(results) - len(applied)} if len(applied) < len(results) else {}
         return (_combined(applied) or _NO_UPDATE) | skipped
 
-    async def _completed(self, samples: Samples, scored: Sequence[Scored]) -> Samples:
-        """With whatever else `_objective` reads."""
+    async def _completed(self, samples: Samples, scored: Sequence[ScoredSample]) -> Samples:
+        """The samples, with whatever else `_objective` reads."""
         return samples
 
-    def _objective(self, loss: GrpoLoss) -> GrpoLoss:
+    def _objective(self, loss: Objective) -> Objective:
         return loss
 
     async def _with_column(self, name: str, samples: Samples, sampling: Sampling) -> Samples:
-        logprobs = await self.sharing.policy.forward(list(samples.values()), sampling, reference=name == "reference")
-        return {
-            i: sample.with_columns(**{name: own}) for (i, sample), own in zip(samples.items(), logprobs, strict=True)
-        }
+        logprobs = await self.workers.policy.forward(list(samples.values()), sampling, reference=name == "reference")
+        pairs = zip(samples.items(), logprobs, strict=True)
+        return {index: sample.with_columns(**{name: column}) for (index, sample), column in pairs}
 
     def _is_trusted(self, sample: Sample) -> bool:
         error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()
-        return self.sample_error_limit is None or bool(error <= self.sample_error_limit)
+        return self._sample_error_limit is None or bool(error <= self._sample_error_limit)
 
     async def _update(self, step: int, samples: list[Sample], guard: Guard, keep_batch: Callable[[], Path]) -> Metrics:
-        """Empty if it is skipped."""
+        """The result is empty if the update is skipped."""
         loss, needed = self._loss(samples)
-        result = await self.sharing.policy.forward_backward(needed, self.sampling, loss)
+        result = await self.workers.policy.forward_backward(needed, self._sampling, loss)
         if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
-            guard.check_step(step, needed, await self.sharing.policy.forward(needed, self.sampling))
+            guard.check_step(step, needed, await self.workers.policy.forward(needed, self._sampling))
 
         had_begun, self.changes.have_begun = self.changes.have_begun, True
-        update = await self.sharing.policy.step(step)
+        update = await self.workers.policy.step(step)
         self.changes.updates_left -= 1
         if not math.isfinite(update.grad_norm):
             self.changes.have_begun = had_begun
-            self.skipped.note(step, result.statistics["loss"], keep_batch())
+            self._skipped.note(step, result.statistics["loss"], keep_batch())
             if not had_begun:  # otherwise the step has to end first, so that it can be saved
-                self.skipped.stop_if_repeated()
+                self._skipped.stop_if_repeated()
             return {}
         counts = {
             "num_valid_samples": len(samples),
@@ -155,14 +156,15 @@ class Updater:
         replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
         return result.statistics | replay | asdict(update) | counts
 
-    def _loss(self, samples: list[Sample]) -> tuple[GrpoLoss, list[Sample]]:
-        """And the samples that need a pass. The guard always gets some to judge."""
+    def _loss(self, samples: list[Sample]) -> tuple[Objective, list[Sample]]:
+        """The loss, and the samples that need a pass. The guard always gets some to judge."""
 
-        def tokens(own: Iterable[Sample]) -> int:
-            return sum(len(sample.columns["sampler"]) for sample in own)
+        def tokens(samples: Iterable[Sample]) -> int:
+            return sum(len(sample.columns["sampler"]) for sample in samples)
 
         positive = (sample for sample in samples if sample.columns["positive"])
-        loss = self._objective(GrpoLoss(self.config, tokens(samples), len(samples), tokens(positive), self.mtp_weight))
+        mtp = self.config.policy.megatron_cfg.mtp_loss_scaling_factor
+        loss = self._objective(Objective(self._loss_config, tokens(samples), len(samples), tokens(positive), mtp))
         idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"]]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]
@@ -174,5 +176,5 @@ def _combined(updates: list[Metrics]) -> Metrics:
     total = PassResult()
     for update in updates:
         total.add(PassResult(statistics=update))
-    kept = ("_min", "_max", "flops", "_samples", "global_valid_seqs", "global_valid_toks")
-    return {name: value if name.endswith(kept) else value / len(updates) for name, value in total.statistics.items()}
+    averaged = (name for name in total.statistics if name not in _COUNTS and not name.endswith(("_min", "_max")))
+    return total.statistics | {name: total.statistics[name] / len(updates) for name in averaged}

@@ -8,6 +8,7 @@ from nemo_rl.checking.paths import unseen_files
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
+from nemo_rl.config.schema import schema_keys
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
 from nemo_rl.planning.memory import micro_batch_tokens
@@ -18,6 +19,11 @@ _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
 _KERNELS = {
     "tilelang": "TileLang's was over 2.5 times slower than ours on an H200, and has not run with these layers.",
     "cudnn": "cuDNN's needs FlashMLA, and has been neither run nor timed with these layers.",
+}
+_CLIPPING = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "use_cispo", "disable_ppo_ratio")
+_READ_BY_GRPO = {
+    "loss_fn.custom": [f"loss_fn.{name}" for name in _CLIPPING],
+    "grpo.adv_estimator.custom": ["grpo.normalize_rewards", "grpo.use_leave_one_out_baseline"],
 }
 _ONLY_COLOCATED = ("policy.generation.colocated.offload_policy", "policy.generation.colocated.offload_engine")
 _ONLY_IN_FP8 = (
@@ -63,6 +69,12 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     is_inherited = switch in written and folder in written and written[switch].layer < written[folder].layer
     if is_inherited and not recipe.config.checkpointing.enabled:
         yield Problem(folder, f"Nothing is saved, since the parent recipe turns {switch} off.", "Set that to true.")
+    for custom, names in _READ_BY_GRPO.items():
+        for key in names if recipe.config.at(custom) else ():
+            if recipe.config.at(key) != schema_keys()[key].default:
+                yield Problem(
+                    key, f"It has an effect only if {custom} reads it from batch.config.", "Check that it does."
+                )
     vllm = "policy.generation.vllm_cfg"
     for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
         if recipe.config.at(f"{vllm}.{name}"):
@@ -111,7 +123,7 @@ def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:
         idle = (stages - 1) / (count + stages - 1)
         cause = f"With {count} micro-batches for {stages} stages, the pipeline is idle {idle:.0%} of an update."
         yield Problem(PIPELINE, cause, f"Raise {key}, or use smaller micro-batches.")
-    engines = plan.engines.replicas * plan.engines.lockstep
+    engines = plan.engines.replicas * plan.engines.data_parallel_size
     if (prompts := math.ceil(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier)) < engines:
         cause = (
             f"A group stays on one engine, so {prompts} prompts leave {engines - prompts} of {engines} engines idle."

@@ -44,8 +44,7 @@ def nearest_existing(path: Path) -> Path:
 
 def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, str]]:
     names = {f"{key}.data_path": own.data_path for key, own in config.data.sources_in_use(trains)}
-    for title, env in config.env.items():
-        names |= {f"env.{title}.{key}": path.rpartition(":")[0] for key, path in env.functions().items()}
+    names |= {key: path.rpartition(":")[0] for key, path in config.functions().items()}
     names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template
     for key, name in names.items():
         if name and name.lower().endswith((*SUFFIXES, ".py", ".jinja")) and not locate(name).is_file():

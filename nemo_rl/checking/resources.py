@@ -12,9 +12,9 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
 from nemo_rl.planning.hardware import GIB, Gpu
-from nemo_rl.planning.holdings import is_matrix
 from nemo_rl.planning.memory import Memory
 from nemo_rl.planning.offload import plan_memory
+from nemo_rl.planning.parameters import is_matrix
 from nemo_rl.planning.plan import Plan
 
 _SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."

@@ -79,7 +79,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),
         "Engines": (
-            f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.lockstep} engine(s) x "
+            f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.data_parallel_size} engine(s) x "
             f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
         ),
         "Offload": plan.on_gpus and plan.colocated and resources.memory.offload.summary(),

@@ -11,8 +11,8 @@ from torch import Tensor
 from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.models.fp8 import SCALE
+from nemo_rl.models.locations import INT4, MXFP4, Location, stored
 from nemo_rl.models.model import Model
-from nemo_rl.models.places import INT4, MXFP4, Place, stored
 from nemo_rl.models.table import EMBEDDING, HEAD, Weight
 
 Region = tuple[slice, ...]
@@ -44,7 +44,7 @@ def draw(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch
     return torch.empty(shape, device=device).normal_(0, std, generator=generator)
 
 
-def _read_place(files: dict[str, Path], place: Place, region: Region) -> Tensor:
+def _read_place(files: dict[str, Path], place: Location, region: Region) -> Tensor:
     if not (place.index or place.encoding):
         return read_weight(files, place.name, region)
     parts = [read_tensor(files[name], name, place.index) for name in place.tensors()]

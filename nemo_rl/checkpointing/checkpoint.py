@@ -10,8 +10,8 @@ import yaml
 
 from nemo_rl.config.secrets import as_if_stored_now, revealed, with_digests
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 from nemo_rl.models.lora import Lora
-from nemo_rl.tracking.stored import write_whole
 
 FORMAT_VERSION = 2
 MASTER, FIRST_MOMENT, SECOND_MOMENT = OPTIMIZER_STATE = (

@@ -20,7 +20,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
-    | env\..+\.(reward|step)""",
+    | env\..+\.(reward|step|episode_runner)""",
     re.VERBOSE,
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
@@ -68,4 +68,4 @@ def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
 def _is_a_move(key: str, change: Change) -> bool:
     """Each `submit` copies the user's functions to a new folder, so they are known by name."""
     names = {re.split("[.:]", str(path))[-1] for path in (change.before, change.now)}
-    return bool(re.fullmatch(r"env\..+\.(reward|step|tools\.\d+)", key)) and len(names) == 1
+    return bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.custom", key)) and len(names) == 1

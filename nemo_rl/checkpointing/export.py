@@ -12,7 +12,7 @@ from torch import Tensor
 from nemo_rl.checkpointing.changes import stored_model
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, DamagedCheckpoint
 from nemo_rl.checkpointing.fp8 import quantise
-from nemo_rl.checkpointing.merging import Origin, share_kept
+from nemo_rl.checkpointing.merging import AdapterBase, share_kept
 from nemo_rl.checkpointing.model_files import check_model_files
 from nemo_rl.checkpointing.output import Tensors, new_folder, write_safetensors
 from nemo_rl.checkpointing.peft import write_adapter
@@ -20,8 +20,8 @@ from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.checkpointing.whole import Adapted
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
+from nemo_rl.models.locations import exported
 from nemo_rl.models.model import Model
-from nemo_rl.models.places import exported
 from nemo_rl.models.table import EMBEDDING, HEAD
 from nemo_rl.models.targets import has_interleaved_experts
 
@@ -42,7 +42,7 @@ def export(
     stored, model = _open(checkpoint, fp8)
     with new_folder(target) as draft:
         if model.lora:
-            origin = Origin(checkpoint, base)
+            origin = AdapterBase(checkpoint, base)
             adapted = origin.open(model, stored)
             if not lossy and (kept := share_kept(adapted, fp8, origin.merged_modules(model))) < _ENOUGH_KEPT:
                 precision = "FP8" if fp8 else str(adapted.dtype).removeprefix("torch.")
@@ -60,14 +60,14 @@ def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None
     """All of it, as PEFT's files for the original base."""
     stored, model = _open(checkpoint)
     with new_folder(target) as draft:
-        _write_adapter(checkpoint, draft, model, stored, Origin(checkpoint, base).name)
+        _write_adapter(checkpoint, draft, model, stored, AdapterBase(checkpoint, base).name)
 
 
 def export_as_trained(
     checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None
 ) -> None:
     """An adapter as the run's engines held it. If their base was not the original one, it is written too."""
-    (stored, model), origin = _open(checkpoint, fp8), Origin(checkpoint, base)
+    (stored, model), origin = _open(checkpoint, fp8), AdapterBase(checkpoint, base)
     assert model.lora
     merged = origin.merged_modules(model)
     if not (merged or fp8 or origin.overrides or origin.is_random):

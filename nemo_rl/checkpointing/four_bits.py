@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_rl.models.places import GROUP
+from nemo_rl.models.locations import GROUP
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 

@@ -25,7 +25,7 @@ _SAMPLE = 256  # matrices. GLM-5 adapts 39,000, and takes hours to read.
 
 
 @dataclass(frozen=True)
-class Origin:
+class AdapterBase:
     """Where a checkpoint's adapter got its base, by the recipe that trained it."""
 
     checkpoint: Checkpoint

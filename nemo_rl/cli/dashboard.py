@@ -21,8 +21,8 @@ def dashboard(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page: what broke, and each recipe against its earlier nights."""
-    from nemo_rl.dashboard.page import write_page
-    from nemo_rl.dashboard.sources import read_recipes
+    from nemo_rl.suites.dashboard.page import write_page
+    from nemo_rl.suites.dashboard.sources import read_recipes
 
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output {output}: a browser would not open it as a page.\n  End its name with .html.")

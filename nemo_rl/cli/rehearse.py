@@ -29,6 +29,6 @@ def rehearse(
     os.environ.pop("RAY_ADDRESS", None)
     with planned_recipe(config, overrides or (), from_memory=True) as (settings, plan):
         restrict_connections(ClusterConfig())
-        from nemo_rl.rehearsal.run import rehearse as run  # torch comes with it
+        from nemo_rl.checking.rehearsal.run import rehearse as run  # torch comes with it
 
         logger.info("\n%s", run(settings, plan, offline, keep, on_gpus=device == "cuda"))

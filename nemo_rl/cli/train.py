@@ -18,7 +18,7 @@ def train(
         if needs_teacher and not plan.teachers:
             remedy = "Turn it on and name a teacher, as docs/distillation.md shows, or use run_grpo.py."
             raise refuse(f"{DISTILLATION}.enabled", "This recipe has no teacher to distil from.", remedy)
-        from nemo_rl.algorithms import serving, setup  # torch comes with them, so only once the recipe is sound
+        from nemo_rl.algorithms import generate_only, setup  # with torch, so only once the recipe is sound
 
         gc.freeze()  # when its object store fills, Ray has us search everything else for garbage, several times a step
-        (serving.generate_only if settings.grpo.rollout_dumps.generate_only else setup.train)(settings, plan)
+        (generate_only.generate_only if settings.grpo.rollout_dumps.generate_only else setup.train)(settings, plan)

@@ -25,6 +25,8 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _asynchrony(config)
     yield from _fp8(config)
     yield from _dumps(config)
+    yield from _custom_functions(config)
+    yield from _in_process(config)
     yield from distillation_conflicts(config)
     yield from metric_conflicts(config)
 
@@ -156,6 +158,25 @@ def _dumps(config: Config) -> Iterator[Problem]:
         yield Problem(only, "The rollouts would go nowhere.", f"Set {write}.", (write,))
     elif len(folders) == 2 and folders[0] == folders[1]:
         yield Problem(write, "The run reads its rollouts from there.", "Choose another folder.", (read,))
+
+
+def _custom_functions(config: Config) -> Iterator[Problem]:
+    for section in ("loss_fn", "grpo.adv_estimator"):
+        if config.at(f"{section}.options") and not config.at(f"{section}.custom"):
+            yield Problem(f"{section}.options", f"They are for {section}.custom, which is not set.", "Set that too.")
+    if config.grpo.adv_estimator.custom and not config.grpo.learns_from_rewards:
+        key, cause = "grpo.adv_estimator.name", "With opd, rewards give no advantage, so it would not be called."
+        yield Problem("grpo.adv_estimator.custom", cause, f"Set {key} to grpo.", (key,), ({key: "grpo"},))
+
+
+def _in_process(config: Config) -> Iterator[Problem]:
+    needs = {"cluster.gpus_per_node": 0, "cluster.num_nodes": 1, "cluster.cpu_ranks": 1}
+    needs_engine: dict[str, object] = {"policy.generation.backend": "transformers"}
+    wrong = {key: value for key, value in (needs | needs_engine).items() if config.at(key) != value}
+    if config.cluster.in_process and wrong:
+        cause = "One process runs one policy rank and the embedded engine, on the CPU."
+        remedy = f"Set {', '.join(f'{key}={value}' for key, value in wrong.items())}, or turn it off."
+        yield Problem("cluster.in_process", cause, remedy, tuple(wrong), (wrong, {"cluster.in_process": False}))
 
 
 def _unused_keys(source: DatasetConfig, key: str) -> set[str]:

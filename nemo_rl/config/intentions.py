@@ -3,7 +3,6 @@
 A recipe may inherit such settings and switch them off, so these rules look at which of two keys was written later.
 """
 
-import difflib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from nemo_rl.config.problems import Origin, Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.config.tree import Tree, walk
+from nemo_rl.errors import closest
 
 _MEGATRON = "policy.megatron_cfg"
 _OPTIMIZER, _PEFT = f"{_MEGATRON}.optimizer", f"{_MEGATRON}.peft"
@@ -89,7 +89,7 @@ def _unused_environments(config: Config, tree: Tree, written: dict[str, Any]) ->
         name = key.removeprefix("env.")
         if name == key or "." in name or name in (*used, *once_named) or not isinstance(section, dict):
             continue
-        matters = section.keys() & {"reward", "step", "tools"} or difflib.get_close_matches(name, used, cutoff=0.7)
+        matters = section.keys() & {"reward", "step", "tools"} or closest(name, used, cutoff=0.7)
         if matters and _layer(origins, key) > _layer(origins, *choices):
             cause = f"No data set uses this environment, so the rewards would come from {', '.join(used)}."
             yield Problem(key, cause, f"Set data.train.env_name to {name}, or remove it.", ("data.train",))

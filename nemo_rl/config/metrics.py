@@ -1,10 +1,10 @@
 """The names under `train/` in metrics.jsonl, so that one which ranks checkpoints is checked before a run starts."""
 
-import difflib
 from collections.abc import Iterator
 
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
+from nemo_rl.errors import closest, did_you_mean
 
 _KEY = "checkpointing.metric_name"
 _OF_ANY_RUN = """
@@ -20,7 +20,7 @@ _OF_AN_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_samp
 
 
 def training_metrics(config: Config) -> list[str]:
-    """Without `reward/<name>`, which the user's reward names."""
+    """Without `reward/<name>` and `custom/<name>`, which the user's reward and loss name."""
     policy, distils = config.policy, config.on_policy_distillation.enabled
     groups = {
         _OF_ANY_RUN: True,
@@ -39,7 +39,11 @@ def training_metrics(config: Config) -> list[str]:
 
 def metric_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
-    if use == "train" and not name.startswith("reward/") and name not in (known := training_metrics(config)):
-        near = [f"train:{own}" for own in difflib.get_close_matches(name, known, n=1, cutoff=0.7)]
-        remedy = f"Did you mean {near[0]}?" if near else "docs/algorithm.md lists the metrics."
+    if (
+        use == "train"
+        and not name.startswith(("reward/", "custom/"))
+        and name not in (known := training_metrics(config))
+    ):
+        near = [f"train:{own}" for own in closest(name, known, cutoff=0.7)]
+        remedy = did_you_mean(near, "docs/algorithm.md lists the metrics.")
         yield Problem(_KEY, f"This run logs no train/{name}.", remedy, fixes=tuple({_KEY: own} for own in near))

@@ -1,9 +1,8 @@
 """Finding the recipes, prompts and model configs that ship with the package."""
 
-import difflib
 from pathlib import Path
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, closest, did_you_mean
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds examples/ inside the package, a checkout beside it.
@@ -28,6 +27,7 @@ def find_recipe(name: str, beside: Path = Path()) -> Path:
     stem = name.removesuffix(".yaml")
     if stem in shipped:
         return shipped[stem]
-    nearest = difflib.get_close_matches(Path(stem).name, shipped, n=1)
-    remedy = f"Did you mean {nearest[0]}?" if nearest else f"Give a YAML file or one of: {', '.join(sorted(shipped))}."
+    remedy = did_you_mean(
+        closest(Path(stem).name, shipped), f"Give a YAML file or one of: {', '.join(sorted(shipped))}."
+    )
     raise UserError(f"{name}: no such recipe.\n  {remedy}")

@@ -1,6 +1,5 @@
 """Checking values against the schema, in words that a user can act on."""
 
-import difflib
 import re
 from typing import Any, Literal, get_args, get_origin
 
@@ -11,6 +10,7 @@ from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema import Config, schema_keys, types_of
 from nemo_rl.config.schema.kinds import OTHER_VALUES, REAL_VALUES
 from nemo_rl.config.tree import join
+from nemo_rl.errors import closest
 
 UNKNOWN = "This is an unknown key."
 # What PEFT and other trainers call an adapter's settings. No spelling leads from these to ours.
@@ -65,7 +65,7 @@ def _other_value(key: str, value: Any, choices: list[Any]) -> Problem:
     if isinstance(value, bool):
         return Problem(key, "It is not a switch, so it cannot be true or false.", f"Use {expected}.")
     names = {choice.lower(): choice for choice in choices if isinstance(choice, str)}
-    if near := difflib.get_close_matches(str(value).lower(), names, n=1, cutoff=0.7):
+    if near := closest(str(value).lower(), names, cutoff=0.7):
         meant = names[near[0]]
         if not REAL_VALUES.fullmatch(str(value)):
             return Problem(key, f"It should be {expected}.", f"Did you mean {meant}?", fixes=({key: meant},))
@@ -94,9 +94,9 @@ def meant_keys(key: str, sure: bool = False) -> list[str]:
     elsewhere = [join(parent, leaf) for parent, _, leaf in known if leaf == name]
     if _SYNONYMS.get(name) in siblings:
         return [join(section, _SYNONYMS[name])]
-    if near := difflib.get_close_matches(name, siblings, n=1, cutoff=0.85 if elsewhere else 0.75 if sure else 0.6):
+    if near := closest(name, siblings, cutoff=0.85 if elsewhere else 0.75 if sure else 0.6):
         return [join(section, near[0])]
     if elsewhere or sure:
         return elsewhere
-    near = difflib.get_close_matches(name, [leaf for _, _, leaf in known], n=1, cutoff=0.85)  # many names are alike
+    near = closest(name, [leaf for _, _, leaf in known], cutoff=0.85)  # many names are alike
     return [join(parent, leaf) for parent, _, leaf in known if [leaf] == near][:1]

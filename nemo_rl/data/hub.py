@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
-from uuid import uuid4
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.data.files import is_data_file, read_batches
 from nemo_rl.data.rows import Batch, between, some
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 from nemo_rl.models.hub import Unavailable
 
 _Listing = dict[str, list[str]]  # the files of each split
@@ -132,9 +132,7 @@ def _list_hub(name: str, subset: str | None) -> _Listing:
     if not builder.config.data_files:  # it found the data set in its cache, and not on the Hub
         return known or {str(split): [] for split in builder.info.splits}
     if (listing := _as_listing(builder.config.data_files.items())) != known:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        (written := kept.with_suffix(f".{uuid4().hex}")).write_text(json.dumps(listing))
-        written.replace(kept)
+        write_whole(kept, json.dumps(listing).encode())
     return listing
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl.records.micro_batch import MicroBatch, Segment
-from nemo_rl.records.trajectory import Routes, Sample
+from nemo_rl.records.trajectory import RoutedExperts, Sample
 
 # The end of a prompt fills no block of vLLM's cache, so it is computed for each response, and may be routed otherwise.
 _UNCACHED_TOKENS = 128
@@ -33,7 +33,7 @@ class _Piece:
 
 
 @dataclass(frozen=True)
-class Share:
+class DataParallelShard:
     """A data rank's samples, and how they go together. The rank assembles them: too much work for one driver."""
 
     samples: dict[int, Sample]
@@ -49,7 +49,7 @@ def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[M
     return [share.micro_batches() for share in divide(samples, packing, ranks)]
 
 
-def divide(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[Share]:
+def divide(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[DataParallelShard]:
     shares: list[list[_Piece]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for piece in sorted(_pieces(samples, packing, ranks), key=lambda piece: -piece.rows):
@@ -60,7 +60,7 @@ def divide(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[Shar
     count = max(1, *map(len, bins))
     members = [{index: samples[index] for piece in share for index in piece.samples} for share in shares]
     return [
-        Share(own, pieces + [[]] * (count - len(pieces)), packing.multiple, tuple(samples[0].columns))
+        DataParallelShard(own, pieces + [[]] * (count - len(pieces)), packing.multiple, tuple(samples[0].columns))
         for own, pieces in zip(members, bins, strict=True)
     ]
 
@@ -88,15 +88,19 @@ def _pieces(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator
 
 def _prefix_of(sample: Sample) -> bytes:
     """An engine may route one prompt in two ways, and each is replayed as it was."""
-    routes = b"" if sample.routes is None else sample.routes[: max(0, len(sample.prompt) - _UNCACHED_TOKENS)].tobytes()
-    return sample.prompt.tobytes() + routes
+    routed_experts = (
+        b""
+        if sample.routed_experts is None
+        else sample.routed_experts[: max(0, len(sample.prompt) - _UNCACHED_TOKENS)].tobytes()
+    )
+    return sample.prompt.tobytes() + routed_experts
 
 
 def _shared_tokens(samples: list[Sample]) -> int:
     """Up to the first that was routed in two ways. Never the last, whose target differs between responses."""
     length = len(samples[0].prompt) - 1
     start = max(0, length - _UNCACHED_TOKENS)
-    if not (ends := [own.routes[start:length] for own in samples if own.routes is not None]):
+    if not (ends := [own.routed_experts[start:length] for own in samples if own.routed_experts is not None]):
         return length
     return start + int(np.append((np.stack(ends) != ends[0]).any((0, 2, 3)), True).argmax())
 
@@ -136,7 +140,7 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
         prefix = add(prompt[: piece.prefix])
         for sample in (samples[index] for index in piece.samples):
             own = add(np.concatenate([prompt[piece.prefix :], sample.response])[:-1], prefix)
-            rows.append(own.stop - len(sample.response) + np.flatnonzero(sample.targets))
+            rows.append(own.stop - len(sample.response) + np.flatnonzero(sample.loss_mask))
     used = segments[-1].stop if segments else 0
     add(np.zeros(-used % multiple if used else multiple, np.int32))
 
@@ -146,9 +150,9 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
         tokens=_joined(tokens, np.int32),
         positions=_joined(positions, np.int32),
         segments=tuple(segments),
-        rows=_joined(rows, np.int64),
-        targets=_joined([(s.response if s.labels is None else s.labels)[s.targets] for s in members], np.int32),
-        owners=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
+        scored=_joined(rows, np.int64),
+        labels=_joined([(s.response if s.labels is None else s.labels)[s.loss_mask] for s in members], np.int32),
+        sample_index=np.repeat(np.arange(len(members)), [len(own) for own in rows]).astype(np.int64),
         samples=tuple(indices),
         columns={
             name: _joined(
@@ -156,18 +160,18 @@ def _assemble(pieces: list[_Piece], samples: dict[int, Sample], multiple: int, c
             )
             for name in columns
         },
-        routes=_routes(pieces, samples),
-        lessons=tuple(sample.lesson for sample in members if sample.lesson),
+        routed_experts=_routed_experts(pieces, samples),
+        teacher_logprobs=tuple(sample.teacher_logprobs for sample in members if sample.teacher_logprobs),
     )
 
 
-def _routes(pieces: list[_Piece], samples: dict[int, Sample]) -> Routes | None:
+def _routed_experts(pieces: list[_Piece], samples: dict[int, Sample]) -> RoutedExperts | None:
     """In the order of the rows."""
     parts = []
     for piece in pieces:
         for index in piece.samples:
-            if (routes := samples[index].routes) is not None:
-                parts.append(routes if index == piece.samples[0] else routes[piece.prefix :])
+            if (routed_experts := samples[index].routed_experts) is not None:
+                parts.append(routed_experts if index == piece.samples[0] else routed_experts[piece.prefix :])
     return np.concatenate(parts) if parts else None
 
 

@@ -12,7 +12,7 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.distributed.network import joins_a_cluster
 from nemo_rl.tracking.sinks import Metrics
-from nemo_rl.tracking.usage import MAX_READINGS, Reading, Sampler, usage_metrics
+from nemo_rl.tracking.usage import MAX_READINGS, Reading, UsageSampler, usage_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ class NodeMonitor:
             return
         settings = self._config.gpu_monitoring.collection_interval, self._cluster.gpus_per_node > 0
         if not joins_a_cluster(self._cluster):
-            sampler = Sampler(*settings, in_worker=False)  # one node needs no further process
+            sampler = UsageSampler(*settings, in_worker=False)  # one node needs no further process
             self._follow(0, "this node", lambda wait: asyncio.to_thread(sampler.take, wait))
             self._tasks[0].add_done_callback(lambda _: sampler.stop())
             return
         nodes = [node for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not settings[1])]
         for index, node in enumerate(sorted(nodes, key=lambda node: node["NodeManagerAddress"])):
             placement = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            actor = ray.remote(Sampler).options(num_cpus=0, scheduling_strategy=placement).remote(*settings, True)
+            actor = ray.remote(UsageSampler).options(num_cpus=0, scheduling_strategy=placement).remote(*settings, True)
             self._follow(index, node["NodeManagerAddress"], partial(lambda own, wait: own.take.remote(wait), actor))
 
     def take(self) -> Metrics:

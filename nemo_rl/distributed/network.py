@@ -24,7 +24,7 @@ LOOPBACK = NO_ADDRESS_PROBE | {
 
 
 def joins_a_cluster(cluster: ClusterConfig) -> bool:
-    return cluster.num_nodes > 1 or os.environ.get("RAY_ADDRESS", "local") != "local"
+    return not cluster.in_process and (cluster.num_nodes > 1 or os.environ.get("RAY_ADDRESS", "local") != "local")
 
 
 def restrict_connections(cluster: ClusterConfig) -> None:

@@ -93,6 +93,8 @@ def _nodes() -> list[Device]:
 
 def _cpu_nodes(cluster: ClusterConfig) -> list[Device]:
     """The last ones, so that a head that is there to spare stays free."""
+    if cluster.in_process:
+        return [Device("driver", "this machine", "127.0.0.1")]
     if len(nodes := _nodes()) < cluster.num_nodes:
         cause = f"The recipe wants {cluster.num_nodes} nodes, and the cluster has {len(nodes)}."
         raise refuse("cluster.num_nodes", cause, "Add nodes, or lower it.")

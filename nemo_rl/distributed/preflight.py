@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from nemo_rl.distributed.device_check import DeviceCheck
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.workers import RemoteWorker, start_process
 from nemo_rl.errors import RunError
 
 logger = logging.getLogger(__name__)
 
-PROBE = "nemo_rl.distributed.probe:Probe"
 MAX_SECONDS = 300
 _CAUSES_SHOWN = 10
 
@@ -23,39 +23,39 @@ _CAUSES_SHOWN = 10
 class Preflight:
     paths: Sequence[Path]  # files that every node must be able to read
     folders: Sequence[Path]  # where every node must be able to write
-    rewards: Sequence[str]
+    functions: Sequence[str]
     env_vars: Mapping[str, str]  # the policy's, which may steer NCCL
     log_folder: Path
     timeout: float
 
     async def run(self, devices: Sequence[Device]) -> None:
         nodes = [list(own) for _, own in groupby(dict.fromkeys(devices), key=lambda device: device.node_id)]
-        probes = self._start("preflight", nodes)
+        workers = self._start("preflight", nodes)
         try:
             leaders = {own[0] for own in nodes}
-            found = await asyncio.gather(*(self._inspect(probes[device], device in leaders) for device in probes))
-            if faults := [(device.node, fault) for device, own in zip(probes, found, strict=True) for fault in own]:
+            found = await asyncio.gather(*(self._inspect(workers[device], device in leaders) for device in workers))
+            if faults := [(device.node, fault) for device, own in zip(workers, found, strict=True) for fault in own]:
                 raise self._error(faults, len(nodes))
-            failure = await _all_reduce(list(probes.values()), self.timeout)
+            failure = await _all_reduce(list(workers.values()), self.timeout)
         finally:
-            await _end(probes)
+            await _end(workers)
         if failure:
             raise self._error(await self._blame(nodes, failure), len(nodes))
         logger.info("Preflight passed on %d node(s): devices, paths, rewards and an all-reduce.", len(nodes))
 
-    def _start(self, title: str, nodes: Sequence[Sequence[Device]]) -> dict[Device, RemoteWorker]:
+    def _start(self, title: str, nodes: Sequence[Sequence[Device]]) -> dict[Device, RemoteWorker[DeviceCheck]]:
         devices, timeout = [device for own in nodes for device in own], 2 * self.timeout  # a probe gives up first
         return {
             device: start_process(f"{title} {rank}", [device], len(nodes[0]), self.env_vars, self.log_folder, timeout)
             for rank, device in enumerate(devices)
         }
 
-    async def _inspect(self, probe: RemoteWorker, with_files: bool) -> list[str]:
+    async def _inspect(self, worker: RemoteWorker[DeviceCheck], with_files: bool) -> list[str]:
         try:
-            await probe.build(PROBE)
-            faults: list[str] = await probe.call("try_device")
+            await worker.build(DeviceCheck)
+            faults: list[str] = await worker.call(DeviceCheck.try_device)
             if with_files:
-                faults += await probe.call("try_files", self.paths, self.folders, self.rewards)
+                faults += await worker.call(DeviceCheck.try_files, self.paths, self.folders, self.functions)
         except RunError as error:
             return [str(error)]
         return faults
@@ -64,14 +64,14 @@ class Preflight:
         """An all-reduce fails for everyone. In a ring of pairs, a bad node fails with both of its neighbours."""
 
         async def fails(index: int) -> bool:
-            probes = self._start(f"preflight pair {index}", [nodes[index - 1], nodes[index]])
+            workers = self._start(f"preflight pair {index}", [nodes[index - 1], nodes[index]])
             try:
-                await asyncio.gather(*(probe.build(PROBE) for probe in probes.values()))
-                return await _all_reduce(list(probes.values()), self.timeout) is not None
+                await asyncio.gather(*(worker.build(DeviceCheck) for worker in workers.values()))
+                return await _all_reduce(list(workers.values()), self.timeout) is not None
             except RunError:
                 return True
             finally:
-                await _end(probes)
+                await _end(workers)
 
         failed = await asyncio.gather(*map(fails, range(len(nodes)))) if len(nodes) > 2 else [True] * len(nodes)
         return [(nodes[index][0].node, f"the all-reduce failed: {failure}") for index in suspects(failed)]
@@ -95,16 +95,18 @@ def suspects(failed: Sequence[bool]) -> list[int]:
     return both or either or list(range(len(failed)))
 
 
-async def _all_reduce(probes: Sequence[RemoteWorker], timeout: float) -> str | None:
+async def _all_reduce(workers: Sequence[RemoteWorker[DeviceCheck]], timeout: float) -> str | None:
     """What went wrong first, if anything."""
     try:
-        port = await probes[0].call("host_meeting", probes[0].address, timeout)
-        meeting = (len(probes), probes[0].address, port, timeout)
-        await asyncio.gather(*(probe.call("all_reduce", rank, *meeting) for rank, probe in enumerate(probes)))
+        port = await workers[0].call(DeviceCheck.start_store, workers[0].address, timeout)
+        meeting = (len(workers), workers[0].address, port, timeout)
+        await asyncio.gather(
+            *(worker.call(DeviceCheck.all_reduce, rank, *meeting) for rank, worker in enumerate(workers))
+        )
     except RunError as error:
         return str(error).splitlines()[0]
     return None
 
 
-async def _end(probes: Mapping[Device, RemoteWorker]) -> None:
-    await asyncio.gather(*(probe.end() for probe in probes.values()))
+async def _end(workers: Mapping[Device, RemoteWorker[DeviceCheck]]) -> None:
+    await asyncio.gather(*(worker.end() for worker in workers.values()))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from nemo_rl.distributed.host import Whereabouts
+from nemo_rl.distributed.actor import CallStack
 from nemo_rl.distributed.workers import RemoteWorker
 
 _PLACES_SHOWN = 6
@@ -15,8 +15,8 @@ _PLACES_SHOWN = 6
 
 async def report_stacks(workers: Sequence[RemoteWorker], file: Path) -> str:
     """Adds the stacks to `file`. The summary has the rarest place first, as the rest are usually waiting for it."""
-    places: dict[Whereabouts | None, list[str]] = {}
-    for worker, place in zip(workers, await asyncio.gather(*(own.whereabouts() for own in workers)), strict=True):
+    places: dict[CallStack | None, list[str]] = {}
+    for worker, place in zip(workers, await asyncio.gather(*(own.call_stack() for own in workers)), strict=True):
         places.setdefault(place, []).append(worker.name)
     ordered = sorted(places, key=lambda place: (place is not None, not (place and place.calls), len(places[place])))
     lines = {place: f"{in_short(places[place])}: {_described(place)}" for place in ordered}
@@ -27,7 +27,7 @@ async def report_stacks(workers: Sequence[RemoteWorker], file: Path) -> str:
     return "".join(f"\n  {line}" for line in [*[*lines.values()][:_PLACES_SHOWN], f"Their stacks are in {file}"])
 
 
-def _described(place: Whereabouts | None) -> str:
+def _described(place: CallStack | None) -> str:
     if place is None:
         return "silent, so dead, frozen, or stuck in native code"
     doing = f"in {' and '.join(place.calls)}" if place.calls else "starting" if place.stack else "idle"

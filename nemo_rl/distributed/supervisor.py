@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.schema.cluster import ClusterConfig
-from nemo_rl.distributed import workers
+from nemo_rl.distributed.in_process import LocalWorker
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.stacks import report_stacks
-from nemo_rl.distributed.workers import RemoteWorker
+from nemo_rl.distributed.workers import RemoteWorker, log_of, start_process
 from nemo_rl.errors import RunError, WorkerLost
 
 logger = logging.getLogger(__name__)
@@ -23,11 +24,12 @@ _ECHO_SECONDS = 2  # `timeout` and `uv run` pass on a signal that has already co
 
 
 class Supervisor:
-    """A worker's loss ends the work, unless its owner has put another `on_loss` in place."""
+    """A worker's failure ends the work, unless its owner has put another `on_failure` in place."""
 
     def __init__(self, log_folder: Path, cluster: ClusterConfig) -> None:
         self.log_folder, self.timeout = log_folder.resolve(), cluster.timeout_s
-        self.patience = cluster.heartbeat_timeout_s
+        self.heartbeat_timeout = cluster.heartbeat_timeout_s
+        self._in_process = cluster.in_process
         self._watchers: dict[RemoteWorker, list[asyncio.Task[None]]] = {}
         self._report: asyncio.Task[str] | None = None
         self.rescue: Callable[[], Awaitable[None]] | None = None  # runs after any failure, while the workers are up
@@ -35,9 +37,14 @@ class Supervisor:
 
     def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
         """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
-        worker = workers.start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
-        worker.on_loss, worker.describe_hang = self.fail, self._describe_hang
-        checks = worker.watch, lambda: worker.listen(self.patience)
+        worker: RemoteWorker[Any]
+        if self._in_process:
+            os.environ.update(env_vars)
+            worker = LocalWorker(name, devices[0], log_of(name, self.log_folder))
+        else:
+            worker = start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
+        worker.on_failure, worker.describe_hang = self.fail, self._describe_hang
+        checks = worker.watch, lambda: worker.check_heartbeats(self.heartbeat_timeout)
         self._watchers[worker] = [asyncio.create_task(_until_it_fails(check)) for check in checks]
         return worker
 
@@ -54,11 +61,11 @@ class Supervisor:
         if not self._failure.done():
             self._failure.set_result(error)
 
-    async def roll_call(self) -> None:
+    async def ping_all(self) -> None:
         """After this, every death has been noticed."""
-        await asyncio.gather(*(worker.whereabouts() for worker in list(self._watchers) if not worker.loss))
+        await asyncio.gather(*(worker.call_stack() for worker in list(self._watchers) if not worker.failure))
 
-    def run[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
+    def run[Result](self, work: Callable[[], Awaitable[Result]]) -> Result:
         """`supervise` on an event loop of its own, which neither Ctrl-C nor `sys.exit` stops before the rescue."""
         with asyncio.Runner() as runner:
             loop = runner.get_loop()
@@ -80,13 +87,13 @@ class Supervisor:
             self._interrupted = time.monotonic()
             logger.info("Interrupted: the run saves its last finished step and exits. Ctrl-C again exits at once.")
 
-    async def supervise[Result](self, work: Callable[["Supervisor"], Awaitable[Result]]) -> Result:
+    async def supervise[Result](self, work: Callable[[], Awaitable[Result]]) -> Result:
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-        task: asyncio.Future[Any] = asyncio.ensure_future(work(self))
+        task: asyncio.Future[Any] = asyncio.ensure_future(work())
         try:
             await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
             if not self._failure.done() and isinstance(task.exception(), RunError):
-                await self.roll_call()  # a collective fails when a peer dies; the death is the better explanation
+                await self.ping_all()  # a collective fails when a peer dies; the death is the better explanation
             if self._failure.done():
                 raise self._failure.result()
             return task.result()

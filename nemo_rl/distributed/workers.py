@@ -1,20 +1,20 @@
-"""A worker as the driver sees it. Every wait has a time limit, and every failure has a name."""
+"""A worker as the driver sees it. Every wait has a time limit, and every failure names its worker."""
 
 import asyncio
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_rl.config.secrets import concealed
-from nemo_rl.distributed.host import ASIDE, Failure, Host, Whereabouts, kill_group
+from nemo_rl.distributed.actor import HEARTBEAT, CallStack, Failure, RayActor, Worker, kill_group
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.distributed.placement import Device
 from nemo_rl.errors import RunError, WorkerLost
@@ -23,50 +23,63 @@ _LOG_LINES = 6
 _ANSWER_SECONDS, _KILL_SECONDS, _LONGEST_PAUSE = 5, 60, 10
 
 
-class RemoteWorker:
+class RemoteWorker[W: Worker]:
+    """Calls name a method of the worker's class, as in `await worker.call(PolicyWorker.step, 3)`."""
+
     def __init__(self, name: str, actor: Any, device: Device, log: Path, timeout: float) -> None:
         self.name, self.node, self.address = name, device.node, device.address
         self._actor, self._device, self._log, self._timeout = actor, device, log, timeout
         self._pid: int | None = None
         self._ending: asyncio.Task[None] | None = None
-        self.loss: RunError | None = None  # why it is gone, or going
-        self.on_loss: Callable[[RunError], None] = lambda error: None
+        self.failure: RunError | None = None  # why it is gone, or going
+        self.on_failure: Callable[[RunError], None] = lambda error: None
         self.describe_hang: Callable[[], Awaitable[str]] | None = None
 
     async def free_port(self) -> int:
-        port: int = await self._result(self._actor.free_port.remote(self.address), "starting", self._timeout)
-        return port
+        return int(await self._result(self._send(RayActor.free_port, self.address), "starting", self._timeout))
 
-    async def build(self, worker_class: str, *args: Any) -> None:
-        await self._result(self._actor.build.remote(worker_class, *args), "starting", self._timeout)
+    async def build[*Args](self, worker_class: Callable[[*Args], Worker] | str, *args: *Args) -> None:
+        """A class that the driver cannot import is given as `module:name`."""
+        path = worker_class if isinstance(worker_class, str) else f"{worker_class.__module__}:{worker_class.__name__}"
+        await self._result(self._send(RayActor.build, path, *args), "starting", self._timeout)
 
-    async def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
-        return await self._result(self._actor.call.remote(method, *args), f"in {method}", timeout or self._timeout)
+    @overload
+    async def call[*Args, R](self, method: Callable[[W, *Args], Coroutine[Any, Any, R]], *args: *Args) -> R: ...
+    @overload
+    async def call[*Args, R](self, method: Callable[[W, *Args], R], *args: *Args) -> R: ...
+    async def call[*Args](self, method: Callable[[W, *Args], Any], *args: *Args) -> Any:
+        return await self.call_within(self._timeout, method, *args)
+
+    async def call_within[*Args](self, timeout: float, method: Callable[[W, *Args], Any], *args: *Args) -> Any:
+        return await self._result(self._send(RayActor.call, method.__name__, *args), f"in {method.__name__}", timeout)
 
     async def watch(self) -> None:
-        await self._result(self._actor.call.remote("watch"), "in the background", None)
+        await self._result(self._send(RayActor.call, Worker.watch.__name__), "in the background", None)
 
-    async def listen(self, patience: float) -> None:
-        """To its heartbeat, from the moment that its process is up."""
-        self._pid = await self._result(self._actor.pid.remote(), "starting", self._timeout)
+    async def check_heartbeats(self, timeout: float) -> None:
+        self._pid = await self._result(self._send(RayActor.pid), "starting", self._timeout)
         while True:
-            await asyncio.sleep(min(patience / 4, _LONGEST_PAUSE))
-            await self._result(self._actor.pid.remote(), "to a heartbeat", patience)
+            await asyncio.sleep(min(timeout / 4, _LONGEST_PAUSE))
+            await self._result(self._send(RayActor.pid), "to a heartbeat", timeout)
 
-    async def whereabouts(self) -> Whereabouts | None:
+    async def call_stack(self) -> CallStack | None:
+        """None if the worker does not answer."""
         with contextlib.suppress(TimeoutError):
             try:
-                found: Whereabouts = await asyncio.wait_for(self._actor.whereabouts.remote(), _ANSWER_SECONDS)
-                return found
+                stack: CallStack = await asyncio.wait_for(self._send(RayActor.call_stack), _ANSWER_SECONDS)
+                return stack
             except ray.exceptions.RayError as error:
-                self._lose(self._death(error))
+                self._fail(self._death(error))
         return None
 
     async def end(self) -> None:
-        """Once this returns, its memory is free."""
-        self.loss = self.loss or WorkerLost(f"{self.name} was ended.")
+        """Once this returns, the worker's memory is free."""
+        self.failure = self.failure or WorkerLost(f"{self.name} was ended.")
         self._ending = self._ending or asyncio.create_task(self._kill())
         await asyncio.shield(self._ending)
+
+    def _send(self, method: Callable[..., Any], *args: Any) -> Any:
+        return getattr(self._actor, method.__name__).remote(*args)
 
     async def _kill(self) -> None:
         if self._pid is not None:
@@ -81,24 +94,24 @@ class RemoteWorker:
             result = await asyncio.wait_for(reference, timeout)
         except TimeoutError:
             key = "timeout_s" if timeout == self._timeout else "heartbeat_timeout_s"
-            others = await self.describe_hang() if self.describe_hang and not self.loss else ""
+            others = await self.describe_hang() if self.describe_hang and not self.failure else ""
             cause = f"gave no answer {doing} within cluster.{key} = {timeout:g}.{others}"
-            raise self._lose(WorkerLost(self._about(cause))) from None
+            raise self._fail(WorkerLost(self._about(cause))) from None
         except ray.exceptions.RayError as error:
-            raise self._lose(self._death(error)) from None
+            raise self._fail(self._death(error)) from None
         if not isinstance(result, Failure):
             return result
         if not isinstance(result.error, RunError):
             raise result.error
         message = self._about(f"failed {doing}: {result.error}")
-        raise self._lose(WorkerLost(message)) if isinstance(result.error, WorkerLost) else RunError(message)
+        raise self._fail(WorkerLost(message)) if isinstance(result.error, WorkerLost) else RunError(message)
 
-    def _lose(self, error: RunError) -> RunError:
+    def _fail(self, error: RunError) -> RunError:
         """The first cause stands. A copy is raised, since a traceback would keep every caller's data alive."""
-        if self.loss is None:
-            self.loss = error
-            self.on_loss(error)
-        return type(self.loss)(*self.loss.args)
+        if self.failure is None:
+            self.failure = error
+            self.on_failure(error)
+        return type(self.failure)(*self.failure.args)
 
     def _death(self, error: Exception) -> RunError:
         report = str(error)
@@ -128,19 +141,31 @@ def _kill_and_wait(group: int) -> None:
         time.sleep(0.05)
 
 
+def log_of(name: str, folder: Path) -> Path:
+    return folder / f"{name.replace(' ', '-')}.log"
+
+
 def start_process(
     name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str], log_folder: Path, timeout: float
-) -> RemoteWorker:
-    first, log = devices[0], log_folder / f"{name.replace(' ', '-')}.log"
+) -> RemoteWorker[Any]:
+    first, log = devices[0], log_of(name, log_folder)
     sharing = {} if first.share is None else {"NCCL_HOSTID": first.host, "NCCL_IB_DISABLE": "1"}
     environment = NO_REPORTING | sharing | {"HOME": str(Path.home()), "VLLM_HOST_IP": first.address, **env_vars}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(device.gpu for device in devices if device.gpu is not None)
-    host = ray.remote(concurrency_groups={ASIDE: 4})(Host).options(
+    actor_class = ray.remote(concurrency_groups={HEARTBEAT: 4})(RayActor).options(
         num_cpus=0, max_concurrency=10_000, scheduling_strategy=NodeAffinitySchedulingStrategy(first.node_id, False)
     )
-    actor = host.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
+    actor = actor_class.remote(environment, list(map(os.path.abspath, sys.path)), log, 1 / peers)
     return RemoteWorker(name, actor, first, log, timeout)
 
 
-async def call_all(workers: Iterable[RemoteWorker], method: str, *args: Any, timeout: float | None = None) -> list[Any]:
-    return await asyncio.gather(*(worker.call(method, *args, timeout=timeout) for worker in workers))
+@overload
+async def call_all[W: Worker, *Args, R](
+    workers: Iterable[RemoteWorker[W]], method: Callable[[W, *Args], Coroutine[Any, Any, R]], *args: *Args
+) -> list[R]: ...
+@overload
+async def call_all[W: Worker, *Args, R](
+    workers: Iterable[RemoteWorker[W]], method: Callable[[W, *Args], R], *args: *Args
+) -> list[R]: ...
+async def call_all[*Args](workers: Iterable[RemoteWorker[Any]], method: Any, *args: *Args) -> list[Any]:
+    return await asyncio.gather(*(worker.call(method, *args) for worker in workers))

@@ -7,8 +7,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.config.import_paths import import_function
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.functions import import_function
 from nemo_rl.environments.interfaces import step_together
 
 _instances: dict[str, Any] = {}  # of batched environments, in this process

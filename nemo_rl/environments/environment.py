@@ -13,7 +13,7 @@ from nemo_rl.environments.calls import Call
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import as_components, as_reply, check_scorer, scorer_path
 from nemo_rl.environments.retries import Retries
-from nemo_rl.environments.runners import ProcessRunner, TaskRunner
+from nemo_rl.environments.runners import InlineRunner, ProcessRunner, TaskRunner
 from nemo_rl.environments.tools import Toolbox, as_text
 from nemo_rl.errors import RunError
 from nemo_rl.tracking.terminal import printable
@@ -25,20 +25,20 @@ _FAIR_SAMPLE = 64  # in a mix, one failure among a rare environment's few episod
 class Environment:
     """Its methods raise `CallFailed` when the user's code does not answer."""
 
-    def __init__(self, name: str, config: EnvConfig, start_seconds: float = 600) -> None:
+    def __init__(self, name: str, config: EnvConfig, start_seconds: float = 600, inline: bool = False) -> None:
         check_scorer(name, config)
         self.name, self.config, self.toolbox = name, config, Toolbox(name, config)
-        self._processes, self._tasks = ProcessRunner(config, start_seconds), TaskRunner(config)
+        self._processes = InlineRunner() if inline else ProcessRunner(config, start_seconds)
+        self._tasks = InlineRunner() if inline else TaskRunner(config)
         self._retries, self._slots = Retries(name, config), asyncio.Semaphore(config.num_workers)
         self.kinds_shown: set[str] = set()  # of failures, in the whole run
 
     async def answer(self, attempt: Attempt, is_last_turn: bool) -> Reply:
-        """The reply's reward is a mapping."""
         if self.config.step:
             reply: Reply = await self._run(Call(self.config.step, (attempt,), self.config.options, as_reply))
             return reply
         calls = [] if is_last_turn or attempt.finish_reason == "length" else attempt.tool_calls
-        return Reply(await asyncio.gather(*map(self._use_tool, calls)) if calls else (), {})
+        return Reply(await asyncio.gather(*map(self._use_tool, calls)) if calls else ())
 
     async def final_reward(self, attempt: Attempt) -> dict[str, float]:
         call = Call(scorer_path(self.config), (attempt,), self.config.options, as_components)

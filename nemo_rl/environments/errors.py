@@ -3,9 +3,13 @@
 import sysconfig
 import textwrap
 import traceback
+from bdb import BdbQuit
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.terminal import printable
 
 _LONGEST_SUMMARY, _LONGEST_LINE, _MOST_LINES = 500, 2000, 60
@@ -38,6 +42,8 @@ class CallFailed(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "CallFailed":
+        if isinstance(error, BdbQuit):  # the user quit the debugger, and does not want the call tried again
+            raise KeyboardInterrupt
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [
             own for own in report.stack if own.filename not in _CALLERS and "importlib" not in own.filename
@@ -55,6 +61,17 @@ class CallFailed(Exception):
             "\n".join(_shortened(line, _LONGEST_LINE) for line in lines),
             error.retry_after if isinstance(error, Busy) else None,
         )
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Around a call of the function that the recipe names under `key`, whose failure ends the run."""
+    try:
+        yield
+    except (CallFailed, RunError, UserError):
+        raise
+    except Exception as error:
+        raise RunError(f"{key} raised {CallFailed.of(error)}\n  To debug it, see docs/extending.md.") from error
 
 
 def _shortened(line: str, most: int) -> str:

@@ -1,15 +1,13 @@
-"""Finding a user's function by its import path, and reading what it returns."""
+"""Checking that a user's function can be called, and reading what it returns."""
 
-import importlib
 import inspect
 import math
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
+from nemo_rl.config import Config
+from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.data.examples import is_message
@@ -19,23 +17,6 @@ from nemo_rl.environments.errors import CallFailed
 
 def scorer_path(config: EnvConfig) -> str:
     return config.step or config.reward or f"nemo_rl.environments.math.{config.math_verify_impl}"
-
-
-@cache
-def import_function(path: str) -> Callable[..., Any]:
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        file = Path(module).expanduser().resolve(strict=True)
-        folder, module = file.parent, file.stem
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    loaded = importlib.import_module(module)
-    if ".py:" in path and Path(loaded.__file__ or "") != file:
-        raise ImportError(f"another module is already called {module}, so rename the file")
-    found = getattr(loaded, name)
-    function: Callable[..., Any] = getattr(found, "__ray_actor_class__", found)  # NeMo-RL's are under @ray.remote
-    return function
 
 
 def checked_import(key: str, path: str) -> Callable[..., Any]:
@@ -53,11 +34,27 @@ def check_scorer(name: str, config: EnvConfig) -> None:
         if not callable(getattr(function, "step", None)):
             raise refuse(key, "The class has no method step.", "Define step(self, message_logs, metadata).")
         return
+    check_function(key, scorer_path(config), "attempt", config.options)
+
+
+def check_function(key: str, path: str, argument: str, options: Mapping[str, Any]) -> None:
     try:
-        inspect.signature(function).bind(None, **config.options)
+        inspect.signature(checked_import(key, path)).bind(None, **options)
     except TypeError as error:
-        cause = f"It cannot be called with an attempt and env.{name}.options: {error}."
-        raise refuse(key, cause, f"Define it as {role}(attempt, option=..., ...).") from None
+        section, _, role = key.rpartition(".")
+        cause = f"It cannot be called with one {argument}{f' and {section}.options' * bool(options)}: {error}."
+        raise refuse(key, cause, f"Define it as {role}({argument}, option=..., ...).") from None
+
+
+def check_custom_functions(config: Config) -> None:
+    """The loss, the advantage estimator and the episode runners."""
+    for key, path in config.functions().items():
+        if key.endswith(".custom"):
+            check_function(key, path, "batch", config.at(key.replace(".custom", ".options")))
+        elif key.endswith(".episode_runner"):
+            check_function(key, path, "episode", {})
+            if not inspect.iscoroutinefunction(import_function(path)):
+                raise refuse(key, "It is not an async function.", "Define it with `async def`.")
 
 
 def as_reply(result: Any) -> Reply:

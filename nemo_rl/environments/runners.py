@@ -10,10 +10,11 @@ from collections import deque
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
+from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.calls import Call, run_all
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.functions import import_function, scorer_path
+from nemo_rl.environments.functions import scorer_path
 
 _PR_SET_PDEATHSIG = 1
 _MOST_TOGETHER, _SECONDS_TOGETHER = 64, 0.05
@@ -88,24 +89,24 @@ class ProcessRunner:
 
     async def _serve(self, process: _Process) -> None:
         while self._waiting:
-            parcel = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
-            await self._send(process, parcel)
+            batch = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
+            await self._send(process, batch)
         self._idle.append(process)
 
-    async def _send(self, process: _Process, parcel: list[_Waiting]) -> None:
-        if not (parcel := [own for own in parcel if not own[1].cancelled()]):
+    async def _send(self, process: _Process, batch: list[_Waiting]) -> None:
+        if not (batch := [own for own in batch if not own[1].cancelled()]):
             return
         try:
-            outcomes, seconds = await process.run([call for call, _ in parcel])
+            outcomes, seconds = await process.run([call for call, _ in batch])
             most = 1 if any(isinstance(own, CallFailed) for own in outcomes) else _MOST_TOGETHER
-            self._together = max(1, min(most, int(len(parcel) * _SECONDS_TOGETHER / (seconds + 1e-6))))
+            self._together = max(1, min(most, int(len(batch) * _SECONDS_TOGETHER / (seconds + 1e-6))))
         except Exception as error:  # pickle's errors too
             outcomes, self._together = [error if isinstance(error, CallFailed) else CallFailed.of(error)], 1
-            if len(parcel) > 1:  # each gets its own verdict
-                for own in parcel:
+            if len(batch) > 1:  # each gets its own verdict
+                for own in batch:
                     await self._send(process, [own])
                 return
-        for (_, answer), outcome in zip(parcel, outcomes, strict=True):
+        for (_, answer), outcome in zip(batch, outcomes, strict=True):
             if not answer.cancelled():
                 answer.set_result(outcome)
 
@@ -131,3 +132,16 @@ class TaskRunner:
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+
+class InlineRunner:
+    """For `cluster.in_process`. A call runs in the driver with no time limit, so that a debugger can stop in it."""
+
+    async def call(self, call: Call) -> Any:
+        try:
+            return await call.run_async() if call.is_async else run_all([call])[0][0]
+        except CallFailed as error:
+            return error
+
+    def close(self) -> None:
+        pass

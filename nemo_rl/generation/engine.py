@@ -1,7 +1,7 @@
 """What every engine offers. Neither shares model code with the trainer, so comparing them means something."""
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import EngineOffload, GenerationConfig
-from nemo_rl.distributed.host import Worker
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import module_of
@@ -20,10 +19,7 @@ from nemo_rl.planning.vllm_limits import VllmLimits
 from nemo_rl.records.reasoning import response_text
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
-from nemo_rl.refit.cargo import Cargo
-from nemo_rl.refit.receiver import Connection
-from nemo_rl.refit.routes import Destination
-from nemo_rl.refit.verification import Acknowledgement
+from nemo_rl.refit.target import WeightTarget
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ class EngineSpec:
     stop_tokens: tuple[int, ...]
     tokenizer: Any
     loading: Loading = Loading()
-    returns_routes: bool = False
+    returns_routed_experts: bool = False
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
     may_stop_at_strings: bool = False  # by the recipe's wish, or an environment's
     is_deterministic: bool = False
@@ -72,12 +68,12 @@ class EngineSpec:
 
 
 @dataclass(frozen=True)
-class Seat:
+class EngineRank:
     """A process's place in its replica, which is `lockstep` engines of `nodes` processes each."""
 
     name: str
     engine: int = 0
-    lockstep: int = 1
+    data_parallel_size: int = 1
     node: int = 0
     nodes: int = 1
     leader: str = "127.0.0.1"  # the address of the replica's first process
@@ -90,7 +86,7 @@ class Probe:
     cached_tokens: int  # that a prefix cache served
 
 
-class Engine(Worker, ABC):
+class Engine(WeightTarget):
     """It starts with dummy weights, so the first refit has to be complete."""
 
     def __init__(self) -> None:
@@ -131,21 +127,6 @@ class Engine(Worker, ABC):
     @abstractmethod
     async def sleep(self) -> None:
         """Gives up what the spec's `offload` says. Weights are discarded, unless they are a frozen base."""
-
-    @abstractmethod
-    async def destinations(self) -> list[Destination]: ...
-
-    @abstractmethod
-    async def connect(self, connections: dict[str, Connection]) -> None: ...
-
-    @abstractmethod
-    async def begin_refit(self, cargo: Cargo) -> None: ...
-
-    @abstractmethod
-    async def receive(self, round_: int) -> None: ...
-
-    @abstractmethod
-    async def finish_refit(self, version: int) -> Acknowledgement: ...
 
     @abstractmethod
     async def wake(self) -> None:

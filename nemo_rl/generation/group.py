@@ -10,8 +10,8 @@ from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.errors import WorkerLost
-from nemo_rl.generation.engine import EngineSpec, Probe
-from nemo_rl.generation.line import Line
+from nemo_rl.generation.client import EngineClient
+from nemo_rl.generation.engine import Engine, EngineSpec, Probe
 from nemo_rl.generation.replica import Replica
 from nemo_rl.planning.engines import EngineLayout
 from nemo_rl.records.sampling import Completion, Request
@@ -22,80 +22,84 @@ from nemo_rl.records.trajectory import Floats, Tokens
 class Affinity:
     """A group stays on one engine, which computes its prompt once and has its earlier turns in the cache."""
 
-    line: Line | None = None
+    client: EngineClient | None = None
 
 
 class Engines:
     def __init__(self, replicas: Sequence[Replica], colocated: bool = False, in_flight: bool = False) -> None:
         self.replicas, self._colocated, self._in_flight = replicas, colocated, in_flight
-        self._serving: list[Line] = []  # those that have the current weights; none during a refit
+        self._serving: list[EngineClient] = []  # those that have the current weights; none during a refit
         self._woken = asyncio.Event()
 
     @classmethod
     async def start(
         cls, supervisor: Supervisor, spec: EngineSpec, layout: EngineLayout, devices: Sequence[Device], peers: int
     ) -> "Engines":
-        by_replica = batched(batched(devices, layout.engine_ranks), layout.lockstep)
+        by_replica = batched(batched(devices, layout.engine_ranks), layout.data_parallel_size)
         replicas = [Replica(supervisor, spec, index, own, peers) for index, own in enumerate(by_replica)]
         await asyncio.gather(*(replica.start() for replica in replicas))
         return cls(replicas, spec.config.colocated.enabled, spec.asynchrony.in_flight)
 
     @property
-    def workers(self) -> list[RemoteWorker]:
-        return [line.worker for line in self._lines]
+    def workers(self) -> list[RemoteWorker[Engine]]:
+        return [client.worker for client in self._clients]
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         """On the least busy engine. If that is lost, the request runs again on another, or on its replacement."""
         while True:
-            if not (up := [line for line in self._serving if line.is_up]):
+            if not (up := [client for client in self._serving if client.is_up]):
                 self._woken.clear()
                 await self._woken.wait()
                 continue
-            if affinity.line is None or affinity.line not in up:
-                affinity.line = min(up, key=lambda line: line.load)
+            if affinity.client is None or affinity.client not in up:
+                affinity.client = min(up, key=lambda client: client.load)
             with contextlib.suppress(WorkerLost):
-                return await affinity.line.ask(request)
+                return await affinity.client.ask(request)
 
     async def ask_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
-        answers = await asyncio.gather(*(asyncio.gather(*map(line.ask, requests)) for line in self._lines))
+        answers = await asyncio.gather(*(asyncio.gather(*map(client.ask, requests)) for client in self._clients))
         return dict(zip((worker.name for worker in self.workers), answers, strict=True))
 
     async def probe(self, tokens: Tokens) -> dict[str, Probe]:
-        return dict(zip((w.name for w in self.workers), await call_all(self.workers, "probe", tokens), strict=True))
+        return dict(
+            zip((w.name for w in self.workers), await call_all(self.workers, Engine.probe, tokens), strict=True)
+        )
 
     async def score(self, tokens: Tokens) -> Floats:
         """The log-probability of each token but the first. Unlike a request, `hold` does not wait for it."""
-        probe: Probe = await min(self._lines, key=lambda line: line.load).worker.call("probe", tokens)
+        probe: Probe = await min(self._clients, key=lambda client: client.load).worker.call(Engine.probe, tokens)
         return probe.logprobs
 
     async def cache_block(self) -> int:
-        return int(await self.workers[0].call("cache_block"))
+        return int(await self.workers[0].call(Engine.cache_block))
 
     async def draft_metrics(self) -> dict[str, float]:
-        accepted, drafted = map(sum, zip(*await call_all(self.workers, "draft_counts"), strict=True))
+        accepted, drafted = map(sum, zip(*await call_all(self.workers, Engine.draft_counts), strict=True))
         return {"draft_acceptance_rate": accepted / drafted} if drafted else {}
 
     async def hold(self) -> None:
         """Until `wake`, no request starts. Those that have started are paused or, by the recipe, waited for."""
-        self._serving, up = [], [line for line in self._lines if line.is_up]
-        await asyncio.gather(*(line.worker.call("pause") if self._in_flight else line.drain() for line in up))
+        self._serving, up = [], [client for client in self._clients if client.is_up]
+        await asyncio.gather(
+            *(client.worker.call(Engine.pause) if self._in_flight else client.drain() for client in up)
+        )
 
     async def wake(self) -> None:
-        await call_all(self.workers, "wake")
-        self._serving = self._lines
+        await call_all(self.workers, Engine.wake)
+        self._serving = self._clients
         self._woken.set()
 
     async def make_room(self) -> None:
         """An engine that is lost meanwhile has made room too, and the next refit replaces it."""
         if self._colocated:
             await self.hold()
-            await asyncio.gather(*(_sleep(line.worker) for line in self._lines if line.is_up))
+            await asyncio.gather(*(_sleep(client.worker) for client in self._clients if client.is_up))
 
     @property
-    def _lines(self) -> list[Line]:
-        return [line for replica in self.replicas for line in replica.lines]
+    def _clients(self) -> list[EngineClient]:
+        return [client for replica in self.replicas for client in replica.clients]
 
 
-async def _sleep(worker: RemoteWorker) -> None:
+async def _sleep(worker: RemoteWorker[Engine]) -> None:
     with contextlib.suppress(WorkerLost):
-        await worker.call("sleep")
+        await worker.call(Engine.sleep)

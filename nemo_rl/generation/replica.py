@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import Any
 
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker
 from nemo_rl.errors import RunError, WorkerLost
-from nemo_rl.generation.engine import EngineSpec, Seat
-from nemo_rl.generation.line import Line
+from nemo_rl.generation.client import EngineClient
+from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.variables import vllm_variables
 
 ENGINES = {
@@ -24,13 +25,13 @@ class Replica:
         self, supervisor: Supervisor, spec: EngineSpec, index: int, engines: Sequence[Sequence[Device]], peers: int
     ) -> None:
         self._supervisor, self._spec, self._index, self._engines, self._peers = supervisor, spec, index, engines, peers
-        self.lines: list[Line] = []
-        self.on_loss: Callable[[RunError], None] = supervisor.fail
-        self._processes: list[RemoteWorker] = []
+        self.clients: list[EngineClient] = []
+        self.on_failure: Callable[[RunError], None] = supervisor.fail
+        self._processes: list[RemoteWorker[Any]] = []
         self._ending: asyncio.Task[None] | None = None
 
     @property
-    def is_lost(self) -> bool:
+    def has_failed(self) -> bool:
         return self._ending is not None
 
     @property
@@ -44,14 +45,14 @@ class Replica:
             await self._ending
         processes = [self._spawn(engine, devices) for engine, devices in enumerate(self._engines)]
         self._processes, self._ending = [worker for own in processes for worker in own], None
-        self.lines, leader = [Line(own[0]) for own in processes], processes[0][0]
+        self.clients, leader = [EngineClient(own[0]) for own in processes], processes[0][0]
         ports = (await leader.free_port(), await leader.free_port())
         await asyncio.gather(
             *(
                 worker.build(
                     _FOLLOWER if node else ENGINES[self._spec.config.backend],
                     self._spec,
-                    Seat(worker.name, engine, len(processes), node, len(own), leader.address, ports),
+                    EngineRank(worker.name, engine, len(processes), node, len(own), leader.address, ports),
                 )
                 for engine, own in enumerate(processes)
                 for node, worker in enumerate(own)
@@ -63,20 +64,20 @@ class Replica:
         if not self._ending:
             self._ending = asyncio.create_task(self._supervisor.end(self._processes))
             for worker in self._processes:
-                worker.loss = worker.loss or WorkerLost(*error.args)
-            for line in self.lines:
-                line.cut(error)
+                worker.failure = worker.failure or WorkerLost(*error.args)
+            for client in self.clients:
+                client.fail(error)
 
-    def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker]:
+    def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker[Any]]:
         config, name = self._spec.config, f"engine {self._index * len(self._engines) + engine}"
         env_vars = vllm_variables(self._spec) if config.backend == "vllm" else {}
         nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.host)]
         names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
         workers = [self._supervisor.spawn(n, own, self._peers, env_vars) for n, own in zip(names, nodes, strict=True)]
         for worker in workers:
-            worker.on_loss = self._lose
+            worker.on_failure = self._fail
         return workers
 
-    def _lose(self, error: RunError) -> None:
+    def _fail(self, error: RunError) -> None:
         self.give_up(error)
-        self.on_loss(error)
+        self.on_failure(error)

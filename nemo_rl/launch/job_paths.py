@@ -45,12 +45,11 @@ def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath
     ]
 
 
-def reward_files(config: Config, here: Path) -> list[JobPath]:
+def function_files(config: Config, here: Path) -> list[JobPath]:
     """For a job whose snapshot does not take them in."""
     return [
-        JobPath(f"env.{name}.{key}", file)
-        for name in config.data.environments
-        for key, function in config.env[name].functions().items()
+        JobPath(key, file)
+        for key, function in config.functions().items()
         if ".py:" in function and _exists(here, file := function.rpartition(":")[0])
     ]
 

@@ -25,10 +25,11 @@ from typing import TYPE_CHECKING
 from nemo_rl.config.secrets import concealed
 from nemo_rl.distributed.network import NO_ADDRESS_PROBE, NO_REPORTING, address_towards
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.files import write_whole
 from nemo_rl.tracking.status import note_first_error
 
 if TYPE_CHECKING:
-    from nemo_rl.distributed.member import Member, Seat
+    from nemo_rl.distributed.ray_node import NodeSpec, RayNode
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 40  # for the run to notice a lost node, and to finish a save
@@ -65,11 +66,11 @@ class Agent:
         self._folder, self._nodes = Path(os.environ["NEMO_RL_JOB_DIR"]), os.environ["NEMO_RL_NODES"].split()
         self._name = os.environ["SLURMD_NODENAME"]
         self._rank = self._nodes.index(self._name)
-        self._member: Member | None = None
+        self._member: RayNode | None = None
         self._synced = time.monotonic()
 
     def run(self) -> int:
-        from nemo_rl.distributed.runtime import reaping
+        from nemo_rl.distributed.ray_cluster import reaping
 
         with reaping():
             try:
@@ -84,7 +85,7 @@ class Agent:
                 return status
 
     def _serve(self) -> int:
-        from nemo_rl.distributed.member import joined
+        from nemo_rl.distributed.ray_node import joined
 
         if self._rank and self._wait_for("head", "broken", "status") != "head":
             return 1
@@ -100,12 +101,12 @@ class Agent:
                     member.copy_logs(self._folder / "ray" / self._name)
         return status
 
-    def _seat(self) -> "Seat":
-        from nemo_rl.distributed.member import Seat
+    def _seat(self) -> "NodeSpec":
+        from nemo_rl.distributed.ray_node import NodeSpec
 
         first, last = os.environ["NEMO_RL_ENDS"].split()
         head = (self._folder / "head").read_text() if self._rank else None
-        return Seat(
+        return NodeSpec(
             self._name,
             self._rank,
             address_towards(first if self._rank else last) if len(self._nodes) > 1 else "127.0.0.1",
@@ -170,9 +171,7 @@ class Agent:
             raise RunError(f"Ray's {process} died. Its logs are in {self._folder / 'ray' / self._name}")
 
     def _write(self, name: str, value: object) -> None:
-        draft = self._folder / f"{name}.new"
-        draft.write_text(str(value))
-        draft.replace(self._folder / name)
+        write_whole(self._folder / name, str(value).encode(), durable=False)
 
 
 def _leave(number: int, _: object) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from nemo_rl.algorithms.distillation import find_teachers
-from nemo_rl.algorithms.inputs import read_inputs
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
@@ -23,6 +22,7 @@ from nemo_rl.launch.site import Site
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.rollout.inputs import read_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +49,11 @@ def check_environment(config: Config, site: Site) -> None:
     if wrong := unmet(metadata.requires("nemo-rl") or ()):
         raise UserError(f"The environment in {sys.prefix} lacks {', '.join(wrong)}.\n{_REINSTALL}")
     from nemo_rl.generation.replica import ENGINES
-    from nemo_rl.policy.group import WORKER
+    from nemo_rl.policy.compat.imports import import_megatron
 
-    for worker in (WORKER, ENGINES[config.policy.generation.backend]):
+    for worker in ("nemo_rl.policy.trainer:Trainer", ENGINES[config.policy.generation.backend]):
         try:
+            import_megatron()
             pkgutil.resolve_name(worker)
         except Exception as error:  # a broken installation fails in any way
             raise UserError(f"{worker} cannot be imported: {type(error).__name__}: {error}\n{_REINSTALL}") from None

@@ -1,6 +1,5 @@
 """The site profile: what a cluster needs on every submission, typed once."""
 
-import difflib
 import os
 import re
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from nemo_rl.config.scalars import shell_variable_in
 from nemo_rl.config.secrets import is_secret, named_secrets, variable_for
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, closest, did_you_mean
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
@@ -159,8 +158,7 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
         for problem in error.errors(include_input=False):
             key, cause = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ") + "."
             if problem["type"] == "extra_forbidden":
-                near = difflib.get_close_matches(key, Site.model_fields, n=1)
-                remedy = f"Did you mean {near[0]}?" if near else f"The keys are {', '.join(Site.model_fields)}."
+                remedy = did_you_mean(closest(key, Site.model_fields), f"The keys are {', '.join(Site.model_fields)}.")
                 cause = f"This is an unknown key. {remedy}"
             messages.append(f"{places[key]}\n  {cause}")
         raise UserError("\n".join(messages)) from None

@@ -22,7 +22,7 @@ from nemo_rl.launch.job_paths import JobPath, home_for, paths_of, require_mounte
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
-from nemo_rl.launch.user_code import UserReward, find_rewards
+from nemo_rl.launch.user_code import UserFunction, find_functions
 from nemo_rl.planning.plan import segment_problems
 
 logger = logging.getLogger(__name__)
@@ -41,13 +41,13 @@ class Training:
     job: Job
     recipe: Path
     log_dir: Path  # on this machine
-    rewards: dict[Path, UserReward]  # by their folder in the snapshot
+    functions: dict[Path, UserFunction]  # by their folder in the snapshot
 
     def send(self, site: Site) -> list[str]:
         folder = self.job.folder
         snapshot_package(folder)
-        for destination, reward in self.rewards.items():
-            reward.copy_to(destination)
+        for destination, function in self.functions.items():
+            function.copy_to(destination)
         # Without its parents, and unresolved, so that overrides and ${oc.env:...} act in the job as they would here.
         frozen = yaml.dump({FLATTENED: True} | read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
         (folder / "recipe.yaml").write_text(frozen)
@@ -86,12 +86,12 @@ def plan_training(
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
-    found = [reward for env in config.data.environments for reward in find_rewards(env, config.env[env])]
-    rewards, roots, moved = {}, dict[Path, Path](), []
-    for reward in found:
-        destination = roots.setdefault(reward.root, folder / f"reward-{len(roots) + 1}")
-        rewards[destination] = reward
-        moved += [literal(reward.key, f"{destination}/{reward.in_root}")] if reward.in_root else []
+    found = find_functions(config)
+    functions, roots, moved = {}, dict[Path, Path](), []
+    for function in found:
+        destination = roots.setdefault(function.root, folder / f"reward-{len(roots) + 1}")
+        functions[destination] = function
+        moved += [literal(function.key, f"{destination}/{function.in_root}")] if function.in_root else []
     job = Job(
         name,
         shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides, *moved]),
@@ -100,12 +100,12 @@ def plan_training(
         minutes_of(site.time),
         folder,
         Path.cwd(),
-        (folder, *rewards),
+        (folder, *functions),
         chain.runs,
         (Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
         cluster.segment_size,
     )
-    training = Training(job, path, log_dir, rewards)
+    training = Training(job, path, log_dir, functions)
     return _in_container(training, config, site) if site.container else training
 
 
@@ -116,11 +116,11 @@ def _in_container(training: Training, config: Config, site: Site) -> Training:
     paths = paths_of(config, os.environ | site.env, here)
     paths.append(JobPath("site profile: snapshots", str(job.folder), is_written=True))
     require_mounted(paths, container, here, here, "--mounts {}")
-    for reward in training.rewards.values():
-        is_seen = container.outside(container.follow(reward.root)) == reward.root.resolve()
-        if not is_seen and (linked := [entry for entry in reward.entries if entry.suffix != ".py"]):
-            advice = f"If it reads such as {linked[0].name}, add --mounts {reward.root}:{reward.root}"
-            logger.warning("%s: the container has only the Python files of its folder. %s", reward.key, advice)
+    for function in training.functions.values():
+        is_seen = container.outside(container.follow(function.root)) == function.root.resolve()
+        if not is_seen and (linked := [entry for entry in function.entries if entry.suffix != ".py"]):
+            advice = f"If it reads such as {linked[0].name}, add --mounts {function.root}:{function.root}"
+            logger.warning("%s: the container has only the Python files of its folder. %s", function.key, advice)
     log_dir = container.outside(container.follow(here / Path(config.logger.log_dir).expanduser()))
     assert log_dir
     return replace(training, job=replace(job, env=home_for(paths)), log_dir=log_dir)

@@ -1,4 +1,4 @@
-"""The user's reward in a snapshot: its folder again, with the Python files copied and all else linked.
+"""A user's function in a snapshot: its folder again, with Python files copied and all else linked.
 
 The links keep `Path(__file__).parent / "answers.json"` working, however large that file is.
 """
@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
-from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.functions import check_scorer, checked_import
+from nemo_rl.environments.functions import check_custom_functions, check_scorer, checked_import
 
 MAX_ENTRIES = 10_000
 
 
 @dataclass(frozen=True)
-class UserReward:
+class UserFunction:
     key: str
     root: Path  # the folder that it is imported from
     entries: tuple[Path, ...]
@@ -34,13 +34,15 @@ class UserReward:
                 target.symlink_to(entry)
 
 
-def find_rewards(name: str, config: EnvConfig) -> list[UserReward]:
-    """Its tools too, but nothing that comes with nemo_rl or with another installed package."""
-    check_scorer(name, config)
-    return [own for key, path in config.functions().items() if (own := _find(f"env.{name}.{key}", path))]
+def find_functions(config: Config) -> list[UserFunction]:
+    """Without those that come with nemo_rl or with another installed package."""
+    for name in config.data.environments:
+        check_scorer(name, config.env[name])
+    check_custom_functions(config)
+    return [function for key, path in config.functions().items() if (function := _find(key, path))]
 
 
-def _find(key: str, path: str) -> UserReward | None:
+def _find(key: str, path: str) -> UserFunction | None:
     checked_import(key, path)
     if ".py:" in path:
         given, _, function = path.rpartition(":")
@@ -58,9 +60,9 @@ def _find(key: str, path: str) -> UserReward | None:
     for entry in _entries(root):
         if len(entries) == MAX_ENTRIES:
             cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."
-            raise refuse(key, cause, "Move the reward into a folder of its own.")
+            raise refuse(key, cause, "Move the function into a folder of its own.")
         entries.append(entry)
-    return UserReward(key, root, tuple(entries), in_root)
+    return UserFunction(key, root, tuple(entries), in_root)
 
 
 def _entries(root: Path) -> Iterator[Path]:

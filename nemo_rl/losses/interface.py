@@ -1,28 +1,53 @@
-"""What the policy gives a loss, and what it wants back."""
+"""What a loss is given, and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from nemo_rl.config.schema.loss import LossConfig
+
 
 @dataclass(frozen=True)
-class Targets:
-    """The targets of one micro-batch. A sample is never split between two."""
+class LossInputs:
+    """A micro-batch's tokens inside the loss mask. Every tensor is [tokens], and holds only whole responses."""
 
-    logprobs: Tensor  # [targets]: under the distribution that is sampled
-    unfiltered_logprobs: Tensor  # [targets]: the same without top-k and top-p
-    columns: dict[str, Tensor]  # each [targets]
-    owners: Tensor  # [targets]: which sample
+    logprobs: Tensor  # under the current weights; the only tensor with a gradient
+    old_logprobs: Tensor  # under the weights at the start of the step
+    sampler_logprobs: Tensor  # as the engine reported them
+    reference_logprobs: Tensor | None  # under the starting weights, if the recipe has a KL penalty
+    advantages: Tensor
+    importance_weights: Tensor  # the recipe's importance sampling correction, or 1 where it is off
+    response_sum: Callable[[Tensor], Tensor]  # gives each token the sum of a tensor over its response
+    response_lengths: Tensor
+    config: LossConfig  # the recipe's loss_fn section
+
+
+@dataclass(frozen=True)
+class LossOutputs:
+    """Every tensor is [tokens]. The trainer averages them over the whole update, so no layout changes the result."""
+
+    per_token: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # a name that ends in _min or _max logs that extreme
+
+
+@dataclass(frozen=True)
+class ScoredTokens:
+    """What the policy computes for a micro-batch's labels. A sample is never split between two micro-batches."""
+
+    logprobs: Tensor  # [labels]: under the distribution that is sampled
+    unfiltered_logprobs: Tensor  # [labels]: the same without top-k and top-p
+    columns: dict[str, Tensor]  # each [labels]
+    sample_index: Tensor  # [labels]
     samples: int
-    mtp_logprobs: Tensor | None = None  # of the targets that have two tokens before them, predicted from the first
-    teacher_kl: Tensor | None = None  # [targets]: the divergence from each sample's lesson
+    mtp_logprobs: Tensor | None = None  # of the labels that have two tokens before them, predicted from the first
+    teacher_kl: Tensor | None = None  # [labels]: the divergence from each sample's teacher
 
     def sample_sum(self, values: Tensor) -> Tensor:
-        """[targets]: for each, the sum over its sample."""
-        return values.new_zeros(self.samples).index_add(0, self.owners, values)[self.owners]
+        """Gives each label the sum of `values` over its sample."""
+        return values.new_zeros(self.samples).index_add(0, self.sample_index, values)[self.sample_index]
 
 
-# The loss holds its own global denominators, so its values add up over micro-batches and ranks.
-# So do the statistics, but for those whose names end in _min or _max.
-Loss = Callable[[Targets], tuple[Tensor, dict[str, Tensor]]]
+# What the policy differentiates. It holds the update's denominators, so its values add up over micro-batches and
+# ranks. So do its statistics, except those whose names end in _min or _max.
+Loss = Callable[[ScoredTokens], tuple[Tensor, dict[str, Tensor]]]

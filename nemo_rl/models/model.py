@@ -1,6 +1,5 @@
 """From a recipe's `model_name` to the model's architecture and table."""
 
-import difflib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -13,13 +12,14 @@ from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.tree import merged
+from nemo_rl.errors import closest, did_you_mean
 from nemo_rl.models import bridged, deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch
+from nemo_rl.models.locations import QUANTISATIONS, is_readable
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.places import QUANTISATIONS, is_readable
 from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.table import Role, Weight
 from nemo_rl.models.targets import choose_targets
@@ -174,8 +174,8 @@ def _read_quantization(config: HfConfig) -> None:
 def _refuse_unknown_overrides(config: HfConfig) -> None:
     problems = []
     for name in sorted(config.overrides.keys() - config.known):
-        near = difflib.get_close_matches(name, config.known, n=1)
-        remedy = f"Did you mean {near[0]}?" if near else "Remove it."
+        near = closest(name, config.known)
+        remedy = did_you_mean(near, "Remove it.")
         key = f"policy.hf_config_overrides.{name}"
         fixes = tuple({key: ..., f"policy.hf_config_overrides.{meant}": config.overrides[name]} for meant in near)
         problems.append(Problem(key, "This is an unknown key for this model.", remedy, fixes=fixes))

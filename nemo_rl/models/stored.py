@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.models.fp8 import SCALE, scale_shape
 from nemo_rl.models.hub import fetch
+from nemo_rl.models.locations import QUANTISATIONS, stored
 from nemo_rl.models.model import Model
-from nemo_rl.models.places import QUANTISATIONS, stored
 from nemo_rl.models.table import HEAD
 
 _INDEX = "model.safetensors.index.json"

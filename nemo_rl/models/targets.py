@@ -1,11 +1,11 @@
 """Which modules a recipe's adapter names."""
 
-import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.peft import PeftConfig
+from nemo_rl.errors import closest, did_you_mean
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.table import HEAD, Role, Weight
 
@@ -83,9 +83,9 @@ def _names(weight: Weight) -> set[str]:
 
 def _no_match(key: str, patterns: Sequence[str], pattern: str, among: Sequence[Weight], what: str) -> Problem:
     known = sorted({name.rpartition(".")[2] for weight in among for name in _names(weight)})
-    near = difflib.get_close_matches(pattern, [*known, ALL_LINEAR], n=1, cutoff=0.75)
+    near = closest(pattern, [*known, ALL_LINEAR], cutoff=0.75)
     fixes = tuple({f"{PEFT}.{key}": [meant if own == pattern else own for own in patterns]} for meant in near)
-    remedy = f"Did you mean {near[0]}?" if near else f"The names are {', '.join(known)}."
+    remedy = did_you_mean(near, f"The names are {', '.join(known)}.")
     return Problem(f"{PEFT}.{key}", f"{pattern} matches no {what}.", remedy, fixes=fixes)
 
 

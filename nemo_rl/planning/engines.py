@@ -20,21 +20,25 @@ class EngineLayout:
     """A replica is `lockstep` engines that share their experts, each of `engine_ranks` devices."""
 
     replicas: int
-    lockstep: int = 1
+    data_parallel_size: int = 1
     engine_ranks: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.replicas * self.lockstep * self.engine_ranks
+        return self.replicas * self.data_parallel_size * self.engine_ranks
 
 
 def engine_layout(generation: GenerationConfig, gpus: int) -> EngineLayout:
-    lockstep = engine_ranks = 1
+    data_parallel_size = engine_ranks = 1
     if generation.backend == "vllm":
         vllm = generation.vllm_cfg
-        lockstep = max(vllm.expert_parallel_size // vllm.tensor_parallel_size, 1)
+        data_parallel_size = max(vllm.expert_parallel_size // vllm.tensor_parallel_size, 1)
         engine_ranks = vllm.tensor_parallel_size * vllm.pipeline_parallel_size
-    return EngineLayout(gpus // (lockstep * engine_ranks) if gpus else generation.cpu_replicas, lockstep, engine_ranks)
+    return EngineLayout(
+        gpus // (data_parallel_size * engine_ranks) if gpus else generation.cpu_replicas,
+        data_parallel_size,
+        engine_ranks,
+    )
 
 
 def fp8_cache_of(vllm: VllmConfig, model: Architecture) -> str | None:
@@ -75,9 +79,9 @@ def engine_problems(
     layout = engine_layout(generation, gpus)
     if vllm.expert_parallel_size > 1 and vllm.expert_parallel_size % vllm.tensor_parallel_size:
         yield Problem(EXPERT, f"It is not a multiple of {TENSOR}.", "Use 1, or a multiple.", (TENSOR,))
-    elif gpus % (replica := layout.lockstep * layout.engine_ranks):
+    elif gpus % (replica := layout.data_parallel_size * layout.engine_ranks):
         cause = f"A replica takes {replica} GPUs, which does not divide the engines' {gpus}."
-        key, remedy = EXPERT if layout.lockstep > 1 else TENSOR, "Change the parallel sizes or the cluster."
+        key, remedy = EXPERT if layout.data_parallel_size > 1 else TENSOR, "Change the parallel sizes or the cluster."
         yield Problem(key, cause, remedy, (TENSOR, PIPELINE, "cluster.num_nodes", "cluster.gpus_per_node"))
     elif gpus > gpus_per_node and layout.engine_ranks % gpus_per_node and gpus_per_node % layout.engine_ranks:
         cause = f"An engine of {layout.engine_ranks} GPUs would lie unevenly on nodes of {gpus_per_node}."

@@ -12,7 +12,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.hardware import GIB, Gpu
-from nemo_rl.planning.holdings import Stage
+from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 
 Parts = dict[str, float]  # bytes

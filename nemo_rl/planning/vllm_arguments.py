@@ -1,7 +1,6 @@
 """What `vllm_kwargs` may hold."""
 
 import ast
-import difflib
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.problems import Problem
+from nemo_rl.errors import closest, did_you_mean
 
 _KWARGS, _VLLM = "policy.generation.vllm_kwargs", "policy.generation.vllm_cfg"
 _SAME_NAME = """
@@ -76,9 +76,9 @@ def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
         elif name.startswith("mamba_") and name not in vllms_arguments():
             yield Problem(key, "Refused: Mamba models are not implemented.", "Remove it.")
         elif (known := vllms_arguments()) and name not in known:
-            near = difflib.get_close_matches(name, known, n=1)
+            near = closest(name, known)
             fixes = tuple({key: ..., f"{_KWARGS}.{meant}": value} for meant in near)
-            remedy = f"Did you mean {near[0]}?" if near else "Remove it."
+            remedy = did_you_mean(near, "Remove it.")
             yield Problem(key, "This is an unknown key to vLLM.", remedy, fixes=fixes)
 
 

@@ -87,7 +87,9 @@ def _in_flight(config: Config) -> int:
     """The sequences that training asks of one engine at once. A group stays on one engine."""
     layout = engine_layout(config.policy.generation, devices_of(config)[1])
     groups = config.grpo.prompts_per_round * (config.asynchrony.max_age + 1)
-    return math.ceil(groups / max(1, layout.replicas * layout.lockstep)) * config.grpo.num_generations_per_prompt
+    return (
+        math.ceil(groups / max(1, layout.replicas * layout.data_parallel_size)) * config.grpo.num_generations_per_prompt
+    )
 
 
 def _recurrent_state(model: Architecture) -> float:

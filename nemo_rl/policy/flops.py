@@ -40,4 +40,4 @@ class FlopCounter:
     def count(self, batch: MicroBatch) -> float:
         seen = batch.positions.astype(np.int64) + 1
         keys = sum(layers * float(np.minimum(seen, most).sum()) for most, layers in self._layers_by_keys.items())
-        return self._per_row * len(batch.tokens) + self._per_target * len(batch.targets) + self._per_key * keys
+        return self._per_row * len(batch.tokens) + self._per_target * len(batch.labels) + self._per_key * keys

@@ -1,107 +1,119 @@
 """The policy worker group, as the driver sees it."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.packing import Packing, Share, divide
-from nemo_rl.distributed.parcel import Parcel
+from nemo_rl.data.packing import DataParallelShard, Packing, divide
+from nemo_rl.distributed.actor import Worker
+from nemo_rl.distributed.pickling import pickled, stored_once
 from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.process_group import Membership, StoreAddress
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.losses.interface import Loss
 from nemo_rl.planning.memory import Offload
+from nemo_rl.policy.distillation.worker import StudentWorker
 from nemo_rl.policy.flops import peak_flops
+from nemo_rl.policy.lora.pool_worker import PoolWorker
+from nemo_rl.policy.lora.store import StoreCapacity
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
+from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Floats, Lesson, Sample
-from nemo_rl.refit.source import Membership
-from nemo_rl.refit.transports import StoreAddress
-
-WORKER = "nemo_rl.policy.worker:PolicyWorker"
-STUDENT = "nemo_rl.policy.student:StudentWorker"
+from nemo_rl.records.trajectory import Floats, Sample, TeacherLogprobs
 
 
 class Policy:
-    def __init__(self, workers: list[RemoteWorker], spec: PolicySpec, store: StoreAddress, device_name: str) -> None:
-        self.workers, self.store, self._spec = workers, store, spec
-        self.peak_flops = (peak_flops(device_name) or 0) * len(workers)  # 0: unknown
+    def __init__(self, workers: list[RemoteWorker[Any]], spec: PolicySpec, store: StoreAddress, device: str) -> None:
+        self.workers, self.spec, self.store = workers, spec, store
+        self.peak_flops = (peak_flops(device) or 0) * len(workers)  # 0: unknown
 
     @classmethod
-    async def start(cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int) -> "Policy":
-        env_vars, worker = spec.config.megatron_cfg.env_vars or {}, STUDENT if spec.teaching else WORKER
-        workers, store = await start_ranks(supervisor, "policy rank", worker, (spec,), devices, peers, env_vars)
-        return cls(workers, spec, store, await workers[0].call("device_name"))
+    async def start(
+        cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int, pool: StoreCapacity | None
+    ) -> "Policy":
+        """With `pool`, the ranks hold the server's many adapters."""
+        worker_class = PoolWorker if pool else StudentWorker if spec.teaching else PolicyWorker
+        arguments, env_vars = (spec, pool) if pool else (spec,), spec.config.megatron_cfg.env_vars or {}
+        workers, store = await start_ranks(supervisor, "policy rank", worker_class, arguments, devices, peers, env_vars)
+        return cls(workers, spec, store, await workers[0].call(PolicyWorker.device_name))
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
-        """The log-probabilities of each sample's targets, under the current weights or the starting ones."""
-        samples = [replace(sample, routes=None) for sample in samples] if reference else samples  # it routes itself
-        result = await self._pass("forward", self._pack(samples, training=False), sampling, reference)
+        """The log-probabilities of each sample's labels, under the current weights or the reference model's."""
+        if reference:  # the reference model chooses its own experts
+            samples = [replace(sample, routed_experts=None) for sample in samples]
+        result = await self._pass(self.spec, samples, False, PolicyWorker.forward, sampling, reference)
         return [result.logprobs[index] for index in range(len(samples))]
 
     async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`. The result has only statistics."""
-        return await self._pass("forward_backward", self._pack(samples, training=True), sampling, loss)
+        return await self._pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)
 
-    async def consult(self, teacher: int, samples: Sequence[Sample], temperature: float) -> list[Lesson]:
-        """What that teacher makes of each sample. It chooses its own experts."""
-        assert self._spec.teaching
+    async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
+        """The teacher's log-probabilities of each sample. A teacher chooses its own experts."""
+        assert self.spec.teaching
         if not samples:
             return []
-        spec, plain = self._spec.teaching.teachers[teacher], [replace(own, routes=None, columns={}) for own in samples]
-        result = await self._pass("consult", self._pack(plain, False, spec), teacher, temperature, spec=spec)
-        return [result.lessons[index] for index in range(len(samples))]
+        plain = [replace(sample, routed_experts=None, columns={}) for sample in samples]
+        spec = self.spec.teaching.teachers[teacher]
+        result = await self._pass(spec, plain, False, StudentWorker.teacher_forward, teacher, temperature)
+        return [result.teacher_logprobs[index] for index in range(len(samples))]
 
     async def step(self, training_step: int) -> Update:
-        update: Update = (await call_all(self.workers, "step", training_step))[0]
-        return update
+        return (await call_all(self.workers, PolicyWorker.step, training_step))[0]
 
     async def set_probe(self, kind: str | None, strength: float) -> None:
         """Puts a random adapter on one kind of target in place of the real one, which None brings back."""
-        await call_all(self.workers, "set_probe", kind, strength)
+        await call_all(self.workers, PolicyWorker.set_probe, kind, strength)
 
     async def start_trace(self) -> None:
-        await call_all(self._first_of_each_stage, "start_trace")
+        await call_all(self._first_of_each_stage, PolicyWorker.start_trace)
 
     async def finish_trace(self, folder: Path) -> None:
-        await call_all(self._first_of_each_stage, "finish_trace", folder)
+        await call_all(self._first_of_each_stage, PolicyWorker.finish_trace, folder)
 
     @property
-    def _first_of_each_stage(self) -> list[RemoteWorker]:
-        return self.workers[:: len(self.workers) // len(self._spec.layout.stages)]
+    def _first_of_each_stage(self) -> list[RemoteWorker[PolicyWorker]]:
+        return self.workers[:: len(self.workers) // len(self.spec.layout.stages)]
 
     async def offload(self, offload: Offload, for_refit: bool) -> None:
-        await call_all(self.workers, "offload", offload, for_refit)
+        await call_all(self.workers, PolicyWorker.offload, offload, for_refit)
 
     async def reload(self) -> None:
-        await call_all(self.workers, "reload")
+        await call_all(self.workers, PolicyWorker.reload)
+
+    async def close_refit_links(self, timeout: float) -> None:
+        """The time limit is short, since ranks may be waiting in a collective for one that has failed."""
+        await asyncio.gather(*(worker.call_within(timeout, PolicyWorker.close_refit_links) for worker in self.workers))
 
     async def start_save(self, folder: Path, with_optimizer: bool) -> int:
         """Training may go on once this returns. The result is the number of updates so far."""
-        return int((await call_all(self.workers, "start_save", folder, with_optimizer))[0])
+        return (await call_all(self.workers, PolicyWorker.start_save, folder, with_optimizer))[0]
 
     async def finish_save(self) -> list[Written]:
-        return [file for own in await call_all(self.workers, "finish_save") for file in own]
+        return [block for blocks in await call_all(self.workers, PolicyWorker.finish_save) for block in blocks]
 
     async def load(self, folder: Path, updates: int) -> None:
-        if damage := next(filter(None, await call_all(self.workers, "load", folder, updates)), None):
+        if damage := next(filter(None, await call_all(self.workers, PolicyWorker.load, folder, updates)), None):
             raise DamagedCheckpoint(damage)
 
-    def _pack(self, samples: Sequence[Sample], training: bool, spec: PolicySpec | None = None) -> list[Share]:
-        spec = spec or self._spec
-        return divide(samples, packing_of(spec.config, training, spec.layout.row_multiple), spec.layout.data)
-
-    async def _pass(self, method: str, shares: list[Share], *args: Any, spec: PolicySpec | None = None) -> PassResult:
-        """`spec` is a teacher's, in place of the policy's."""
-        stored, total = [ray.put(Parcel(own)) for own in shares], PassResult()
-        data_rank = (spec or self._spec).layout.data_rank
-        calls = (worker.call(method, stored[data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
+    async def _pass[*Args](
+        self,
+        spec: PolicySpec,
+        samples: Sequence[Sample],
+        training: bool,
+        method: Callable[[Any, DataParallelShard, *Args], PassResult],
+        *args: *Args,
+    ) -> PassResult:
+        """Divides the samples among the data-parallel ranks of `spec`, which is the policy's or a teacher's."""
+        layout, total = spec.layout, PassResult()
+        shards = divide(samples, packing_of(spec.config, training, layout.row_multiple), layout.data)
+        shards = [stored_once(pickled(shard)) for shard in shards]
+        calls = (worker.call(method, shards[layout.data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):
             total.add(result)
         return total
@@ -110,17 +122,17 @@ class Policy:
 async def start_ranks(
     supervisor: Supervisor,
     title: str,
-    worker_class: str,
+    worker_class: type[Worker],
     arguments: tuple[Any, ...],
     devices: Sequence[Device],
     peers: int,
     env_vars: Mapping[str, str],
-) -> tuple[list[RemoteWorker], StoreAddress]:
-    """One process group, with a rank on each device."""
+) -> tuple[list[RemoteWorker[Any]], StoreAddress]:
+    """Starts one process group, with a rank on each device."""
     workers = [supervisor.spawn(f"{title} {rank}", [device], peers, env_vars) for rank, device in enumerate(devices)]
     store = StoreAddress(workers[0].address, await workers[0].free_port(), supervisor.timeout)
     members = [Membership(rank, len(devices), store, device.gpu is not None) for rank, device in enumerate(devices)]
-    shared = [ray.put(argument) for argument in arguments]
+    shared = list(map(stored_once, arguments))
     await asyncio.gather(*(worker.build(worker_class, members[rank], *shared) for rank, worker in enumerate(workers)))
     return workers, store
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nemo_rl.models.table import EMBEDDING, Weight
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.refit.routes import Part
+from nemo_rl.refit.plan import ShardIndex
 
 _BOUND = "shards_in_weight_table"
 
@@ -21,7 +21,7 @@ class Shard:
     parameter: nn.Parameter
     start: int  # in the flattened parameter, where the shard is contiguous
     shape: tuple[int, ...]
-    part: Part
+    part: ShardIndex
 
     @property
     def size(self) -> int:
@@ -64,7 +64,7 @@ def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
     for weight, parameter in _placed(model, weights):
         axis = Axis() if weight.split is None else mesh.tensor if weight.expert is None else mesh.expert_tensor
         shape = tuple(size // axis.size if index == weight.split else size for index, size in enumerate(weight.shape))
-        shards.append(Shard(weight, parameter, filled[parameter], shape, Part(axis.rank, axis.size)))
+        shards.append(Shard(weight, parameter, filled[parameter], shape, ShardIndex(axis.rank, axis.size)))
         # Not the shard itself: in a cycle, the parameter's memory would wait for the garbage collector.
         contents[parameter].append((weight, filled[parameter], shape, shards[-1].part))
         filled[parameter] += shards[-1].size

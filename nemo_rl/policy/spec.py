@@ -14,8 +14,8 @@ from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import HEAD, Weight
 from nemo_rl.planning.policy import PolicyLayout
-from nemo_rl.records.trajectory import Floats, Lesson
-from nemo_rl.refit.cargo import Cargo, cargoes_of
+from nemo_rl.records.trajectory import Floats, TeacherLogprobs
+from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
 
 # Statistics of a pass that replays routes: of its tokens in layers with experts, those it would route otherwise.
 REPLAY_COUNTS = ("rerouted_tokens", "replayed_tokens")
@@ -31,11 +31,11 @@ class PolicySpec:
     keeps_reference: bool
     resumes: bool = False  # a checkpoint will replace the starting weights
     adapter_file: Path | None = None  # of the PEFT adapter to start from
-    teaching: "Teaching | None" = None
+    teaching: "TeachersSpec | None" = None
 
     @property
-    def cargoes(self) -> dict[Cargo, list[Weight]]:
-        return cargoes_of(self.model, drafts=bool(self.config.generation.speculation))
+    def weight_sets(self) -> dict[WeightSet, list[Weight]]:
+        return weight_sets_of(self.model, drafts=bool(self.config.generation.speculation))
 
     def first_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
         if not is_factor(weight.name):
@@ -55,7 +55,7 @@ class PolicySpec:
 
 
 @dataclass(frozen=True)
-class Teaching:
+class TeachersSpec:
     config: DistillationConfig
     teachers: tuple[PolicySpec, ...]
 
@@ -71,11 +71,11 @@ class Update:
 class PassResult:
     logprobs: dict[int, Floats] = field(default_factory=dict)  # by sample
     statistics: dict[str, float] = field(default_factory=dict)
-    lessons: dict[int, Lesson] = field(default_factory=dict)  # by sample
+    teacher_logprobs: dict[int, TeacherLogprobs] = field(default_factory=dict)  # by sample
 
     def add(self, other: "PassResult") -> None:
         self.logprobs |= other.logprobs
-        self.lessons |= other.lessons
+        self.teacher_logprobs |= other.teacher_logprobs
         for name, value in other.statistics.items():
             combine = min if name.endswith("_min") else max if name.endswith("_max") else sum
             self.statistics[name] = combine([self.statistics[name], value]) if name in self.statistics else value

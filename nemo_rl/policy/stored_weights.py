@@ -8,18 +8,19 @@ from torch import Tensor
 from nemo_rl.checkpointing.base import Base
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.checkpointing.whole import WITNESS, Adapted, check_witness, witness_of
+from nemo_rl.distributed.process_group import Membership, join_process_group
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
 from nemo_rl.policy.spec import PolicySpec
-from nemo_rl.refit.routes import Part
-from nemo_rl.refit.source import Membership, WeightSource
+from nemo_rl.refit.plan import ShardIndex
+from nemo_rl.refit.source import WeightSource
 
 
 class StoredWeights(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec, checkpoint: Path | None) -> None:
         """What the checkpoint's folder of tensors lacks comes from the starting weights."""
-        super().__init__(member)
-        wanted = {weight.name: weight for weights in spec.cargoes.values() for weight in weights}
+        super().__init__(member, join_process_group(member))
+        wanted = {weight.name: weight for weights in spec.weight_sets.values() for weight in weights}
         self._own = dict(list(wanted.items())[member.rank :: member.ranks])
         factors = spec.model.lora.factors(self._own.values()) if spec.model.lora else []
         keys = {WITNESS, *self._own, *(factor.name for factor in factors)}
@@ -29,8 +30,8 @@ class StoredWeights(WeightSource):
         if self._stored and WITNESS in self._stored.blocks:
             check_witness(self._stored, self._base.read(witness_of(spec.model))[0])
 
-    def holdings(self) -> dict[str, Part]:
-        return dict.fromkeys(self._own, Part(0, 1))
+    def shard_indices(self) -> dict[str, ShardIndex]:
+        return dict.fromkeys(self._own, ShardIndex(0, 1))
 
     def tensor(self, name: str) -> Tensor:
         weight, lora = self._own[name], self._spec.model.lora

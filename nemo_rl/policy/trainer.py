@@ -12,20 +12,20 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from nemo_rl.distributed.parking import Parking
+from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss
 from nemo_rl.models.table import Role
 from nemo_rl.planning.memory import Offload
-from nemo_rl.policy.adapter_optimizer import AdapterOptimizer
-from nemo_rl.policy.adapters import Adapters
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
-from nemo_rl.policy.full_optimizer import FullOptimizer
 from nemo_rl.policy.layers.decoder import Blueprint
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.policy.optimizer import Optimizer
+from nemo_rl.policy.lora.adapters import Adapters
+from nemo_rl.policy.lora.optimizer import AdapterOptimizer
+from nemo_rl.policy.optim.full import FullOptimizer
+from nemo_rl.policy.optim.optimizer import Optimizer
 from nemo_rl.policy.shards import bind
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
@@ -56,7 +56,7 @@ class Trainer:
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if spec.keeps_reference and not lora}
-        self._weights = [Parking(trained), Parking((p for p in parameters if not p.requires_grad), constant=True)]
+        self._weights = [Offloader(trained), Offloader((p for p in parameters if not p.requires_grad), constant=True)]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
         as_reference = self.adapters.switched_off if self.adapters else self._starting_weights
@@ -93,7 +93,7 @@ class Trainer:
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
         result, rerouted = PassResult(), list[Tensor]()
 
-        def finish(rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+        def finish(rows: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
             targets = self.model.score(hidden, rows, sampling)
             value, statistics = loss(targets) if loss else (hidden.new_zeros(()), {})
             if self._mesh.tensor.rank == self._mesh.context.rank == 0:
@@ -102,9 +102,9 @@ class Trainer:
             return value, torch.tensor(0, dtype=torch.int), None
 
         def start(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-            rows = Rows(next(queue), self.model.blueprint.model.rope, self._mesh, self.device)
+            rows = TokenBatch(next(queue), self.model.blueprint.model.rope, self._mesh, self.device)
             hidden = model(rows)
-            rerouted.extend(self.model.replay_counts() if rows.batch.routes is not None else ())
+            rerouted.extend(self.model.replay_counts() if rows.batch.routed_experts is not None else ())
             return hidden, partial(finish, rows)
 
         run_schedule(start, batches, self.optimizer.module, forward_only=loss is None)

@@ -1,4 +1,7 @@
-"""A policy rank as a Ray worker: the trainer, its checkpoints, and its side of a refit."""
+"""A policy rank as a worker: the trainer, its checkpoints, and its side of a refit.
+
+The driver imports this module to name the methods that it calls, so Megatron is imported only once a worker starts.
+"""
 
 import asyncio
 from pathlib import Path
@@ -7,43 +10,42 @@ import torch
 from torch import Tensor
 
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
-from nemo_rl.data.packing import Share
+from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
+from nemo_rl.distributed.process_group import Membership, join_process_group
 from nemo_rl.losses.interface import Loss
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.flops import FlopCounter
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.refit.cargo import Cargo
-from nemo_rl.refit.routes import Part
-from nemo_rl.refit.source import Membership, WeightSource
-
-import_megatron()
-
-from nemo_rl.policy.checkpoint import restore, start_save  # noqa: E402
-from nemo_rl.policy.trainer import Trainer  # noqa: E402
+from nemo_rl.refit.plan import ShardIndex
+from nemo_rl.refit.source import WeightSource
+from nemo_rl.refit.weight_sets import WeightSet
 
 
 class PolicyWorker(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
+        import_megatron()
+        from nemo_rl.policy.trainer import Trainer
+
         if spec.config.megatron_cfg.deterministic_mode:
             make_deterministic()
         if member.on_gpu:
             use_expandable_segments()
-        super().__init__(member)
-        self._spec, self._trainer = spec, Trainer(spec, self.device, self.timeout)
+        super().__init__(member, join_process_group(member))
+        self._spec, self._trainer = spec, Trainer(spec, self.device, member.timeout)
         self._flops = FlopCounter(spec.model)
         self._shards = {shard.weight.name: shard for shard in (*self._trainer.base, *self._trainer.shards)}
         # An MTP layer that only drafts takes no room here: it is read as a refit asks for it.
-        untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.cargoes.get(Cargo.DRAFT, ())
+        untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.weight_sets.get(WeightSet.DRAFT, ())
         self._unheld = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
 
-    def forward(self, share: Share, sampling: Sampling, reference: bool) -> PassResult:
+    def forward(self, share: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
         return self._trainer.forward(share.micro_batches(), sampling, reference)
 
-    def forward_backward(self, share: Share, sampling: Sampling, loss: Loss) -> PassResult:
+    def forward_backward(self, share: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
         result = self._trainer.forward_backward(batches := share.micro_batches(), sampling, loss)
         layout = self._spec.layout
         flops = sum(map(self._flops.count, batches)) * layout.data / layout.ranks  # the ranks' statistics are summed
@@ -70,8 +72,10 @@ class PolicyWorker(WeightSource):
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.member.on_gpu else "CPU"
 
-    def holdings(self) -> dict[str, Part]:
-        return {name: shard.part for name, shard in self._shards.items()} | dict.fromkeys(self._unheld, Part(0, 1))
+    def shard_indices(self) -> dict[str, ShardIndex]:
+        return {name: shard.part for name, shard in self._shards.items()} | dict.fromkeys(
+            self._unheld, ShardIndex(0, 1)
+        )
 
     def tensor(self, name: str) -> Tensor:
         if name in self._unheld:
@@ -85,6 +89,8 @@ class PolicyWorker(WeightSource):
 
     def start_save(self, folder: Path, with_optimizer: bool) -> int:
         """The state may change once this returns. The result is the number of updates so far."""
+        from nemo_rl.policy.checkpoint import start_save
+
         self._saving = start_save(self._trainer, self._spec, folder, with_optimizer)
         return self._trainer.optimizer.updates
 
@@ -93,6 +99,8 @@ class PolicyWorker(WeightSource):
 
     def load(self, folder: Path, updates: int) -> str | None:
         """What is damaged, if anything."""
+        from nemo_rl.policy.checkpoint import restore
+
         try:
             restore(self._trainer, self._spec, folder, updates)
         except DamagedCheckpoint as error:

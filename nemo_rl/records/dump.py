@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nemo_rl.errors import UserError
+from nemo_rl.files import writing_whole
 from nemo_rl.records.trajectory import Floats, Trajectory
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ _SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Header:
+class DumpHeader:
     step: int
     model_name: str
     sampling: dict[str, Any]
@@ -41,7 +42,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Row:
+class DumpRow:
     trajectory: Trajectory
     messages: list[dict[str, Any]]
     trained: bool  # dynamic sampling did not pass its group over
@@ -58,18 +59,18 @@ def dumped_steps(folder: str | Path) -> list[int]:
     return sorted(int(number) for number in numbers if number.isdecimal())
 
 
-def write_dump(path: Path, header: Header, rows: Sequence[Row]) -> None:
+def write_dump(path: Path, header: DumpHeader, rows: Sequence[DumpRow]) -> None:
     """It appears only once it is whole."""
     schema = _SCHEMA.with_metadata({_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(header)})})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".new")
-    with pq.ParquetWriter(draft, schema, compression="zstd", write_page_checksum=True) as writer:
+    with (
+        writing_whole(path) as file,
+        pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
+    ):
         for part in batched(rows, _ROWS_AT_ONCE):
             writer.write_table(pa.Table.from_pylist(list(map(_as_cells, part)), schema))
-    draft.replace(path)
 
 
-def read_dump(path: Path) -> tuple[Header, list[Row]]:
+def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             if _KEY not in (file.schema_arrow.metadata or {}):
@@ -79,7 +80,7 @@ def read_dump(path: Path) -> tuple[Header, list[Row]]:
                 raise UserError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}.\n  Upgrade.")
             if not file.metadata.num_rows:
                 raise ValueError("it holds no rollouts")
-            header = Header(**fields)
+            header = DumpHeader(**fields)
             return header, [row for part in file.iter_batches(_ROWS_AT_ONCE) for row in _as_rows(part, header)]
     except (OSError, ValueError, TypeError, KeyError, pa.ArrowException) as error:
         cause = str(error).strip().splitlines()[0]
@@ -88,27 +89,29 @@ def read_dump(path: Path) -> tuple[Header, list[Row]]:
         ) from None
 
 
-def _as_cells(row: Row) -> dict[str, Any]:
+def _as_cells(row: DumpRow) -> dict[str, Any]:
     own = row.trajectory
     cells = {"messages": json.dumps(row.messages, default=str), "components": list(own.components.items())}
-    return (
-        vars(row) | vars(own) | cells | {"routes": None if own.routes is None else own.routes.ravel().astype(np.uint16)}
-    )
+    routes = None if own.routed_experts is None else own.routed_experts.ravel().astype(np.uint16)
+    return vars(row) | vars(own) | cells | {"routes": routes, "written": own.loss_mask}
 
 
-def _as_rows(part: pa.RecordBatch, header: Header) -> Iterator[Row]:
+def _as_rows(part: pa.RecordBatch, header: DumpHeader) -> Iterator[DumpRow]:
     def array(name: str, index: int) -> Any:
         values = part[name][index].values
         return None if values is None else values.to_numpy(zero_copy_only=False, writable=True)
 
     plain = part.drop_columns([*_ARRAYS, *_SCORES, "routes"]).to_pylist()
     for index, cells in enumerate(plain):
-        arrays, routes = {name: array(name, index) for name in _ARRAYS}, array("routes", index)
+        arrays, routed_experts = {name: array(name, index) for name in _ARRAYS}, array("routes", index)
         lengths = {len(own) for own in map(arrays.get, ("logprobs", "versions")) if own is not None}
         if len(arrays["written"]) != len(arrays["response"]) or lengths != {arrays["written"].sum()}:
             raise ValueError(f"in group {cells['group']}, the lengths of a response's columns disagree")
-        if routes is not None:
-            routes = routes.reshape(len(arrays["prompt"]) + len(arrays["response"]) - 1, *header.route_shape or ())
+        if routed_experts is not None:
+            routed_experts = routed_experts.reshape(
+                len(arrays["prompt"]) + len(arrays["response"]) - 1, *header.route_shape or ()
+            )
         messages, trained, components = json.loads(cells.pop("messages")), cells.pop("trained"), cells.pop("components")
-        trajectory = Trajectory(**arrays, **cells, components=dict(components), routes=routes)
-        yield Row(trajectory, messages, trained, *(array(name, index) for name in _SCORES))
+        arrays["loss_mask"] = arrays.pop("written")
+        trajectory = Trajectory(**arrays, **cells, components=dict(components), routed_experts=routed_experts)
+        yield DumpRow(trajectory, messages, trained, *(array(name, index) for name in _SCORES))

@@ -1,16 +1,16 @@
-"""The one input of the trainer's layers. Packing, and computing a group's prompt once, are both just segments."""
+"""The input of the trainer's layers. Sequence packing and sharing a group's prompt are both described by segments."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.records.trajectory import Floats, Lesson, Routes, Tokens
+from nemo_rl.records.trajectory import Floats, RoutedExperts, TeacherLogprobs, Tokens
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Rows `start` to `stop`. Each sees the rows before it in the segment, and all of the parent."""
+    """The tokens from `start` to `stop`. Each attends to the earlier tokens of the segment, and to all of `parent`."""
 
     start: int
     stop: int
@@ -19,19 +19,21 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    tokens: Tokens  # [rows]
-    positions: NDArray[np.int32]  # [rows]
-    segments: tuple[Segment, ...]  # they tile the rows; a parent comes before its children
-    rows: NDArray[np.int64]  # [pairs]: the head scores `targets[i]` at row `rows[i]`
-    targets: Tokens  # [pairs]
-    owners: NDArray[np.int64]  # [pairs]: an index into `samples`, ascending
+    """Only tokens inside the loss mask have a label, so the head computes no logits for the rest."""
+
+    tokens: Tokens  # [tokens]
+    positions: NDArray[np.int32]  # [tokens]
+    segments: tuple[Segment, ...]  # they tile the tokens; a parent comes before its children
+    scored: NDArray[np.int64]  # [labels]: the head scores `labels[i]` at token `scored[i]`
+    labels: Tokens  # [labels]
+    sample_index: NDArray[np.int64]  # [labels]: an index into `samples`, ascending
     samples: tuple[int, ...]  # which samples of the whole batch these are
-    columns: dict[str, Floats]  # each [pairs]
-    routes: Routes | None = None  # to replay; the rows of padding, which come last, have none
-    lessons: tuple[Lesson, ...] = ()  # by sample: they are large, and only the last stage joins them
+    columns: dict[str, Floats]  # each [labels]
+    routed_experts: RoutedExperts | None = None  # to replay; padding comes last, and has none
+    teacher_logprobs: tuple[TeacherLogprobs, ...] = ()  # by sample: they are large, and only the last stage joins them
 
     def visible_spans(self) -> NDArray[np.int32]:
-        """[rows, 4]: the start and stop of the keys that a row sees in its parent, then in its own segment."""
+        """[tokens, 4]: the start and stop of the keys that a token attends to in its parent, then in its segment."""
         spans = np.zeros((len(self.tokens), 4), np.int32)
         for segment in self.segments:
             parent = segment.parent or Segment(0, 0)
@@ -39,8 +41,8 @@ class MicroBatch:
         spans[:, 3] = np.arange(1, len(self.tokens) + 1)
         return spans
 
-    def previous_rows(self) -> NDArray[np.int64]:
-        """[rows]: the row of the token before each, or -1."""
+    def previous_tokens(self) -> NDArray[np.int64]:
+        """[tokens]: the index of the token before each in its sequence, or -1."""
         previous = np.arange(len(self.tokens)) - 1
         for segment in self.segments:
             parent = segment.parent
@@ -49,6 +51,6 @@ class MicroBatch:
         return previous
 
     def split(self, values: Floats) -> dict[int, Floats]:
-        """Values of the pairs, by sample."""
-        counts = np.bincount(self.owners, minlength=len(self.samples))
+        """Splits values of [labels] by sample."""
+        counts = np.bincount(self.sample_index, minlength=len(self.samples))
         return dict(zip(self.samples, np.split(values, counts.cumsum())[:-1], strict=True))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens, Versions
+from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.records.trajectory import FinishReason, Floats, RoutedExperts, Tokens, Versions
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,10 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+
+    @classmethod
+    def of(cls, config: GenerationConfig) -> "Sampling":
+        return cls(config.temperature, config.top_p, config.top_k)
 
     @property
     def filters(self) -> bool:
@@ -36,5 +41,5 @@ class Completion:
     logprobs: Floats
     finish_reason: FinishReason
     versions: Versions
-    routes: Routes | None = None
+    routed_experts: RoutedExperts | None = None
     text: str = ""

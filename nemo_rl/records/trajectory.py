@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Versions = NDArray[np.int32]  # of the weights that sampled each token: the number of steps before them
-Routes = NDArray[np.uint8 | np.uint16]  # [tokens, layers with experts, experts a token]
+RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, layers with experts, experts a token]
 FinishReason = Literal["stop", "length"]
 
 
@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length"]
 class Trajectory:
     prompt: Tokens  # one array for the whole group
     response: Tokens  # the stop token included
-    written: NDArray[np.bool_]  # [response]: which tokens the policy wrote
+    loss_mask: NDArray[np.bool_]  # [response]: which tokens the policy wrote
     logprobs: Floats  # [written]: under the distribution that was sampled
     versions: Versions  # [written]
     finish_reason: FinishReason
@@ -25,14 +25,14 @@ class Trajectory:
     text: str = ""
     reward: float | None = None  # None: the verifier failed
     components: dict[str, float] = field(default_factory=dict)
-    routes: Routes | None = None  # the engine's, for every token of prompt and response but the last
+    routed_experts: RoutedExperts | None = None  # the engine's, for every token of prompt and response but the last
     counts: dict[str, int] = field(default_factory=dict)  # of an episode's events, for the metrics
 
     @property
     def turns(self) -> int:
         if len(self.logprobs) == len(self.response):
             return 1
-        return 1 + int(np.count_nonzero(self.written[1:] > self.written[:-1]))
+        return 1 + int(np.count_nonzero(self.loss_mask[1:] > self.loss_mask[:-1]))
 
     @property
     def truncated(self) -> bool:
@@ -40,8 +40,8 @@ class Trajectory:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
-    """What a teacher made of a sample. policy/lessons.py writes and reads the parts."""
+class TeacherLogprobs:
+    """What a teacher made of a sample. policy/distillation/teacher_logprobs.py writes and reads the parts."""
 
     teacher: int
     parts: tuple[np.ndarray, ...]  # each [targets, ...]
@@ -53,11 +53,11 @@ class Sample:
 
     prompt: Tokens
     response: Tokens
-    targets: NDArray[np.bool_]  # [response]
+    loss_mask: NDArray[np.bool_]  # [response]
     columns: dict[str, Any] = field(default_factory=dict)  # each [targets], or one number for all of them
-    routes: Routes | None = None  # to replay
+    routed_experts: RoutedExperts | None = None  # to replay
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
-    lesson: Lesson | None = None
+    teacher_logprobs: TeacherLogprobs | None = None
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl.refit.routes import Bucket, Holders, Slot
+from nemo_rl.refit.plan import Bucket, BucketEntry, Holders
 from nemo_rl.refit.transports import view
 
 
@@ -39,7 +39,7 @@ class Assembler:
                 slots = (slot for slot in bucket if slot.name in held and rank != self._rank)
                 sends += [(rank, p) for slot in slots for p in self._pieces(slot, rank) if p.source == self._rank]
 
-    def _pieces(self, slot: Slot, receiver: int) -> Iterator[_Piece]:
+    def _pieces(self, slot: BucketEntry, receiver: int) -> Iterator[_Piece]:
         parts, first = self._holders[slot.name], slot.shard.index * slot.pieces
         count = slot.shard.count * slot.pieces // len(parts)
         for piece in range(first, first + slot.pieces):

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.errors import RunError
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.refit.blocks import ADAPTER, Digests, digests
-from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
-from nemo_rl.refit.routes import Bucket
-from nemo_rl.refit.transports import Link, SharedBuffer, StoreAddress, buffer_bytes, synchronize, view
+from nemo_rl.refit.plan import Bucket
+from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, synchronize, view
+from nemo_rl.refit.weight_sets import WeightSet
 
 NamedTensors = list[tuple[str, Tensor]]
 Quantiser = Callable[[str, Tensor], tuple[Tensor, Tensor] | None]  # values and scales, for a matrix held in FP8
@@ -20,7 +21,7 @@ Quantiser = Callable[[str, Tensor], tuple[Tensor, Tensor] | None]  # values and 
 
 @dataclass(frozen=True)
 class Connection:
-    buckets: dict[Cargo, list[Bucket]]
+    buckets: dict[WeightSet, list[Bucket]]
     source: SharedBuffer | StoreAddress
 
 
@@ -35,7 +36,7 @@ class Receipt:
 class Receiver:
     def __init__(self, name: str, connection: Connection, device: torch.device) -> None:
         self._name, self._cargoes, self._device = name, connection.buckets, device
-        self.cargo, self._last_held = Cargo.MODEL, Digests()
+        self.weight_set, self._last_held = WeightSet.MODEL, Digests()
         self._handed: list[tuple[str, int]] = []
         self._seen: list[tuple[str, list[int]]] = []
         self._link = None
@@ -46,17 +47,17 @@ class Receiver:
             self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
             self._link = Link(connection.source, name, False, device)
 
-    def begin(self, cargo: Cargo, parameters: Iterable[tuple[str, Tensor]]) -> None:
+    def begin(self, weight_set: WeightSet, parameters: Iterable[tuple[str, Tensor]]) -> None:
         """The frozen base is never sent again, so it must be as the last refit left it, sleep or no sleep."""
-        self.cargo = cargo
-        if cargo is Cargo.ADAPTER and digests(self._checksums(parameters)) != self._last_held:
+        self.weight_set = weight_set
+        if weight_set is WeightSet.ADAPTER and digests(self._checksums(parameters)) != self._last_held:
             raise RunError(
                 "its copy of the frozen base has changed since the last refit, so its rollouts would be wrong."
             )
 
     def receive(self, round_: int, quantise: Quantiser, load: Callable[[NamedTensors], object]) -> None:
         """`load` gets a quantised matrix as its values and then its scales."""
-        bucket = self._cargoes[self.cargo][round_]
+        bucket = self._cargoes[self.weight_set][round_]
         slots, tensors = {slot.name: slot for slot in bucket}, self._fetch(bucket)
         pieces = [tensor.chunk(slots[name].pieces, slots[name].axis) for name, tensor in tensors]
         sums = iter(checksums((piece for own in pieces for piece in own), self._device))
@@ -79,7 +80,7 @@ class Receiver:
 
     def receipt(self, parameters: Iterable[tuple[str, Tensor]], adapter: Iterable[Tensor] = ()) -> Receipt:
         held, adapter_digest = digests(self._checksums(parameters)), hash(tuple(checksums(adapter, self._device)))
-        if self.cargo is not Cargo.DRAFT:
+        if self.weight_set is not WeightSet.DRAFT:
             self._last_held = held
         receipt = Receipt(self._name, self._seen, digests(self._handed), held | {ADAPTER: adapter_digest})
         self._seen, self._handed = [], []

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from nemo_rl.distributed.allocator import shareable_allocations
-from nemo_rl.refit.routes import ALIGNMENT, Bucket, Slot
+from nemo_rl.distributed.process_group import StoreAddress
+from nemo_rl.refit.plan import ALIGNMENT, Bucket, BucketEntry
 
 _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 _DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the same GPU has another index in another process
@@ -31,7 +32,7 @@ def device_identity(device: torch.device) -> str:
     return f"GPU {torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}".strip()
 
 
-def view(buffer: Tensor, slot: Slot) -> Tensor:
+def view(buffer: Tensor, slot: BucketEntry) -> Tensor:
     return buffer[slot.offset : slot.end].view(getattr(torch, slot.dtype)).view(slot.shape)
 
 
@@ -83,30 +84,11 @@ def _anonymous_file() -> int:
     return descriptor
 
 
-@dataclass(frozen=True)
-class StoreAddress:
-    host: str
-    port: int
-    timeout_s: float
-    meeting: int = 0  # the store keeps the keys of earlier ones
-
-    def connect(self) -> dist.Store:
-        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_s))
-
-    def serve(self) -> dist.Store:
-        """Listens on this address only; torch would take every interface."""
-        listener = socket.create_server((self.host, self.port), backlog=4096)
-        timeout = timedelta(seconds=self.timeout_s)
-        return dist.TCPStore(
-            self.host, self.port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-
-
 class Link:
     """A communicator of two, made once and apart from either side's own process groups."""
 
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
-        store, rank = dist.PrefixStore(f"refit/{address.meeting}/{name}", address.connect()), 0 if sending else 1
+        store, rank = dist.PrefixStore(f"refit/{address.connection}/{name}", address.connect()), 0 if sending else 1
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         with _without_watchdog():
             self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))

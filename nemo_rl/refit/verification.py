@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import Weight
+from nemo_rl.refit.plan import Destination, Holders, ShardIndex
 from nemo_rl.refit.receiver import Receipt
-from nemo_rl.refit.routes import Destination, Holders, Part
 
 Checksums = dict[str, list[int]]  # of each tensor's pieces
 
@@ -21,7 +21,7 @@ class Acknowledgement:
     receipts: list[Receipt]
 
 
-class Ledger:
+class ChecksumVerifier:
     def __init__(self, weights: Sequence[Weight], holders: Holders, destinations: Sequence[Destination]) -> None:
         self._holders = holders
         # From the table and not from the routes, so that a fault in routing shows too.
@@ -83,7 +83,7 @@ class Ledger:
             raise refit_error(version, cause)
 
 
-def _of_shard(pieces: list[int], shard: Part) -> list[int]:
+def _of_shard(pieces: list[int], shard: ShardIndex) -> list[int]:
     count = len(pieces) // shard.count
     return pieces[shard.index * count : (shard.index + 1) * count]
 

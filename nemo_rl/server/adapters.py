@@ -14,14 +14,14 @@ from safetensors import SafetensorError
 
 from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors, Written, write_index
-from nemo_rl.policy.pool import Adam, Pooled
+from nemo_rl.policy.lora.pool_worker import Adam, Pooled
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.server import limits
-from nemo_rl.server.checkpoints import EXTERNAL, STATE, Address, Checkpoints, Record, Saved
+from nemo_rl.server.checkpoints import EXTERNAL, STATE, AdapterCheckpoints, Address, Record, Saved
 from nemo_rl.server.devices import Devices, Weights
 from nemo_rl.server.futures import Answer, Work
 from nemo_rl.server.offer import Offer
-from nemo_rl.server.passes import Pass, pass_answer
+from nemo_rl.server.passes import ForwardRequest, pass_answer
 from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.samplers import Sampler
 from nemo_rl.server.tasks import Tasks
@@ -35,7 +35,7 @@ class Commons:
 
     offer: Offer
     devices: Devices
-    checkpoints: Checkpoints
+    checkpoints: AdapterCheckpoints
     tasks: Tasks
 
 
@@ -53,7 +53,7 @@ class Saving:
             raise Refusal("user_metadata is too large.", f"Keep it within {limits.LABEL_CHARACTERS} characters.")
 
 
-class Adapter:
+class ClientAdapter:
     def __init__(self, owner: str, pooled: Pooled, commons: Commons) -> None:
         self.pooled, self.has_failed, self._owner, self._commons = pooled, False, owner, commons
         self._in_order, self._last_number, self._exists = asyncio.Lock(), -1, False
@@ -90,7 +90,7 @@ class Adapter:
         self._exists, self._updates = True, saved.record.updates * with_optimizer
         return {"type": "load_weights", "model_id": self.pooled.name, "path": saved.address.path}
 
-    async def run_pass(self, own: Pass) -> Answer:
+    async def run_pass(self, own: ForwardRequest) -> Answer:
         async with self._commons.devices.for_training(self._owner) as pool:
             await pool.install(self.pooled)
             if not own.has_backward:

@@ -78,7 +78,7 @@ class Saved:
     size: int  # in bytes
 
 
-class Checkpoints:
+class AdapterCheckpoints:
     """Its methods may run in several threads."""
 
     def __init__(self, root: Path) -> None:

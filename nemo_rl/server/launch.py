@@ -6,29 +6,34 @@ import logging
 import signal
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 
-from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
-from nemo_rl.distributed.runtime import ray_runtime
-from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.config.schema.asynchrony import Asynchrony
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import RunError
 from nemo_rl.planning.plan import Plan
-from nemo_rl.policy.shelves import Room
+from nemo_rl.policy.lora.store import StoreCapacity
+from nemo_rl.runtime.guard import Guard
+from nemo_rl.runtime.refit import Refit
+from nemo_rl.runtime.specs import engine_spec, policy_spec
+from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.server.adapters import Commons
 from nemo_rl.server.address import url_of
 from nemo_rl.server.app import make_app
-from nemo_rl.server.checkpoints import Checkpoints
+from nemo_rl.server.checkpoints import AdapterCheckpoints
+from nemo_rl.server.devices import Devices
 from nemo_rl.server.futures import Futures
 from nemo_rl.server.keys import Keys
 from nemo_rl.server.offer import SWITCHES, Offer, targets_of
 from nemo_rl.server.routes import sampling, service, stored, training
 from nemo_rl.server.sessions import Sessions
 from nemo_rl.server.tasks import Tasks
-from nemo_rl.server.workers import engine_spec, start_workers
+from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
 
 logger = logging.getLogger(__name__)
@@ -38,19 +43,28 @@ _TIDYING_SECONDS, _FAREWELL_SECONDS, _KEEP_ALIVE_SECONDS = 300, 5, 120
 
 def launch(config: Config, plan: Plan, keys: Keys, listener: socket.socket, on_device: int, on_host: int) -> None:
     root, offer = Path(config.checkpointing.checkpoint_dir).expanduser().resolve(), _offer(config, plan)
-    specs = policy_spec(config, plan), engine_spec(config, plan)
+    policy = policy_spec(config, plan)
+    tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
+    engine = engine_spec(config, plan, tokenizer, requests_have_stop_strings=True)
+    engine = replace(engine, returns_routed_experts=False, asynchrony=Asynchrony())  # clients run their own loops
     with claim_folder(root, "checkpointing.checkpoint_dir"):
-        checkpoints, logs = Checkpoints(root), new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve")
+        checkpoints, logs = (
+            AdapterCheckpoints(root),
+            new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve"),
+        )
         logger.info("Starting %s. Logs are in %s, and checkpoints in %s.", plan.summary(), logs, root)
 
-        async def run(supervisor: Supervisor) -> None:
-            room = Room(on_device, on_host, checkpoints.scratch)
-            devices = await start_workers(supervisor, config, plan, specs, room, offer)
+        async def serve(runtime: Runtime) -> None:
+            pool = StoreCapacity(on_device, on_host, checkpoints.scratch)
+            placement = await runtime.reserve_devices(policy, [pool.folder], [pool.folder])
+            workers = await runtime.start(placement, policy, engine, pool)
+            refit = Refit.of(config, workers, Guard.of(config.policy, plan.model.architecture), Timer())
+            devices = Devices(refit, plan.colocated)
+            await devices.start(offer)
             await answer(Commons(offer, devices, checkpoints, Tasks()), keys, listener)
 
         try:
-            with ray_runtime(config.cluster):
-                asyncio.run(Supervisor(logs / "workers", config.cluster).supervise(run))
+            run(config, plan, logs, serve)
         except RunError as error:
             raise RunError(f"{error}\n  The server has stopped. Saved states can be loaded once it is back.") from None
 
@@ -85,7 +99,7 @@ async def answer(commons: Commons, keys: Keys, listener: socket.socket) -> None:
         raise commons.tasks.fault
 
 
-async def _keep_tidy(sessions: Sessions, checkpoints: Checkpoints) -> None:
+async def _keep_tidy(sessions: Sessions, checkpoints: AdapterCheckpoints) -> None:
     while True:
         sessions.close_silent()
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl.losses.interface import Targets
+from nemo_rl.losses.interface import ScoredTokens
 
 INPUTS = {
     "cross_entropy": ("weights",),
@@ -21,8 +21,8 @@ class TokenLoss:
     clip_low_threshold: float = 0.8  # PPO's bounds on the ratio
     clip_high_threshold: float = 1.2
 
-    def __call__(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
-        return self.total(targets.logprobs, targets.columns), {}
+    def __call__(self, scored: ScoredTokens) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.total(scored.logprobs, scored.columns), {}
 
     def total(self, logprobs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         if self.name == "cross_entropy":

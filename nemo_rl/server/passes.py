@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tinker import types
 from tinker.proto import tinker_public_pb2 as wire
 
-from nemo_rl.policy.pool import Adam
+from nemo_rl.policy.lora.pool_worker import Adam
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.server.losses import INPUTS, TokenLoss
 from nemo_rl.server.offer import Offer
@@ -31,7 +31,7 @@ _ADAM_RANGES = {
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardRequest:
     samples: list[Sample]
     loss: TokenLoss
     has_backward: bool
@@ -51,14 +51,14 @@ def parse_pass(body: bytes) -> wire.ForwardBackwardRequest:
         raise Refusal("The body is not a ForwardBackwardRequest in protobuf.", "Use tinker 0.43.") from None
 
 
-def read_pass(request: wire.ForwardBackwardRequest, offer: Offer) -> Pass:
+def read_pass(request: wire.ForwardBackwardRequest, offer: Offer) -> ForwardRequest:
     if request.head_losses or any(datum.head_loss_fn_inputs for datum in request.data):
         raise lacking("losses on further heads")
     if not request.data:
         raise Refusal("The request has no data.", "Send at least one datum.")
     loss = _loss(request)
     samples = [_sample(datum, f"Datum {index}", loss, offer) for index, datum in enumerate(request.data)]
-    return Pass(samples, loss, not request.forward_only)
+    return ForwardRequest(samples, loss, not request.forward_only)
 
 
 def pass_answer(logprobs: Sequence[Floats], loss: float) -> bytes:

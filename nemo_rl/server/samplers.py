@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from nemo_rl.errors import UserError
-from nemo_rl.policy.pool import Pooled
+from nemo_rl.policy.lora.pool_worker import Pooled
 from nemo_rl.server import limits
 from nemo_rl.server.devices import Devices, Weights
 from nemo_rl.server.draws import Draw

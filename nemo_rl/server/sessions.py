@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from nemo_rl.models.lora import Lora
-from nemo_rl.policy.pool import Pool, Pooled
+from nemo_rl.policy.lora.pool import Pool
+from nemo_rl.policy.lora.pool_worker import Pooled
 from nemo_rl.server import limits
-from nemo_rl.server.adapters import Adapter, Commons
+from nemo_rl.server.adapters import ClientAdapter, Commons
 from nemo_rl.server.checkpoints import Saved
 from nemo_rl.server.devices import Weights
 from nemo_rl.server.refusals import NotFound, Refusal
@@ -23,7 +24,7 @@ class Session:
     name: str
     owner: str
     last_heard: float = field(default_factory=time.monotonic)
-    adapters: dict[str, Adapter] = field(default_factory=dict)
+    adapters: dict[str, ClientAdapter] = field(default_factory=dict)
     samplers: dict[str, Sampler] = field(default_factory=dict)
 
     def child(self, kind: str, number: int | None) -> str:
@@ -56,7 +57,7 @@ class Sessions:
         session.last_heard = time.monotonic()
         return session
 
-    def adapter(self, owner: str, name: str) -> Adapter:
+    def adapter(self, owner: str, name: str) -> ClientAdapter:
         adapter = self.find(owner, name).adapters.get(name)
         if adapter is None or adapter.has_failed:
             raise _gone(name)
@@ -70,14 +71,14 @@ class Sessions:
             raise NotFound(cause, "Use save_weights_for_sampler for weights that are to last.")
         return sampler
 
-    def add_adapter(self, session: Session, name: str, lora: Lora) -> Adapter:
+    def add_adapter(self, session: Session, name: str, lora: Lora) -> ClientAdapter:
         if name in session.adapters:
             raise Refusal(f"{name} exists already.", "Create another training client.")
         held = [adapter for own in self._of(session.owner) for adapter in own.adapters.values()]
         if sum(not adapter.has_failed for adapter in held) >= limits.ADAPTERS:
             raise Refusal(f"This key has {limits.ADAPTERS} adapters in training, which is the limit.", _HOW_TO_END)
         logger.info("Key %s starts %s, of rank %d.", session.owner[:8], name, lora.rank)
-        return session.adapters.setdefault(name, Adapter(session.owner, Pooled(name, lora), self._commons))
+        return session.adapters.setdefault(name, ClientAdapter(session.owner, Pooled(name, lora), self._commons))
 
     def add_sampler(self, session: Session, name: str, saved: Saved | None) -> None:
         """Of a checkpoint, which is read for each refit and takes no room meanwhile, or of the base."""

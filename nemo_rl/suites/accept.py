@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl.dashboard.judgements import Judgement
-from nemo_rl.dashboard.recipes import Recipe, judge_recipes
-from nemo_rl.dashboard.sources import read_recipes
 from nemo_rl.errors import UserError
+from nemo_rl.suites.dashboard.judgements import Judgement
+from nemo_rl.suites.dashboard.recipes import RecipeHistory, judge_recipes
+from nemo_rl.suites.dashboard.sources import read_recipes
 from nemo_rl.tracking import history
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def accept_levels(folder: Path, names: Sequence[str]) -> None:
             logger.info("Accepted for %s, from %s on: %s.", name, run.day, accepted)
 
 
-def _last_outside(recipe: Recipe) -> list[Judgement]:
+def _last_outside(recipe: RecipeHistory) -> list[Judgement]:
     """The newest run of each open regression of a signal."""
     newest = {
         next(index for index in reversed(own.bad) if not recipe.runs[index].is_accepted)

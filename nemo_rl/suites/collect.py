@@ -13,7 +13,7 @@ from nemo_rl.suites.junit import write_junit
 from nemo_rl.suites.manifest import OUTPUT, Manifest
 from nemo_rl.suites.revision import Revision
 from nemo_rl.suites.slurm import active_jobs, wait_for
-from nemo_rl.suites.verdict import Verdict
+from nemo_rl.suites.verdict import SuiteVerdict
 from nemo_rl.tracking.history import NEVER_STARTED, Check, Run, Status, entry_of, write
 from nemo_rl.tracking.status import read_status
 
@@ -37,10 +37,10 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
         revision = Revision(commit=manifest.commit, subject=manifest.subject)
         try:
             revision = Revision.read(own) or revision
-            verdict = Verdict.read(own) or Verdict(NEVER_STARTED, 0, False, 0, [])
+            verdict = SuiteVerdict.read(own) or SuiteVerdict(NEVER_STARTED, 0, False, 0, [])
             entry = entry_of(run := _run(manifest, revision, own, verdict), own / "logs", revision.ancestry)
         except UserError as error:  # one damaged file does not cost the other scripts their records
-            verdict = Verdict(str(error), 0, False, 0, [])
+            verdict = SuiteVerdict(str(error), 0, False, 0, [])
             entry = entry_of(run := _run(manifest, revision, own, verdict), own / "no logs", revision.ancestry)
             entry.run.log_dir = str(own / "logs")
         write(history, entry)
@@ -55,7 +55,7 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
         raise RunError(f"{manifest.suite} failed at {manifest.commit[:10]}: {failed} of {len(runs)} scripts.")
 
 
-def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: Verdict) -> Run:
+def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: SuiteVerdict) -> Run:
     status: Status = "passed" if verdict.checks else "unchecked"
     error = verdict.failure or ""
     if error:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 
 FORMAT_VERSION = 1
 
@@ -32,10 +33,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def write_record(path: Path, fields: dict[str, Any]) -> None:
-    """Whole or not at all: a job may be killed at any moment."""
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2) + "\n")
-    draft.replace(path)
+    write_whole(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2).encode() + b"\n")
 
 
 def read_record(path: Path, *names: str) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """What a check may call, and the metrics as it sees them."""
 
-import difflib
 import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl.errors import closest
 from nemo_rl.suites.metrics import Metrics
 
 
@@ -56,7 +56,7 @@ class Data:
 
     def __getitem__(self, name: str) -> Series:
         if not self.metrics.get(name):
-            nearest = difflib.get_close_matches(str(name), [known for known in self.metrics if known != name], n=1)
+            nearest = closest(str(name), [known for known in self.metrics if known != name])
             raise NoValue(f"the run has no metric {name}" + (f"; the nearest is {nearest[0]}" if nearest else ""))
         return Series(name, self.metrics[name])
 

@@ -18,7 +18,7 @@ from nemo_rl.suites.mounts import checked_site
 from nemo_rl.suites.scripts import Script, read_script
 from nemo_rl.suites.slurm import inside, job_of, site_of, wait_for
 from nemo_rl.suites.steps import run
-from nemo_rl.suites.verdict import Verdict
+from nemo_rl.suites.verdict import SuiteVerdict
 
 
 def launch() -> None:
@@ -102,7 +102,7 @@ def _watch(places: list[tuple[Path, Path]]) -> None:
     wait_for([code for code, _ in places])
     failed = 0
     for code, folder in places:
-        verdict = Verdict.read(folder)
+        verdict = SuiteVerdict.read(folder)
         failure = verdict.failure if verdict else f"It never started, or was killed. Its logs are in {code}."
         print(f"FAIL {folder.name}: {failure}" if failure else f"PASS {folder.name}")
         failed += bool(failure)

@@ -1,12 +1,11 @@
 """A suite: a file that lists scripts, and may have a budget."""
 
-import difflib
 import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, closest, did_you_mean
 from nemo_rl.suites.files import read_text
 from nemo_rl.suites.scripts import MAX_BYTES, Script, read_script
 
@@ -89,6 +88,5 @@ def _find_script(root: Path, entry: str, place: str) -> Path:
     if entry.isprintable() and len(entry) < 256 and (root / entry).is_file():
         return root / entry
     known = [str(path.relative_to(root)) for path in (root / FOLDER).rglob("*.sh")]
-    nearest = difflib.get_close_matches(entry[:256], known, n=1)
-    remedy = f"Did you mean {nearest[0]}?" if nearest else "Give one path a line, from the root of the checkout."
+    remedy = did_you_mean(closest(entry[:256], known), "Give one path a line, from the root of the checkout.")
     raise UserError(f"{place}: {entry[:256]}: no such script.\n  {remedy}")

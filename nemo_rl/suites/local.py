@@ -14,7 +14,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.suites.manifest import OUTPUT
 from nemo_rl.suites.revision import Revision
 from nemo_rl.suites.scripts import Script
-from nemo_rl.suites.verdict import Verdict
+from nemo_rl.suites.verdict import SuiteVerdict
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run_script(root: Path, script: Script, folder: Path, overrides: Sequence[str
     with (folder / OUTPUT).open("a", buffering=1) as output:
         for _ in range(script.runs):
             run_within(["bash", str(script.path), *overrides], os.environ | ours, script.minutes * 60, output)
-            verdict = Verdict.read(folder)
+            verdict = SuiteVerdict.read(folder)
             if not verdict or verdict.final or verdict.steps <= steps:
                 break
             steps = verdict.steps

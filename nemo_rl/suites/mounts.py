@@ -8,7 +8,7 @@ from pathlib import Path
 from nemo_rl.config.recipe import load_recipe
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import Container, Mount, read_mounts
-from nemo_rl.launch.job_paths import JobPath, home_for, paths_of, require_mounted, reward_files
+from nemo_rl.launch.job_paths import JobPath, function_files, home_for, paths_of, require_mounted
 from nemo_rl.launch.site import Site
 from nemo_rl.suites.scripts import Script
 
@@ -32,7 +32,7 @@ def checked_site(root: Path, script: Script, code: Path, overrides: Sequence[str
         return site
     # The snapshot is not made yet, so the checkout stands in for it.
     container = Container((*mounts, Mount(root, code)))
-    paths = paths_of(recipe.config, os.environ | site.env, root) + reward_files(recipe.config, root)
+    paths = paths_of(recipe.config, os.environ | site.env, root) + function_files(recipe.config, root)
     with recipe.locating():
         require_mounted(paths, container, root, code, how)
     return site.model_copy(update={"env": site.env | home_for(paths)})

@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 from nemo_rl.suites.files import FORMAT_VERSION
 from nemo_rl.tracking.history import ABBREVIATED, UNCOMMITTED, Ancestry
-from nemo_rl.tracking.stored import parse_line, write_whole
+from nemo_rl.tracking.stored import parse_line
 
 _FILE = "revision.json"
 _LACKED_FOR_SECONDS, _MOST_LACKED = 30 * 86400, 500

@@ -9,7 +9,7 @@ from pathlib import Path
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.suites.expressions import Outcome, evaluate
 from nemo_rl.suites.metrics import Metrics, last_step, read_dump, read_events, read_log, write_dump
-from nemo_rl.suites.verdict import CHECKS, Verdict, add_checks, judge, read_checks
+from nemo_rl.suites.verdict import CHECKS, SuiteVerdict, add_checks, judge, read_checks
 
 
 def run(command: Callable[[], None]) -> None:
@@ -65,7 +65,7 @@ def check_metrics() -> None:
 def _finish(folder: str, script: str, status: str, max_steps: str, seconds: str, log_dir: str, dump: str) -> None:
     own, log = Path(folder), Path(log_dir) / "metrics.jsonl"
     metrics: Metrics = read_log(log) if log.exists() else read_dump(Path(dump)) if Path(dump).exists() else {}
-    earlier = Verdict.read(own)
+    earlier = SuiteVerdict.read(own)
     total = int(seconds) + (earlier.seconds if earlier else 0)
     text = Path(script).read_text(errors="replace")
     verdict = judge(text, int(status), metrics, int(max_steps), read_checks(own / CHECKS), total)
@@ -75,13 +75,13 @@ def _finish(folder: str, script: str, status: str, max_steps: str, seconds: str,
 
 def _recall(folder: str, max_steps: str) -> None:
     """Prints nothing unless the run is over."""
-    verdict = Verdict.read(Path(folder))
+    verdict = SuiteVerdict.read(Path(folder))
     if verdict and verdict.final and verdict.steps >= int(max_steps):
         print(f"{folder} has already reached step {verdict.steps}. Remove it to run again.")
         _announce(Path(folder), verdict)
 
 
-def _announce(folder: Path, verdict: Verdict) -> None:
+def _announce(folder: Path, verdict: SuiteVerdict) -> None:
     if verdict.failure:
         raise RunError(f"FAIL {folder.name}: {verdict.failure}")
     print(f"PASS {folder.name}")

@@ -14,7 +14,7 @@ CHECKS = "checks.json"
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SuiteVerdict:
     failure: str | None
     steps: int
     final: bool  # it reached the last step and was checked, so another job has nothing to add
@@ -25,7 +25,7 @@ class Verdict:
         write_record(folder / RESULT, asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> "Verdict | None":
+    def read(cls, folder: Path) -> "SuiteVerdict | None":
         if not (folder / RESULT).exists():
             return None
         record = read_record(folder / RESULT, *(field.name for field in fields(cls)))
@@ -41,7 +41,9 @@ def add_checks(path: Path, outcomes: list[Outcome]) -> None:
     write_record(path, {"checks": list(map(asdict, read_checks(path) + outcomes))})
 
 
-def judge(script: str, status: int, metrics: Metrics, max_steps: int, checks: list[Outcome], seconds: float) -> Verdict:
+def judge(
+    script: str, status: int, metrics: Metrics, max_steps: int, checks: list[Outcome], seconds: float
+) -> SuiteVerdict:
     """NeMo-RL's scripts skip their checks and exit with 0 when a run stops short, so a status of 0 proves nothing."""
     steps, failed = last_step(metrics), [check for check in checks if not check.passed]
     unchecked = not checks and re.search(r"^[^#\n]*check_metrics", script, re.MULTILINE)
@@ -56,7 +58,7 @@ def judge(script: str, status: int, metrics: Metrics, max_steps: int, checks: li
         failure = "The script skipped its checks. If it tests the last step with jq, is jq installed?"
     else:
         failure = _first_nan(metrics)
-    return Verdict(failure, steps, steps >= max_steps and (bool(checks) or not failure), seconds, checks)
+    return SuiteVerdict(failure, steps, steps >= max_steps and (bool(checks) or not failure), seconds, checks)
 
 
 def _first_nan(metrics: Metrics) -> str | None:

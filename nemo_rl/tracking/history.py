@@ -20,8 +20,9 @@ import xxhash
 from pydantic import AwareDatetime, BaseModel, ConfigDict, field_validator
 
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 from nemo_rl.tracking.digest import Digest, config_hash, read_digest, shortened
-from nemo_rl.tracking.stored import parse_line, write_whole
+from nemo_rl.tracking.stored import parse_line
 
 FORMAT_VERSION = 1
 SUFFIX = ".run.json.gz"

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from nemo_rl.tracking.stored import parse_line, write_whole
+from nemo_rl.files import write_whole
+from nemo_rl.tracking.stored import parse_line
 
 FORMAT_VERSION = 1
 

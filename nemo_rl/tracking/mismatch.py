@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl.records.dump import Header, Row
+from nemo_rl.records.dump import DumpHeader, DumpRow
 
 _BANDS, _TOKENS_SHOWN, _LEAST_TOKENS = 8, 10, 16
 _NEGLIGIBLE, _STANDS_OUT = 1e-4, 3  # a mean error, and a ratio of two
 
 
 @dataclass(frozen=True)
-class Tokens:
+class DumpedTokens:
     """Every token that both scored."""
 
     ids: np.ndarray
@@ -24,12 +24,12 @@ class Tokens:
     own_routing: np.ndarray | None
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Tokens":
+    def of(cls, rows: Sequence[DumpRow]) -> "DumpedTokens":
         own, replayed = [row.trajectory for row in rows], rows[0].replayed_logprobs is not None
         trainer = np.concatenate([row.trainer_logprobs for row in rows])
         return cls(
-            np.concatenate([t.response[t.written] for t in own]),
-            np.concatenate([len(t.prompt) + np.flatnonzero(t.written) for t in own]),
+            np.concatenate([t.response[t.loss_mask] for t in own]),
+            np.concatenate([len(t.prompt) + np.flatnonzero(t.loss_mask) for t in own]),
             np.concatenate([t.logprobs for t in own]).astype(np.float64),
             np.concatenate([row.replayed_logprobs for row in rows]) if replayed else trainer,
             trainer if replayed else None,
@@ -44,9 +44,9 @@ class Tokens:
         return {name: value if isinstance(value, int) else float(value) for name, value in summary.items()}
 
 
-def explain(header: Header, rows: Sequence[Row]) -> dict[str, Any]:
+def explain(header: DumpHeader, rows: Sequence[DumpRow]) -> dict[str, Any]:
     """`rows` have the trainer's log-probabilities."""
-    tokens = Tokens.of(rows)
+    tokens = DumpedTokens.of(rows)
     # A token at position p is predicted from p keys, so selection starts to matter past index_topk.
     is_sparse = tokens.positions > (header.index_topk or np.inf)
     sides = {"up to index_topk": ~is_sparse, "beyond index_topk": is_sparse} if header.index_topk else {}

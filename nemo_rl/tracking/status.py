@@ -12,6 +12,7 @@ from typing import Any
 
 from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 
 FORMAT_VERSION = 1
 FINISHED, PAUSED, FAILED = "finished", "paused", "failed"
@@ -66,10 +67,9 @@ class StatusFile:
         self.enter("starting")
 
     def update(self, **values: Any) -> None:
-        self._status, draft = replace(self._status, updated=time.time(), **values), self._path.with_suffix(".new")
+        self._status = replace(self._status, updated=time.time(), **values)
         with contextlib.suppress(OSError):  # a full disk must show as the metrics' or the checkpoint's failure
-            draft.write_text(json.dumps(asdict(self._status), indent=2))
-            draft.replace(self._path)
+            write_whole(self._path, json.dumps(asdict(self._status), indent=2).encode(), durable=False)
 
     def enter(self, phase: str) -> None:
         self.update(phase=phase)

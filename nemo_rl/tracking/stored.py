@@ -1,8 +1,4 @@
-"""Files that appear whole or not at all, and one clear message when one is damaged or too new."""
-
-import os
-import secrets
-from pathlib import Path
+"""Reading a stored record, with one clear message when it is damaged or too new."""
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,19 +7,6 @@ from nemo_rl.errors import UserError
 
 class _Versioned(BaseModel):
     format_version: int
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def parse_line[Record: BaseModel](kind: type[Record], line: bytes, place: str, newest: int, remedy: str) -> Record:

@@ -18,7 +18,7 @@ MAX_READINGS = 100_000  # that wait, for each node
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuUsage:
     memory: int
     utilization: float  # percent
 
@@ -27,10 +27,10 @@ class Gpu:
 class Reading:
     run_memory: int  # private and resident, over the run's processes
     node_share: float  # of the node's memory that is not available, whoever holds it
-    gpus: Sequence[Gpu]
+    gpus: Sequence[GpuUsage]
 
 
-class Sampler:
+class UsageSampler:
     """Reads in a thread of its own, so that a slow driver call holds nobody up."""
 
     def __init__(self, interval: float, on_gpus: bool, in_worker: bool) -> None:
@@ -71,13 +71,13 @@ class Sampler:
                 total += memory.rss - memory.shared  # or each rank would count the same libraries and weight files
         return total
 
-    def _gpus(self, visible: str | None) -> list[Gpu]:
+    def _gpus(self, visible: str | None) -> list[GpuUsage]:
         import pynvml
 
         try:
             self._handles = self._handles or _open_gpus(visible)
             return [
-                Gpu(pynvml.nvmlDeviceGetMemoryInfo(handle).used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+                GpuUsage(pynvml.nvmlDeviceGetMemoryInfo(handle).used, pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
                 for handle in self._handles
             ]
         except pynvml.NVMLError as error:

@@ -30,7 +30,8 @@ SMALL = [
     "loss_fn.reference_policy_kl_penalty=0.1",
     "env.letters.reward=tests.support.mishaps.parity",
 ]
-VALIDATING, GENERATING = "algorithms/validation.py:Validator.run", "algorithms/batches.py:Batches._start_rounds"
+VALIDATING, GENERATING = "rollout/validation.py:Validator.run", "rollout/batches.py:Batches._start_rounds"
+IN_THE_LOOP = ("algorithms/", "rollout/", "runtime/")
 KINDS = [RunError, UserError, KeyError, OSError, MemoryError, KeyboardInterrupt, SystemExit, asyncio.CancelledError]
 
 
@@ -77,9 +78,9 @@ def fail_and_resume(folder, unbroken, function, number, kind, period):
 def test_any_exception_anywhere_in_a_step_leaves_the_last_finished_step_to_resume_from(tmp_path, unbroken, seed):
     """A reward's exceptions only mask an episode. The supervisor and the engines' queues carry the others."""
     rng, calls = random.Random(seed), Counter((unbroken / "calls").read_text().split())
-    spared = ("environments/", "distributed/", "generation/line.py", "generation/embedded/queue.py")
+    spared = ("environments/", "distributed/", "generation/client.py", "generation/embedded/queue.py")
     functions = sorted(name for name in calls if not name.startswith(spared))
-    function = rng.choice([name for name in functions if name.startswith("algorithms/") == bool(seed % 2)])
+    function = rng.choice([name for name in functions if name.startswith(IN_THE_LOOP) == bool(seed % 2)])
     fail_and_resume(
         tmp_path, unbroken, function, rng.randint(1, calls[function]), rng.choice(KINDS), rng.choice([2, 10])
     )

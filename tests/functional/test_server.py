@@ -234,18 +234,18 @@ def test_a_request_whose_acceptance_is_lost_is_sent_again_and_applied_once(first
         return step.metrics, trainer
 
     (metrics, calm), send, lost = run(), httpx.AsyncClient.send, set()
-    routes = {"create_model", "forward_backward", "optim_step", "save_weights_for_sampler"}
+    routed_experts = {"create_model", "forward_backward", "optim_step", "save_weights_for_sampler"}
 
     async def lose_first_answers(client, request, **options):
         response = await send(client, request, **options)
-        if (route := request.url.path.rpartition("/")[2]) in routes - lost:
+        if (route := request.url.path.rpartition("/")[2]) in routed_experts - lost:
             lost.add(route)
             raise httpx.ReadError("lost")
         return response
 
     monkeypatch.setattr(httpx.AsyncClient, "send", lose_first_answers)
     again, troubled = run()
-    assert lost == routes and again == metrics and are_equal(first.factors(troubled), first.factors(calm))
+    assert lost == routed_experts and again == metrics and are_equal(first.factors(troubled), first.factors(calm))
     other = first.post("optim_step", json={"model_id": troubled.model_id, "seq_id": 2, "adam_params": {}})
     assert other.status_code == 400 and "Another request was accepted" in other.text
 

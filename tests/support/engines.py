@@ -5,7 +5,7 @@ import torch
 from nemo_rl.checkpointing.base import Base
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
-from nemo_rl.generation.engine import EngineSpec, Seat
+from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
 from tests.support.recipes import on_checkpoint, tiny
@@ -24,6 +24,6 @@ def embedded_engine(folder, *overrides, **changes):
         (),
         Tokenizer(policy.tokenizer, model.architecture.vocab_size).hf,
     )
-    engine = EmbeddedEngine(replace(spec, **changes), Seat("engine 0"))
+    engine = EmbeddedEngine(replace(spec, **changes), EngineRank("engine 0"))
     engine._load([(weight.name, base.read(weight)) for weight in model.weights])
     return engine

@@ -1,7 +1,7 @@
 import numpy as np
 
-from nemo_rl.algorithms.rollouts import Group
 from nemo_rl.records.trajectory import Trajectory
+from nemo_rl.rollout.rollouts import Group
 
 
 def trajectory(reward, length=3, finish_reason="stop"):

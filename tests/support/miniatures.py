@@ -3,11 +3,11 @@
 import yaml
 
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.rehearsal.gpus import cluster_keys
+from nemo_rl.checking.rehearsal.miniature import shrink
+from nemo_rl.checking.rehearsal.passes import layout_keys
 from nemo_rl.models.model import read_model
 from nemo_rl.planning import engines
-from nemo_rl.rehearsal.gpus import cluster_keys
-from nemo_rl.rehearsal.miniature import shrink
-from nemo_rl.rehearsal.passes import layout_keys
 
 GENERATION = "policy.generation"
 VLLM = f"{GENERATION}.vllm_cfg"

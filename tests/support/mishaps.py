@@ -7,9 +7,9 @@ import zlib
 from pathlib import Path
 
 import nemo_rl
-from nemo_rl.algorithms.batches import Batches
-from nemo_rl.algorithms.checkpoints import Checkpoints
+from nemo_rl.algorithms.checkpoints import Checkpointer
 from nemo_rl.policy.group import Policy
+from nemo_rl.rollout.batches import Batches
 
 _PACKAGE, _TOOL = str(Path(nemo_rl.__file__).parent), 4
 
@@ -72,7 +72,7 @@ def signal_at(step, function, number):
 
 def raise_at(step, function, number, kind, record):
     """At that call of the function. `record` gets the updates that had begun and ended when the loop stopped."""
-    updates, update, rescue = {"begun": 0, "ended": 0}, Policy.step, Checkpoints.rescue
+    updates, update, rescue = {"begun": 0, "ended": 0}, Policy.step, Checkpointer.rescue
 
     async def counted(self, own):
         updates["begun"] += 1
@@ -87,5 +87,5 @@ def raise_at(step, function, number, kind, record):
     def fail():
         raise kind("a mishap")
 
-    Policy.step, Checkpoints.rescue = counted, recorded
+    Policy.step, Checkpointer.rescue = counted, recorded
     _at(step, function, number, fail)

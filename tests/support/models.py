@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nemo_rl.distributed.hiding import hiding
+from nemo_rl.distributed.imports import hiding
 from nemo_rl.records.trajectory import Sample
 
 VOCAB = 288
@@ -167,7 +167,7 @@ def reference_logprobs(model, sample, temperature=1.0):
     """One whole sequence, with no packing and no shared prompt."""
     ids = torch.tensor(np.concatenate([sample.prompt, sample.response]), device=model.device).long()
     logits = model(ids[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1].float() / temperature
-    return logits.log_softmax(1).gather(1, ids[len(sample.prompt) :, None])[:, 0][sample.targets]
+    return logits.log_softmax(1).gather(1, ids[len(sample.prompt) :, None])[:, 0][sample.loss_mask]
 
 
 def gradients_by_stored_name(model):
@@ -207,8 +207,12 @@ def with_routes(samples, seed):
     """Random ones, for the tiny GLMs. A group's prompt is routed alike, but in every fifth sample."""
     rng, prompts, routed = np.random.default_rng(seed), {}, []
     for index, sample in enumerate(samples):
-        routes = rng.random((len(sample.prompt) + len(sample.response) - 1, 3, 8)).argsort()[..., :2].astype(np.uint8)
+        routed_experts = (
+            rng.random((len(sample.prompt) + len(sample.response) - 1, 3, 8)).argsort()[..., :2].astype(np.uint8)
+        )
         if index % 5:
-            routes[: len(sample.prompt) - 1] = prompts.setdefault(id(sample.prompt), routes)[: len(sample.prompt) - 1]
-        routed.append(replace(sample, routes=routes))
+            routed_experts[: len(sample.prompt) - 1] = prompts.setdefault(id(sample.prompt), routed_experts)[
+                : len(sample.prompt) - 1
+            ]
+        routed.append(replace(sample, routed_experts=routed_experts))
     return routed

@@ -11,8 +11,8 @@ from nemo_rl.kernels import backend
 from nemo_rl.policy.checkpoint import restore
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.layers.mesh import Axis
-from nemo_rl.policy.updates import reductions, rules, whole_matrices
-from nemo_rl.policy.updates.newton_schulz import polynomials
+from nemo_rl.policy.optim import reductions, rules, whole_matrices
+from nemo_rl.policy.optim.newton_schulz import polynomials
 from tests.support.saving import save, store_at
 from tests.support.training import SAMPLING, Rank, WeightedLoss
 

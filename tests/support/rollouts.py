@@ -5,8 +5,6 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from nemo_rl.algorithms.inputs import Inputs
-from nemo_rl.algorithms.rollouts import Rollouts
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.examples import Example
@@ -15,6 +13,9 @@ from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.environment import Environment
 from nemo_rl.environments.tool_calls import reader_for
 from nemo_rl.records.sampling import Completion, Sampling
+from nemo_rl.rollout.episodes import EpisodeSettings
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.rollouts import Rollouts
 from nemo_rl.tracking.timer import Timer
 
 
@@ -46,9 +47,9 @@ def with_rollouts(work, engines, prompts, env, gold=None, row=None, template=Non
         stream = PromptStream(examples, tokenizer.encode, settings["max_total_tokens"] - 1)
         readers = {"mine": reader_for(tokenizer, environment.toolbox)}
         inputs = Inputs(tokenizer, (), {"mine": environment}, readers, examples, stream, [])
-        return asyncio.run(
-            work(stream, Rollouts(engines(tokenizer), inputs, Sampling(), **settings, seed=(0, 0), timer=Timer()))
-        )
+        size = settings.pop("group_size")
+        rollouts = Rollouts(engines(tokenizer), inputs, EpisodeSettings(Sampling(), **settings), size, (0, 0), Timer())
+        return asyncio.run(work(stream, rollouts))
 
 
 def episodes(speak, prompts, env, **settings):

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from nemo_rl.algorithms.distillation import find_teachers
 from nemo_rl.data.packing import pack
 from nemo_rl.data.tokenizer import Tokenizer
-from nemo_rl.losses.distillation import DistillationLoss
+from nemo_rl.losses.distillation import DistillationObjective
 from nemo_rl.planning.plan import make_plan
-from nemo_rl.policy.faculty import Faculty
+from nemo_rl.policy.distillation.teachers import Teachers
 from nemo_rl.policy.group import packing_of
 from tests.support.models import VOCAB, random_samples
 from tests.support.ranks import TIMEOUT
@@ -57,22 +57,24 @@ def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
     """By name, the statistics and this rank's gradients under each variant's changes to the recipe."""
     rank, results = Rank(device, [*overrides, *megatron(**{"optimizer.lr": 0})]), {}
     teaching = find_teachers(rank.config, make_plan(rank.config), Tokenizer(rank.config.policy.tokenizer, VOCAB))
-    faculty = Faculty(replace(rank.spec, teaching=teaching), rank.trainer.model, TIMEOUT)
+    teachers = Teachers(replace(rank.spec, teaching=teaching), rank.trainer.model, TIMEOUT)
     for name, changes in variants.items():
         config, samples, trainer = rank.config.changed(changes), lesson_samples(groups), rank.trainer
-        faculty.teach_by(config.on_policy_distillation)
+        teachers.teach_by(config.on_policy_distillation)
         for teacher, spec in enumerate(teaching.teachers):
             own = [index for index, sample in enumerate(samples) if sample.columns["environment"] == teacher]
             shares = pack(
                 [samples[i] for i in own], packing_of(spec.config, False, spec.layout.row_multiple), spec.layout.data
             )
-            result = faculty.score(teacher, shares[spec.layout.data_rank(dist.get_rank())], sampling.temperature)
+            result = teachers.score(teacher, shares[spec.layout.data_rank(dist.get_rank())], sampling.temperature)
             dist.all_gather_object(everyone := [None] * dist.get_world_size(), result)
-            for place, lesson in total(everyone).lessons.items():
-                samples[own[place]] = replace(samples[own[place]], lesson=lesson)
-        tokens = sum(int(sample.targets.sum()) for sample in samples)
-        loss = DistillationLoss(config.loss_fn, tokens, len(samples), 0, distillation=config.on_policy_distillation)
-        with faculty.attending():
+            for place, teacher_logprobs in total(everyone).teacher_logprobs.items():
+                samples[own[place]] = replace(samples[own[place]], teacher_logprobs=teacher_logprobs)
+        tokens = sum(int(sample.loss_mask.sum()) for sample in samples)
+        loss = DistillationObjective(
+            config.loss_fn, tokens, len(samples), 0, distillation=config.on_policy_distillation
+        )
+        with teachers.attending():
             result = trainer.forward_backward(rank.share(samples), sampling, loss)
         trainer.optimizer.reduce_gradients()
         results[name] = result, rank.gradients()

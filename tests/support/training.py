@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
-
 from nemo_rl.algorithms.parts import policy_spec
+
 from nemo_rl.data.packing import pack
-from nemo_rl.planning.holdings import Stage
 from nemo_rl.planning.memory import Offload
+from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import PassResult
@@ -56,7 +56,7 @@ class Rank:
 
     def update(self, step, sampling=SAMPLING, **shape):
         samples = self.samples(step, **shape)
-        loss = WeightedLoss(sum(sample.targets.sum() for sample in samples))
+        loss = WeightedLoss(sum(sample.loss_mask.sum() for sample in samples))
         result = self.trainer.forward_backward(self.share(samples), sampling, loss)
         record = {"pass": result}
         apply = self.trainer.optimizer.step

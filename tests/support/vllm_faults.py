@@ -8,7 +8,7 @@ import psutil
 from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
-from nemo_rl.refit.cargo import Cargo
+from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.faults import with_first_values
 from tests.support.processes import writers_of
 
@@ -69,7 +69,7 @@ class CountsItsBytes(VllmEngine):
     """It is healthy, and logs what a worker is sent in the first refit, on average."""
 
     async def connect(self, connections):
-        slots = (slot for own in connections.values() for bucket in own.buckets[Cargo.MODEL] for slot in bucket)
+        slots = (slot for own in connections.values() for bucket in own.buckets[WeightSet.MODEL] for slot in bucket)
         print(f"{sum(slot.end - slot.offset for slot in slots) / len(connections)} bytes a worker", flush=True)
         await super().connect(connections)
 

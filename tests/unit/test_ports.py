@@ -5,7 +5,7 @@ import torch.distributed as dist
 import zmq
 
 from nemo_rl.distributed.network import hold_port
-from nemo_rl.refit.transports import StoreAddress
+from nemo_rl.distributed.process_group import StoreAddress
 
 HOST = "127.0.0.1"
 

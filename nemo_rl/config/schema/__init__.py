@@ -47,6 +47,13 @@ class Config(Section):
     def at(self, key: str) -> Any:
         return reduce(getattr, key.split("."), self)
 
+    def functions(self) -> dict[str, str]:
+        """The import path of every function of the user's that a run calls, by its key."""
+        paths = {key: self.at(key) for key in ("loss_fn.custom", "grpo.adv_estimator.custom") if self.at(key)}
+        for name in filter(self.env.__contains__, self.data.environments):
+            paths |= {f"env.{name}.{key}": path for key, path in self.env[name].functions().items()}
+        return paths
+
     @property
     def longest_prompt(self) -> int:
         return min(self.data.max_input_seq_length, self.policy.max_total_sequence_length - 1)

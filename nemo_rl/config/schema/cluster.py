@@ -14,6 +14,8 @@ class ClusterConfig(Section):
     """Above 1, each GPU stands in for so many, to try a layout on too few. It is slow, and they divide its memory."""
     cpu_ranks: PositiveInt = Field(default=1, le=16_384)
     """Policy ranks when there are no GPUs."""
+    in_process: bool = False
+    """Run one CPU rank, the embedded engine and the rewards in the driver, so that `breakpoint()` works in them."""
     timeout_s: PositiveFloat = 7200
     """A worker that takes longer over one call counts as hung."""
     heartbeat_timeout_s: PositiveFloat = 600

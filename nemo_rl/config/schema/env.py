@@ -14,6 +14,8 @@ class EnvConfig(Section):
     """Functions that the model may call."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `reward` or `step`."""
+    episode_runner: str | None = None
+    """An async function that [runs each episode](extending.md#your-own-episode-runner)."""
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
     """`dapo_math_verify` reads the last line that starts with `Answer:`."""
     num_workers: PositiveInt = 8
@@ -35,5 +37,6 @@ class EnvConfig(Section):
 
     def functions(self) -> dict[str, str]:
         """The import paths that the recipe gives, by their keys in this section."""
-        paths = {"reward": self.reward, "step": self.step} | {f"tools.{n}": path for n, path in enumerate(self.tools)}
+        paths = {"reward": self.reward, "step": self.step, "episode_runner": self.episode_runner}
+        paths |= {f"tools.{n}": path for n, path in enumerate(self.tools)}
         return {key: path for key, path in paths.items() if path}

@@ -54,7 +54,7 @@ class EngineResources(Section):
     """Nodes of a larger cluster that go to generation."""
 
 
-class Colocation(Section):
+class WorkerGroups(Section):
     enabled: bool = True
     """The engines share the policy's devices, and the two take turns."""
     offload_policy: bool | None = None
@@ -93,7 +93,7 @@ class GenerationConfig(Section):
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512
     """Weights move in buckets of this size, or of the largest tensor's."""
-    colocated: Colocation
+    colocated: WorkerGroups
     guard: GuardConfig
     vllm_cfg: VllmConfig
     vllm_kwargs: dict[str, Any] | None = Field(default_factory=dict)

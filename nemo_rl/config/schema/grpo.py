@@ -34,6 +34,10 @@ class RewardShaping(Section):
 class AdvantageEstimator(Section):
     name: Literal["grpo", "opd"] = "grpo"
     """With `opd`, rewards give no advantage, and the policy learns from its teachers alone."""
+    custom: str | None = None
+    """[Your own estimator](extending.md#your-own-advantage-estimator), as an import path, in place of GRPO's."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `custom`."""
     normalize_rewards: bool = follows("grpo.normalize_rewards")
     use_leave_one_out_baseline: bool = follows("grpo.use_leave_one_out_baseline")
     minus_baseline: Any = inert("it belongs to another estimator")

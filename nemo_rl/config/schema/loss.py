@@ -8,6 +8,10 @@ KlEstimator = Literal["k1", "k2", "k3"]
 
 
 class LossConfig(Section):
+    custom: str | None = None
+    """[Your own loss](extending.md#your-own-loss), as `module.function` or `file.py:function`, in place of GRPO's."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `custom`."""
     token_level_loss: bool = True
     """Average over an update's tokens. Otherwise average within each response, then over responses."""
     ratio_clip_min: float = Field(default=0.2, ge=0)

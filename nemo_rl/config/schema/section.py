@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
+_PATHS = ("_dir", "_file", "_path", "model_name", "reward", "step", "custom", "_runner")  # how such keys end
+
 
 @dataclass(frozen=True)
 class Follows:
@@ -94,7 +96,7 @@ class Section(BaseModel):
             raise PydanticCustomError("not_a_switch", "It is not a switch, so it cannot be true or false")
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("It is too large")
-        is_path = str(info.field_name).endswith(("_dir", "_file", "_path", "model_name", "reward", "step"))
+        is_path = str(info.field_name).endswith(_PATHS)
         if is_path and isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111
             raise ValueError("A path that starts with ~name needs a user of that name; a home folder is ~/")
         return value

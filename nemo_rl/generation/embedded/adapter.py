@@ -13,7 +13,7 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.models.table import Weight
 
 
-class Adapter:
+class TransformersLora:
     def __init__(self, model: Any, lora: Lora, weights: Iterable[Weight]) -> None:
         adapted = {weight.module for weight in weights if lora.adapts(weight) and not lora.merges(weight)}
         self._lora, self._factors = lora, dict[str, tuple[Tensor, Tensor]]()

@@ -12,7 +12,7 @@ from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.records.sampling import Completion, Request, Sampling
-from nemo_rl.records.trajectory import FinishReason, Floats, Routes, Tokens
+from nemo_rl.records.trajectory import FinishReason, Floats, RoutedExperts, Tokens
 
 _SCORED_AT_ONCE = 1024
 
@@ -25,7 +25,7 @@ class Row:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    routes: list[Routes] = field(default_factory=list)
+    routed_experts: list[RoutedExperts] = field(default_factory=list)
 
     @property
     def context(self) -> Tokens:
@@ -34,8 +34,10 @@ class Row:
 
     def completion(self, reason: FinishReason, spec: EngineSpec) -> Completion:
         tokens, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
-        routes = np.concatenate(self.routes) if self.routes else None
-        return Completion(tokens, logprobs, reason, np.array(self.versions, np.int32), routes, spec.text_of(tokens))
+        routed_experts = np.concatenate(self.routed_experts) if self.routed_experts else None
+        return Completion(
+            tokens, logprobs, reason, np.array(self.versions, np.int32), routed_experts, spec.text_of(tokens)
+        )
 
 
 class Decoder:
@@ -44,7 +46,7 @@ class Decoder:
         self.version, self.running = -1, asyncio.Event()
         self.running.set()
         self._choices: dict[Any, Tensor] = {}  # of the latest pass, layer by layer
-        for name, module in model.named_modules() if spec.returns_routes else ():
+        for name, module in model.named_modules() if spec.returns_routed_experts else ():
             if name.endswith(".mlp.experts"):
                 module.register_forward_pre_hook(lambda experts, inputs: self._choices.update({experts: inputs[1]}))
 
@@ -83,9 +85,9 @@ class Decoder:
                 return rows
             mask = F.pad(mask, (0, 1), value=1)
             logits = self._forward(tokens[:, None], mask, cache)
-            if (routes := self._routes(len(rows))) is not None:
-                for row, own in zip(rows, routes, strict=True):
-                    row.routes.append(own)
+            if (routed_experts := self._routes(len(rows))) is not None:
+                for row, own in zip(rows, routed_experts, strict=True):
+                    row.routed_experts.append(own)
 
     async def _take_turn(self) -> None:
         await asyncio.sleep(0)
@@ -101,14 +103,16 @@ class Decoder:
         logits = self._forward(ids.long(), mask, cache)
 
         owners = [places[id(context)] for context in contexts]
-        if (routes := self._routes(len(distinct))) is not None:
+        if (routed_experts := self._routes(len(distinct))) is not None:
             for row, context, owner in zip(rows, contexts, owners, strict=True):
-                row.routes.append(routes[owner, width - len(context) + sum(map(len, row.routes)) :])
+                row.routed_experts.append(
+                    routed_experts[owner, width - len(context) + sum(map(len, row.routed_experts)) :]
+                )
         copies = torch.tensor(owners, device=device)
         cache.reorder_cache(copies)
         return logits[copies], mask[copies]
 
-    def _routes(self, sequences: int) -> Routes | None:
+    def _routes(self, sequences: int) -> RoutedExperts | None:
         """Of the latest pass, with a first axis for its sequences."""
         if not (self._choices and (experts := self.spec.model.architecture.experts)):
             return None

@@ -9,27 +9,27 @@ from transformers.initialization import no_init_weights
 
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.distributed.determinism import make_deterministic
-from nemo_rl.distributed.hiding import hiding
-from nemo_rl.distributed.parking import Parking
+from nemo_rl.distributed.imports import hiding
+from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.errors import RunError
-from nemo_rl.generation.embedded.adapter import Adapter
+from nemo_rl.generation.embedded.adapter import TransformersLora
 from nemo_rl.generation.embedded.decoding import Decoder
 from nemo_rl.generation.embedded.queue import Queue
-from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.generation.engine import Engine, EngineRank, EngineSpec, Probe
 from nemo_rl.models.fp8 import SCALE
+from nemo_rl.models.locations import in_transformers
 from nemo_rl.models.lora import is_factor
-from nemo_rl.models.places import in_transformers
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Tokens
-from nemo_rl.refit.cargo import Cargo
+from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import Connection, NamedTensors, Receiver
-from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.transports import device_identity
 from nemo_rl.refit.verification import Acknowledgement
+from nemo_rl.refit.weight_sets import WeightSet
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
         super().__init__()
         if spec.is_deterministic:
             make_deterministic()
@@ -45,7 +45,7 @@ class EmbeddedEngine(Engine):
         self._places = {weight.name: in_transformers(weight, spec.model.architecture) for weight in spec.model.weights}
         self._loading, self._factors = spec.loading, dict[str, Tensor]()
         self._adapter = (
-            Adapter(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
+            TransformersLora(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
         )
         in_adapter_refits = filter(spec.loading.lora.merges, spec.model.weights) if spec.loading.lora else ()
         self._merged = {self._places[weight.name].name for weight in in_adapter_refits}
@@ -78,14 +78,14 @@ class EmbeddedEngine(Engine):
     async def connect(self, connections: dict[str, Connection]) -> None:
         self._receiver = Receiver(self._name, connections[self._name], self._device)
 
-    async def begin_refit(self, cargo: Cargo) -> None:
+    async def begin_refit(self, weight_set: WeightSet) -> None:
         for parking in self._parkings:
             parking.fetch()
-        if cargo is Cargo.MODEL:  # the host's copy of a base is out of date
+        if weight_set is WeightSet.MODEL:  # the host's copy of a base is out of date
             self._parkings = self._new_parkings()
-        if cargo is Cargo.MODEL and self._device.type == "cuda":
+        if weight_set is WeightSet.MODEL and self._device.type == "cuda":
             self._poison()
-        self._receiver.begin(cargo, self._tensors.items())
+        self._receiver.begin(weight_set, self._tensors.items())
 
     async def receive(self, round_: int) -> None:
         self._receiver.receive(round_, self._loading.in_fp8, self._load)
@@ -102,12 +102,12 @@ class EmbeddedEngine(Engine):
         self._decoder.version = self._version
         self._decoder.running.set()
 
-    def _new_parkings(self) -> list[Parking]:
+    def _new_parkings(self) -> list[Offloader]:
         """Under LoRA the frozen base goes to the host once, and only the merged weights go at each sleep."""
         if not self._adapter:
-            return [Parking(self._model.parameters(), discards=True)]
+            return [Offloader(self._model.parameters(), discards=True)]
         frozen = (tensor for name, tensor in self._model.named_parameters() if name not in self._merged)
-        return [Parking(frozen, constant=True), Parking(self._tensors[name] for name in self._merged)]
+        return [Offloader(frozen, constant=True), Offloader(self._tensors[name] for name in self._merged)]
 
     def _poison(self) -> None:
         """Fresh memory may still hold the previous weights, and would hide a tensor that a refit missed."""

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.distributed.caches import node_cache
-from nemo_rl.generation.engine import EngineSpec, Seat
+from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.extension import TRANSPORT
 from nemo_rl.models.fp8 import quantization_config
 from nemo_rl.models.model import Model
@@ -30,7 +30,7 @@ _TIME_LIMITS = (
 _CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
-def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
+def engine_arguments(spec: EngineSpec, seat: EngineRank) -> AsyncEngineArgs:
     if not spec.on_gpus and not current_platform.is_cpu():
         remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
         raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
@@ -47,8 +47,8 @@ def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
         "max_model_len": config.max_model_len,
         "gpu_memory_utilization": spec.limits.share_of_gpu if spec.limits else config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
-        "enable_prefix_caching": spec.returns_routes or config.enable_prefix_caching,
-        "enable_return_routed_experts": spec.returns_routes,
+        "enable_prefix_caching": spec.returns_routed_experts or config.enable_prefix_caching,
+        "enable_return_routed_experts": spec.returns_routed_experts,
         "kv_cache_dtype": plain_cache if config.kv_cache_dtype == "auto" else fp8_cache_of(config, model),
         "enable_sleep_mode": spec.on_gpus and spec.offload in ("cache", "everything"),
         "tensor_parallel_size": config.tensor_parallel_size,
@@ -67,9 +67,9 @@ def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
         }
     if spec.asynchrony.in_flight:
         arguments["scheduling_policy"] = "priority"  # a refit's proof must not wait behind the next steps' rollouts
-    if seat.lockstep > 1:
+    if seat.data_parallel_size > 1:
         arguments |= {
-            "data_parallel_size": seat.lockstep,
+            "data_parallel_size": seat.data_parallel_size,
             "data_parallel_rank": seat.engine,
             "data_parallel_external_lb": True,
             "data_parallel_address": seat.leader,
@@ -77,7 +77,7 @@ def engine_arguments(spec: EngineSpec, seat: Seat) -> AsyncEngineArgs:
         }
     if seat.nodes > 1:
         arguments |= {
-            "nnodes": seat.lockstep * seat.nodes,
+            "nnodes": seat.data_parallel_size * seat.nodes,
             "node_rank": seat.engine * seat.nodes + seat.node,
             "master_addr": seat.leader,
             "master_port": seat.ports[1],

@@ -16,19 +16,19 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from nemo_rl.distributed.host import Worker
+from nemo_rl.distributed.actor import Worker
 from nemo_rl.errors import RunError, WorkerLost
-from nemo_rl.generation.engine import Engine, EngineSpec, Probe, Seat
+from nemo_rl.generation.engine import Engine, EngineRank, EngineSpec, Probe
 from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.generation.vllm.failures import VllmLog
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Floats, Routes, Tokens, Versions
-from nemo_rl.refit.cargo import Cargo
+from nemo_rl.records.trajectory import Floats, RoutedExperts, Tokens, Versions
+from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import Connection
-from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.verification import Acknowledgement
+from nemo_rl.refit.weight_sets import WeightSet
 
 _HEALTH_SECONDS = 1
 _BEYOND_A_BLOCK = 48  # vLLM never takes a prompt's last token from its cache
@@ -36,7 +36,7 @@ _PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
 
 
 class VllmEngine(Engine):
-    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
         super().__init__()
         self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
         self._weights_asleep = self._paused = self._is_warm = False
@@ -46,7 +46,7 @@ class VllmEngine(Engine):
         self._adapter = REQUEST if adapted_modules(spec.model) else None
         self._drafts = DraftCounter()
         loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
-        self._in_lockstep, self._log = seat.lockstep > 1, VllmLog()
+        self._in_lockstep, self._log = seat.data_parallel_size > 1, VllmLog()
         with self._log.explaining_the_start():
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat), stat_loggers=loggers)
 
@@ -120,14 +120,16 @@ class VllmEngine(Engine):
         pickled = pickle.dumps((connections, self._spec.loading))
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickled}))
 
-    async def begin_refit(self, cargo: Cargo) -> None:
+    async def begin_refit(self, weight_set: WeightSet) -> None:
         if self._weights_asleep:
             await self._llm.wake_up(["weights"])
             self._weights_asleep = False
         elif self._in_lockstep and not (self._asleep or self._paused):
             await self.pause()  # idle engines run dummy batches until they next compare notes, with whatever weights
-        await self._llm.collective_rpc("refit_begin", args=(cargo.value,))
-        await (self._llm.start_draft_weight_update() if cargo is Cargo.DRAFT else self._llm.start_weight_update())
+        await self._llm.collective_rpc("refit_begin", args=(weight_set.value,))
+        await (
+            self._llm.start_draft_weight_update() if weight_set is WeightSet.DRAFT else self._llm.start_weight_update()
+        )
 
     async def receive(self, round_: int) -> None:
         await self._llm.update_weights(WeightTransferUpdateRequest({"index": round_}))
@@ -169,21 +171,21 @@ class VllmEngine(Engine):
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
-        routes = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
+        routed_experts = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
         logprobs = _chosen(output.logprobs, tokens)
-        return Completion(tokens, logprobs, output.finish_reason, versions, routes, self._spec.text_of(tokens))
+        return Completion(tokens, logprobs, output.finish_reason, versions, routed_experts, self._spec.text_of(tokens))
 
-    def _routes(self, returned: np.ndarray | None, tokens: int) -> Routes | None:
+    def _routes(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
         """vLLM's have a place for the dense layers too. After a stop string, they may run on."""
         model = self._spec.model.architecture
-        if not self._spec.returns_routes:
+        if not self._spec.returns_routed_experts:
             return None
         if returned is None or len(returned) < tokens or returned.shape[1] < model.num_layers:
             raise RunError(f"vLLM returned no routes, or too few, for a sequence of {tokens} tokens.")
-        routes: Routes = returned[:tokens, model.routed_layers]
-        if (np.diff(np.sort(routes), axis=2) == 0).any():
+        routed_experts: RoutedExperts = returned[:tokens, model.routed_layers]
+        if (np.diff(np.sort(routed_experts), axis=2) == 0).any():
             raise RunError("vLLM returned routes that name an expert twice, so it did not record them all.")
-        return routes
+        return routed_experts
 
     async def _run(self, prompt: Tokens, use: str, is_urgent: bool, **settings: Any) -> tuple[Any, Versions]:
         """Where a refit may come in between, tokens are streamed to learn which weights each came from."""
@@ -203,7 +205,7 @@ class VllmEngine(Engine):
 class VllmFollower(Worker):
     """The workers of an engine on one of its further nodes. The engine's first node drives them."""
 
-    def __init__(self, spec: EngineSpec, seat: Seat) -> None:
+    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
         with VllmLog().explaining_the_start():
             config = engine_arguments(spec, seat).create_engine_config(headless=True)
             self._executor = MultiprocExecutor(config, monitor_workers=False)

@@ -24,10 +24,10 @@ from nemo_rl.generation.vllm.shards import OnlyAShard, absent_layers, own_expert
 from nemo_rl.models.fp8 import BLOCK, SCALE
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import CONVOLUTION
-from nemo_rl.refit.cargo import Cargo
+from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import NamedTensors, Receiver
-from nemo_rl.refit.routes import Destination
 from nemo_rl.refit.transports import device_identity
+from nemo_rl.refit.weight_sets import WeightSet
 
 TRANSPORT = "nemo_rl"
 
@@ -123,14 +123,14 @@ class RefitExtension:
         device = device_identity(self.device)
         return pickle.dumps(Destination(transfer.name, device, own_experts(model), shards, absent_layers(model)))
 
-    def refit_begin(self: Any, cargo: str) -> None:
-        self.weight_transfer_engine.receiver.begin(Cargo(cargo), self.get_model().named_parameters())
+    def refit_begin(self: Any, weight_set: str) -> None:
+        self.weight_transfer_engine.receiver.begin(WeightSet(weight_set), self.get_model().named_parameters())
 
     def refit_receipt(self: Any) -> bytes:
         receiver = self.weight_transfer_engine.receiver
-        model = self.get_draft_model() if receiver.cargo is Cargo.DRAFT else self.get_model()
+        model = self.get_draft_model() if receiver.weight_set is WeightSet.DRAFT else self.get_model()
         # A draft shares the model's embedding and head, whose changes would hide that its own are stale.
-        shared = set(self.get_model().parameters()) if receiver.cargo is Cargo.DRAFT else ()
+        shared = set(self.get_model().parameters()) if receiver.weight_set is WeightSet.DRAFT else ()
         own = ((name, parameter) for name, parameter in model.named_parameters() if parameter not in shared)
         return pickle.dumps(receiver.receipt(own, adapter_buffers(model)))
 

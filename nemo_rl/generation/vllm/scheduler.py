@@ -19,20 +19,20 @@ from vllm.v1.request import Request
 class _Unsent:
     tokens: list[int] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)  # copied, since a view would keep a step's pinned memory
-    routes: list[np.ndarray] = field(default_factory=list)
+    routed_experts: list[np.ndarray] = field(default_factory=list)
 
     def add(self, output: EngineCoreOutput) -> None:
         self.tokens += output.new_token_ids
         if output.new_logprobs is not None:
             self.logprobs += output.new_logprobs.logprobs[:, 0].tobytes()
         if output.routed_experts is not None:
-            self.routes.append(output.routed_experts)
+            self.routed_experts.append(output.routed_experts)
 
     def put_into(self, last: EngineCoreOutput) -> EngineCoreOutput:
         logprobs, unread_ranks = np.frombuffer(self.logprobs, np.float32), np.ones(len(self.tokens), np.int64)
         last.new_token_ids = self.tokens
         last.new_logprobs = LogprobsLists(np.array(self.tokens)[:, None], logprobs[:, None], unread_ranks)
-        last.routed_experts = np.concatenate(self.routes) if self.routes else None
+        last.routed_experts = np.concatenate(self.routed_experts) if self.routed_experts else None
         return last
 
 

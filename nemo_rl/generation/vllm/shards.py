@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from nemo_rl.errors import RunError
-from nemo_rl.refit.routes import Part
+from nemo_rl.refit.plan import ShardIndex
 
 # Subclasses may load in ways of their own, so only these very classes count.
 _UNFUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj"), ColumnParallelLinear) | {
@@ -36,33 +36,33 @@ def absent_layers(model: nn.Module) -> frozenset[int]:
     return frozenset(int(number) for name in missing if (number := name.removeprefix("model.layers.")).isdigit())
 
 
-def own_shards(model: nn.Module) -> dict[str, Part]:
+def own_shards(model: nn.Module) -> dict[str, ShardIndex]:
     """By the checkpoint's module. A tensor that is not named here arrives whole."""
     found = (entry for name, module in model.named_modules(remove_duplicate=False) for entry in _shards(name, module))
     return {name: shard for name, shard in found if shard.count > 1}
 
 
-def _shards(name: str, module: Any) -> Iterator[tuple[str, Part]]:
+def _shards(name: str, module: Any) -> Iterator[tuple[str, ShardIndex]]:
     parent, _, last = name.rpartition(".")
     if isinstance(module, RoutedExperts) and not module.moe_config.tp_shard_with_padding:
         experts, shard = (
             name.removesuffix(".routed_experts"),
-            Part(module.moe_config.tp_rank, module.moe_config.tp_size),
+            ShardIndex(module.moe_config.tp_rank, module.moe_config.tp_size),
         )
         yield from ((f"{experts}.{kind}_proj", shard) for kind in ("gate", "up", "down"))
     elif type(module) is QKVParallelLinear and last == "qkv_proj":
         copies = module.num_kv_head_replicas  # where there are fewer key-value heads than ranks
-        yield f"{parent}.q_proj", Part(module.tp_rank, module.tp_size)
+        yield f"{parent}.q_proj", ShardIndex(module.tp_rank, module.tp_size)
         yield from (
-            (f"{parent}.{kind}_proj", Part(module.tp_rank // copies, module.tp_size // copies)) for kind in "kv"
+            (f"{parent}.{kind}_proj", ShardIndex(module.tp_rank // copies, module.tp_size // copies)) for kind in "kv"
         )
     elif type(module) is MergedColumnParallelLinear and last == "gate_up_proj":
-        yield from ((f"{parent}.{kind}_proj", Part(module.tp_rank, module.tp_size)) for kind in ("gate", "up"))
+        yield from ((f"{parent}.{kind}_proj", ShardIndex(module.tp_rank, module.tp_size)) for kind in ("gate", "up"))
     elif type(module) is _UNFUSED.get(last):
-        yield name, Part(module.tp_rank, module.tp_size)
+        yield name, ShardIndex(module.tp_rank, module.tp_size)
     elif isinstance(module, VocabParallelEmbedding) and module.num_embeddings_padded == module.org_vocab_size:
         index = module.shard_indices.org_vocab_start_index // module.num_embeddings_per_partition
-        yield name, Part(index, module.tp_size)
+        yield name, ShardIndex(index, module.tp_size)
 
 
 class OnlyAShard(Tensor):
@@ -70,11 +70,11 @@ class OnlyAShard(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, name: str, values: Tensor, axis: int, shard: Part) -> "OnlyAShard":
+    def __new__(cls, name: str, values: Tensor, axis: int, shard: ShardIndex) -> "OnlyAShard":
         shape = [size * shard.count if index == axis else size for index, size in enumerate(values.shape)]
         return cast(OnlyAShard, Tensor._make_wrapper_subclass(cls, shape, dtype=values.dtype, device=values.device))
 
-    def __init__(self, name: str, values: Tensor, axis: int, shard: Part) -> None:
+    def __init__(self, name: str, values: Tensor, axis: int, shard: ShardIndex) -> None:
         self._label, self._kept, self._axis, self._shard = name, values, axis, shard
 
     def narrow(self, dim: int, start: int, length: int) -> Tensor:  # type: ignore[override]

@@ -17,9 +17,9 @@ from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.mlp import Mixture, Mlp
+from nemo_rl.policy.layers.mlp import Mlp, MoELayer
 from nemo_rl.policy.layers.norms import norm_of
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,23 @@ class DecoderLayer(nn.Module):
         self.layer_number = layer + 1  # as Megatron counts
         self.attention_norm, self.self_attn = blueprint.norm(), _attention(blueprint, layer)
         self.mlp_norm, self._post_norm = blueprint.norm(), model.post_norm
-        self.mlp = Mixture(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
+        self.mlp = MoELayer(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
 
         self._mlp_kind: Block = "moe" if experts else "mlp"
         self._config = config
 
-    def forward(self, hidden_states: Tensor, packed_seq_params: Rows, **unused: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, packed_seq_params: TokenBatch, **unused: Any) -> tuple[Tensor, None]:
         """Megatron's block passes [rows, 1, hidden], and hands on whatever it was given as `packed_seq_params`."""
         return self.transform(hidden_states[:, 0], packed_seq_params)[:, None], None
 
-    def transform(self, x: Tensor, rows: Rows) -> Tensor:
+    def transform(self, x: Tensor, rows: TokenBatch) -> Tensor:
         return self._run("layer", self._layer, x, rows)
 
-    def _layer(self, x: Tensor, rows: Rows) -> Tensor:
+    def _layer(self, x: Tensor, rows: TokenBatch) -> Tensor:
         x = x + self._run("core_attn", partial(self._block, self.self_attn, self.attention_norm, rows), x)
         return x + self._run(self._mlp_kind, partial(self._block, self.mlp, self.mlp_norm, rows), x)
 
-    def _block(self, block: nn.Module, norm: nn.Module, rows: Rows, x: Tensor) -> Tensor:
+    def _block(self, block: nn.Module, norm: nn.Module, rows: TokenBatch, x: Tensor) -> Tensor:
         out: Tensor = norm(block(x, rows)) if self._post_norm else block(norm(x), rows)
         return out
 
@@ -110,7 +110,7 @@ class MtpLayer(DecoderLayer):
         self.enorm, self.hnorm, self.final_layernorm = (nn.RMSNorm(hidden, eps) for _ in range(3))
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
 
-    def predict(self, hidden: Tensor, next_embedding: Tensor, rows: Rows) -> Tensor:
+    def predict(self, hidden: Tensor, next_embedding: Tensor, rows: TokenBatch) -> Tensor:
         joined = self.eh_proj(torch.cat([self.enorm(next_embedding), self.hnorm(hidden)], 1))
         out: Tensor = self.final_layernorm(self.transform(joined, rows))
         return out

@@ -9,7 +9,7 @@ from nemo_rl.kernels.delta_rule import delta_rule
 from nemo_rl.models.architecture import DeltaNet
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class DeltaNetLayer(nn.Module):
@@ -29,7 +29,7 @@ class DeltaNetLayer(nn.Module):
         self._by_owner = owners[rank].argsort(kind="stable")
         self._counts = np.bincount(owners[rank], minlength=ranks).tolist(), (owners == rank).sum(1).tolist()
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
         shape, parts = self.shape, [sum(self._widths), self._widths[2], self.heads, self.heads]
         mixed, gate, strength, step = self.in_proj(self.tensor.gather(x)).split(parts, 1)
         mixed = F.silu(self._convolve(mixed, rows))
@@ -44,14 +44,14 @@ class DeltaNetLayer(nn.Module):
         out = self._recur([query, key, value.unflatten(1, (self.heads, -1)), log_decay, strength.sigmoid()], rows)
         return self.tensor.scatter_sum(self.out_proj(self.norm(out).flatten(1) * F.silu(gate)))
 
-    def _convolve(self, x: Tensor, rows: Rows) -> Tensor:
+    def _convolve(self, x: Tensor, rows: TokenBatch) -> Tensor:
         """Over each row's own past, which at the start of a response is in its prompt."""
         padded, total = F.pad(x, (0, 0, 0, 1)), x.float() * self.conv1d[:, -1]
         for distance, earlier in enumerate(rows.earlier(self.shape.kernel - 1), start=1):
             total = total.addcmul(padded[earlier], self.conv1d[:, -1 - distance])
         return total.to(x.dtype)
 
-    def _recur(self, inputs: list[Tensor], rows: Rows) -> Tensor:
+    def _recur(self, inputs: list[Tensor], rows: TokenBatch) -> Tensor:
         state = self.heads, self.shape.key_dim, self.shape.value_dim
         states, out = inputs[3].new_zeros(1, *state), torch.zeros_like(inputs[2])
         for wave in rows.waves:

@@ -8,7 +8,7 @@ from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.norms import SpanningNorm, norm_of
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class GroupedAttentionLayer(nn.Module):
@@ -29,7 +29,7 @@ class GroupedAttentionLayer(nn.Module):
             return SpanningNorm(heads * self.shape.head_dim, model.norm_eps, self.mesh.tensor)
         return norm_of(model, self.shape.head_dim) if self.shape.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
         shape, tensor = self.shape, self.mesh.tensor
         query, key, value = self.qkv_proj(tensor.gather(x)).split(self._widths, 1)
         if shape.norms_span_heads:

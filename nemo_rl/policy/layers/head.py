@@ -13,7 +13,7 @@ from nemo_rl.kernels.logprobs import logprob_terms
 from nemo_rl.planning.activations import LOGITS_AT_ONCE
 from nemo_rl.policy.layers.distributions import Distributions
 from nemo_rl.policy.layers.mesh import Axis, Mesh
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.sampling import Sampling
 
 
@@ -25,7 +25,7 @@ class Readout:
     head: Tensor
     ours: np.ndarray
     count: int
-    rows: Rows
+    rows: TokenBatch
     mesh: Mesh
     chunk: int | None
 

@@ -18,7 +18,7 @@ from nemo_rl.planning.activations import gathers
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rope import Rotation
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class LatentAttentionLayer(nn.Module):
@@ -35,7 +35,7 @@ class LatentAttentionLayer(nn.Module):
         if shape.indexer and layer in shape.indexer.layers:
             self.indexer = IndexerLayer(shape.indexer, hidden, shape.q_rank, mesh)
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
         shape = self.shape
         q_latent, kv_latent, k_rope = self.down_proj(x).split([shape.q_rank, shape.kv_rank, shape.rope_dim], 1)
         q_latent = self.q_a_layernorm(q_latent) if self.q_a_layernorm else x
@@ -62,7 +62,7 @@ class LatentAttentionLayer(nn.Module):
         kernel = self._megatron or attend_gathered
         return _by_head(kernel(_by_head(q_nope, to_key), q_rope, latents, seen, scale), to_value.mT)
 
-    def _seen(self, x: Tensor, q_latent: Tensor, rows: Rows) -> KeyMask | Tensor:
+    def _seen(self, x: Tensor, q_latent: Tensor, rows: TokenBatch) -> KeyMask | Tensor:
         indexer = self.shape.indexer
         if indexer is None or rows.longest <= indexer.top_k:
             return rows.visible  # every key would be selected
@@ -71,7 +71,7 @@ class LatentAttentionLayer(nn.Module):
             rows.selections[owner] = self.share(self.indexer(x, q_latent, rows), rows)
         return rows.selections[owner]
 
-    def share(self, indices: Tensor, rows: Rows) -> KeyMask | Tensor:
+    def share(self, indices: Tensor, rows: TokenBatch) -> KeyMask | Tensor:
         """The selections of all tensor ranks, in the form that the faster kernel takes."""
         gather, keys = self.mesh.tensor.gather, len(rows.batch.tokens)
         is_fused = backend.is_fused("attention", indices.device)
@@ -95,7 +95,7 @@ class IndexerLayer(nn.Module):
         self.weights_proj = Linear(hidden, shape.heads)
 
     @torch.no_grad()
-    def forward(self, x: Tensor, q_latent: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, q_latent: Tensor, rows: TokenBatch) -> Tensor:
         """Each tensor rank selects for its own shard. Positive scale factors are left out: they change no order."""
         tensor, weights = self.mesh.tensor, self.weights_proj(x).float()
         rotate = replace(rows.rotate_shard, interleaved=self.shape.interleaved)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 _RANK_MULTIPLE = 8  # a grouped product wants rows of whole 16 bytes
 
 
-class Adapter(nn.Module):
+class LoraFactors(nn.Module):
     """The factors of the targets in one fused matrix, stacked by rows. They are float32, and rounded as they are used.
 
     A factor without the experts' axis is shared by all of them.
@@ -46,7 +46,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty((experts, outputs, inputs) if experts else (outputs, inputs)))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-        self.adapter: Adapter | None = None
+        self.adapter: LoraFactors | None = None
 
     def matrix(self) -> Tensor:
         """For code that computes with the matrix itself. Only a module that is always merged may be used so."""

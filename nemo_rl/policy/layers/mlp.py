@@ -11,7 +11,7 @@ from nemo_rl.policy.layers.dispatch import choose_dispatcher
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.router import Router
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class Mlp(nn.Module):
@@ -21,7 +21,7 @@ class Mlp(nn.Module):
         self.gate_up_proj = Linear(hidden, 2 * size // mesh.tensor.size)
         self.down_proj = Linear(size // mesh.tensor.size, hidden)
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
         return self.mesh.tensor.scatter_sum(self.down_proj(swiglu(self.gate_up_proj(self.mesh.tensor.gather(x)))))
 
 
@@ -61,7 +61,7 @@ class ClampedExperts(GroupedExperts):
         return out.addmm(is_of_expert * weights, F.pad(self.outer["bias"], self._other_columns))
 
 
-class Mixture(nn.Module):
+class MoELayer(nn.Module):
     def __init__(self, shape: Experts, hidden: int, layer: int, config: MegatronConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.dispatch = mesh, choose_dispatcher(config, mesh)
@@ -70,7 +70,7 @@ class Mixture(nn.Module):
         self.shared_experts = Mlp(hidden, shape.shared_size, mesh) if shape.shared_size else None
         self.shared_expert_gate = Linear(hidden, 1) if shape.gated_shared else None
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
         # First, to occupy the device while routing's small kernels are launched.
         shared = self.shared_experts(x, rows) if self.shared_experts else None
         if self.shared_expert_gate:

@@ -12,12 +12,12 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from nemo_rl.losses.interface import Targets
+from nemo_rl.losses.interface import ScoredTokens
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer, MtpLayer
 from nemo_rl.policy.layers.head import Readout
 from nemo_rl.policy.layers.router import Router
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.sampling import Sampling
 
 
@@ -58,7 +58,7 @@ class Transformer(GPTModel):
                 self.embedding = LanguageModelEmbedding(self.config, model.vocab_size, model.context, "none")
         super().setup_embeddings_and_output_layer()
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: TokenBatch) -> Tensor:
         """[shard, 1, hidden]. A later stage's input was set by the pipeline schedule."""
         embedded = self._embed(rows, rows.batch.tokens) if self.pre_process else None
         hidden: Tensor = self.decoder(embedded, attention_mask=None, packed_seq_params=rows)
@@ -68,45 +68,45 @@ class Transformer(GPTModel):
         """Of the forward pass that has just run, which replayed routes."""
         return [router.replay_counts for router in self._routers if router.replay_counts is not None]
 
-    def score(self, hidden: Tensor, rows: Rows, sampling: Sampling) -> Targets:
+    def score(self, hidden: Tensor, rows: TokenBatch, sampling: Sampling) -> ScoredTokens:
         """On the last stage. Every tensor and context rank gets the scores of all targets."""
         batch, readout, trains = rows.batch, self.readout(hidden, rows), torch.is_grad_enabled()
-        logprobs = readout.whole(readout.logprobs(batch.targets, sampling))
-        return Targets(
+        logprobs = readout.whole(readout.logprobs(batch.labels, sampling))
+        return ScoredTokens(
             logprobs[:, 0],
             logprobs[:, 1],
             {name: rows.tensor(values) for name, values in batch.columns.items()},
-            rows.tensor(batch.owners),
+            rows.tensor(batch.sample_index),
             len(batch.samples),
             self._mtp_logprobs(hidden[:, 0], readout.head, rows) if self.mtp_process and trains else None,
-            self.compare(readout, sampling.temperature, logprobs[:, 1]) if batch.lessons and trains else None,
+            self.compare(readout, sampling.temperature, logprobs[:, 1]) if batch.teacher_logprobs and trains else None,
         )
 
-    def readout(self, hidden: Tensor, rows: Rows) -> Readout:
+    def readout(self, hidden: Tensor, rows: TokenBatch) -> Readout:
         """On the last stage."""
         head = self.shared_embedding_or_output_weight() if self.blueprint.model.tied_head else self.output_layer.weight
         head = self.output_layer.adapter.added_to(head) if self.output_layer.adapter else head
-        return self._readout(hidden[:, 0], head, rows, rows.batch.rows)
+        return self._readout(hidden[:, 0], head, rows, rows.batch.scored)
 
-    def _embed(self, rows: Rows, tokens: np.ndarray) -> Tensor:
+    def _embed(self, rows: TokenBatch, tokens: np.ndarray) -> Tensor:
         embedded: Tensor = self.embedding(rows.own(tokens).long()[None], None)
         return embedded
 
-    def _readout(self, hidden: Tensor, head: Tensor, rows: Rows, at: np.ndarray) -> Readout:
+    def _readout(self, hidden: Tensor, head: Tensor, rows: TokenBatch, at: np.ndarray) -> Readout:
         mesh = self.blueprint.mesh
         ours, places = rows.locate(at)
         states = mesh.tensor.gather(hidden)[rows.tensor(places)]
         return Readout(states, head, ours, len(at), rows, mesh, self._logprob_chunk)
 
-    def _mtp_logprobs(self, hidden: Tensor, head: Tensor, rows: Rows) -> Tensor:
+    def _mtp_logprobs(self, hidden: Tensor, head: Tensor, rows: TokenBatch) -> Tensor:
         # A prefix is followed by its first child, and all of its children start with the same token.
         following = self._embed(rows, np.roll(rows.batch.tokens, -1))[:, 0]
         if self.blueprint.config.mtp_detach_heads:
             hidden, following, head = hidden.detach(), following.detach(), head.detach()
-        earlier = rows.batch.previous_rows()[rows.batch.rows]
+        earlier = rows.batch.previous_tokens()[rows.batch.scored]
         states, valid = self.next_but_one.predict(hidden, following, rows), earlier >= 0
         readout = self._readout(states, head, rows, earlier[valid])
-        return readout.whole(readout.logprobs(rows.batch.targets[valid], Sampling()))[:, 0]
+        return readout.whole(readout.logprobs(rows.batch.labels[valid], Sampling()))[:, 0]
 
 
 class _Slot(nn.Module):

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 from tinker import types
 
-from nemo_rl.server.adapters import Adapter, Saving
+from nemo_rl.server.adapters import ClientAdapter, Saving
 from nemo_rl.server.app import Call, Caller
 from nemo_rl.server.checkpoints import EXTERNAL, SAMPLER, STATE, Address
 from nemo_rl.server.futures import Answer, Work
@@ -65,7 +65,7 @@ async def get_info(request: types.GetInfoRequest, call: Caller) -> dict[str, Any
 async def forward_backward(http: Request, call: Caller) -> dict[str, Any]:
     request = parse_pass(await http.body())
 
-    def plan(adapter: Adapter) -> Work:
+    def plan(adapter: ClientAdapter) -> Work:
         return partial(adapter.run_pass, read_pass(request, call.commons.offer))
 
     return _in_order(call, request, request.SerializeToString(deterministic=True), plan)
@@ -101,7 +101,7 @@ async def save_for_sampler(request: types.SaveWeightsForSamplerRequest, call: Ca
     # Named after the request. The SDK draws a new sampling_session_seq_id each time that it sends the same one.
     name = f"{request.model_id}:snapshot:{request.seq_id}"
 
-    async def work(adapter: Adapter) -> Answer:
+    async def work(adapter: ClientAdapter) -> Answer:
         session.check_new_sampler(name)
         session.samplers[name] = await adapter.snapshot(name)
         return {"sampling_session_id": name}
@@ -112,14 +112,16 @@ async def save_for_sampler(request: types.SaveWeightsForSamplerRequest, call: Ca
 def _save(
     call: Call, request: Any, kind: str, labels: dict[str, str] | None = None, overwrites: bool = False
 ) -> dict[str, Any]:
-    def plan(adapter: Adapter) -> Work:
+    def plan(adapter: ClientAdapter) -> Work:
         address = Address(call.owner, request.model_id, kind, request.path or "")
         return partial(adapter.save, Saving(address, request.ttl_seconds, labels, overwrites))
 
     return _in_order(call, request, request, plan)
 
 
-def _in_order(call: Call, request: Any, content: bytes | BaseModel, plan: Callable[[Adapter], Work]) -> dict[str, Any]:
+def _in_order(
+    call: Call, request: Any, content: bytes | BaseModel, plan: Callable[[ClientAdapter], Work]
+) -> dict[str, Any]:
     adapter, number = call.sessions.adapter(call.owner, request.model_id), request.seq_id
     if number is None or number < 1:
         raise Refusal(f"seq_id is {number}.", "Number a training client's requests from 1.")

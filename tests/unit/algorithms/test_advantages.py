@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nemo_rl.algorithms.advantages import advantages, shaped_reward, to_samples
+from nemo_rl.algorithms.advantages import shaped_reward, to_samples
 from tests.support.groups import group, trajectory
 from tests.support.recipes import tiny
 
@@ -11,7 +11,7 @@ UNSCALED = tiny("grpo.normalize_rewards=false").grpo
 
 
 def of(rewards, config):
-    return advantages(np.array(rewards, float), config)
+    return np.array([scored.advantage for scored in to_samples([group(*rewards)], config)])
 
 
 def test_one_success_in_eight():

@@ -8,6 +8,8 @@ import pytest
 
 from nemo_rl.checking.data import check_data
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.rehearsal.miniature import shrink
+from nemo_rl.checking.rehearsal.passes import launch_keys
 from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.verdict import judge
 from nemo_rl.config.recipe import load_recipe
@@ -16,8 +18,6 @@ from nemo_rl.launch.prepare import fetch_inputs
 from nemo_rl.planning.hardware import GPUS
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.teachers import teachers_of
-from nemo_rl.rehearsal.miniature import shrink
-from nemo_rl.rehearsal.passes import launch_keys
 from tests.support.recipes import ROOT, SHORT, TINY, on_checkpoint, tiny
 from tests.support.teaching import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 

@@ -15,7 +15,7 @@ from nemo_rl.checkpointing import block, index, tensors
 from nemo_rl.checkpointing.export import export_adapter
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Piece, StoredTensors, staged, write_index, write_pieces
-from nemo_rl.server.checkpoints import Address, Checkpoints
+from nemo_rl.server.checkpoints import AdapterCheckpoints, Address
 from tests.support.saving import Trap
 
 WRITTEN_BEFORE = Path(__file__).parents[2] / "fixtures" / "adapters_format_1"
@@ -133,7 +133,7 @@ def test_adapters_with_an_unsorted_index_and_no_checksums_open_whole(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "adapter" / "adapter_model.safetensors"), expected, atol=0, rtol=0)
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 2
 
-    server = Checkpoints(Path(shutil.copytree(WRITTEN_BEFORE / "server", tmp_path / "server")))
+    server = AdapterCheckpoints(Path(shutil.copytree(WRITTEN_BEFORE / "server", tmp_path / "server")))
     saved = server.find(Address("owner", "0" * 32 + ":train:0", "sampler_weights", "a"))
     assert (saved.record.lora.rank, saved.record.updates, saved.record.user_metadata) == (2, 2, {"note": "kept"})
     for name, tensor in expected.items():

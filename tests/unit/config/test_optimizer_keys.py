@@ -14,8 +14,8 @@ from nemo_rl.config.recipe import load_recipe
 from nemo_rl.models.model import read_model
 from nemo_rl.models.table import EMBEDDING, HEAD, Weight
 from nemo_rl.planning.hardware import GPUS
-from nemo_rl.planning.holdings import is_matrix
 from nemo_rl.planning.memory import estimate_memory
+from nemo_rl.planning.parameters import is_matrix
 from nemo_rl.planning.plan import make_plan
 from tests.support.recipes import ROOT, TINY, lora, megatron, tiny
 

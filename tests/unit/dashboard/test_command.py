@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from nemo_rl.dashboard import detail
 from nemo_rl.errors import UserError
 from nemo_rl.suites.accept import accept_levels
+from nemo_rl.suites.dashboard import detail
 from nemo_rl.tracking.status import StatusFile
 from tests.support.recipes import ROOT
 from tests.unit.dashboard.nights import FIRST, commit, dashboard, record

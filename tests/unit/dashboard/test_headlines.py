@@ -7,9 +7,9 @@ from datetime import timedelta
 
 import pytest
 
-from nemo_rl.dashboard.overview import overview
-from nemo_rl.dashboard.recipes import judge_recipes
-from nemo_rl.dashboard.sources import Summary
+from nemo_rl.suites.dashboard.overview import overview
+from nemo_rl.suites.dashboard.recipes import judge_recipes
+from nemo_rl.suites.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Digest
 from nemo_rl.tracking.history import Ancestry, Entry
 from tests.unit.dashboard.nights import FIRST, NEVER_STARTED, checked, commit, crashed, dashboard, record, run

@@ -3,8 +3,8 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from nemo_rl.dashboard.page import write_page
-from nemo_rl.dashboard.sources import read_recipes
+from nemo_rl.suites.dashboard.page import write_page
+from nemo_rl.suites.dashboard.sources import read_recipes
 from nemo_rl.tracking import history
 from nemo_rl.tracking.history import Check
 from tests.unit.dashboard.browser import browser, only_this_page  # noqa: F401

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from nemo_rl.dashboard.bands import Baseline
-from nemo_rl.dashboard.recipes import judge_recipes
-from nemo_rl.dashboard.signals import SIGNALS, levels, phases
-from nemo_rl.dashboard.sources import Summary
+from nemo_rl.suites.dashboard.bands import Baseline
+from nemo_rl.suites.dashboard.recipes import judge_recipes
+from nemo_rl.suites.dashboard.signals import SIGNALS, levels, phases
+from nemo_rl.suites.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Series
 from tests.unit.dashboard.nights import checked, crashed, run
 

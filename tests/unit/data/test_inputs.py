@@ -7,12 +7,12 @@ from datetime import datetime
 import pyarrow.parquet
 import pytest
 
-from nemo_rl.algorithms.inputs import read_inputs
 from nemo_rl.checking.data import check_data
 from nemo_rl.config import load_config
 from nemo_rl.data.examples import load_examples
 from nemo_rl.errors import UserError
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.rollout.inputs import read_inputs
 from tests.support import one_process
 from tests.support.recipes import TINY
 from tests.unit.data.test_examples import BASE, configured, pairs, write_lines

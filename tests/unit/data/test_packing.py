@@ -14,7 +14,7 @@ def test_every_target_is_scored_once_with_exactly_its_own_context(seed):
     samples = random_samples(seed, groups=rng.integers(1, 7), group_size=rng.integers(1, 6))
     samples = with_routes(samples, seed) if seed % 3 else samples
     for sample in samples[1::4] if seed % 3 else ():
-        sample.routes[rng.integers(len(sample.routes))] += 1
+        sample.routed_experts[rng.integers(len(sample.routed_experts))] += 1
     ranks, multiple = int(rng.integers(1, 6)), int(rng.choice([1, 2, 8]))
     packing = Packing(int(rng.integers(5, 20)) * 8, None, multiple) if seed % 2 else Packing(None, 3, multiple)
     shares, seen = pack(samples, packing, ranks), []
@@ -22,19 +22,21 @@ def test_every_target_is_scored_once_with_exactly_its_own_context(seed):
     for batch in (batch for share in shares for batch in share):
         assert len(batch.tokens) % multiple == 0 and 0 < len(batch.tokens) <= (packing.max_tokens or 999)
         assert len(batch.samples) <= (packing.max_samples or 999)
-        spans, previous = batch.visible_spans(), batch.previous_rows()
-        for index, pairs in batch.split(np.arange(len(batch.rows))).items():
+        spans, previous = batch.visible_spans(), batch.previous_tokens()
+        for index, pairs in batch.split(np.arange(len(batch.scored))).items():
             sample = samples[index]
             seen.append(index)
             assert np.array_equal(batch.columns["weight"][pairs], sample.columns["weight"])
-            for pair, place in zip(pairs, np.flatnonzero(sample.targets), strict=True):
-                a, b, c, d = spans[batch.rows[pair]]
+            for pair, place in zip(pairs, np.flatnonzero(sample.loss_mask), strict=True):
+                a, b, c, d = spans[batch.scored[pair]]
                 context = np.r_[a:b, c:d]
                 assert batch.tokens[context].tolist() == [*sample.prompt, *sample.response[:place]]
                 assert batch.positions[context].tolist() == list(range(len(context)))
-                assert sample.routes is None or np.array_equal(batch.routes[context], sample.routes[: len(context)])
-                assert batch.targets[pair] == sample.response[place]
-                assert previous[batch.rows[pair]] == [-1, *context][-2]
+                assert sample.routed_experts is None or np.array_equal(
+                    batch.routed_experts[context], sample.routed_experts[: len(context)]
+                )
+                assert batch.labels[pair] == sample.response[place]
+                assert previous[batch.scored[pair]] == [-1, *context][-2]
     assert sorted(seen) == list(range(len(samples)))
 
 
@@ -50,8 +52,8 @@ def test_a_groups_prompt_is_computed_once():
 @pytest.mark.parametrize(("differs_at", "rows"), [(490, 490 + 8 * 15), (499, 499 + 8 * 6), (10, 2 * 500 + 8 * 5)])
 def test_a_prompt_is_shared_as_far_as_it_was_routed_alike(differs_at, rows):
     samples = group(np.arange(501, dtype=np.int32), 8, 5)
-    samples = [replace(sample, routes=np.zeros((505, 3, 2), np.uint8)) for sample in samples]
-    samples[3].routes[differs_at] = 1
+    samples = [replace(sample, routed_experts=np.zeros((505, 3, 2), np.uint8)) for sample in samples]
+    samples[3].routed_experts[differs_at] = 1
     ((batch,),) = pack(samples, Packing(9999, None), 1)
     assert len(batch.tokens) == rows
 

@@ -53,7 +53,9 @@ def test_tokens_are_appended_as_the_template_has_them_and_only_the_policys_are_t
     (own,), engine = episodes(lambda _: "ok", ["q"], COUNT_DOWN, template=template(""), max_turns=9)
     hf = engine.hf
     assert hf.decode(own.response) == "ok<eos>(user)2 left<eos>(assistant)ok<eos>(user)1 left<eos>(assistant)ok<eos>"
-    assert hf.decode(own.response[own.written]) == "ok<eos>" * 3 and (own.logprobs == -own.response[own.written]).all()
+    assert (
+        hf.decode(own.response[own.loss_mask]) == "ok<eos>" * 3 and (own.logprobs == -own.response[own.loss_mask]).all()
+    )
     assert (own.turns, own.reward, own.components) == (3, 9, {"turns": 3, "remembered": 6})
     assert [request.stop_strings for request in engine.requests] == [None, ("stop 2",), ("stop 1",)]
     assert len({request.seed for request in engine.requests}) == 3
@@ -62,14 +64,14 @@ def test_tokens_are_appended_as_the_template_has_them_and_only_the_policys_are_t
 
 def test_a_response_that_is_cut_gets_the_end_of_its_turn_from_the_template():
     (own,), engine = episodes(lambda _: "okay", ["q"], COUNT_DOWN, template=template(""), max_turns=2, max_new_tokens=2)
-    assert engine.hf.decode(own.response) == "ok<eos>(user)2 left<eos>(assistant)ok" and own.written.sum() == 4
+    assert engine.hf.decode(own.response) == "ok<eos>(user)2 left<eos>(assistant)ok" and own.loss_mask.sum() == 4
 
 
 @pytest.mark.parametrize("room", range(20, 76, 5))
 def test_an_episode_never_outgrows_the_context_or_ends_with_the_environments_tokens(room):
     env = COUNT_DOWN | {"step": f"{REWARDS}.count_down_async"}
     (own,), _ = episodes(lambda _: "ok", ["q"], env, template=template(""), max_turns=9, max_total_tokens=room)
-    assert len(own.prompt) + len(own.response) <= room and own.written[-1] and own.truncated
+    assert len(own.prompt) + len(own.response) <= room and own.loss_mask[-1] and own.truncated
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_padded_cached_decoding_gives_the_logprobs_of_a_plain_pass(checkpoints, 
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_each_token_of_a_response_that_is_refitted_midway_names_its_weights(checkpoints, recomputes):
     folder = checkpoints["glm5.2"]
-    engine = embedded_engine(folder, asynchrony=Asynchrony(1, True, recomputes), returns_routes=True)
+    engine = embedded_engine(folder, asynchrony=Asynchrony(1, True, recomputes), returns_routed_experts=True)
     old, new = load_reference(folder), load_reference(folder)
     new.model.embed_tokens.weight.data *= 1.5
 
@@ -61,7 +61,7 @@ def test_each_token_of_a_response_that_is_refitted_midway_names_its_weights(chec
     for request, own in zip(REQUESTS[2:], asyncio.run(refit_midway())[2:], strict=True):
         whole, is_new = Sample.scoring(request.prompt, own.tokens), own.versions == 0
         before, after = (reference_logprobs(model, whole, 0.8).detach().numpy() for model in (old, new))
-        assert is_new[-1] and not is_new[0] and len(own.routes) == len(request.prompt) + len(own.tokens) - 1
+        assert is_new[-1] and not is_new[0] and len(own.routed_experts) == len(request.prompt) + len(own.tokens) - 1
         assert np.allclose(own.logprobs[~is_new], before[~is_new], atol=1e-4)
         assert np.allclose(own.logprobs[is_new], after[is_new], atol=1e-4) == recomputes
         assert np.abs(own.logprobs - before)[is_new].min() > 1e-4

@@ -9,8 +9,8 @@ import pytest
 
 from nemo_rl.distributed.stacks import in_short
 from nemo_rl.errors import UserError, WorkerLost
+from nemo_rl.generation.client import EngineClient
 from nemo_rl.generation.group import Affinity, Engines
-from nemo_rl.generation.line import Line
 from nemo_rl.records.sampling import Request, Sampling
 from tests.support.engines import embedded_engine
 
@@ -19,20 +19,20 @@ class Local:
     def __init__(self, engine):
         self.engine, self.seeds = engine, []
 
-    async def call(self, method, *arguments, timeout=None):
-        if method == "submit":
+    async def call(self, method, *arguments):
+        if method.__name__ == "submit":
             requests = pickle.loads(pickle.dumps(arguments[0], 5))
             self.seeds += [request.seed for request in requests.values()]
             return self.engine.submit(requests)
-        return await getattr(self.engine, method)(*arguments)
+        return await getattr(self.engine, method.__name__)(*arguments)
 
 
 def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
     workers = [Local(embedded_engine(checkpoints["llama"])) for _ in range(2)]
-    lines = list(map(Line, workers))
+    clients = list(map(EngineClient, workers))
 
     async def work():
-        engines, groups = Engines([SimpleNamespace(lines=lines)]), {name: Affinity() for name in range(4)}
+        engines, groups = Engines([SimpleNamespace(clients=clients)]), {name: Affinity() for name in range(4)}
         await engines.wake()
 
         def ask(*seeds):
@@ -44,7 +44,7 @@ def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
         again = ask(10, 20)
         for _ in range(3):
             await asyncio.sleep(0)
-        lines[1].cut(WorkerLost("gone"))
+        clients[1].fail(WorkerLost("gone"))
         assert [own.tokens.tolist() for own in await again] == [own.tokens.tolist() for own in first[3:5]]
         assert [worker.seeds[-2:] for worker in workers] == [[10, 20]] * 2
 
@@ -57,7 +57,7 @@ def test_an_engines_refusal_reaches_the_request_that_waits():
 
     async def ask():
         request = Request(np.array([2, 3], np.int32), 0, 3, Sampling())
-        await asyncio.wait_for(Line(SimpleNamespace(call=refuse)).ask(request), 60)
+        await asyncio.wait_for(EngineClient(SimpleNamespace(call=refuse)).ask(request), 60)
 
     with pytest.raises(UserError, match="no such setting"):
         asyncio.run(ask())

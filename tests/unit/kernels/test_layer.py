@@ -16,7 +16,7 @@ from nemo_rl.models.model import describe
 from nemo_rl.policy.layers import latent_attention
 from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.rows import Rows
+from nemo_rl.policy.layers.tokens import TokenBatch
 from tests.support.recipes import megatron
 from tests.unit.kernels.cases import error, generator, gpu, interpreted, packed_batch
 
@@ -46,7 +46,7 @@ def layer_pass(device, dtype, kernel="triton", sizes=TINY):
     leaves.append(x.requires_grad_())
 
     def run():
-        rows = Rows(batch, model.rope, Mesh(), blueprint.device)
+        rows = TokenBatch(batch, model.rope, Mesh(), blueprint.device)
         out = layer.transform(x, rows)
         return rows.selections[1], [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from nemo_rl.config.schema.loss import LossConfig
-from nemo_rl.losses.grpo import GrpoLoss
-from nemo_rl.losses.interface import Targets
+from nemo_rl.losses.interface import ScoredTokens
+from nemo_rl.losses.objective import Objective
 
 CORRECTED = {"use_importance_sampling_correction": True}
 BOUNDS = CORRECTED | {"truncated_importance_sampling_ratio": 1.2, "truncated_importance_sampling_ratio_min": 0.9}
@@ -52,13 +52,13 @@ def responses(seed):
 
 def run(config, batch, splits):
     positive = int(sum(response.columns["positive"].sum() for response in batch))
-    loss, results = GrpoLoss(config, sum(len(r.current) for r in batch), len(batch), positive), []
+    loss, results = Objective(config, sum(len(r.current) for r in batch), len(batch), positive), []
     for start, stop in itertools.pairwise(splits):
         part, nothing = batch[start:stop], batch[0].current[:0]
         current = torch.cat([nothing, *(response.current for response in part)])
         columns = {name: torch.cat([nothing.detach(), *(r.columns[name] for r in part)]) for name in batch[0].columns}
         owners = torch.tensor([index for index, r in enumerate(part) for _ in r.current], dtype=torch.long)
-        results.append(loss(Targets(current, current, columns, owners, len(part))))
+        results.append(loss(ScoredTokens(current, current, columns, owners, len(part))))
     return sum(value for value, _ in results), [statistics for _, statistics in results]
 
 

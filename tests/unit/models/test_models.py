@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl.errors import UserError
 from nemo_rl.models.hf_config import HfConfig
+from nemo_rl.models.locations import in_transformers
 from nemo_rl.models.model import describe, read_model
-from nemo_rl.models.places import in_transformers
 from nemo_rl.models.published import PUBLISHED
 from nemo_rl.models.stored import find_tensors
 from tests.support.model_configs import BY_HEART

@@ -4,7 +4,7 @@ from nemo_rl.config import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import read_model
-from nemo_rl.refit.cargo import Cargo, cargoes_of
+from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
 from tests.support.recipes import TINY, lora
 
 LATENT = {f"self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj", "o_proj")}
@@ -64,12 +64,12 @@ def test_a_name_that_would_do_nothing_is_refused(settings, expected):
 
 def test_what_an_engine_fuses_is_merged_whole():
     model = model_with("grpo_math_1B", target_modules="[q_proj,o_proj]", merged_modules="layers.3.self_attn.q_proj")
-    merged = {weight.name for weight in cargoes_of(model, False)[Cargo.ADAPTER] if ".lora_" not in weight.name}
+    merged = {weight.name for weight in weight_sets_of(model, False)[WeightSet.ADAPTER] if ".lora_" not in weight.name}
     assert merged == {f"model.layers.3.self_attn.{part}_proj.{kind}" for part in "qkv" for kind in ("weight", "bias")}
 
 
 @pytest.mark.parametrize("recipe", ["grpo-glm5.2-mini-1n1g-megatron-lora", "grpo-glm5.2-8n8g-megatron-lora"])
 def test_an_adapters_refit_is_a_small_part_of_a_whole_one(recipe):
-    cargoes = cargoes_of(model_with(recipe), drafts=False)
-    sizes = {cargo: sum(weight.size for weight in weights) for cargo, weights in cargoes.items()}
-    assert sizes[Cargo.ADAPTER] < 0.05 * sizes[Cargo.MODEL]
+    weight_sets = weight_sets_of(model_with(recipe), drafts=False)
+    sizes = {weight_set: sum(weight.size for weight in weights) for weight_set, weights in weight_sets.items()}
+    assert sizes[WeightSet.ADAPTER] < 0.05 * sizes[WeightSet.MODEL]

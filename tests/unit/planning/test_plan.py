@@ -38,7 +38,7 @@ def test_the_suggested_split_is_valid(glm52):
 
 def test_the_flagships_replica_is_four_engines_in_lockstep(glm52):
     plan = glm52(64, f"{VLLM}.tensor_parallel_size=32", f"{VLLM}.expert_parallel_size=128")
-    assert plan.engines == EngineLayout(replicas=4, lockstep=4, engine_ranks=32)
+    assert plan.engines == EngineLayout(replicas=4, data_parallel_size=4, engine_ranks=32)
 
 
 def test_engines_on_their_own_nodes_come_out_of_the_cluster(glm52):

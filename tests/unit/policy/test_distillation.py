@@ -67,7 +67,7 @@ def one_rank(request, recipe):
 def distribution(model, sample):
     ids = torch.tensor([*sample.prompt, *sample.response])
     logits = model(ids[None], use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
-    return (logits.double() / SAMPLING.temperature).log_softmax(1)[sample.targets]
+    return (logits.double() / SAMPLING.temperature).log_softmax(1)[sample.loss_mask]
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def reference(folders):
 
 def by_definition(sample, ours, theirs, over, kind):
     """For each target: the divergence, and a term whose gradient is the loss's."""
-    tokens = torch.tensor(sample.response[sample.targets]).long()[:, None]
+    tokens = torch.tensor(sample.response[sample.loss_mask]).long()[:, None]
     chosen = ours.gather(1, tokens)[:, 0]
     ratio, advantage = (chosen - chosen.detach()).exp(), float(sample.columns["advantage"])
     if over == "sampled_token":

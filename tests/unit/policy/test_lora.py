@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from nemo_rl.algorithms.parts import policy_spec
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from nemo_rl.algorithms.parts import policy_spec
 from nemo_rl.checkpointing.export import export, export_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError

@@ -48,8 +48,8 @@ def test_the_mtp_loss_and_its_gradient(checkpoints, tmp_path):
             losses = F.cross_entropy(
                 predictor(inputs_embeds=joined[None], use_cache=False).logits[0], ids[2:], reduction="none"
             )
-            total += losses[np.concatenate([np.zeros(len(sample.prompt), bool), sample.targets])[2:]].sum()
-    loss = 0.3 * total / sum(sample.targets.sum() for sample in samples)
+            total += losses[np.concatenate([np.zeros(len(sample.prompt), bool), sample.loss_mask])[2:]].sum()
+    loss = 0.3 * total / sum(sample.loss_mask.sum() for sample in samples)
     loss.backward()
 
     assert on.loss - off.loss == pytest.approx(loss.item(), abs=1e-4)

@@ -26,16 +26,16 @@ def test_logprobs_gradients_and_the_rerouted_share_match_transformers(checkpoint
 
     def force(column, router, inputs, output):
         logits, _, own = output
-        routes = torch.tensor(sample.routes[:, column]).long()
-        counts[:] += int((own[:-1].sort().values != routes.sort().values).any(1).sum()), len(routes)
-        choices = torch.cat([routes, own[-1:]])  # the last token predicts nothing
+        routed_experts = torch.tensor(sample.routed_experts[:, column]).long()
+        counts[:] += int((own[:-1].sort().values != routed_experts.sort().values).any(1).sum()), len(routed_experts)
+        choices = torch.cat([routed_experts, own[-1:]])  # the last token predicts nothing
         weights = logits.sigmoid().gather(1, choices)
         return logits, weights / weights.sum(1, keepdim=True) * model.config.routed_scaling_factor, choices
 
     for column, layer in enumerate(model.model.layers[1:]):
         layer.mlp.gate.register_forward_hook(partial(force, column))
     samples = with_routes(random_samples(1), 1)
-    tokens = sum(sample.targets.sum() for sample in samples)
+    tokens = sum(sample.loss_mask.sum() for sample in samples)
     for index, sample in enumerate(samples):
         logprobs = reference_logprobs(model, sample, SAMPLING.temperature)
         np.testing.assert_allclose(ours.logprobs[index], logprobs.detach(), atol=1e-4, rtol=0)

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
+from nemo_rl.policy.optim.newton_schulz import orthogonalise, polynomials
+from nemo_rl.policy.optim.rounding import NOISE_RANGE, noise_for, round_stochastically
 from nemo_rl.policy.shards import Shard
-from nemo_rl.policy.updates.newton_schulz import orthogonalise, polynomials
-from nemo_rl.policy.updates.rounding import NOISE_RANGE, noise_for, round_stochastically
-from nemo_rl.refit.routes import Part
+from nemo_rl.refit.plan import ShardIndex
 from tests.support.optimizers import newton_schulz
 
 
 def shard(shape, split=None, part=0, parts=1, name="w"):
     own = tuple(size // parts if axis == split else size for axis, size in enumerate(shape))
-    return Shard(Weight(name, shape, name, split), nn.Parameter(torch.empty(own)), 0, own, Part(part, parts))
+    return Shard(Weight(name, shape, name, split), nn.Parameter(torch.empty(own)), 0, own, ShardIndex(part, parts))
 
 
 def noise(own, update=1):

@@ -9,13 +9,13 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Loading
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.blocks import digests
-from nemo_rl.refit.cargo import Cargo
 from nemo_rl.refit.checksum import checksums
 from nemo_rl.refit.checksum_triton import positional_sums
+from nemo_rl.refit.plan import Destination, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receipt, Receiver
-from nemo_rl.refit.routes import Destination, plan_routes
 from nemo_rl.refit.transports import SharedBuffer, view
-from nemo_rl.refit.verification import Acknowledgement, Ledger
+from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
+from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.recipes import tiny
 from tests.unit.kernels.cases import gpu, interpreted
 
@@ -72,7 +72,7 @@ def test_a_checksum_reaches_words_beyond_32_bit_offsets():
 
 
 def ledger_and_truth(value):
-    ledger = Ledger(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
+    ledger = ChecksumVerifier(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
     return (
         ledger,
         [{w.name: [value] for w in WEIGHTS}] * 2,
@@ -121,7 +121,7 @@ OTHER = "model.layers.11.mlp.down_proj.weight"
     ],
 )
 def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_parameters_changed(handed, held, is_stale):
-    ledger = Ledger([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
+    ledger = ChecksumVerifier([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
 
     def refit(version):
         sides = [[digests((name, n * version) for name, n in own.items()) for own in side] for side in (handed, held)]
@@ -135,9 +135,9 @@ def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_paramete
 
 def test_a_change_that_fp8_rounds_away_was_never_handed_over():
     weight, cpu = next(w for w in WEIGHTS if w.name.endswith("o_proj.weight")), torch.device("cpu")
-    routes = plan_routes([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
-    (buckets,), (buffer, shared) = routes.outlets, SharedBuffer.create(2 * weight.size, cpu)
-    receiver, receipts = Receiver("w", Connection({Cargo.MODEL: buckets}, shared), cpu), []
+    plan = make_refit_plan([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
+    (buckets,), (buffer, shared) = plan.senders, SharedBuffer.create(2 * weight.size, cpu)
+    receiver, receipts = Receiver("w", Connection({WeightSet.MODEL: buckets}, shared), cpu), []
     for value in (0.5, 0.5 + 2**-8, 0.75):
         view(buffer, buckets[0][0]).fill_(1)[0, 0] = value
         receiver.receive(0, Loading(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)

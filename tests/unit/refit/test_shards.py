@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_rl.distributed.process_group import Membership
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
-from nemo_rl.refit.cargo import Cargo
+from nemo_rl.refit.plan import Destination, ShardIndex, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receiver
-from nemo_rl.refit.routes import Destination, Part, find_holders, plan_routes
-from nemo_rl.refit.source import Membership, WeightSource
-from nemo_rl.refit.verification import Acknowledgement, Ledger
+from nemo_rl.refit.source import WeightSource
+from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
+from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.ranks import on_ranks
 
 RANKS, LAYOUTS = 4, list(product([1, 2, 4], [1, 2, 3, 4, 6]))
@@ -24,8 +25,8 @@ class Source(WeightSource):
     def __init__(self, device, parts):
         self.member, self.device, self._parts = Membership(dist.get_rank(), RANKS, None, False), device, parts
 
-    def holdings(self):
-        return dict.fromkeys(WEIGHTS, Part(self.member.rank % self._parts, self._parts))
+    def shard_indices(self):
+        return dict.fromkeys(WEIGHTS, ShardIndex(self.member.rank % self._parts, self._parts))
 
     def tensor(self, name):
         return VALUES.chunk(self._parts, WEIGHTS[name].split)[self.member.rank % self._parts].contiguous()
@@ -33,30 +34,30 @@ class Source(WeightSource):
 
 def workers_of(shards):
     """And one that wants everything."""
-    own = [Destination(str(n), "cpu", shards=dict.fromkeys(("m0", "m1"), Part(n, shards))) for n in range(shards)]
+    own = [Destination(str(n), "cpu", shards=dict.fromkeys(("m0", "m1"), ShardIndex(n, shards))) for n in range(shards)]
     return [*own, Destination("whole", "cpu")]
 
 
 def refit(device, parts, shards):
-    source, workers, holdings = Source(device, parts), workers_of(shards), [None] * RANKS
-    dist.all_gather_object(holdings, source.holdings())
-    holders, outlets = find_holders(holdings), [index % RANKS for index in range(len(workers))]
-    routes = plan_routes(list(WEIGHTS.values()), holders, workers, outlets, RANKS, "float32", 1_200)
-    source.plan_refit({Cargo.MODEL: routes})
+    source, workers, shard_indices = Source(device, parts), workers_of(shards), [None] * RANKS
+    dist.all_gather_object(shard_indices, source.shard_indices())
+    holders, senders = find_holders(shard_indices), [index % RANKS for index in range(len(workers))]
+    plan = make_refit_plan(list(WEIGHTS.values()), holders, workers, senders, RANKS, "float32", 1_200)
+    source.plan_refit({WeightSet.MODEL: plan})
     shared = source.share_refit_buffer()
     receivers = {
-        name: Receiver(name, Connection({Cargo.MODEL: delivery.buckets}, shared), device)
-        for name, delivery in routes.deliveries.items()
-        if delivery.outlet == dist.get_rank()
+        name: Receiver(name, Connection({WeightSet.MODEL: delivery.buckets}, shared), device)
+        for name, delivery in plan.deliveries.items()
+        if delivery.sender == dist.get_rank()
     }
     loaded = {}
-    for round_ in range(routes.rounds):
-        source.stage(Cargo.MODEL, round_)
+    for round_ in range(plan.rounds):
+        source.stage(WeightSet.MODEL, round_)
         for worker, receiver in receivers.items():
             tensors = []
             receiver.receive(round_, lambda name, tensor: None, tensors.extend)
             loaded |= {(worker, name): tensor.clone() for name, tensor in tensors}
-    return holders, source.checksums(Cargo.MODEL), [receiver.receipt([]) for receiver in receivers.values()], loaded
+    return holders, source.checksums(WeightSet.MODEL), [receiver.receipt([]) for receiver in receivers.values()], loaded
 
 
 def test_shards_arrive_and_are_verified_at_any_ratio_of_trainer_and_engine():
@@ -67,7 +68,7 @@ def test_shards_arrive_and_are_verified_at_any_ratio_of_trainer_and_engine():
             assert torch.equal(torch.cat([loaded[str(n), name] for n in range(shards)], weight.split), VALUES)
             assert torch.equal(loaded["whole", name], VALUES)
         receipts = {receipt.destination: receipt for own in receipts for receipt in own}
-        ledger = Ledger(list(WEIGHTS.values()), holders, workers_of(shards))
+        ledger = ChecksumVerifier(list(WEIGHTS.values()), holders, workers_of(shards))
         ledger.verify(0, sent, [Acknowledgement("e", 0, list(receipts.values()))])
         if shards > 1:
             receipts["0"].seen[:] = receipts["1"].seen
@@ -80,7 +81,7 @@ def test_a_loader_that_wants_anything_but_the_shard_fails():
     from nemo_rl.generation.vllm.shards import OnlyAShard
 
     kept = VALUES[:, 8:16]
-    whole = OnlyAShard("m1.weight", kept, COLUMNS, Part(1, 3))
+    whole = OnlyAShard("m1.weight", kept, COLUMNS, ShardIndex(1, 3))
     (again,) = whole.unsqueeze(0).unbind()
     assert again.shape == VALUES.shape and torch.equal(again.narrow(1, 8, 8), kept)
     narrowed = [lambda own=own: whole.narrow(*own) for own in [(1, 0, 8), (1, 8, 4), (0, 8, 8)]]

@@ -4,6 +4,10 @@ import re
 import pytest
 
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.rehearsal.gpus import exercised
+from nemo_rl.checking.rehearsal.miniature import shrink
+from nemo_rl.checking.rehearsal.passes import layout_keys, passes
+from nemo_rl.checking.rehearsal.run import launches_of, rehearse
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.paths import CONFIGS
 from nemo_rl.config.problems import RecipeError
@@ -13,10 +17,6 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.policy import PolicyLayout
-from nemo_rl.rehearsal.gpus import exercised
-from nemo_rl.rehearsal.miniature import shrink
-from nemo_rl.rehearsal.passes import layout_keys, passes
-from nemo_rl.rehearsal.run import launches_of, rehearse
 from tests.support.recipes import FLAGSHIP, NEMO_RL, TINY, failure, run
 
 
@@ -47,7 +47,12 @@ def test_a_miniature_keeps_the_family_the_layer_pattern_the_loss_and_each_axis(p
 
 def engine_axes(config, plan):
     vllm = config.policy.generation.vllm_cfg
-    sizes = vllm.tensor_parallel_size, vllm.pipeline_parallel_size, vllm.expert_parallel_size, plan.engines.lockstep
+    sizes = (
+        vllm.tensor_parallel_size,
+        vllm.pipeline_parallel_size,
+        vllm.expert_parallel_size,
+        plan.engines.data_parallel_size,
+    )
     return [size > 1 for size in sizes]
 
 

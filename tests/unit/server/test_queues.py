@@ -6,7 +6,7 @@ import pytest
 
 from nemo_rl.errors import RunError
 from nemo_rl.server import limits
-from nemo_rl.server.adapters import Adapter
+from nemo_rl.server.adapters import ClientAdapter
 from nemo_rl.server.futures import Futures, Ticket
 from nemo_rl.server.refusals import Busy, NotFound, Refusal
 from nemo_rl.server.samplers import Sampler
@@ -101,7 +101,7 @@ def test_a_full_queue_refuses_only_its_own_keys_new_requests_and_a_fault_ends_th
 
 
 def test_a_request_that_comes_after_a_later_one_is_refused():
-    adapter = Adapter("owner", SimpleNamespace(name="run"), None)
+    adapter = ClientAdapter("owner", SimpleNamespace(name="run"), None)
     adapter.queued(3, None)
     with pytest.raises(Refusal, match="Request 2 of run comes after request 3"):
         adapter.queued(2, None)

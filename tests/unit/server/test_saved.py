@@ -9,7 +9,7 @@ import pytest
 from nemo_rl.models.lora import Lora
 from nemo_rl.server import checkpoints as module
 from nemo_rl.server import limits
-from nemo_rl.server.checkpoints import Address, Checkpoints, Record
+from nemo_rl.server.checkpoints import AdapterCheckpoints, Address, Record
 from nemo_rl.server.refusals import NotFound, Refusal
 
 RUN = "0" * 32 + ":train:0"
@@ -27,11 +27,11 @@ def test_a_save_over_a_name_that_ends_at_any_flush_leaves_a_whole_state(tmp_path
     outcomes = []
     for last in range(12):
         (root := tmp_path / str(last)).mkdir()
-        save(store := Checkpoints(root), 1)
+        save(store := AdapterCheckpoints(root), 1)
         with monkeypatch.context() as patch, contextlib.suppress(ZeroDivisionError):
             patch.setattr(module, "_flush", lambda path, left=count(last, -1): 1 / next(left))  # noqa: B008
             save(store, 2)
-        (saved,) = (store := Checkpoints(root)).of("owner")
+        (saved,) = (store := AdapterCheckpoints(root)).of("owner")
         assert (saved.folder / "tensors").read_text() == str(saved.record.updates) and not any(store.scratch.iterdir())
         outcomes.append(saved.record.updates)
     assert outcomes == [1] * 3 + [2] * 9 and len(list(saved.folder.parent.iterdir())) == 1
@@ -51,7 +51,7 @@ def test_format_1_is_read_and_a_later_or_damaged_record_is_refused(tmp_path):
     (folder := tmp_path / "adapters/owner" / RUN / "weights/a/1").mkdir(parents=True)
     lora = {"rank": 2, "alpha": 32, "shared_outer": False, "targets": ["lm_head"], "unties": False}
     fields = {"base_model": "base", "lora": lora, "updates": 0, "time": 0, "expires": None, "user_metadata": None}
-    store, file = Checkpoints(tmp_path), folder / "checkpoint.json"
+    store, file = AdapterCheckpoints(tmp_path), folder / "checkpoint.json"
     file.write_text(json.dumps(fields | {"format_version": 1}))
     assert store.find(ADDRESS).record == RECORD
     for text, message in [(json.dumps(fields | {"format_version": 2}), "has format 2"), ("{", "cannot be read")]:
@@ -63,7 +63,7 @@ def test_format_1_is_read_and_a_later_or_damaged_record_is_refused(tmp_path):
 
 
 def test_checkpoints_expire_and_a_key_has_only_so_many(tmp_path, monkeypatch):
-    store, other = Checkpoints(tmp_path), replace(ADDRESS, name="b")
+    store, other = AdapterCheckpoints(tmp_path), replace(ADDRESS, name="b")
     monkeypatch.setattr(limits, "CHECKPOINTS", 1)
     save(store, expires=time.time() - 1)
     with pytest.raises(NotFound):

@@ -12,7 +12,7 @@ import pytest
 from nemo_rl.errors import UserError
 from nemo_rl.suites.expressions import Outcome, evaluate
 from nemo_rl.suites.metrics import read_dump, read_events, read_log, write_dump
-from nemo_rl.suites.verdict import Verdict, judge
+from nemo_rl.suites.verdict import SuiteVerdict, judge
 from tests.support.recipes import ROOT
 
 METRICS = {
@@ -201,7 +201,7 @@ WHOLE, GOOD, BAD = {"train/loss": {1: 1.0, 2: 1.0}}, Outcome("a", True, "1"), Ou
 )
 def test_only_a_whole_checked_finite_run_passes(tmp_path, status, metrics, checks, failure, final):
     judge("uv run tests/check_metrics.py", status, metrics, 2, checks, 1).write(tmp_path)
-    verdict = Verdict.read(tmp_path)
+    verdict = SuiteVerdict.read(tmp_path)
     assert (failure in verdict.failure if failure else verdict.failure is None) and verdict.final == final
     assert verdict.checks == checks
 
@@ -209,4 +209,4 @@ def test_only_a_whole_checked_finite_run_passes(tmp_path, status, metrics, check
 def test_a_result_of_a_newer_format_is_refused(tmp_path):
     (tmp_path / "result.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="has format 2"):
-        Verdict.read(tmp_path)
+        SuiteVerdict.read(tmp_path)

@@ -1,6 +1,6 @@
-from nemo_rl.dashboard.overview import overview
-from nemo_rl.dashboard.recipes import judge_recipes
-from nemo_rl.dashboard.sources import Summary
+from nemo_rl.suites.dashboard.overview import overview
+from nemo_rl.suites.dashboard.recipes import judge_recipes
+from nemo_rl.suites.dashboard.sources import Summary
 from nemo_rl.suites.revision import Revision
 from tests.unit.dashboard.nights import checked, run
 from tests.unit.suites.checkouts import commit, git

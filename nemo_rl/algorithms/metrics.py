@@ -1,0 +1,160 @@
+"""A step's metrics, under NeMo-RL's names."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from nemo_rl.algorithms.advantages import ScoredSample, shaped_reward
+from nemo_rl.config import Config
+from nemo_rl.distributed.monitor import NodeMonitor
+from nemo_rl.planning.plan import Plan
+from nemo_rl.rollout.batches import RolloutBatch
+from nemo_rl.rollout.rollouts import Group, by_environment, questions_and_answers
+from nemo_rl.rollout.scores import mean_reward, named_rewards, worst
+from nemo_rl.rollout.validation import Validation, validation_metrics
+from nemo_rl.runtime.recovery import Restarts
+from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.tracker import Tracker
+
+
+class StepMetrics:
+    def __init__(self, tracker: Tracker, config: Config, plan: Plan, peak_flops: float, restarts: Restarts) -> None:
+        self._tracker, self._config, self._plan = tracker, config.grpo, plan
+        self._peak_flops, self._restarts = peak_flops, restarts
+        self._monitor = NodeMonitor(config.logger, config.cluster)
+        self._is_mixed = len(config.data.environments) > 1
+        self._is_async = config.asynchrony.max_age > 0
+        self.timer, self.validation_timer = Timer(), Timer()
+        self._step_started = time.perf_counter()
+
+    def start(self, step: int, validation: Validation | None, unfinished: Metrics | None = None) -> Metrics:
+        """Ends the set-up, whose time belongs to no step. The row of an `unfinished` step is written anew."""
+        self.timer.take()
+        self._monitor.start()
+        self._tracker.continue_after(step, repeats_it=unfinished is not None)
+        return self.log_validation(step, validation, unfinished)
+
+    def log_validation(self, step: int, validation: Validation | None, beside: Metrics | None = None) -> Metrics:
+        metrics = (beside or {}) | self._validation(validation)
+        if validation or beside is not None:
+            self._log(step, metrics, None, validation)
+        self._step_started = time.perf_counter()
+        return metrics
+
+    def so_far(self, train: Metrics) -> Metrics:
+        """What is known as soon as the update is done."""
+        train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
+        return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
+
+    def log_step(self, step: int, batch: RolloutBatch, train: Metrics, validation: Validation | None) -> Metrics:
+        validated, seconds = self._validation(validation), self.timer.take()
+        metrics = self.so_far(train) | validated
+        elapsed = metrics.pop("timing/train/total_step_time")
+        seconds["total_step_time"] = elapsed - validated.get("timing/validation/total_validation_time", 0)
+        performance = self._performance(train, seconds)
+        rate = train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
+        metrics |= _under("timing/train", seconds | {"valid_tokens_per_sec_per_gpu": rate})
+        metrics |= performance | self._monitor.take()
+        self._log(step, metrics, batch, validation)
+        return metrics
+
+    def of_rollouts(self, step: int, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
+        ages = _ages(step, batch) if self._is_async else {}
+        return self._rollout(batch, scored) | self._by_environment(batch) | ages
+
+    def _log(self, step: int, metrics: Metrics, batch: RolloutBatch | None, validation: Validation | None) -> None:
+        self._tracker.log(step, metrics)
+        if batch:
+            self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
+        if validation:
+            self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
+        self._step_started = time.perf_counter()
+
+    def _validation(self, validation: Validation | None) -> Metrics:
+        if not validation:
+            return {}
+        metrics = dict(validation.metrics)
+        for name, groups in by_environment(validation.groups).items() if self._is_mixed else ():
+            metrics |= _under(f"env/{name}", validation_metrics(groups))
+        return _under("validation", metrics) | _under("timing/validation", self.validation_timer.take())
+
+    def _rollout(self, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
+        trajectories = batch.trajectories
+        advantages = [entry.advantage for entry in scored]
+        prompts, responses = (fmean(len(getattr(t, part)) for t in trajectories) for part in ("prompt", "response"))
+        generated, truncated = fmean(len(t.logprobs) for t in trajectories), fmean(t.truncated for t in trajectories)
+        metrics = {
+            "reward": self._mean_reward(batch.generated),
+            "filtered_reward": self._mean_reward(batch.groups),
+            "advantages/mean": fmean(advantages),
+            "advantages/min": min(advantages),
+            "advantages/max": max(advantages),
+            "total_num_tokens": round((prompts + responses) * len(trajectories)),
+            "mean_prompt_length": prompts,
+            "mean_gen_tokens_per_sample": generated,
+            "mean_env_tokens_per_sample": responses - generated,
+            "mean_total_tokens_per_sample": prompts + responses,
+            "truncation_rate": truncated,
+            "natural_termination_rate": 1 - truncated,
+            "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
+            "num_gen_batches": batch.rounds,
+            "dropped_prompts": batch.dropped_prompts,
+            "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
+        }
+        metrics |= _under("reward", named_rewards(batch.generated))
+        if any(trajectory.counts for trajectory in trajectories):
+            for name in ("tool_calls", "invalid_tool_calls"):
+                metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
+        return metrics
+
+    def _by_environment(self, batch: RolloutBatch) -> Metrics:
+        metrics: Metrics = {}
+        for name, groups in by_environment(batch.generated).items() if self._is_mixed else ():
+            trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+            of_environment = {
+                "reward": self._mean_reward(groups),
+                "share": len(groups) / len(batch.generated),
+                "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
+                "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
+                "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
+            }
+            metrics |= _under(f"env/{name}", of_environment)
+        return metrics
+
+    def _mean_reward(self, groups: Sequence[Group]) -> float:
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        missing = worst(t.reward for t in trajectories)
+        scored = (replace(t, reward=missing) if t.reward is None else t for t in trajectories)
+        return mean_reward([shaped_reward(t, self._config) for t in scored])
+
+    def _performance(self, train: Metrics, seconds: dict[str, float]) -> Metrics:
+        """Without GPUs, a rank counts as one."""
+        plan = self._plan
+        phases = {
+            "": ("total_step_time", plan.devices),
+            "generation_": ("generation", plan.engines.ranks),
+            "policy_training_": ("policy_training", plan.policy.ranks),
+        }
+        metrics = {
+            f"{name}tokens_per_sec_per_gpu": train["total_num_tokens"] / seconds[phase] / devices
+            for name, (phase, devices) in phases.items()
+            if phase in seconds
+        }
+        if (flops := train.get("flops")) and self._peak_flops:
+            metrics["train_fp_utilization"] = flops / seconds["policy_training"] / self._peak_flops
+        return _under("performance", metrics)
+
+
+def _ages(step: int, batch: RolloutBatch) -> Metrics:
+    versions = [(t.versions[0], t.versions[-1]) for group in batch.groups for t in group.trajectories]
+    return {
+        "avg_trajectory_age": step - 1 - fmean(first for first, _ in versions),
+        "max_trajectory_age": batch.age(step),
+        "refitted_in_flight_rate": fmean(first != last for first, last in versions),
+    }
+
+
+def _under(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

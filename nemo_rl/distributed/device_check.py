@@ -1,0 +1,65 @@
+"""The preflight's process on one device."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from nemo_rl.config.import_paths import import_function
+from nemo_rl.distributed.actor import Worker
+from nemo_rl.errors import RunError
+
+_SIDE = 1024
+
+
+class DeviceCheck(Worker):
+    def __init__(self) -> None:
+        self._gpu = os.environ["CUDA_VISIBLE_DEVICES"]
+        self._device = torch.device("cuda", 0) if self._gpu else torch.device("cpu")
+
+    def try_device(self) -> list[str]:
+        name = f"GPU {self._gpu}" if self._gpu else "the CPU"
+        try:
+            ones = torch.ones(_SIDE, _SIDE, device=self._device)
+            return [] if bool((ones @ ones == _SIDE).all()) else [f"{name} multiplies matrices wrongly."]
+        except (RuntimeError, AssertionError) as error:  # the latter from a torch without CUDA
+            return [f"{name} does not work: {str(error).splitlines()[0]}"]
+
+    def try_files(self, paths: Sequence[Path], folders: Sequence[Path], functions: Sequence[str]) -> list[str]:
+        faults = []
+        if unread := [path for path in paths if not os.access(path, os.R_OK)]:
+            more = f" and {len(unread) - 1} more" * (len(unread) > 1)
+            faults.append(f"{unread[0]}{more} cannot be read. Is it on a shared file system, and mounted?")
+        for folder in folders:
+            try:
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                faults.append(f"{folder} cannot be written: {error.strerror}.")
+        for reward in functions:
+            try:
+                import_function(reward)
+            except (Exception, SystemExit) as error:  # importing runs the user's code
+                faults.append(f"the reward {reward} cannot be imported: {type(error).__name__}: {error}")
+        return faults
+
+    def start_store(self, address: str, seconds: float) -> int:
+        listener = socket.create_server((address, 0), backlog=4096)
+        port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
+        self._store = dist.TCPStore(
+            address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return int(port)
+
+    def all_reduce(self, rank: int, ranks: int, address: str, port: int, seconds: float) -> None:
+        timeout = timedelta(seconds=seconds)
+        store = dist.TCPStore(address, port, timeout=timeout)
+        dist.init_process_group("nccl" if self._gpu else "gloo", None, timeout, ranks, rank, store)
+        values = torch.full((_SIDE, _SIDE), rank + 1, device=self._device)
+        dist.all_reduce(values)
+        if not bool((values == ranks * (ranks + 1) // 2).all()):
+            raise RunError("the sum is wrong.")

@@ -1,0 +1,111 @@
+"""Giving a tensor's device memory away for a while. Its views stay valid, as the storage object remains.
+
+On a GPU the values wait in pinned memory. A thread copies them on a stream of its own, while the GPU computes.
+"""
+
+import mmap
+import weakref
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from nemo_rl.errors import RunError
+
+_CHUNK_BYTES = 128 << 20
+_COPIER = ThreadPoolExecutor(1)  # one for all, so that what is asked for first arrives first
+
+
+class Offloader:
+    def __init__(self, tensors: Iterable[Tensor], discards: bool = False, constant: bool = False) -> None:
+        """With `discards`, the tensors come back with no values. `constant` ones are copied only once."""
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        self._storages, self._sizes = list(storages.values()), [own.nbytes() for own in storages.values()]
+        self._discards, self._constant = discards, constant
+        self._on_gpu = any(storage.device.type == "cuda" for storage in self._storages)
+        self._copies: tuple[Tensor, ...] = ()  # of the first storages
+        self._copied = self._parked = 0  # how many of those are up to date, and how many storages are empty
+        self._travelling: list[Future[None]] = []
+
+    @property
+    def is_parked(self) -> bool:
+        return self._parked > 0
+
+    def start_copy(self, share: float = 1) -> None:
+        """Ahead of `park`, while the tensors are still read. None may change before that."""
+        count = self._count(share)
+        if self._discards or self._copied >= count:
+            return
+        assert not self._parked, "a share cannot grow while it is parked"
+        if len(self._copies) < count:
+            self._copies = _host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
+        self._send(self._copies[:count], list(map(_bytes_of, self._storages[:count])))
+        self._copied = count
+
+    def park(self, share: float = 1) -> None:
+        """At least that share of the bytes."""
+        self.start_copy(share)
+        self._wait()
+        self._parked = max(self._parked, self._count(share))
+        for storage in self._storages[: self._parked]:
+            storage.resize_(0)
+
+    def start_fetch(self) -> None:
+        """Ahead of `fetch`, before which the tensors must not be used."""
+        for index, storage in enumerate(self._storages[: self._parked]):
+            storage.resize_(self._sizes[index])
+            if not self._discards:  # the next is allocated while this one travels
+                self._send([_bytes_of(storage)], [self._copies[index]])
+        self._parked, self._copied = 0, self._copied * self._constant
+
+    def fetch(self) -> None:
+        self.start_fetch()
+        self._wait()
+
+    def _count(self, share: float) -> int:
+        return bisect_left([0, *accumulate(self._sizes)], share * sum(self._sizes))
+
+    def _send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        ready = torch.cuda.current_stream().record_event() if self._on_gpu else None
+        self._travelling.append(_COPIER.submit(_copy, targets, sources, ready))
+
+    def _wait(self) -> None:
+        while self._travelling:
+            self._travelling.pop().result()
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor], ready: torch.cuda.Event | None) -> None:
+    """A chunk at a time. A GPU serves copies in order, so a pass's inputs would wait behind all that was queued."""
+    if ready:
+        ready.synchronize()
+    with torch.cuda.stream(_copy_stream()) if ready else nullcontext():
+        for target, source in zip(targets, sources, strict=True):
+            for chunk, values in zip(target.split(_CHUNK_BYTES), source.split(_CHUNK_BYTES), strict=True):
+                chunk.copy_(values)
+
+
+@cache
+def _copy_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_buffer(size: int, pinned: bool) -> Tensor:
+    """Not torch's pinned memory, which rounds a size up to a power of two."""
+    buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)  # whole pages of its own
+    if pinned:
+        buffer.zero_()  # on every core, where pinning would find the pages one by one
+        runtime = torch.cuda.cudart()
+        if runtime.cudaHostRegister(buffer.data_ptr(), size, 0) != runtime.cudaError.success:
+            raise RunError(f"{size / 2**30:.1f} GiB of host memory could not be pinned. Is that much free?")
+        release = weakref.finalize(buffer.untyped_storage(), runtime.cudaHostUnregister, buffer.data_ptr())
+        release.atexit = False
+    return buffer

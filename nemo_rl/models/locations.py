@@ -1,0 +1,90 @@
+"""Where a weight of the table lies in a published checkpoint, or in transformers' model, and how it is encoded."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.fp8 import LAYOUT
+from nemo_rl.models.table import CONVOLUTION, Weight
+
+QUANTISATIONS = "FP8 in blocks of 128 x 128, MXFP4, and symmetric INT4 in groups of 32"
+GROUP = 32  # values that share a scale, in either format of four bits
+INT4, MXFP4 = "_packed", "_blocks"  # the endings of their tensors' names
+_INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+
+
+@dataclass(frozen=True)
+class Location:
+    """The weight is `tensor[index]`, or the transpose of that."""
+
+    name: str
+    shape: tuple[int, ...]
+    index: tuple[int | slice, ...] = ()
+    transposed: bool = False
+    encoding: str = ""
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of what is stored for it."""
+        if self.encoding == INT4:
+            rows, columns = self.shape
+            shapes = {INT4: (rows, columns // 8), "_scale": (rows, columns // GROUP), "_shape": (2,)}
+        elif self.encoding == MXFP4:
+            groups = (self.shape[0], self.shape[2], self.shape[1] // GROUP)
+            shapes = {MXFP4: (*groups, GROUP // 2), "_scales": groups}
+        else:
+            shapes = {"": self.shape}
+        return {self.name + ending: shape for ending, shape in shapes.items()}
+
+
+def in_transformers(weight: Weight, model: Architecture) -> Location:
+    """It stacks a layer's experts, with each one's gate above its up projection."""
+    if weight.name.endswith(CONVOLUTION):
+        return Location(weight.name, (weight.shape[0], 1, weight.shape[1]), (slice(None), 0))
+    if weight.expert is None or model.experts is None:
+        return Location(weight.name, weight.shape)
+    (experts, _, kind), count, rows = weight.module.rpartition("."), model.experts.count, weight.shape[0]
+    if model.experts.clamped:
+        is_matrix = len(weight.shape) == 2
+        name = weight.module if is_matrix else f"{weight.module}_bias"
+        return Location(name, (count, *reversed(weight.shape)), (weight.expert,), transposed=is_matrix)
+    if kind == "down_proj":
+        return Location(weight.module, (count, *weight.shape), (weight.expert,))
+    half = slice(0, rows) if kind == "gate_proj" else slice(rows, 2 * rows)
+    return Location(f"{experts}.gate_up_proj", (count, 2 * rows, weight.shape[1]), (weight.expert, half))
+
+
+def exported(weight: Weight, model: Architecture) -> Location:
+    """Experts go one by one, wherever transformers and vLLM read them so."""
+    is_alone = weight.expert is not None and not (model.experts and model.experts.clamped)
+    return Location(weight.name, weight.shape) if is_alone else in_transformers(weight, model)
+
+
+def stored(weight: Weight, model: Architecture, names: Container[str]) -> Location | None:
+    """In a checkpoint that holds `names`."""
+    for layout in (exported, in_transformers):
+        place = layout(weight, model)
+        packed = [MXFP4] if place.transposed else [INT4] if len(place.shape) == 2 else []
+        for name in spellings(place.name):
+            for encoding in (own for own in ("", *packed) if name + own in names):
+                return replace(place, name=name, encoding=encoding)
+    return None
+
+
+def spellings(name: str) -> Iterator[str]:
+    """A model that also sees keeps its text model a level down."""
+    yield name
+    yield name.replace("model.", "model.language_model.", 1)
+    yield f"language_model.{name}"
+
+
+def is_readable(quantization: Any) -> bool:
+    def has(settings: Any, wanted: dict[str, Any]) -> bool:
+        return isinstance(settings, dict) and all(settings.get(name) == value for name, value in wanted.items())
+
+    if has(quantization, {"quant_method": "compressed-tensors", "format": "pack-quantized"}):
+        groups = quantization.get("config_groups")
+        schemes = [own.get("weights") for own in groups.values() if isinstance(own, dict)] if has(groups, {}) else []
+        return bool(schemes) and all(has(own, _INT4_WEIGHTS) for own in schemes)
+    fp8 = {name: LAYOUT[name] for name in ("quant_method", "weight_block_size")}
+    return has(quantization, fp8) or has(quantization, {"quant_method": "mxfp4"})

@@ -1,0 +1,23 @@
+"""A policy rank that also holds its part of the teachers."""
+
+from nemo_rl.data.packing import DataParallelShard
+from nemo_rl.distributed.process_group import Membership
+from nemo_rl.losses.interface import Loss
+from nemo_rl.policy.spec import PassResult, PolicySpec
+from nemo_rl.policy.worker import PolicyWorker
+from nemo_rl.records.sampling import Sampling
+
+
+class StudentWorker(PolicyWorker):
+    def __init__(self, member: Membership, spec: PolicySpec) -> None:
+        super().__init__(member, spec)
+        from nemo_rl.policy.distillation.teachers import Teachers  # only now that Megatron is imported
+
+        self._teachers = Teachers(spec, self._trainer.model, member.timeout)
+
+    def teacher_forward(self, share: DataParallelShard, teacher: int, temperature: float) -> PassResult:
+        return self._teachers.score(teacher, share.micro_batches(), temperature)
+
+    def forward_backward(self, share: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+        with self._teachers.attending():
+            return super().forward_backward(share, sampling, loss)

@@ -1,0 +1,77 @@
+"""This rank's part of the LoRA adapter: its first values, its switch, and the probes that test an engine."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from nemo_rl.checkpointing.base import draw
+from nemo_rl.models.lora import Lora, kind_of
+from nemo_rl.models.table import Weight
+from nemo_rl.policy.layers.linear import LoraFactors
+from nemo_rl.policy.layers.transformer import Transformer
+from nemo_rl.policy.shards import Shard, bind
+
+
+class Adapters:
+    def __init__(self, model: Transformer, base: Sequence[Shard], lora: Lora) -> None:
+        self._lora, self._targets = lora, [shard for shard in base if lora.adapts(shard.weight)]
+        self._adapters = _attach(model, self._targets, lora)
+        self.shards = bind(model, lora.factors(shard.weight for shard in self._targets))
+        self._kept: list[Tensor] | None = None
+
+    @torch.no_grad()
+    def merged(self, shard: Shard) -> Tensor:
+        """The shard as the forward pass computes with it."""
+        adapter = self._adapters.get(shard.parameter)
+        if not (adapter and adapter.merged):
+            return shard.data
+        return shard.within(adapter.added_to(shard.parameter.data)).clone()
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        for adapter in self._adapters.values():
+            adapter.enabled = False
+        yield
+        for adapter in self._adapters.values():
+            adapter.enabled = True
+
+    def set_probe(self, kind: str | None, strength: float) -> None:
+        """Random factors on one kind of target, with a gain of about `strength`. None ends the probes."""
+        self._kept = self._kept or [shard.data.to("cpu", copy=True) for shard in self.shards]
+        for shard, kept in zip(self.shards, self._kept, strict=True):
+            factor, (module, _, side) = shard.weight, shard.weight.module.rpartition(".")
+            if kind is None:
+                shard.data.copy_(kept)
+            elif kind_of(module) != kind:
+                shard.data.zero_()
+            else:
+                gain = strength / self._lora.scale if side == "lora_B" else 1
+                values = draw(factor.name, factor.shape, 0, gain / math.sqrt(factor.shape[1]), shard.data.device)
+                shard.data.copy_(values[shard.region])
+        if kind is None:
+            self._kept = None
+
+
+def _attach(model: Transformer, targets: Sequence[Shard], lora: Lora) -> dict[nn.Parameter, LoraFactors]:
+    """One adapter for each fused matrix that holds a target."""
+    spans: dict[nn.Parameter, dict[range, Weight]] = {}
+    for shard in targets:
+        outputs, inputs = shard.parameter.shape[-2:]
+        first = shard.start // inputs % outputs
+        spans.setdefault(shard.parameter, {})[range(first, first + shard.shape[0])] = shard.weight
+
+    adapters = {}
+    for module in list(model.modules()):
+        if own := spans.get(matrix := dict(module.named_parameters(recurse=False)).get("weight")):  # type: ignore[arg-type]
+            assert matrix is not None
+            (*experts, outputs, inputs), weight = matrix.shape, next(iter(own.values()))
+            shapes = (lora.rank * len(own), inputs), (sum(map(len, own)), lora.rank)
+            a, b = (
+                matrix.new_empty((*(experts if factor.expert is not None else ()), *shape), dtype=torch.float32)
+                for factor, shape in zip(lora.factors_of(weight), shapes, strict=True)
+            )
+            adapters[matrix] = module.adapter = LoraFactors(a, b, list(own), outputs, lora.scale, lora.merges(weight))
+    return adapters

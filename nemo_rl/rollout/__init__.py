@@ -1,0 +1,1 @@
+"""Generating and scoring: episodes, batches of groups, validation and rollout dumps."""

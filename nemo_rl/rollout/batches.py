@@ -1,0 +1,107 @@
+"""A step's groups: the next prompts' rollouts, or under dynamic sampling, the next that can teach something.
+
+Asynchronous rollouts are the same, with the rounds of later steps started early. Steps take them in order, so no group
+is dropped for being slow, and none can be older than the number of rounds that were ahead of it.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from nemo_rl.config import Config
+from nemo_rl.config.schema.asynchrony import Asynchrony
+from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.data.prompts import PromptStream
+from nemo_rl.errors import RunError
+from nemo_rl.generation.group import Engines
+from nemo_rl.records.trajectory import Trajectory
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.rollouts import Group, Rollouts, Round
+from nemo_rl.tracking.timer import Timer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    groups: list[Group]  # to train on
+    generated: list[Group]  # those, and any that dynamic sampling passed over
+    rounds: int
+    dropped_prompts: int
+    prompts_drawn: int  # by this step and those before it, which is where a resumed run goes on
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        """All that were generated."""
+        return [trajectory for group in self.generated for trajectory in group.trajectories]
+
+    def age(self, step: int) -> int:
+        """The age of the oldest token, in steps."""
+        return step - 1 - min(int(t.versions[0]) for group in self.groups for t in group.trajectories)
+
+
+@dataclass(frozen=True)
+class _StartedRound:
+    round: Round
+    dropped_prompts: int
+    prompts_drawn: int
+
+
+class Batches:
+    def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: GrpoConfig, asynchrony: Asynchrony) -> None:
+        self._prompts, self._rollouts, self._config, self._started = prompts, rollouts, config, deque[_StartedRound]()
+        held = asynchrony.max_held // config.prompts_per_round if asynchrony.max_held else asynchrony.max_age + 1
+        self._most_started = min(asynchrony.max_age + 1, held)
+        self._phase = "exposed_generation" if self._most_started > 1 else "generation"
+
+    @classmethod
+    def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Batches":
+        rollouts = Rollouts.of(config, inputs, engines, timer)
+        if limit := config.asynchrony.max_generating:
+            rollouts = replace(rollouts, slots=asyncio.Semaphore(limit))
+        return cls(inputs.prompts, rollouts, config.grpo, config.asynchrony)
+
+    @property
+    def exhausted(self) -> bool:
+        return not (self._started or self._prompts.remaining)
+
+    async def next(self, step: int) -> RolloutBatch:
+        """Short, or empty, only when the last epoch ends. The engines have the weights of the step before."""
+        config, wanted = self._config, self._config.num_prompts_per_step
+        kept: list[Group] = []
+        generated: list[Group] = []
+        rounds, dropped, drawn = 0, 0, self._prompts.position
+        while len(kept) < wanted and not self.exhausted:
+            if rounds == config.dynamic_sampling_max_gen_batches:
+                raise _too_few(kept, generated, config)
+            self._start_rounds(min(self._most_started, config.max_num_steps - step + 1))
+            started = self._started.popleft()
+            groups = await started.round.finish(self._rollouts.timer, self._phase)
+            kept += [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
+            generated += groups
+            rounds, dropped, drawn = rounds + 1, dropped + started.dropped_prompts, started.prompts_drawn
+        if generated and not kept and len(generated) + self._prompts.dropped == self._prompts.position:
+            raise _too_few(kept, generated, config)  # the whole run would end without one update
+        if not kept:
+            logger.warning("The data is used up (grpo.max_num_epochs), so the run ends with no further step.")
+        return RolloutBatch(kept[:wanted], generated, rounds, dropped, drawn)
+
+    def _start_rounds(self, count: int) -> None:
+        stream = self._prompts
+        while len(self._started) < count and stream.remaining:
+            with self._rollouts.timer("data_processing"):
+                dropped, prompts = stream.dropped, stream.take(self._config.prompts_per_round)
+            self._started.append(
+                _StartedRound(self._rollouts.start(prompts), stream.dropped - dropped, stream.position)
+            )
+
+
+def _too_few(kept: list[Group], generated: list[Group], config: GrpoConfig) -> RunError:
+    rewards = [reward for group in generated for reward in group.rewards]
+    return RunError(
+        f"Dynamic sampling found {len(kept)} of the {config.num_prompts_per_step} groups that a step needs: in the "
+        f"other {len(generated) - len(kept)}, every response had the same reward (mean {fmean(rewards):.3g}).\n"
+        "  The task is too hard or too easy. Check the reward, or raise grpo.dynamic_sampling_max_gen_batches."
+    )

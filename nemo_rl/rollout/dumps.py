@@ -1,0 +1,195 @@
+"""Keeping a step's rollouts, and training on rollouts that were kept."""
+
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import count, groupby
+from pathlib import Path
+
+import numpy as np
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.examples import Example
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.distributed.supervisor import uninterrupted
+from nemo_rl.errors import RunError
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, write_dump
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Sample
+from nemo_rl.rollout.batches import RolloutBatch
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.rollouts import Group
+from nemo_rl.runtime.guard import Mismatch
+from nemo_rl.runtime.worker_groups import WorkerGroups
+from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.tracker import new_launch_folder
+
+logger = logging.getLogger(__name__)
+
+_LEFT_THE_PATH = "These weights are no longer those of the run that wrote the dumps."
+_READ_DIR = "grpo.rollout_dumps.read_dir"
+
+
+@dataclass(frozen=True)
+class DumpWriter:
+    config: Config
+    model: Architecture
+    inputs: Inputs
+
+    def continue_after(self, step: int) -> None:
+        """Dumps of later steps are of a run that this one replaces. They move aside."""
+        folder = self.config.grpo.rollout_dumps.write_dir
+        if folder and (later := [own for own in dumped_steps(folder) if own > step]):
+            aside = new_launch_folder(Path(folder).expanduser(), "earlier")
+            for own in later:
+                dump_path(folder, own).rename(dump_path(aside, own))
+            logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
+
+    def write(self, folder: str | Path, step: int, batch: RolloutBatch, rows: Sequence[DumpRow]) -> Path:
+        routed_experts, indexer = rows[0].trajectory.routed_experts, self.model.indexer
+        tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
+        header = DumpHeader(
+            step,
+            self.config.settings()["policy"]["model_name"],
+            asdict(Sampling.of(self.config.policy.generation)),
+            indexer.top_k if indexer else None,
+            None if routed_experts is None else list(routed_experts.shape[1:]),
+            batch.rounds,
+            batch.dropped_prompts,
+            batch.prompts_drawn,
+            dict(zip(map(str, tokens), self.inputs.tokenizer.hf.batch_decode([[t] for t in tokens]), strict=True)),
+        )
+        write_dump(dump_path(folder, step), header, rows)
+        return dump_path(folder, step)
+
+
+def rows_of(batch: RolloutBatch) -> list[DumpRow]:
+    trained = {group.prompt.serial for group in batch.groups}
+    return [
+        DumpRow(trajectory, group.prompt.example.messages, group.prompt.serial in trained)
+        for group in batch.generated
+        for trajectory in group.trajectories
+    ]
+
+
+@dataclass(frozen=True)
+class Dumps:
+    writer: DumpWriter
+    workers: WorkerGroups
+    log_folder: Path
+    timer: Timer
+
+    @asynccontextmanager
+    async def keeping(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
+        """Around a step's update. One that the guard stops is kept unasked, while its weights are still there."""
+        wish, path = self.writer.config.grpo.rollout_dumps, None
+        if wish.write_dir:
+            with self.timer("rollout_dump"):
+                rows = await self._scored(batch) if wish.with_trainer_logprobs else rows_of(batch)
+                path = self.writer.write(wish.write_dir, step, batch, rows)
+        try:
+            yield
+        except Mismatch as error:
+            if not (path and wish.with_trainer_logprobs):
+                path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
+            remedy = _LEFT_THE_PATH if wish.read_dir else "The engine is not sampling from the policy."
+            key = "max_logprob_error"
+            if not wish.read_dir and (age := batch.age(step)):
+                remedy, key = (
+                    f"The policy has moved far in the {age} step(s) since they were sampled.",
+                    "max_drift_per_step",
+                )
+            raise RunError(
+                f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.{key}.\n"
+                f"  To see where they differ: nemo-rl diagnose {path}"
+            ) from None
+
+    def keep(self, step: int, batch: RolloutBatch) -> Path:
+        return self.writer.write(self.log_folder, step, batch, rows_of(batch))
+
+    async def _scored(self, batch: RolloutBatch) -> list[DumpRow]:
+        await self.workers.give_to_policy()
+        rows, policy = rows_of(batch), self.workers.policy
+        chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained}
+        samples = [
+            Sample(own.prompt, own.response, own.loss_mask, routed_experts=own.routed_experts)
+            for own in chosen.values()
+        ]
+        columns = {"trainer_logprobs": [replace(sample, routed_experts=None) for sample in samples]}
+        columns |= {"replayed_logprobs": samples} if samples[0].routed_experts is not None else {}
+        for name, own in columns.items():
+            scores = await uninterrupted(policy.forward(own, Sampling.of(self.writer.config.policy.generation)))
+            for index, logprobs in zip(chosen, scores, strict=True):
+                rows[index] = replace(rows[index], **{name: logprobs})  # type: ignore[arg-type]
+        return rows
+
+
+class DumpedBatches:
+    """In place of `Batches`, in a run without engines."""
+
+    def __init__(self, config: Config, model: Architecture, first_step: int) -> None:
+        """Reads the last dump, so that one of another kind is refused before any worker starts."""
+        self._config, self._model = config, model
+        self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), first_step - 1
+        if not (steps := dumped_steps(self._folder)):
+            raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
+        if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:
+            raise refuse(_READ_DIR, f"{self._folder} has later dumps, and none of step {gap}.", "Bring it there.")
+        self._last = steps[-1]
+        # The guard can judge only rollouts of the trainer's own weights. Those that were only generated are all of 0.
+        newest = max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
+        self.last_fresh_step = 1 + newest + config.asynchrony.max_age
+        if self.last_fresh_step < self._last:
+            logger.warning("After step %d the dumps are off-policy, and the guard is off.", self.last_fresh_step)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._step >= self._last
+
+    async def next(self, step: int) -> RolloutBatch:
+        self._step = step
+        if step > self._last:
+            logger.warning("The dumps end at step %d, so the run ends.", self._last)
+            return RolloutBatch([], [], 0, 0, 0)
+        header, rows = self._read(step)
+        groups = [list(own) for _, own in groupby(rows, lambda row: row.trajectory.group)]
+        generated = [self._group(own, step) for own in groups]
+        trained = [group for group, own in zip(generated, groups, strict=True) if own[0].trained]
+        return RolloutBatch(trained, generated, header.rounds, header.dropped_prompts, header.prompts_drawn)
+
+    def _group(self, rows: list[DumpRow], step: int) -> Group:
+        first, replays = rows[0].trajectory, self._config.policy.router_replay.enabled
+        example = Example(rows[0].messages, None, {}, str(dump_path(self._folder, step)), "")
+        trajectories = [row.trajectory if replays else replace(row.trajectory, routed_experts=None) for row in rows]
+        return Group(Prompt(example, first.prompt, first.group), trajectories)
+
+    def _read(self, step: int) -> tuple[DumpHeader, list[DumpRow]]:
+        path, policy, model = dump_path(self._folder, step), self._config.policy, self._model
+        header, rows = read_dump(path)
+        if header.sampling != asdict(Sampling.of(policy.generation)):
+            raise refuse(_READ_DIR, f"{path} was sampled with {header.sampling}.", "Set policy.generation to that.")
+        largest = max(max(own.prompt.max(), own.response.max(initial=0)) for own in (row.trajectory for row in rows))
+        if largest >= model.vocab_size:
+            raise refuse(
+                _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
+            )
+        longest = max(len(row.trajectory.prompt) + len(row.trajectory.response) for row in rows)
+        if longest > policy.max_total_sequence_length:
+            raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
+        if policy.router_replay.enabled and not _has_routes_of(model, header, rows):
+            cause = f"{path} holds no routes of this model."
+            raise refuse("policy.router_replay.enabled", cause, "Turn it off, or write the dumps with it on.")
+        return header, rows
+
+
+def _has_routes_of(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
+    routed_experts, experts = (
+        (row.trajectory.routed_experts for row in rows),
+        model.experts.count if model.experts else 0,
+    )
+    return header.route_shape == model.route_shape and all(
+        own is not None and own.max() < experts for own in routed_experts
+    )

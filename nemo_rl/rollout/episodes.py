@@ -1,0 +1,166 @@
+"""One episode: the policy's responses, and the environment's replies between them. Tokens are only ever appended."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.attempt import Attempt, Reply
+from nemo_rl.environments.functions import as_components, as_reply
+from nemo_rl.errors import RunError
+from nemo_rl.records.reasoning import opening_of
+from nemo_rl.records.sampling import Completion, Request, Sampling
+from nemo_rl.records.trajectory import Tokens, Trajectory
+from nemo_rl.rollout.inputs import Inputs
+
+
+async def run_episode(episode: "Episode") -> None:
+    """The default episode runner: the policy and the environment take turns until either has no more to say."""
+    while True:
+        attempt = await episode.generate()
+        if not episode.append(await episode.step(attempt)):
+            return
+
+
+@dataclass(frozen=True)
+class EpisodeSettings:
+    sampling: Sampling
+    max_new_tokens: int  # in a turn
+    max_total_tokens: int
+    max_turns: int
+
+
+class Episode:
+    """An episode runner calls `generate`, `step` and `append`. The reward then scores the last attempt."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        seed: int,
+        inputs: Inputs,
+        settings: EpisodeSettings,
+        engine: Callable[[Request], Awaitable[Completion]],
+    ) -> None:
+        self._prompt, self._seed, self._inputs, self._settings, self._engine = prompt, seed, inputs, settings, engine
+        self._environment = inputs.environments[prompt.example.env_name]
+        self._responses: list[Completion] = []
+        self._replies: list[Tokens] = []  # what follows each response but the last
+        self._history: list[dict[str, Any]] = []
+        self._last_reply = Reply()
+        self._rewards, self._counts = Counter[str](), Counter[str]()
+        self._is_out_of_room = False
+        self.attempt: Attempt | None = None  # the last
+
+    async def generate(self) -> Attempt:
+        """Samples the policy's next response."""
+        if len(self._responses) > len(self._replies):
+            raise ValueError("generate() must follow an append() that returned True")
+        settings, tokenizer, example = self._settings, self._inputs.tokenizer, self._prompt.example
+        context, turn, strings = self._context, len(self._responses) + 1, self._last_reply.stop_strings
+        seed = seeds([self._seed, turn], 1)[0] if turn > 1 else self._seed
+        room = min(settings.max_new_tokens, settings.max_total_tokens - len(context))
+        request = Request(context, seed, room, settings.sampling, None if strings is None else tuple(strings))
+        response = await self._engine(request)
+        if (largest := response.tokens.max(initial=0)) >= tokenizer.size:
+            raise RunError(
+                f"The engine sampled token {largest} for {example.place}, and the tokenizer has only "
+                f"{tokenizer.size}: that id is in the vocabulary's padding.\n"
+                "  A sound model gives it no weight. Check the tokenizer, or lower policy.generation.top_p."
+            )
+        if opening := opening_of(tokenizer.hf, context):
+            response = replace(response, text=opening + response.text)
+        self._responses.append(response)
+        if calls := self._inputs.call_readers[example.env_name](response.text):
+            mistakes = sum(self._environment.toolbox.mistake_in(call) is not None for call in calls)
+            self._counts.update(tool_calls=len(calls), invalid_tool_calls=mistakes)
+        history, state, reason = list(self._history), self._last_reply.state, response.finish_reason
+        self.attempt = Attempt(
+            example.messages, response.text, reason, example.gold, example.row, history, calls, state
+        )
+        return self.attempt
+
+    async def step(self, attempt: Attempt) -> Reply:
+        """The environment's reply: the results of the tools that were called, or what its `step` function returns."""
+        return await self._environment.answer(attempt, len(self._responses) == self._settings.max_turns)
+
+    def append(self, reply: Reply) -> bool:
+        """Adds the reply's reward, and its messages if another turn is allowed and fits. Returns whether they were."""
+        if len(self._responses) == len(self._replies):
+            raise ValueError("append() must follow a generate()")
+        last = self._responses[-1]
+        self._rewards.update(as_components(as_reply(reply).reward))
+        if not reply.messages or len(self._responses) == self._settings.max_turns:
+            return False
+        tokens = self._inputs.tokenizer.between_turns(int(last.tokens[-1]), reply.messages, self._environment.name)
+        self._is_out_of_room = len(self._context) + len(tokens) >= self._settings.max_total_tokens
+        if not self._is_out_of_room:
+            self._history += [{"role": "assistant", "content": last.text}, *reply.messages]
+            self._replies.append(tokens)
+            self._last_reply = reply
+        return not self._is_out_of_room
+
+    def trajectory(self, final_rewards: dict[str, float] | None) -> Trajectory:
+        """`final_rewards` is None if the user's code failed."""
+        self._rewards.update(final_rewards)
+        last, is_scored = self._responses[-1], final_rewards is not None
+        if len(self._replies) == len(self._responses):  # a runner ended on a reply, which nothing is trained on
+            self._replies.pop()
+            del self._history[-1 - len(self._last_reply.messages) :]
+        trajectory = Trajectory(
+            prompt=self._prompt.tokens,
+            response=last.tokens,
+            loss_mask=_full_mask(len(last.tokens)),
+            logprobs=last.logprobs,
+            versions=last.versions,
+            finish_reason="length" if self._is_out_of_room else last.finish_reason,
+            group=self._prompt.serial,
+            text="".join(f"{message['content']}\n" for message in self._history) + last.text,
+            reward=float(sum(self._rewards.values())) if is_scored else None,
+            components={name: value for name, value in self._rewards.items() if name and is_scored},
+            routed_experts=last.routed_experts,
+            counts=self._counts,
+        )
+        return self._with_earlier_turns(trajectory) if self._replies else trajectory
+
+    @property
+    def _context(self) -> Tokens:
+        return np.concatenate([self._prompt.tokens, *self._parts()]) if self._responses else self._prompt.tokens
+
+    def _with_earlier_turns(self, trajectory: Trajectory) -> Trajectory:
+        """The loss mask covers the policy's responses, and leaves out the replies."""
+        parts, experts = self._parts(), trajectory.routed_experts
+        for earlier in reversed(self._responses[:-1]):  # a token keeps the experts that it was first routed to
+            if experts is not None and earlier.routed_experts is not None:
+                experts = np.concatenate([earlier.routed_experts, experts[len(earlier.routed_experts) :]])
+        return replace(
+            trajectory,
+            response=np.concatenate(parts),
+            loss_mask=np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts))),
+            logprobs=np.concatenate([response.logprobs for response in self._responses]),
+            versions=np.concatenate([response.versions for response in self._responses]),
+            routed_experts=experts,
+        )
+
+    def _parts(self) -> list[Tokens]:
+        pairs = zip_longest((response.tokens for response in self._responses), self._replies)
+        return [part for pair in pairs for part in pair if part is not None]
+
+
+def seeds(entropy: list[int], count: int) -> list[int]:
+    return list((np.random.SeedSequence(entropy).generate_state(count, np.uint64) >> 1).tolist())
+
+
+def _full_mask(length: int) -> NDArray[np.bool_]:
+    """A view, since a separate loss mask for each response is a twentieth of the driver's work."""
+    return _trues(1 << length.bit_length())[:length]
+
+
+@cache
+def _trues(length: int) -> NDArray[np.bool_]:
+    return np.frombuffer(b"\1" * length, bool)  # which cannot be written to

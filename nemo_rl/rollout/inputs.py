@@ -1,0 +1,86 @@
+"""Everything that a run reads before a worker starts, so that a mistake in any of it costs seconds."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
+from nemo_rl.data.examples import Example, load_examples
+from nemo_rl.data.prompts import Prompt, PromptStream, validation_prompts
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.environments.environment import Environment
+from nemo_rl.environments.functions import check_custom_functions
+from nemo_rl.environments.tool_calls import Reader, reader_for
+from nemo_rl.generation.engine import EngineSpec
+from nemo_rl.models.model import Model
+from nemo_rl.planning.plan import Plan
+from nemo_rl.records.trajectory import Tokens
+from nemo_rl.runtime.specs import engine_spec, stop_tokens_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...]
+    environments: dict[str, Environment]
+    call_readers: dict[str, Reader]  # by environment
+    examples: Sequence[Example]
+    prompts: PromptStream
+    validation: list[Prompt]
+    overlong_validation: int = 0  # validation prompts that are too long to be asked, beside those
+
+    def last_step(self, config: Config) -> int:
+        """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
+        rounds = math.ceil(self.prompts.remaining / config.grpo.prompts_per_round)
+        return min(config.grpo.max_num_steps, rounds)
+
+    def engine_spec(self, config: Config, plan: Plan) -> EngineSpec:
+        gives_replies = any(env.config.step or env.config.episode_runner for env in self.environments.values())
+        return engine_spec(config, plan, self.tokenizer, requests_have_stop_strings=gives_replies)
+
+    def first_tokens(self, count: int) -> Tokens:
+        """Real prompts end to end, for a refit's probe: on random tokens, precision alone would fail it."""
+        tokens, examples = np.zeros(0, np.int32), cycle(self.examples)
+        while len(tokens) < count:
+            tokens = np.concatenate([tokens, self.tokenizer.encode(next(examples))])
+        return tokens[:count]
+
+
+def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool = True) -> Inputs:
+    """For scoring alone, there are no training prompts, and no environments but validation's."""
+    grpo, data, cluster = config.grpo, config.data, config.cluster
+    check_custom_functions(config)
+    environments = {}
+    for name in sorted({source.env_name for _, source in data.sources_in_use(trains)}):
+        environments[name] = Environment(name, config.env[name], cluster.heartbeat_timeout_s, cluster.in_process)
+        closing.callback(environments[name].close)
+
+    splits = load_examples(config, trains)
+    for warning in splits.warnings():
+        logger.warning("%s", warning.cause)
+    for key in ("val_at_start", "val_at_end", "stop_at_validation_metric"):
+        if trains and getattr(grpo, key) and not splits.validation:
+            remedy = "Set data.validation, or data.train.split_validation_size."
+            raise refuse(f"grpo.{key}", "There is no validation data.", remedy)
+
+    tools = {name: environment.toolbox.schemas for name, environment in environments.items()}
+    longest, seed = config.longest_prompt, grpo.seed if data.shuffle else None
+    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size, tools, longest)
+    readers = {name: reader_for(tokenizer, environment.toolbox) for name, environment in environments.items()}
+    tokenizer.require_shown(splits.one_of_each_form())
+    prompts = PromptStream(splits.train, tokenizer.encode, longest, grpo.max_num_epochs, seed, splits.mix)
+    validation, overlong = validation_prompts(
+        splits.validation, tokenizer.encode, longest, grpo.max_val_samples or None
+    )
+    if (used := len(validation) + overlong) < len(splits.validation):
+        logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", used, len(splits.validation))
+    stop_tokens = stop_tokens_of(config, model, tokenizer)
+    return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong)

@@ -1,0 +1,130 @@
+"""Prompts become groups of rewarded trajectories."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from nemo_rl.config import Config
+from nemo_rl.config.import_paths import import_function
+from nemo_rl.data.prompts import Prompt
+from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.environment import Environment, Failures
+from nemo_rl.environments.errors import CallFailed, blaming
+from nemo_rl.errors import RunError
+from nemo_rl.generation.group import Affinity, Engines
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Trajectory
+from nemo_rl.rollout.episodes import Episode, EpisodeSettings, run_episode, seeds
+from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.tracking.timer import Timer
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Prompt
+    trajectories: list[Trajectory]
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the trajectories whose verifier answered."""
+        return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
+
+
+def by_environment(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """A dump does not say which environment a group had."""
+    names = sorted({group.prompt.example.env_name for group in groups} - {""})
+    return {name: [group for group in groups if group.prompt.example.env_name == name] for name in names}
+
+
+def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory]]:
+    return [(group.prompt.example.messages[-1]["content"], t) for group in groups for t in group.trajectories]
+
+
+@dataclass(frozen=True)
+class Round:
+    """Rollouts that are being generated and scored."""
+
+    generated: asyncio.Future[None]
+    groups: asyncio.Task[list[Group]]
+
+    async def finish(self, timer: Timer, phase: str = "generation") -> list[Group]:
+        with timer(phase):
+            either: list[asyncio.Future[Any]] = [self.generated, self.groups]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        with timer("reward_calculation"):
+            return await self.groups
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    engines: Engines
+    inputs: Inputs
+    settings: EpisodeSettings
+    group_size: int
+    seed: tuple[int, int]  # the run's, and which stream of prompts this is
+    timer: Timer
+    slots: AbstractAsyncContextManager[None] = nullcontext()  # noqa: RUF009  # a group takes one while it runs
+
+    @classmethod
+    def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Rollouts":
+        policy, grpo = config.policy, config.grpo
+        lengths = policy.generation.max_new_tokens, policy.max_total_sequence_length
+        settings = EpisodeSettings(Sampling.of(policy.generation), *lengths, grpo.max_rollout_turns)
+        return cls(engines, inputs, settings, grpo.num_generations_per_prompt, (grpo.seed, 0), timer)
+
+    async def collect(self, prompts: Sequence[Prompt]) -> list[Group]:
+        return await self.start(prompts).finish(self.timer)
+
+    def start(self, prompts: Sequence[Prompt]) -> Round:
+        generated, left = asyncio.get_running_loop().create_future(), len(prompts) * self.group_size
+
+        def count_down() -> None:
+            nonlocal left
+            if not (left := left - 1):
+                generated.set_result(None)
+
+        groups = asyncio.create_task(self._groups(prompts, count_down))
+        groups.add_done_callback(lambda task: task.cancelled() or task.exception())  # the run may end before its step
+        return Round(generated, groups)
+
+    async def _groups(self, prompts: Sequence[Prompt], on_generated: Callable[[], None]) -> list[Group]:
+        sizes, environments = Counter(prompt.example.env_name for prompt in prompts), self.inputs.environments
+        total = len(prompts) * self.group_size
+        failures = {name: Failures(environments[name], count * self.group_size, total) for name, count in sizes.items()}
+        groups = await asyncio.gather(*(self._group(prompt, failures, on_generated) for prompt in prompts))
+        for of_environment in failures.values():
+            of_environment.warn()
+        return groups
+
+    async def _group(self, prompt: Prompt, failures: Mapping[str, Failures], on_generated: Callable[[], None]) -> Group:
+        environment = self.inputs.environments[prompt.example.env_name]
+        engine = partial(self.engines.generate, affinity=Affinity())
+
+        async def run(seed: int) -> Trajectory:
+            episode = Episode(prompt, seed, self.inputs, self.settings, engine)
+            try:
+                try:
+                    attempt = await _run_episode(episode, environment)
+                finally:
+                    on_generated()
+                return episode.trajectory(await environment.final_reward(attempt))
+            except CallFailed as error:
+                failures[environment.name].note(error, prompt.example.place)
+                return episode.trajectory(None)
+
+        async with self.slots:
+            return Group(prompt, await asyncio.gather(*map(run, seeds([*self.seed, prompt.serial], self.group_size))))
+
+
+async def _run_episode(episode: Episode, environment: Environment) -> Attempt:
+    """Returns the last attempt."""
+    key, path = f"env.{environment.name}.episode_runner", environment.config.episode_runner
+    with blaming(key) if path else nullcontext():
+        await (import_function(path) if path else run_episode)(episode)
+    if not episode.attempt:
+        raise RunError(f"{key} returned without a response to train on.\n  It must await episode.generate().")
+    return episode.attempt

@@ -1,0 +1,54 @@
+"""What rewards say of a policy. A response without a reward counts as the worst, so that failures raise no score."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from nemo_rl.records.trajectory import Trajectory
+from nemo_rl.rollout.rollouts import Group
+
+CORRECT = "correct"  # the named reward that says whether a response solved its prompt
+
+
+def worst(rewards: Iterable[float | None]) -> float:
+    """What a missing reward counts as: 0, or the lowest of the others if that is less."""
+    return min([0.0, *(reward for reward in rewards if reward is not None)])
+
+
+def mean_reward(rewards: Sequence[float | None]) -> float:
+    missing = worst(rewards)
+    return fmean(missing if reward is None else reward for reward in rewards)
+
+
+def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
+    """Means over the environments that use a name. There, an episode without it counts as 0."""
+    values = defaultdict[str, list[float | None]](list)
+    for episodes in _episodes_by_environment(groups):
+        for name in {name for own in episodes for name in own.components}:
+            values[name] += [None if own.reward is None else own.components.get(name, 0) for own in episodes]
+    return {name: mean_reward(values[name]) for name in sorted(values)}
+
+
+def solved(groups: Sequence[Group]) -> list[list[bool]] | None:
+    """Whether each response of each group solved its prompt. None if the rewards of some environment do not say."""
+    verdicts: dict[Trajectory, bool] = {}
+    for episodes in _episodes_by_environment(groups):
+        scored = [own for own in episodes if own.reward is not None]
+        names = {name for own in scored for name in own.components} - {"noise"}
+        if CORRECT in names:
+            values = [own.components.get(CORRECT, 0) for own in scored]
+            is_right_or_wrong = len({value for value in values if value > 0}) <= 1  # it may have any weight
+        else:
+            values = [round((own.reward or 0) - own.components.get("noise", 0), 9) for own in scored]
+            is_right_or_wrong = not names and set(values) <= {-1, 0, 1}
+        if not is_right_or_wrong:
+            return None
+        verdicts |= {own: value > 0 for own, value in zip(scored, values, strict=True)}
+    return [[verdicts.get(own, False) for own in group.trajectories] for group in groups]
+
+
+def _episodes_by_environment(groups: Sequence[Group]) -> Iterable[list[Trajectory]]:
+    episodes = defaultdict[str, list[Trajectory]](list)
+    for group in groups:
+        episodes[group.prompt.example.env_name] += group.trajectories
+    return episodes.values()

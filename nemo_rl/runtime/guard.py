@@ -1,0 +1,99 @@
+"""Comparing the sampler's log-probabilities with the trainer's, every step and after every refit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Probe
+from nemo_rl.models.architecture import Architecture
+from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.refit.verification import refit_error
+
+_WORST_SHOWN = 3
+_LEAST_TAIL = 16
+
+
+class Mismatch(RunError):
+    """Raised before any weight has changed."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """The limits are on the mean absolute difference."""
+
+    step_limit: float
+    probe_limit: float
+    adapter_limit: float
+    sparse_from: int | None  # the first position that sparse attention affects
+    last_step: float = math.inf  # that it judges
+    drift: float = 0  # what one step's updates may add, for tokens that were sampled before them
+
+    @classmethod
+    def of(cls, policy: PolicyConfig, model: Architecture) -> "Guard":
+        config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
+        if policy.generation.rounds_to_fp8:
+            step = probe = 0.3
+        elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/generation.md
+            step, probe = (0.2, 0.2) if model.delta_net else (0.1, 0.15)  # a recurrent state carries its rounding on
+        else:  # rounding still flips the odd choice of expert or key, and one flip moves a token far
+            step = probe = 0.05 if model.experts or model.indexer else 0.005
+        sparse_from = model.indexer.top_k if model.indexer else None
+        limits = config.max_logprob_error or step, config.max_probe_error or probe, config.max_adapter_error
+        return cls(*limits, sparse_from, drift=config.max_drift_per_step)
+
+    def at_age(self, age: int) -> "Guard":
+        return replace(self, step_limit=self.step_limit + age * self.drift)
+
+    def allows(self, step: int, mean_error: float) -> bool:
+        return mean_error <= self.step_limit or step > self.last_step
+
+    def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
+        own = [
+            np.abs(sample.columns["sampler"] - scores).sum() for sample, scores in zip(samples, trainer, strict=True)
+        ]
+        if self.allows(step, float(np.sum(own, dtype=np.float64)) / sum(map(len, trainer))):
+            return
+        sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
+        errors = np.abs(sampled - trained)
+        tokens = np.concatenate([sample.response[sample.loss_mask] for sample in samples])
+        positions = np.concatenate([len(sample.prompt) + np.flatnonzero(sample.loss_mask) for sample in samples])
+        worst = "".join(
+            f"\n  token {tokens[i]} at position {positions[i]}: sampler {sampled[i]:.4f}, trainer {trained[i]:.4f}"
+            for i in np.argsort(errors)[::-1][:_WORST_SHOWN]
+        )
+        raise Mismatch(
+            f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
+            f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}"
+        )
+
+    def check_audit(self, version: int, engine: str, sampled: Sequence[Floats], trainer: Sequence[Floats]) -> float:
+        error = float(np.abs(np.concatenate(sampled) - np.concatenate(trainer)).mean())
+        if not error <= self.step_limit:
+            raise refit_error(
+                version,
+                f"{engine} and the trainer disagree on tokens that it has just sampled, by {error:.4g} on average "
+                f"(policy.generation.guard.max_logprob_error is {self.step_limit:g}).",
+            )
+        return error
+
+    def check_probe(self, version: int, engine: str, probe: Probe, trainer: Floats) -> float:
+        if probe.cached_tokens:
+            cause = f"{engine} has a stale prefix cache: it served {probe.cached_tokens} tokens from the old weights."
+            raise refit_error(version, cause)
+        errors = np.abs(probe.logprobs - trainer)
+        parts = {"the probe sequence": errors}
+        if self.sparse_from and len(errors) >= self.sparse_from + _LEAST_TAIL:
+            parts["the probe's tokens beyond index_topk"] = errors[self.sparse_from :]
+        for part, own in parts.items():
+            if not own.mean() <= self.probe_limit:
+                raise refit_error(
+                    version,
+                    f"{engine} and the trainer disagree on {part}, by {own.mean():.4g} on average "
+                    f"(policy.generation.guard.max_probe_error is {self.probe_limit:g}). Every tensor arrived intact, "
+                    "so the engine loaded one wrongly, kept old weights, or computes another model.",
+                )
+        return float(errors.mean())

@@ -1,0 +1,124 @@
+"""Replacing engine replicas that died or hung, while the run goes on."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from nemo_rl.config import Config
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.runtime.refit import Refit
+from nemo_rl.tracking.sinks import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Restarts:
+    """The restarts of one job, which may be several launches."""
+
+    of_engines: int = 0
+    of_policy: int = 0
+    has_started: bool = False  # a failure before that would most likely come again
+
+    def allow_for_policy(self, error: WorkerLost, config: Config) -> None:
+        """Counts a restart of the policy, or raises if none is allowed."""
+        limit = config.cluster.max_policy_restarts
+        if not (limit and self.has_started):
+            raise error
+        if not config.checkpointing.enabled:
+            raise RunError(f"{error}\n  With checkpointing.enabled, the run would go on from its last checkpoint.")
+        if self.of_policy == limit:
+            raise RunError(f"{error}\n  The run has restarted {limit} time(s), which is cluster.max_policy_restarts.")
+        self.of_policy += 1
+        logger.warning("%s\n  The run goes back to its last checkpoint (%d of %d times).", error, self.of_policy, limit)
+
+    def metrics(self) -> Metrics:
+        counts = {"engine_restarts": self.of_engines, "policy_restarts": self.of_policy}
+        return {name: count for name, count in counts.items() if count}
+
+
+class Recovery:
+    """Refits that replace failed engines. A failure waits until the loop can spare the policy, which a refit needs."""
+
+    def __init__(self, refit: Refit, supervisor: Supervisor, restarts: Restarts, limit: int) -> None:
+        self._refit, self._supervisor, self._restarts, self._limit = refit, supervisor, restarts, limit
+        self._workers, self._replicas = refit.workers, refit.workers.engines.replicas
+        self._has_failed = asyncio.Event()
+        self._version = 0
+
+    async def start(self, version: int) -> None:
+        """The first refit. An engine that fails before it is done ends the run."""
+        metrics = await self.refit(version)
+        if self._replicas and self._workers.policy.spec.model.lora:
+            await self._refit.check_adapters(version, metrics["refit_probe_error"])
+            await self.refit(version)
+        self._restarts.has_started = True
+        for replica in self._replicas:
+            replica.on_failure = self._note_failure
+
+    async def refit(self, version: int) -> Metrics:
+        self._version = version
+        while self._replicas:
+            try:
+                if self._has_failed.is_set():
+                    await self._replace_failed_replicas()
+                return await self._refit(version)
+            except RunError:
+                if not await self._confirms_a_failure():
+                    raise
+                for replica in self._replicas if self._refit.is_transferring else ():  # none can leave it halfway
+                    replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
+        return {}  # a run on dumps has no engines
+
+    async def during[Result](self, work: Awaitable[Result]) -> Result:
+        """Waits for work that needs only the engines, and replaces those that fail on the way."""
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        while not task.done():
+            failure = asyncio.create_task(self._has_failed.wait())
+            await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
+            failure.cancel()
+            if not task.done():
+                await self.refit(self._version)
+        return cast(Result, task.result())
+
+    async def end_engines(self) -> None:
+        """For the last save of a run that ends early. The policy gets its devices, whatever the engines were doing."""
+        policy = self._workers.policy
+        await self._supervisor.end_all_but(policy.workers)
+        await policy.close_refit_links(self._supervisor.heartbeat_timeout)
+        if self._workers.offload.moves_policy:
+            await policy.reload()
+
+    async def _confirms_a_failure(self) -> bool:
+        """A call often fails on a healthy worker first, because its peer is gone."""
+        await self._supervisor.ping_all()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_failed.wait(), max(replica.notice_seconds for replica in self._replicas))
+        return self._has_failed.is_set()
+
+    async def _replace_failed_replicas(self) -> None:
+        """Afterwards no request runs, and the policy has its devices, as before any refit."""
+        self._has_failed.clear()
+        self._refit.disconnect()
+        await self._workers.policy.close_refit_links(self._supervisor.heartbeat_timeout)
+        await self._workers.offload_policy()
+        starts = (replica.start() for replica in self._replicas if replica.has_failed)
+        for outcome in await asyncio.gather(*starts, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        await self._workers.give_to_policy()
+
+    def _note_failure(self, error: RunError) -> None:
+        if not isinstance(error, WorkerLost):
+            self._supervisor.fail(error)
+        elif self._restarts.of_engines >= self._limit:
+            used = f"Replicas have been replaced {self._limit} time(s), which is cluster.max_engine_restarts."
+            self._supervisor.fail(RunError(f"{error}\n  {used}" if self._limit else str(error)))
+        else:
+            self._restarts.of_engines += 1
+            logger.warning("%s\n  Its replica is replaced, and its requests run again.", error)
+            self._has_failed.set()

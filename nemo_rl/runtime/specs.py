@@ -1,0 +1,45 @@
+"""What the policy's ranks and the engines are told when they start."""
+
+from nemo_rl.checkpointing.peft import find_adapter
+from nemo_rl.config import Config
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.generation.engine import EngineSpec, Loading
+from nemo_rl.models.model import Model
+from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.fp8 import fp8_modules
+from nemo_rl.planning.plan import Plan
+from nemo_rl.policy.spec import PolicySpec
+
+
+def policy_spec(config: Config, plan: Plan, resumes: bool = False) -> PolicySpec:
+    policy, model = config.policy, plan.model
+    files = None if policy.random_init else find_tensors(policy.model_name, model, policy.mtp_layers_needed)
+    keeps_reference = config.loss_fn.reference_policy_kl_penalty > 0
+    restore_from = policy.megatron_cfg.peft.restore_from
+    adapter_file = find_adapter(restore_from, model) if restore_from and model.lora and not resumes else None
+    return PolicySpec(policy, model, plan.policy, files, config.grpo.seed, keeps_reference, resumes, adapter_file)
+
+
+def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_stop_strings: bool) -> EngineSpec:
+    policy, generation, model = config.policy, config.policy.generation, plan.model
+    return EngineSpec(
+        config=generation,
+        model=model,
+        precision=policy.engine_precision,
+        on_gpus=plan.on_gpus,
+        batch_size=policy.generation_batch_size,
+        stop_tokens=stop_tokens_of(config, model, tokenizer),
+        tokenizer=tokenizer.hf,
+        loading=Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
+        returns_routed_experts=policy.router_replay.enabled,
+        asynchrony=config.asynchrony,
+        may_stop_at_strings=bool(generation.stop_strings) or requests_have_stop_strings,
+        is_deterministic=policy.megatron_cfg.deterministic_mode,
+        cluster=config.cluster,
+    )
+
+
+def stop_tokens_of(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
+    if (chosen := config.policy.generation.stop_token_ids) is not None:
+        return chosen
+    return tuple(token for token in dict.fromkeys([*model.end_tokens, tokenizer.hf.eos_token_id]) if token is not None)

@@ -1,0 +1,97 @@
+"""Starting the workers: the policy with its engines, or engines alone with stored weights."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nemo_rl.config import Config
+from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.distributed.placement import Placement, neighbours, place, reserve
+from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
+from nemo_rl.distributed.ray_cluster import ray_cluster
+from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.generation.engine import EngineSpec
+from nemo_rl.generation.group import Engines
+from nemo_rl.planning.engine_memory import engine_memory
+from nemo_rl.planning.offload import plan_memory
+from nemo_rl.planning.plan import Plan
+from nemo_rl.policy.group import Policy, start_ranks
+from nemo_rl.policy.lora.store import StoreCapacity
+from nemo_rl.policy.spec import PolicySpec
+from nemo_rl.policy.stored_weights import StoredWeights
+from nemo_rl.runtime.refit import connect
+from nemo_rl.runtime.worker_groups import WorkerGroups
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_BYTES = 16  # for a parameter: its value, two moments and its gradient
+
+
+@dataclass(frozen=True)
+class Runtime:
+    config: Config
+    plan: Plan
+    supervisor: Supervisor
+
+    async def reserve_devices(
+        self, spec: PolicySpec, folders: Sequence[Path], files: Sequence[Path], functions: Sequence[str] = ()
+    ) -> Placement:
+        """On a cluster, every node must first show that it can write `folders`, read `files` and import `functions`."""
+        placement = await place(self.config, self.plan)
+        if joins_a_cluster(self.config.cluster):
+            models = (spec, *(spec.teaching.teachers if spec.teaching else ()))
+            weights = sorted({file for model in models for file in (model.files or {}).values()})
+            paths = [*files, *weights, *filter(None, [spec.adapter_file])]
+            env_vars = self.config.policy.megatron_cfg.env_vars or {}
+            timeout = min(self.supervisor.timeout, MAX_SECONDS)
+            preflight = Preflight(paths, folders, functions, env_vars, self.supervisor.log_folder, timeout)
+            await preflight.run(placement.policy + placement.engines)
+        return placement
+
+    async def start(
+        self, placement: Placement, policy: PolicySpec, engine: EngineSpec | None, pool: StoreCapacity | None = None
+    ) -> WorkerGroups:
+        """A run that trains on dumps has no `engine`. The server has a `pool` of adapters."""
+        # Groups that take turns each get all of a node's cores.
+        overlap = engine is not None and (not self.plan.colocated if pool else engine.asynchrony.max_age > 0)
+        peers = neighbours(placement.policy, placement.engines * overlap)
+        if engine is None:
+            return WorkerGroups(await Policy.start(self.supervisor, policy, placement.policy, peers, pool), Engines([]))
+
+        adapters = pool.on_device * _ADAPTER_BYTES * self.plan.model.adapter_parameters if pool else 0
+        gpu = replace(placement.fullest_gpu, taken=placement.fullest_gpu.taken + adapters)
+        memory = plan_memory(self.config, self.plan, gpu)
+        offload, limits = memory.offload, memory.engine.limits if engine.on_gpus else None
+        engine = replace(engine, limits=limits, offload=offload.engine)
+        engine_peers = neighbours(placement.engines, placement.policy * overlap)
+        engines = asyncio.ensure_future(
+            Engines.start(self.supervisor, engine, self.plan.engines, placement.engines, engine_peers)
+        )
+        if engine.on_gpus and offload.engine:
+            logger.info("Sharing the GPUs: %s.", offload.summary())
+            if offload.makes_room or (limits and not limits.cache_bytes):  # vLLM then measures the free memory
+                await (await engines).make_room()
+        ranks = Policy.start(self.supervisor, policy, placement.policy, peers, pool)
+        return WorkerGroups(*await asyncio.gather(ranks, engines), offload)
+
+    async def start_engines(self, engine: EngineSpec, policy: PolicySpec, checkpoint: Path | None) -> Engines:
+        """Engines with the policy's starting weights, or with those in a checkpoint's folder of tensors."""
+        config, plan = self.config, self.plan
+        devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
+        peers = neighbours(devices)
+        limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits if plan.on_gpus else None
+        engines = await Engines.start(self.supervisor, replace(engine, limits=limits), plan.engines, devices, peers)
+        weights = (policy, checkpoint)
+        readers, _ = await start_ranks(self.supervisor, "weight reader", StoredWeights, weights, devices, peers, {})
+        await (await connect(policy, readers, engines, store=None)).send(version=0)
+        await engines.wake()
+        return engines
+
+
+def run[Result](config: Config, plan: Plan, logs: Path, work: Callable[[Runtime], Awaitable[Result]]) -> Result:
+    """Runs `work` on Ray, or in this process, and leaves no worker behind."""
+    with ray_cluster(config.cluster):
+        supervisor = Supervisor(logs / "workers", config.cluster)
+        return supervisor.run(lambda: work(Runtime(config, plan, supervisor)))

@@ -1,0 +1,48 @@
+"""A log folder that no suite has judged, as a run."""
+
+import socket
+import time
+from collections.abc import Collection
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from nemo_rl.suites.dashboard.signals import first_nan
+from nemo_rl.tracking import history
+from nemo_rl.tracking.digest import launch_folders
+from nemo_rl.tracking.history import Entry, Run
+from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
+
+_LONGEST_SILENCE_S = 6 * 3600
+
+
+def is_log_folder(names: Collection[str]) -> bool:
+    """A run that died as it started has no metrics yet."""
+    return "metrics.jsonl" in names or ("status.json" in names and (".lock" in names or "exp_001" in names))
+
+
+def entry_of_folder(log_dir: Path) -> Entry:
+    """Folders of one name are runs of one recipe. A suite's are all called `logs`, so there the parent names it."""
+    recipes = (launch / "config.yaml" for launch in reversed(launch_folders(log_dir)))
+    stamped = next(path for path in (*recipes, log_dir / "metrics.jsonl", log_dir) if path.exists())
+    started = datetime.fromtimestamp(stamped.stat().st_mtime).astimezone()
+    name = log_dir.parent.name if log_dir.name == "logs" else log_dir.name
+    status, error = _outcome(read_status(log_dir))
+    entry = history.entry_of(Run(recipe=name, started=started, status=status, error=error), log_dir)
+    if status == "unchecked" and (nan := first_nan(entry.digest.series)):
+        entry.run.status, entry.run.error = "failed", nan
+    return entry
+
+
+def _outcome(status: Status | None) -> tuple[history.Status, str]:
+    if status is None or status.phase == FINISHED:
+        return "unchecked", ""
+    place = f"at step {status.step} of {status.last_step}"
+    if status.phase == FAILED:
+        return "unfinished", f"It stopped {place}.\n{status.error}"
+    is_gone = status.host == socket.gethostname() and not psutil.pid_exists(status.pid)
+    is_silent = time.time() - status.updated > max(_LONGEST_SILENCE_S, 2 * status.longest_step_s)
+    if status.phase != PAUSED and (is_gone or is_silent):
+        return "unfinished", f"It was killed, or hangs, {place}, during {status.phase}."
+    return "running", ""

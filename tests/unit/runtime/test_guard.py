@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.errors import RunError
+from nemo_rl.generation.engine import Probe
+from nemo_rl.losses.mismatch import mismatch_sums
+from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.guard import Guard
+from tests.support.recipes import FLAGSHIP
+
+GUARD = Guard(step_limit=0.05, probe_limit=0.05, adapter_limit=0.5, sparse_from=2048)
+
+
+def sample(logprobs):
+    tokens = np.arange(len(logprobs), dtype=np.int32)
+    return Sample(tokens[:2], tokens, tokens >= 0, {"sampler": np.array(logprobs, np.float32)})
+
+
+@pytest.mark.parametrize("wrong", [-2.0, np.nan])
+def test_thousands_of_mismatching_tokens_give_one_bounded_summary(wrong):
+    with pytest.raises(RunError, match="over 5000 tokens") as caught:
+        GUARD.check_step(3, [sample([-1] * 5000)], [np.full(5000, wrong)])
+    assert len(str(caught.value)) < 600
+
+
+def test_a_fault_beyond_index_topk_is_not_averaged_away():
+    trainer = np.zeros(2096, np.float32)
+    assert GUARD.check_probe(1, "engine 0", Probe(trainer + 0.01, 0), trainer) == pytest.approx(0.01)
+    with pytest.raises(RunError, match="beyond index_topk"):
+        GUARD.check_probe(1, "engine 0", Probe(trainer - (np.arange(2096) >= 2048), 0), trainer)
+
+
+def test_the_metrics_estimate_the_divergences():
+    """Tokens drawn from the sampler, in exact proportion."""
+    g, p = np.array([0.5, 0.25, 0.25]), np.array([0.4, 0.4, 0.2])
+    drawn = [0, 0, 1, 2]
+    for estimator in ("k1", "k3"):
+        sums = mismatch_sums(*(torch.tensor(np.log(own[drawn])) for own in (g, p)), estimator)
+        metrics = {name: float(total) / len(drawn) for name, total in sums.items()}
+        assert metrics["gen_kl_error"] == pytest.approx((g * np.log(g / p)).sum(), abs=1e-6)
+    assert metrics["token_mult_prob_error"] == pytest.approx((g * np.maximum(g / p, p / g)).sum())
+    assert metrics["policy_kl_error"] == pytest.approx((g * (g / p - 1 - np.log(g / p))).sum(), abs=1e-6)
+    assert 0 < metrics["js_divergence_error"] < metrics["gen_kl_error"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "limits"), [(FLAGSHIP, (0.1, 0.15)), ("grpo-qwen3.5-35b-a3b-2n8g-megatron", (0.2, 0.2))]
+)
+def test_the_limits_in_bfloat16(recipe, limits):
+    found = Subject(recipe, []).diagnose()
+    guard = Guard.of(found.recipe.config.policy, found.model.architecture)
+    assert (guard.step_limit, guard.probe_limit) == limits
