@@ -23,7 +23,6 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-from nemo_rl.algorithms.parts import policy_spec
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from nemo_rl.config import load_config
@@ -37,6 +36,7 @@ from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.specs import policy_spec
 
 IS_TINY = "--tiny" in sys.argv
 RECIPE = "grpo-glm5.2-tiny-1n0g-megatron" if IS_TINY else "grpo-glm5.2-mini-1n1g-megatron"

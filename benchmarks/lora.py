@@ -14,7 +14,6 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-from nemo_rl.algorithms.parts import policy_spec
 
 from nemo_rl.config import load_config
 from nemo_rl.data.packing import pack
@@ -25,6 +24,7 @@ from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.specs import policy_spec
 
 MINI = "grpo-glm5.2-mini-1n1g-megatron"
 SETTINGS = {

@@ -23,7 +23,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from nemo_rl.algorithms.parts import policy_spec
 from safetensors.torch import save_file
 
 from nemo_rl.config import load_config
@@ -36,6 +35,7 @@ from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.specs import policy_spec
 
 SETTINGS = ["policy.generation.backend=vllm", "policy.megatron_cfg.optimizer={optimizer:sgd,sgd_momentum:0}"]
 CONFIG = load_config("grpo-glm5.2-mini-1n1g-megatron", [*SETTINGS, *sys.argv[1:]])

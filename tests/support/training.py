@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
-from nemo_rl.algorithms.parts import policy_spec
 
 from nemo_rl.data.packing import pack
 from nemo_rl.planning.memory import Offload
@@ -14,6 +13,7 @@ from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import PassResult
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.records.sampling import Sampling
+from nemo_rl.runtime.specs import policy_spec
 from tests.support.models import random_samples, with_routes
 from tests.support.ranks import TIMEOUT
 from tests.support.recipes import megatron, tiny

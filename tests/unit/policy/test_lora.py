@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from nemo_rl.algorithms.parts import policy_spec
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
@@ -14,6 +13,7 @@ from nemo_rl.checkpointing.export import export, export_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.runtime.specs import policy_spec
 from tests.support.adapters import EVERYTHING, Float64, in_peft, trained_adapter
 from tests.support.models import FAMILIES, load_reference, random_samples, read_tensors, reference_logprobs
 from tests.support.ranks import on_ranks
