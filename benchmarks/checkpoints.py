@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/checkpoints.py [SCRATCH_FOLDER]
 The models have GLM-5.2's shape at a hidden size of 512, in float32, on one CPU rank, with 16 and 170 experts a layer.
-Processor time is given as user + kernel. A control row shows what the page cache and the disk alone cost.
+Processor time is given as user + kernel. Two control rows show what the page cache and the disk alone cost.
 A row fails if its user time or its added memory grows over 1.5 times as fast as the parameters.
 """
 
@@ -42,7 +42,7 @@ from nemo_rl.refit.checksum import checksums
 
 TINY, LARGEST = "grpo-glm5.2-tiny-1n0g-megatron", "grpo-glm5.2-64n8g-megatron-6K-colocated"
 SHAPE = "hidden_size:512,moe_intermediate_size:512,num_hidden_layers:2,first_k_dense_replace:0,indexer_types:null"
-CONTROL = "Writing as many bytes, with nothing else"
+CONTROL, READING_CONTROL = "Writing as many bytes, with nothing else", "Reading as many bytes, with nothing else"
 EXPERTS, FILE_BYTES, NOISE_BYTES = (16, 170), 32 << 20, 8 << 20
 
 
@@ -78,6 +78,21 @@ def write_plainly(file: Path, size: int) -> None:
         os.fsync(out.fileno())
 
 
+def read_plainly(folder: Path) -> None:
+    for file in folder.iterdir():
+        with file.open("rb") as source:
+            while source.read(1 << 20):
+                pass
+
+
+def leave_the_cache(folder: Path) -> None:
+    """A real resume reads from the disk, at either size."""
+    for file in folder.iterdir():
+        with file.open("rb") as source:
+            os.fsync(source.fileno())
+            os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def one_size(experts: int, folder: Path) -> tuple[int, dict[str, Cost]]:
     def specified(async_save: bool) -> PolicySpec:
         overrides = [
@@ -109,6 +124,9 @@ def one_size(experts: int, folder: Path) -> tuple[int, dict[str, Cost]]:
     checkpoint.write_state(Progress(1), {})
     for shard in trainer.shards:
         shard.data.zero_()
+    leave_the_cache(checkpoint.tensors)
+    costs[READING_CONTROL], _ = measure(lambda: read_plainly(checkpoint.tensors))
+    leave_the_cache(checkpoint.tensors)
     costs["Resume"], _ = measure(lambda: restore(trainer, plain, checkpoint.tensors, 0))
     costs["Export"], _ = measure(lambda: export(checkpoint, folder / "model", FILE_BYTES))
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,10 +24,9 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 
 restrict_connections(ClusterConfig())
-from nemo_rl.algorithms.parts import policy_spec, rollouts_of  # noqa: E402
-
-from nemo_rl.algorithms import setup  # noqa: E402
 from nemo_rl.algorithms.advantages import to_samples  # noqa: E402
+from nemo_rl.algorithms.metrics import StepMetrics  # noqa: E402
+from nemo_rl.algorithms.update import Updater  # noqa: E402
 from nemo_rl.data.prompts import Prompt  # noqa: E402
 from nemo_rl.distributed.placement import reserve  # noqa: E402
 from nemo_rl.distributed.ray_cluster import ray_cluster  # noqa: E402
@@ -40,8 +40,11 @@ from nemo_rl.policy.spec import PassResult, Update  # noqa: E402
 from nemo_rl.records.sampling import Completion  # noqa: E402
 from nemo_rl.rollout.batches import RolloutBatch  # noqa: E402
 from nemo_rl.rollout.inputs import read_inputs  # noqa: E402
+from nemo_rl.rollout.rollouts import Rollouts  # noqa: E402
+from nemo_rl.runtime.guard import Guard  # noqa: E402
+from nemo_rl.runtime.recovery import Restarts  # noqa: E402
+from nemo_rl.runtime.specs import policy_spec  # noqa: E402
 from nemo_rl.runtime.worker_groups import WorkerGroups  # noqa: E402
-from nemo_rl.tracking.status import StatusFile  # noqa: E402
 from nemo_rl.tracking.tracker import Tracker  # noqa: E402
 
 PROMPT, RESPONSE, GROUP, RANKS = 512, 3584, 16, 8
@@ -86,8 +89,10 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         Engines([SimpleNamespace(clients=list(map(EngineClient, workers)))]),
     )
     await engines.wake()
-    report = setup._report(config, plan, Tracker(config.logger, {}, 1), policy, StatusFile(folder, 1))
-    updater = setup._updater(config, WorkerGroups(policy, engines), setup._guard(config, plan, None), report.timer)
+    report = StepMetrics(Tracker(config.logger, {}, 1), config, plan, 0, Restarts())
+    updater = Updater(
+        config, WorkerGroups(policy, engines), Guard.of(config.policy, plan.model.architecture), report.timer
+    )
     rng = np.random.default_rng(0)
     tokens = rng.integers(8, size=(trajectories // GROUP, PROMPT), dtype=np.int32)
     prompts = [Prompt(inputs.examples[0], own, serial) for serial, own in enumerate(tokens)]
@@ -97,14 +102,15 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
     for step in range(1, TIMED_STEPS + 2):
         groups = samples = None
         clock = [time.process_time()]
-        groups = await rollouts_of(config, inputs, engines, report.timer).collect(prompts)
+        groups = await Rollouts.of(config, inputs, engines, report.timer).collect(prompts)
         clock.append(time.process_time())
         samples = to_samples(groups, config.grpo)
         clock.append(time.process_time())
         update = await updater.train(step, samples, 0, Path)
         clock.append(time.process_time())
-        report.training(step, RolloutBatch(groups, groups, 1, 0, 0), samples, update)
-        report.step(step, RolloutBatch(groups, groups, 1, 0, 0), samples, update, None)
+        batch = RolloutBatch(groups, groups, 1, 0, 0)
+        report.so_far(metrics := report.of_rollouts(step, batch, samples) | update)
+        report.log_step(step, batch, metrics, None)
         clock.append(time.process_time())
         assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
         seconds.append(np.diff(clock))
@@ -116,8 +122,8 @@ if __name__ == "__main__":
     gc.freeze()
     for size in map(int, sys.argv[1:] or (8192, 81_920)):
         with tempfile.TemporaryDirectory() as name, ExitStack() as stack, ray_cluster(ClusterConfig(gpus_per_node=0)):
-            work = lambda supervisor: measure(size, Path(name), supervisor, stack)  # noqa: B023, E731
-            seconds = asyncio.run(Supervisor(Path(name), ClusterConfig()).supervise(work))
+            supervisor = Supervisor(Path(name), ClusterConfig())
+            seconds = supervisor.run(partial(measure, size, Path(name), supervisor, stack))
         phases = ", ".join(f"{phase} {own:.2f} s" for phase, own in zip(PHASES, seconds.mean(0), strict=True))
         steps = seconds.sum(1)
         print(f"{size:,} trajectories: {phases}; {steps.mean():.2f} s a step ({steps.min():.2f} to {steps.max():.2f})")

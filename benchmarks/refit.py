@@ -7,7 +7,6 @@ check has passed. The model is the mini GLM-5.2 with 30 experts. Times are media
 wait for each kind of call. `--tiny` tries the script on a CPU, with the tiny GLM-5.2.
 """
 
-import asyncio
 import sys
 import tempfile
 import time
@@ -25,17 +24,16 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 
 restrict_connections(ClusterConfig())
-from nemo_rl.algorithms.parts import engine_spec, policy_spec  # noqa: E402
+from nemo_rl.algorithms.parts import policy_spec  # noqa: E402
 
-from nemo_rl.algorithms import setup  # noqa: E402
-from nemo_rl.distributed.placement import place  # noqa: E402
-from nemo_rl.distributed.ray_cluster import ray_cluster  # noqa: E402
-from nemo_rl.distributed.supervisor import Supervisor  # noqa: E402
 from nemo_rl.distributed.workers import RemoteWorker  # noqa: E402
 from nemo_rl.planning.plan import make_plan  # noqa: E402
 from nemo_rl.refit.transports import synchronize  # noqa: E402
 from nemo_rl.rollout.inputs import read_inputs  # noqa: E402
-from nemo_rl.runtime.recovery import Recovery, Restarts  # noqa: E402
+from nemo_rl.runtime.guard import Guard  # noqa: E402
+from nemo_rl.runtime.refit import Refit  # noqa: E402
+from nemo_rl.runtime.specs import policy_spec  # noqa: E402
+from nemo_rl.runtime.start import Runtime, run  # noqa: E402
 from nemo_rl.tracking.timer import Timer  # noqa: E402
 
 IS_TINY = "--tiny" in sys.argv
@@ -66,30 +64,32 @@ def plain_copy(size: int) -> float:
 
 
 def time_calls(worker: RemoteWorker) -> None:
-    async def timed(method: str, *arguments: object, timeout: float | None = None) -> object:
-        start, result = time.perf_counter(), await call(method, *arguments, timeout=timeout)
-        WAITS[method] += time.perf_counter() - start
+    async def timed(method, *arguments: object) -> object:
+        start, result = time.perf_counter(), await call(method, *arguments)
+        WAITS[method.__name__] += time.perf_counter() - start
         return result
 
     call, worker.call = worker.call, timed
 
 
-async def measure(supervisor: Supervisor) -> tuple[int, dict[str, list[Counter[str]]]]:
-    plan, rows = make_plan(CONFIG), {}
+async def measure(runtime: Runtime) -> tuple[int, dict[str, list[Counter[str]]]]:
+    plan, rows = runtime.plan, {}
     with ExitStack() as closing:
         inputs, spec = read_inputs(CONFIG, plan.model, closing), policy_spec(CONFIG, plan)
-        placement, engines = await place(CONFIG, plan), engine_spec(CONFIG, plan, inputs)
-        sharing = await setup._start_workers(supervisor, CONFIG, plan, placement, spec, engines)
-        recovery, guard = Recovery(sharing, supervisor, Restarts(), 0), setup._guard(CONFIG, plan, None)
-        for worker in (*sharing.policy.workers, *sharing.engines.workers):
+        workers = await runtime.start(
+            await runtime.reserve_devices(spec, [], []), spec, inputs.engine_spec(CONFIG, plan)
+        )
+        for worker in (*workers.policy.workers, *workers.engines.workers):
             time_calls(worker)
         for megabytes, sleeps in product(BUCKETS_MB, (False, True)):
-            own = load_config(RECIPE, [*TEN_GB * (not IS_TINY), f"policy.generation.refit_bucket_mb={megabytes}"])
+            config = CONFIG.changed({"policy.generation.refit_bucket_mb": megabytes})
+            workers.policy.spec = replace(spec, config=config.policy)
             timer, row = Timer(), rows.setdefault(f"{megabytes} MB | {'Asleep' if sleeps else 'Awake'}", [])
-            refit = await setup._refit(own, replace(spec, config=own.policy), inputs, sharing, recovery, guard, timer)
+            refit = Refit.of(config, workers, Guard.of(config.policy, plan.model.architecture), timer)
+            refit.probe = inputs.first_tokens(await refit.probe_length(config.policy.max_total_sequence_length))
             for version in range(REPEATS + 1):
                 if sleeps:
-                    await sharing.give_to_policy()
+                    await workers.give_to_policy()
                 WAITS.clear()
                 size = int((await refit(version))["refit_bytes"])
                 row.append(WAITS + Counter(timer.take()))
@@ -97,8 +97,8 @@ async def measure(supervisor: Supervisor) -> tuple[int, dict[str, list[Counter[s
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, ray_cluster(CONFIG.cluster):
-        size, rows = asyncio.run(Supervisor(Path(folder), CONFIG.cluster).supervise(measure))
+    with tempfile.TemporaryDirectory() as folder:
+        size, rows = run(CONFIG, make_plan(CONFIG), Path(folder), measure)
     copy = plain_copy(size)
     print(f"A plain copy of {size / 1e9:.2f} GB takes {copy * 1000:.2f} ms.")
     print("| Buckets | The engine was | Transfer and checksums | With the probe | Calls, in ms |")
