@@ -199,7 +199,7 @@ def main(folder: Path) -> None:
     largest_index(folder)
     limit = 1.5 * many / few
     for name, cost in large.items():
-        assert name == CONTROL or cost.user_seconds <= limit * small[name].user_seconds, name
+        assert name in (CONTROL, READING_CONTROL) or cost.user_seconds <= limit * small[name].user_seconds, name
         assert cost.added_bytes <= limit * small[name].added_bytes + NOISE_BYTES, name
 
 

@@ -24,8 +24,6 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 
 restrict_connections(ClusterConfig())
-from nemo_rl.algorithms.parts import policy_spec  # noqa: E402
-
 from nemo_rl.distributed.workers import RemoteWorker  # noqa: E402
 from nemo_rl.planning.plan import make_plan  # noqa: E402
 from nemo_rl.refit.transports import synchronize  # noqa: E402

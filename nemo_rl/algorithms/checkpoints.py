@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from nemo_rl.algorithms.resuming import Candidates, run_id_in
+from nemo_rl.algorithms.resuming import ResumeCandidates, run_id_in
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
 from nemo_rl.checkpointing.model_files import write_model_files
-from nemo_rl.checkpointing.tensors import write_index
+from nemo_rl.checkpointing.tensors import Written, write_index
 from nemo_rl.config import Config
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import Model
@@ -36,7 +35,7 @@ class Checkpointer:
     def __init__(
         self,
         config: Config,
-        candidates: Candidates,
+        candidates: ResumeCandidates,
         model: Model,
         inputs: Inputs,
         updater: Updater,
@@ -45,9 +44,11 @@ class Checkpointer:
     ) -> None:
         self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
-        self._model, self._precision = model, config.policy.precision
-        self._inputs, self._updater, self._recovery, self._policy = inputs, updater, recovery, updater.workers.policy
-        self._store, self._log_dir = candidates.store, Path(config.logger.log_dir).expanduser()
+        self._model, self._inputs, self._updater, self._recovery = model, inputs, updater, recovery
+        self._precision = config.policy.precision
+        self._policy = updater.workers.policy
+        self._store = candidates.store
+        self._log_dir = Path(config.logger.log_dir).expanduser()
         self._progress = Progress()  # of the last step whose updates are all applied
         self._writing: asyncio.Task[None] | None = None
         self._last_begun = 0  # the last step that has a checkpoint, or is getting one
@@ -55,11 +56,11 @@ class Checkpointer:
 
     @property
     def save_seconds(self) -> float | None:
-        """From a save's start to its commit: this job's longest, or until it has one, the last job's."""
+        """The longest save of this job, from start to commit, or of the last job until this one has saved."""
         return self._longest_save or self._status.earlier.longest_save_s or None
 
     async def resume(self) -> Progress:
-        """Where the run goes on from, which is step 0 at the start."""
+        """Loads the newest whole checkpoint. Without one, the result is step 0."""
         candidates = self._candidates
         while candidates.whole:
             try:
@@ -80,7 +81,7 @@ class Checkpointer:
 
     @contextmanager
     def updating(self, step: int, prompts_drawn: int) -> Iterator[None]:
-        """Around a step's updates. Once the last is applied, this is the step that a failure saves."""
+        """Surrounds a step's updates. Once the last is applied, this is the step that a failure saves."""
         changes, epoch = self._updater.changes, prompts_drawn // len(self._inputs.examples)
         after = replace(self._progress, total_steps=step, consumed_samples=prompts_drawn, current_epoch=epoch)
         after, is_done = replace(after, metrics=None, is_complete=False), False
@@ -92,12 +93,12 @@ class Checkpointer:
                 self._progress, changes.have_begun = after, False
 
     def note_metrics(self, metrics: Metrics, is_complete: bool = False) -> None:
-        """Until the step is complete all are kept, since a resumed run would log them again."""
+        """Until the step is complete, all of its metrics are kept, since a resumed run would log them again."""
         if not self._config.enabled:
             return
         progress = self._progress
         tokens = metrics.get(_TOKENS, 0) - (progress.metrics or {}).get(_TOKENS, 0)
-        kept = {name: own for name, own in metrics.items() if name.startswith(("train/", "validation/"))}
+        kept = {name: value for name, value in metrics.items() if name.startswith(("train/", "validation/"))}
         self._progress = replace(
             progress,
             total_valid_tokens=progress.total_valid_tokens + int(tokens),
@@ -126,7 +127,7 @@ class Checkpointer:
             await self._wait()
 
     async def rescue(self) -> None:
-        """After a failure or Ctrl-C, once the loop has stopped. That failure stays the one that is reported."""
+        """Saves the last finished step after a failure or Ctrl-C. That failure stays the one that is reported."""
         step = self._progress.total_steps
         try:
             await self._wait()
@@ -169,7 +170,7 @@ class Checkpointer:
         return replace(self._progress, optimizer_updates=updates * self._config.save_optimizer)
 
     async def _commit(self, draft: Checkpoint, copying: asyncio.Task[Progress]) -> None:
-        def describe_and_rename(progress: Progress, blocks: list[Any]) -> None:
+        def describe_and_rename(progress: Progress, blocks: list[Written]) -> None:
             write_index(draft.tensors, blocks)
             write_model_files(draft, self._model, self._precision, self._inputs.tokenizer.hf, self._inputs.stop_tokens)
             draft.write_state(progress, self._settings)

@@ -54,7 +54,7 @@ class Deadline:
         self.reached = True
 
     async def unless_signalled[Result](self, work: Callable[[], Awaitable[Result]]) -> Result | None:
-        """For work that a save does not need. After a signal it is dropped, and the result is None."""
+        """Runs work that a save does not need. After a signal the work is dropped, and the result is None."""
         if self.was_signalled:
             return None
         task: asyncio.Future[Any] = asyncio.ensure_future(work())
@@ -70,7 +70,7 @@ class Deadline:
         self._step_started = time.time()
 
     def is_near(self, save: float | None = None) -> bool:
-        """After each step: whether another and then a save might not fit. An unmeasured save counts as a step."""
+        """Whether another step and then a save might not fit in time. An unmeasured save counts as a step."""
         self.longest_step = max(self.longest_step, time.time() - self._step_started)
         self.start_timing()
         step = max(self.longest_step, self._expected_step)
@@ -88,7 +88,7 @@ class Deadline:
 
 
 def _end_of_job() -> float:
-    """ray.sub keeps it in a file, since it may change. It is a word if the job has no limit."""
+    """ray.sub keeps the time in a file, since it may change. The file holds a word if the job has no limit."""
     folder = job_folder()
     text = (folder / "end_time").read_text().strip() if folder else os.environ.get("SLURM_JOB_END_TIME", "")
     return float(text) if text.isdigit() else math.inf

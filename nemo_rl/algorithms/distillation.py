@@ -18,7 +18,7 @@ from nemo_rl.tracking.sinks import Metrics
 
 
 def find_teachers(config: Config, plan: Plan, tokenizer: Tokenizer) -> TeachersSpec | None:
-    """Their tokenizers and tensors are checked here, before a worker starts."""
+    """Checks the teachers' tokenizers and tensors before a worker starts."""
     for planned in plan.teachers:  # first, since weights may take hours to come
         tokenizer.require_same_as(planned.teacher, planned.model.architecture.vocab_size)
     specs = []

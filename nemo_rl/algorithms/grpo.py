@@ -98,7 +98,7 @@ class Grpo:
         return step, logged
 
     async def _validate_at_end(self, step: int, logged: Metrics) -> None:
-        """For a step that turned out to be the last only after it was logged."""
+        """Validates a step that turned out to be the last only after it was logged."""
         if step and not self._is_complete(step, True, logged) and (validation := await self.validate(step, True)):
             self.checkpoints.note_metrics(logged | self.metrics.log_validation(step, validation), is_complete=True)
 

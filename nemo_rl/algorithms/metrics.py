@@ -44,7 +44,7 @@ class StepMetrics:
         return metrics
 
     def so_far(self, train: Metrics) -> Metrics:
-        """What is known as soon as the update is done."""
+        """The metrics that are known as soon as the update is done."""
         train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
         return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 

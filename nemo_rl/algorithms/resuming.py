@@ -28,19 +28,19 @@ from nemo_rl.tracking.tracker import new_launch_folder
 logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
-_OF_A_RUN = ("metrics.jsonl", "run.json")
+_RUN_FILES = ("metrics.jsonl", "run.json")
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
-    """Of the number of rows and a few that are evenly spread, so that it costs the same for any data set."""
-    places = sorted({(len(examples) - 1) * index // (_SAMPLED_ROWS - 1) for index in range(_SAMPLED_ROWS)})
-    rows = [(example.messages, example.gold) for example in map(examples.__getitem__, places)]
+    """Hashes a few evenly spread rows and counts them all, so that it costs the same for any data set."""
+    indices = sorted({(len(examples) - 1) * index // (_SAMPLED_ROWS - 1) for index in range(_SAMPLED_ROWS)})
+    rows = [(example.messages, example.gold) for example in map(examples.__getitem__, indices)]
     digest = hashlib.sha256(json.dumps(rows, sort_keys=True, default=str).encode()).hexdigest()
     return f"{len(examples)} rows (checksum {digest[:12]})"
 
 
 @dataclass
-class Candidates:
+class ResumeCandidates:
     """The checkpoints that a run may resume from, newest first, as far as the driver alone can tell."""
 
     config: Config
@@ -53,7 +53,7 @@ class Candidates:
     start: Progress = field(default_factory=Progress)  # where the run goes on
 
     @classmethod
-    def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "Candidates":
+    def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "ResumeCandidates":
         """`data` and `validation` are fingerprints."""
         start = Progress(data=data, validation=validation)
         found = cls(config, model, data, validation, Store(config.checkpointing), [], start=start)
@@ -119,11 +119,11 @@ def set_other_logs_aside(log_dir: Path, start: Progress) -> None:
     if not start.run_id or run_id_in(log_dir) in (None, start.run_id):
         return
     aside = new_launch_folder(log_dir, "earlier")
-    for name in (own for own in _OF_A_RUN if (log_dir / own).exists()):
+    for name in (name for name in _RUN_FILES if (log_dir / name).exists()):
         (log_dir / name).rename(aside / f"earlier_{name}")
     logger.info("%s held another run's metrics, which are now in %s.", log_dir, aside)
-    own = (path for path in log_dir.glob("*/earlier_run.json") if run_id_in(path.parent, path.name) == start.run_id)
-    if kept := max(own, key=lambda path: path.stat().st_mtime, default=None):
-        for name in (own for own in _OF_A_RUN if kept.with_name(f"earlier_{own}").exists()):
+    ours = (path for path in log_dir.glob("*/earlier_run.json") if run_id_in(path.parent, path.name) == start.run_id)
+    if kept := max(ours, key=lambda path: path.stat().st_mtime, default=None):
+        for name in (name for name in _RUN_FILES if kept.with_name(f"earlier_{name}").exists()):
             shutil.copy(kept.with_name(f"earlier_{name}"), log_dir / name)
         logger.info("This run's own are back from %s.", kept.parent)

@@ -10,7 +10,7 @@ from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.metrics import StepMetrics
-from nemo_rl.algorithms.resuming import Candidates, fingerprint, limit_reached, set_other_logs_aside
+from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint, limit_reached, set_other_logs_aside
 from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.experiment import check_finished
@@ -49,7 +49,7 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
     with ExitStack() as closing:
         inputs = read_inputs(config, plan.model, closing)
         held_out = fingerprint([prompt.example for prompt in inputs.validation]) if inputs.validation else None
-        candidates = Candidates.find(config, plan.model, fingerprint(inputs.examples), held_out)
+        candidates = ResumeCandidates.find(config, plan.model, fingerprint(inputs.examples), held_out)
         start = candidates.start
         inputs.prompts.position = start.consumed_samples
         last_step = min(config.grpo.max_num_steps, start.total_steps + inputs.last_step(config))
@@ -103,7 +103,7 @@ class _TrainingRun:
     inputs: Inputs
     policy: PolicySpec
     dumped: DumpedBatches | None
-    candidates: Candidates
+    candidates: ResumeCandidates
     tracker: Tracker
     status: StatusFile
     deadline: Deadline

@@ -60,7 +60,7 @@ class SkippedUpdates:
 
 
 @dataclass
-class Changes:
+class UpdateProgress:
     """How far the step in progress has come. A policy between two of a step's updates belongs to no step."""
 
     have_begun: bool = False
@@ -70,7 +70,7 @@ class Changes:
 class Updater:
     def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
         self.config, self.workers, self.guard, self.timer = config, workers, guard, timer
-        self.changes = Changes()
+        self.changes = UpdateProgress()
         self._skipped = SkippedUpdates(config.grpo.nonfinite_gradient_window)
         self._sampling = Sampling.of(config.policy.generation)
         self._update_size = config.policy.train_global_batch_size

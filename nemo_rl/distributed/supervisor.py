@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,9 @@ class Supervisor:
         return worker
 
     async def end(self, ended: Iterable[RemoteWorker]) -> None:
-        own = list(ended)
-        await asyncio.gather(*(worker.end() for worker in own))
-        for watcher in (watcher for worker in own for watcher in self._watchers.pop(worker, ())):
+        ended = list(ended)
+        await asyncio.gather(*(worker.end() for worker in ended))
+        for watcher in (watcher for worker in ended for watcher in self._watchers.pop(worker, ())):
             watcher.cancel()
 
     async def end_all_but(self, kept: Container[RemoteWorker]) -> None:
@@ -62,11 +63,11 @@ class Supervisor:
             self._failure.set_result(error)
 
     async def ping_all(self) -> None:
-        """After this, every death has been noticed."""
+        """Asks every worker for a sign of life, so that every death has been noticed afterwards."""
         await asyncio.gather(*(worker.call_stack() for worker in list(self._watchers) if not worker.failure))
 
     def run[Result](self, work: Callable[[], Awaitable[Result]]) -> Result:
-        """`supervise` on an event loop of its own, which neither Ctrl-C nor `sys.exit` stops before the rescue."""
+        """Runs `supervise` on a new event loop, which neither Ctrl-C nor `sys.exit` stops before the rescue."""
         with asyncio.Runner() as runner:
             loop = runner.get_loop()
             task = loop.create_task(self.supervise(work))
@@ -106,9 +107,9 @@ class Supervisor:
                 await self.rescue()
             raise
         finally:
-            pending = [task, *(watcher for own in self._watchers.values() for watcher in own)]
-            for own in pending:
-                own.cancel()
+            pending = [task, *chain.from_iterable(self._watchers.values())]
+            for unfinished in pending:
+                unfinished.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
 
     async def _describe_hang(self) -> str:

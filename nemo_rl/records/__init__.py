@@ -1,1 +1,1 @@
-"""What flows between the parts."""
+"""The records that flow from the engines to the loss: requests, trajectories, samples, micro-batches and dumps."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Versions = NDArray[np.int32]  # of the weights that sampled each token: the number of steps before them
-RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, layers with experts, experts a token]
+RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, MoE layers, experts a token]
 FinishReason = Literal["stop", "length"]
 
 
@@ -17,13 +17,13 @@ FinishReason = Literal["stop", "length"]
 class Trajectory:
     prompt: Tokens  # one array for the whole group
     response: Tokens  # the stop token included
-    loss_mask: NDArray[np.bool_]  # [response]: which tokens the policy wrote
-    logprobs: Floats  # [written]: under the distribution that was sampled
-    versions: Versions  # [written]
+    loss_mask: NDArray[np.bool_]  # [response]: the loss mask, true on the tokens that the policy generated
+    logprobs: Floats  # [generated]: under the distribution that was sampled
+    versions: Versions  # [generated]
     finish_reason: FinishReason
     group: int
     text: str = ""
-    reward: float | None = None  # None: the verifier failed
+    reward: float | None = None  # None: the reward function failed
     components: dict[str, float] = field(default_factory=dict)
     routed_experts: RoutedExperts | None = None  # the engine's, for every token of prompt and response but the last
     counts: dict[str, int] = field(default_factory=dict)  # of an episode's events, for the metrics
@@ -41,20 +41,20 @@ class Trajectory:
 
 @dataclass(frozen=True, eq=False)
 class TeacherLogprobs:
-    """What a teacher made of a sample. policy/distillation/teacher_logprobs.py writes and reads the parts."""
+    """A teacher's log-probabilities of a sample. policy/distillation/teacher_logprobs.py writes and reads them."""
 
     teacher: int
-    parts: tuple[np.ndarray, ...]  # each [targets, ...]
+    parts: tuple[np.ndarray, ...]  # each [labels, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """What the policy is given: a sequence, and the values that the loss wants for each of its targets."""
+    """What the policy is given: a sequence, and the values that the loss wants for each label."""
 
     prompt: Tokens
     response: Tokens
-    loss_mask: NDArray[np.bool_]  # [response]
-    columns: dict[str, Any] = field(default_factory=dict)  # each [targets], or one number for all of them
+    loss_mask: NDArray[np.bool_]  # [response]: the tokens that have a label
+    columns: dict[str, Any] = field(default_factory=dict)  # each [labels], or one number for all of them
     routed_experts: RoutedExperts | None = None  # to replay
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
     teacher_logprobs: TeacherLogprobs | None = None

@@ -18,7 +18,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Engines
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.rollout.inputs import Inputs
-from nemo_rl.rollout.rollouts import Group, Rollouts, Round
+from nemo_rl.rollout.rollouts import Group, RolloutRound, Rollouts
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class RolloutBatch:
 
 @dataclass(frozen=True)
 class _StartedRound:
-    round: Round
+    round: RolloutRound
     dropped_prompts: int
     prompts_drawn: int
 

@@ -29,7 +29,7 @@ from nemo_rl.tracking.tracker import new_launch_folder
 
 logger = logging.getLogger(__name__)
 
-_LEFT_THE_PATH = "These weights are no longer those of the run that wrote the dumps."
+_OTHER_WEIGHTS = "These weights are no longer those of the run that wrote the dumps."
 _READ_DIR = "grpo.rollout_dumps.read_dir"
 
 
@@ -42,10 +42,10 @@ class DumpWriter:
     def continue_after(self, step: int) -> None:
         """Dumps of later steps are of a run that this one replaces. They move aside."""
         folder = self.config.grpo.rollout_dumps.write_dir
-        if folder and (later := [own for own in dumped_steps(folder) if own > step]):
+        if folder and (later := [number for number in dumped_steps(folder) if number > step]):
             aside = new_launch_folder(Path(folder).expanduser(), "earlier")
-            for own in later:
-                dump_path(folder, own).rename(dump_path(aside, own))
+            for number in later:
+                dump_path(folder, number).rename(dump_path(aside, number))
             logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
 
     def write(self, folder: str | Path, step: int, batch: RolloutBatch, rows: Sequence[DumpRow]) -> Path:
@@ -84,20 +84,20 @@ class Dumps:
 
     @asynccontextmanager
     async def keeping(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
-        """Around a step's update. One that the guard stops is kept unasked, while its weights are still there."""
-        wish, path = self.writer.config.grpo.rollout_dumps, None
-        if wish.write_dir:
+        """Surrounds a step's update. If the guard stops it, the step is dumped while its weights are still there."""
+        settings, path = self.writer.config.grpo.rollout_dumps, None
+        if settings.write_dir:
             with self.timer("rollout_dump"):
-                rows = await self._scored(batch) if wish.with_trainer_logprobs else rows_of(batch)
-                path = self.writer.write(wish.write_dir, step, batch, rows)
+                rows = await self._scored(batch) if settings.with_trainer_logprobs else rows_of(batch)
+                path = self.writer.write(settings.write_dir, step, batch, rows)
         try:
             yield
         except Mismatch as error:
-            if not (path and wish.with_trainer_logprobs):
+            if not (path and settings.with_trainer_logprobs):
                 path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
-            remedy = _LEFT_THE_PATH if wish.read_dir else "The engine is not sampling from the policy."
+            remedy = _OTHER_WEIGHTS if settings.read_dir else "The engine is not sampling from the policy."
             key = "max_logprob_error"
-            if not wish.read_dir and (age := batch.age(step)):
+            if not settings.read_dir and (age := batch.age(step)):
                 remedy, key = (
                     f"The policy has moved far in the {age} step(s) since they were sampled.",
                     "max_drift_per_step",
@@ -114,21 +114,18 @@ class Dumps:
         await self.workers.give_to_policy()
         rows, policy = rows_of(batch), self.workers.policy
         chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained}
-        samples = [
-            Sample(own.prompt, own.response, own.loss_mask, routed_experts=own.routed_experts)
-            for own in chosen.values()
-        ]
+        samples = [Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts) for t in chosen.values()]
         columns = {"trainer_logprobs": [replace(sample, routed_experts=None) for sample in samples]}
         columns |= {"replayed_logprobs": samples} if samples[0].routed_experts is not None else {}
-        for name, own in columns.items():
-            scores = await uninterrupted(policy.forward(own, Sampling.of(self.writer.config.policy.generation)))
+        for name, inputs in columns.items():
+            scores = await uninterrupted(policy.forward(inputs, Sampling.of(self.writer.config.policy.generation)))
             for index, logprobs in zip(chosen, scores, strict=True):
                 rows[index] = replace(rows[index], **{name: logprobs})  # type: ignore[arg-type]
         return rows
 
 
 class DumpedBatches:
-    """In place of `Batches`, in a run without engines."""
+    """Reads batches from dumps, in place of `Batches` in a run without engines."""
 
     def __init__(self, config: Config, model: Architecture, first_step: int) -> None:
         """Reads the last dump, so that one of another kind is refused before any worker starts."""
@@ -139,7 +136,7 @@ class DumpedBatches:
         if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:
             raise refuse(_READ_DIR, f"{self._folder} has later dumps, and none of step {gap}.", "Bring it there.")
         self._last = steps[-1]
-        # The guard can judge only rollouts of the trainer's own weights. Those that were only generated are all of 0.
+        # The guard can judge only rollouts of the trainer's weights. A generate-only run's are all of step 0.
         newest = max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
         self.last_fresh_step = 1 + newest + config.asynchrony.max_age
         if self.last_fresh_step < self._last:
@@ -155,9 +152,9 @@ class DumpedBatches:
             logger.warning("The dumps end at step %d, so the run ends.", self._last)
             return RolloutBatch([], [], 0, 0, 0)
         header, rows = self._read(step)
-        groups = [list(own) for _, own in groupby(rows, lambda row: row.trajectory.group)]
-        generated = [self._group(own, step) for own in groups]
-        trained = [group for group, own in zip(generated, groups, strict=True) if own[0].trained]
+        groups = [list(group) for _, group in groupby(rows, lambda row: row.trajectory.group)]
+        generated = [self._group(group, step) for group in groups]
+        trained = [group for group, (first, *_) in zip(generated, groups, strict=True) if first.trained]
         return RolloutBatch(trained, generated, header.rounds, header.dropped_prompts, header.prompts_drawn)
 
     def _group(self, rows: list[DumpRow], step: int) -> Group:
@@ -171,7 +168,7 @@ class DumpedBatches:
         header, rows = read_dump(path)
         if header.sampling != asdict(Sampling.of(policy.generation)):
             raise refuse(_READ_DIR, f"{path} was sampled with {header.sampling}.", "Set policy.generation to that.")
-        largest = max(max(own.prompt.max(), own.response.max(initial=0)) for own in (row.trajectory for row in rows))
+        largest = max(max(t.prompt.max(), t.response.max(initial=0)) for t in (row.trajectory for row in rows))
         if largest >= model.vocab_size:
             raise refuse(
                 _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
@@ -179,17 +176,12 @@ class DumpedBatches:
         longest = max(len(row.trajectory.prompt) + len(row.trajectory.response) for row in rows)
         if longest > policy.max_total_sequence_length:
             raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
-        if policy.router_replay.enabled and not _has_routes_of(model, header, rows):
+        if policy.router_replay.enabled and not _has_routed_experts(model, header, rows):
             cause = f"{path} holds no routes of this model."
             raise refuse("policy.router_replay.enabled", cause, "Turn it off, or write the dumps with it on.")
         return header, rows
 
 
-def _has_routes_of(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
-    routed_experts, experts = (
-        (row.trajectory.routed_experts for row in rows),
-        model.experts.count if model.experts else 0,
-    )
-    return header.route_shape == model.route_shape and all(
-        own is not None and own.max() < experts for own in routed_experts
-    )
+def _has_routed_experts(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
+    chosen, experts = (row.trajectory.routed_experts for row in rows), model.experts.count if model.experts else 0
+    return header.route_shape == model.route_shape and all(ids is not None and ids.max() < experts for ids in chosen)

@@ -55,7 +55,7 @@ class Inputs:
 
 
 def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool = True) -> Inputs:
-    """For scoring alone, there are no training prompts, and no environments but validation's."""
+    """Unless the run `trains`, there are no training prompts, and no environments but validation's."""
     grpo, data, cluster = config.grpo, config.data, config.cluster
     check_custom_functions(config)
     environments = {}

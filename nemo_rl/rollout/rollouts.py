@@ -30,7 +30,7 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
-        """Of the trajectories whose verifier answered."""
+        """The rewards that did not fail."""
         return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
 
 
@@ -45,7 +45,7 @@ def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory
 
 
 @dataclass(frozen=True)
-class Round:
+class RolloutRound:
     """Rollouts that are being generated and scored."""
 
     generated: asyncio.Future[None]
@@ -79,7 +79,7 @@ class Rollouts:
     async def collect(self, prompts: Sequence[Prompt]) -> list[Group]:
         return await self.start(prompts).finish(self.timer)
 
-    def start(self, prompts: Sequence[Prompt]) -> Round:
+    def start(self, prompts: Sequence[Prompt]) -> RolloutRound:
         generated, left = asyncio.get_running_loop().create_future(), len(prompts) * self.group_size
 
         def count_down() -> None:
@@ -89,7 +89,7 @@ class Rollouts:
 
         groups = asyncio.create_task(self._groups(prompts, count_down))
         groups.add_done_callback(lambda task: task.cancelled() or task.exception())  # the run may end before its step
-        return Round(generated, groups)
+        return RolloutRound(generated, groups)
 
     async def _groups(self, prompts: Sequence[Prompt], on_generated: Callable[[], None]) -> list[Group]:
         sizes, environments = Counter(prompt.example.env_name for prompt in prompts), self.inputs.environments

@@ -24,8 +24,8 @@ def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
     """Means over the environments that use a name. There, an episode without it counts as 0."""
     values = defaultdict[str, list[float | None]](list)
     for episodes in _episodes_by_environment(groups):
-        for name in {name for own in episodes for name in own.components}:
-            values[name] += [None if own.reward is None else own.components.get(name, 0) for own in episodes]
+        for name in {name for t in episodes for name in t.components}:
+            values[name] += [None if t.reward is None else t.components.get(name, 0) for t in episodes]
     return {name: mean_reward(values[name]) for name in sorted(values)}
 
 
@@ -33,18 +33,18 @@ def solved(groups: Sequence[Group]) -> list[list[bool]] | None:
     """Whether each response of each group solved its prompt. None if the rewards of some environment do not say."""
     verdicts: dict[Trajectory, bool] = {}
     for episodes in _episodes_by_environment(groups):
-        scored = [own for own in episodes if own.reward is not None]
-        names = {name for own in scored for name in own.components} - {"noise"}
+        scored = [t for t in episodes if t.reward is not None]
+        names = {name for t in scored for name in t.components} - {"noise"}
         if CORRECT in names:
-            values = [own.components.get(CORRECT, 0) for own in scored]
+            values = [t.components.get(CORRECT, 0) for t in scored]
             is_right_or_wrong = len({value for value in values if value > 0}) <= 1  # it may have any weight
         else:
-            values = [round((own.reward or 0) - own.components.get("noise", 0), 9) for own in scored]
+            values = [round((t.reward or 0) - t.components.get("noise", 0), 9) for t in scored]
             is_right_or_wrong = not names and set(values) <= {-1, 0, 1}
         if not is_right_or_wrong:
             return None
-        verdicts |= {own: value > 0 for own, value in zip(scored, values, strict=True)}
-    return [[verdicts.get(own, False) for own in group.trajectories] for group in groups]
+        verdicts |= {t: value > 0 for t, value in zip(scored, values, strict=True)}
+    return [[verdicts.get(t, False) for t in group.trajectories] for group in groups]
 
 
 def _episodes_by_environment(groups: Sequence[Group]) -> Iterable[list[Trajectory]]:

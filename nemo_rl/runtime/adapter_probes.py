@@ -1,4 +1,4 @@
-"""Proving at start-up that the engines apply an adapter on each kind of target. A new adapter is 0, and would not."""
+"""Proving at start-up that the engines apply LoRA on each kind of target. A new adapter is 0, and proves nothing."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ class AdapterProbes:
     tolerated: float  # as a share of a probe's effect; an engine that ignores the adapter is off by all of it
 
     async def run(self, transfer: Callable[[], Awaitable[object]], noise: float) -> None:
-        """`hand_over` refits the engines, and gives them the devices."""
+        """`transfer` refits the engines, and gives them the devices."""
         await self.workers.give_to_policy()
         (base,), shares = await self.workers.policy.forward([self._prompt], Sampling(), reference=True), {}
         for kind in sorted(set(map(kind_of, self.lora.targets))):
@@ -73,7 +73,7 @@ class AdapterProbes:
         on_prompt = {name: (self._prompt, probe.logprobs) for name, probe in (await engines.probe(self.text)).items()}
         request = Request(start, 0, len(self.text) - len(start), _HOT, ignores_stops=True)
         answers = (await engines.ask_each([request])).items()
-        return on_prompt, {name: (Sample.scoring(start, own.tokens), own.logprobs) for name, (own,) in answers}
+        return on_prompt, {name: (Sample.scoring(start, c.tokens), c.logprobs) for name, (c,) in answers}
 
     async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling, noise: float) -> float:
         """Where the probe is lost in noise, an engine fails only if it is much nearer the base than the adapter."""

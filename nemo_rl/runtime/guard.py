@@ -1,4 +1,4 @@
-"""Comparing the sampler's log-probabilities with the trainer's, every step and after every refit."""
+"""The mismatch guard compares the sampler's log-probabilities with the trainer's, at every step and every refit."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Guard:
     probe_limit: float
     adapter_limit: float
     sparse_from: int | None  # the first position that sparse attention affects
-    last_step: float = math.inf  # that it judges
+    last_step: float = math.inf  # the last that is checked
     drift: float = 0  # what one step's updates may add, for tokens that were sampled before them
 
     @classmethod
@@ -52,10 +52,8 @@ class Guard:
         return mean_error <= self.step_limit or step > self.last_step
 
     def check_step(self, step: int, samples: Sequence[Sample], trainer: Sequence[Floats]) -> None:
-        own = [
-            np.abs(sample.columns["sampler"] - scores).sum() for sample, scores in zip(samples, trainer, strict=True)
-        ]
-        if self.allows(step, float(np.sum(own, dtype=np.float64)) / sum(map(len, trainer))):
+        sums = [np.abs(s.columns["sampler"] - scores).sum() for s, scores in zip(samples, trainer, strict=True)]
+        if self.allows(step, float(np.sum(sums, dtype=np.float64)) / sum(map(len, trainer))):
             return
         sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
         errors = np.abs(sampled - trained)
@@ -88,11 +86,11 @@ class Guard:
         parts = {"the probe sequence": errors}
         if self.sparse_from and len(errors) >= self.sparse_from + _LEAST_TAIL:
             parts["the probe's tokens beyond index_topk"] = errors[self.sparse_from :]
-        for part, own in parts.items():
-            if not own.mean() <= self.probe_limit:
+        for part, differences in parts.items():
+            if not differences.mean() <= self.probe_limit:
                 raise refit_error(
                     version,
-                    f"{engine} and the trainer disagree on {part}, by {own.mean():.4g} on average "
+                    f"{engine} and the trainer disagree on {part}, by {differences.mean():.4g} on average "
                     f"(policy.generation.guard.max_probe_error is {self.probe_limit:g}). Every tensor arrived intact, "
                     "so the engine loaded one wrongly, kept old weights, or computes another model.",
                 )

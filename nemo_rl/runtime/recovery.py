@@ -86,7 +86,7 @@ class Recovery:
         return cast(Result, task.result())
 
     async def end_engines(self) -> None:
-        """For the last save of a run that ends early. The policy gets its devices, whatever the engines were doing."""
+        """Gives the policy its devices, whatever the engines were doing, for the last save of a run that ends early."""
         policy = self._workers.policy
         await self._supervisor.end_all_but(policy.workers)
         await policy.close_refit_links(self._supervisor.heartbeat_timeout)

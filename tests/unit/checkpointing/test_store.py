@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from nemo_rl.algorithms.deadline import Deadline
-from nemo_rl.algorithms.resuming import Candidates, fingerprint
+from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.experiment import check_experiment, check_finished
@@ -48,7 +48,7 @@ def recipe(folder, *overrides):
 
 def candidates(folder, *overrides):
     config = recipe(folder, *overrides)
-    return [own.folder.name for own in Candidates.find(config, read_model(config.policy), "rows").whole]
+    return [own.folder.name for own in ResumeCandidates.find(config, read_model(config.policy), "rows").whole]
 
 
 @pytest.mark.parametrize(
