@@ -80,7 +80,7 @@ class Validator:
 
 
 def validation_metrics(groups: Sequence[Group], overlong: int = 0) -> Metrics:
-    """Scores unshaped rewards. The `overlong` prompts, which got no response, count as unsolved, as do failed rewards."""
+    """Scores unshaped rewards. Failed rewards count as unsolved, as do the `overlong` prompts, which got no answer."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     rewards = [t.reward for t in trajectories] + [None] * (overlong * len(groups[0].trajectories))
     metrics = {
