@@ -54,7 +54,7 @@ def run_within(command: Sequence[str], environment: dict[str, str], seconds: flo
     try:
         process.wait(seconds)
     except subprocess.TimeoutExpired:
-        print(f"It ran for longer than NUM_MINUTES = {seconds / 60:g}, and is stopped.", file=output, flush=True)
+        print(f"It ran past its time limit of {seconds / 60:g} min, and is stopped.", file=output, flush=True)
     finally:
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGTERM)

@@ -1,5 +1,6 @@
-"""A suite script, and what its CONFIG block asks of a cluster."""
+"""A suite script, and what it asks of a cluster: in an #SBATCH line, or in a CONFIG block as NeMo-RL's scripts do."""
 
+import math
 import os
 import re
 import subprocess
@@ -11,8 +12,9 @@ from nemo_rl.suites.files import read_text
 
 MAX_BYTES = 256 << 10
 _SECONDS = 60
-_REQUIRED = ("NUM_NODES", "STEPS_PER_RUN", "MAX_STEPS", "NUM_RUNS", "NUM_MINUTES")
-_NAMES = (*_REQUIRED, "GPUS_PER_NODE", "SEGMENT_SIZE", "JOB_REAPER_COMMENT")
+_NOT_IN_SBATCH = ("MAX_STEPS", "STEPS_PER_RUN", "NUM_RUNS", "SEGMENT_SIZE", "JOB_REAPER_COMMENT")
+_NAMES = ("NUM_NODES", "GPUS_PER_NODE", "NUM_MINUTES", *_NOT_IN_SBATCH)
+_SBATCH = re.compile(r"#SBATCH --nodes=(\d+)(?: --gpus-per-node=(\d+))? --time=(\d+)(?: --exclusive)?\s*")
 
 
 @dataclass(frozen=True)
@@ -44,55 +46,75 @@ class Script:
 
 
 def read_script(path: Path) -> Script:
-    lines = read_text(path, MAX_BYTES).split("\n")
-    begin = _marker(path, lines, "BEGIN", after=0)
-    end = _marker(path, lines, "END", after=begin)
-    values = _evaluate(path, "\n" * begin + "\n".join(lines[begin:end]))
+    lines = _settings(path, read_text(path, MAX_BYTES).split("\n"))
+    values = _evaluate(path, "\n".join(lines))
 
     def number(name: str, default: int | None = None, least: int = 1) -> int:
         text = values[name]
         if not text and default is not None:
             return default
         if not text:
-            raise UserError(f"{path}:{begin}: the CONFIG block does not set {name}.\n  Add a line {name}=<number>.")
+            raise UserError(f"{path}: does not set {name}.\n  Add {name}=<number>, inside any CONFIG block.")
         if not re.fullmatch("0|[1-9][0-9]{0,8}", text) or int(text) < least:
-            line = max((n for n in range(begin, end) if f"{name}=" in lines[n].partition("#")[0]), default=begin - 1)
-            raise UserError(f"{path}:{line + 1}: {name} is {text[:40]!r}.\n  Give a whole number, {least} or more.")
+            line = max((n for n, code in enumerate(lines, 1) if f"{name}=" in code.partition("#")[0]), default=1)
+            raise UserError(f"{path}:{line}: {name} is {text[:40]!r}.\n  Give a whole number, {least} or more.")
         return int(text)
 
-    nodes, steps_per_run, max_steps, runs, minutes = map(number, _REQUIRED)
+    max_steps = number("MAX_STEPS")
+    steps_per_run = number("STEPS_PER_RUN", default=max_steps)
+    runs = number("NUM_RUNS", default=math.ceil(max_steps / steps_per_run))
     if runs * steps_per_run < max_steps:
         raise UserError(
-            f"{path}:{begin}: {runs} runs of {steps_per_run} steps do not reach MAX_STEPS = {max_steps}.\n"
-            "  Set NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))."
+            f"{path}: {runs} runs of {steps_per_run} steps do not reach MAX_STEPS = {max_steps}.\n  Leave NUM_RUNS out."
         )
-    gpus, segment = number("GPUS_PER_NODE", default=8, least=0), number("SEGMENT_SIZE", default=0)
-    return Script(path, nodes, gpus, max_steps, runs, minutes, segment or None, values["JOB_REAPER_COMMENT"])
+    return Script(
+        path=path,
+        nodes=number("NUM_NODES"),
+        gpus_per_node=number("GPUS_PER_NODE", default=8, least=0),
+        max_steps=max_steps,
+        runs=runs,
+        minutes=number("NUM_MINUTES"),
+        segment_size=number("SEGMENT_SIZE", default=0) or None,
+        comment=values["JOB_REAPER_COMMENT"],
+    )
 
 
-def _marker(path: Path, lines: list[str], word: str, after: int) -> int:
-    """Its line number."""
-    for number, line in enumerate(lines[after:], start=after + 1):
-        if re.fullmatch(rf"\s*#\s*=+\s*{word}\s+CONFIG\s*=+\s*", line):
-            return number
-    raise UserError(f"{path}: has no line `# ===== {word} CONFIG =====`.\n  docs/suites.md shows a whole script.")
+def _settings(path: Path, lines: list[str]) -> list[str]:
+    """The script's settings as lines of bash. Other lines are blanked, so that line numbers still hold."""
+    if begin := _marker(lines, "BEGIN", after=0):
+        if not (end := _marker(lines, "END", after=begin)):
+            raise UserError(f"{path}: has no line `# ===== END CONFIG =====`.\n  Add it below the settings.")
+        return [""] * begin + lines[begin:end]
+    settings = [line if line.partition("=")[0] in _NOT_IN_SBATCH else "" for line in lines]
+    for index, line in enumerate(lines):
+        if size := _SBATCH.fullmatch(line):
+            settings[index] = f"NUM_NODES={size[1]} GPUS_PER_NODE={size[2] or 0} NUM_MINUTES={size[3]}"
+            return settings
+    example = "#SBATCH --nodes=2 --gpus-per-node=8 --time=240 --exclusive"
+    raise UserError(f"{path}: does not give its size.\n  Add a line of exactly this form, in minutes: {example}")
+
+
+def _marker(lines: list[str], word: str, after: int) -> int | None:
+    """The number of the line that begins or ends the CONFIG block."""
+    pattern = rf"\s*#\s*=+\s*{word}\s+CONFIG\s*=+\s*"
+    return next((n for n, line in enumerate(lines, 1) if n > after and re.fullmatch(pattern, line)), None)
 
 
 def _evaluate(path: Path, block: str) -> dict[str, str]:
-    """By bash, so that the launcher and the script cannot read the block differently."""
+    """Bash evaluates the settings, so that the launcher and the script cannot read them differently."""
     shown = " ".join(f'"${{{name}:-}}"' for name in _NAMES)
     program = f"{block}\nprintf '\\0%s' {shown}\n"
     environment = {name: value for name, value in os.environ.items() if name not in _NAMES}
-    remedy = "Keep the CONFIG block to lines such as NUM_NODES=2, which need nothing from outside it."
+    remedy = "Keep the settings to lines such as MAX_STEPS=20, which need nothing from the rest of the script."
     try:
         result = subprocess.run(
             ["bash", "-eu"], input=program.encode(), env=environment, capture_output=True, timeout=_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise UserError(f"{path}: its CONFIG block takes more than {_SECONDS} s.\n  {remedy}") from None
+        raise UserError(f"{path}: its settings take more than {_SECONDS} s.\n  {remedy}") from None
     _, *values = result.stdout.decode(errors="replace").split("\0")
     if result.returncode or result.stderr or len(values) != len(_NAMES):
-        said = result.stderr.decode(errors="replace").partition("\n")[0][:300] or "its CONFIG block ends early"
+        said = result.stderr.decode(errors="replace").partition("\n")[0][:300] or "its settings end early"
         found = re.search(r"line (\d+): (.*)", said)
         raise UserError(f"{path}:{found[1]}: {found[2]}.\n  {remedy}" if found else f"{path}: {said}.\n  {remedy}")
     return dict(zip(_NAMES, values, strict=True))

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from nemo_rl.config import load_config
+from nemo_rl.suites.scripts import read_script
 from nemo_rl.tracking import history
 from tests.support.recipes import TINY
 from tests.support.slurm import slurm  # noqa: F401
@@ -41,6 +42,27 @@ if [[ $(jq '.["train/loss"] | keys | map(tonumber) | max' $JSON_METRICS) -ge $MA
     rm -rf $CKPT_DIR
 fi
 """
+# As the manual of the first release gave it, which stays supported.
+CONFIG_BLOCK_SCRIPT = f"""\
+#!/bin/bash
+#SBATCH --nodes=1 --gpus-per-node=8 --time=240 --exclusive
+SCRIPT=$0
+[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+source "$(dirname "${{SCRIPT%" $*"}}")/common.env" || exit
+
+# ===== BEGIN CONFIG =====
+NUM_NODES=1
+GPUS_PER_NODE=8
+STEPS_PER_RUN=2
+MAX_STEPS=4
+NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
+NUM_MINUTES=240
+# ===== END CONFIG =====
+
+exit_if_max_steps_reached
+train "$@"
+check_metrics '{CHECK}'
+"""
 
 
 @pytest.fixture
@@ -72,6 +94,19 @@ def test_a_nemo_rl_users_script_fails_short_passes_whole_and_is_not_run_again(ro
     status, output = call(root, "bash", script, **jq)
     assert status == 0 and f"PASS  {CHECK}" in output and "FAIL" not in output
     assert call(root, "bash", script, "crash=1", **jq)[0] == 0 and "crash=1" not in given(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"), [({"text": CONFIG_BLOCK_SCRIPT}, 8), ({"gpus": 2}, 2), ({}, 0)], ids=["block", "gpus", "cpus"]
+)
+def test_sbatchs_copy_of_a_script_runs_the_original_under_ray_sub(root, options, gpus):
+    script = add_script(root, "mine", **options)
+    copy = shutil.copy(script, root.parent / "slurm_script")
+    (root / "ray.sub").write_text('echo "ray.sub has $GPUS_PER_NODE GPUs"; bash -c "$COMMAND"')
+    job = {"SLURM_JOB_ID": "7", "BASH_FUNC_squeue%%": f"() {{ echo {script} a/b; }}"}
+    status, output = call(root / "examples", "bash", copy, "a/b", **job)
+    assert status == 0 and f"ray.sub has {gpus} GPUs" in output and f"PASS  {CHECK}" in output, output
+    assert given(script.with_suffix(""))[-1] == "a/b" and read_script(script).gpus == gpus
 
 
 def test_a_failed_check_keeps_the_checkpoints_and_fails_again_without_training(root):
@@ -137,8 +172,8 @@ def test_a_suite_runs_here_and_each_kind_of_end_reaches_the_history_and_junit(ro
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace("NUM_NODES=1", "NUM_NODES=2"), "This machine is one node"),
-        (lambda text: text.replace("GPUS_PER_NODE=0", "GPUS_PER_NODE=8"), "its budget is 3"),
+        (lambda text: text.replace("--nodes=1", "--nodes=2"), "This machine is one node"),
+        (lambda text: text.replace("--nodes=1", "--nodes=1 --gpus-per-node=8"), "its budget is 3"),
         (lambda text: text.replace("\n", "\r\n"), "Windows line ends"),
     ],
     ids=["nodes", "budget", "crlf"],

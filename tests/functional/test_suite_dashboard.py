@@ -23,7 +23,7 @@ class Project:
         for name, overrides in scripts.items():
             path = add_script(self.root, name, overrides or "")
             if overrides is None:
-                path.write_text(path.read_text().replace("SCRIPT=$0", "exit 1", 1))
+                path.write_text(path.read_text().replace("\nsource ", "\nexit 1\nsource ", 1))
         self.commits[subject] = commit(self.root, subject)
 
     def run(self, night, *options):

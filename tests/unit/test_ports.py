@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack
 
 import pytest
 import torch.distributed as dist
@@ -16,10 +17,31 @@ def port():
         yield holder.getsockname()[1]
 
 
-def test_the_system_never_hands_out_a_held_port(port):
-    for _ in range(50_000):  # several times the ports that it draws from
-        with hold_port(HOST) as other:
-            assert other.getsockname()[1] != port
+def port_of(holder):
+    return holder.getsockname()[1]
+
+
+def plain_socket(host):
+    plain = socket.socket()
+    plain.bind((host, 0))
+    return plain
+
+
+@pytest.mark.parametrize("ask", [hold_port, plain_socket])
+def test_the_system_hands_out_released_ports_and_never_a_held_one(ask):
+    with ExitStack() as holding:
+        holders = [holding.enter_context(hold_port(HOST)) for _ in range(400)]
+        held, released = set(map(port_of, holders[::2])), set(map(port_of, holders[1::2]))
+        for holder in holders[1::2]:
+            holder.close()
+        given = set()
+        for _ in range(5_000):  # 30 or more of the released ports are expected among them
+            with ask(HOST) as other:
+                given.add(port_of(other))
+    assert len(held) == 200 and given & released and not given & held
+
+
+def test_a_socket_that_does_not_share_ports_cannot_bind_a_held_one(port):
     with socket.socket() as plain, pytest.raises(OSError, match="in use"):
         plain.bind((HOST, port))
 

@@ -38,19 +38,18 @@ def test_the_nightly_list_has_a_budget_and_keeps_it_without_the_flagship():
 
 
 @each_script
-def test_a_name_its_recipe_its_config_block_and_its_sbatch_line_agree(path):
+def test_a_name_its_recipe_and_its_sbatch_line_agree(path):
     script, config = read_script(path), load_config(path.stem)
     name = re.fullmatch(r"[a-z]+-.+-(\d+)n(\d+)g-megatron(-[\w-]+)?(\.v\d+)?", path.stem)
     shape = config.cluster.num_nodes, config.cluster.gpus_per_node
     assert (int(name[1]), int(name[2])) == shape == (script.nodes, script.gpus_per_node)
-    gpus = f" --gpus-per-node={script.gpus_per_node}" * bool(script.gpus_per_node)
-    assert f"\n#SBATCH --nodes={script.nodes}{gpus} --time={script.minutes} --exclusive\n" in path.read_text()
+    assert f" --time={script.minutes} --exclusive\n" in path.read_text()
     assert config.logger.log_dir == f"logs/{path.stem}"
     assert script.runs == 1 or config.checkpointing.enabled
 
 
 @each_script
-def test_a_script_is_sound_bash_and_its_checks_can_be_decided(path):
+def test_a_script_is_valid_bash_and_its_checks_fail_a_run_that_learns_nothing(path):
     assert subprocess.run(["bash", "-n", path]).returncode == 0 and path.stat().st_mode & 0o100
     checks, config = re.findall(r"^ +'(.+)'", path.read_text(), re.MULTILINE), load_config(path.stem)
     steps, grpo = range(1, read_script(path).max_steps + 1), config.grpo
@@ -61,6 +60,15 @@ def test_a_script_is_sound_bash_and_its_checks_can_be_decided(path):
     assert len(checks) >= 2
     for check in checks:
         assert re.fullmatch(r"[-\d., ]+", evaluate(check, metrics).detail), check
+
+    # A flat reward fails, unless the script is too short for a trend. Then it fails a run without gradients.
+    if len(steps) <= 5 or "-mini-" in path.stem:  # the mini model's reward is synthetic
+        metrics["train/grad_norm"] = dict.fromkeys(steps, 0)
+        signs = "grad_norm"
+    else:
+        signs = "reward|accuracy|teacher_kl"
+        metrics |= {name: dict.fromkeys(metrics[name], 0.2) for name in metrics if re.search(signs, name)}
+    assert not all(evaluate(check, metrics).passed for check in checks if re.search(signs, check))
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.parent.rglob("*.yaml")), ids=lambda path: path.stem)

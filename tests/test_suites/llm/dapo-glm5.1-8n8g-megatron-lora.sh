@@ -1,22 +1,13 @@
 #!/bin/bash
 #SBATCH --nodes=8 --gpus-per-node=8 --time=240 --exclusive
 # This script has never run: its limits and its time are estimates.
-SCRIPT=$0
-[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+[[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-# ===== BEGIN CONFIG =====
-NUM_NODES=8
-GPUS_PER_NODE=8
-STEPS_PER_RUN=10
 MAX_STEPS=10
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=240
-# ===== END CONFIG =====
-
-exit_if_max_steps_reached
-train "$@"
-check_metrics \
+train_and_check_metrics \
     'mean(data["train/gen_kl_error"]) < 0.01' \
     'max(data["train/reward"]) > 0.1' \
+    'median(data["train/grad_norm"]) > 0' \
+    'mean(data["train/reward"], -5) > mean(data["train/reward"], 1, 6)' \
     'mean(data["train/router_replay/rerouted_share"]) < 0.5'

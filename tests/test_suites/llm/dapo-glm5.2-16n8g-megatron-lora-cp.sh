@@ -1,22 +1,14 @@
 #!/bin/bash
 #SBATCH --nodes=16 --gpus-per-node=8 --time=240 --exclusive
 # This script has never run: its limits and its time are estimates.
-SCRIPT=$0
-[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+# Four steps cannot show a rising reward, so the checks ask that the weights are updated.
+[[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-# ===== BEGIN CONFIG =====
-NUM_NODES=16
-GPUS_PER_NODE=8
-STEPS_PER_RUN=4
 MAX_STEPS=4
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=240
-# ===== END CONFIG =====
-
-exit_if_max_steps_reached
-train "$@"
-check_metrics \
+train_and_check_metrics \
     'mean(data["train/gen_kl_error"]) < 0.01' \
     'max(data["train/reward"]) > 0.1' \
+    'median(data["train/grad_norm"]) > 0' \
+    'max(data["train/lr"]) > 0' \
     'mean(data["train/router_replay/rerouted_share"]) < 0.5'

@@ -1,19 +1,10 @@
 #!/bin/bash
 #SBATCH --nodes=1 --time=30 --exclusive
 # This script has never run. Its limits are set below what its commands reached on 2 CPU cores (docs/distillation.md).
-SCRIPT=$0
-[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+[[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-# ===== BEGIN CONFIG =====
-NUM_NODES=1
-GPUS_PER_NODE=0
-STEPS_PER_RUN=60
 MAX_STEPS=60
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=30
-# ===== END CONFIG =====
-
 exit_if_max_steps_reached
 TEACHER=$EXP_DIR/teacher
 if [[ ! -d $TEACHER/model ]]; then

@@ -1,20 +1,9 @@
 #!/bin/bash
 #SBATCH --nodes=1 --time=30 --exclusive
-SCRIPT=$0
-[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+[[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-# ===== BEGIN CONFIG =====
-NUM_NODES=1
-GPUS_PER_NODE=0
-STEPS_PER_RUN=200
 MAX_STEPS=200
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=30
-# ===== END CONFIG =====
-
-exit_if_max_steps_reached
-train "$@"
-check_metrics \
+train_and_check_metrics \
     'mean(data["train/fresh_logprob_error"]) < 0.01' \
     'data["validation/reward"]["200"] > 0.8'

@@ -1,21 +1,10 @@
 #!/bin/bash
 #SBATCH --nodes=2 --time=20 --exclusive
-SCRIPT=$0
-[[ $0 != */slurm_script ]] || SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) # sbatch runs a copy
+[[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-# ===== BEGIN CONFIG =====
-NUM_NODES=2
-GPUS_PER_NODE=0
-STEPS_PER_RUN=12
 MAX_STEPS=12
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=20
-# ===== END CONFIG =====
-
-exit_if_max_steps_reached
-train "$@"
-check_metrics \
+train_and_check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.01' \
     'mean(data["train/reward"], -3) - mean(data["train/reward"], 1, 4) > 0.1' \
     'data["validation/reward"]["12"] > 0.25'

@@ -124,6 +124,20 @@ def test_a_reward_is_frozen_with_its_package_and_keeps_its_data(home):
     assert value == "42" and Path(file).is_relative_to(home / "code_snapshots")
 
 
+def test_a_custom_loss_and_advantage_estimator_run_from_the_snapshot(home, caplog):
+    (home / "ideas").mkdir()
+    (home / "ideas/snapshot_loss.py").write_text("def loss(batch): ...\ndef advantages(batch): ...\n")
+    overrides = ["++loss_fn.custom=ideas/snapshot_loss.py:loss"]
+    overrides += ["++grpo.adv_estimator.custom=ideas/snapshot_loss.py:advantages"]
+    with caplog.at_level(logging.INFO, "nemo_rl"):
+        submit(TINY, overrides, time="5", dry_run=True)
+    submit(TINY, overrides, time="5")
+    ((config, path, _),) = sent(home)
+    (copy,) = home.glob("code_snapshots/*/reward-*/snapshot_loss.py")
+    assert (config.loss_fn.custom, config.grpo.adv_estimator.custom) == (f"{copy}:loss", f"{copy}:advantages")
+    assert f"{copy}:loss" in caplog.text and str(copy.parent) in path.split(":") and not copy.is_symlink()
+
+
 @pytest.mark.parametrize(
     ("overrides", "options", "expected"),
     [

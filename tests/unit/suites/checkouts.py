@@ -59,23 +59,11 @@ def make_checkout(root):
 def add_script(root, name, overrides="", text=None, nodes=1, gpus=0, steps_per_run=4):
     """By default with the first lines of a shipped script."""
     shipped = (ROOT / "tests/test_suites/llm/grpo-glm5.2-tiny-1n0g-megatron.sh").read_text()
-    start = shipped.partition("# ===== BEGIN")[0].replace("--nodes=1", f"--nodes={nodes}")
+    size = f"--nodes={nodes}" + f" --gpus-per-node={gpus}" * bool(gpus) + " --time=25"
+    start = shipped.partition("MAX_STEPS=")[0].replace("--nodes=1 --time=30", size)
+    body = f'exit_if_max_steps_reached\ntrain {overrides} "$@"\n' if overrides else "train_and_"
     path = root / f"tests/test_suites/llm/{name}.sh"
-    path.write_text(
-        text
-        or f"""{start}# ===== BEGIN CONFIG =====
-NUM_NODES={nodes}
-GPUS_PER_NODE={gpus}
-STEPS_PER_RUN={steps_per_run}
-MAX_STEPS=4
-NUM_RUNS=$(((MAX_STEPS + STEPS_PER_RUN - 1) / STEPS_PER_RUN))
-NUM_MINUTES=25
-# ===== END CONFIG =====
-exit_if_max_steps_reached
-train {overrides} "$@"
-check_metrics '{CHECK}'
-"""
-    )
+    path.write_text(text or f"{start}MAX_STEPS=4\nSTEPS_PER_RUN={steps_per_run}\n{body}check_metrics '{CHECK}'\n")
     (root / f"examples/configs/recipes/llm/{name}.yaml").write_text("grpo: {}\n")
     with (root / "tests/test_suites/nightly.txt").open("a") as file:
         print(path.relative_to(root), file=file)

@@ -145,6 +145,14 @@ def test_a_log_becomes_nemo_rls_json_without_the_line_that_a_kill_cut_short(tmp_
     assert math.isnan(read_dump(tmp_path / "out/metrics.json")["train/loss"][1])
 
 
+def test_a_second_line_for_the_last_step_adds_its_validation(tmp_path):
+    lines = [{"step": 1, "train/loss": 2}, {"step": 2, "train/loss": 1}, {"step": 2, "validation/reward": 0.5}]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    metrics = read_log(tmp_path / "metrics.jsonl")
+    assert metrics == {"train/loss": {1: 2, 2: 1}, "validation/reward": {2: 0.5}}
+    assert judge("", 0, metrics, 2, [], 1).failure is None
+
+
 def test_of_tensorboard_launches_that_overlap_the_later_holds(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 

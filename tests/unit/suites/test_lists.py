@@ -1,4 +1,4 @@
-"""CONFIG blocks, lists and budgets."""
+"""Scripts' settings, lists and budgets."""
 
 import pytest
 
@@ -56,12 +56,12 @@ def test_a_list_and_its_config_blocks_are_read_and_priced(root, style, monkeypat
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("NUM_NODES=4", "", ":3: the CONFIG block does not set NUM_NODES"),
+        ("NUM_NODES=4", "", "does not set NUM_NODES"),
         ("NUM_NODES=4", "NUM_NODES=four", ":4: NUM_NODES is 'four'"),
         ("NUM_NODES=4", "NUM_NODES=0", ":4: NUM_NODES is '0'"),
         ("NUM_NODES=4", "NUM_NODES = 4", ":4: NUM_NODES: command not found"),
         ("NUM_NODES=4", "NUM_NODES=$NO_SUCH_NAME", ":4: NO_SUCH_NAME: unbound"),
-        ("NUM_NODES=4", "exit 0", "ends early"),
+        ("NUM_NODES=4", "exit 0", "end early"),
         ("STEPS_PER_RUN=20", "STEPS_PER_RUN=0", ":7: .*division by 0"),
         ("SEGMENT_SIZE=2", "NUM_RUNS=2", "2 runs of 20 steps do not reach MAX_STEPS = 50"),
         ("END CONFIG", "", "has no line `# ===== END CONFIG"),
@@ -71,6 +71,41 @@ def test_a_list_and_its_config_blocks_are_read_and_priced(root, style, monkeypat
 )
 def test_a_bad_config_block_is_refused_by_line(tmp_path, old, new, message):
     (tmp_path / "a.sh").write_text(SCRIPT.replace(old, new))
+    with pytest.raises(UserError, match=message):
+        read_script(tmp_path / "a.sh")
+
+
+SHORT_FORM = """\
+#!/bin/bash
+#SBATCH --nodes=4 --gpus-per-node=2 --time=95 --exclusive
+exit 9
+MAX_STEPS=50
+"""
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("old", "new", "gpus", "runs"),
+    [("", "", 8, 1), (" --gpus-per-node=2", "", 0, 1), ("exit 9", "STEPS_PER_RUN=20  # measured", 8, 3)],
+)
+def test_a_script_without_a_config_block_has_the_size_of_its_sbatch_line(tmp_path, style, old, new, gpus, runs):
+    (tmp_path / "a.sh").write_bytes(STYLES[style](SHORT_FORM.replace(old, new)).encode())
+    script = read_script(tmp_path / "a.sh")
+    assert (script.nodes, script.gpus, script.minutes, script.max_steps, script.runs) == (4, gpus, 95, 50, runs)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("--gpus-per-node=2", "--gres=gpu:2", "does not give its size"),
+        ("--time=95", "--time=1:35:00", "does not give its size"),
+        ("--nodes=4", "--nodes=0", ":2: NUM_NODES is '0'"),
+        ("MAX_STEPS=50", "", "does not set MAX_STEPS"),
+        ("MAX_STEPS=50", "MAX_STEPS=many", ":4: MAX_STEPS is 'many'"),
+    ],
+)
+def test_a_bad_sbatch_line_or_step_count_is_refused(tmp_path, old, new, message):
+    (tmp_path / "a.sh").write_text(SHORT_FORM.replace(old, new))
     with pytest.raises(UserError, match=message):
         read_script(tmp_path / "a.sh")
 

@@ -18,7 +18,7 @@ def test_a_script_that_outlasts_its_time_is_ended_with_a_child_that_ignores_the_
     script = '(trap "" TERM; echo $BASHPID >"$1.new"; mv "$1.new" "$1"; exec sleep 600) & wait'
     with (tmp_path / "output").open("w") as output:
         run_within(["bash", "-c", script, "-", str(child)], dict(os.environ), 0.06, output)
-    assert "longer than NUM_MINUTES = 0.001" in (tmp_path / "output").read_text()
+    assert "time limit of 0.001 min" in (tmp_path / "output").read_text()
     try:
         left = psutil.Process(int(child.read_text()))
         assert not psutil.wait_procs([left], timeout=5)[1] or left.status() == psutil.STATUS_ZOMBIE
