@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-_MOST_LINKS = 40  # as Linux
+_MAX_LINKS = 40  # Linux's limit
 
 
 @dataclass(frozen=True)
 class Mount:
-    source: Path | None  # None for such as tmpfs, which is no folder of this machine
+    source: Path | None  # None for tmpfs and umount, which mount no folder of this machine
     target: Path
     read_only: bool = False
 
@@ -32,17 +32,17 @@ class Container:
     def mount_of(self, path: Path) -> Mount | None:
         return next((mount for mount in reversed(self.mounts) if path.is_relative_to(mount.target)), None)
 
-    def outside(self, path: Path) -> Path | None:
-        """This machine's name for a followed path. None if it is the image's."""
+    def on_host(self, path: Path) -> Path | None:
+        """This machine's name for a resolved path, or None if the path belongs to the image."""
         mount = self.mount_of(path)
         return Path(os.path.realpath(mount.source), path.relative_to(mount.target)) if mount and mount.source else None
 
-    def follow(self, path: Path) -> Path:
-        """As realpath inside: a link counts only if it is mounted, and leads to the container's path of that name."""
+    def resolve(self, path: Path) -> Path:
+        """`realpath` in the container: a link counts only if it is mounted, and its target is a container path."""
         done, rest, links = Path("/"), list(path.parts), 0
         while rest:
             part = rest.pop(0)
             done = done.parent if part == ".." else done / part
-            if links < _MOST_LINKS and (own := self.outside(done)) and os.path.islink(own):  # noqa: PTH114
-                done, rest, links = done.parent, [*own.readlink().parts, *rest], links + 1
+            if links < _MAX_LINKS and (link := self.on_host(done)) and os.path.islink(link):  # noqa: PTH114
+                done, rest, links = done.parent, [*link.readlink().parts, *rest], links + 1
         return done

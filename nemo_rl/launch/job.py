@@ -45,10 +45,11 @@ class Job:
     minutes: int  # of each job
     folder: Path  # absolute; it gets continue.sh, ray.sub and the jobs' logs
     workdir: Path
-    code: tuple[Path, ...]  # snapshots, which go first on PYTHONPATH
+    snapshots: tuple[Path, ...]  # they go first on PYTHONPATH
     runs: int = 1
     requeues: int = 2
     segment_size: int | None = None
+    comment: str = ""
     env: Mapping[str, str] = field(default_factory=dict)  # written to continue.sh, so never a secret
 
     @property
@@ -57,16 +58,16 @@ class Job:
 
 
 def script(job: Job, site: Site) -> str:
-    """What `submit` runs, and a dry run prints."""
-    for path, forbidden in [(job.folder, "\\"), *((folder, ":") for folder in job.code)]:
+    """The text of continue.sh, which `submit` runs and a dry run prints."""
+    for path, forbidden in [(job.folder, "\\"), *((folder, ":") for folder in job.snapshots)]:
         if forbidden in str(path):
             cause = f"{path}: a job's code and logs cannot be under a name that holds `{forbidden}`."
             raise UserError(f"{cause}\n  Set `snapshots` in the site profile to another folder.")
     for word in shlex.split(job.command):
         if override := parse_override(word):
             key, value = override.key_or_group, override.value()
-            for own_key, own in [(key, value), *walk(value, key)]:
-                refuse_secret(f"command line: {own_key}", own, own_key)
+            for inner_key, inner_value in [(key, value), *walk(value, key)]:
+                refuse_secret(f"command line: {inner_key}", inner_value, inner_key)
     for place, text in {"the job's command": job.command, **job.env}.items():
         refuse_secret(place, text)
     options = {
@@ -83,7 +84,8 @@ def script(job: Job, site: Site) -> str:
         "output": f"{str(job.folder).replace('%', '%%')}/slurm-%j.out",
     }
     sbatch = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in options.items() if value)]
-    sbatch += ["--no-requeue"] * (not job.requeues) + [*site.sbatch, str(job.folder / "ray.sub")]
+    sbatch += ["--no-requeue"] * (not job.requeues) + [*site.sbatch]
+    sbatch += [f"--comment={job.comment}"] * bool(job.comment) + [str(job.folder / "ray.sub")]
     variables = {**site.env, **job.env} | {
         "COMMAND": job.command,
         "CONTAINER": site.container,
@@ -96,7 +98,7 @@ def script(job: Job, site: Site) -> str:
     }
     return _SCRIPT.format(
         exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
-        code=shlex.quote(":".join(map(str, job.code))),
+        code=shlex.quote(":".join(map(str, job.snapshots))),
         runs=job.runs,
         sbatch=" \\\n        ".join(map(shlex.quote, sbatch)),
     )
@@ -107,14 +109,20 @@ def require_slurm() -> None:
         raise UserError("There is no sbatch on this machine.\n  Submit from a login node of the cluster.")
 
 
-def submit(job: Job, site: Site) -> list[str]:
-    """The ids of the chain's jobs, in order."""
-    require_slurm()
-    text, file = script(job, site), job.folder / "continue.sh"
+def write_script(job: Job, site: Site) -> Path:
+    text = script(job, site)
     job.folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(RAY_SUB, job.folder / "ray.sub")
+    file = job.folder / "continue.sh"
     file.write_bytes(text.encode(errors="surrogateescape"))
     file.chmod(0o755)
+    return file
+
+
+def submit(job: Job, site: Site) -> list[str]:
+    """Returns the ids of the chain's jobs, in order."""
+    require_slurm()
+    file = write_script(job, site)
     result = subprocess.run(["bash", file], capture_output=True, text=True, errors="replace")
     ids = result.stdout.split()
     if result.returncode and ids:

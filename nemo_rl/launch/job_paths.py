@@ -1,4 +1,4 @@
-"""What a job reads and writes, and refusing it if its container would not have that."""
+"""The paths that a job reads and writes, and the check that its container mounts them."""
 
 import os
 import shlex
@@ -24,15 +24,15 @@ class JobPath:
 
 
 def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath]:
-    """Without what this machine lacks, which is the Hub's, the package's, the image's or a mount's."""
-    dumps, policy = config.grpo.rollout_dumps, config.policy
+    """A recipe's paths. An input that this machine lacks is left out: the Hub, the image or a mount may have it."""
+    dumps = config.grpo.rollout_dumps
     written = {
         "logger.log_dir": config.logger.log_dir,
         "checkpointing.checkpoint_dir": config.checkpointing.checkpoint_dir if config.checkpointing.enabled else None,
         "grpo.rollout_dumps.write_dir": dumps.write_dir,
     }
     read = {"grpo.rollout_dumps.read_dir": dumps.read_dir}
-    if (template := policy.tokenizer.chat_template) and template.endswith(".jinja"):
+    if (template := config.policy.tokenizer.chat_template) and template.endswith(".jinja"):
         read["policy.tokenizer.chat_template"] = template
     for key, source in config.data.sources("train") + config.data.sources("validation"):
         read |= {f"{key}.prompt_file": source.prompt_file, f"{key}.system_prompt_file": source.system_prompt_file}
@@ -45,8 +45,12 @@ def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath
     ]
 
 
+def snapshot_path(snapshot: Path) -> JobPath:
+    return JobPath("site profile: snapshots", str(snapshot), is_written=True)
+
+
 def function_files(config: Config, here: Path) -> list[JobPath]:
-    """For a job whose snapshot does not take them in."""
+    """The files of the user's rewards, losses and other functions, for a job that does not snapshot them."""
     return [
         JobPath(key, file)
         for key, function in config.functions().items()
@@ -72,7 +76,7 @@ def _exists(here: Path, name: str) -> bool:
 
 
 def home_for(paths: Sequence[JobPath]) -> dict[str, str]:
-    """For ray.sub. A container has a HOME of its own, so `~` would be another folder there."""
+    """The variable by which ray.sub keeps the meaning of `~`, since a container has another HOME."""
     return {"NEMO_RL_HOME": str(Path.home())} if any(path.name.startswith("~") for path in paths) else {}
 
 
@@ -81,8 +85,8 @@ def require_mounted(paths: Sequence[JobPath], container: Container, here: Path, 
     problems = []
     for path in paths:
         for name in _with_links(Path(path.name).expanduser(), here, path.is_written):
-            inside = container.follow(workdir / name)
-            if cause := _fault(container, inside, Path(os.path.realpath(here / name)), path.is_written):
+            inside = container.resolve(workdir / name)
+            if cause := _mount_problem(container, inside, Path(os.path.realpath(here / name)), path.is_written):
                 problems.append(Problem(path.key, cause, _remedy(inside, how)))
                 break
     if problems:
@@ -92,26 +96,24 @@ def require_mounted(paths: Sequence[JobPath], container: Container, here: Path, 
 def _with_links(name: Path, here: Path, is_written: bool) -> list[Path]:
     """A model's folder in the Hub's cache holds only links, which lead out of it."""
     entries = [] if is_written else sorted((here / name).glob("*"))
-    return [name, *(name / own.name for own in entries if own.is_symlink() and _exists(own, "") and own.is_file())]
+    return [name, *(name / link.name for link in entries if link.is_symlink() and os.path.isfile(link))]  # noqa: PTH113
 
 
-def _fault(container: Container, inside: Path, meant: Path, is_written: bool) -> str | None:
-    mount, found = container.mount_of(inside), container.outside(inside)
+def _mount_problem(container: Container, inside: Path, meant: Path, is_written: bool) -> str | None:
+    mount, found = container.mount_of(inside), container.on_host(inside)
     if mount is None or found is None:
         result = "what the job writes there would vanish with it" if is_written else "the job could not read it"
         return f"{inside} is not mounted in the container, so {result}."
     if found != meant and _exists(meant, ""):
         return f"In the container {inside} is {found}, and not this machine's {meant}."
-    return (
-        f"{mount.target} is mounted read-only, and the job writes to {inside}."
-        if is_written and mount.read_only
-        else None
-    )
+    if is_written and mount.read_only:
+        return f"{mount.target} is mounted read-only, and the job writes to {inside}."
+    return None
 
 
 def _remedy(inside: Path, how: str) -> str:
     # A mount's source must exist, and its name cannot hold a mount's separators.
-    usable = (own for own in (inside, *inside.parents[:-1]) if not {",", ":"} & set(str(own)))
-    folder = next((own for own in usable if _exists(own, "") and own.is_dir()), None)
+    usable = (path for path in (inside, *inside.parents[:-1]) if not {",", ":"} & set(str(path)))
+    folder = next(filter(os.path.isdir, usable), None)
     add = how.format(shlex.quote(f"{folder or inside}:{folder or inside}"))
     return f"Add {add}, or use another path." if folder else f"Make that folder and add {add}, or use another path."

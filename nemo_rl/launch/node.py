@@ -6,8 +6,8 @@ The nodes and ray.sub talk through files in the job's log folder:
     nodes/<name>.joined  Ray runs on that node
     driver.pid           every node joined, and the command runs
     broken, error        some node cannot go on; the first thing that went wrong
-    status               the exit status, upon which every node leaves
-    nodes/<name>.sound   that node's Ray lived to the end
+    status               the exit status, upon which every node exits
+    nodes/<name>.alive   that node's Ray lived to the end
 """
 
 import contextlib
@@ -34,21 +34,16 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 40  # for the run to notice a lost node, and to finish a save
 _ERROR_LINES = 12
-_PORTS = {
+_PORTS = {  # RayParams' name for each of ray.sub's variables
     "PORT": "gcs_server_port",
     "DASHBOARD_AGENT_GRPC_PORT": "metrics_agent_port",
-    **{
-        f"{name}_PORT": f"{name.lower()}_port"
-        for name in (
-            "MIN_WORKER",
-            "MAX_WORKER",
-            "NODE_MANAGER",
-            "OBJECT_MANAGER",
-            "RUNTIME_ENV_AGENT",
-            "METRICS_EXPORT",
-            "DASHBOARD_AGENT_LISTEN",
-        )
-    },
+    "MIN_WORKER_PORT": "min_worker_port",
+    "MAX_WORKER_PORT": "max_worker_port",
+    "NODE_MANAGER_PORT": "node_manager_port",
+    "OBJECT_MANAGER_PORT": "object_manager_port",
+    "RUNTIME_ENV_AGENT_PORT": "runtime_env_agent_port",
+    "METRICS_EXPORT_PORT": "metrics_export_port",
+    "DASHBOARD_AGENT_LISTEN_PORT": "dashboard_agent_listen_port",
 }
 
 
@@ -61,13 +56,15 @@ def _names_in(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()}
 
 
-class Agent:
+class NodeAgent:
     def __init__(self) -> None:
-        self._folder, self._nodes = Path(os.environ["NEMO_RL_JOB_DIR"]), os.environ["NEMO_RL_NODES"].split()
+        self._folder = Path(os.environ["NEMO_RL_JOB_DIR"])
+        self._nodes = os.environ["NEMO_RL_NODES"].split()
         self._name = os.environ["SLURMD_NODENAME"]
         self._rank = self._nodes.index(self._name)
-        self._member: RayNode | None = None
-        self._synced = time.monotonic()
+        self._ray_logs = self._folder / "ray" / self._name
+        self._ray: RayNode | None = None
+        self._logs_copied_at = time.monotonic()
 
     def run(self) -> int:
         from nemo_rl.distributed.ray_cluster import reaping
@@ -89,47 +86,49 @@ class Agent:
 
         if self._rank and self._wait_for("head", "broken", "status") != "head":
             return 1
-        with joined(self._seat()) as member:
-            self._member, status = member, 1
+        with joined(self._node_spec()) as ray_node:
+            self._ray = ray_node
+            status = 1
             try:
                 self._write(f"nodes/{self._name}.joined", "")
-                status = self._follow() if self._rank else self._lead(member.cluster_address)
+                status = self._run_worker() if self._rank else self._run_head(ray_node.cluster_address)
                 self._check_ray()
-                self._write(f"nodes/{self._name}.sound", "")
+                self._write(f"nodes/{self._name}.alive", "")
             finally:
                 if status or _number("RAY_LOG_SYNC_FREQUENCY"):
-                    member.copy_logs(self._folder / "ray" / self._name)
+                    ray_node.copy_logs(self._ray_logs)
         return status
 
-    def _seat(self) -> "NodeSpec":
+    def _node_spec(self) -> "NodeSpec":
         from nemo_rl.distributed.ray_node import NodeSpec
 
         first, last = os.environ["NEMO_RL_ENDS"].split()
         head = (self._folder / "head").read_text() if self._rank else None
         return NodeSpec(
-            self._name,
-            self._rank,
-            address_towards(first if self._rank else last) if len(self._nodes) > 1 else "127.0.0.1",
-            head,
-            _number("CPUS_PER_WORKER") or len(os.sched_getaffinity(0)),
-            0 if _number("DEDICATED_RAY_HEAD") and not self._rank else _number("GPUS_PER_NODE"),
-            {ours: port for name, ours in _PORTS.items() if (port := _number(name)) and not (head and name == "PORT")},
+            name=self._name,
+            rank=self._rank,
+            address=address_towards(first if self._rank else last) if len(self._nodes) > 1 else "127.0.0.1",
+            head=head,
+            cpus=_number("CPUS_PER_WORKER") or len(os.sched_getaffinity(0)),
+            gpus=0 if _number("DEDICATED_RAY_HEAD") and not self._rank else _number("GPUS_PER_NODE"),
+            ports={key: n for name, key in _PORTS.items() if (n := _number(name)) and not (head and name == "PORT")},
         )
 
-    def _follow(self) -> int:
+    def _run_worker(self) -> int:
         self._wait_for("status")
         return int((self._folder / "status").read_text())
 
-    def _lead(self, address: str) -> int:
+    def _run_head(self, address: str) -> int:
         self._write("head", address)
         everyone = {f"{name}.joined" for name in self._nodes}
         self._wait(lambda: self._is_broken() or everyone <= _names_in(self._folder / "nodes"))
-        status = 1 if self._is_broken() else self._drive(address)
+        status = 1 if self._is_broken() else self._run_driver(address)
         self._write("status", status)
         return status
 
-    def _drive(self, address: str) -> int:
-        command, log = os.environ.get("COMMAND"), self._folder / "ray-driver.log"
+    def _run_driver(self, address: str) -> int:
+        command = os.environ.get("COMMAND")
+        log = self._folder / "ray-driver.log"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         with log.open("ab") as file:
             driver = subprocess.Popen(
@@ -154,35 +153,35 @@ class Agent:
         return "broken" in _names_in(self._folder)
 
     def _wait_for(self, *names: str) -> str:
-        """The first of these files that exists, once one does."""
+        """Waits until one of these files exists, and returns the first that does."""
         self._wait(lambda: bool(_names_in(self._folder).intersection(names)))
         return next(name for name in names if (self._folder / name).exists())
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         while not is_over():
             self._check_ray()
-            if self._member and time.monotonic() - self._synced > (_number("RAY_LOG_SYNC_FREQUENCY") or math.inf):
-                self._member.copy_logs(self._folder / "ray" / self._name)
-                self._synced = time.monotonic()
+            if self._ray and time.monotonic() - self._logs_copied_at > (_number("RAY_LOG_SYNC_FREQUENCY") or math.inf):
+                self._ray.copy_logs(self._ray_logs)
+                self._logs_copied_at = time.monotonic()
             time.sleep(_POLL_SECONDS)
 
     def _check_ray(self) -> None:
-        if self._member and (process := self._member.dead_process()):
-            raise RunError(f"Ray's {process} died. Its logs are in {self._folder / 'ray' / self._name}")
+        if self._ray and (process := self._ray.dead_process()):
+            raise RunError(f"Ray's {process} died. Its logs are in {self._ray_logs}")
 
     def _write(self, name: str, value: object) -> None:
         write_whole(self._folder / name, str(value).encode(), durable=False)
 
 
-def _leave(number: int, _: object) -> None:
+def _exit_on_signal(number: int, _: object) -> None:
     signal.signal(number, signal.SIG_IGN)  # a second one must not cut the cleaning up short
     sys.exit(128 + number)
 
 
 if __name__ == "__main__":
-    # Before Ray's import. It would start an idle worker for each core.
+    # These must be set before Ray's import. Prestarting would leave an idle worker for each core.
     os.environ.update(
         NO_REPORTING | NO_ADDRESS_PROBE, RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0"
     )
-    signal.signal(signal.SIGTERM, _leave)
-    sys.exit(Agent().run())
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    sys.exit(NodeAgent().run())

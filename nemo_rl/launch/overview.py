@@ -1,4 +1,4 @@
-"""Where a run is, from its own status file, its jobs' folders and Slurm."""
+"""What `nemo-rl status` shows of a run, from its status file, its jobs' folders and Slurm."""
 
 import json
 import socket
@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.launch.queue import JobState, job_states
+from nemo_rl.launch.queue import JobState, job_states, submitted_jobs
 from nemo_rl.launch.training import FORMAT_VERSION, RECORD
 from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
 
@@ -42,45 +42,41 @@ class Overview:
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """A run's log folder, or a sweep's."""
-
-    def is_run(path: Path) -> bool:
-        return (path / RECORD).is_file() or (path / "status.json").is_file()
-
-    runs = [path for path in [folder, *sorted(folder.glob("*/"))] if is_run(path)]
+    """The runs in `folder`, which is one run's log folder or a sweep's."""
+    candidates = [folder, *sorted(folder.glob("*/"))]
+    runs = [path for path in candidates if (path / RECORD).is_file() or (path / "status.json").is_file()]
     if not runs:
         raise UserError(f"{folder}: no run was submitted or started here.\n  Give the recipe's logger.log_dir.")
     return runs
 
 
 def overview(log_dir: Path) -> Overview:
-    status, folder = read_status(log_dir), _submission(log_dir)
-    ids = (folder / "jobs").read_text().split() if folder and (folder / "jobs").exists() else []
+    status = read_status(log_dir)
+    folder = _submitted_snapshot(log_dir)
+    ids = submitted_jobs(folder) if folder else []
     ids += [status.slurm_job] if status and status.slurm_job and not ids else []
     try:
         states = job_states(ids)
         jobs = {job: _describe(job, states, folder) for job in ids}
-    except RunError as silence:
-        states, jobs = None, dict.fromkeys(ids, f"unknown. {silence}")
+    except RunError as failure:
+        states, jobs = None, dict.fromkeys(ids, f"unknown. {failure}")
     error = _first_error(folder, ids) if folder else None
-    if status is None:
-        phase = FAILED if error else "not started"
-        return Overview(str(log_dir), jobs, phase, 0, 0, None, None, error, str(folder))
-    is_silent = status.phase not in (FINISHED, PAUSED, FAILED) and _is_gone(status, ids, states)
+    known = status or Status(phase=FAILED if error else "not started")
+    is_killed = status and status.phase not in (FINISHED, PAUSED, FAILED) and _is_gone(status, ids, states)
     return Overview(
-        str(log_dir),
-        jobs,
-        f"killed during {status.phase}" if is_silent else status.phase,
-        status.step,
-        status.last_step,
-        round(time.time() - status.updated),
-        status.checkpoint,
-        error or status.error,
-        str(folder) if folder else None,
+        run=str(log_dir),
+        jobs=jobs,
+        phase=f"killed during {known.phase}" if is_killed else known.phase,
+        step=known.step,
+        last_step=known.last_step,
+        seconds_since_update=round(time.time() - status.updated) if status else None,
+        checkpoint=known.checkpoint,
+        first_error=error or known.error,
+        job_logs=str(folder) if folder else None,
     )
 
 
-def _submission(log_dir: Path) -> Path | None:
+def _submitted_snapshot(log_dir: Path) -> Path | None:
     if not (path := log_dir / RECORD).exists():
         return None
     try:
@@ -102,20 +98,19 @@ def _describe(job: str, states: dict[str, JobState], folder: Path | None) -> str
         if state.state == "RUNNING":
             return f"RUNNING on {state.where}, {state.time_left} left"
         return f"{state.state} {state.where}" if state.active else state.state
-    last = _attempts(folder, job)[-1:] if folder else []
-    return (
-        f"ended with status {(last[0] / 'status').read_text()}" if last and (last[0] / "status").exists() else "ended"
-    )
+    if folder and (attempts := _attempts(folder, job)) and (status := attempts[-1] / "status").exists():
+        return f"ended with status {status.read_text()}"
+    return "ended"
 
 
 def _first_error(folder: Path, ids: list[str]) -> str | None:
-    """Of the newest chain: continue.sh starts another."""
+    """The first error of the newest chain of jobs. Each run of continue.sh starts a chain."""
     followers = {path.read_text().strip() for path in folder.glob("*.next")}
     start = max((index for index, job in enumerate(ids) if job not in followers), default=0)
     for job in ids[start:]:
         for attempt in _attempts(folder, job):
-            if (attempt / "error").exists():
-                return f"job {job}: {(attempt / 'error').read_text(errors='replace').rstrip()}"
+            if (error := attempt / "error").exists():
+                return f"job {job}: {error.read_text(errors='replace').rstrip()}"
     return None
 
 

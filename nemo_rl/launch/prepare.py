@@ -1,4 +1,4 @@
-"""Fetching what a job needs while there is a network, and proving that it is whole."""
+"""Fetching what a job needs while there is a network, and verifying it."""
 
 import hashlib
 import logging
@@ -18,6 +18,7 @@ from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.errors import UserError
+from nemo_rl.launch.container import read_mounts
 from nemo_rl.launch.site import Site
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
@@ -34,13 +35,8 @@ def check_environment(config: Config, site: Site) -> None:
     if site.container:
         if site.container.startswith(("/", ".")) and not Path(site.container).is_file():
             raise UserError(f"There is no container image {site.container}.\n  Make it with `enroot import`.")
-        missing = [
-            source
-            for mounts in site.mounts
-            for mount in mounts.split(",")
-            if not Path(source := mount.split(":")[0]).exists()
-        ]
-        if missing:
+        sources = (mount.source for mount in read_mounts(site.mounts, Path()))
+        if missing := [source for source in sources if source and not source.exists()]:
             raise UserError(f"{missing[0]} is to be mounted, and does not exist.\n  Make it, or correct the mounts.")
         logger.info("environment  %s, which is first opened by the job", site.container)
         return
@@ -81,26 +77,26 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
         logger.info("adapter      %s", find_adapter(name, model).parent)
     plan, policy = make_plan(config, model=model), config.policy
     teaching = find_teachers(config, plan, inputs.tokenizer)
-    for own, spec in zip(plan.teachers, teaching.teachers if teaching else (), strict=True):
-        with own.teacher.answering():
+    for planned, spec in zip(plan.teachers, teaching.teachers if teaching else (), strict=True):
+        with planned.teacher.answering():
             weights = _verified(spec.files, checksums) if spec.files else "random weights"
         logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
     if policy.random_init:
         logger.info("weights      none are needed (policy.random_init)")
         return
-    logger.info(
-        "weights      %s", _verified(find_tensors(policy.model_name, model, policy.mtp_layers_needed), checksums)
-    )
+    tensors = find_tensors(policy.model_name, model, policy.mtp_layers_needed)
+    logger.info("weights      %s", _verified(tensors, checksums))
 
 
 def _verified(tensors: dict[str, Path], checksums: bool) -> str:
     files = sorted(set(tensors.values()))
-    size, summed = sum(file.stat().st_size for file in files) / 1e9, verify_checksums(files) if checksums else 0
-    return f"{len(tensors)} tensors, {size:.2f} GB; SHA-256 matched for {summed} of {len(files)} files"
+    size = sum(file.stat().st_size for file in files) / 1e9
+    matched = verify_checksums(files) if checksums else 0
+    return f"{len(tensors)} tensors, {size:.2f} GB; SHA-256 matched for {matched} of {len(files)} files"
 
 
 def verify_checksums(files: Iterable[Path]) -> int:
-    """The Hub's cache names a large file by its SHA-256. The result is how many files have such a name."""
+    """Verifies the files that the Hub's cache names by their SHA-256, and returns how many those are."""
 
     def matches(blob: Path) -> bool:
         with blob.open("rb") as file:

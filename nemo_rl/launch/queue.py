@@ -3,6 +3,7 @@
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from nemo_rl.errors import RunError
 
@@ -21,8 +22,13 @@ class JobState:
         return self.state in _ACTIVE
 
 
+def submitted_jobs(folder: Path) -> list[str]:
+    """The ids that the folder's continue.sh has recorded."""
+    return (folder / "jobs").read_text().split() if (folder / "jobs").exists() else []
+
+
 def job_states(ids: Sequence[str]) -> dict[str, JobState]:
-    """Slurm forgets a job some minutes after its end, and then it is left out."""
+    """The states by job id. Slurm forgets a job some minutes after its end, and such a job is left out."""
     if not ids:
         return {}
     jobs = ",".join([*ids, ids[0]])  # given just one id, squeue fails if that is forgotten

@@ -15,9 +15,9 @@ from nemo_rl.errors import UserError, closest, did_you_mean
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
 _UNSET = ("", "null", "~")
-# The product sets these, and its arithmetic and chains rely on them.
-_OURS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
-_OUR_VARIABLES = {
+# nemo-rl sets these itself, and its costs and chains of jobs rely on them.
+_RESERVED_OPTIONS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
+_RESERVED_VARIABLES = {
     "COMMAND",
     "CONTAINER",
     "MOUNTS",
@@ -31,7 +31,7 @@ _OUR_VARIABLES = {
 
 
 def minutes_of(time: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Reads a time limit in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time, re.ASCII)
     parts = [int(part) for part in found[2].split(":")] if found else []
     units = (3600, 60, 1) if found and (found[1] or len(parts) == 3) else (60, 1)
@@ -97,7 +97,7 @@ class Site(BaseModel):
         for option in options:
             if not re.fullmatch(r"--[\w-]+(=.*)?|-\w\S*", option, re.DOTALL):
                 raise ValueError(f"{option} is not one option. Write each as --name=value")
-            if _OURS.match(option):
+            if _RESERVED_OPTIONS.match(option):
                 raise ValueError(f"{option} would undo what nemo-rl sets. Use the recipe, --time, --name or --runs")
         return options
 
@@ -107,7 +107,7 @@ class Site(BaseModel):
         for name, value in env.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name} is not a variable's name. Use letters, digits and _")
-            if name in _OUR_VARIABLES:
+            if name in _RESERVED_VARIABLES:
                 raise ValueError(f"nemo-rl sets {name}. Use the recipe, or the profile's own key for it")
             if is_secret(name, value):
                 raise ValueError(f"{name} would be written to the job's script. Export it in your shell instead")
@@ -115,7 +115,7 @@ class Site(BaseModel):
 
 
 def load_site(path: Path | None = None, **options: Any) -> Site:
-    """The profile, under the command line's `options`. Those that are None are not given, and lists add up."""
+    """The profile, overridden by the command line's `options` that are not None. Lists are joined."""
     file = path or Path(DEFAULT_PATH).expanduser()
     values, places = _read(file) if path or file.exists() else ({}, {})
     profile = _validated(values, places)
@@ -129,7 +129,7 @@ def load_site(path: Path | None = None, **options: Any) -> Site:
 
 
 def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Every value stays text: YAML would read 4:00:00 as 14400, and the account 0123 as 83."""
+    """The values and their places. Values stay text: YAML would read 4:00:00 as 14400, and the account 0123 as 83."""
     try:
         if file.stat().st_size > MAX_BYTES:
             raise UserError(f"{file}: larger than {MAX_BYTES >> 10} KiB.\n  Is this really a site profile?")
@@ -165,7 +165,7 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
 
 
 def refuse_secret(place: str, text: object, key: str = "") -> None:
-    """For text that will be written down. `key` is the recipe's key that has it."""
+    """Refuses a secret in text that will be written to a snapshot. `key` is the text's key in the recipe."""
     if not isinstance(text, str):
         return
     for secret, name in named_secrets():

@@ -14,22 +14,23 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def next_folder(site: Site, name: str) -> Path:
-    """An unused folder for a submission. It is not made."""
-    root, stem = Path(site.snapshots).expanduser().resolve(), re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[-100:]
+    """The path of an unused folder for a submission, which is not made yet."""
+    root = Path(site.snapshots).expanduser().resolve()
+    stem = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[-100:]
     return next(path for number in itertools.count(1) if not (path := root / f"{stem}-{number:03d}").exists())
 
 
 def snapshot_package(destination: Path) -> None:
-    """nemo_rl as a wheel has it, whether this is a checkout or an installation."""
+    """Copies nemo_rl as a wheel has it, whether this is a checkout or an installation."""
     shutil.copytree(_PACKAGE, destination / "nemo_rl", ignore=shutil.ignore_patterns("__pycache__"))
-    _hide_from_git(destination)
+    (destination / ".gitignore").write_text("*\n")
     if not CONFIGS.is_relative_to(_PACKAGE):
         for name in ("configs", "models", "prompts"):
             shutil.copytree(CONFIGS.parent / name, destination / "nemo_rl" / "examples" / name)
 
 
 def snapshot_checkout(root: Path, destination: Path) -> None:
-    """Every file of a git checkout that is not ignored, as it is now."""
+    """Copies every file of a git checkout that is not ignored, as it is now."""
     command = ["git", "-C", str(root), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     listing = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
     if listing.returncode:
@@ -38,8 +39,4 @@ def snapshot_checkout(root: Path, destination: Path) -> None:
         if (root / name).is_file() or (root / name).is_symlink():  # not a submodule, and not deleted
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(root / name, destination / name, follow_symlinks=False)
-    _hide_from_git(destination)
-
-
-def _hide_from_git(destination: Path) -> None:
     (destination / ".gitignore").write_text("*\n")

@@ -15,7 +15,8 @@ from nemo_rl.config.secrets import with_references
 from nemo_rl.errors import UserError
 
 MAX_RUNS = 256
-_OWN_KEYS = {"logger.log_dir": "/", "checkpointing.checkpoint_dir": "/", "logger.wandb.name": "-"}
+# What must differ between the runs of a sweep, and what joins the run's label to it.
+_PER_RUN_KEYS = {"logger.log_dir": "/", "checkpointing.checkpoint_dir": "/", "logger.wandb.name": "-"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ def literal(key: str, text: str) -> str:
 
 
 def expand(overrides: Sequence[str]) -> list[Point]:
-    choices, points = [_choices(text) for text in overrides], []
-    for chosen in itertools.islice(itertools.product(*choices), MAX_RUNS + 1):
+    points = []
+    for chosen in itertools.islice(itertools.product(*map(_choices, overrides)), MAX_RUNS + 1):
         swept = [text for text, typed in zip(chosen, overrides, strict=True) if text != typed]
         points.append(Point(_label(swept), chosen))
     if len(points) > MAX_RUNS:
@@ -42,7 +43,7 @@ def expand(overrides: Sequence[str]) -> list[Point]:
 
 def kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point]:
     """Adds a run's label to its folders and its W&B name, unless the recipe already makes them differ."""
-    shared = [key for key in _OWN_KEYS if len({config.at(key) for config in configs}) < len(configs)]
+    shared = [key for key in _PER_RUN_KEYS if len({config.at(key) for config in configs}) < len(configs)]
     return [
         Point(point.label, (*point.overrides, *(_with_label(k, config.at(k), point.label) for k in shared)))
         for point, config in zip(points, configs, strict=True)
@@ -50,10 +51,10 @@ def kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point
 
 
 def _with_label(key: str, text: str, label: str) -> str:
-    """What a variable gave stays its reference, since the job's script holds this."""
+    """A value from a variable stays `${oc.env:...}`, since this override is written to the job's script."""
     if (reference := with_references(text, key)) == text:
-        return literal(key, text + _OWN_KEYS[key] + label)
-    return f"++{key}={spelled(reference + _OWN_KEYS[key] + label)}"
+        return literal(key, text + _PER_RUN_KEYS[key] + label)
+    return f"++{key}={spelled(reference + _PER_RUN_KEYS[key] + label)}"
 
 
 def _choices(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A recipe as a Slurm job: what `nemo-rl submit` checks, freezes and sends."""
+"""A recipe as a Slurm job: what `nemo-rl submit` checks, snapshots and sends."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import Container, Mount, read_mounts
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.job_paths import JobPath, home_for, paths_of, require_mounted
+from nemo_rl.launch.job_paths import home_for, paths_of, require_mounted, snapshot_path
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest, literal
@@ -33,7 +33,7 @@ RECORD, FORMAT_VERSION = "submission.json", 1
 @dataclass(frozen=True)
 class Chain:
     runs: int
-    requeues: int | None  # None: as suits the recipe
+    requeues: int | None  # None: the default if the recipe saves checkpoints, and otherwise 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Training:
         snapshot_package(folder)
         for destination, function in self.functions.items():
             function.copy_to(destination)
-        # Without its parents, and unresolved, so that overrides and ${oc.env:...} act in the job as they would here.
+        # The parents are merged in and nothing is resolved, so overrides and ${oc.env:...} act in the job as here.
         frozen = yaml.dump({FLATTENED: True} | read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
         (folder / "recipe.yaml").write_text(frozen)
         self.log_dir.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def plan_training(
     recipe: str, overrides: Sequence[str], config: Config, site: Site, name: str | None, chain: Chain
 ) -> Training:
-    """It writes nothing."""
+    """Checks the submission and describes it, without writing anything."""
     if not site.time:
         raise UserError("The job has no time limit.\n  Give --time, or set `time` in the site profile.")
     saves, cluster = config.checkpointing.enabled, config.cluster
@@ -77,57 +77,57 @@ def plan_training(
         raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
     if not saves:
         logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
-
     if problems := list(segment_problems(cluster)):
         raise RecipeError(problems)
 
-    path, log_dir = find_recipe(recipe), Path(config.logger.log_dir).expanduser().resolve()
+    path = find_recipe(recipe)
     _refuse_secrets(path, site)
+    log_dir = Path(config.logger.log_dir).expanduser().resolve()
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
-    found = find_functions(config)
-    functions, roots, moved = {}, dict[Path, Path](), []
-    for function in found:
-        destination = roots.setdefault(function.root, folder / f"reward-{len(roots) + 1}")
-        functions[destination] = function
-        moved += [literal(function.key, f"{destination}/{function.in_root}")] if function.in_root else []
+    functions, copies, moved = {}, dict[Path, Path](), []
+    for function in find_functions(config):
+        # Losses and other functions go in a reward-N folder too, which is the name that users know.
+        copy = copies.setdefault(function.root, folder / f"reward-{len(copies) + 1}")
+        functions[copy] = function
+        moved += [literal(function.key, f"{copy}/{function.in_root}")] if function.in_root else []
     job = Job(
-        name,
-        shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides, *moved]),
-        cluster.num_nodes,
-        cluster.gpus_per_node,
-        minutes_of(site.time),
-        folder,
-        Path.cwd(),
-        (folder, *functions),
-        chain.runs,
-        (Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
-        cluster.segment_size,
+        name=name,
+        command=shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides, *moved]),
+        nodes=cluster.num_nodes,
+        gpus_per_node=cluster.gpus_per_node,
+        minutes=minutes_of(site.time),
+        folder=folder,
+        workdir=Path.cwd(),
+        snapshots=(folder, *functions),
+        runs=chain.runs,
+        requeues=(Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
+        segment_size=cluster.segment_size,
     )
     training = Training(job, path, log_dir, functions)
     return _in_container(training, config, site) if site.container else training
 
 
 def _in_container(training: Training, config: Config, site: Site) -> Training:
+    """Checks the mounts, and finds the folder of this machine in which the container's logs will be."""
     job, here = training.job, training.job.workdir
-    own = [] if job.folder.is_relative_to(here) else [Mount(job.folder, job.folder)]
-    container = Container((Mount(here, here), *read_mounts(site.mounts, here), *own))  # in ray.sub's order
-    paths = paths_of(config, os.environ | site.env, here)
-    paths.append(JobPath("site profile: snapshots", str(job.folder), is_written=True))
+    snapshot = [] if job.folder.is_relative_to(here) else [Mount(job.folder, job.folder)]
+    container = Container((Mount(here, here), *read_mounts(site.mounts, here), *snapshot))  # in ray.sub's order
+    paths = [*paths_of(config, os.environ | site.env, here), snapshot_path(job.folder)]
     require_mounted(paths, container, here, here, "--mounts {}")
     for function in training.functions.values():
-        is_seen = container.outside(container.follow(function.root)) == function.root.resolve()
-        if not is_seen and (linked := [entry for entry in function.entries if entry.suffix != ".py"]):
-            advice = f"If it reads such as {linked[0].name}, add --mounts {function.root}:{function.root}"
+        is_mounted = container.on_host(container.resolve(function.root)) == function.root.resolve()
+        if not is_mounted and (linked := [entry for entry in function.entries if entry.suffix != ".py"]):
+            advice = f"If it reads files such as {linked[0].name}, add --mounts {function.root}:{function.root}"
             logger.warning("%s: the container has only the Python files of its folder. %s", function.key, advice)
-    log_dir = container.outside(container.follow(here / Path(config.logger.log_dir).expanduser()))
+    log_dir = container.on_host(container.resolve(here / Path(config.logger.log_dir).expanduser()))
     assert log_dir
     return replace(training, job=replace(job, env=home_for(paths)), log_dir=log_dir)
 
 
 def _refuse_secrets(recipe: Path, site: Site) -> None:
-    """The snapshot holds both as they were typed."""
+    """The snapshot holds the recipe and the site's settings as they were typed."""
     for key, value in walk(read_recipe(recipe).values):
         refuse_secret(f"{recipe}: {key}", value, key)
     for key, value in walk(site.model_dump(mode="json")):

@@ -1,6 +1,7 @@
-"""A user's function in a snapshot: its folder again, with Python files copied and all else linked.
+"""Snapshots of a user's functions: rewards, steps, tools, episode runners, losses and advantage estimators.
 
-The links keep `Path(__file__).parent / "answers.json"` working, however large that file is.
+The Python files of a function's folder are copied, and all else is linked. The links keep
+`Path(__file__).parent / "answers.json"` working, however large that file is.
 """
 
 import shutil
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
+from itertools import islice
 from pathlib import Path
 
 from nemo_rl.config import Config
@@ -35,7 +37,7 @@ class UserFunction:
 
 
 def find_functions(config: Config) -> list[UserFunction]:
-    """Without those that come with nemo_rl or with another installed package."""
+    """Checks the recipe's functions, and returns those that are not part of nemo_rl or another installed package."""
     for name in config.data.environments:
         check_scorer(name, config.env[name])
     check_custom_functions(config)
@@ -56,27 +58,23 @@ def _find(key: str, path: str) -> UserFunction | None:
         root, in_root = file.parents[module.count(".") + (file.stem == "__init__")], None
         if root.name in ("site-packages", "dist-packages"):
             return None
-    entries: list[Path] = []
-    for entry in _entries(root):
-        if len(entries) == MAX_ENTRIES:
-            cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."
-            raise refuse(key, cause, "Move the function into a folder of its own.")
-        entries.append(entry)
-    return UserFunction(key, root, tuple(entries), in_root)
+    entries = tuple(islice(_entries(root), MAX_ENTRIES + 1))
+    if len(entries) > MAX_ENTRIES:
+        cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."
+        raise refuse(key, cause, "Move the function into a folder of its own.")
+    return UserFunction(key, root, entries, in_root)
 
 
 def _entries(root: Path) -> Iterator[Path]:
     elsewhere = [folder for folder in sys.path if Path(folder).resolve() != root.resolve()]
     for entry in root.iterdir():
         name = entry.name.removesuffix(".py")
-        module = sys.modules.get(name)
-        is_imported = module is not None and str(entry) in [
-            *vars(module).get("__path__", ()),
-            vars(module).get("__file__"),
-        ]
         if name in ("nemo_rl", "__pycache__", "sitecustomize"):
             continue
-        if not (is_imported or entry.suffix == ".py" or _is_package(entry)):
+        module = vars(loaded) if (loaded := sys.modules.get(name)) else {}
+        is_imported = str(entry) in [*module.get("__path__", ()), module.get("__file__")]
+        # Unlike exists(), glob() does not raise for a folder that may not be read.
+        if not (is_imported or entry.suffix == ".py" or any(entry.glob("__init__.py"))):
             yield entry
         # The snapshot goes first on the path, where a stray random.py would hide the real one.
         elif is_imported or not (name in sys.stdlib_module_names or PathFinder.find_spec(name, elsewhere)):
@@ -91,7 +89,3 @@ def _within(entry: Path) -> Iterator[Path]:
         if child.name != "__pycache__":
             holds_code = child.is_dir() and not child.is_symlink() and any(child.glob("*.py"))
             yield from _within(child) if holds_code else [child]
-
-
-def _is_package(entry: Path) -> bool:
-    return any(entry.glob("__init__.py"))  # unlike exists(), it bears a folder that may not be read

@@ -1,4 +1,4 @@
-"""Ending a regression on purpose: a level outside its band becomes the usual one."""
+"""`nemo-rl suite accept`: a level outside its band becomes the usual one, which ends the regression."""
 
 import logging
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def accept_levels(folder: Path, names: Sequence[str]) -> None:
-    """Nothing is accepted unless all can be."""
+    """No recipe is accepted unless all of `names` can be."""
     if not history.files(folder):
         raise UserError(f"{folder}: it is not a history.\n  Give --history the folder that `nemo-rl suite` wrote.")
     recipes = judge_recipes(read_recipes([folder], None))
@@ -35,8 +35,8 @@ def accept_levels(folder: Path, names: Sequence[str]) -> None:
 def _last_outside(recipe: RecipeHistory) -> list[Judgement]:
     """The newest run of each open regression of a signal."""
     newest = {
-        next(index for index in reversed(own.bad) if not recipe.runs[index].is_accepted)
-        for own in recipe.open_regressions
-        if any(fault.kind == "signal" for fault in own.faults)
+        next(index for index in reversed(regression.bad) if not recipe.runs[index].is_accepted)
+        for regression in recipe.open_regressions
+        if any(fault.kind == "signal" for fault in regression.faults)
     }
     return [recipe.judgements[index] for index in sorted(newest)]

@@ -1,4 +1,4 @@
-"""From a suite's folder to the history and to JUnit XML."""
+"""Recording a suite's folder in the history and as JUnit XML."""
 
 import contextlib
 import logging
@@ -33,21 +33,23 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
     elif jobs := active_jobs(folders):
         raise UserError(f"{folder}: its jobs {', '.join(jobs)} have not ended.\n  Collect it later, or add --wait.")
     runs, seconds = [], {}
-    for own in folders:
+    for script_dir in folders:
         revision = Revision(commit=manifest.commit, subject=manifest.subject)
         try:
-            revision = Revision.read(own) or revision
-            verdict = SuiteVerdict.read(own) or SuiteVerdict(NEVER_STARTED, 0, False, 0, [])
-            entry = entry_of(run := _run(manifest, revision, own, verdict), own / "logs", revision.ancestry)
+            revision = Revision.read(script_dir) or revision
+            verdict = SuiteVerdict.read(script_dir) or SuiteVerdict(NEVER_STARTED)
+            run = _run(manifest, revision, script_dir, verdict)
+            entry = entry_of(run, script_dir / "logs", revision.ancestry)
         except UserError as error:  # one damaged file does not cost the other scripts their records
-            verdict = SuiteVerdict(str(error), 0, False, 0, [])
-            entry = entry_of(run := _run(manifest, revision, own, verdict), own / "no logs", revision.ancestry)
-            entry.run.log_dir = str(own / "logs")
+            verdict = SuiteVerdict(str(error))
+            run = _run(manifest, revision, script_dir, verdict)
+            entry = entry_of(run, script_dir / "no logs", revision.ancestry)
+            entry.run.log_dir = str(script_dir / "logs")
         write(history, entry)
         write(folder, entry)  # so that a dashboard of this folder has the verdict too
         runs.append(run)
-        seconds[own.name] = verdict.seconds
-        logger.info("%s %s%s", "FAIL" if run.error else "PASS", own.name, ": " * bool(run.error) + _indented(run.error))
+        seconds[run.recipe] = verdict.seconds
+        logger.info(f"FAIL {run.recipe}: {run.error}".replace("\n", "\n    ") if run.error else f"PASS {run.recipe}")
     junit = junit or folder / "junit.xml"
     write_junit(junit, manifest, runs, seconds)
     logger.info("Recorded in %s and %s.", history, junit)
@@ -70,29 +72,26 @@ def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: SuiteVer
         commit=revision.commit,
         subject=revision.subject,
         status=status,
-        checks=[Check(expression=own.expression, value=own.detail, passed=own.passed) for own in verdict.checks],
+        checks=[Check(expression=c.expression, value=c.detail, passed=c.passed) for c in verdict.checks],
         error=concealed(error),
         gpu_hours=manifest.gpus[folder.name] * verdict.seconds / 3600,
     )
 
 
 def _cause(folder: Path) -> str:
-    """A long message begins with its cause, which the end of the log may have lost."""
-    words, first = _last_words(folder), ""
+    """The end of the log, after the first line of the run's error if a long message pushed that line out."""
+    tail = _log_tail(folder)
     with contextlib.suppress(UserError):  # the log says enough if this file is damaged
-        if (status := read_status(folder / "logs")) and status.error:
-            first = status.error.partition("\n")[0]
-    return words if first in words else f"{first}\n{words}"
+        status = read_status(folder / "logs")
+        if status and status.error and (first := status.error.partition("\n")[0]) not in tail:
+            return f"{first}\n{tail}"
+    return tail
 
 
-def _last_words(folder: Path) -> str:
+def _log_tail(folder: Path) -> str:
     """The end of the log that is nearest to the cause."""
     for pattern in (OUTPUT, "*-logs/ray-driver.log", "slurm-*.out"):
         if logs := [path for path in folder.glob(pattern) if path.stat().st_size]:
             with max(logs, key=lambda path: path.stat().st_mtime).open(errors="replace") as file:
                 return "".join(deque((line for line in file if not line.startswith("FAIL ")), _LINES_KEPT))
     return ""
-
-
-def _indented(text: str) -> str:
-    return text.replace("\n", "\n    ")

@@ -1,4 +1,4 @@
-"""A check, such as `mean(data["train/loss"]) < 1`. Python's parser reads it, and nothing of it is executed."""
+"""A check, such as `mean(data["train/loss"]) < 1`. Python's parser reads it, and it is never executed."""
 
 import ast
 import math
@@ -102,7 +102,7 @@ class _Evaluation:
             case ast.Compare(left, ops, others) if all(type(op) in _ON_NUMBERS for op in ops):
                 nodes = [left, *others]
                 values = list(map(self._number, nodes))
-                self.compared += [v for v, own in zip(values, nodes, strict=True) if "data[" in ast.unparse(own)]
+                self.compared += [v for v, side in zip(values, nodes, strict=True) if "data[" in ast.unparse(side)]
                 return all(_ON_NUMBERS[type(op)](values[i], values[i + 1]) for i, op in enumerate(ops))
         raise TypeError(f"`{ast.unparse(node)}` is not a comparison")
 
@@ -120,10 +120,10 @@ class _Evaluation:
                 return value
             case ast.Name():
                 return self._data
-            case ast.Subscript(holder, key):
-                if isinstance(held := self._value(holder), str | int | float):
-                    raise TypeError(f"`{ast.unparse(holder)}` has no entries")
-                return held[self._value(key)]
+            case ast.Subscript(operand, key):
+                if isinstance(mapping := self._value(operand), str | int | float):
+                    raise TypeError(f"`{ast.unparse(operand)}` has no entries")
+                return mapping[self._value(key)]
             case ast.Call(ast.Name(name), arguments, keywords):
                 named = {str(keyword.arg): self._value(keyword.value) for keyword in keywords}
                 return FUNCTIONS[name](*map(self._value, arguments), **named)

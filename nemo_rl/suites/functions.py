@@ -1,4 +1,4 @@
-"""What a check may call, and the metrics as it sees them."""
+"""The functions that a check may call, and the `data` that it reads."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ class NoValue(Exception):
 
 
 @dataclass(frozen=True)
-class Series:
+class Metric:
     name: str
     values: dict[int, float]
 
@@ -54,37 +54,37 @@ class Data:
     def __contains__(self, name: str) -> bool:
         return name in self.metrics
 
-    def __getitem__(self, name: str) -> Series:
+    def __getitem__(self, name: str) -> Metric:
         if not self.metrics.get(name):
             nearest = closest(str(name), [known for known in self.metrics if known != name])
             raise NoValue(f"the run has no metric {name}" + (f"; the nearest is {nearest[0]}" if nearest else ""))
-        return Series(name, self.metrics[name])
+        return Metric(name, self.metrics[name])
 
 
-def _series(value: Any) -> Series:
-    if not isinstance(value, Series):
+def _metric(value: Any) -> Metric:
+    if not isinstance(value, Metric):
         raise TypeError('a whole metric is needed, such as data["train/loss"]')
     return value
 
 
-def mean(value: Series, range_start: int = 1, range_end: int = 0, ignore_top_p: float = 0) -> float:
+def mean(value: Metric, range_start: int = 1, range_end: int = 0, ignore_top_p: float = 0) -> float:
     if not 0 <= ignore_top_p <= 1:
         raise TypeError("ignore_top_p is a share, from 0 to 1")
-    values = sorted(_series(value).within(range_start, range_end))
+    values = sorted(_metric(value).within(range_start, range_end))
     return statistics.fmean(values[: max(1, int(len(values) * (1 - ignore_top_p)))])
 
 
-def median(value: Series, range_start: int = 1, range_end: int = 0) -> float:
-    return statistics.median(_series(value).within(range_start, range_end))
+def median(value: Metric, range_start: int = 1, range_end: int = 0) -> float:
+    return statistics.median(_metric(value).within(range_start, range_end))
 
 
-def ratio_above(value: Series, threshold: float) -> float:
-    return statistics.fmean(own >= threshold for own in _series(value).at(value.values))
+def ratio_above(value: Metric, threshold: float) -> float:
+    return statistics.fmean(v >= threshold for v in _metric(value).at(value.values))
 
 
 def _extreme(choose: Callable[[Iterable[float]], float]) -> Callable[..., float]:
-    """Of a metric at all its steps, or of several numbers."""
-    return lambda value, *others: choose([value, *others] if others else _series(value).at(value.values))
+    """`min` or `max`, of a metric at all its steps or of several numbers."""
+    return lambda value, *others: choose([value, *others] if others else _metric(value).at(value.values))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

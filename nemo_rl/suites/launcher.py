@@ -9,69 +9,65 @@ from pathlib import Path
 
 from nemo_rl.config.secrets import is_secret
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.launch.job import require_slurm, submit
-from nemo_rl.launch.job import script as submitting_script
+from nemo_rl.launch.job import Job, require_slurm, submit, write_script
 from nemo_rl.launch.site import Site, load_site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import find_checkout
 from nemo_rl.suites.mounts import checked_site
 from nemo_rl.suites.scripts import Script, read_script
-from nemo_rl.suites.slurm import inside, job_of, site_of, wait_for
+from nemo_rl.suites.slurm import job_of, path_in_checkout, wait_for
 from nemo_rl.suites.steps import run
 from nemo_rl.suites.verdict import SuiteVerdict
 
 
 def launch() -> None:
-    paths, dry_run = sys.argv[1:], os.environ.get("DRYRUN") or "0"
+    paths = sys.argv[1:]
+    dry_run = os.environ.get("DRYRUN") or "0"
     if not paths or paths[0].startswith("-"):
         raise UserError("Usage: tools/launch SCRIPT...\n  docs/suites.md lists the variables that it reads.")
     if dry_run not in ("0", "1", "2"):
         raise UserError(f"DRYRUN={dry_run}\n  Use 1 to print the cost, or 2 to make the snapshots too.")
-    scripts, watches = [read_script(Path(path)) for path in paths], _switch("WATCH")
+    scripts = [read_script(Path(path)) for path in paths]
     for script in scripts:
         print(f"[INFO]: {int(script.gpu_hours)} GPU hours to run {script.path}")
     if dry_run != "1":
-        site, arguments = _site(), _words("EXTRA_SCRIPT_ARGS")
-        for script in scripts:
-            script.require_runnable()
-        sites = {
-            own: checked_site(
-                find_checkout(own.path.parent), own, _snapshot_of(own, site), arguments, site, "{} to MOUNTS"
-            )
-            for own in scripts
-        }
+        site = _site()
+        overrides = _words("EXTRA_SCRIPT_ARGS")
+        sites = {script: _checked_site(script, site, overrides) for script in scripts}
         if dry_run == "0":
             require_slurm()
-        places = [_start(script, sites[script], arguments, submits=dry_run == "0") for script in scripts]
+        jobs = [_start(script, sites[script], overrides, submits=dry_run == "0") for script in scripts]
     print(f"[INFO]: Total GPU hours: {sum(int(script.gpu_hours) for script in scripts)}")
-    if watches and dry_run == "0":
-        _watch(places)
+    if dry_run == "0" and _switch("WATCH"):
+        _watch(jobs)
+
+
+def _checked_site(script: Script, site: Site, overrides: list[str]) -> Site:
+    script.require_runnable()
+    root = find_checkout(script.path.parent)
+    return checked_site(root, script, _snapshot_of(script, site), overrides, site, how="{} to MOUNTS")
 
 
 def _snapshot_of(script: Script, site: Site) -> Path:
-    code = Path(site.snapshots).expanduser().resolve() / script.name
-    return next_folder(site, script.name) if code.exists() else code  # it holds older code, and perhaps a run
+    snapshot = Path(site.snapshots).expanduser().resolve() / script.name
+    return next_folder(site, script.name) if snapshot.exists() else snapshot  # it holds older code, and perhaps a run
 
 
-def _start(script: Script, site: Site, arguments: list[str], submits: bool) -> tuple[Path, Path]:
-    """The snapshot, and the run's folder in it."""
+def _start(script: Script, site: Site, overrides: list[str], submits: bool) -> Job:
     root = find_checkout(script.path.parent)
-    relative, code = inside(root, script), _snapshot_of(script, site)
-    snapshot_checkout(root, code)
+    snapshot = _snapshot_of(script, site)
+    copy = snapshot / path_in_checkout(root, script)
+    snapshot_checkout(root, snapshot)
     if _switch("IS_RELEASE"):
         commit = subprocess.run(["git", "-C", root, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
         name = f"logger.wandb.name={script.name}-{commit.stdout.strip()}"
-        arguments = ["logger.wandb.project=nemo-rl-release", name, *arguments]
-    folder = code / relative.with_suffix("")
-    site = site_of(script, site).model_copy(update={"env": site.env | {"EXP_DIR": str(folder)}})
-    job = job_of(script, code / relative, code, code, arguments, site)
+        overrides = ["logger.wandb.project=nemo-rl-release", name, *overrides]
+    job = job_of(script, copy, overrides, site, snapshot, folder=snapshot, EXP_DIR=str(copy.with_suffix("")))
     if submits:
-        print(f"[INFO]: Submitted {script.name} as job {', '.join(submit(job, site))}, from {code}")
+        print(f"[INFO]: Submitted {script.name} as job {', '.join(submit(job, site))}, from {snapshot}")
     else:
-        (code / "continue.sh").write_text(submitting_script(job, site))
-        (code / "continue.sh").chmod(0o755)
-        print(f"[INFO]: Submit {script.name} with {code / 'continue.sh'}")
-    return code, folder
+        print(f"[INFO]: Submit {script.name} with {write_script(job, site)}")
+    return job
 
 
 def _site() -> Site:
@@ -98,16 +94,16 @@ def _switch(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no")
 
 
-def _watch(places: list[tuple[Path, Path]]) -> None:
-    wait_for([code for code, _ in places])
+def _watch(jobs: list[Job]) -> None:
+    wait_for([job.folder for job in jobs])
     failed = 0
-    for code, folder in places:
-        verdict = SuiteVerdict.read(folder)
-        failure = verdict.failure if verdict else f"It never started, or was killed. Its logs are in {code}."
-        print(f"FAIL {folder.name}: {failure}" if failure else f"PASS {folder.name}")
+    for job in jobs:
+        verdict = SuiteVerdict.read(Path(job.env["EXP_DIR"]))
+        failure = verdict.failure if verdict else f"It never started, or was killed. Its logs are in {job.folder}."
+        print(f"FAIL {job.name}: {failure}" if failure else f"PASS {job.name}")
         failed += bool(failure)
     if failed:
-        raise RunError(f"{failed} of {len(places)} scripts failed.")
+        raise RunError(f"{failed} of {len(jobs)} scripts failed.")
 
 
 if __name__ == "__main__":

@@ -31,23 +31,23 @@ class Suite:
             if not any(fnmatchcase(script.name, pattern) for script in self.scripts):
                 remedy = f"`nemo-rl suite list {self.path}` shows the names. Use * for any text."
                 raise UserError(f"--only {pattern}: no script of {self.name} has such a name.\n  {remedy}")
-        chosen = [script for script in self.scripts if any(fnmatchcase(script.name, own) for own in patterns)]
+        chosen = [script for script in self.scripts if any(fnmatchcase(script.name, p) for p in patterns)]
         return replace(self, scripts=chosen) if patterns else self
 
     def require_within_budget(self) -> None:
         if self.budget is not None and round(self.gpu_hours, 6) > self.budget:
-            dearest = max(self.scripts, key=lambda script: script.gpu_hours)
+            largest = max(self.scripts, key=lambda script: script.gpu_hours)
             raise UserError(
                 f"{self.path}: costs {self.gpu_hours:,.1f} GPU-hours, and its budget is {self.budget:,g}.\n"
-                f"  Move a script to another list ({dearest.name} costs {dearest.gpu_hours:,.1f}), or raise the budget."
+                f"  Move a script to another list ({largest.name} costs {largest.gpu_hours:,.1f}), or raise the budget."
             )
 
 
-def find_checkout(inside: Path) -> Path:
-    for folder in (inside.resolve(), *inside.resolve().parents):
+def find_checkout(start: Path) -> Path:
+    for folder in (start.resolve(), *start.resolve().parents):
         if (folder / FOLDER).is_dir():
             return folder
-    raise UserError(f"{inside.resolve()}: not in a checkout that has {FOLDER}.\n  Suites run from a clone of nemo_rl.")
+    raise UserError(f"{start.resolve()}: not in a checkout that has {FOLDER}.\n  Suites run from a clone of nemo_rl.")
 
 
 def list_files(root: Path) -> dict[str, Path]:

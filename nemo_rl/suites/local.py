@@ -31,14 +31,14 @@ def require_one_node(scripts: Sequence[Script]) -> None:
 
 
 def run_script(root: Path, script: Script, folder: Path, overrides: Sequence[str]) -> None:
-    """As a chain of jobs would: up to NUM_RUNS times, for as long as each time gets further."""
+    """Runs the script as a chain of jobs would: up to `script.runs` times, while each run gets further."""
     logger.info("Running %s. Its output is in %s.", script.name, folder / OUTPUT)
     Revision.of(root).write(folder)  # the checkout may have moved while the scripts before this one ran
-    ours = {"EXP_NAME": script.name, "EXP_DIR": str(folder), "UV_PROJECT_ENVIRONMENT": sys.prefix, "UV_NO_SYNC": "1"}
+    env = {"EXP_NAME": script.name, "EXP_DIR": str(folder), "UV_PROJECT_ENVIRONMENT": sys.prefix, "UV_NO_SYNC": "1"}
     steps = 0
     with (folder / OUTPUT).open("a", buffering=1) as output:
         for _ in range(script.runs):
-            run_within(["bash", str(script.path), *overrides], os.environ | ours, script.minutes * 60, output)
+            run_within(["bash", str(script.path), *overrides], os.environ | env, script.minutes * 60, output)
             verdict = SuiteVerdict.read(folder)
             if not verdict or verdict.final or verdict.steps <= steps:
                 break
@@ -46,7 +46,7 @@ def run_script(root: Path, script: Script, folder: Path, overrides: Sequence[str
 
 
 def run_within(command: Sequence[str], environment: dict[str, str], seconds: float, output: TextIO) -> None:
-    """Whatever ends the wait, be it the limit, Ctrl-C or a `kill`, ends the script and its children too."""
+    """Runs a command with a time limit. The limit, Ctrl-C and a `kill` each end the command's children too."""
     earlier = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

@@ -47,6 +47,5 @@ def begin(root: Path, suite: Suite, output: Path, night: date | None) -> Path:
     manifest = Manifest(suite.name, started.isoformat(), str(night), revision.commit, revision.subject, gpus)
     write_record(folder / MANIFEST, asdict(manifest))
     for script in suite.scripts:
-        (folder / script.name).mkdir()
         revision.write(folder / script.name)
     return folder

@@ -31,7 +31,7 @@ def read_dump(path: Path) -> Metrics:
 
 
 def write_dump(metrics: Metrics, path: Path) -> None:
-    """JSON has no NaN, so null stands for it."""
+    """Writes null for a value that is not finite, as JSON has no NaN."""
     stored = {
         name: {step: value if math.isfinite(value) else None for step, value in sorted(values.items())}
         for name, values in sorted(metrics.items())
@@ -41,7 +41,7 @@ def write_dump(metrics: Metrics, path: Path) -> None:
 
 
 def read_log(path: Path) -> Metrics:
-    """From a run's metrics.jsonl."""
+    """Reads a run's metrics.jsonl. A step may have a second line, with its validation."""
     metrics: Metrics = {}
     lines = read_text(path, MAX_BYTES).split("\n")
     if not lines[-1].rstrip().endswith("}"):
@@ -58,7 +58,7 @@ def read_log(path: Path) -> Metrics:
 
 
 def read_events(files: list[Path]) -> Metrics:
-    """From TensorBoard's files. Where launches overlap, the later one's value holds."""
+    """Reads TensorBoard's files. Where launches overlap, the later one's value holds."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     found = []

@@ -12,7 +12,7 @@ from nemo_rl.tracking.history import ABBREVIATED, UNCOMMITTED, Ancestry
 from nemo_rl.tracking.stored import parse_line
 
 _FILE = "revision.json"
-_LACKED_FOR_SECONDS, _MOST_LACKED = 30 * 86400, 500
+_LACKED_FOR_SECONDS, _MAX_LACKED = 30 * 86400, 500  # limits on the commits of other branches that are recorded
 
 
 class Revision(BaseModel):
@@ -27,21 +27,22 @@ class Revision(BaseModel):
         if _git(root, "status", "--porcelain", "--untracked-files=no"):
             subject += UNCOMMITTED
         dates = _git(root, "log", "--no-show-signature", "--format=%ct", commit, "--").split()
-        committed, lacked = max(map(int, dates)), []
+        committed = max(map(int, dates))
+        lacked = []
         if _git(root, "rev-parse", "--is-shallow-repository") == "false":  # or its ancestors would seem to be lacking
-            limits = f"--max-age={max(committed - _LACKED_FOR_SECONDS, 0)}", f"--max-count={_MOST_LACKED}"
+            limits = f"--max-age={max(committed - _LACKED_FOR_SECONDS, 0)}", f"--max-count={_MAX_LACKED}"
             lacked = _git(root, "rev-list", *limits, "--branches", "--remotes", f"^{commit}", "--").split()
-        lacks = " ".join(own[:ABBREVIATED] for own in lacked)
-        return cls(
-            commit=commit, subject=subject, ancestry=Ancestry(committed=committed, depth=len(dates), lacks=lacks)
-        )
+        lacks = " ".join(other[:ABBREVIATED] for other in lacked)
+        ancestry = Ancestry(committed=committed, depth=len(dates), lacks=lacks)
+        return cls(commit=commit, subject=subject, ancestry=ancestry)
 
     def write(self, folder: Path) -> None:
         write_whole(folder / _FILE, self.model_dump_json(indent=2).encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Revision | None":
-        path, remedy = folder / _FILE, "Remove it, and collect again: the suite's commit then stands in."
+        path = folder / _FILE
+        remedy = "Remove it, and collect again: the suite's commit then stands in."
         return parse_line(cls, path.read_bytes(), str(path), FORMAT_VERSION, remedy) if path.exists() else None
 
 

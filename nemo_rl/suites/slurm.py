@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.queue import job_states
+from nemo_rl.launch.queue import job_states, submitted_jobs
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import Suite
@@ -20,18 +20,20 @@ from nemo_rl.suites.scripts import Script
 logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 60
-_MOST_SILENCES = 15
+_MAX_FAILED_QUERIES = 15
 
 
-def inside(root: Path, script: Script) -> Path:
+def path_in_checkout(root: Path, script: Script) -> Path:
     path = script.path.parent.resolve() / script.path.name
     if not path.is_relative_to(root):
         raise UserError(f"{script.path}: outside {root}, so a snapshot would lack it.\n  Move it into the checkout.")
     return path.relative_to(root)
 
 
-def job_of(script: Script, copy: Path, code: Path, folder: Path, arguments: Sequence[str], site: Site) -> Job:
-    """`copy` is the script in the snapshot `code`."""
+def job_of(
+    script: Script, copy: Path, overrides: Sequence[str], site: Site, snapshot: Path, folder: Path, **variables: str
+) -> Job:
+    """The job that runs `copy`, which is the script in the snapshot. `folder` gets the job's logs."""
     if not copy.exists():
         raise UserError(f"{script.path}: git ignores it, so the snapshot lacks it.\n  Add it with `git add --force`.")
     # Left alone, `uv run` would install everything again in the snapshot, on a node that may have no network.
@@ -40,67 +42,64 @@ def job_of(script: Script, copy: Path, code: Path, folder: Path, arguments: Sequ
         env["UV_PROJECT_ENVIRONMENT"] = str(Path(site.python).parent.parent) if site.python else sys.prefix
     return Job(
         name=script.name,
-        command=shlex.join(["bash", str(copy), *arguments]),
+        command=shlex.join(["bash", str(copy), *overrides]),
         nodes=script.nodes,
         gpus_per_node=script.gpus_per_node,
         minutes=script.minutes,
         folder=folder,
-        workdir=code,
-        code=(code,),
+        workdir=snapshot,
+        snapshots=(snapshot,),
         runs=script.runs,
         segment_size=script.segment_size,
-        env=env | site.env,
+        comment=script.comment,
+        env=env | site.env | variables,
     )
 
 
-def site_of(script: Script, site: Site) -> Site:
-    comment = (f"--comment={script.comment}",) if script.comment else ()
-    return site.model_copy(update={"sbatch": site.sbatch + comment})
-
-
 def checked_sites(root: Path, suite: Suite, overrides: Sequence[str], site: Site) -> dict[Script, Site]:
-    """It writes nothing."""
-    code, how = next_folder(site, suite.name), "{} to `mounts` in the site profile"
-    return {script: checked_site(root, script, code, overrides, site, how) for script in suite.scripts}
+    snapshot = next_folder(site, suite.name)
+    how = "{} to `mounts` in the site profile"
+    return {script: checked_site(root, script, snapshot, overrides, site, how) for script in suite.scripts}
 
 
 def submit_suite(
     root: Path, suite: Suite, folder: Path, overrides: Sequence[str], sites: Mapping[Script, Site]
 ) -> list[str]:
-    """The scripts that Slurm refused. One that it refuses does not cost the others their night."""
-    code, refused = next_folder(sites[suite.scripts[0]], suite.name), []
-    snapshot_checkout(root, code)
-    for script in suite.scripts:
-        own, site = folder / script.name, sites[script]
-        env = site.env | {"EXP_NAME": script.name, "EXP_DIR": str(own)}
-        place = site_of(script, site).model_copy(update={"env": env})
+    """Submits every script that Slurm takes, and returns the names of those that it refused."""
+    snapshot = next_folder(sites[suite.scripts[0]], suite.name)
+    snapshot_checkout(root, snapshot)
+    refused = []
+    for script, site in sites.items():
+        exp_dir = folder / script.name
         try:
-            ids = submit(job_of(script, code / inside(root, script), code, own, overrides, place), place)
-            logger.info("Submitted %s as job %s.", script.name, ", ".join(ids))
+            copy = snapshot / path_in_checkout(root, script)
+            job = job_of(script, copy, overrides, site, snapshot, exp_dir, EXP_NAME=script.name, EXP_DIR=str(exp_dir))
+            logger.info("Submitted %s as job %s.", script.name, ", ".join(submit(job, site)))
         except (UserError, RunError) as error:
             logger.warning("%s was not submitted: %s", script.name, error)
-            (own / OUTPUT).write_text(f"{error}\n")
+            (exp_dir / OUTPUT).write_text(f"{error}\n")
             refused.append(script.name)
     return refused
 
 
 def active_jobs(folders: Sequence[Path]) -> list[str]:
-    ids = [job for folder in folders if (folder / "jobs").exists() for job in (folder / "jobs").read_text().split()]
+    ids = [job for folder in folders for job in submitted_jobs(folder)]
     return [job for job, state in job_states(ids).items() if state.active]
 
 
 def wait_for(folders: Sequence[Path]) -> None:
-    """Outlasts a restart of Slurm's controller."""
-    started, silences = time.monotonic(), 0
+    """Waits until the folders' jobs have ended, even through a restart of Slurm's controller."""
+    started = time.monotonic()
+    failed_queries = 0
     while True:
         try:
             if not active_jobs(folders):
                 return
-            silences = 0
+            failed_queries = 0
         except RunError as error:
-            silences += 1
-            if silences > _MOST_SILENCES:
+            failed_queries += 1
+            if failed_queries > _MAX_FAILED_QUERIES:
                 raise
             logger.warning("%s", error)
-        pause = _LONGEST_PAUSE_SECONDS if silences else 1 + (time.monotonic() - started) / 20
+        pause = _LONGEST_PAUSE_SECONDS if failed_queries else 1 + (time.monotonic() - started) / 20
         time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))

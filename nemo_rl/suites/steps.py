@@ -1,4 +1,4 @@
-"""The commands that a suite script calls. They need only the standard library, and so start at once."""
+"""The commands that a suite script calls. They import only the standard library, so they start at once."""
 
 import argparse
 import os
@@ -26,8 +26,8 @@ def dump_metrics() -> None:
     parser.add_argument("log_dir", type=Path, help="holds metrics.jsonl, or else TensorBoard's files at any depth")
     parser.add_argument("--output_path", type=Path, required=True)
     arguments = parser.parse_args()
-    folder, log = arguments.log_dir, arguments.log_dir / "metrics.jsonl"
-    if log.exists():
+    folder = arguments.log_dir
+    if (log := folder / "metrics.jsonl").exists():
         source, metrics = str(log), read_log(log)
     elif events := sorted(folder.rglob("events.out.tfevents.*")):
         source, metrics = f"the TensorBoard files in {folder}", read_events(events)
@@ -44,7 +44,8 @@ def check_metrics() -> None:
     arguments = parser.parse_args()
     if not arguments.checks:
         parser.error("give at least one check")
-    metrics, outcomes, mistakes = read_dump(arguments.metrics), [], []
+    metrics = read_dump(arguments.metrics)
+    outcomes, mistakes = [], []
     for expression in arguments.checks:
         try:
             outcomes.append(evaluate(expression, metrics))
@@ -62,23 +63,24 @@ def check_metrics() -> None:
         raise RunError(f"{failed} of {len(outcomes)} checks failed.")
 
 
-def _finish(folder: str, script: str, status: str, max_steps: str, seconds: str, log_dir: str, dump: str) -> None:
-    own, log = Path(folder), Path(log_dir) / "metrics.jsonl"
+def _finish(folder: Path, script: str, status: str, max_steps: str, seconds: str, log_dir: str, dump: str) -> None:
+    """Judges the script that is ending, and writes its verdict."""
+    log = Path(log_dir) / "metrics.jsonl"
     metrics: Metrics = read_log(log) if log.exists() else read_dump(Path(dump)) if Path(dump).exists() else {}
-    earlier = SuiteVerdict.read(own)
+    earlier = SuiteVerdict.read(folder)
     total = int(seconds) + (earlier.seconds if earlier else 0)
     text = Path(script).read_text(errors="replace")
-    verdict = judge(text, int(status), metrics, int(max_steps), read_checks(own / CHECKS), total)
-    verdict.write(own)
-    _announce(own, verdict)
+    verdict = judge(text, int(status), metrics, int(max_steps), read_checks(folder / CHECKS), total)
+    verdict.write(folder)
+    _announce(folder, verdict)
 
 
-def _recall(folder: str, max_steps: str) -> None:
-    """Prints nothing unless the run is over."""
-    verdict = SuiteVerdict.read(Path(folder))
+def _recall(folder: Path, max_steps: str) -> None:
+    """Repeats the verdict of a run that is over, and otherwise prints nothing."""
+    verdict = SuiteVerdict.read(folder)
     if verdict and verdict.final and verdict.steps >= int(max_steps):
         print(f"{folder} has already reached step {verdict.steps}. Remove it to run again.")
-        _announce(Path(folder), verdict)
+        _announce(folder, verdict)
 
 
 def _announce(folder: Path, verdict: SuiteVerdict) -> None:
@@ -89,4 +91,4 @@ def _announce(folder: Path, verdict: SuiteVerdict) -> None:
 
 if __name__ == "__main__":  # for common.env
     _commands: dict[str, Callable[..., None]] = {"finish": _finish, "recall": _recall}
-    run(lambda: _commands[sys.argv[1]](*sys.argv[2:]))
+    run(lambda: _commands[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:]))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from nemo_rl.suites.expressions import Outcome
@@ -16,10 +16,10 @@ CHECKS = "checks.json"
 @dataclass(frozen=True)
 class SuiteVerdict:
     failure: str | None
-    steps: int
-    final: bool  # it reached the last step and was checked, so another job has nothing to add
-    seconds: float  # of all its jobs
-    checks: list[Outcome]
+    steps: int = 0
+    final: bool = False  # it reached the last step and was checked, so another job has nothing to add
+    seconds: float = 0  # of all its jobs
+    checks: list[Outcome] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         write_record(folder / RESULT, asdict(self))
@@ -28,7 +28,7 @@ class SuiteVerdict:
     def read(cls, folder: Path) -> "SuiteVerdict | None":
         if not (folder / RESULT).exists():
             return None
-        record = read_record(folder / RESULT, *(field.name for field in fields(cls)))
+        record = read_record(folder / RESULT, *(f.name for f in fields(cls)))
         record["checks"] = [Outcome(**check) for check in record["checks"]]
         return cls(**record)
 
@@ -45,9 +45,10 @@ def judge(
     script: str, status: int, metrics: Metrics, max_steps: int, checks: list[Outcome], seconds: float
 ) -> SuiteVerdict:
     """NeMo-RL's scripts skip their checks and exit with 0 when a run stops short, so a status of 0 proves nothing."""
-    steps, failed = last_step(metrics), [check for check in checks if not check.passed]
+    steps = last_step(metrics)
+    failed = [check for check in checks if not check.passed]
     unchecked = not checks and re.search(r"^[^#\n]*check_metrics", script, re.MULTILINE)
-    failure = None
+    failure: str | None
     if steps < max_steps:
         failure = f"It stopped at step {steps} of {max_steps}" + (f", with exit status {status}." if status else ".")
     elif failed:

@@ -1,4 +1,4 @@
-"""Which commit is later than which. The order of the nights does not say, as any commit may be run on any night."""
+"""The order of commits. The order of the nights does not give it, as any commit may be run on any night."""
 
 from collections.abc import Iterable
 
@@ -7,30 +7,29 @@ from nemo_rl.tracking.history import ABBREVIATED, UNCOMMITTED
 
 
 def commit_ranks(runs: Iterable[Summary]) -> dict[str, int]:
-    """Oldest first. Commits that were recorded without their ancestry lead, in the order in which they first ran."""
-    places: dict[str, tuple[int, int]] = {}
-    for own in sorted(runs, key=lambda own: own.run.when):
-        place = (own.ancestry.committed, own.ancestry.depth) if own.ancestry else (0, 0)
-        places[own.run.commit] = min(place, places.get(own.run.commit, place))
-    return {commit: rank for rank, commit in enumerate(sorted(places, key=places.__getitem__))}
+    """Each commit's rank, oldest first. Commits without an ancestry come first, in the order of their first runs."""
+    ages: dict[str, tuple[int, int]] = {}
+    for summary in sorted(runs, key=lambda summary: summary.run.when):
+        age = (summary.ancestry.committed, summary.ancestry.depth) if summary.ancestry else (0, 0)
+        ages[summary.run.commit] = min(age, ages.get(summary.run.commit, age))
+    return {commit: rank for rank, commit in enumerate(sorted(ages, key=ages.__getitem__))}
 
 
 def commit_order(runs: Iterable[Summary], ranks: dict[str, int]) -> list[int]:
-    """Indices of `runs`, which are oldest first. A run without a commit follows all that ran before it."""
-    places, newest = [], -1
-    for own in runs:
-        places.append(ranks[own.run.commit] if own.run.commit else newest)
-        newest = max(newest, places[-1])
-    return sorted(range(len(places)), key=places.__getitem__)
+    """The indices of `runs`, sorted by commit. A run without a commit follows all that ran before it."""
+    run_ranks: list[int] = []
+    for summary in runs:
+        run_ranks.append(ranks[summary.run.commit] if summary.run.commit else max(run_ranks, default=-1))
+    return sorted(range(len(run_ranks)), key=run_ranks.__getitem__)
 
 
 def contains(later: Summary, earlier: Summary) -> bool:
-    """Of two runs in commit order: whether the later one has the commit of the earlier, unlike another branch."""
+    """Whether the later run's commit descends from the earlier run's, and is not on another branch."""
     commit = earlier.run.commit[:ABBREVIATED]
     return not (commit and later.ancestry and commit in later.ancestry.lacks)
 
 
 def supersedes(later: Summary, earlier: Summary) -> bool:
-    """A fix that was only tried in the working tree leaves its commit as broken as it was."""
+    """Whether the later run can clear the earlier run's fault. A fix that is not committed cannot."""
     is_edited = later.run.commit == earlier.run.commit and later.run.subject == earlier.run.subject + UNCOMMITTED
     return contains(later, earlier) and not is_edited

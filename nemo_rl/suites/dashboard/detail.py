@@ -11,26 +11,26 @@ from nemo_rl.suites.dashboard.sources import Summary
 from nemo_rl.tracking.digest import Digest, shortened
 
 RUNS_WITH_CURVES, RUNS_WITH_SAMPLES = 1000, 100  # shared among the recipes, for the newest runs of each
-_RECENT_RUNS, _MOST_CHANGES = 30, 40
+_RECENT_RUNS, _MAX_CHANGES = 30, 40
 
 
-def detail(recipe: RecipeHistory, recipes: int) -> dict[str, Any]:
+def detail(recipe: RecipeHistory, recipe_count: int) -> dict[str, Any]:
     indices = range(len(recipe.runs))
     runs = [run_facts(recipe, index) for index in indices]
-    recent = [own for own in recipe.regressions[-1:] if max(own.bad) in indices[-_RECENT_RUNS:]]
-    ends = {end for own in recipe.open_regressions + recent for end in (own.bad[0], own.last_good) if end is not None}
-    with_samples = {*ends, recipe.order[-1], *indices[-max(RUNS_WITH_SAMPLES // recipes, 1) :]}
-    with_curves = with_samples | set(indices[-max(RUNS_WITH_CURVES // recipes, 1) :])
+    recent = [r for r in recipe.regressions[-1:] if max(r.bad) in indices[-_RECENT_RUNS:]]
+    ends = {end for r in recipe.open_regressions + recent for end in (r.bad[0], r.last_good) if end is not None}
+    with_samples = {*ends, recipe.order[-1], *indices[-max(RUNS_WITH_SAMPLES // recipe_count, 1) :]}
+    with_curves = with_samples | set(indices[-max(RUNS_WITH_CURVES // recipe_count, 1) :])
     with_curves |= {earlier for index in with_samples for earlier in recipe.reference(index)}
     for index in sorted(with_curves):
         digest = recipe.runs[index].load().digest
         runs[index] |= _curves(digest) | {"reference": [i for i in recipe.reference(index) if i in with_curves]}
         if index in with_samples:
             runs[index]["samples"] = [json.loads(step.model_dump_json()) for step in digest.samples]  # NaN becomes null
-    for index, judgement in enumerate(recipe.judgements):
+    for facts, judgement in zip(runs, recipe.judgements, strict=True):
         if judgement.reconfigured_from:
-            runs[index]["changes"] = _changes(judgement.reconfigured_from, judgement.summary)
-    return {"runs": runs, "regressions": [regression_facts(recipe, own) for own in recipe.regressions]}
+            facts["changes"] = _changes(judgement.reconfigured_from, judgement.summary)
+    return {"runs": runs, "regressions": [regression_facts(recipe, r) for r in recipe.regressions]}
 
 
 def run_facts(recipe: RecipeHistory, index: int) -> dict[str, Any]:
@@ -47,10 +47,10 @@ def run_facts(recipe: RecipeHistory, index: int) -> dict[str, Any]:
 
 
 def regression_facts(recipe: RecipeHistory, regression: Regression) -> dict[str, Any]:
-    bad, good = recipe.runs[regression.bad[0]], regression.last_good
+    good = regression.last_good
     return vars(regression) | {
         "faults": [fault._asdict() for fault in regression.faults],
-        "changes": [] if good is None else _changes(recipe.runs[good], bad),
+        "changes": [] if good is None else _changes(recipe.runs[good], recipe.runs[regression.bad[0]]),
     }
 
 
@@ -70,11 +70,11 @@ def _curves(digest: Digest) -> dict[str, Any]:
 
 
 def _changes(earlier: Summary, later: Summary) -> list[list[str]]:
-    """Key, before and after. A run that died before it stored its config has none to compare."""
+    """[key, before, after] for each changed setting. A run that died before it stored its config has none."""
     if len({earlier.run.config_hash, later.run.config_hash} - {""}) < 2:
         return []
-    before, after = (own.load().digest.settings for own in (earlier, later))
+    before, after = (summary.load().digest.settings for summary in (earlier, later))
     changed = [key for key in before | after if before.get(key, ...) != after.get(key, ...)]
-    rows = [[key, *(shortened(str(own.get(key, "not set"))) for own in (before, after))] for key in changed]
-    more = len(rows) - _MOST_CHANGES
-    return rows if more <= 0 else [*rows[:_MOST_CHANGES], [f"and {more} more", "", ""]]
+    rows = [[key, *(shortened(str(side.get(key, "not set"))) for side in (before, after))] for key in changed]
+    more = len(rows) - _MAX_CHANGES
+    return rows if more <= 0 else [*rows[:_MAX_CHANGES], [f"and {more} more", "", ""]]

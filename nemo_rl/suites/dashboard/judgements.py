@@ -30,9 +30,8 @@ class Judgement:
     def faults(self) -> list[Fault]:
         run = self.summary.run
         if run.status == "unfinished":
-            return [
-                Fault("unstarted") if run.error.startswith(NEVER_STARTED) else Fault("unfinished", _cause(run.error))
-            ]
+            never_started = run.error.startswith(NEVER_STARTED)
+            return [Fault("unstarted") if never_started else Fault("unfinished", _cause(run.error))]
         found = [Fault("check", check.expression) for check in run.checks if not check.passed]
         if run.status == "failed" and (self.summary.first_nan or not found):
             found.append(Fault("nan" if self.summary.first_nan else "script"))
@@ -41,7 +40,7 @@ class Judgement:
         return list(dict.fromkeys(found))
 
     def ending(self, fault: Fault) -> Ending | None:
-        """Of a fault that this run does not have. It is None if the run could not have shown the fault."""
+        """How this run ends a fault that it does not have, or None if the run could not have shown the fault."""
         run = self.summary.run
         if fault.kind == "unstarted":
             return "recovered"
@@ -65,8 +64,9 @@ def _cause(error: str) -> str:
 
 
 def judge(runs: Iterable[Summary]) -> list[Judgement]:
-    """Of a recipe's runs in commit order. The bands outlast a change of config, which can do harm as code can."""
-    baselines, judgements = [Baseline(signal) for signal in SIGNALS], []
+    """Judges a recipe's runs, given in commit order. Bands outlast a change of config, which can do harm too."""
+    baselines = {signal: Baseline(signal) for signal in SIGNALS}
+    judgements = []
     configured: Summary | None = None
     for summary in runs:
         judgements.append(judgement := Judgement(summary))
@@ -74,7 +74,7 @@ def judge(runs: Iterable[Summary]) -> list[Judgement]:
             if configured and configured.run.config_hash != summary.run.config_hash:
                 judgement.reconfigured_from = configured
             configured = summary
-        for signal, baseline in zip(SIGNALS, baselines, strict=True):
+        for signal, baseline in baselines.items():
             if signal.name not in summary.levels or not summary.run.is_whole:
                 continue  # the level of half a run says nothing
             level = summary.levels[signal.name]

@@ -1,4 +1,4 @@
-"""A log folder that no suite has judged, as a run."""
+"""Reading a log folder that no suite has judged as a run of the history."""
 
 import socket
 import time

@@ -1,4 +1,4 @@
-"""What the first view shows: the newest night, its news, and the grid. It is all that the page parses to open."""
+"""What the first view shows: the newest night, the regressions and the grid. The page opens with this alone."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from nemo_rl.suites.dashboard.recipes import RecipeHistory
 from nemo_rl.suites.dashboard.regressions import Regression
 
 _LETTERS = {"passed": "p", "unchecked": "u", "running": "r", "outside": "o", "failed": "f", "unfinished": "x"}
-_NEWS_FOR, _RETIRED_AFTER, _TREND_RUNS = timedelta(days=7), timedelta(days=30), 30
+_SHOW_ENDED_FOR = timedelta(days=7)
+_RETIRED_AFTER = timedelta(days=30)
+_TREND_RUNS = 30
 
 
 def overview(recipes: Sequence[RecipeHistory]) -> dict[str, Any]:
@@ -21,8 +23,8 @@ def overview(recipes: Sequence[RecipeHistory]) -> dict[str, Any]:
     keys = sorted(commits, key=lambda key: (key[:10], len(key), key))
     columns = {key: commits[key].most_common(1)[0][0] for key in keys}
     night = max(recipe.runs[-1].run.day for recipe in recipes)
-    tonight = [(own.run, r.state(index)) for r in recipes for index, own in enumerate(r.runs) if own.run.day == night]
-    news = [item for recipe in recipes for own in recipe.regressions if (item := _news(recipe, own, night))]
+    tonight = [(s.run, r.state(index)) for r in recipes for index, s in enumerate(r.runs) if s.run.day == night]
+    news = [item for recipe in recipes for r in recipe.regressions if (item := _news(recipe, r, night))]
     absent = _absent(recipes, night)
     return {
         "night": str(night),
@@ -38,7 +40,7 @@ def overview(recipes: Sequence[RecipeHistory]) -> dict[str, Any]:
 
 
 def _headline(recipes: Sequence[RecipeHistory], news: list[dict[str, Any]], absent: dict[str, str]) -> dict[str, str]:
-    """A recipe counts once, under the first that is true of it."""
+    """A recipe counts once, in the first group that it belongs to."""
 
     def count(amount: int) -> str:
         return f"{amount} recipe{'s' * (amount != 1)}"
@@ -47,26 +49,26 @@ def _headline(recipes: Sequence[RecipeHistory], news: list[dict[str, Any]], abse
     groups = {"broke": broke, "still broken": still - broke, "did not run": absent.keys() - still - broke}
     if parts := [f"{count(len(names))} {words}" for words, names in groups.items() if names]:
         return {"text": ", ".join(parts), "mood": "failed"}
-    if not any(own.runs[own.order[-1]].run.status == "passed" for own in recipes):
+    if not any(recipe.runs[recipe.order[-1]].run.status == "passed" for recipe in recipes):
         return {"text": f"{count(len(recipes))}, without checks", "mood": "unchecked"}
-    older_failed = any(own.judgements[-1].faults() and own.order[-1] != len(own.runs) - 1 for own in recipes)
+    older_failed = any(r.judgements[-1].faults() and r.order[-1] != len(r.runs) - 1 for r in recipes)
     return {"text": "Nothing is broken" + " at the newest commit" * older_failed, "mood": "passed"}
 
 
 def _row(recipe: RecipeHistory, columns: dict[str, str]) -> dict[str, Any]:
-    """A letter for each column, in capitals where the config changed. Its figures are of the newest commit."""
+    """A recipe in the grid: a letter a column, capital where the config changed, and the newest commit's levels."""
     letters = {}
     for index, key in enumerate(recipe.keys):
         letter = _LETTERS[recipe.state(index)]
         letters[key] = letter if recipe.judgements[index].reconfigured_from is None else letter.upper()
-    commits = {key: own.run.commit for key, own in zip(recipe.keys, recipe.runs, strict=True)}
+    commits = {key: summary.run.commit for key, summary in zip(recipe.keys, recipe.runs, strict=True)}
     newest = run_facts(recipe, recipe.order[-1])
     return {
         "name": recipe.name,
         "cells": "".join(letters.get(key, ".") for key in columns),
         "commits": {key: commit for key, commit in commits.items() if commit != columns[key]},
         "older": [recipe.keys[index] for index in recipe.reruns_of_older_commits()],
-        "trend": [rounded(own.levels.get("reward")) for own in recipe.runs[-_TREND_RUNS:]],
+        "trend": [rounded(summary.levels.get("reward")) for summary in recipe.runs[-_TREND_RUNS:]],
         **{name: newest[name] for name in ("key", "state", "levels", "worse")},
     }
 
@@ -75,7 +77,7 @@ def _news(recipe: RecipeHistory, regression: Regression, night: date) -> dict[st
     """A fault is new on the night that first showed it, and not when a rerun traces it to an older commit."""
     if regression.ended_by is None:
         kind = "new" if recipe.runs[min(regression.bad)].run.day == night else "still"
-    elif night - recipe.runs[max(*regression.bad, regression.ended_by)].run.day <= _NEWS_FOR:
+    elif night - recipe.runs[max(*regression.bad, regression.ended_by)].run.day <= _SHOW_ENDED_FOR:
         kind = "ended"
     else:
         return None
@@ -90,16 +92,15 @@ def _news(recipe: RecipeHistory, regression: Regression, night: date) -> dict[st
 
 
 def _absent(recipes: Sequence[RecipeHistory], night: date) -> dict[str, str]:
-    """Recipes that a suite of theirs has since run without, and the last night of each."""
-    days = {recipe.name: {own.run.suite: own.run.day for own in recipe.runs if own.run.suite} for recipe in recipes}
+    """The last night of each recipe that one of its suites has since run without."""
     nights: dict[str, set[date]] = defaultdict(set)
     for run in (summary.run for recipe in recipes for summary in recipe.runs):
         nights[run.suite].add(run.day)
     absent = {}
     for recipe in recipes:
         last = recipe.runs[-1].run.day
-        for suite, day in days[recipe.name].items():
-            missed = [own for own in nights[suite] if own > day]
+        for suite, last_in_suite in {s.run.suite: s.run.day for s in recipe.runs if s.run.suite}.items():
+            missed = [day for day in nights[suite] if day > last_in_suite]
             if missed and last < max(missed) and night - min(missed) < _RETIRED_AFTER:
                 absent[recipe.name] = str(last)
     return absent

@@ -1,4 +1,4 @@
-"""Putting the page together: one file, whose policy lets it load nothing and run only its own script."""
+"""The page: one file, whose content security policy lets it load nothing and run only its own script."""
 
 import base64
 import gzip
@@ -17,14 +17,15 @@ from nemo_rl.suites.dashboard.overview import overview
 from nemo_rl.suites.dashboard.recipes import judge_recipes
 from nemo_rl.suites.dashboard.sources import Summary
 
-_SCRIPTS = ("elements", "words", "charts", "grid", "faults", "overview", "signals", "samples", "recipe", "app")
+_SCRIPTS = ("elements", "labels", "charts", "grid", "faults", "overview", "signals", "samples", "recipe", "app")
 
 
 def write_page(runs: Mapping[str, Sequence[Summary]], output: Path) -> dict[str, Any]:
-    """Returns the overview. A reader of `output` sees the old page or the new one."""
+    """Replaces `output` atomically, and returns the overview's data."""
     recipes = judge_recipes(runs)
     first_view = overview(recipes)
-    style, script = _asset("style.css"), '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    style = _asset("style.css")
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     page = Template(_asset("page.html")).substitute(
         style=style,
         script=script,
@@ -53,6 +54,6 @@ def _json(data: dict[str, Any]) -> str:
 
 
 def _packed(data: dict[str, Any]) -> str:
-    """Unpacked when its recipe is opened. Chromium reads an attribute twice as fast as the text of a script."""
+    """A recipe's data, unpacked only when it is opened. Chromium reads an attribute twice as fast as a script."""
     text = base64.b64encode(gzip.compress(_json(data).encode(), compresslevel=6, mtime=0)).decode()
     return f'<data hidden class="recipe-data" value="{text}"></data>'

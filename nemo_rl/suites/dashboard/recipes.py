@@ -1,8 +1,8 @@
-"""A recipe's runs, with what was found in them."""
+"""A recipe's runs, with their judgements and regressions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
 
 from nemo_rl.suites.dashboard.commits import commit_order, commit_ranks
 from nemo_rl.suites.dashboard.judgements import Judgement, judge
@@ -16,14 +16,14 @@ _REFERENCE_RUNS = 10
 class RecipeHistory:
     name: str
     runs: Sequence[Summary]  # oldest first
-    order: list[int]  # of their commits
-    keys: list[str]  # of each run's column: its night, and a number from the second run of a night on
+    order: list[int]  # the runs' indices, in commit order
+    keys: list[str]  # each run's column: its night, and a number from the second run of a night on
     judgements: list[Judgement]
     regressions: list[Regression]
 
     @property
     def open_regressions(self) -> list[Regression]:
-        return [own for own in self.regressions if own.ending == "open"]
+        return [regression for regression in self.regressions if regression.ending == "open"]
 
     def state(self, index: int) -> str:
         status = self.runs[index].run.status
@@ -36,7 +36,7 @@ class RecipeHistory:
 
     def reference(self, index: int) -> list[int]:
         """The healthy runs whose curves are drawn behind this one's. A new config is shown against the one before."""
-        healthy = [own for own in self.order[: self.order.index(index)] if self.state(own) in ("passed", "unchecked")]
+        healthy = [i for i in self.order[: self.order.index(index)] if self.state(i) in ("passed", "unchecked")]
         for like in (index, *healthy[-1:]):
             config = self.runs[like].run.config_hash
             if alike := [earlier for earlier in healthy if self.runs[earlier].run.config_hash == config]:
@@ -45,15 +45,13 @@ class RecipeHistory:
 
 
 def judge_recipes(runs: Mapping[str, Sequence[Summary]]) -> list[RecipeHistory]:
-    ranks = commit_ranks(summary for own in runs.values() for summary in own)
-    return [_recipe(name, own, commit_order(own, ranks)) for name, own in runs.items()]
+    ranks = commit_ranks(chain.from_iterable(runs.values()))
+    return [_recipe(name, summaries, commit_order(summaries, ranks)) for name, summaries in runs.items()]
 
 
 def _recipe(name: str, runs: Sequence[Summary], order: list[int]) -> RecipeHistory:
-    keys, repeat = [], 0
-    for index, summary in enumerate(runs):
-        repeat = repeat + 1 if index and runs[index - 1].run.day == summary.run.day else 1
-        keys.append(f"{summary.run.day}" + (f".{repeat}" if repeat > 1 else ""))
+    nights = groupby(str(summary.run.day) for summary in runs)
+    keys = [day if number == 1 else f"{day}.{number}" for _, days in nights for number, day in enumerate(days, 1)]
     judged = dict(zip(order, judge(runs[index] for index in order), strict=True))
     judgements = [judged[index] for index in range(len(runs))]
     return RecipeHistory(name, runs, order, keys, judgements, find_regressions(judgements, order))

@@ -1,4 +1,4 @@
-"""Following each fault through a recipe's commits. It stays until its commit, or a later one, is seen without it."""
+"""Regressions: a fault stays open until its commit, or a later one, is seen without it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,27 +23,28 @@ def find_regressions(judgements: Sequence[Judgement], order: Sequence[int]) -> l
     """`order` is the commit order of the runs."""
     faults = {index: judgements[index].faults() for index in order}
     merged: dict[object, Regression] = {}
-    for fault in dict.fromkeys(fault for own in faults.values() for fault in own):
-        trail = _Trail(fault, judgements)
+    for fault in dict.fromkeys(fault for found in faults.values() for fault in found):
+        tracker = _FaultTracker(fault, judgements)
         for index in order:
             if fault in faults[index]:
-                trail.seen_with(index)
+                tracker.seen_with(index)
                 if fault.kind == "signal" and judgements[index].summary.is_accepted:
-                    trail.seen_without(index, "accepted")
+                    tracker.seen_without(index, "accepted")
             elif ending := judgements[index].ending(fault):
-                trail.seen_without(index, ending)
-        for own in trail.regressions:
-            if (first := merged.setdefault((own.last_good, *own.bad, own.ending, own.ended_by), own)) is not own:
-                first.faults += own.faults
-    return sorted(merged.values(), key=lambda own: order.index(own.bad[0]))
+                tracker.seen_without(index, ending)
+        for new in tracker.regressions:
+            if (first := merged.setdefault((new.last_good, *new.bad, new.ending, new.ended_by), new)) is not new:
+                first.faults += new.faults
+    return sorted(merged.values(), key=lambda regression: order.index(regression.bad[0]))
 
 
-class _Trail:
-    """Of one fault. It is told of the runs in commit order."""
+class _FaultTracker:
+    """Builds the regressions of one fault. It must be told of the runs in commit order."""
 
     def __init__(self, fault: Fault, judgements: Sequence[Judgement]) -> None:
         self.regressions: list[Regression] = []
-        self._fault, self._runs = fault, [own.summary for own in judgements]
+        self._fault = fault
+        self._runs = [judgement.summary for judgement in judgements]
         self._good: list[int] = []
         self._bad: dict[int, Regression] = {}
         self._cleared_by: dict[int, int] = {}
@@ -52,7 +53,7 @@ class _Trail:
         def has(earlier: int | None) -> bool:
             return earlier is not None and contains(self._runs[index], self._runs[earlier])
 
-        inherited = (own for bad, own in reversed(self._bad.items()) if has(bad) and not has(self._cleared_by.get(bad)))
+        inherited = (r for bad, r in reversed(self._bad.items()) if has(bad) and not has(self._cleared_by.get(bad)))
         if not (regression := next(inherited, None)):
             regression = Regression([self._fault], next(filter(has, reversed(self._good)), None))
             self.regressions.append(regression)
@@ -62,7 +63,7 @@ class _Trail:
 
     def seen_without(self, index: int, ending: Ending) -> None:
         self._good.append(index)
-        for regression in (own for own in self.regressions if own.ending == "open"):
+        for regression in (r for r in self.regressions if r.ending == "open"):
             for bad in regression.bad:
                 if supersedes(self._runs[index], self._runs[bad]):
                     self._cleared_by.setdefault(bad, index)

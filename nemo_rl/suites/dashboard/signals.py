@@ -9,6 +9,7 @@ from nemo_rl.tracking.digest import Series, thinned
 
 MAX_POINTS = 100
 _STEP_TIME = "timing/train/total_step_time"
+_MEMORY = ("performance/gpu_memory_gb", "performance/host_memory_gb")
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,8 @@ class Signal:
     name: str
     metrics: tuple[str, ...]  # the first that the run has
     level: Callable[[Sequence[float]], float]
-    higher_is_better: bool
     tolerance: float  # a relative change that is never flagged, however steady the nights were
+    higher_is_better: bool = False
     smallest: float = 0  # above 0, levels are compared as ratios, and those below it are all alike
     harmless: float = 0  # a level that is never too high
     offset: float = 0
@@ -31,12 +32,12 @@ class Signal:
 
 
 SIGNALS = (
-    Signal("reward", ("train/reward",), lambda values: fmean(values[len(values) * 3 // 4 :]), True, 0.05),
-    Signal("accuracy", ("validation/accuracy",), lambda values: values[-1], True, 0.05),
-    Signal("error", ("train/token_mult_prob_error",), median, False, 0.5, smallest=1e-8, harmless=1e-5, offset=1),
+    Signal("reward", ("train/reward",), lambda v: fmean(v[len(v) * 3 // 4 :]), tolerance=0.05, higher_is_better=True),
+    Signal("accuracy", ("validation/accuracy",), lambda v: v[-1], tolerance=0.05, higher_is_better=True),
+    Signal("error", ("train/token_mult_prob_error",), median, tolerance=0.5, smallest=1e-8, harmless=1e-5, offset=1),
     # The first step compiles and warms up.
-    Signal("time", (_STEP_TIME,), lambda values: median(values[1:] or values), False, 0.15, 1e-3, is_cost=True),
-    Signal("memory", ("performance/gpu_memory_gb", "performance/host_memory_gb"), max, False, 0.1, 1e-3, is_cost=True),
+    Signal("time", (_STEP_TIME,), lambda v: median(v[1:] or v), tolerance=0.15, smallest=1e-3, is_cost=True),
+    Signal("memory", _MEMORY, max, tolerance=0.1, smallest=1e-3, is_cost=True),
 )
 _PHASES = {
     "Generation": ("generation",),
@@ -46,7 +47,7 @@ _PHASES = {
     "Refit": ("prepare_for_generation/total",),
     "Checkpoint": ("checkpointing",),
 }
-_OTHERS = {
+_OTHER_CURVES = {
     "length": "train/mean_gen_tokens_per_sample",
     "entropy": "train/approx_entropy",
     "gradient": "train/grad_norm",
@@ -54,7 +55,7 @@ _OTHERS = {
 
 
 def levels(series: Mapping[str, Series]) -> dict[str, float]:
-    """NaN for a signal that was not finite at some step."""
+    """Each signal's level, which is NaN if the signal was not finite at some step."""
     found = {}
     for signal in SIGNALS:
         if curve := signal.curve(series):
@@ -64,25 +65,23 @@ def levels(series: Mapping[str, Series]) -> dict[str, float]:
 
 
 def first_nan(series: Mapping[str, Series]) -> str:
-    """As a sentence, or empty. A long run's points are means, so the step is the last that it can have been."""
+    """A sentence on the first NaN, if any. A long run's points are means, so the NaN may be at an earlier step."""
     found = [
-        (own.steps[own.values.index(None)], name)
-        for name, own in series.items()
-        if name.startswith(("train/", "validation/")) and None in own.values
+        (curve.steps[curve.values.index(None)], name)
+        for name, curve in series.items()
+        if name.startswith(("train/", "validation/")) and None in curve.values
     ]
     return "{1} is NaN or infinite by step {0}.".format(*min(found)) if found else ""
 
 
 def curves(series: Mapping[str, Series]) -> dict[str, Series]:
     found = {signal.name: signal.curve(series) for signal in SIGNALS}
-    found |= {name: series.get(metric) for name, metric in _OTHERS.items()}
-    return {
-        name: thinned(list(zip(own.steps, own.values, strict=True)), MAX_POINTS) for name, own in found.items() if own
-    }
+    found |= {name: series.get(metric) for name, metric in _OTHER_CURVES.items()}
+    return {name: thinned(list(zip(c.steps, c.values, strict=True)), MAX_POINTS) for name, c in found.items() if c}
 
 
 def phases(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
-    """Seconds at each step of the `time` curve. They add up to it."""
+    """Each phase's seconds at each step of the `time` curve. The phases add up to that curve."""
     if not (total := series.get(_STEP_TIME)):
         return {}
     rest, found = _by_step(total), {}
@@ -90,7 +89,7 @@ def phases(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
         parts = [_by_step(series[key]) for name in names if (key := f"timing/train/{name}") in series]
         found[phase] = {step: sum(part.get(step, 0) for part in parts) for step in rest}
         rest = {step: max(seconds - found[phase][step], 0) for step, seconds in rest.items()}
-    return {phase: thinned(list(own.items()), MAX_POINTS).values for phase, own in (found | {"Other": rest}).items()}
+    return {phase: thinned(list(t.items()), MAX_POINTS).values for phase, t in (found | {"Other": rest}).items()}
 
 
 def _by_step(series: Series) -> dict[int, float]:

@@ -1,10 +1,11 @@
 """Finding runs in histories and in log folders. Only a summary of each stays in memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from nemo_rl.errors import UserError
@@ -28,16 +29,16 @@ def read_recipes(folders: Sequence[Path], until: date | None) -> dict[str, list[
     """Each recipe's runs, oldest first. A run that is found twice counts once, with its verdict if it has one."""
     records, log_dirs = zip(*map(_find, folders), strict=True)
     found: dict[object, Summary] = {}
-    for path in (path for own in records for path in own):
+    for path in chain.from_iterable(records):
         summary = _summary(partial(history.load, path), history.is_accepted(path))
         key = summary.run.recipe, summary.run.suite, summary.run.started
         if key not in found or summary.is_accepted:
             found[key] = summary
-    recorded = {own.run.log_dir for own in found.values()}
-    for path in (path for own in log_dirs for path in own if str(path) not in recorded):
+    recorded = {summary.run.log_dir for summary in found.values()}
+    for path in (path for path in chain.from_iterable(log_dirs) if str(path) not in recorded):
         found[path] = _summary(partial(entry_of_folder, path), is_accepted=False)
     recipes = defaultdict(list)
-    for summary in sorted(found.values(), key=lambda own: (own.run.recipe, own.run.when)):
+    for summary in sorted(found.values(), key=lambda summary: (summary.run.recipe, summary.run.when)):
         if until is None or summary.run.day <= until:
             recipes[summary.run.recipe].append(summary)
     if not recipes:
@@ -52,21 +53,16 @@ def _summary(load: Callable[[], Entry], is_accepted: bool) -> Summary:
 
 
 def _find(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The records below it, and the log folders."""
+    """The history's files below the folder, and the log folders below it."""
     remedy = "Give a history that `nemo-rl suite` wrote, a run's logger.log_dir, or a folder of those."
     if not folder.is_dir():
         raise UserError(f"{folder}: it is not a folder.\n  {remedy}")
     records, log_dirs = set(history.files(folder.resolve())), []
-    for below, names in _walk(folder.resolve()):
-        records.update(below / name for name in names if name.endswith(history.SUFFIX))
-        if is_log_folder(names):
+    for below, folders, files in folder.resolve().walk():
+        records.update(below / name for name in files if name.endswith(history.SUFFIX))
+        if is_log_folder(files + folders):
             log_dirs.append(below)
+        folders[:] = [name for name in folders if not name.startswith(".")]
     if not records and not log_dirs:
         raise UserError(f"{folder}: it holds no history, and there is no metrics.jsonl below it.\n  {remedy}")
     return sorted(records), sorted(log_dirs)
-
-
-def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    for folder, folders, files in root.walk():
-        yield folder, [*files, *folders]
-        folders[:] = [name for name in folders if not name.startswith(".")]

@@ -63,7 +63,7 @@ def test_what_broke_comes_first_with_its_first_bad_commit_and_leads_to_the_cause
         ["2026-02-08 0038cccccc", "2026-02-07 0037cccccc", "git log 0037cccccc..0038cccccc", "grpo.seed 0 → 1"]
     )
     card.scroll_into_view_if_needed()
-    expect(card.locator(".glance p")).to_have_text(["Step time by step", "Reward by step"])
+    expect(card.locator(".preview p")).to_have_text(["Step time by step", "Reward by step"])
     card.get_by_role("link", name="slower").click()
     expect(page.locator("#phases tr:has(.worse) td")).to_have_text(["Generation", "12.0", "6.0 to 6.0", "+6.0"])
     for signal in ("reward", "accuracy", "error", "time", "memory"):
@@ -134,7 +134,7 @@ def test_odd_runs_and_wrong_links_say_what_they_are(page, address):
         ({"recipe": "steady"}, "#changes tbody", "grpo.seed01"),
         ({"recipe": "steady", "run": "2026-01-06"}, "#verdict", "Reward is not finite"),
         ({"recipe": "steady", "run": "2026-01-01"}, "#samples", "--until 2026-01-01"),
-        ({"recipe": "slower"}, "#verdict .blame", "grpo.seed 0 → 1"),
+        ({"recipe": "slower"}, "#verdict .commit-range", "grpo.seed 0 → 1"),
         ({"recipe": "slower"}, ".responses", "Best Reward 1 4Worst Reward 0 4"),
         ({"recipe": "slower", "step": "train-1"}, ".responses", "Tied Reward 1 4Tied Reward 1 4"),
         ({"recipe": "slower", "run": "2026-02-07"}, ".notice.open", "Still open from 2026-02-08: Step time"),

@@ -36,7 +36,7 @@ def test_missing_and_wrong_packages_are_named():
     ("site", "expected"),
     [
         (Site(container="/no/image.sqsh"), "no container image"),
-        (Site(container="registry#image", mounts=("/tmp:/tmp,/no/data:/data",)), "/no/data is to be mounted"),
+        (Site(container="registry#image", mounts=("/tmp:/tmp,tmpfs:/a,/no/data:/data",)), "/no/data is to be mounted"),
         (Site(python="/other/python"), "jobs run /other/python"),
     ],
 )

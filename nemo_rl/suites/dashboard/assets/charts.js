@@ -12,7 +12,7 @@ function ticks(low, high, wanted) {
 
 function verticalScale(values, { log, fromZero }, height) {
   const warp = log ? (value) => Math.log10(Math.max(value, 1e-9)) : (value) => value;
-  const known = values.filter((value) => typeof value === "number").map(warp);
+  const known = values.filter(isKnown).map(warp);
   let [low, high] = known.length ? [Math.min(...known), Math.max(...known)] : [0, 1];
   const least = log ? 0.5 : Math.abs(high) * 0.05 || 0.5;
   const room = Math.max((high - low) * 0.08, least - (high - low) / 2);

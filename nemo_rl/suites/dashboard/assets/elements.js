@@ -20,8 +20,14 @@ function table(heads, rows, attributes = {}) {
   return html("table", attributes, head, body);
 }
 
+// Rows of [name, value]. A row without a value is left out.
+const definitions = (rows, attributes = {}) =>
+  html("dl", attributes, rows.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+
 // A view is wholly described by the address's fragment, so every view can be linked to.
 const link = (view) => "#" + new URLSearchParams(Object.entries(view).filter(([, value]) => value));
+
+const runLink = (recipe, run) => html("a", { href: link({ recipe, run: run.key }) }, nightOf(run.key));
 
 const currentView = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 

@@ -1,4 +1,4 @@
-// How a regression reads: its faults, and the commits between which they came in.
+// The text of a regression: its faults, and the commits between which they came in.
 
 const FAULTS = {
   unstarted: { state: "unfinished", label: "Never started" },
@@ -8,10 +8,10 @@ const FAULTS = {
   script: { state: "failed", label: "Its script failed" },
   signal: { state: "outside", label: "Left its band" },
 };
-const TROUBLE = ["failed", "unfinished", "outside"];
-const MOST_CHECKS = 3, MOST_KEYS = 4, ERROR_LINES = 5;
+const BAD_STATES = ["failed", "unfinished", "outside"];
+const MAX_CHECKS = 3, MAX_KEYS = 4, ERROR_LINES = 5;
 
-const gravest = (faults) => FAULTS[(faults.find(({ kind }) => kind !== "signal") ?? faults[0]).kind];
+const mainFault = (faults) => FAULTS[(faults.find(({ kind }) => kind !== "signal") ?? faults[0]).kind];
 
 function faultName({ kind, name, times }) {
   if (kind === "signal") return SIGNALS[name].label + (times > 1 ? ", worse again" : "");
@@ -30,7 +30,7 @@ function errorOf(run) {
 
 function reason({ kind, name, times }, first, last) {
   const now = (read) => read(last) !== read(first) && html("span", { class: "quiet" }, ` (last seen: ${read(last)})`);
-  if (kind === "signal") return [departure(first, name, times), now((run) => measure(name, run.levels[name]))];
+  if (kind === "signal") return [levelAgainstBand(first, name, times), now((run) => measure(name, run.levels[name]))];
   if (kind === "nan") return first.first_nan;
   if (kind !== "check") return errorOf(first);
   const value = (run) => checkValue(run.checks.find((check) => check.expression === name && !check.passed));
@@ -38,16 +38,16 @@ function reason({ kind, name, times }, first, last) {
 }
 
 function reasons(faults, first, last) {
-  const hidden = faults.filter(({ kind }) => kind === "check").slice(MOST_CHECKS);
+  const hidden = faults.filter(({ kind }) => kind === "check").slice(MAX_CHECKS);
   const lines = faults.filter((fault) => !hidden.includes(fault)).map((fault) => reason(fault, first, last));
-  if (hidden.length) lines.splice(MOST_CHECKS, 0, `and ${count(hidden.length, "more check")}`);
+  if (hidden.length) lines.splice(MAX_CHECKS, 0, `and ${count(hidden.length, "more check")}`);
   return html("ul", { class: "reasons" }, lines.map((line) => html("li", {}, line)));
 }
 
-function changedKeys(changes, most) {
+function changedKeys(changes) {
   const line = ([key, before, after]) => html("div", {}, html("code", {}, key), (before || after) && ` ${before} → ${after}`);
-  const rest = changes.slice(most);
-  return [changes.slice(0, most).map(line),
+  const rest = changes.slice(MAX_KEYS);
+  return [changes.slice(0, MAX_KEYS).map(line),
     rest.length > 0 && html("details", {}, html("summary", {}, "More keys"), rest.map(line))];
 }
 
@@ -59,15 +59,14 @@ function whereToLook(bad, good, changes) {
   return changes.length ? "Both ran the same commit." : "Both ran the same commit: suspect the machines, the data or chance.";
 }
 
-function blame(recipe, bad, good, changes, faults) {
-  const visit = (run) => [html("a", { href: link({ recipe, run: run.key }) }, nightOf(run.key)), " ", commitOf(run)];
+function commitRange(recipe, bad, good, changes, faults) {
+  const visit = (run) => [runLink(recipe, run), " ", commitOf(run)];
   const hint = whereToLook(bad, good, changes);
-  const rows = [
-    faults && ["Fault", faultNames(faults)],
+  return definitions([
+    ["Fault", faults && faultNames(faults)],
     ["First bad", visit(bad)],
-    good && ["Last good", [visit(good), TROUBLE.includes(good.state) && html("span", { class: "quiet" }, " (it had another fault)")]],
-    hint && ["", html("span", { class: "quiet" }, hint)],
-    changes.length > 0 && ["Changed", changedKeys(changes, MOST_KEYS)],
-  ];
-  return html("dl", { class: "blame" }, rows.filter(Boolean).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+    ["Last good", good && [visit(good), BAD_STATES.includes(good.state) && html("span", { class: "quiet" }, " (it had another fault)")]],
+    ["", hint && html("span", { class: "quiet" }, hint)],
+    ["Changed", changes.length > 0 && changedKeys(changes)],
+  ], { class: "commit-range" });
 }

@@ -38,7 +38,7 @@ function nightLabels(columns) {
   return html("div", { class: "cells nights" }, columns.map(label));
 }
 
-function roving(grid, columns) {
+function withArrowKeys(grid, columns) {
   grid.classList.toggle("few", columns.length <= 10);
   const rows = () => [...grid.querySelectorAll(".cells:has(a)")];
   const stop = grid.querySelector("[aria-current]") ?? [...(rows()[0]?.querySelectorAll("a") ?? [])].at(-1);
@@ -46,19 +46,19 @@ function roving(grid, columns) {
   grid.addEventListener("keydown", (event) => {
     const from = event.target;
     if (!from.matches("a.cell") || event.altKey) return;
-    const own = [...from.parentElement.querySelectorAll("a")];
+    const links = [...from.parentElement.querySelectorAll("a")];
     const distance = (other) => Math.abs(other.dataset.column - from.dataset.column);
     const nearestIn = (offset) => {
       const row = rows()[rows().indexOf(from.parentElement) + offset];
       return row && [...row.querySelectorAll("a")].sort((a, b) => distance(a) - distance(b))[0];
     };
     const move = {
-      ArrowLeft: () => own[own.indexOf(from) - 1],
-      ArrowRight: () => own[own.indexOf(from) + 1],
+      ArrowLeft: () => links[links.indexOf(from) - 1],
+      ArrowRight: () => links[links.indexOf(from) + 1],
       ArrowUp: () => nearestIn(-1),
       ArrowDown: () => nearestIn(1),
-      Home: () => own[0],
-      End: () => own.at(-1),
+      Home: () => links[0],
+      End: () => links.at(-1),
     }[event.key];
     if (!move) return;
     event.preventDefault();

@@ -1,18 +1,18 @@
 // The first view: what broke, then every recipe by night.
 
 const OVERVIEW = JSON.parse(document.getElementById("overview").textContent);
-const MOST_CARDS = 6, MOST_COMMITS = 3;
+const MAX_CARDS = 6, MAX_COMMITS = 3;
 
-// The bad run's two most telling curves. They are unpacked once the card comes into sight.
-function glance(name, key, faults) {
-  const holder = html("div", { class: "glance" });
+// Two of the bad run's curves, those of its bad signals first. They are unpacked once the card comes into sight.
+function preview(name, key, faults) {
+  const holder = html("div", { class: "preview" });
   const watcher = new IntersectionObserver(async (entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     watcher.disconnect();
     const { runs } = await recipeData(OVERVIEW.recipes.findIndex((recipe) => recipe.name === name));
     const run = runs.find((other) => other.key === key);
-    const own = faults.filter(({ kind }) => kind === "signal").map((fault) => fault.name);
-    const signals = [...new Set([...own, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
+    const worse = faults.filter(({ kind }) => kind === "signal").map((fault) => fault.name);
+    const signals = [...new Set([...worse, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
     holder.hidden = !signals.length;
     holder.append(...signals.slice(0, 2).map((signal) => html("div", {},
       html("p", { class: "quiet" }, `${SIGNALS[signal].label} by step`),
@@ -23,7 +23,7 @@ function glance(name, key, faults) {
 }
 
 function newsCard({ recipe, kind, ending, faults, changes, bad, runs_since: since, first_bad: first, last_bad: last, last_good: good }) {
-  const { state, label } = gravest(faults);
+  const { state, label } = mainFault(faults);
   const lasted = `in ${count(bad.length, "run")}`;
   const age = { new: bad.length > 1 && lasted, still: lasted, ended: `${lasted}; ${ENDINGS[ending]}` };
   return html("article", { class: `card news ${kind} ${state}` },
@@ -31,19 +31,19 @@ function newsCard({ recipe, kind, ending, faults, changes, bad, runs_since: sinc
       html("h3", {}, html("a", { href: link({ recipe, run: first.key }) }, recipe), " ", badge(state, label), " ",
         html("span", { class: "quiet" }, age[kind])),
       reasons(faults, first, last),
-      blame(recipe, first, good, changes),
+      commitRange(recipe, first, good, changes),
       kind !== "ended" && since > 0 && html("p", { class: "quiet note" },
         `The ${since > 1 ? `${since} runs` : "run"} since then did not clear it. That takes a whole run of this commit or a later one.`),
       kind !== "ended" && state === "outside" && first.suite && html("p", { class: "quiet note" },
         "If this was meant: ", html("code", {}, `nemo-rl suite accept ${shellWord(recipe)}`))),
-    glance(recipe, first.key, faults));
+    preview(recipe, first.key, faults));
 }
 
 function newsSection(kind, title) {
-  const rank = (item) => TROUBLE.indexOf(gravest(item.faults).state);
+  const rank = (item) => BAD_STATES.indexOf(mainFault(item.faults).state);
   const items = OVERVIEW.news.filter((item) => item.kind === kind);
   items.sort((a, b) => b.first_bad.key.localeCompare(a.first_bad.key) || rank(a) - rank(b));
-  const shown = kind === "ended" ? MOST_CARDS / 2 : MOST_CARDS;
+  const shown = kind === "ended" ? MAX_CARDS / 2 : MAX_CARDS;
   const rest = items.slice(shown);
   return items.length > 0 && html("section", { id: kind }, html("h2", {}, title), items.slice(0, shown).map(newsCard),
     rest.length > 0 && html("details", {}, html("summary", {}, `${rest.length} more`), rest.map(newsCard)));
@@ -55,13 +55,13 @@ function absentSection() {
   return rows.length > 0 && html("section", { id: "absent" }, html("h2", {}, "Did not run"), html("ul", { class: "card" }, rows));
 }
 
-function masthead() {
+function pageHeader() {
   const { headline, commits, tally } = OVERVIEW;
-  const lines = commits.slice(0, MOST_COMMITS).map(([[commit, subject], runs]) =>
+  const lines = commits.slice(0, MAX_COMMITS).map(([[commit, subject], runs]) =>
     [commitOf({ commit, subject }), commits.length > 1 && ` · ${count(runs, "run")}`]);
-  if (commits.length > MOST_COMMITS) lines.push(`and ${count(commits.length - MOST_COMMITS, "more commit")}`);
+  if (commits.length > MAX_COMMITS) lines.push(`and ${count(commits.length - MAX_COMMITS, "more commit")}`);
   const days = Math.floor((Date.now() - dateOf(OVERVIEW.night)) / 864e5);
-  return html("header", { class: "masthead" },
+  return html("header", { class: "page-header" },
     html("div", {},
       html("p", { class: "eyebrow" }, "Convergence · night of ", dateOf(OVERVIEW.night).toLocaleDateString("en-GB", { dateStyle: "full" }),
         OVERVIEW.gpu_hours > 0 && ` · ${number(OVERVIEW.gpu_hours)} GPU-hours`),
@@ -75,7 +75,8 @@ function masthead() {
 
 function recipeTable(filter, columns) {
   const broken = new Set(OVERVIEW.news.filter((item) => item.kind !== "ended").map((item) => item.recipe));
-  const rank = ({ name, state }) => (broken.has(name) ? (TROUBLE.indexOf(state) + 4) % 4 : 4);
+  // Recipes with an open fault come first, in the order of BAD_STATES and then any other state.
+  const rank = ({ name, state }) => (broken.has(name) ? (BAD_STATES.indexOf(state) + 4) % 4 : 4);
   const matching = OVERVIEW.recipes.filter((recipe) => recipe.name.toLowerCase().includes(filter.toLowerCase()));
   const signals = ["reward", "accuracy", "error", "time", "memory"];
   const rows = matching.sort((a, b) => rank(a) - rank(b)).map((recipe) => [
@@ -87,7 +88,7 @@ function recipeTable(filter, columns) {
   ]);
   if (!rows.length) return html("p", { class: "empty" }, "No recipe has that in its name.");
   const heads = ["Recipe", nightLabels(columns), "Reward by run", "Reward", "Accuracy", "Error", "Step", "Memory"];
-  return roving(table(heads, rows, { class: "grid" }), columns);
+  return withArrowKeys(table(heads, rows, { class: "grid" }), columns);
 }
 
 let overviewAddress = "#"; // as it was left, with its filter
@@ -121,7 +122,7 @@ function overviewPage(view) {
   }, text);
   document.title = `${OVERVIEW.headline.text} · ${OVERVIEW.night}`;
   return [
-    masthead(),
+    pageHeader(),
     newsSection("new", "Broke that night"),
     newsSection("still", "Still broken"),
     absentSection(),

@@ -1,4 +1,4 @@
-// One run of one recipe.
+// The view of one run of one recipe.
 
 const unpacked = new Map();
 const wholeFile = new Promise((done) => addEventListener("DOMContentLoaded", done));
@@ -13,46 +13,42 @@ async function recipeData(index) {
   return unpacked.get(index);
 }
 
-function facts(run) {
-  const rows = [
-    ["Commit", run.commit && commitOf(run)],
-    ["Started", new Date(run.started).toLocaleString("en-GB") + (run.suite ? `, in the suite ${run.suite}` : "")],
-    ["Config", run.config_hash && html("code", {}, run.config_hash)],
-    ["GPU-hours", run.gpu_hours > 0 && number(run.gpu_hours)],
-    ["Logs", run.log_dir && html("code", {}, run.log_dir)],
-  ];
-  return html("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
-}
+const facts = (run) => definitions([
+  ["Commit", run.commit && commitOf(run)],
+  ["Started", new Date(run.started).toLocaleString("en-GB") + (run.suite ? `, in the suite ${run.suite}` : "")],
+  ["Config", run.config_hash && html("code", {}, run.config_hash)],
+  ["GPU-hours", run.gpu_hours > 0 && number(run.gpu_hours)],
+  ["Logs", run.log_dir && html("code", {}, run.log_dir)],
+]);
 
 function verdict(name, { runs, regressions }, selected) {
   const run = runs[selected];
-  const within = regressions.filter((own) => own.bad.includes(selected));
+  const within = regressions.filter(({ bad }) => bad.includes(selected));
   const checks = run.checks.map((check) => [
-    html("span", { class: `badge ${check.passed ? "passed" : "failed"}` }, check.passed ? "Pass" : "Fail"),
+    check.passed ? badge("passed", "Pass") : badge("failed", "Fail"),
     html("code", {}, check.expression),
     checkValue(check),
   ]);
   const findings = [
     run.error && html("pre", { class: "error" }, run.error),
-    run.worse.length > 0 && html("ul", { class: "reasons" }, run.worse.map((signal) => html("li", {}, departure(run, signal)))),
+    run.worse.length > 0 && html("ul", { class: "reasons" }, run.worse.map((signal) => html("li", {}, levelAgainstBand(run, signal)))),
     checks.length > 0 && table(["", "Check", "Value"], checks, { class: "checks" }),
     run.changes && table(["Changed config", "Before", "Now"], run.changes.map((row) => row.map((text) => html("code", {}, text))), { id: "changes" }),
   ].filter(Boolean);
   return html("section", { class: `card news ${run.state}`, id: "verdict" },
     findings.length > 0 && html("div", {}, findings),
-    html("div", {}, facts(run), within.map((own) => blame(name, runs[own.bad[0]], runs[own.last_good], own.changes, own.faults))));
+    html("div", {}, facts(run), within.map((r) => commitRange(name, runs[r.bad[0]], runs[r.last_good], r.changes, r.faults))));
 }
 
 // A run may be free of a fault, or silent about it, while the recipe still has it.
 function openElsewhere(name, { runs, regressions }, selected) {
   return regressions.filter(({ ending, bad }) => ending === "open" && !bad.includes(selected)).map(({ faults, bad: [first] }) =>
-    html("p", { class: "notice open" }, "Still open from ",
-      html("a", { href: link({ recipe: name, run: runs[first].key }) }, nightOf(runs[first].key)), ": ", faultNames(faults)));
+    html("p", { class: "notice open" }, "Still open from ", runLink(name, runs[first]), ": ", faultNames(faults)));
 }
 
 function regressionList(name, { runs, regressions }) {
   const rows = regressions.toReversed().map(({ bad, bad: [first], faults, ending }) => [
-    html("a", { href: link({ recipe: name, run: runs[first].key }) }, nightOf(runs[first].key)),
+    runLink(name, runs[first]),
     commitOf(runs[first]),
     faultNames(faults),
     `${count(bad.length, "run")}; ${ENDINGS[ending]}`,
@@ -65,8 +61,9 @@ async function recipePage(view) {
   const back = html("a", { href: overviewAddress, class: "eyebrow" }, "← All recipes");
   const index = OVERVIEW.recipes.findIndex((recipe) => recipe.name === view.recipe);
   if (index < 0) return [back, html("h1", {}, "This page has no recipe ", view.recipe)];
-  const [recipe, data] = [OVERVIEW.recipes[index], await recipeData(index)];
-  const { name } = recipe;
+  const recipe = OVERVIEW.recipes[index];
+  const name = recipe.name;
+  const data = await recipeData(index);
   const selected = data.runs.findIndex((run) => run.key === (view.run ?? recipe.key));
   if (selected < 0) return [back, html("h1", {}, html("a", { href: link({ recipe: name }) }, name), " has no run on ", view.run)];
   const run = data.runs[selected];
@@ -81,7 +78,7 @@ async function recipePage(view) {
       html("h1", {}, name),
       html("div", { class: "bar" },
         html("p", { class: "night" }, nightOf(run.key), " ", badge(run.state)),
-        roving(html("div", { class: "strip" }, nightLabels(columns), cells(recipe, columns, run.key)), columns),
+        withArrowKeys(html("div", { class: "strip" }, nightLabels(columns), cells(recipe, columns, run.key)), columns),
         neighbour("earlier", "← Earlier", data.runs[selected - 1]),
         neighbour("later", "Later →", data.runs[selected + 1]))),
     openElsewhere(name, data, selected),

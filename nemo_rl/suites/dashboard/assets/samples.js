@@ -3,14 +3,13 @@
 const stepKey = ({ kind, step }) => `${kind}-${step}`;
 
 function responseBox(response, best, rank) {
-  const failed = response.reward === null;
+  const state = response.reward > 0 && response.reward === best ? "passed" : "unchecked";
   const notes = Object.entries(response.components).map(([name, value]) => `${name} ${number(value)}`);
   if (response.finish_reason === "length") notes.unshift("cut off at the length limit");
   return html("div", { class: "response" },
     html("p", {},
       html("strong", { class: "rank" }, rank), " ",
-      html("span", { class: `badge ${failed ? "failed" : response.reward > 0 && response.reward === best ? "passed" : "unchecked"}` },
-        failed ? "Verifier failed" : `Reward ${number(response.reward)}`),
+      response.reward === null ? badge("failed", "Verifier failed") : badge(state, `Reward ${number(response.reward)}`),
       " ", html("span", { class: "quiet" }, notes.join(" · "))),
     html("pre", {}, response.response || html("em", { class: "quiet" }, "no text")));
 }
@@ -26,12 +25,12 @@ function samplesSection(name, run, asked) {
   const title = html("h2", {}, "Sampled responses");
   if (!run.samples) return section(title, leftOut("responses", run));
   if (!run.samples.length) return section(title, html("p", { class: "card empty" }, "This run left no responses."));
-  const chosen = run.samples.find((own) => stepKey(own) === asked)
-    ?? run.samples.findLast((own) => own.kind === "train") ?? run.samples.at(-1);
-  const tabs = run.samples.map((own) => html("a", {
-    class: "button", id: `step-${stepKey(own)}`, "aria-current": own === chosen && "true",
-    href: link({ recipe: name, run: run.key, step: stepKey(own) }),
-  }, `${own.kind === "val" ? "Validation" : "Step"} ${own.step}`));
+  const chosen = run.samples.find((step) => stepKey(step) === asked)
+    ?? run.samples.findLast((step) => step.kind === "train") ?? run.samples.at(-1);
+  const tabs = run.samples.map((step) => html("a", {
+    class: "button", id: `step-${stepKey(step)}`, "aria-current": step === chosen && "true",
+    href: link({ recipe: name, run: run.key, step: stepKey(step) }),
+  }, `${step.kind === "val" ? "Validation" : "Step"} ${step.step}`));
   const best = Math.max(...chosen.responses.map((response) => response.reward ?? -Infinity));
   const groups = [...Map.groupBy(chosen.responses, (response) => response.group).values()];
   return section(

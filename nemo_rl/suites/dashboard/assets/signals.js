@@ -1,7 +1,7 @@
 // One card a signal: the run step by step against earlier nights, and below it the signal's level night by night.
 
 function valueAt({ steps, values }, step) {
-  const after = steps.findIndex((own) => own >= step);
+  const after = steps.findIndex((logged) => logged >= step);
   if (after < 0 || steps[after] === step) return values[after];
   if (!isKnown(values[after - 1]) || !isKnown(values[after])) return undefined;
   const share = (step - steps[after - 1]) / (steps[after] - steps[after - 1]);
@@ -9,20 +9,20 @@ function valueAt({ steps, values }, step) {
 }
 
 function stepChart(signal, run, reference, height = 180) {
-  const own = run.curves[signal];
+  const curve = run.curves[signal];
   const others = reference.map((earlier) => earlier.curves[signal]).filter(Boolean);
   // The steps go on to where earlier nights ended, so that a run that stopped short looks it.
-  const xs = [...own.steps, ...(others.at(-1)?.steps.filter((step) => step > own.steps.at(-1)) ?? [])];
-  const spread = xs.map((step) => others.map((curve) => valueAt(curve, step)).filter(isKnown));
+  const xs = [...curve.steps, ...(others.at(-1)?.steps.filter((step) => step > curve.steps.at(-1)) ?? [])];
+  const spread = xs.map((step) => others.map((other) => valueAt(other, step)).filter(isKnown));
   const across = (pick) => spread.map((values) => (values.length ? pick(values) : undefined));
   const [lows, middles, highs] = [across((v) => Math.min(...v)), across(median), across((v) => Math.max(...v))];
   const phases = signal === "time" ? Object.entries(run.phases) : [];
-  const stack = (depth) => own.steps.map((_, index) => phases.slice(0, depth).reduce((sum, [, seconds]) => sum + seconds[index], 0));
+  const stack = (depth) => curve.steps.map((_, index) => phases.slice(0, depth).reduce((sum, [, seconds]) => sum + seconds[index], 0));
   return chart({
     label: `${SIGNALS[signal].label} by step`,
     height,
     xs,
-    values: [...own.values, ...lows, ...highs],
+    values: [...curve.values, ...lows, ...highs],
     log: SIGNALS[signal].log,
     fromZero: phases.length > 0,
     nameX: String,
@@ -30,12 +30,12 @@ function stepChart(signal, run, reference, height = 180) {
       phases.map((_, depth) => pen.area(`phase phase-${depth}`, stack(depth), stack(depth + 1))),
       pen.area("band", lows, highs),
       pen.line("usual", middles),
-      pen.line(`curve${run.worse.includes(signal) ? " worse" : ""}`, own.values),
-      own.values.map((value, index) => value === null ? pen.rule("broken", index)
-        : own.steps.length <= 12 && pen.dot(`point${run.worse.includes(signal) ? " worse" : ""}`, index, value)),
+      pen.line(`curve${run.worse.includes(signal) ? " worse" : ""}`, curve.values),
+      curve.values.map((value, index) => value === null ? pen.rule("broken", index)
+        : curve.steps.length <= 12 && pen.dot(`point${run.worse.includes(signal) ? " worse" : ""}`, index, value)),
     ],
     describe: (index) => [
-      html("strong", {}, `Step ${xs[index]}: ${measure(signal, own.values[index])}`),
+      html("strong", {}, `Step ${xs[index]}: ${measure(signal, curve.values[index])}`),
       isKnown(lows[index]) && `Earlier: ${number(lows[index])} to ${measure(signal, highs[index])}`,
       ...phases.map(([name, seconds]) => seconds[index] >= 0.005 && `${name} ${number(seconds[index])} s`),
     ],
@@ -74,10 +74,10 @@ function nightChart(signal, name, runs, selected) {
 }
 
 function phaseCard(run, reference) {
-  const typical = (own, phase) => median(own.phases[phase].slice(own.phases[phase].length > 1 ? 1 : 0));
+  const typical = ({ phases }, phase) => median(phases[phase].slice(phases[phase].length > 1 ? 1 : 0));
   const rows = Object.keys(run.phases).map((phase, depth) => {
     const now = typical(run, phase);
-    const earlier = reference.filter((own) => own.phases[phase]).map((own) => typical(own, phase));
+    const earlier = reference.filter((other) => other.phases[phase]).map((other) => typical(other, phase));
     const change = earlier.length ? now - median(earlier) : undefined;
     const matters = run.worse.includes("time") && change > run.levels.time * 0.05;
     const seconds = (value) => value.toFixed(run.levels.time < 10 ? 2 : 1);
@@ -96,7 +96,7 @@ function phaseCard(run, reference) {
 
 function signalCard(signal, name, runs, selected, reference) {
   const run = runs[selected];
-  const isWatched = runs.some((own) => signal in own.levels);
+  const isWatched = runs.some(({ levels }) => signal in levels);
   const where = signal === "memory" && run.curves?.memory ? (run.on_gpus ? ", fullest GPU" : ", host") : "";
   const level = signal in run.levels && html("span", { class: run.worse.includes(signal) ? "figure worse" : "figure" },
     measure(signal, run.levels[signal]));

@@ -1,4 +1,4 @@
-// How states, signals and numbers read.
+// The labels of states and signals, and the formatting of numbers, dates and commits.
 
 const STATES = {
   passed: { letter: "p", mark: "", label: "Passed" },
@@ -35,7 +35,7 @@ function number(value) {
   return String(size >= 1000 ? Math.round(value) : Number(value.toPrecision(3)));
 }
 
-const measure = (signal, value) => number(value) + (typeof value === "number" ? (SIGNALS[signal].unit ?? "") : "");
+const measure = (signal, value) => number(value) + (isKnown(value) ? (SIGNALS[signal].unit ?? "") : "");
 
 const count = (amount, noun) => `${amount} ${noun}${amount === 1 ? "" : "s"}`;
 
@@ -54,9 +54,9 @@ const badge = (state, label = STATES[state].label) => html("span", { class: `bad
 const commitOf = (run) =>
   run.commit ? [html("code", { class: "commit", title: run.commit }, shortCommit(run.commit)), " ", run.subject] : [];
 
-const checkValue = (check) => (typeof check.value === "number" ? number(check.value) : (check.value ?? ""));
+const checkValue = (check) => (isKnown(check.value) ? number(check.value) : (check.value ?? ""));
 
-function departure(run, signal, times = 1) {
+function levelAgainstBand(run, signal, times = 1) {
   const level = [html("strong", {}, SIGNALS[signal].label), ` ${times > 1 ? "rose again, to" : "is"} ${measure(signal, run.levels[signal])}`];
   if (!run.bands[signal]) return level;
   const [low, usual, high] = run.bands[signal];
