@@ -1,1 +1,1 @@
-"""The training API of the tinker SDK, for many adapters on one base model."""
+"""`nemo-rl serve`: the training API of the tinker SDK, for many LoRA adapters on one base model."""

@@ -1,4 +1,4 @@
-"""A training client's adapter, and what its requests do. They run one by one, in the order of their arrival."""
+"""A training client's adapter, and what its requests do. They run one by one, in order of arrival."""
 
 import asyncio
 import contextlib
@@ -18,29 +18,27 @@ from nemo_rl.policy.lora.pool_worker import Adam, Pooled
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.server import limits
 from nemo_rl.server.checkpoints import EXTERNAL, STATE, AdapterCheckpoints, Address, Record, Saved
-from nemo_rl.server.devices import Devices, Weights
-from nemo_rl.server.futures import Answer, Work
-from nemo_rl.server.offer import Offer
-from nemo_rl.server.passes import ForwardRequest, pass_answer
+from nemo_rl.server.futures import Result, Work
 from nemo_rl.server.refusals import Refusal
-from nemo_rl.server.samplers import Sampler
+from nemo_rl.server.samplers import ClientSampler
+from nemo_rl.server.scheduler import DeviceScheduler, SamplerWeights
+from nemo_rl.server.served_model import ServedModel
 from nemo_rl.server.tasks import Tasks
+from nemo_rl.server.training_requests import ForwardRequest, forward_response
 
 _EXPORTING = threading.Lock()  # an export is in memory whole, so there is one at a time
 
 
 @dataclass(frozen=True)
-class Commons:
-    """What all clients share."""
-
-    offer: Offer
-    devices: Devices
+class SharedState:
+    served: ServedModel
+    scheduler: DeviceScheduler
     checkpoints: AdapterCheckpoints
     tasks: Tasks
 
 
 @dataclass(frozen=True)
-class Saving:
+class SaveRequest:
     address: Address
     ttl_seconds: int | None = None
     user_metadata: dict[str, str] | None = None
@@ -54,11 +52,15 @@ class Saving:
 
 
 class ClientAdapter:
-    def __init__(self, owner: str, pooled: Pooled, commons: Commons) -> None:
-        self.pooled, self.has_failed, self._owner, self._commons = pooled, False, owner, commons
-        self._in_order, self._last_number, self._exists = asyncio.Lock(), -1, False
-        self._updates = self._datums = 0  # the second are those in the gradient
-        self._snapshots: dict[Sampler, Pooled] = {}
+    def __init__(self, owner: str, pooled: Pooled, shared: SharedState) -> None:
+        self.pooled = pooled
+        self._owner = owner
+        self._shared = shared
+        self._in_order = asyncio.Lock()
+        self._last_number = -1
+        self._exists = self.has_failed = False
+        self._updates = self._datums = 0  # optimizer steps so far, and datums in the accumulated gradient
+        self._snapshots: dict[ClientSampler, Pooled] = {}
 
     def queued(self, number: int, work: Work) -> Work:
         """The SDK sends a request once the one before it is accepted or refused, so numbers rise, with gaps."""
@@ -67,7 +69,7 @@ class ClientAdapter:
             raise Refusal(cause, "It was not applied now. Send requests in their order.")
         self._last_number = number
 
-        async def run() -> Answer:
+        async def run() -> Result:
             async with self._in_order:
                 if number and not self._exists:
                     raise Refusal(f"{self.pooled.name} could not be made.", "Create another training client.")
@@ -78,36 +80,36 @@ class ClientAdapter:
 
         return run
 
-    async def create(self, seed: int) -> Answer:
-        async with self._commons.devices.for_training(self._owner) as pool:
+    async def create(self, seed: int) -> Result:
+        async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.create(self.pooled, seed)
         self._exists = True
         return {"type": "create_model", "model_id": self.pooled.name}
 
-    async def load(self, saved: Saved, with_optimizer: bool) -> Answer:
-        async with self._commons.devices.for_training(self._owner) as pool:
+    async def load(self, saved: Saved, with_optimizer: bool) -> Result:
+        async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.read(self.pooled, saved.folder, with_optimizer)
         self._exists, self._updates = True, saved.record.updates * with_optimizer
         return {"type": "load_weights", "model_id": self.pooled.name, "path": saved.address.path}
 
-    async def run_pass(self, own: ForwardRequest) -> Answer:
-        async with self._commons.devices.for_training(self._owner) as pool:
+    async def forward(self, request: ForwardRequest) -> Result:
+        async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.install(self.pooled)
-            if not own.has_backward:
-                logprobs = await pool.policy.forward(own.samples, Sampling())
-                return pass_answer(logprobs, own.loss_of(logprobs))
-            result = await pool.policy.forward_backward(own.samples, Sampling(), own.loss)
-            loss = own.loss_of(logprobs := [result.logprobs[index] for index in range(len(own.samples))])
+            if not request.has_backward:
+                logprobs = await pool.policy.forward(request.samples, Sampling())
+                return forward_response(logprobs, request.loss_of(logprobs))
+            result = await pool.policy.forward_backward(request.samples, Sampling(), request.loss)
+            loss = request.loss_of(logprobs := [result.logprobs[index] for index in range(len(request.samples))])
             if not (math.isfinite(loss) and await pool.keep_gradient(self.pooled)):
                 cause = f"This request's gradient is not finite (its loss is {loss:g}), and was left out."
                 raise Refusal(cause, "Look for extreme weights, advantages or log-probabilities.")
-        self._datums += len(own.samples)
-        return pass_answer(logprobs, loss)
+        self._datums += len(request.samples)
+        return forward_response(logprobs, loss)
 
-    async def step(self, adam: Adam) -> Answer:
+    async def step(self, adam: Adam) -> Result:
         if not self._datums:  # Adam's momentum would move the weights all the same
             raise Refusal("There is no gradient to apply.", "A forward_backward has to succeed before each optim_step.")
-        async with self._commons.devices.for_training(self._owner) as pool:
+        async with self._shared.scheduler.for_training(self._owner) as pool:
             norm = await pool.update(self.pooled, adam, self._updates)
         datums, self._datums = self._datums, 0
         if not math.isfinite(norm):
@@ -115,47 +117,48 @@ class ClientAdapter:
         self._updates += 1
         return {"metrics": {"grad_norm": norm, "updates": self._updates, "datums": datums}}
 
-    async def save(self, saving: Saving) -> Answer:
-        commons, now = self._commons, time.time()
-        expires = saving.ttl_seconds and now + saving.ttl_seconds
-        record = Record(commons.offer.name, self.pooled.lora, self._updates, now, expires, saving.user_metadata)
+    async def save(self, request: SaveRequest) -> Result:
+        shared, now = self._shared, time.time()
+        expires = request.ttl_seconds and now + request.ttl_seconds
+        record = Record(shared.served.name, self.pooled.lora, self._updates, now, expires, request.user_metadata)
         try:
-            async with contextlib.AsyncExitStack() as cleaning:
-                draft = await asyncio.to_thread(commons.checkpoints.draft, saving.address, saving.overwrites)
-                cleaning.push_async_callback(lambda: asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True))
-                async with commons.devices.for_training(self._owner) as pool:
-                    blocks = await pool.write(self.pooled, draft, with_optimizer=saving.address.kind == STATE)
-                await asyncio.to_thread(self._finish_save, draft, blocks, saving.address, record)
+            async with contextlib.AsyncExitStack() as cleanup:
+                draft = await asyncio.to_thread(shared.checkpoints.draft, request.address, request.overwrites)
+                cleanup.push_async_callback(lambda: asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True))
+                async with shared.scheduler.for_training(self._owner) as pool:
+                    blocks = await pool.write(self.pooled, draft, with_optimizer=request.address.kind == STATE)
+                await asyncio.to_thread(self._finish_save, draft, blocks, request.address, record)
         except (OSError, SafetensorError) as error:
             raise Refusal(f"The server's disk failed: {error}.", "Tell its operator, and save again.") from None
-        return {"path": saving.address.path}
+        return {"path": request.address.path}
 
-    async def snapshot(self, name: str) -> Sampler:
-        """Of the weights as they are now. The least recently used of the earlier ones makes room."""
-        devices, copy = self._commons.devices, Pooled(name, self.pooled.lora, is_trained=False)
-        async with devices.for_training(self._owner) as pool:
+    async def snapshot(self, name: str) -> ClientSampler:
+        """A sampler of the weights as they are now. At the limit, the least recently used snapshot is dropped."""
+        copy = Pooled(name, self.pooled.lora, is_trained=False)
+        async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.copy(copy, self.pooled)
         if len(self._snapshots) == limits.SNAPSHOTS:
-            oldest = min(self._snapshots, key=lambda own: own.last_used)
+            oldest = min(self._snapshots, key=lambda sampler: sampler.last_used)
             oldest.retire(self._snapshots.pop(oldest))
-        sampler = Sampler(self._owner, devices, self._commons.tasks, Weights(name, partial(pool.install, copy)))
+        weights = SamplerWeights(name, partial(pool.install, copy))
+        sampler = ClientSampler(self._owner, self._shared.scheduler, self._shared.tasks, weights)
         self._snapshots[sampler] = copy
         return sampler
 
     async def close(self) -> None:
-        """After the requests that were accepted."""
+        """Frees the adapter and its snapshots, after the requests that were accepted."""
         async with self._in_order:
             for sampler, snapshot in self._snapshots.items():
                 sampler.retire(snapshot)
-            await self._commons.devices.pool.drop(self.pooled)
+            await self._shared.scheduler.pool.drop(self.pooled)
 
     def _finish_save(self, draft: Path, blocks: list[Written], address: Address, record: Record) -> None:
         write_index(draft, blocks)
         if address.kind == EXTERNAL:
             stored, files = StoredTensors(draft), list(draft.iterdir())
-            model = replace(self._commons.offer.model, lora=record.lora)
+            model = replace(self._shared.served.model, lora=record.lora)
             with _EXPORTING:
                 write_adapter(draft, model, lambda factor: stored.read(factor.name), record.base_model)
             for file in files:
                 file.unlink()
-        self._commons.checkpoints.commit(draft, address, record)
+        self._shared.checkpoints.commit(draft, address, record)

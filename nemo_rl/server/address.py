@@ -1,4 +1,4 @@
-"""The server's socket. It is taken before the model loads, so that a port in use costs no time."""
+"""The server's socket. It is bound before the model loads, so that a port in use costs no time."""
 
 import ipaddress
 import logging
@@ -8,13 +8,11 @@ from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 2048
-
 
 def listening(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         remedy = "Choose a free --port, and a --host that is this machine's."
         raise UserError(f"The server cannot listen on {host}, port {port}: {error}.\n  {remedy}") from None

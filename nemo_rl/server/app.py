@@ -1,5 +1,6 @@
-"""The HTTP application: who is let in, and how a refusal is worded."""
+"""The HTTP application: authentication, limits on a request's body, and error responses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,64 +13,60 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nemo_rl.server import limits
-from nemo_rl.server.adapters import Commons
-from nemo_rl.server.futures import Futures, Ticket
-from nemo_rl.server.keys import Keys
+from nemo_rl.server.adapters import SharedState
+from nemo_rl.server.futures import Futures, Work
+from nemo_rl.server.keys import owner_of
 from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.sessions import Sessions
 
 
 @dataclass(frozen=True)
-class Call:
-    """What a route has to go on."""
-
-    owner: str
-    size: int
-    commons: Commons
+class RequestContext:
+    owner: str  # the digest of the caller's API key
+    size: int  # the body's bytes
+    shared: SharedState
     sessions: Sessions
     futures: Futures
 
-    def ticket(self, request_id: str, content: bytes | BaseModel) -> Ticket:
+    def submit(self, request_id: str, content: bytes | BaseModel, queue: str, accept: Callable[[], Work]) -> str:
+        """Queues a request, and returns its id. `content` tells a repeat from another request under the same id."""
         try:
             encoded = content if isinstance(content, bytes) else content.model_dump_json().encode()
         except ValueError:
             raise Refusal("The request has text that is not valid Unicode.", "Remove lone surrogates.") from None
-        return Ticket(self.owner, request_id, xxhash.xxh3_128_digest(encoded), self.size)
+        self.futures.submit(self.owner, request_id, xxhash.xxh3_128_digest(encoded), self.size, queue, accept)
+        return request_id
 
 
-async def _call(request: Request) -> Call:
-    return Call(request.scope["owner"], int(request.headers.get("content-length", 0)), *request.app.state.parts)
+async def _context(request: Request) -> RequestContext:
+    return RequestContext(request.scope["owner"], request.scope["size"], *request.app.state.parts)
 
 
-Caller = Annotated[Call, Depends(_call)]
+Context = Annotated[RequestContext, Depends(_context)]
 
 
-def make_app(keys: Keys, commons: Commons, sessions: Sessions, futures: Futures, routers: list[APIRouter]) -> ASGIApp:
+def make_app(owners: frozenset[str], sessions: Sessions, futures: Futures, routers: list[APIRouter]) -> ASGIApp:
     handlers = {Refusal: _refused, RequestValidationError: _malformed, 404: _unknown, 405: _unknown}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
-    app.state.parts = commons, sessions, futures
+    app.state.parts = sessions.shared, sessions, futures
     for router in routers:
         app.include_router(router, prefix="/api/v1")
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        """Before any of the body is read."""
+        """Checks the headers before any of the body is read."""
         headers = Headers(scope=scope)
-        owner = keys.owner(headers.get("x-api-key", ""))
-        await (_objection(owner, headers) or app)({**scope, "owner": owner}, receive, send)
+        owner, size = owner_of(headers.get("x-api-key", "")), int(headers.get("content-length", 0))
+        responder: ASGIApp = app
+        if owner not in owners:
+            responder = _error(401, "The API key is missing or wrong. Ask the server's operator for one.")
+        elif "transfer-encoding" in headers or "content-encoding" in headers:
+            responder = _error(411, "A body's size has to be known beforehand. Send it plain, with a Content-Length.")
+        elif size > limits.REQUEST_BYTES:
+            cause = f"The request has {size:,} bytes, and the limit is {limits.REQUEST_BYTES:,}."
+            responder = _error(413, f"{cause} Send less at once.")
+        await responder({**scope, "owner": owner, "size": size}, receive, send)
 
     return guarded
-
-
-def _objection(owner: str | None, headers: Headers) -> JSONResponse | None:
-    if owner is None:
-        return _error(401, "The API key is missing or wrong. Ask the server's operator for one.")
-    if "transfer-encoding" in headers or "content-encoding" in headers:
-        return _error(411, "A body's size has to be known beforehand. Send it plain, with a Content-Length.")
-    if (size := int(headers.get("content-length", 0))) > limits.REQUEST_BYTES:
-        return _error(
-            413, f"The request has {size:,} bytes, and the limit is {limits.REQUEST_BYTES:,}. Send less at once."
-        )
-    return None
 
 
 async def _refused(request: Request, error: Refusal) -> JSONResponse:

@@ -1,8 +1,7 @@
-"""API keys. Only their digests are kept, and a digest names its key's folder."""
+"""API keys. Only their digests are kept: a digest is the `owner` of sessions, and names a folder of checkpoints."""
 
 import hashlib
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_rl.errors import UserError
@@ -12,16 +11,8 @@ _KEY = re.compile(r"tml-[\w.~+/=-]{16,252}", re.ASCII)  # the SDK sends no key w
 _HOW = 'Write one key a line, such as the output of: echo "tml-$(openssl rand -hex 24)"'
 
 
-@dataclass(frozen=True)
-class Keys:
-    owners: frozenset[str]
-
-    def owner(self, key: str) -> str | None:
-        return owner if (owner := _digest(key)) in self.owners else None
-
-
-def read_keys(path: Path) -> Keys:
-    """Blank lines and comments are skipped. No message shows a line, which may be nearly a secret."""
+def read_keys(path: Path) -> frozenset[str]:
+    """The keys' owners. Blank lines and comments are skipped. No message shows a line, which may be nearly a key."""
     try:
         with path.expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
@@ -37,8 +28,8 @@ def read_keys(path: Path) -> Keys:
         raise UserError(f"{path}:{wrong[0]}: {cause}\n  {_HOW}")
     if not any(lines.values()):
         raise UserError(f"{path}: holds no key, and the server answers nobody without one.\n  {_HOW}")
-    return Keys(frozenset(map(_digest, filter(None, lines.values()))))
+    return frozenset(map(owner_of, filter(None, lines.values())))
 
 
-def _digest(key: str) -> str:
+def owner_of(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""A server's life: its folders, its workers, and answering until it is stopped or a worker is lost."""
+"""Starting the server's workers, and serving until it is stopped or a worker fails."""
 
 import asyncio
 import contextlib
@@ -22,15 +22,14 @@ from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.refit import Refit
 from nemo_rl.runtime.specs import engine_spec, policy_spec
 from nemo_rl.runtime.start import Runtime, run
-from nemo_rl.server.adapters import Commons
+from nemo_rl.server.adapters import SharedState
 from nemo_rl.server.address import url_of
 from nemo_rl.server.app import make_app
 from nemo_rl.server.checkpoints import AdapterCheckpoints
-from nemo_rl.server.devices import Devices
 from nemo_rl.server.futures import Futures
-from nemo_rl.server.keys import Keys
-from nemo_rl.server.offer import SWITCHES, Offer, targets_of
-from nemo_rl.server.routes import sampling, service, stored, training
+from nemo_rl.server.routes import checkpointing, sampling, service, training
+from nemo_rl.server.scheduler import DeviceScheduler
+from nemo_rl.server.served_model import TARGET_FLAGS, ServedModel, targets_of
 from nemo_rl.server.sessions import Sessions
 from nemo_rl.server.tasks import Tasks
 from nemo_rl.tracking.timer import Timer
@@ -38,20 +37,22 @@ from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
 
 logger = logging.getLogger(__name__)
 
-_TIDYING_SECONDS, _FAREWELL_SECONDS, _KEEP_ALIVE_SECONDS = 300, 5, 120
+_CLEANUP_SECONDS = 300
+_HTTP_TIMEOUTS = {"timeout_graceful_shutdown": 5, "timeout_keep_alive": 120}
 
 
-def launch(config: Config, plan: Plan, keys: Keys, listener: socket.socket, on_device: int, on_host: int) -> None:
-    root, offer = Path(config.checkpointing.checkpoint_dir).expanduser().resolve(), _offer(config, plan)
+def launch(
+    config: Config, plan: Plan, owners: frozenset[str], listener: socket.socket, on_device: int, on_host: int
+) -> None:
+    root = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
+    served = _served_model(config, plan)
     policy = policy_spec(config, plan)
     tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
     engine = engine_spec(config, plan, tokenizer, requests_have_stop_strings=True)
     engine = replace(engine, returns_routed_experts=False, asynchrony=Asynchrony())  # clients run their own loops
     with claim_folder(root, "checkpointing.checkpoint_dir"):
-        checkpoints, logs = (
-            AdapterCheckpoints(root),
-            new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve"),
-        )
+        checkpoints = AdapterCheckpoints(root)
+        logs = new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve")
         logger.info("Starting %s. Logs are in %s, and checkpoints in %s.", plan.summary(), logs, root)
 
         async def serve(runtime: Runtime) -> None:
@@ -59,9 +60,9 @@ def launch(config: Config, plan: Plan, keys: Keys, listener: socket.socket, on_d
             placement = await runtime.reserve_devices(policy, [pool.folder], [pool.folder])
             workers = await runtime.start(placement, policy, engine, pool)
             refit = Refit.of(config, workers, Guard.of(config.policy, plan.model.architecture), Timer())
-            devices = Devices(refit, plan.colocated)
-            await devices.start(offer)
-            await answer(Commons(offer, devices, checkpoints, Tasks()), keys, listener)
+            scheduler = DeviceScheduler(refit, plan.colocated)
+            await scheduler.start(served)
+            await _serve_http(SharedState(served, scheduler, checkpoints, Tasks()), owners, listener)
 
         try:
             run(config, plan, logs, serve)
@@ -76,42 +77,42 @@ class _Http(uvicorn.Server):
         yield
 
 
-async def answer(commons: Commons, keys: Keys, listener: socket.socket) -> None:
-    sessions, futures, offer = Sessions(commons), Futures(commons.tasks), commons.offer
-    app = make_app(keys, commons, sessions, futures, [own.router for own in (service, training, sampling, stored)])
-    timeouts = {"timeout_graceful_shutdown": _FAREWELL_SECONDS, "timeout_keep_alive": _KEEP_ALIVE_SECONDS}
-    http = _Http(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, **timeouts))  # type: ignore[arg-type]
+async def _serve_http(shared: SharedState, owners: frozenset[str], listener: socket.socket) -> None:
+    served, tasks = shared.served, shared.tasks
+    sessions, futures = Sessions(shared), Futures(tasks)
+    app = make_app(owners, sessions, futures, [m.router for m in (service, training, sampling, checkpointing)])
+    http = _Http(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, **_HTTP_TIMEOUTS))  # type: ignore[arg-type]
     serving = asyncio.create_task(http.serve([listener]))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, commons.tasks.end.set)
-    commons.tasks.start(_keep_tidy(sessions, commons.checkpoints))
-    serving.add_done_callback(lambda _: commons.tasks.end.set())
-    switches = ", ".join(switch for switch in SWITCHES if targets_of(offer.lora, switch))
-    logger.info("Adapters may have a rank of up to %d, and %s.", offer.lora.rank, switches)
-    logger.info("Serving %s to %d key(s) at %s", offer.name, len(keys.owners), url_of(listener))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks.end.set)
+    tasks.start(_clean_up_periodically(sessions, shared.checkpoints))
+    serving.add_done_callback(lambda _: tasks.end.set())
+    flags = ", ".join(flag for flag in TARGET_FLAGS if targets_of(served.lora, flag))
+    logger.info("Adapters may have a rank of up to %d, and %s.", served.lora.rank, flags)
+    logger.info("Serving %s to %d key(s) at %s", served.name, len(owners), url_of(listener))
     try:
-        await commons.tasks.end.wait()
+        await tasks.end.wait()
     finally:
-        await commons.tasks.cancel()
+        await tasks.cancel()
         futures.abandon()
         http.should_exit = True
         await serving
-    if commons.tasks.fault:
-        raise commons.tasks.fault
+    if tasks.failure:
+        raise tasks.failure
 
 
-async def _keep_tidy(sessions: Sessions, checkpoints: AdapterCheckpoints) -> None:
+async def _clean_up_periodically(sessions: Sessions, checkpoints: AdapterCheckpoints) -> None:
     while True:
         sessions.close_silent()
         try:
             await asyncio.to_thread(checkpoints.delete_expired)
         except OSError as error:
             logger.warning("Expired checkpoints could not be deleted: %s", error)
-        await asyncio.sleep(_TIDYING_SECONDS)
+        await asyncio.sleep(_CLEANUP_SECONDS)
 
 
-def _offer(config: Config, plan: Plan) -> Offer:
+def _served_model(config: Config, plan: Plan) -> ServedModel:
     policy, generation = config.policy, config.policy.generation
     tokenizer = str(found.resolve()) if (found := locate(policy.tokenizer.name)).exists() else policy.tokenizer.name
     context = policy.max_total_sequence_length
     context = min(context, generation.vllm_cfg.max_model_len) if generation.backend == "vllm" else context
-    return Offer(policy.model_name, tokenizer, plan.model, context)
+    return ServedModel(policy.model_name, tokenizer, plan.model, context)

@@ -1,4 +1,4 @@
-"""The SDK's losses. Each is a sum over tokens: a client normalises through its weights or advantages."""
+"""The SDK's losses: cross-entropy, importance sampling and PPO's clipped objective. Each is a sum over tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ class TokenLoss:
         return self.total(scored.logprobs, scored.columns), {}
 
     def total(self, logprobs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        """A client normalises the sum through its weights or advantages."""
         if self.name == "cross_entropy":
             return -(logprobs * inputs["weights"]).sum()
         ratio, advantages = (logprobs - inputs["logprobs"]).exp(), inputs["advantages"]

@@ -1,4 +1,4 @@
-"""What a server makes of a recipe, which was written for a training run."""
+"""Checking that a training recipe can be served."""
 
 import logging
 
@@ -20,6 +20,4 @@ def check_recipe(config: Config) -> None:
         "have no effect here (docs/server.md says which keys do)."
     )
     if config.policy.router_replay.enabled:
-        logger.warning(
-            "policy.router_replay has no effect here: the SDK carries no routes, so the trainer chooses its own."
-        )
+        logger.warning("policy.router_replay has no effect here: the SDK carries no routed experts to the trainer.")

@@ -1,4 +1,4 @@
-"""A request that is wrong. Its HTTP status tells the SDK whether to send it again."""
+"""The errors that a client's request can get. The HTTP status tells the SDK whether to send the request again."""
 
 from nemo_rl.errors import UserError
 
@@ -11,14 +11,14 @@ class Refusal(UserError):
 
 
 class NotFound(Refusal):
-    """Also what belongs to another key, so that a key cannot learn what exists."""
+    """What belongs to another key is not found either, so that a key cannot learn what exists."""
 
     status = 404
 
 
-class Busy(Refusal):
+class TooManyRequests(Refusal):
     status = 429
 
 
-def lacking(what: str, remedy: str = "Leave it out.") -> Refusal:
+def unsupported(what: str, remedy: str = "Leave it out.") -> Refusal:
     return Refusal(f"This server does not implement {what}.", remedy)

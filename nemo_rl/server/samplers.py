@@ -1,4 +1,4 @@
-"""A sampling client: fixed weights, and its requests, which share a turn on the engines."""
+"""A sampling client: fixed weights, and its requests, which are batched while it has the engines."""
 
 import asyncio
 import time
@@ -7,37 +7,43 @@ from collections import deque
 from nemo_rl.errors import UserError
 from nemo_rl.policy.lora.pool_worker import Pooled
 from nemo_rl.server import limits
-from nemo_rl.server.devices import Devices, Weights
-from nemo_rl.server.draws import Draw
+from nemo_rl.server.sampling_requests import SamplingRequest
+from nemo_rl.server.scheduler import DeviceScheduler, SamplerWeights
 from nemo_rl.server.tasks import Tasks
 
 
-class Sampler:
-    def __init__(self, owner: str, devices: Devices, tasks: Tasks, weights: Weights, path: str | None = None) -> None:
-        self._owner, self._devices, self._tasks, self._weights = owner, devices, tasks, weights
-        self.path, self.last_used, self.is_retired = path, time.monotonic(), False
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
-        self._running, self._has_answered, self._changed = 0, False, asyncio.Event()
+class ClientSampler:
+    def __init__(self, owner: str, scheduler: DeviceScheduler, tasks: Tasks, weights: SamplerWeights) -> None:
+        self._owner = owner
+        self._scheduler = scheduler
+        self._tasks = tasks
+        self.weights = weights
+        self.last_used = time.monotonic()
+        self.is_retired = self._has_answered = False
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()  # each request's responses, and its admission
+        self._running = 0  # responses
+        self._changed = asyncio.Event()
         self._serving: asyncio.Task[None] | None = None
 
-    async def sample(self, draw: Draw) -> bytes:
-        self.last_used, admission = time.monotonic(), asyncio.get_running_loop().create_future()
-        self._waiting.append((len(draw.requests), admission))
+    async def sample(self, request: SamplingRequest) -> bytes:
+        self.last_used = time.monotonic()
+        self._waiting.append((len(request.requests), admission := asyncio.get_running_loop().create_future()))
         self._changed.set()
         self._serving = self._serving or self._tasks.start(self._serve())
         await admission
-        answer = await draw.run(self._devices.engines)
-        self._running, self._has_answered = self._running - len(draw.requests), True
+        response = await request.run(self._scheduler.engines)
+        self._running -= len(request.requests)
+        self._has_answered = True
         self._changed.set()
-        return answer
+        return response
 
     def retire(self, snapshot: Pooled) -> None:
-        """Its weights go, once the requests that were accepted are answered."""
+        """Drops the sampler's weights, once the requests that were accepted are answered."""
 
         async def drop() -> None:
             if self._serving:
                 await self._serving
-            await self._devices.pool.drop(snapshot)
+            await self._scheduler.pool.drop(snapshot)
 
         self.is_retired = True
         self._tasks.start(drop())
@@ -49,18 +55,18 @@ class Sampler:
     async def _serve(self) -> None:
         while self._waiting:
             try:
-                async with self._devices.for_sampling(self._owner, self._weights):
-                    await self._use_turn()
+                async with self._scheduler.for_sampling(self._owner, self.weights):
+                    await self._admit_requests()
             except UserError as error:
                 self.refuse_waiting(*error.args)
         self._serving = None
 
-    async def _use_turn(self) -> None:
-        """A batch comes as many requests, so late ones may join. If others wait, that ends with the first answer."""
+    async def _admit_requests(self) -> None:
+        """A batch comes as many requests, so late ones may join: if other clients wait, only until the first answer."""
         self._has_answered = False
         while True:
             self._changed.clear()
-            may_join = not (self._has_answered and self._devices.is_contested)
+            may_join = not (self._has_answered and self._scheduler.is_contended)
             while may_join and self._waiting and self._running + self._waiting[0][0] <= limits.SAMPLES_AT_ONCE:
                 size, admission = self._waiting.popleft()
                 self._running += size

@@ -1,4 +1,4 @@
-"""A session is one ServiceClient. Its adapters and samplers, whose ids start with its own, end with it."""
+"""A session is one ServiceClient. Its adapters and samplers, whose ids start with the session's, end with it."""
 
 import logging
 import time
@@ -10,13 +10,14 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.policy.lora.pool import Pool
 from nemo_rl.policy.lora.pool_worker import Pooled
 from nemo_rl.server import limits
-from nemo_rl.server.adapters import ClientAdapter, Commons
+from nemo_rl.server.adapters import ClientAdapter, SharedState
 from nemo_rl.server.checkpoints import Saved
-from nemo_rl.server.devices import Weights
 from nemo_rl.server.refusals import NotFound, Refusal
-from nemo_rl.server.samplers import Sampler
+from nemo_rl.server.samplers import ClientSampler
+from nemo_rl.server.scheduler import SamplerWeights
 
 logger = logging.getLogger(__name__)
+_HOW_TO_END = f"Close a ServiceClient; one whose process is gone ends after {limits.IDLE_SECONDS // 60} minutes."
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Session:
     owner: str
     last_heard: float = field(default_factory=time.monotonic)
     adapters: dict[str, ClientAdapter] = field(default_factory=dict)
-    samplers: dict[str, Sampler] = field(default_factory=dict)
+    samplers: dict[str, ClientSampler] = field(default_factory=dict)
 
     def child(self, kind: str, number: int | None) -> str:
         if number is None or not 0 <= number < 10**18:
@@ -40,8 +41,9 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, commons: Commons) -> None:
-        self._commons, self._open = commons, dict[str, Session]()
+    def __init__(self, shared: SharedState) -> None:
+        self.shared = shared
+        self._open: dict[str, Session] = {}
 
     def open(self, owner: str) -> Session:
         if len(self._of(owner)) >= limits.SESSIONS:
@@ -50,7 +52,7 @@ class Sessions:
         return self._open.setdefault(session.name, session)
 
     def find(self, owner: str, name: str) -> Session:
-        """By its own id, or that of anything in it."""
+        """`name` is the id of the session, or of an adapter or a sampler in it."""
         session = self._open.get(name.partition(":")[0])
         if session is None or session.owner != owner:
             raise _gone(name)
@@ -63,7 +65,7 @@ class Sessions:
             raise _gone(name)
         return adapter
 
-    def sampler(self, owner: str, name: str) -> Sampler:
+    def sampler(self, owner: str, name: str) -> ClientSampler:
         if (sampler := self.find(owner, name).samplers.get(name)) is None:
             raise _gone(name)
         if sampler.is_retired:
@@ -74,37 +76,35 @@ class Sessions:
     def add_adapter(self, session: Session, name: str, lora: Lora) -> ClientAdapter:
         if name in session.adapters:
             raise Refusal(f"{name} exists already.", "Create another training client.")
-        held = [adapter for own in self._of(session.owner) for adapter in own.adapters.values()]
-        if sum(not adapter.has_failed for adapter in held) >= limits.ADAPTERS:
+        adapters = (adapter for other in self._of(session.owner) for adapter in other.adapters.values())
+        if sum(not adapter.has_failed for adapter in adapters) >= limits.ADAPTERS:
             raise Refusal(f"This key has {limits.ADAPTERS} adapters in training, which is the limit.", _HOW_TO_END)
         logger.info("Key %s starts %s, of rank %d.", session.owner[:8], name, lora.rank)
-        return session.adapters.setdefault(name, ClientAdapter(session.owner, Pooled(name, lora), self._commons))
+        return session.adapters.setdefault(name, ClientAdapter(session.owner, Pooled(name, lora), self.shared))
 
     def add_sampler(self, session: Session, name: str, saved: Saved | None) -> None:
-        """Of a checkpoint, which is read for each refit and takes no room meanwhile, or of the base."""
+        """Adds a sampler of the base model, or of a checkpoint, which is read for each refit and not kept in memory."""
         session.check_new_sampler(name)
-        devices, path = self._commons.devices, saved.address.path if saved else None
-        weights = Weights("The base", partial(devices.pool.install, None))
-        weights = Weights(str(saved.folder), partial(_install, devices.pool, saved)) if saved else weights
-        session.samplers[name] = Sampler(session.owner, devices, self._commons.tasks, weights, path)
+        scheduler = self.shared.scheduler
+        weights = SamplerWeights("The base", partial(scheduler.pool.install, None))
+        if saved:
+            weights = SamplerWeights(str(saved.folder), partial(_install, scheduler.pool, saved), saved.address.path)
+        session.samplers[name] = ClientSampler(session.owner, scheduler, self.shared.tasks, weights)
 
     def close(self, session: Session) -> None:
         del self._open[session.name]
         for sampler in session.samplers.values():
-            sampler.refuse_waiting(f"Session {session.name} ended before this request's turn.")
+            sampler.refuse_waiting(f"Session {session.name} ended before this request ran.")
         for adapter in session.adapters.values():
-            self._commons.tasks.start(adapter.close())
+            self.shared.tasks.start(adapter.close())
 
     def close_silent(self) -> None:
-        for session in [own for own in self._open.values() if time.monotonic() - own.last_heard > limits.IDLE_SECONDS]:
+        for session in [s for s in self._open.values() if time.monotonic() - s.last_heard > limits.IDLE_SECONDS]:
             logger.info("Session %s of key %s has gone silent, and ends.", session.name, session.owner[:8])
             self.close(session)
 
     def _of(self, owner: str) -> list[Session]:
         return [session for session in self._open.values() if session.owner == owner]
-
-
-_HOW_TO_END = f"Close a ServiceClient; one whose process is gone ends after {limits.IDLE_SECONDS // 60} minutes."
 
 
 async def _install(pool: Pool, saved: Saved) -> None:

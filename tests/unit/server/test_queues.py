@@ -7,20 +7,20 @@ import pytest
 from nemo_rl.errors import RunError
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import ClientAdapter
-from nemo_rl.server.futures import Futures, Ticket
-from nemo_rl.server.refusals import Busy, NotFound, Refusal
-from nemo_rl.server.samplers import Sampler
+from nemo_rl.server.fair_lock import FairLock
+from nemo_rl.server.futures import Futures
+from nemo_rl.server.refusals import NotFound, Refusal, TooManyRequests
+from nemo_rl.server.samplers import ClientSampler
 from nemo_rl.server.sessions import Sessions
 from nemo_rl.server.tasks import Tasks
-from nemo_rl.server.turns import Turns
 
 
 def test_a_key_with_many_clients_gets_no_more_turns_than_a_key_with_one():
-    turns, order = Turns(), []
+    lock, order = FairLock(), []
 
     async def client(name):
         for _ in range(3):
-            async with turns.take(name[0]):
+            async with lock.acquire(name[0]):
                 order.append(name)
                 await asyncio.sleep(0)
 
@@ -32,14 +32,14 @@ def test_a_key_with_many_clients_gets_no_more_turns_than_a_key_with_one():
 
 
 def test_a_sampler_that_never_runs_dry_still_gives_the_engines_up():
-    turns, taken = Turns(), []
+    lock, taken = FairLock(), []
 
-    class Devices:
-        engines, is_contested = None, property(lambda _: turns.is_contested)
+    class DeviceScheduler:
+        engines, is_contended = None, property(lambda _: lock.is_contended)
 
         @asynccontextmanager
         async def for_sampling(self, owner, weights):
-            async with turns.take(owner):
+            async with lock.acquire(owner):
                 taken.append(owner)
                 yield
 
@@ -51,7 +51,7 @@ def test_a_sampler_that_never_runs_dry_still_gives_the_engines_up():
         await sampler.sample(SimpleNamespace(requests=[None], run=run))
 
     async def run():
-        greedy, modest = (Sampler(name, Devices(), Tasks(), None) for name in ("greedy", "modest"))
+        greedy, modest = (ClientSampler(name, DeviceScheduler(), Tasks(), None) for name in ("greedy", "modest"))
         waiting = asyncio.gather(sample(greedy, 9), sample(modest, 1))
 
         async def flood(ticks):
@@ -82,12 +82,12 @@ def test_a_full_queue_refuses_only_its_own_keys_new_requests_and_a_fault_ends_th
                     raise RunError("a worker failed")
                 return {"name": name}
 
-            futures.submit(Ticket(owner, name, b"", size), "training", lambda: work)
+            futures.submit(owner, name, b"", size, "training", lambda: work)
 
         for owner, name in ["a1", "a2", "a2", "b3"]:
             submit(owner, name)
         for owner, size in [("a", 1), ("b", limits.QUEUED_BYTES)]:
-            with pytest.raises(Busy):
+            with pytest.raises(TooManyRequests):
                 submit(owner, "4", size)
         assert await futures.result("a", "1", 0) is None
         gate.set()
@@ -95,7 +95,7 @@ def test_a_full_queue_refuses_only_its_own_keys_new_requests_and_a_fault_ends_th
         submit("a", "2")
         submit("a", "fatal")
         await tasks.end.wait()
-        assert runs == ["1", "2", "3", "fatal"] and isinstance(tasks.fault, RunError)
+        assert runs == ["1", "2", "3", "fatal"] and isinstance(tasks.failure, RunError)
 
     asyncio.run(run())
 

@@ -10,10 +10,10 @@ from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe, read_model
 from nemo_rl.models.targets import choose_targets
 from nemo_rl.server import limits
-from nemo_rl.server.draws import read_draw
-from nemo_rl.server.offer import SWITCHES, Offer, targets_of
-from nemo_rl.server.passes import check_optimizer, read_adam, read_pass
 from nemo_rl.server.refusals import Refusal
+from nemo_rl.server.sampling_requests import read_sampling_request
+from nemo_rl.server.served_model import TARGET_FLAGS, ServedModel, targets_of
+from nemo_rl.server.training_requests import check_optimizer, read_adam, read_forward_request
 from tests.support.models import FAMILIES
 from tests.support.recipes import lora, tiny
 
@@ -22,8 +22,8 @@ RL = {"target_tokens": [2, 3], "logprobs": [0.0, 0.0], "advantages": [1.0, 1.0]}
 
 
 @pytest.fixture(scope="module")
-def offer():
-    return Offer("tiny", "tiny", read_model(tiny(*lora(dim=4)).policy), 6)
+def served():
+    return ServedModel("tiny", "tiny", read_model(tiny(*lora(dim=4)).policy), 6)
 
 
 @pytest.mark.parametrize(
@@ -43,17 +43,17 @@ def offer():
         ([1, 2], RL, "ppo", {"clip_high_threshold": "1.2"}, "bounds on the ratio"),
     ],
 )
-def test_a_wrong_pass_is_refused(offer, tokens, inputs, loss, settings, message):
+def test_a_wrong_forward_request_is_refused(served, tokens, inputs, loss, settings, message):
     data = [types.Datum(types.ModelInput.from_ints(tokens), inputs)]
     own = types.ForwardBackwardInput(data=data, loss_fn=loss, loss_fn_config=settings)
     request = types.ForwardBackwardRequest(forward_backward_input=own, model_id="run", seq_id=1)
     with pytest.raises(Refusal, match=message):
-        read_pass(forward_backward_request_to_proto(request), offer)
+        read_forward_request(forward_backward_request_to_proto(request), served)
 
 
-def draw(offer, prompt=(1, 2), params=None, **fields):
+def sampling_request(served, prompt=(1, 2), params=None, **fields):
     prompt, params = types.ModelInput.from_ints(list(prompt)), types.SamplingParams(**params or {})
-    return read_draw(types.SampleRequest(prompt=prompt, sampling_params=params, **fields), offer)
+    return read_sampling_request(types.SampleRequest(prompt=prompt, sampling_params=params, **fields), served)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def draw(offer, prompt=(1, 2), params=None, **fields):
         ({"params": {"temperature": 2.1}}, "0.01 to 2"),
     ],
 )
-def test_a_wrong_draw_is_refused(offer, fields, message):
+def test_a_wrong_sampling_request_is_refused(served, fields, message):
     with pytest.raises(Refusal, match=message):
-        draw(offer, **fields)
+        sampling_request(served, **fields)
 
 
 @pytest.mark.vllm
@@ -87,22 +87,24 @@ def test_vllm_takes_a_request_at_the_limits():
     assert (taken.temperature, taken.stop, taken.stop_token_ids) == (limits.TEMPERATURE, strings, tokens)
 
 
-def test_seeds_repeat_only_when_one_is_given_and_a_stop_string_stays_whole(offer):
+def test_seeds_repeat_only_when_one_is_given_and_a_stop_string_stays_whole(served):
     def seeds(seed):
-        return [request.seed for request in draw(offer, params={"seed": seed}, num_samples=2).requests]
+        return [request.seed for request in sampling_request(served, params={"seed": seed}, num_samples=2).requests]
 
     assert seeds(0) == seeds(0) and len({*seeds(0), *seeds(1), *seeds(-1), *seeds(None), *seeds(None)}) == 10
-    assert draw(offer, params={"stop": "ab"}).requests[0].stop_strings == ("ab",)
+    assert sampling_request(served, params={"stop": "ab"}).requests[0].stop_strings == ("ab",)
 
 
-def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(offer):
-    attention = offer.adapter(types.LoraConfig(rank=2, train_mlp=False, train_unembed=False))
-    assert attention.targets == {name for name in offer.lora.targets if ".self_attn." in name} and attention.scale == 16
+def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(served):
+    attention = served.adapter(types.LoraConfig(rank=2, train_mlp=False, train_unembed=False))
+    assert (
+        attention.targets == {name for name in served.lora.targets if ".self_attn." in name} and attention.scale == 16
+    )
     larger = read_model(tiny(*lora(dim=4, target_modules="[lm_head]")).policy).lora
     for attempt, message in [
-        (lambda: offer.adapter(types.LoraConfig(rank=2)), "Pass train_unembed=False"),
-        (lambda: offer.check_fits(larger), "all of its targets"),
-        (lambda: offer.check_name("other"), "base_model='tiny'"),
+        (lambda: served.adapter(types.LoraConfig(rank=2)), "Pass train_unembed=False"),
+        (lambda: served.check_fits(larger), "all of its targets"),
+        (lambda: served.check_name("other"), "base_model='tiny'"),
         (lambda: read_adam(types.AdamParams(eps=0)), "eps is 0"),
         (lambda: read_adam(types.DimuonParams(learning_rate=1)), "other than AdamW"),
         (lambda: check_optimizer(types.DimuonOptimizerConfig()), "other than AdamW"),
@@ -112,7 +114,7 @@ def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(offer):
 
 
 @pytest.mark.parametrize("family", ["glm5.2", "qwen3.5-moe", "gpt-oss"])
-def test_the_sdks_switches_reach_every_target(family):
+def test_the_sdks_flags_reach_every_target(family):
     model = describe(HfConfig(FAMILIES[family], {}), "vllm", {})
     everything = choose_targets(PeftConfig(target_modules=("all-linear", "lm_head")), model.served_outline)
-    assert frozenset().union(*(targets_of(everything, switch) for switch in SWITCHES)) == everything.targets
+    assert frozenset().union(*(targets_of(everything, flag) for flag in TARGET_FLAGS)) == everything.targets

@@ -5,7 +5,7 @@ import pytest
 from nemo_rl.cli.serve import serve
 from nemo_rl.errors import UserError
 from nemo_rl.server.address import listening, url_of
-from nemo_rl.server.keys import read_keys
+from nemo_rl.server.keys import owner_of, read_keys
 from tests.support.recipes import TINY, lora
 
 ONE, TWO = "tml-" + "1" * 16, "tml-" + "Z" * 40
@@ -21,8 +21,8 @@ def keys(tmp_path):
 def test_a_key_file_is_read_as_any_editor_saves_it(keys, text):
     keys.write_bytes(text.encode())
     found = read_keys(keys)
-    assert found.owners == {found.owner(ONE), found.owner(TWO)} and len(found.owners) == 2
-    assert [found.owner(other) for other in ("", ONE[:-1], TWO.lower(), found.owner(ONE))] == [None] * 4
+    assert found == {owner_of(ONE), owner_of(TWO)} and len(found) == 2
+    assert not found & {owner_of(other) for other in ("", ONE[:-1], TWO.lower(), owner_of(ONE))}
 
 
 @pytest.mark.parametrize(

@@ -10,22 +10,22 @@ from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 from nemo_rl.records.trajectory import Tokens
-from nemo_rl.server.refusals import Refusal, lacking
+from nemo_rl.server.refusals import Refusal, unsupported
 
-# The SDK's switches, and how the kinds of target that each stands for begin.
-SWITCHES = {"train_attn": ("self_attn", "linear_attn"), "train_mlp": ("mlp",), "train_unembed": ("lm_head",)}
+# The SDK's flags, each with the prefixes of the kinds of LoRA target that it selects.
+TARGET_FLAGS = {"train_attn": ("self_attn", "linear_attn"), "train_mlp": ("mlp",), "train_unembed": ("lm_head",)}
 
 
 @dataclass(frozen=True)
-class Offer:
+class ServedModel:
     name: str
     tokenizer: str
     model: Model
-    context: int
+    context: int  # the most tokens in a sequence
 
     @property
     def lora(self) -> Lora:
-        """The largest adapter."""
+        """The largest adapter that a client may ask for."""
         assert self.model.lora
         return self.model.lora
 
@@ -35,15 +35,15 @@ class Offer:
 
     def adapter(self, config: types.LoraConfig | None) -> Lora:
         if config is None:
-            raise lacking("training without LoRA", "Use create_lora_training_client.")
+            raise unsupported("training without LoRA", "Use create_lora_training_client.")
         if not 1 <= config.rank <= self.lora.rank:
             remedy = f"Use one from 1 to {self.lora.rank}, which is the server's {PEFT}.dim."
             raise Refusal(f"A rank of {config.rank} is not possible here.", remedy)
-        chosen = {switch: targets_of(self.lora, switch) for switch in SWITCHES if getattr(config, switch)}
+        chosen = {flag: targets_of(self.lora, flag) for flag in TARGET_FLAGS if getattr(config, flag)}
         if not chosen:
-            raise Refusal("The adapter has no target.", f"Set one of {', '.join(SWITCHES)}.")
-        if absent := next((switch for switch, targets in chosen.items() if not targets), None):
-            cause = f"This server's {PEFT}.target_modules has no {SWITCHES[absent][0]}."
+            raise Refusal("The adapter has no target.", f"Set one of {', '.join(TARGET_FLAGS)}.")
+        if absent := next((flag for flag, targets in chosen.items() if not targets), None):
+            cause = f"This server's {PEFT}.target_modules has no {TARGET_FLAGS[absent][0]}."
             raise Refusal(cause, f"Pass {absent}=False, or ask its operator to add that.")
         return replace(self.lora, rank=config.rank, targets=frozenset().union(*chosen.values()))
 
@@ -67,5 +67,5 @@ class Offer:
         return array.astype(np.int32)
 
 
-def targets_of(lora: Lora, switch: str) -> frozenset[str]:
-    return frozenset(target for target in lora.targets if kind_of(target).startswith(SWITCHES[switch]))
+def targets_of(lora: Lora, flag: str) -> frozenset[str]:
+    return frozenset(target for target in lora.targets if kind_of(target).startswith(TARGET_FLAGS[flag]))

@@ -11,72 +11,66 @@ from tinker.proto import tinker_public_pb2 as wire
 from nemo_rl.generation.group import Affinity, Engines
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.server import limits
-from nemo_rl.server.offer import Offer
-from nemo_rl.server.refusals import Refusal, lacking
+from nemo_rl.server.refusals import Refusal, unsupported
+from nemo_rl.server.served_model import ServedModel
 
-_LACKING = (
-    "topk_prompt_logprobs",
-    "topk_sample_logprobs",
-    "target_prompt_logprobs",
-    "prompt_alt_tokens_k",
-    "record_stability_info",
-    "base_model",  # this and the next are settled when the sampling client is made
-    "model_path",
-)
+_UNSUPPORTED = """
+topk_prompt_logprobs topk_sample_logprobs target_prompt_logprobs prompt_alt_tokens_k record_stability_info
+base_model model_path
+"""  # the last two are settled when the sampling client is made
 _REASONS = {"stop": wire.STOP_REASON_STOP, "length": wire.STOP_REASON_LENGTH}
 
 
 @dataclass(frozen=True)
-class Draw:
-    requests: list[Request]
-    scored: int | None  # how many of the prompt's last tokens
+class SamplingRequest:
+    requests: list[Request]  # one for each response
+    scored: int | None  # how many of the prompt's last tokens get a log-probability
 
     async def run(self, engines: Engines) -> bytes:
-        affinity, prompt, answer = Affinity(), self.requests[0].prompt, wire.SampleResponse()
-        for own in await asyncio.gather(*(engines.generate(request, affinity) for request in self.requests)):
-            reason = _REASONS[own.finish_reason]
-            answer.sequences.add(stop_reason=reason, tokens=own.tokens.tobytes(), logprobs=own.logprobs.tobytes())
+        affinity, response = Affinity(), wire.SampleResponse()
+        for done in await asyncio.gather(*(engines.generate(request, affinity) for request in self.requests)):
+            reason = _REASONS[done.finish_reason]
+            response.sequences.add(stop_reason=reason, tokens=done.tokens.tobytes(), logprobs=done.logprobs.tobytes())
         if self.scored is not None:
-            logprobs = np.full(len(prompt), np.nan, np.float32)  # which the SDK reads as None
+            prompt = self.requests[0].prompt
+            logprobs = np.full(len(prompt), np.nan, np.float32)  # the SDK reads NaN as None
             if self.scored:
                 logprobs[-self.scored :] = (await engines.score(prompt))[-self.scored :]
-            answer.prompt_logprobs = logprobs.tobytes()
-        return bytes(answer.SerializeToString())
+            response.prompt_logprobs = logprobs.tobytes()
+        return bytes(response.SerializeToString())
 
 
-def read_draw(request: types.SampleRequest, offer: Offer) -> Draw:
-    if used := next((name for name in _LACKING if getattr(request, name)), None):
-        raise lacking(f"{used} in a request for samples")
+def read_sampling_request(request: types.SampleRequest, served: ServedModel) -> SamplingRequest:
+    if used := next((name for name in _UNSUPPORTED.split() if getattr(request, name)), None):
+        raise unsupported(f"{used} in a request for samples")
     if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in request.prompt.chunks):
-        raise lacking("inputs other than text")
+        raise unsupported("inputs other than text")
     if not 1 <= request.num_samples <= limits.SAMPLES_AT_ONCE:
         raise Refusal(f"num_samples is {request.num_samples}.", f"Ask for 1 to {limits.SAMPLES_AT_ONCE}.")
-    prompt, params = offer.tokens(request.prompt.to_ints(), "The prompt"), request.sampling_params
-    room = offer.context - len(prompt)
+    prompt, params = served.tokens(request.prompt.to_ints(), "The prompt"), request.sampling_params
+    room = served.context - len(prompt)
     if not 1 <= (length := room if params.max_tokens is None else params.max_tokens) <= room:
-        cause = f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}."
-        raise Refusal(
-            cause, f"Leave room for 1 new token, as compute_logprobs must too, within {offer.context} in all."
-        )
+        remedy = f"Leave room for 1 new token, as compute_logprobs must too, within {served.context} in all."
+        raise Refusal(f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}.", remedy)
     seeds = np.random.SeedSequence(params.seed and params.seed % 2**64).generate_state(request.num_samples)
-    sampling, stops = _sampling(params, offer), _stops(params.stop, offer)
-    return Draw([Request(prompt, seed, length, sampling, **stops) for seed in seeds.tolist()], _scored(request))
+    sampling, stops = _sampling(params, served), _stops(params.stop, served)
+    requests = [Request(prompt, seed, length, sampling, **stops) for seed in seeds.tolist()]
+    return SamplingRequest(requests, _scored(request))
 
 
-def _sampling(params: types.SamplingParams, offer: Offer) -> Sampling:
+def _sampling(params: types.SamplingParams, served: ServedModel) -> Sampling:
     if not (params.temperature == 0 or 0.01 <= params.temperature <= limits.TEMPERATURE):
-        raise Refusal(
-            f"temperature is {params.temperature:g}.", f"Use 0.01 to {limits.TEMPERATURE}, or 0 to be greedy."
-        )
+        remedy = f"Use 0.01 to {limits.TEMPERATURE}, or 0 to be greedy."
+        raise Refusal(f"temperature is {params.temperature:g}.", remedy)
     if not 1e-6 <= params.top_p <= 1:
         raise Refusal(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
     if params.top_k < 1 and params.top_k != -1:
         raise Refusal(f"top_k is {params.top_k}.", "Use 1 or more, or -1 for no limit.")
-    cuts = 1 <= params.top_k < offer.model.architecture.vocab_size
+    cuts = 1 <= params.top_k < served.model.architecture.vocab_size
     return Sampling(params.temperature, params.top_p, params.top_k if cuts else None)
 
 
-def _stops(stop: Any, offer: Offer) -> dict[str, Any]:
+def _stops(stop: Any, served: ServedModel) -> dict[str, Any]:
     if stop is None:
         return {}
     if not (stops := (stop,) if isinstance(stop, str) else tuple(stop)):
@@ -85,8 +79,8 @@ def _stops(stop: Any, offer: Offer) -> dict[str, Any]:
         remedy = f"Give at most {limits.STOP_STRINGS} strings, or {limits.STOP_TOKENS} tokens."
         raise Refusal(f"stop has {len(stops)} entries.", remedy)
     if isinstance(stops[0], int):
-        return {"stop_tokens": tuple(offer.tokens(stops, "stop").tolist()), "stop_strings": ()}
-    if not all(1 <= len(own) <= limits.STOP_CHARACTERS for own in stops):
+        return {"stop_tokens": tuple(served.tokens(stops, "stop").tolist()), "stop_strings": ()}
+    if not all(1 <= len(string) <= limits.STOP_CHARACTERS for string in stops):
         raise Refusal("A stop string is empty, or too long.", f"Give each 1 to {limits.STOP_CHARACTERS} characters.")
     return {"stop_strings": stops}
 
