@@ -10,7 +10,7 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # in the order i
 
 
 def use_expandable_segments() -> None:
-    """Before the first allocation. The user's own settings come later in the list, and so win."""
+    """Call this before the first allocation. The user's settings come later in the list, and so win."""
     os.environ[_VARIABLES[0]] = ",".join(filter(None, ["expandable_segments:True", _settings()]))
     torch._C._accelerator_setAllocatorSettings(_settings())
 

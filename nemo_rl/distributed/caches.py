@@ -18,14 +18,14 @@ _FOLDERS = {
 
 
 def keep_compile_caches_on_this_node() -> None:
-    """Before those libraries are imported. A variable that is set already stands."""
+    """Call this before those libraries are imported. A variable that is set already stands."""
     folder = node_cache()
     for variable, name in _FOLDERS.items():
         os.environ.setdefault(variable, str(folder / name))
 
 
 def node_cache() -> Path:
-    """Its contents are run, so it must be ours."""
+    """This user's cache folder on this node. Its contents are executed, so nobody else may be able to write there."""
     folder = _PARENT / f"nemo-rl-cache-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

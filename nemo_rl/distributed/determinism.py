@@ -1,4 +1,4 @@
-"""The settings under which a worker repeats its arithmetic bit for bit. Our own kernels always do."""
+"""The settings under which a worker repeats its arithmetic bit for bit. This package's kernels always do."""
 
 import os
 
@@ -6,7 +6,7 @@ import torch
 
 
 def make_deterministic() -> None:
-    """Before the process first uses cuBLAS or NCCL. An operation that cannot repeat then raises."""
+    """Call this before the first use of cuBLAS or NCCL. An operation that is not deterministic then raises."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("NCCL_ALGO", "Ring")
     torch.use_deterministic_algorithms(True)

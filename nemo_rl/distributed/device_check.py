@@ -1,10 +1,8 @@
-"""The preflight's process on one device."""
+"""The preflight's checks on one device: a matrix product, files and imports, and an all-reduce."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -12,6 +10,7 @@ import torch.distributed as dist
 
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.distributed.actor import Worker
+from nemo_rl.distributed.process_group import Membership, StoreAddress, join_process_group
 from nemo_rl.errors import RunError
 
 _SIDE = 1024
@@ -47,18 +46,8 @@ class DeviceCheck(Worker):
                 faults.append(f"the reward {reward} cannot be imported: {type(error).__name__}: {error}")
         return faults
 
-    def start_store(self, address: str, seconds: float) -> int:
-        listener = socket.create_server((address, 0), backlog=4096)
-        port, timeout = listener.getsockname()[1], timedelta(seconds=seconds)
-        self._store = dist.TCPStore(
-            address, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return int(port)
-
-    def all_reduce(self, rank: int, ranks: int, address: str, port: int, seconds: float) -> None:
-        timeout = timedelta(seconds=seconds)
-        store = dist.TCPStore(address, port, timeout=timeout)
-        dist.init_process_group("nccl" if self._gpu else "gloo", None, timeout, ranks, rank, store)
+    def all_reduce(self, rank: int, ranks: int, store: StoreAddress) -> None:
+        join_process_group(Membership(rank, ranks, store, on_gpu=bool(self._gpu)))
         values = torch.full((_SIDE, _SIDE), rank + 1, device=self._device)
         dist.all_reduce(values)
         if not bool((values == ranks * (ranks + 1) // 2).all()):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def hiding(packages: Iterable[str]) -> Iterator[None]:
-    """Inside, importing one of them fails, unless it is loaded already."""
+    """Makes importing these packages fail inside the block, unless they are loaded already."""
     hidden = [name for name in packages if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
     try:
@@ -20,7 +20,7 @@ def hiding(packages: Iterable[str]) -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Modules are never garbage, and searching them for it is a quarter of the time that torch takes to import."""
+    """Pauses garbage collection, which finds nothing in modules and takes a quarter of the time of torch's import."""
     gc.disable()
     try:
         yield

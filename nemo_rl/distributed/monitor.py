@@ -1,4 +1,4 @@
-"""Bringing every node's GPU and memory readings to the driver. No step ever waits for them."""
+"""Collecting every node's GPU and memory usage in the driver. No step ever waits for the readings."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from nemo_rl.tracking.usage import MAX_READINGS, Reading, UsageSampler, usage_me
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 10
+_WAIT_SECONDS = 10
 
 
 class NodeMonitor:
@@ -27,43 +27,42 @@ class NodeMonitor:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        """It ends with the event loop."""
+        """Starts the monitoring, which ends with the event loop."""
         if not self._config.monitor_gpus:
             return
-        settings = self._config.gpu_monitoring.collection_interval, self._cluster.gpus_per_node > 0
+        interval, on_gpus = self._config.gpu_monitoring.collection_interval, self._cluster.gpus_per_node > 0
         if not joins_a_cluster(self._cluster):
-            sampler = UsageSampler(*settings, in_worker=False)  # one node needs no further process
-            self._follow(0, "this node", lambda wait: asyncio.to_thread(sampler.take, wait))
+            sampler = UsageSampler(interval, on_gpus, in_worker=False)  # one node needs no further process
+            polling = self._poll(0, "this node", lambda wait: asyncio.to_thread(sampler.take, wait))
+            self._tasks.append(asyncio.create_task(polling))
             self._tasks[0].add_done_callback(lambda _: sampler.stop())
             return
-        nodes = [node for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not settings[1])]
+        nodes = [node for node in ray.nodes() if node["Alive"] and (node["Resources"].get("GPU") or not on_gpus)]
         for index, node in enumerate(sorted(nodes, key=lambda node: node["NodeManagerAddress"])):
-            placement = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            actor = ray.remote(UsageSampler).options(num_cpus=0, scheduling_strategy=placement).remote(*settings, True)
-            self._follow(index, node["NodeManagerAddress"], partial(lambda own, wait: own.take.remote(wait), actor))
+            on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            actor = ray.remote(num_cpus=0, scheduling_strategy=on_node)(UsageSampler).remote(interval, on_gpus, True)
+            take = partial(lambda actor, wait: actor.take.remote(wait), actor)  # the handle keeps the actor alive
+            self._tasks.append(asyncio.create_task(self._poll(index, node["NodeManagerAddress"], take)))
 
     def take(self) -> Metrics:
-        """Of the readings since the last call. A node that has sent none counts with its newest."""
+        """The metrics of the readings since the last call. A node that has sent none counts with its newest."""
         fresh, self._fresh = self._fresh, {}
         return usage_metrics({node: fresh.get(node, [newest]) for node, newest in sorted(self._newest.items())})
 
-    def _follow(self, node: int, name: str, take: Callable[[float], Awaitable[tuple[list[Reading], str]]]) -> None:
-        async def follow() -> None:
-            said = ""
-            while True:
-                try:
-                    readings, problem = await take(_PATIENCE)
-                except ray.exceptions.RayError as error:
-                    logger.warning("Monitoring of %s has ended: %s", name, str(error).strip().splitlines()[-1])
-                    self._newest.pop(node, None)
-                    return
-                if problem and problem != said:
-                    logger.warning("Monitoring of %s is incomplete: %s. Training goes on.", name, said := problem)
-                if readings:
-                    self._fresh[node] = (self._fresh.get(node, []) + readings)[-MAX_READINGS:]
-                    self._newest[node] = readings[-1]
-                elif problem:
-                    self._newest.pop(node, None)  # or a node that is stuck would look steady
-                await asyncio.sleep(self._config.gpu_monitoring.flush_interval)
-
-        self._tasks.append(asyncio.create_task(follow()))
+    async def _poll(self, node: int, name: str, take: Callable[[float], Awaitable[tuple[list[Reading], str]]]) -> None:
+        reported = ""
+        while True:
+            try:
+                readings, problem = await take(_WAIT_SECONDS)
+            except ray.exceptions.RayError as error:
+                logger.warning("Monitoring of %s has ended: %s", name, str(error).strip().splitlines()[-1])
+                self._newest.pop(node, None)
+                return
+            if problem and problem != reported:
+                logger.warning("Monitoring of %s is incomplete: %s. Training goes on.", name, reported := problem)
+            if readings:
+                self._fresh[node] = (self._fresh.get(node, []) + readings)[-MAX_READINGS:]
+                self._newest[node] = readings[-1]
+            elif problem:
+                self._newest.pop(node, None)  # or a node that is stuck would look steady
+            await asyncio.sleep(self._config.gpu_monitoring.flush_interval)

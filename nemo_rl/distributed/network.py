@@ -16,11 +16,7 @@ NO_REPORTING = {
 }
 # Without these, Ray and vLLM find their own address by connecting to a public DNS server.
 NO_ADDRESS_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-LOOPBACK = NO_ADDRESS_PROBE | {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
+LOOPBACK = NO_ADDRESS_PROBE | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def joins_a_cluster(cluster: ClusterConfig) -> bool:
@@ -37,14 +33,14 @@ def restrict_connections(cluster: ClusterConfig) -> None:
 
 
 def address_towards(host: str) -> str:
-    """This machine's address as `host` sees it. Its own name is no guide, as that often resolves to loopback."""
+    """This machine's address as `host` sees it. The host name is no guide, as it often resolves to loopback."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # which looks up the route, and sends nothing
+        probe.connect((host, 9))  # this looks up the route, and sends nothing
         return str(probe.getsockname()[0])
 
 
 def hold_port(address: str) -> socket.socket:
-    """While this is open, the system hands its port to nobody, and a server that names the port can listen on it."""
+    """Reserves a free port while the socket is open. Only a server that names the port can listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((address, 0))
@@ -52,9 +48,9 @@ def hold_port(address: str) -> socket.socket:
 
 
 def interface_settings(address: str) -> dict[str, str]:
-    """Gloo would go by the machine's name. NCCL makes a better choice by itself, and a site's own setting wins."""
+    """Names Gloo's interface, which would follow the host name. A site's setting wins, and NCCL chooses well alone."""
     import psutil  # not at the top, which every command imports
 
-    names = (name for name, held in psutil.net_if_addrs().items() if any(own.address == address for own in held))
+    names = (name for name, held in psutil.net_if_addrs().items() if any(a.address == address for a in held))
     name = os.environ.get("GLOO_SOCKET_IFNAME") or next(names, None)
     return {"GLOO_SOCKET_IFNAME": name} if name else {}

@@ -1,6 +1,6 @@
-"""Giving a tensor's device memory away for a while. Its views stay valid, as the storage object remains.
+"""Offloading tensors to the host, and reloading them. Their views stay valid, as the storage objects remain.
 
-On a GPU the values wait in pinned memory. A thread copies them on a stream of its own, while the GPU computes.
+A GPU's tensors go to pinned memory. A thread copies them on a separate stream, while the GPU computes.
 """
 
 import mmap
@@ -25,43 +25,44 @@ class Offloader:
     def __init__(self, tensors: Iterable[Tensor], discards: bool = False, constant: bool = False) -> None:
         """With `discards`, the tensors come back with no values. `constant` ones are copied only once."""
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self._storages, self._sizes = list(storages.values()), [own.nbytes() for own in storages.values()]
+        self._storages = list(storages.values())
+        self._sizes = [storage.nbytes() for storage in self._storages]
         self._discards, self._constant = discards, constant
         self._on_gpu = any(storage.device.type == "cuda" for storage in self._storages)
-        self._copies: tuple[Tensor, ...] = ()  # of the first storages
-        self._copied = self._parked = 0  # how many of those are up to date, and how many storages are empty
-        self._travelling: list[Future[None]] = []
+        self._copies: tuple[Tensor, ...] = ()  # on the host, of the first storages
+        self._copied = self._offloaded = 0  # how many copies are up to date, and how many storages are empty
+        self._pending: list[Future[None]] = []
 
     @property
     def is_parked(self) -> bool:
-        return self._parked > 0
+        return self._offloaded > 0
 
     def start_copy(self, share: float = 1) -> None:
-        """Ahead of `park`, while the tensors are still read. None may change before that."""
+        """Starts the copy for a later `offload`. Until then the tensors may be read, but not changed."""
         count = self._count(share)
         if self._discards or self._copied >= count:
             return
-        assert not self._parked, "a share cannot grow while it is parked"
+        assert not self._offloaded, "a share cannot grow while it is offloaded"
         if len(self._copies) < count:
             self._copies = _host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
         self._send(self._copies[:count], list(map(_bytes_of, self._storages[:count])))
         self._copied = count
 
     def park(self, share: float = 1) -> None:
-        """At least that share of the bytes."""
+        """Frees at least that share of the bytes on the device."""
         self.start_copy(share)
         self._wait()
-        self._parked = max(self._parked, self._count(share))
-        for storage in self._storages[: self._parked]:
+        self._offloaded = max(self._offloaded, self._count(share))
+        for storage in self._storages[: self._offloaded]:
             storage.resize_(0)
 
     def start_fetch(self) -> None:
-        """Ahead of `fetch`, before which the tensors must not be used."""
-        for index, storage in enumerate(self._storages[: self._parked]):
+        """Starts the copy for a later `reload`. Until then the tensors must not be used."""
+        for index, storage in enumerate(self._storages[: self._offloaded]):
             storage.resize_(self._sizes[index])
-            if not self._discards:  # the next is allocated while this one travels
+            if not self._discards:  # the next is allocated while this one is copied
                 self._send([_bytes_of(storage)], [self._copies[index]])
-        self._parked, self._copied = 0, self._copied * self._constant
+        self._offloaded, self._copied = 0, self._copied * self._constant
 
     def fetch(self) -> None:
         self.start_fetch()
@@ -72,15 +73,15 @@ class Offloader:
 
     def _send(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         ready = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        self._travelling.append(_COPIER.submit(_copy, targets, sources, ready))
+        self._pending.append(_COPIER.submit(_copy, targets, sources, ready))
 
     def _wait(self) -> None:
-        while self._travelling:
-            self._travelling.pop().result()
+        while self._pending:
+            self._pending.pop().result()
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor], ready: torch.cuda.Event | None) -> None:
-    """A chunk at a time. A GPU serves copies in order, so a pass's inputs would wait behind all that was queued."""
+    """Copies in chunks: a GPU serves copies in order, so a pass's inputs would wait behind all that is queued."""
     if ready:
         ready.synchronize()
     with torch.cuda.stream(_copy_stream()) if ready else nullcontext():
@@ -99,7 +100,7 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
 
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:
-    """Not torch's pinned memory, which rounds a size up to a power of two."""
+    """A host buffer of exactly `size` bytes. torch's pinned memory would round that up to a power of two."""
     buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)  # whole pages of its own
     if pinned:
         buffer.zero_()  # on every core, where pinning would find the pages one by one

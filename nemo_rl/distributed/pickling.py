@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import ray
@@ -13,7 +14,7 @@ def stored_once[T](value: T) -> T:
 
 
 def pickled[T](value: T) -> T:
-    """For many small records. Ray's pickler, which can also send functions, runs Python for every object it meets."""
+    """Pickles many small records quickly. Ray's pickler, which can also send functions, runs Python for each object."""
     return cast(T, _Pickled(value))
 
 
@@ -23,8 +24,5 @@ class _Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays: list[pickle.PickleBuffer] = []  # kept apart, so that Ray copies them just once
-        return _unpickle, (pickle.dumps(self.value, 5, buffer_callback=arrays.append), arrays)
-
-
-def _unpickle(data: bytes, arrays: list[Any]) -> Any:
-    return pickle.loads(data, buffers=arrays)
+        data = pickle.dumps(self.value, 5, buffer_callback=arrays.append)
+        return partial(pickle.loads, buffers=arrays), (data,)

@@ -15,7 +15,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.planning.hardware import GPUS, Gpu, gpu_here
 from nemo_rl.planning.plan import Plan
 
-RANK_LABEL = "nemo-rl/rank"  # a node's place in its Slurm allocation, whose order follows the network's
+RANK_LABEL = "nemo-rl/rank"  # a node's index in its Slurm allocation, whose order follows the network's
 _RESERVATION_SECONDS = 120
 
 
@@ -41,7 +41,7 @@ class Placement:
 
     @property
     def fullest_gpu(self) -> Gpu:
-        """One that does not tell its memory is taken to have none free, so that everything is offloaded."""
+        """A GPU that does not report its memory is taken to have none free, so that everything is offloaded."""
         unknown = replace(GPUS["H100"], taken=GPUS["H100"].memory)
         return min((device.card or unknown for device in self.policy + self.engines), key=lambda gpu: gpu.free)
 
@@ -69,9 +69,8 @@ async def reserve(cluster: ClusterConfig, count: int) -> list[Device]:
     try:
         nodes = await asyncio.wait_for(asyncio.gather(*surveys), _RESERVATION_SECONDS)
     except TimeoutError:
-        raise RunError(
-            f"The cluster's GPUs were not free within {_RESERVATION_SECONDS} s. Is another job on it?"
-        ) from None
+        cause = f"The cluster's GPUs were not free within {_RESERVATION_SECONDS} s."
+        raise RunError(f"{cause} Is another job on it?") from None
     gpus, shares = dict(nodes), range(cluster.ranks_per_gpu) if cluster.ranks_per_gpu > 1 else [None]
     return [
         replace(node, gpu=gpu, share=share, card=card)
@@ -92,7 +91,7 @@ def _nodes() -> list[Device]:
 
 
 def _cpu_nodes(cluster: ClusterConfig) -> list[Device]:
-    """The last ones, so that a head that is there to spare stays free."""
+    """The cluster's last nodes, so that a spare head node stays free."""
     if cluster.in_process:
         return [Device("driver", "this machine", "127.0.0.1")]
     if len(nodes := _nodes()) < cluster.num_nodes:
@@ -119,5 +118,5 @@ def _check_nodes(cluster: ClusterConfig) -> None:
 
 
 def neighbours(devices: list[Device], busy_too: Sequence[Device] = ()) -> int:
-    """The workers among which the first one's node shares its cores."""
+    """How many workers share the cores of the first device's node."""
     return sum(device.node_id == devices[0].node_id for device in (*devices, *busy_too))

@@ -1,4 +1,4 @@
-"""Trying every node before any weight loads, so that a bad one is named in a minute and not after an hour's hang."""
+"""Checking every node before any weight loads, so that a bad one is named in a minute and not after an hour's hang."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nemo_rl.distributed.device_check import DeviceCheck
 from nemo_rl.distributed.placement import Device
+from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.distributed.workers import RemoteWorker, start_process
 from nemo_rl.errors import RunError
 
@@ -29,12 +30,12 @@ class Preflight:
     timeout: float
 
     async def run(self, devices: Sequence[Device]) -> None:
-        nodes = [list(own) for _, own in groupby(dict.fromkeys(devices), key=lambda device: device.node_id)]
+        nodes = [list(group) for _, group in groupby(dict.fromkeys(devices), key=lambda device: device.node_id)]
         workers = self._start("preflight", nodes)
         try:
-            leaders = {own[0] for own in nodes}
+            leaders = {node[0] for node in nodes}
             found = await asyncio.gather(*(self._inspect(workers[device], device in leaders) for device in workers))
-            if faults := [(device.node, fault) for device, own in zip(workers, found, strict=True) for fault in own]:
+            if faults := [(d.node, cause) for d, causes in zip(workers, found, strict=True) for cause in causes]:
                 raise self._error(faults, len(nodes))
             failure = await _all_reduce(list(workers.values()), self.timeout)
         finally:
@@ -44,10 +45,10 @@ class Preflight:
         logger.info("Preflight passed on %d node(s): devices, paths, rewards and an all-reduce.", len(nodes))
 
     def _start(self, title: str, nodes: Sequence[Sequence[Device]]) -> dict[Device, RemoteWorker[DeviceCheck]]:
-        devices, timeout = [device for own in nodes for device in own], 2 * self.timeout  # a probe gives up first
+        timeout = 2 * self.timeout  # so that a check gives up before its call does
         return {
             device: start_process(f"{title} {rank}", [device], len(nodes[0]), self.env_vars, self.log_folder, timeout)
-            for rank, device in enumerate(devices)
+            for rank, device in enumerate(device for node in nodes for device in node)
         }
 
     async def _inspect(self, worker: RemoteWorker[DeviceCheck], with_files: bool) -> list[str]:
@@ -89,20 +90,17 @@ class Preflight:
 
 
 def suspects(failed: Sequence[bool]) -> list[int]:
-    """`failed[i]` is about nodes i - 1 and i. Without a clear culprit: the ends of a bad link, or else everyone."""
+    """`failed[i]` is the pair of nodes i - 1 and i. With no clear culprit, a bad link's ends are suspects, or all."""
     links = [(failed[index], failed[(index + 1) % len(failed)]) for index in range(len(failed))]
-    both, either = ([index for index, own in enumerate(links) if test(own)] for test in (all, any))
+    both, either = ([index for index, pair in enumerate(links) if test(pair)] for test in (all, any))
     return both or either or list(range(len(failed)))
 
 
 async def _all_reduce(workers: Sequence[RemoteWorker[DeviceCheck]], timeout: float) -> str | None:
-    """What went wrong first, if anything."""
+    """Runs an all-reduce, and returns what went wrong first, if anything."""
     try:
-        port = await workers[0].call(DeviceCheck.start_store, workers[0].address, timeout)
-        meeting = (len(workers), workers[0].address, port, timeout)
-        await asyncio.gather(
-            *(worker.call(DeviceCheck.all_reduce, rank, *meeting) for rank, worker in enumerate(workers))
-        )
+        store = StoreAddress(workers[0].address, await workers[0].free_port(), timeout)
+        await asyncio.gather(*(w.call(DeviceCheck.all_reduce, n, len(workers), store) for n, w in enumerate(workers)))
     except RunError as error:
         return str(error).splitlines()[0]
     return None

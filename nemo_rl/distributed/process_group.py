@@ -13,17 +13,17 @@ class StoreAddress:
     host: str
     port: int
     timeout_s: float
-    connection: int = 0  # the store keeps the keys of earlier ones
+    connection: int = 0  # counts reconnections, since the store keeps the keys of earlier ones
 
     def connect(self) -> dist.Store:
         return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_s))
 
     def serve(self) -> dist.Store:
         """Listens on this address only; torch would take every interface."""
-        listener = socket.create_server((self.host, self.port), backlog=4096)
+        listener = socket.create_server((self.host, self.port), backlog=4096).detach()
         timeout = timedelta(seconds=self.timeout_s)
         return dist.TCPStore(
-            self.host, self.port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+            self.host, self.port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener
         )
 
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import ray
@@ -17,6 +16,7 @@ from ray._private import ray_constants, services
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.distributed.overrides import overriding
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -31,7 +31,7 @@ def ray_cluster(cluster: ClusterConfig) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, reaping():
         try:
             if local:
-                with scratch_home(Path(home)), _own_sessions():
+                with scratch_home(Path(home)), new_sessions():
                     ray.init(
                         address="local",
                         _node_ip_address="127.0.0.1",
@@ -56,24 +56,18 @@ def ray_cluster(cluster: ClusterConfig) -> Iterator[None]:
             ray.shutdown()
 
 
-def _own_sessions() -> contextlib.AbstractContextManager[object]:
-    """`timeout` and a terminal signal the whole process group, and Ray must outlive that for the run to save.
+def new_sessions() -> contextlib.AbstractContextManager[None]:
+    """Patches Ray, which has no such option, to start its processes in new sessions. They still die with this one.
 
-    Ray has no option for it. Its processes still die with this one.
+    `timeout` and a terminal signal the whole process group, and Ray must outlive that for the run to save.
     """
-    return mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
+    return overriding(vars(services), "ConsolePopen", partial(services.ConsolePopen, start_new_session=True))
 
 
-@contextlib.contextmanager
-def scratch_home(home: Path) -> Iterator[None]:
-    """Ray's head asks three clouds' metadata servers where it runs, opt-out or not, unless this file exists."""
+def scratch_home(home: Path) -> contextlib.AbstractContextManager[None]:
+    """Ray's head asks three clouds' metadata servers where it runs, opt-out or not, unless HOME has this file."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    real = str(Path.home())
-    os.environ["HOME"] = str(home)
-    try:
-        yield
-    finally:
-        os.environ["HOME"] = real
+    return overriding(os.environ, "HOME", str(home))
 
 
 @contextlib.contextmanager

@@ -51,26 +51,26 @@ class RayNode:
 
 
 @contextlib.contextmanager
-def joined(seat: NodeSpec) -> Iterator[RayNode]:
+def joined(spec: NodeSpec) -> Iterator[RayNode]:
     assert not ray_constants.ENABLE_RAY_CLUSTER, "NO_ADDRESS_PROBE must be set before Ray's import"
-    if seat.gpus and (found := NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()) < seat.gpus:
-        raise UserError(f"it has {found} GPUs, and the job wants {seat.gpus} a node.")
+    if spec.gpus and (found := NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()) < spec.gpus:
+        raise UserError(f"it has {found} GPUs, and the job wants {spec.gpus} a node.")
     # Not under TMPDIR, which may be shared, or too long for the names of Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="ray-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
         parameters = RayParams(
-            gcs_address=seat.head,
-            node_name=seat.name,
-            node_ip_address=seat.address,
-            labels={RANK_LABEL: str(seat.rank)},
-            num_cpus=seat.cpus,
-            num_gpus=seat.gpus,
+            gcs_address=spec.head,
+            node_name=spec.name,
+            node_ip_address=spec.address,
+            labels={RANK_LABEL: str(spec.rank)},
+            num_cpus=spec.cpus,
+            num_gpus=spec.gpus,
             temp_dir=folder,
             include_dashboard=False,
             no_monitor=True,
-            **{"dashboard_agent_listen_port": 0} | seat.ports,
+            **{"dashboard_agent_listen_port": 0} | spec.ports,
         )
-        with contextlib.nullcontext() if seat.head else scratch_home(Path(folder)):
-            node = Node(parameters, head=seat.head is None, shutdown_at_exit=False)
+        with contextlib.nullcontext() if spec.head else scratch_home(Path(folder)):
+            node = Node(parameters, head=spec.head is None, shutdown_at_exit=False)
         try:
             yield RayNode(node)
         finally:

@@ -1,1 +1,1 @@
-"""The engines that sample responses."""
+"""Generation: the inference engines that sample responses, and the routing of requests to them."""

@@ -11,43 +11,45 @@ from nemo_rl.records.sampling import Completion, Request
 
 
 class EngineClient:
-    """Requests that are made at the same moment travel together, and so do their answers."""
+    """Sends the requests that are made at the same moment in one call, and collects their completions likewise."""
 
     def __init__(self, worker: RemoteWorker[Engine]) -> None:
-        self.worker, self._tickets = worker, itertools.count()
+        self.worker = worker
+        self._request_ids = itertools.count()
         self._unsent: dict[int, Request] = {}
-        self._answers: dict[int, asyncio.Future[Completion]] = {}
+        self._futures: dict[int, asyncio.Future[Completion]] = {}
         self._sending: set[asyncio.Task[None]] = set()
         self._receiving: asyncio.Task[None] | None = None
-        self._fault: RunError | UserError | None = None
+        self._failure: RunError | UserError | None = None
 
     @property
     def is_up(self) -> bool:
-        return not isinstance(self._fault, WorkerLost)
+        return not isinstance(self._failure, WorkerLost)
 
     @property
     def load(self) -> int:
-        return len(self._answers)
+        return len(self._futures)
 
-    def ask(self, request: Request) -> asyncio.Future[Completion]:
-        if self._fault:
-            raise type(self._fault)(*self._fault.args)
+    def generate(self, request: Request) -> asyncio.Future[Completion]:
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
         if not self._unsent:
             self._sending.add(task := asyncio.create_task(self._send()))
             task.add_done_callback(self._sending.discard)
         self._receiving = self._receiving or asyncio.create_task(self._receive())
-        ticket = next(self._tickets)
-        self._unsent[ticket], self._answers[ticket] = request, asyncio.get_running_loop().create_future()
-        return self._answers[ticket]
+        self._unsent[request_id := next(self._request_ids)] = request
+        self._futures[request_id] = asyncio.get_running_loop().create_future()
+        return self._futures[request_id]
 
     async def drain(self) -> None:
         if self._receiving:
             await asyncio.wait([self._receiving])
 
     def fail(self, error: RunError | UserError) -> None:
-        answers, self._answers, self._fault = self._answers, {}, error
-        for answer in (own for own in answers.values() if not own.cancelled()):
-            answer.set_exception(type(error)(*error.args))
+        self._failure = error
+        futures, self._futures = self._futures, {}
+        for future in (f for f in futures.values() if not f.cancelled()):
+            future.set_exception(type(error)(*error.args))
         for task in filter(None, (*self._sending, self._receiving)):
             task.cancel()
 
@@ -60,10 +62,10 @@ class EngineClient:
 
     async def _receive(self) -> None:
         try:
-            while self._answers:
-                for ticket, completion in (await self.worker.call(Engine.collect)).items():
-                    if not (answer := self._answers.pop(ticket)).cancelled():
-                        answer.set_result(completion)
+            while self._futures:
+                for request_id, completion in (await self.worker.call(Engine.collect)).items():
+                    if not (future := self._futures.pop(request_id)).cancelled():
+                        future.set_result(completion)
         except (RunError, UserError) as error:
             self.fail(error)
         self._receiving = None

@@ -1,9 +1,8 @@
-"""What every engine offers. Neither shares model code with the trainer, so comparing them means something."""
+"""The engine interface. No engine shares model code with the trainer, so comparing the two means something."""
 
 import asyncio
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -24,14 +23,14 @@ from nemo_rl.refit.target import WeightTarget
 
 @dataclass(frozen=True)
 class Loading:
-    """What an engine makes of the tensors that reach it."""
+    """How an engine loads the tensors that a refit sends."""
 
     lora: Lora | None = None
     fp8_modules: frozenset[str] = frozenset()
     powers_of_two: bool = False
 
     def in_fp8(self, name: str, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Its values and scales, if it is a matrix that the engine holds so."""
+        """The FP8 values and scales of a matrix that the engine quantises, or None for any other tensor."""
         is_quantised = tensor.dim() == 2 and module_of(name) in self.fp8_modules
         return quantise(tensor, self.powers_of_two) if is_quantised else None
 
@@ -48,28 +47,28 @@ class EngineSpec:
     loading: Loading = Loading()
     returns_routed_experts: bool = False
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
-    may_stop_at_strings: bool = False  # by the recipe's wish, or an environment's
+    may_stop_at_strings: bool = False  # the recipe or an environment has stop strings
     is_deterministic: bool = False
     cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
-    limits: VllmLimits | None = None  # None: vLLM's own
+    limits: VllmLimits | None = None  # None: vLLM's defaults
     offload: EngineOffload | None = None
 
     def stop_strings(self, request: Request) -> tuple[str, ...]:
-        own = self.config.stop_strings if request.stop_strings is None else request.stop_strings
-        return () if request.ignores_stops else own or ()
+        strings = self.config.stop_strings if request.stop_strings is None else request.stop_strings
+        return () if request.ignores_stops else strings or ()
 
     def end_tokens(self, request: Request) -> tuple[int, ...]:
-        own = self.stop_tokens if request.stop_tokens is None else request.stop_tokens
-        return () if request.ignores_stops else own
+        tokens = self.stop_tokens if request.stop_tokens is None else request.stop_tokens
+        return () if request.ignores_stops else tokens
 
     def text_of(self, tokens: Tokens) -> str:
-        """The engines decode, as one driver would take seconds for a step's tokens."""
+        """The engines detokenise, since the driver alone would take seconds for a step's tokens."""
         return response_text(self.tokenizer, tokens)
 
 
 @dataclass(frozen=True)
 class EngineRank:
-    """A process's place in its replica, which is `lockstep` engines of `nodes` processes each."""
+    """A process's position in its replica, which is `data_parallel_size` engines of `nodes` processes each."""
 
     name: str
     engine: int = 0
@@ -77,57 +76,57 @@ class EngineRank:
     node: int = 0
     nodes: int = 1
     leader: str = "127.0.0.1"  # the address of the replica's first process
-    ports: tuple[int, ...] = ()  # free there
+    ports: tuple[int, ...] = ()  # free ports at that address
 
 
 @dataclass(frozen=True)
 class Probe:
-    logprobs: Floats  # of each token but the first, at temperature 1
-    cached_tokens: int  # that a prefix cache served
+    logprobs: Floats  # one for each token but the first, at temperature 1
+    cached_tokens: int  # how many the prefix cache served
 
 
 class Engine(WeightTarget):
-    """It starts with dummy weights, so the first refit has to be complete."""
+    """An inference engine. It starts with dummy weights, so the first refit has to be complete."""
 
     def __init__(self) -> None:
-        self._tasks: dict[int, asyncio.Task[Completion]] = {}
-        self._finished: asyncio.Queue[int] = asyncio.Queue()
+        self._submitted: dict[asyncio.Task[Completion], int] = {}
+        self._finished: asyncio.Queue[asyncio.Task[Completion]] = asyncio.Queue()
 
     def submit(self, requests: dict[int, Request]) -> None:
-        """By ticket. They come and go in parcels, since a message costs the driver more than a response does."""
-        for ticket, request in requests.items():
-            self._tasks[ticket] = asyncio.create_task(self.generate(request))
-            self._tasks[ticket].add_done_callback(partial(lambda own, _: self._finished.put_nowait(own), ticket))
+        """Starts requests, given by id. They come in batches, as a call costs the driver more than a response does."""
+        for request_id, request in requests.items():
+            self._submitted[task := asyncio.create_task(self.generate(request))] = request_id
+            task.add_done_callback(self._finished.put_nowait)
 
     async def collect(self) -> dict[int, Completion]:
-        """What has finished, as soon as anything has."""
-        tickets = [await self._finished.get()]
-        tickets += [self._finished.get_nowait() for _ in range(self._finished.qsize())]
-        return {ticket: self._tasks.pop(ticket).result() for ticket in tickets}
+        """Waits until a request has finished, and returns all that have, by id."""
+        tasks = [await self._finished.get()]
+        tasks += [self._finished.get_nowait() for _ in range(self._finished.qsize())]
+        return {self._submitted.pop(task): task.result() for task in tasks}
 
     @abstractmethod
     async def generate(self, request: Request) -> Completion:
-        """Many calls may be in flight."""
+        """Samples one response. Many calls may be in flight."""
 
     @abstractmethod
     async def pause(self) -> None:
-        """Holds the responses in flight where they are, until `wake`."""
+        """Suspends the responses in flight until `wake`."""
 
     @abstractmethod
     async def probe(self, tokens: Tokens) -> Probe: ...
 
     @abstractmethod
     async def cache_block(self) -> int:
-        """The fewest tokens that a prefix cache would keep; 0 without one."""
+        """The prefix cache's block size in tokens, or 0 without a cache."""
 
     async def draft_counts(self) -> tuple[int, int]:
-        """The drafted tokens that were accepted since the last call, and all of them."""
+        """How many draft tokens were accepted since the last call, and how many were proposed."""
         return 0, 0
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Gives up what the spec's `offload` says. Weights are discarded, unless they are a frozen base."""
+        """Frees the GPU memory that the spec's `offload` names. Weights are discarded, except a frozen base model."""
 
     @abstractmethod
     async def wake(self) -> None:
-        """After a refit, once the trainer has made room. No new request gets anything from the old cache."""
+        """Resumes after a refit, once the trainer has made room. New requests get nothing from the old KV cache."""

@@ -1,4 +1,4 @@
-"""An adapter's tensors as they reach an engine, by the module that they adapt."""
+"""Grouping the LoRA factors that reach an engine by the module that they adapt."""
 
 import re
 
@@ -9,10 +9,10 @@ from nemo_rl.models.table import module_of
 
 
 def by_module(tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """A and B. The experts' are stacked in order on a first axis, which is 1 long for a factor that they share."""
+    """Each module's (A, B). Experts' factors are stacked in order on a first axis, of length 1 for a shared factor."""
     stacks: dict[str, list[Tensor]] = {}
     for name in sorted(tensors, key=lambda name: list(map(int, re.findall(r"\.(\d+)\.", name)))):
         stacks.setdefault(module_of(name), []).append(tensors[name])
-    joined = {key: torch.stack(own) if ".experts." in key else own[0] for key, own in stacks.items()}
+    joined = {key: torch.stack(stack) if ".experts." in key else stack[0] for key, stack in stacks.items()}
     modules = (key.removesuffix(".lora_A") for key in joined if key.endswith(".lora_A"))
     return {module: (joined[f"{module}.lora_A"], joined[f"{module}.lora_B"]) for module in modules}

@@ -20,15 +20,17 @@ from nemo_rl.records.trajectory import Floats, Tokens
 
 @dataclass
 class Affinity:
-    """A group stays on one engine, which computes its prompt once and has its earlier turns in the cache."""
+    """Sticky routing: a group stays on one engine, which prefills its prompt once and caches its earlier turns."""
 
     client: EngineClient | None = None
 
 
 class Engines:
     def __init__(self, replicas: Sequence[Replica], colocated: bool = False, in_flight: bool = False) -> None:
-        self.replicas, self._colocated, self._in_flight = replicas, colocated, in_flight
-        self._serving: list[EngineClient] = []  # those that have the current weights; none during a refit
+        self.replicas = replicas
+        self._colocated = colocated
+        self._in_flight = in_flight
+        self._serving: list[EngineClient] = []  # the engines that have the current weights; none during a refit
         self._woken = asyncio.Event()
 
     @classmethod
@@ -36,7 +38,7 @@ class Engines:
         cls, supervisor: Supervisor, spec: EngineSpec, layout: EngineLayout, devices: Sequence[Device], peers: int
     ) -> "Engines":
         by_replica = batched(batched(devices, layout.engine_ranks), layout.data_parallel_size)
-        replicas = [Replica(supervisor, spec, index, own, peers) for index, own in enumerate(by_replica)]
+        replicas = [Replica(supervisor, spec, index, engines, peers) for index, engines in enumerate(by_replica)]
         await asyncio.gather(*(replica.start() for replica in replicas))
         return cls(replicas, spec.config.colocated.enabled, spec.asynchrony.in_flight)
 
@@ -45,7 +47,7 @@ class Engines:
         return [client.worker for client in self._clients]
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
-        """On the least busy engine. If that is lost, the request runs again on another, or on its replacement."""
+        """Samples on the least busy engine. If that fails, the request runs again on another, or on its replacement."""
         while True:
             if not (up := [client for client in self._serving if client.is_up]):
                 self._woken.clear()
@@ -54,35 +56,32 @@ class Engines:
             if affinity.client is None or affinity.client not in up:
                 affinity.client = min(up, key=lambda client: client.load)
             with contextlib.suppress(WorkerLost):
-                return await affinity.client.ask(request)
+                return await affinity.client.generate(request)
 
     async def ask_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
-        answers = await asyncio.gather(*(asyncio.gather(*map(client.ask, requests)) for client in self._clients))
-        return dict(zip((worker.name for worker in self.workers), answers, strict=True))
+        results = await asyncio.gather(*(asyncio.gather(*map(client.generate, requests)) for client in self._clients))
+        return dict(zip((worker.name for worker in self.workers), results, strict=True))
 
     async def probe(self, tokens: Tokens) -> dict[str, Probe]:
-        return dict(
-            zip((w.name for w in self.workers), await call_all(self.workers, Engine.probe, tokens), strict=True)
-        )
+        probes = await call_all(self.workers, Engine.probe, tokens)
+        return dict(zip((worker.name for worker in self.workers), probes, strict=True))
 
     async def score(self, tokens: Tokens) -> Floats:
-        """The log-probability of each token but the first. Unlike a request, `hold` does not wait for it."""
-        probe: Probe = await min(self._clients, key=lambda client: client.load).worker.call(Engine.probe, tokens)
-        return probe.logprobs
+        """The log-probability of each token but the first. `hold` waits for requests, but not for this."""
+        return (await min(self._clients, key=lambda client: client.load).worker.call(Engine.probe, tokens)).logprobs
 
     async def cache_block(self) -> int:
-        return int(await self.workers[0].call(Engine.cache_block))
+        return await self.workers[0].call(Engine.cache_block)
 
     async def draft_metrics(self) -> dict[str, float]:
         accepted, drafted = map(sum, zip(*await call_all(self.workers, Engine.draft_counts), strict=True))
         return {"draft_acceptance_rate": accepted / drafted} if drafted else {}
 
     async def hold(self) -> None:
-        """Until `wake`, no request starts. Those that have started are paused or, by the recipe, waited for."""
-        self._serving, up = [], [client for client in self._clients if client.is_up]
-        await asyncio.gather(
-            *(client.worker.call(Engine.pause) if self._in_flight else client.drain() for client in up)
-        )
+        """Starts no request until `wake`. Running requests are paused for an in-flight refit, and awaited otherwise."""
+        self._serving = []
+        up = [client for client in self._clients if client.is_up]
+        await asyncio.gather(*(c.worker.call(Engine.pause) if self._in_flight else c.drain() for c in up))
 
     async def wake(self) -> None:
         await call_all(self.workers, Engine.wake)
@@ -90,7 +89,7 @@ class Engines:
         self._woken.set()
 
     async def make_room(self) -> None:
-        """An engine that is lost meanwhile has made room too, and the next refit replaces it."""
+        """Puts colocated engines to sleep. One that fails has freed its memory too, and the next refit replaces it."""
         if self._colocated:
             await self.hold()
             await asyncio.gather(*(_sleep(client.worker) for client in self._clients if client.is_up))

@@ -1,4 +1,4 @@
-"""Engines that share their experts, and so start, step and fail together."""
+"""A data-parallel engine group: engines that share their MoE experts, and so start, step and fail together."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -24,7 +24,11 @@ class Replica:
     def __init__(
         self, supervisor: Supervisor, spec: EngineSpec, index: int, engines: Sequence[Sequence[Device]], peers: int
     ) -> None:
-        self._supervisor, self._spec, self._index, self._engines, self._peers = supervisor, spec, index, engines, peers
+        self._supervisor = supervisor
+        self._spec = spec
+        self._index = index
+        self._engines = engines
+        self._peers = peers
         self.clients: list[EngineClient] = []
         self.on_failure: Callable[[RunError], None] = supervisor.fail
         self._processes: list[RemoteWorker[Any]] = []
@@ -40,27 +44,24 @@ class Replica:
         return 5 if self._spec.config.backend == "vllm" else 0
 
     async def start(self) -> None:
-        """Or start again. An engine has a process on each of its nodes, and the first of them takes the requests."""
+        """Starts or restarts the engines. Each has a process on each of its nodes, and the first takes the requests."""
         if self._ending:
             await self._ending
-        processes = [self._spawn(engine, devices) for engine, devices in enumerate(self._engines)]
-        self._processes, self._ending = [worker for own in processes for worker in own], None
-        self.clients, leader = [EngineClient(own[0]) for own in processes], processes[0][0]
+        self._ending = None
+        by_engine = [self._spawn(engine, devices) for engine, devices in enumerate(self._engines)]
+        self._processes = [worker for workers in by_engine for worker in workers]
+        self.clients = [EngineClient(workers[0]) for workers in by_engine]
+        leader = self._processes[0]
         ports = (await leader.free_port(), await leader.free_port())
-        await asyncio.gather(
-            *(
-                worker.build(
-                    _FOLLOWER if node else ENGINES[self._spec.config.backend],
-                    self._spec,
-                    EngineRank(worker.name, engine, len(processes), node, len(own), leader.address, ports),
-                )
-                for engine, own in enumerate(processes)
-                for node, worker in enumerate(own)
-            )
-        )
+        builds = []
+        for engine, workers in enumerate(by_engine):
+            for node, worker in enumerate(workers):
+                rank = EngineRank(worker.name, engine, len(by_engine), node, len(workers), leader.address, ports)
+                builds.append(worker.build(_FOLLOWER if node else ENGINES[self._spec.config.backend], self._spec, rank))
+        await asyncio.gather(*builds)
 
     def give_up(self, error: RunError) -> None:
-        """Its requests fail with `error`, and its processes are ended."""
+        """Fails the replica's requests with `error`, and ends its processes."""
         if not self._ending:
             self._ending = asyncio.create_task(self._supervisor.end(self._processes))
             for worker in self._processes:
@@ -71,9 +72,9 @@ class Replica:
     def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker[Any]]:
         config, name = self._spec.config, f"engine {self._index * len(self._engines) + engine}"
         env_vars = vllm_variables(self._spec) if config.backend == "vllm" else {}
-        nodes = [list(own) for _, own in groupby(devices, key=lambda device: device.host)]
+        nodes = [list(group) for _, group in groupby(devices, key=lambda device: device.host)]
         names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
-        workers = [self._supervisor.spawn(n, own, self._peers, env_vars) for n, own in zip(names, nodes, strict=True)]
+        workers = [self._supervisor.spawn(n, node, self._peers, env_vars) for n, node in zip(names, nodes, strict=True)]
         for worker in workers:
             worker.on_failure = self._fail
         return workers

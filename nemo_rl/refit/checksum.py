@@ -1,5 +1,6 @@
 """Checksums that change when a value changes or moves. Both ends of a refit use the same kind of device."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,17 +8,38 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nemo_rl.models.lora import is_factor
+
+Digests = dict[str, int]  # by block of the model
+ADAPTER = "adapter tensors"  # one block, since an engine replaces them all at once
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+
 
 def checksums(tensors: Iterable[Tensor], device: torch.device) -> list[int]:
     contiguous = (tensor.to(device).contiguous() for tensor in tensors)
     if device.type == "cpu":
-        return list(map(_hash, contiguous))
+        # Not `.numpy()`, which would fix the storage's size for good, and offloading resizes it.
+        arrays = (np.from_dlpack(tensor.detach().view(-1).view(torch.uint8)) for tensor in contiguous)
+        return [xxhash.xxh3_64_intdigest(array.data) >> 1 for array in arrays]
 
     from nemo_rl.refit.checksum_triton import positional_sums
 
     return positional_sums(contiguous)
 
 
-def _hash(tensor: Tensor) -> int:
-    # Not `.numpy()`, which would fix the storage's size for good, and offloading resizes it.
-    return xxhash.xxh3_64_intdigest(np.from_dlpack(tensor.detach().view(-1).view(torch.uint8)).data) >> 1
+def digests(named_checksums: Iterable[tuple[str, int]]) -> Digests:
+    """Combines checksums by block, since an engine's parameter names agree with ours only that far."""
+    blocks: Digests = {}
+    for name, checksum in named_checksums:
+        block = _block_of(name)
+        blocks[block] = hash((blocks.get(block, 0), checksum))
+    return blocks
+
+
+def _block_of(name: str) -> str:
+    """The block's name as an error shows it. A layer's norms count with its attention."""
+    if is_factor(name):
+        return ADAPTER
+    if layer := _LAYER.search(name):
+        return f"weights in layer {layer[1]}'s {'MLP' if '.mlp.' in name else 'attention'}"
+    return "weights outside the layers"

@@ -1,4 +1,4 @@
-"""The checksums on a GPU, in one read of the bytes. Their atomics add integers, so their order changes nothing."""
+"""Checksums on a GPU, in one read of the bytes. The atomics add integers, so their order changes nothing."""
 
 # mypy: disable-error-code="no-untyped-def"
 
@@ -16,7 +16,7 @@ _BATCH_BYTES = 2**28  # a tensor may be a temporary, which stays alive until its
 
 @triton.jit
 def _factors(positions):
-    """Scrambled, since with factors linear in the position two opposite moves would cancel."""
+    """Scrambled factors: if they were linear in the position, two opposite moves would cancel."""
     mixed = (positions.to(tl.int64) + 1) * 0x2545F4914F6CDD1D
     return ((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85) | 1
 
@@ -29,15 +29,15 @@ def _add_rows(Table, Totals):
     if first_row * _WIDTH < count:
         while first_row * _WIDTH < count:
             for offset in tl.static_range(_ROWS):
-                places = (first_row + offset) * _WIDTH + columns
-                words = tl.load(Words + places, places < count, 0).to(tl.int64)
+                indices = (first_row + offset) * _WIDTH + columns
+                words = tl.load(Words + indices, indices < count, 0).to(tl.int64)
                 by_column += words * _factors(first_row + offset + _WIDTH)
             first_row += tl.num_programs(1) * _ROWS
         tl.atomic_add(Totals + tensor, tl.sum(by_column * _factors(columns)), sem="relaxed")
 
 
 def positional_sums(tensors: Iterable[Tensor]) -> list[int]:
-    """For each, the sum modulo 2^64 of every 32-bit word times odd factors for its row and its column.
+    """Each tensor's sum, modulo 2^64, of every 32-bit word times odd factors for its row and its column.
 
     A launch takes longer than reading an expert, so many tensors share one, and the device is waited for only once.
     """

@@ -1,4 +1,4 @@
-"""The driver's side of a refit. It gives orders and compares checksums; no weight passes through it."""
+"""The driver's side of a refit. The driver calls the workers and compares checksums; no weight passes through it."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -19,20 +19,16 @@ from nemo_rl.refit.weight_sets import WeightSet
 @dataclass(frozen=True)
 class _Transfer:
     rounds: int
-    size: int  # in bytes, of one copy
+    size: int  # the bytes of one copy
     verifier: ChecksumVerifier
 
 
+@dataclass
 class WeightTransfer:
-    def __init__(
-        self,
-        trainers: Sequence[RemoteWorker[WeightSource]],
-        engines: Sequence[RemoteWorker[WeightTarget]],
-        transfers: dict[WeightSet, _Transfer],
-        colocated: bool,
-    ) -> None:
-        self._trainers, self._engines, self._transfers = trainers, engines, transfers
-        self._transmitters = () if colocated else trainers
+    _trainers: Sequence[RemoteWorker[WeightSource]]
+    _engines: Sequence[RemoteWorker[WeightTarget]]
+    _transfers: dict[WeightSet, _Transfer]
+    _transmitters: Sequence[RemoteWorker[WeightSource]]  # the trainers, unless they share memory with the engines
 
     @classmethod
     async def connect(
@@ -44,45 +40,36 @@ class WeightTransfer:
         bucket_bytes: int,
         store: StoreAddress | None,
     ) -> "WeightTransfer":
-        """`store` is where the two sides meet, or None if they are colocated."""
+        """Plans the refits and opens the transports. The two sides meet at `store`, which is None if colocated."""
         holders = find_holders(await call_all(trainers, WeightSource.shard_indices))
         by_engine = await call_all(engines, WeightTarget.destinations)
-        destinations = [destination for own in by_engine for destination in own]
-        senders = choose_senders(
-            destinations, await call_all(trainers, WeightSource.device_identity), colocated=store is None
-        )
-        plans, transfers = {}, {}
+        destinations = [destination for workers in by_engine for destination in workers]
+        devices = await call_all(trainers, WeightSource.device_identity)
+        senders = choose_senders(destinations, devices, colocated=store is None)
         # The buffer may have to hold the largest tensor anyway, and a round costs the same calls whatever its size.
-        bucket_bytes = max(
-            bucket_bytes, ITEM_BYTES[dtype] * max(weight.size for weight in weight_sets[WeightSet.MODEL])
-        )
+        bucket_bytes = max(bucket_bytes, ITEM_BYTES[dtype] * max(w.size for w in weight_sets[WeightSet.MODEL]))
+        plans, transfers = {}, {}
         for weight_set, weights in weight_sets.items():
-            own = {weight.name: holders[weight.name] for weight in weights}
-            plans[weight_set] = make_refit_plan(weights, own, destinations, senders, len(trainers), dtype, bucket_bytes)
+            held = {weight.name: holders[weight.name] for weight in weights}
+            plan = make_refit_plan(weights, held, destinations, senders, len(trainers), dtype, bucket_bytes)
             size = sum(weight.size * ITEM_BYTES["float32" if weight.float32 else dtype] for weight in weights)
-            transfers[weight_set] = _Transfer(
-                plans[weight_set].rounds, size, ChecksumVerifier(weights, own, destinations)
-            )
+            plans[weight_set] = plan
+            transfers[weight_set] = _Transfer(plan.rounds, size, ChecksumVerifier(weights, held, destinations))
 
         await call_all(trainers, WeightSource.plan_refit, stored_once(plans))
         sources = [store] * len(trainers) if store else await call_all(trainers, WeightSource.share_refit_buffer)
         connections = {
-            d.name: Connection(
-                {weight_set: r.deliveries[d.name].buckets for weight_set, r in plans.items()}, sources[sender]
-            )
+            d.name: Connection({key: plan.deliveries[d.name].buckets for key, plan in plans.items()}, sources[sender])
             for d, sender in zip(destinations, senders, strict=True)
         }
-        await asyncio.gather(
-            *(trainer.call(WeightSource.open_refit_links, store) for trainer in trainers if store),
-            *(
-                e.call(WeightTarget.connect, {d.name: connections[d.name] for d in own})
-                for e, own in zip(engines, by_engine, strict=True)
-            ),
-        )
-        return cls(trainers, engines, transfers, colocated=store is None)
+        calls = [trainer.call(WeightSource.open_refit_links, store) for trainer in trainers if store]
+        for engine, workers in zip(engines, by_engine, strict=True):
+            calls.append(engine.call(WeightTarget.connect, {d.name: connections[d.name] for d in workers}))
+        await asyncio.gather(*calls)
+        return cls(trainers, engines, transfers, () if store is None else trainers)
 
     async def send(self, version: int) -> int:
-        """The result is the bytes of one copy. Under LoRA, only the first refit carries the frozen base."""
+        """Runs one refit, and returns the bytes of one copy. Under LoRA, only the first carries the frozen base."""
         for weight_set, transfer in self._transfers.items():
             beginning = call_all(self._engines, WeightTarget.begin_refit, weight_set)
             sent = (await asyncio.gather(call_all(self._trainers, WeightSource.checksums, weight_set), beginning))[0]

@@ -1,7 +1,7 @@
-"""Which tensor goes where.
+"""The refit plan: which tensor goes where. Trainer ranks hold *parts* of a tensor, and engine workers keep *shards*.
 
-Each engine worker has an *outlet*: the trainer rank on its device, or any if they are not colocated. In each round an
-outlet assembles one bucket from the ranks that hold the tensors' parts, and its workers read from it.
+Each engine worker has a *sender*: the trainer rank on its device, or any rank if they are not colocated. In each round
+a sender assembles one bucket from the ranks that hold the parts, and its workers read from that bucket.
 """
 
 import math
@@ -30,13 +30,13 @@ WHOLE = ShardIndex(0, 1)
 
 @dataclass(frozen=True)
 class BucketEntry:
-    """The place in a bucket of a tensor's shard along `axis`, which may be all of it.
+    """Where a bucket has a tensor's shard along `axis`. The shard may be the whole tensor.
 
-    It arrives, and is checksummed, in equal pieces, each of which lies within one holder's part.
+    A shard is gathered, and checksummed, in equal pieces, each of which lies within one trainer rank's part.
     """
 
     name: str
-    shape: tuple[int, ...]  # of the shard
+    shape: tuple[int, ...]  # the shard's shape
     dtype: str
     offset: int
     axis: int
@@ -53,22 +53,21 @@ Bucket = list[BucketEntry]
 
 @dataclass(frozen=True)
 class Destination:
-    """An engine worker."""
+    """An engine worker, and the weights that it keeps."""
 
     name: str
     device: str
     experts: frozenset[int] | None = None  # None: all of them
-
-    shards: Mapping[str, ShardIndex] = field(default_factory=dict)  # by `Weight.module`, where it keeps only that
-    absent_layers: frozenset[int] = frozenset()  # those of its engine's other pipeline stages
+    shards: Mapping[str, ShardIndex] = field(default_factory=dict)  # by `Weight.module`; other modules are whole
+    absent_layers: frozenset[int] = frozenset()  # the layers of its engine's other pipeline stages
 
     @property
-    def wish(self) -> Hashable:
-        """Equal for workers that want the same."""
+    def layout(self) -> Hashable:
+        """A key that is equal for workers that keep the same weights."""
         return self.experts, frozenset(self.shards.items()), self.absent_layers
 
-    def wants(self, weight: Weight) -> ShardIndex | None:
-        """Every stage gets all of an adapter, so that none is left without one."""
+    def shard_of(self, weight: Weight) -> ShardIndex | None:
+        """The shard that this worker needs, if any. Every stage gets the whole adapter, so that none is without one."""
         if weight.layer in self.absent_layers and not is_factor(weight.name):
             return None
         if weight.expert is not None and self.experts is not None and weight.expert not in self.experts:
@@ -94,6 +93,11 @@ class RefitPlan:
         return len(self.senders[0])
 
 
+def shards_by_layout(weights: Sequence[Weight], workers: list[Destination]) -> dict[Hashable, dict[str, ShardIndex]]:
+    distinct = {worker.layout: worker for worker in workers}
+    return {key: {w.name: shard for w in weights if (shard := d.shard_of(w))} for key, d in distinct.items()}
+
+
 def find_holders(shard_indices: Sequence[dict[str, ShardIndex]]) -> Holders:
     holders: Holders = {}
     for rank, parts in enumerate(shard_indices):
@@ -105,40 +109,40 @@ def find_holders(shard_indices: Sequence[dict[str, ShardIndex]]) -> Holders:
 def make_refit_plan(
     weights: Sequence[Weight],
     holders: Holders,
-    destinations: Sequence[Destination],
+    destinations: list[Destination],
     senders: Sequence[int],
     ranks: int,
     dtype: str,
     bucket_bytes: int,
 ) -> RefitPlan:
-    """`outlets` has the trainer rank that serves each destination."""
-    wishes, distinct = [d.wish for d in destinations], {d.wish: d for d in destinations}
-    wanted = {wish: {w.name: shard for w in weights if (shard := d.wants(w))} for wish, d in distinct.items()}
+    """Packs each sender's buckets. `senders` has the trainer rank that serves each destination."""
+    layouts, wanted = [d.layout for d in destinations], shards_by_layout(weights, destinations)
     pieces = {name: len(parts) for name, parts in holders.items()}
-    for name, shard in (entry for own in wanted.values() for entry in own.items()):
+    for name, shard in (item for shards in wanted.values() for item in shards.items()):
         pieces[name] = math.lcm(pieces[name], shard.count)
-    served: dict[int, dict[Hashable, None]] = {}  # each outlet's wishes, in order
-    for wish, sender in zip(wishes, senders, strict=True):
-        served.setdefault(sender, {})[wish] = None
+    served: dict[int, dict[Hashable, None]] = {}  # the layouts that each sender serves, as an ordered set
+    for layout, sender in zip(layouts, senders, strict=True):
+        served.setdefault(sender, {})[layout] = None
 
-    orders, plans = load_orders(weights, holders), dict[Hashable, list[Bucket]]()  # outlets that want the same share
+    orders = load_orders(weights, holders)
+    packed: dict[Hashable, list[Bucket]] = {}  # senders with the same layouts and order share their buckets
     by_rank: list[list[Bucket]] = [[] for _ in range(ranks)]
-    for index, (sender, own) in enumerate(served.items()):
-        key = frozenset(own), index % len(orders)
-        if key not in plans:
-            shares = [wanted[wish] for wish in own]
-            shards = ((w, share[w.name]) for w in orders[key[1]] for share in shares if w.name in share)
-            plans[key] = _fill_buckets(dict.fromkeys(shards), pieces, dtype, bucket_bytes)
-        by_rank[sender] = plans[key]
+    for index, sender in enumerate(served):
+        key = frozenset(served[sender]), index % len(orders)
+        if key not in packed:
+            needs = [wanted[layout] for layout in served[sender]]
+            shards = ((w, need[w.name]) for w in orders[key[1]] for need in needs if w.name in need)
+            packed[key] = _fill_buckets(dict.fromkeys(shards), pieces, dtype, bucket_bytes)
+        by_rank[sender] = packed[key]
     rounds = max(map(len, by_rank))
     for buckets in by_rank:
         buckets += [[]] * (rounds - len(buckets))
 
     deliveries = {}
-    for destination, wish, sender in zip(destinations, wishes, senders, strict=True):
-        buckets, share = by_rank[sender], wanted[wish]
+    for destination, layout, sender in zip(destinations, layouts, senders, strict=True):
+        buckets, need = by_rank[sender], wanted[layout]
         if len(served[sender]) > 1:
-            buckets = [[slot for slot in bucket if share.get(slot.name) == slot.shard] for bucket in buckets]
+            buckets = [[entry for entry in bucket if need.get(entry.name) == entry.shard] for bucket in buckets]
         deliveries[destination.name] = Delivery(sender, buckets)
     return RefitPlan(holders, by_rank, deliveries)
 
@@ -149,17 +153,16 @@ def _fill_buckets(
     """A shard larger than `bucket_bytes` has a bucket to itself."""
     buckets: list[Bucket] = []
     for weight, shard in shards:
-        own_dtype, axis = "float32" if weight.float32 else dtype, weight.split or 0
+        entry_dtype = "float32" if weight.float32 else dtype
+        axis, count = weight.split or 0, pieces[weight.name] // shard.count
         if weight.shape[axis] % shard.count:
             raise RunError(f"An engine has {shard.count} shards of {weight.name}, which is {weight.shape}.")
         shape = (*weight.shape[:axis], weight.shape[axis] // shard.count, *weight.shape[axis + 1 :])
         offset = -(-buckets[-1][-1].end // ALIGNMENT) * ALIGNMENT if buckets else 0
-        if not buckets or offset + math.prod(shape) * ITEM_BYTES[own_dtype] > bucket_bytes:
+        if not buckets or offset + math.prod(shape) * ITEM_BYTES[entry_dtype] > bucket_bytes:
             buckets.append([])
             offset = 0
-        buckets[-1].append(
-            BucketEntry(weight.name, shape, own_dtype, offset, axis, shard, pieces[weight.name] // shard.count)
-        )
+        buckets[-1].append(BucketEntry(weight.name, shape, entry_dtype, offset, axis, shard, count))
     return buckets
 
 

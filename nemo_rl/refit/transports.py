@@ -1,12 +1,10 @@
-"""The hop from an outlet to an engine worker: memory that both see when colocated, a communicator otherwise."""
+"""From a sender to an engine worker: CUDA IPC or shared memory when they are colocated, NCCL or Gloo otherwise."""
 
 import ctypes
 import mmap
 import os
 import socket
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -18,11 +16,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from nemo_rl.distributed.allocator import shareable_allocations
+from nemo_rl.distributed.overrides import overriding
 from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.refit.plan import ALIGNMENT, Bucket, BucketEntry
 
-_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
-_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; the same GPU has another index in another process
+_DEVICE_ARGUMENT = 6  # rebuild_cuda_tensor's device: the same GPU has another index in another process
 
 
 def device_identity(device: torch.device) -> str:
@@ -32,23 +30,23 @@ def device_identity(device: torch.device) -> str:
     return f"GPU {torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}".strip()
 
 
-def view(buffer: Tensor, slot: BucketEntry) -> Tensor:
-    return buffer[slot.offset : slot.end].view(getattr(torch, slot.dtype)).view(slot.shape)
+def view(buffer: Tensor, entry: BucketEntry) -> Tensor:
+    return buffer[entry.offset : entry.end].view(getattr(torch, entry.dtype)).view(entry.shape)
 
 
 def buffer_bytes(buckets: list[Bucket]) -> int:
-    return max((slot.end for bucket in buckets for slot in bucket), default=1)
+    return max((entry.end for bucket in buckets for entry in bucket), default=1)
 
 
 def synchronize(device: torch.device) -> None:
-    """Not the whole device, which may be copying the policy to the host meanwhile."""
+    """Waits for the current stream only, since another may be offloading the policy meanwhile."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 @dataclass(frozen=True)
 class SharedBuffer:
-    """How another process on the same device opens an outlet's buffer: by CUDA IPC, or as an anonymous file."""
+    """A handle by which another process on the same device opens a sender's buffer: CUDA IPC, or an anonymous file."""
 
     cuda_handle: tuple[Any, ...] | None = None
     file: str | None = None
@@ -69,8 +67,7 @@ class SharedBuffer:
         if self.cuda_handle:
             arguments = list(self.cuda_handle)
             arguments[_DEVICE_ARGUMENT] = device.index
-            buffer: Tensor = rebuild_cuda_tensor(*arguments)
-            return buffer
+            return rebuild_cuda_tensor(*arguments)
         with Path(str(self.file)).open("r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
 
@@ -85,38 +82,28 @@ def _anonymous_file() -> int:
 
 
 class Link:
-    """A communicator of two, made once and apart from either side's own process groups."""
+    """A communicator between a sender and one engine worker, apart from either side's process groups."""
 
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
-        store, rank = dist.PrefixStore(f"refit/{address.connection}/{name}", address.connect()), 0 if sending else 1
+        store = dist.PrefixStore(f"refit/{address.connection}/{name}", address.connect())
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        with _without_watchdog():
-            self._group = backend(store, rank, 2, timedelta(seconds=address.timeout_s))
+        # An NCCL error then raises where the link is waited for. torch's watchdog would end the process.
+        with overriding(os.environ, "TORCH_NCCL_BLOCKING_WAIT", "1"):
+            self._group = backend(store, 0 if sending else 1, 2, timedelta(seconds=address.timeout_s))
 
     def transfer(self, buffer: Tensor, bucket: Bucket) -> None:
         """Both ends call this, with the same bucket."""
-        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in _unbroken_runs(bucket)]:
+        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in _contiguous_ranges(bucket)]:
             work.wait()
 
     def abort(self) -> None:
-        """From another thread. NCCL would wait for a peer that has died, and keep the GPU busy meanwhile."""
+        """Ends a transfer in another thread. NCCL would wait for a dead peer, and keep the GPU busy meanwhile."""
         self._group.abort()
 
 
-def _unbroken_runs(bucket: Bucket) -> list[tuple[int, int]]:
+def _contiguous_ranges(bucket: Bucket) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
-    for slot in bucket:
-        goes_on = runs and 0 <= slot.offset - runs[-1][1] < ALIGNMENT
-        runs.append((runs.pop()[0] if goes_on else slot.offset, slot.end))
+    for entry in bucket:
+        goes_on = runs and 0 <= entry.offset - runs[-1][1] < ALIGNMENT
+        runs.append((runs.pop()[0] if goes_on else entry.offset, entry.end))
     return runs
-
-
-@contextmanager
-def _without_watchdog() -> Iterator[None]:
-    """An error of NCCL's then raises where the link is waited for. torch's watchdog would end the process."""
-    before = os.environ.get(_BLOCKING_WAIT, "0")
-    os.environ[_BLOCKING_WAIT] = "1"
-    try:
-        yield
-    finally:
-        os.environ[_BLOCKING_WAIT] = before

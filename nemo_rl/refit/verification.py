@@ -1,4 +1,4 @@
-"""Deciding whether a refit counts."""
+"""Verifying a refit: every worker received what was sent, and its parameters changed."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import Weight
-from nemo_rl.refit.plan import Destination, Holders, ShardIndex
+from nemo_rl.refit.plan import Destination, Holders, ShardIndex, shards_by_layout
 from nemo_rl.refit.receiver import Receipt
 
-Checksums = dict[str, list[int]]  # of each tensor's pieces
+Checksums = dict[str, list[int]]  # for each tensor, one checksum a piece
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,14 @@ class Acknowledgement:
 
 
 class ChecksumVerifier:
-    def __init__(self, weights: Sequence[Weight], holders: Holders, destinations: Sequence[Destination]) -> None:
+    def __init__(self, weights: Sequence[Weight], holders: Holders, destinations: list[Destination]) -> None:
         self._holders = holders
-        # From the table and not from the routes, so that a fault in routing shows too.
-        distinct = {destination.wish: destination for destination in destinations}
-        wanted = {wish: {w.name: shard for w in weights if (shard := d.wants(w))} for wish, d in distinct.items()}
-        self._expected = {destination.name: wanted[destination.wish] for destination in destinations}
+        wanted = shards_by_layout(weights, destinations)  # not from the plan's buckets, so that a fault in them shows
+        self._expected = {destination.name: wanted[destination.layout] for destination in destinations}
         self._previous: dict[tuple[str, str], tuple[list[int], list[int]]] = {}  # by engine and block
 
     def verify(self, version: int, by_rank: Sequence[Checksums], answers: Sequence[Acknowledgement]) -> None:
-        sent = self._agreed(version, by_rank)
+        sent = self._agreed_checksums(version, by_rank)
         if silent := self._expected.keys() - {receipt.destination for answer in answers for receipt in answer.receipts}:
             raise refit_error(version, f"{min(silent)} gave no receipt.")
         for answer in answers:
@@ -41,13 +39,12 @@ class ChecksumVerifier:
                 raise refit_error(version, f"{answer.engine} acknowledged version {answer.version}.")
             self._check_applied(version, answer)
 
-    def _agreed(self, version: int, by_rank: Sequence[Checksums]) -> Checksums:
+    def _agreed_checksums(self, version: int, by_rank: Sequence[Checksums]) -> Checksums:
         for name, parts in self._holders.items():
             for first, *others in parts:
                 if drifted := [rank for rank in others if by_rank[rank][name] != by_rank[first][name]]:
-                    raise refit_error(
-                        version, f"policy ranks {first} and {drifted[0]} hold different values of {name}."
-                    )
+                    cause = f"policy ranks {first} and {drifted[0]} hold different values of {name}."
+                    raise refit_error(version, cause)
         return {name: [n for ranks in parts for n in by_rank[ranks[0]][name]] for name, parts in self._holders.items()}
 
     def _check_receipt(self, version: int, receipt: Receipt, sent: Checksums) -> None:
@@ -64,20 +61,20 @@ class ChecksumVerifier:
                 raise refit_error(version, f"{receipt.destination} {fault} {_first_of(names)}.")
 
     def _check_applied(self, version: int, answer: Acknowledgement) -> None:
-        """One update moves log-probabilities less than bfloat16 blurs them, so no probe could tell this.
+        """Finds stale weights. No probe could: one update moves log-probabilities less than bfloat16 rounding does.
 
-        An engine's workers are judged together, since one may keep only a part of a tensor that it was handed.
+        An engine's workers are judged together, since one may keep only a part of a tensor that it was given.
         """
         receipts, stale = answer.receipts, []
-        everything = [digest for receipt in receipts for digest in receipt.held.values()]
-        for block in dict.fromkeys(block for receipt in receipts for block in receipt.handed):
-            handed = [receipt.handed[block] for receipt in receipts if block in receipt.handed]
+        everything = [digest for receipt in receipts for digest in receipt.parameters.values()]
+        for block in dict.fromkeys(block for receipt in receipts for block in receipt.loaded):
+            loaded = [receipt.loaded[block] for receipt in receipts if block in receipt.loaded]
             # Where the engine has no parameter under a block's name, any of them may hold it.
-            held = [receipt.held[block] for receipt in receipts if block in receipt.held] or everything
+            parameters = [r.parameters[block] for r in receipts if block in r.parameters] or everything
             before = self._previous.get((answer.engine, block))
-            if before and before[0] != handed and before[1] == held:
+            if before and before[0] != loaded and before[1] == parameters:
                 stale.append(block)
-            self._previous[answer.engine, block] = handed, held
+            self._previous[answer.engine, block] = loaded, parameters
         if stale:
             cause = f"{answer.engine} kept its old {_first_of(stale)}: it received new ones, and none changed."
             raise refit_error(version, cause)

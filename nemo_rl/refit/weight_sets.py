@@ -1,4 +1,4 @@
-"""What a refit carries. Each kind of cargo is sent, and verified, by itself."""
+"""What a refit carries. Each set of weights is sent, and verified, by itself."""
 
 from enum import Enum
 
@@ -15,9 +15,8 @@ class WeightSet(Enum):
 def weight_sets_of(model: Model, drafts: bool) -> dict[WeightSet, list[Weight]]:
     weight_sets = {WeightSet.MODEL: model.weights}
     if drafts:
-        weight_sets[WeightSet.DRAFT] = [
-            w for w in model.weights_with_mtp(1) if w.layer == model.architecture.num_layers
-        ]
+        mtp_layer = model.architecture.num_layers
+        weight_sets[WeightSet.DRAFT] = [w for w in model.weights_with_mtp(1) if w.layer == mtp_layer]
     if lora := model.lora:
         factors = lora.factors(weight for weight in model.weights if not lora.merges(weight))
         weight_sets[WeightSet.ADAPTER] = [*factors, *filter(lora.merges, model.weights)]

@@ -18,11 +18,11 @@ def embedded_engine(folder, *overrides, **changes):
     spec = EngineSpec(
         policy.generation,
         model,
-        "float32",
-        False,
-        32,
-        (),
-        Tokenizer(policy.tokenizer, model.architecture.vocab_size).hf,
+        precision="float32",
+        on_gpus=False,
+        batch_size=32,
+        stop_tokens=(),
+        tokenizer=Tokenizer(policy.tokenizer, model.architecture.vocab_size).hf,
     )
     engine = EmbeddedEngine(replace(spec, **changes), EngineRank("engine 0"))
     engine._load([(weight.name, base.read(weight)) for weight in model.weights])

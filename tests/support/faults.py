@@ -42,8 +42,8 @@ def with_first_values(tensors, first):
 class InTransit(EmbeddedEngine):
     async def connect(self, connections):
         await super().connect(connections)
-        fetch = self._receiver._fetch
-        self._receiver._fetch = lambda bucket: self.damage(fetch(bucket)) if self._version >= 0 else fetch(bucket)
+        fetch = self._receiver._read
+        self._receiver._read = lambda bucket: self.damage(fetch(bucket)) if self._version >= 0 else fetch(bucket)
 
 
 class SkipsATensor(InTransit):
@@ -105,7 +105,7 @@ class Hangs(EmbeddedEngine):
 
 
 class NeverStarts(EmbeddedEngine):
-    def __init__(self, spec, seat):
+    def __init__(self, spec, rank):
         raise AssertionError("this run should need no engine")
 
 
@@ -126,14 +126,14 @@ class IgnoresATarget(EmbeddedEngine):
 
 
 class IgnoresTheScale(EmbeddedEngine):
-    def __init__(self, spec, seat):
-        super().__init__(spec, seat)
+    def __init__(self, spec, rank):
+        super().__init__(spec, rank)
         self._adapter._lora = replace(spec.loading.lora, alpha=spec.loading.lora.rank)
 
 
 class IgnoresATargetAsItSamples(EmbeddedEngine):
-    def __init__(self, spec, seat):
-        super().__init__(spec, seat)
+    def __init__(self, spec, rank):
+        super().__init__(spec, rank)
         adapted = self._adapter._adapted
         self._adapter._adapted = lambda name, x, output, *ends: (
             output if name.endswith("o_proj") and x.shape[1] == 1 else adapted(name, x, output, *ends)

@@ -14,8 +14,8 @@ from tests.support.processes import writers_of
 
 
 class KeepsItsPrefixCache(VllmEngine):
-    def __init__(self, spec, seat):
-        super().__init__(spec, seat)
+    def __init__(self, spec, rank):
+        super().__init__(spec, rank)
 
         async def pretend():
             return True
@@ -69,22 +69,22 @@ class CountsItsBytes(VllmEngine):
     """It is healthy, and logs what a worker is sent in the first refit, on average."""
 
     async def connect(self, connections):
-        slots = (slot for own in connections.values() for bucket in own.buckets[WeightSet.MODEL] for slot in bucket)
-        print(f"{sum(slot.end - slot.offset for slot in slots) / len(connections)} bytes a worker", flush=True)
+        entries = (entry for own in connections.values() for bucket in own.buckets[WeightSet.MODEL] for entry in bucket)
+        print(f"{sum(entry.end - entry.offset for entry in entries) / len(connections)} bytes a worker", flush=True)
         await super().connect(connections)
 
 
 class WithBrokenWorkers(VllmEngine):
     workers: str
 
-    def __init__(self, spec, seat):
+    def __init__(self, spec, rank):
         def arguments(*given):
             own = engine_arguments(*given)
             own.worker_extension_cls = f"{__name__}.{self.workers}"
             return own
 
         with patch("nemo_rl.generation.vllm.engine.engine_arguments", arguments):
-            super().__init__(spec, seat)
+            super().__init__(spec, rank)
 
 
 class AdaptsNoQueries(WithBrokenWorkers):

@@ -1,1 +1,1 @@
-"""transformers' own model as an engine, for CPUs and for machines without vLLM."""
+"""The embedded engine: a transformers model as an inference engine, for CPUs and for machines without vLLM."""

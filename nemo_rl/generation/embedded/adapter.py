@@ -1,4 +1,4 @@
-"""LoRA on transformers' model, whose experts are stacked and run as one module."""
+"""LoRA on a transformers model, whose MoE experts are stacked and run as one module."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -16,15 +16,16 @@ from nemo_rl.models.table import Weight
 class TransformersLora:
     def __init__(self, model: Any, lora: Lora, weights: Iterable[Weight]) -> None:
         adapted = {weight.module for weight in weights if lora.adapts(weight) and not lora.merges(weight)}
-        self._lora, self._factors = lora, dict[str, tuple[Tensor, Tensor]]()
+        self._lora = lora
+        self._factors: dict[str, tuple[Tensor, Tensor]] = {}
         for name, module in model.named_modules():
             if name in adapted:
-                module.register_forward_hook(partial(self._after_linear, name))
+                module.register_forward_hook(lambda _, inputs, out, name=name: self._adapted(name, inputs[0], out))
             elif any(f"{name}.{side}_proj" in adapted for side in ("up", "down")) and name.endswith(".experts"):
                 module.forward = partial(self._experts, name, module)
 
     def replace(self, tensors: dict[str, Tensor]) -> None:
-        padding = -self._lora.rank % 8  # a grouped product wants rows of whole 16 bytes
+        padding = -self._lora.rank % 8  # a grouped GEMM needs rows of a multiple of 16 bytes
         self._factors = {
             name: (F.pad(a, (0, 0, 0, padding)), F.pad(b * self._lora.scale, (0, padding)))
             for name, (a, b) in by_module(tensors).items()
@@ -33,16 +34,14 @@ class TransformersLora:
     def tensors(self) -> list[Tensor]:
         return [factor for pair in self._factors.values() for factor in pair]
 
-    def _after_linear(self, name: str, module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return self._adapted(name, inputs[0], output)
-
     def _experts(self, name: str, module: Any, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         experts, order = choices.flatten().sort(stable=True)
         numbers = torch.arange(len(module.down_proj), device=x.device)
-        rows, ends = x[order // choices.shape[1]], torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        gate, up = _product(rows, module.gate_up_proj, ends).chunk(2, 1)
-        inner = F.silu(self._adapted(f"{name}.gate_proj", rows, gate, ends))
-        inner = inner * self._adapted(f"{name}.up_proj", rows, up, ends)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        permuted = x[order // choices.shape[1]]  # [tokens * top_k, hidden], sorted by expert
+        gate, up = _product(permuted, module.gate_up_proj, ends).chunk(2, 1)
+        inner = F.silu(self._adapted(f"{name}.gate_proj", permuted, gate, ends))
+        inner = inner * self._adapted(f"{name}.up_proj", permuted, up, ends)
         out = self._adapted(f"{name}.down_proj", inner, _product(inner, module.down_proj, ends), ends)
         return (out[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 

@@ -1,4 +1,4 @@
-"""The embedded engine's sampling loop. It computes a prompt once for its group, and drops rows as they finish."""
+"""The embedded engine's sampling loop. It prefills a group's prompt once, and drops sequences as they finish."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -18,13 +18,13 @@ _SCORED_AT_ONCE = 1024
 
 
 @dataclass(eq=False)
-class Row:
+class SequenceState:
     request: Request
     random: np.random.Generator
-    answer: asyncio.Future[Completion]
+    future: asyncio.Future[Completion]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # the version of the weights that sampled each token
     routed_experts: list[RoutedExperts] = field(default_factory=list)
 
     @property
@@ -33,19 +33,20 @@ class Row:
         return np.concatenate([prompt, np.array(self.tokens, np.int32)]) if self.tokens else prompt
 
     def completion(self, reason: FinishReason, spec: EngineSpec) -> Completion:
-        tokens, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
+        tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
+        logprobs = np.array(self.logprobs, np.float32)
         routed_experts = np.concatenate(self.routed_experts) if self.routed_experts else None
-        return Completion(
-            tokens, logprobs, reason, np.array(self.versions, np.int32), routed_experts, spec.text_of(tokens)
-        )
+        return Completion(tokens, logprobs, reason, versions, routed_experts, spec.text_of(tokens))
 
 
 class Decoder:
     def __init__(self, model: Any, spec: EngineSpec) -> None:
-        self._model, self.spec = model, spec
-        self.version, self.running = -1, asyncio.Event()
+        self._model = model
+        self.spec = spec
+        self.version = -1
+        self.running = asyncio.Event()
         self.running.set()
-        self._choices: dict[Any, Tensor] = {}  # of the latest pass, layer by layer
+        self._choices: dict[Any, Tensor] = {}  # each MoE layer's routed experts in the latest forward pass
         for name, module in model.named_modules() if spec.returns_routed_experts else ():
             if name.endswith(".mlp.experts"):
                 module.register_forward_pre_hook(lambda experts, inputs: self._choices.update({experts: inputs[1]}))
@@ -55,65 +56,62 @@ class Decoder:
         ids = torch.tensor(tokens, dtype=torch.long, device=self._model.device)
         hidden = self._model.model(ids[None, :-1], use_cache=False).last_hidden_state[0]
         chunks = zip(hidden.split(_SCORED_AT_ONCE), ids[1:].split(_SCORED_AT_ONCE), strict=True)
-        losses = [
-            F.cross_entropy(self._model.lm_head(rows).float(), targets, reduction="none") for rows, targets in chunks
-        ]
+        losses = [F.cross_entropy(self._model.lm_head(x).float(), labels, reduction="none") for x, labels in chunks]
         return torch.cat(losses).neg().cpu().numpy()
 
-    async def decode(self, rows: list[Row]) -> list[Row]:
-        """Answers each row as it ends. The result is those that a refit cut short, whose cache has to be made anew."""
-        await self._take_turn()
-        version, sampling, cache = self.version, rows[0].request.sampling, DynamicCache(config=self._model.config)
-        logits, mask = self._prefill(rows, cache)
+    async def decode(self, batch: list[SequenceState]) -> list[SequenceState]:
+        """Completes each sequence as it ends. Returns those that a refit interrupted, which need a new prefill."""
+        await self._yield_until_running()
+        version, cache = self.version, DynamicCache(config=self._model.config)
+        logits, mask = self._prefill(batch, cache)
         while True:
-            tokens, logprobs = sample(logits, sampling, [row.random.random() for row in rows])
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                row.tokens.append(token)
-                row.logprobs.append(logprob)
-                row.versions.append(self.version)
-                if reason := self._finish_reason(row):
-                    row.answer.set_result(row.completion(reason, self.spec))
-            live = [index for index, row in enumerate(rows) if not row.answer.done()]
+            tokens, logprobs = sample(logits, batch[0].request.sampling, [s.random.random() for s in batch])
+            for sequence, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+                sequence.tokens.append(token)
+                sequence.logprobs.append(logprob)
+                sequence.versions.append(self.version)
+                if reason := self._finish_reason(sequence):
+                    sequence.future.set_result(sequence.completion(reason, self.spec))
+            live = [index for index, sequence in enumerate(batch) if not sequence.future.done()]
             if not live:
                 return []
-            if len(live) < len(rows):
+            if len(live) < len(batch):
                 kept = torch.tensor(live, device=tokens.device)
                 cache.reorder_cache(kept)
-                rows, tokens, mask = [rows[index] for index in live], tokens[kept], mask[kept]
-            await self._take_turn()
+                batch, tokens, mask = [batch[index] for index in live], tokens[kept], mask[kept]
+            await self._yield_until_running()
             if self.version != version and self.spec.asynchrony.recomputes_cache:
-                return rows
+                return batch
             mask = F.pad(mask, (0, 1), value=1)
             logits = self._forward(tokens[:, None], mask, cache)
-            if (routed_experts := self._routes(len(rows))) is not None:
-                for row, own in zip(rows, routed_experts, strict=True):
-                    row.routed_experts.append(own)
+            if (routed_experts := self._routed_experts(len(batch))) is not None:
+                for sequence, experts in zip(batch, routed_experts, strict=True):
+                    sequence.routed_experts.append(experts)
 
-    async def _take_turn(self) -> None:
+    async def _yield_until_running(self) -> None:
         await asyncio.sleep(0)
         await self.running.wait()
 
-    def _prefill(self, rows: list[Row], cache: Any) -> tuple[Tensor, Tensor]:
-        """Each row's logits, and its mask."""
-        device, contexts = self._model.device, [row.context for row in rows]
+    def _prefill(self, batch: list[SequenceState], cache: Any) -> tuple[Tensor, Tensor]:
+        """Each sequence's next-token logits, and its attention mask. Contexts are padded on the left."""
+        device, contexts = self._model.device, [sequence.context for sequence in batch]
         distinct = {id(context): context for context in contexts}
-        places, width = {key: index for index, key in enumerate(distinct)}, max(map(len, contexts))
-        ids = torch.tensor(np.stack([np.pad(own, (width - len(own), 0)) for own in distinct.values()]), device=device)
-        mask = torch.tensor([[0] * (width - len(own)) + [1] * len(own) for own in distinct.values()], device=device)
+        width = max(map(len, contexts))
+        ids = torch.tensor(np.stack([np.pad(c, (width - len(c), 0)) for c in distinct.values()]), device=device)
+        mask = torch.tensor([[0] * (width - len(c)) + [1] * len(c) for c in distinct.values()], device=device)
         logits = self._forward(ids.long(), mask, cache)
 
-        owners = [places[id(context)] for context in contexts]
-        if (routed_experts := self._routes(len(distinct))) is not None:
-            for row, context, owner in zip(rows, contexts, owners, strict=True):
-                row.routed_experts.append(
-                    routed_experts[owner, width - len(context) + sum(map(len, row.routed_experts)) :]
-                )
-        copies = torch.tensor(owners, device=device)
+        sources = [list(distinct).index(id(context)) for context in contexts]
+        if (routed_experts := self._routed_experts(len(distinct))) is not None:
+            for sequence, context, source in zip(batch, contexts, sources, strict=True):
+                recorded = sum(map(len, sequence.routed_experts))
+                sequence.routed_experts.append(routed_experts[source, width - len(context) + recorded :])
+        copies = torch.tensor(sources, device=device)
         cache.reorder_cache(copies)
         return logits[copies], mask[copies]
 
-    def _routes(self, sequences: int) -> RoutedExperts | None:
-        """Of the latest pass, with a first axis for its sequences."""
+    def _routed_experts(self, sequences: int) -> RoutedExperts | None:
+        """The routed experts of the latest forward pass: [sequences, tokens, MoE layers, top_k]."""
         if not (self._choices and (experts := self.spec.model.architecture.experts)):
             return None
         choices = torch.stack(list(self._choices.values()), 1).unflatten(0, (sequences, -1))
@@ -122,21 +120,20 @@ class Decoder:
     @torch.no_grad()
     def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        # The cache goes by position, as its keyword differs between versions of transformers.
-        logits: Tensor = self._model(ids, mask, positions, cache, use_cache=True, logits_to_keep=1).logits
-        return logits[:, -1].float()
+        # The cache is a positional argument, as its keyword differs between versions of transformers.
+        return self._model(ids, mask, positions, cache, use_cache=True, logits_to_keep=1).logits[:, -1].float()
 
-    def _finish_reason(self, row: Row) -> FinishReason | None:
-        strings, ends = self.spec.stop_strings(row.request), self.spec.end_tokens(row.request)
+    def _finish_reason(self, sequence: SequenceState) -> FinishReason | None:
+        strings = self.spec.stop_strings(sequence.request)
         # A character is at most four bytes, and so at most four tokens.
-        tail = self.spec.tokenizer.decode(row.tokens[-4 * max(map(len, strings)) :]) if strings else ""
-        if row.tokens[-1] in ends or any(string in tail for string in strings):
+        tail = self.spec.tokenizer.decode(sequence.tokens[-4 * max(map(len, strings)) :]) if strings else ""
+        if sequence.tokens[-1] in self.spec.end_tokens(sequence.request) or any(string in tail for string in strings):
             return "stop"
-        return "length" if len(row.tokens) >= row.request.max_new_tokens else None
+        return "length" if len(sequence.tokens) >= sequence.request.max_new_tokens else None
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """Each row's token and its log-probability, by inverting the row's distribution at its own uniform."""
+    """Inverse-CDF sampling, from one uniform number a sequence. Returns the tokens and their log-probabilities."""
     if not sampling.temperature:
         logprobs, tokens = logits.log_softmax(1).max(1)
         return tokens, logprobs

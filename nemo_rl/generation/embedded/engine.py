@@ -14,7 +14,7 @@ from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import TransformersLora
 from nemo_rl.generation.embedded.decoding import Decoder
-from nemo_rl.generation.embedded.queue import Queue
+from nemo_rl.generation.embedded.queue import RequestQueue
 from nemo_rl.generation.engine import Engine, EngineRank, EngineSpec, Probe
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.locations import in_transformers
@@ -29,11 +29,13 @@ from nemo_rl.refit.weight_sets import WeightSet
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
+    def __init__(self, spec: EngineSpec, rank: EngineRank) -> None:
         super().__init__()
         if spec.is_deterministic:
             make_deterministic()
-        self._name, self._version, self._offload = seat.name, -1, spec.offload
+        self._spec = spec
+        self._name = rank.name
+        self._version = -1
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         # transformers 5.17 would give CPU tensors to flash-linear-attention's GPU kernels.
         with self._device, no_init_weights(), hiding([] if spec.on_gpus else ["fla"]):
@@ -42,16 +44,14 @@ class EmbeddedEngine(Engine):
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
         self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
-        self._places = {weight.name: in_transformers(weight, spec.model.architecture) for weight in spec.model.weights}
-        self._loading, self._factors = spec.loading, dict[str, Tensor]()
-        self._adapter = (
-            TransformersLora(self._model, spec.loading.lora, spec.model.served_outline) if spec.loading.lora else None
-        )
-        in_adapter_refits = filter(spec.loading.lora.merges, spec.model.weights) if spec.loading.lora else ()
-        self._merged = {self._places[weight.name].name for weight in in_adapter_refits}
-        self._parkings = self._new_parkings()
+        self._locations = {w.name: in_transformers(w, spec.model.architecture) for w in spec.model.weights}
+        self._factors: dict[str, Tensor] = {}  # received in the current refit
+        lora = spec.loading.lora
+        self._adapter = TransformersLora(self._model, lora, spec.model.served_outline) if lora else None
+        self._merged = {self._locations[w.name].name for w in spec.model.weights if lora and lora.merges(w)}
+        self._offloaders = self._new_offloaders()
         self._decoder = Decoder(self._model, spec)
-        self._queues = {is_urgent: Queue(self._decoder) for is_urgent in (False, True)}
+        self._queues = {is_urgent: RequestQueue(self._decoder) for is_urgent in (False, True)}
         self._poison()
 
     async def generate(self, request: Request) -> Completion:
@@ -67,9 +67,9 @@ class EmbeddedEngine(Engine):
         return 0  # each batch starts from an empty cache
 
     async def sleep(self) -> None:
-        if self._device.type == "cuda" and self._offload != "nothing":
-            for parking in self._parkings:
-                parking.park(self._offload == "everything")
+        if self._device.type == "cuda" and self._spec.offload != "nothing":
+            for offloader in self._offloaders:
+                offloader.park(self._spec.offload == "everything")
             torch.cuda.empty_cache()
 
     async def destinations(self) -> list[Destination]:
@@ -79,16 +79,16 @@ class EmbeddedEngine(Engine):
         self._receiver = Receiver(self._name, connections[self._name], self._device)
 
     async def begin_refit(self, weight_set: WeightSet) -> None:
-        for parking in self._parkings:
-            parking.fetch()
-        if weight_set is WeightSet.MODEL:  # the host's copy of a base is out of date
-            self._parkings = self._new_parkings()
+        for offloader in self._offloaders:
+            offloader.fetch()
+        if weight_set is WeightSet.MODEL:  # the host's copy of the base model is out of date
+            self._offloaders = self._new_offloaders()
         if weight_set is WeightSet.MODEL and self._device.type == "cuda":
             self._poison()
         self._receiver.begin(weight_set, self._tensors.items())
 
     async def receive(self, round_: int) -> None:
-        self._receiver.receive(round_, self._loading.in_fp8, self._load)
+        self._receiver.receive(round_, self._spec.loading.in_fp8, self._load)
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         self._version = version
@@ -102,7 +102,7 @@ class EmbeddedEngine(Engine):
         self._decoder.version = self._version
         self._decoder.running.set()
 
-    def _new_parkings(self) -> list[Offloader]:
+    def _new_offloaders(self) -> list[Offloader]:
         """Under LoRA the frozen base goes to the host once, and only the merged weights go at each sleep."""
         if not self._adapter:
             return [Offloader(self._model.parameters(), discards=True)]
@@ -120,12 +120,9 @@ class EmbeddedEngine(Engine):
             if is_factor(name):
                 self._factors[name] = tensor.clone()
                 continue
-            target = self._place_of(name)
+            location = self._locations[name]
+            target = self._tensors[location.name][location.index]
+            target = target.T if location.transposed else target
             if target.shape != tensor.shape:
                 raise RunError(f"{name} arrived as {tuple(tensor.shape)}, and the model has {tuple(target.shape)}.")
             target.copy_(dequantise(tensor, scales[name]) if name in scales else tensor)
-
-    def _place_of(self, name: str) -> Tensor:
-        place = self._places[name]
-        target = self._tensors[place.name][place.index]
-        return target.T if place.transposed else target

@@ -1,4 +1,4 @@
-"""Our adapter inside a vLLM worker."""
+"""Loading the policy's LoRA adapter inside a vLLM worker."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _STACKED_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 def replace_adapter(worker: Any, lora: Lora, tensors: dict[str, Tensor]) -> None:
     named = {
         f"base_model.model.{module}.lora_{kind}.weight": factor
-        for module, pair in _as_vllm_names_them(tensors, lora.shared_outer)
+        for module, pair in _with_vllm_names(tensors, lora.shared_outer)
         for kind, factor in zip("AB", pair, strict=True)
     }
     config = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": []}
@@ -29,10 +29,10 @@ def replace_adapter(worker: Any, lora: Lora, tensors: dict[str, Tensor]) -> None
     )
 
 
-def _as_vllm_names_them(tensors: dict[str, Tensor], shared_outer: bool) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
-    """vLLM wants all three projections of an expert, so those without an adapter get one of zeros."""
+def _with_vllm_names(tensors: dict[str, Tensor], shared_outer: bool) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+    """vLLM needs all three projections of an expert, so a projection without an adapter gets one of zeros."""
     pairs = by_module(tensors)
-    own_experts = sorted({int(match[1]) for name in tensors if (match := re.search(r"\.experts\.(\d+)\.", name))})
+    local_experts = sorted({int(match[1]) for name in tensors if (match := re.search(r"\.experts\.(\d+)\.", name))})
     yield from ((module, pair) for module, pair in pairs.items() if ".experts." not in module)
     for experts in {module.rpartition(".")[0] for module in pairs if ".experts." in module}:
         a, b = pairs.get(f"{experts}.up_proj") or pairs[f"{experts}.down_proj"]
@@ -42,18 +42,18 @@ def _as_vllm_names_them(tensors: dict[str, Tensor], shared_outer: bool) -> Itera
             if shared_outer:
                 yield f"{experts}.{stacked_name}", pair
             else:
-                yield from ((f"{experts}.{n}.{name}", (a, b)) for n, a, b in zip(own_experts, *pair, strict=True))
+                yield from ((f"{experts}.{n}.{name}", (a, b)) for n, a, b in zip(local_experts, *pair, strict=True))
 
 
 def adapter_buffers(model: nn.Module) -> list[Tensor]:
-    """What its kernels read."""
+    """The stacked A and B buffers that vLLM's LoRA kernels read."""
     wrappers = (module for module in model.modules() if isinstance(module, BaseLayerWithLoRA))
     return [buffer for wrapper in wrappers for buffer in (*wrapper.lora_a_stacked, *wrapper.lora_b_stacked)]
 
 
 @contextmanager
 def unwrapped(model: nn.Module) -> Iterator[None]:
-    """LoRA's wrappers rename the parameters, and the GLM loaders skip a name that they do not find."""
+    """Takes vLLM's LoRA wrappers off. They rename the parameters, and the GLM loaders skip a name they do not find."""
     children = ((parent, name, child) for parent in model.modules() for name, child in parent._modules.items())
     wrapped = [(parent, name, child) for parent, name, child in children if isinstance(child, BaseLayerWithLoRA)]
     prefixes = {m: m.lora_base_layer_prefix for m in model.modules() if "lora_base_layer_prefix" in vars(m)}

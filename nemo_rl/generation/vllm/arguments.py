@@ -1,4 +1,4 @@
-"""The arguments that vLLM starts with."""
+"""The arguments that vLLM starts with. planning/vllm_arguments.py has the table of those that users may not set."""
 
 import hashlib
 import json
@@ -19,8 +19,9 @@ from nemo_rl.generation.vllm.extension import TRANSPORT
 from nemo_rl.models.fp8 import quantization_config
 from nemo_rl.models.model import Model
 from nemo_rl.planning.engines import fp8_cache_of
+from nemo_rl.planning.vllm_arguments import argument_problems
 
-# Each takes a rank's peers to be on GPUs of their own.
+# Both features assume that a rank's peers are on other GPUs.
 _SHARED_GPU_DEFAULTS = {"disable_custom_all_reduce": True, "attention_config": {"sparse_mla_shard_q": False}}
 _TIME_LIMITS = (
     "distributed_timeout_seconds",
@@ -30,13 +31,13 @@ _TIME_LIMITS = (
 _CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
-def engine_arguments(spec: EngineSpec, seat: EngineRank) -> AsyncEngineArgs:
+def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
     if not spec.on_gpus and not current_platform.is_cpu():
         remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
         raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
     config, model = spec.config.vllm_cfg, spec.model.architecture
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
-    plain_cache = spec.precision if model.indexer else "auto"  # which vLLM would take for FP8 there, on Blackwell
+    plain_cache = spec.precision if model.indexer else "auto"  # with an indexer, "auto" means FP8 on Blackwell
     arguments: dict[str, Any] = {
         "model": str(_model_folder(spec)),
         "load_format": "dummy",
@@ -66,30 +67,31 @@ def engine_arguments(spec: EngineSpec, seat: EngineRank) -> AsyncEngineArgs:
             "enable_moe_shared_loras": lora.shared_outer,
         }
     if spec.asynchrony.in_flight:
-        arguments["scheduling_policy"] = "priority"  # a refit's proof must not wait behind the next steps' rollouts
-    if seat.data_parallel_size > 1:
+        arguments["scheduling_policy"] = "priority"  # a refit's probe must not wait behind the next steps' rollouts
+    if rank.data_parallel_size > 1:
         arguments |= {
-            "data_parallel_size": seat.data_parallel_size,
-            "data_parallel_rank": seat.engine,
+            "data_parallel_size": rank.data_parallel_size,
+            "data_parallel_rank": rank.engine,
             "data_parallel_external_lb": True,
-            "data_parallel_address": seat.leader,
-            "data_parallel_rpc_port": seat.ports[0],
+            "data_parallel_address": rank.leader,
+            "data_parallel_rpc_port": rank.ports[0],
         }
-    if seat.nodes > 1:
+    if rank.nodes > 1:
         arguments |= {
-            "nnodes": seat.data_parallel_size * seat.nodes,
-            "node_rank": seat.engine * seat.nodes + seat.node,
-            "master_addr": seat.leader,
-            "master_port": seat.ports[1],
+            "nnodes": rank.data_parallel_size * rank.nodes,
+            "node_rank": rank.engine * rank.nodes + rank.node,
+            "master_addr": rank.leader,
+            "master_port": rank.ports[1],
         }
-    if limits := spec.limits:  # the plan's, which follow `vllm_kwargs`
+    assert all(any(argument_problems({name: True})) for name in arguments), "vllm_kwargs would be silently overridden"
+    if limits := spec.limits:  # the plan has taken these from `vllm_kwargs`, if they are there
         arguments["max_num_seqs"], arguments["max_num_batched_tokens"] = limits.sequences, limits.batched_tokens
         arguments["kv_cache_memory_bytes"] = limits.cache_bytes
     return AsyncEngineArgs(**merged(_defaults(spec), spec.config.vllm_kwargs or {}) | arguments)
 
 
 def _defaults(spec: EngineSpec) -> dict[str, Any]:
-    """Which `vllm_kwargs` may override."""
+    """The arguments that `vllm_kwargs` may override."""
     defaults: dict[str, Any] = dict.fromkeys(_TIME_LIMITS, math.ceil(spec.cluster.timeout_s))
     defaults["scheduler_cls"] = "nemo_rl.generation.vllm.scheduler.scheduler"
     defaults["disable_log_stats"] = not spec.config.speculation
@@ -100,9 +102,10 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _model_folder(spec: EngineSpec) -> Path:
-    """A config, and no weights. It is named by its contents, since vLLM's compile cache goes by the model's path."""
-    hf_config, table = dict(spec.model.hf_config), [weight for own in spec.model.outline.values() for weight in own]
+    """A folder with a config and no weights, named by its contents, since vLLM's compile cache goes by the path."""
+    hf_config = dict(spec.model.hf_config)
     if spec.loading.fp8_modules:
+        table = [weight for weights in spec.model.outline.values() for weight in weights]
         hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
     with tempfile.TemporaryDirectory(dir=node_cache()) as scratch:
         draft = Path(scratch)
@@ -118,7 +121,6 @@ def _model_folder(spec: EngineSpec) -> Path:
 
 
 def adapted_modules(model: Model) -> list[str]:
-    """vLLM wraps these and no others."""
-    lora = model.lora
-    own = (weight for weight in model.served_outline if lora and lora.adapts(weight) and not lora.merges(weight))
-    return sorted({weight.module.rpartition(".")[2] if weight.expert is None else "experts" for weight in own})
+    """The modules that vLLM wraps for LoRA."""
+    adapted = (w for w in model.served_outline if model.lora and model.lora.adapts(w) and not model.lora.merges(w))
+    return sorted({w.module.rpartition(".")[2] if w.expert is None else "experts" for w in adapted})

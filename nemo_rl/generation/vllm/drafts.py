@@ -1,4 +1,4 @@
-"""Counting accepted drafts. A wrong draft changes no sample, so only their share can show one."""
+"""Speculative decoding's acceptance rate. A wrong draft model changes no sample, so only this rate can show one."""
 
 from typing import Any
 

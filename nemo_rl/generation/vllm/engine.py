@@ -32,53 +32,56 @@ from nemo_rl.refit.weight_sets import WeightSet
 
 _HEALTH_SECONDS = 1
 _BEYOND_A_BLOCK = 48  # vLLM never takes a prompt's last token from its cache
-_PARK_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # levels of sleep
+_OFFLOAD_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # vLLM's sleep levels
 
 
 class VllmEngine(Engine):
-    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
+    def __init__(self, spec: EngineSpec, rank: EngineRank) -> None:
         super().__init__()
-        self._spec, self._name, self._version, self._asleep = spec, seat.name, -1, False
-        self._weights_asleep = self._paused = self._is_warm = False
-        self._salt = 0  # of the prefix cache's keys, for a cache that running requests keep from being emptied
+        self._spec = spec
+        self._name = rank.name
+        self._version = -1
+        self._asleep = self._weights_asleep = self._paused = self._is_warm = False
+        self._salt = 0  # changes the prefix cache's keys when running requests keep it from being reset
         self._destinations: list[Destination] = []
         self._request_ids = map(str, itertools.count())
         self._adapter = REQUEST if adapted_modules(spec.model) else None
         self._drafts = DraftCounter()
         loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
-        self._in_lockstep, self._log = seat.data_parallel_size > 1, VllmLog()
-        with self._log.explaining_the_start():
-            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, seat), stat_loggers=loggers)
+        self._is_data_parallel = rank.data_parallel_size > 1
+        self._log = VllmLog()
+        with self._log.explaining_start_failure():
+            self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, rank), stat_loggers=loggers)
 
     async def watch(self) -> None:
-        """A call to a core that dies never returns, so its death is looked for apart from its silence."""
-        listening = asyncio.create_task(self._listen())
-        while not (self._llm.errored or listening.done()):
+        """A call to a dead engine core never returns, so this watches for its death as well as for its silence."""
+        heartbeats = asyncio.create_task(self._check_heartbeats())
+        while not (self._llm.errored or heartbeats.done()):
             await asyncio.sleep(_HEALTH_SECONDS)
-        listening.cancel()
-        raise WorkerLost(self._death() if self._llm.errored else listening.result())
+        heartbeats.cancel()
+        raise self._death() if self._llm.errored else heartbeats.result()
 
-    async def _listen(self) -> str:
+    async def _check_heartbeats(self) -> WorkerLost:
         """The core answers between two steps, unless a worker is stuck in one. The first steps compile kernels."""
-        patience = self._spec.cluster.heartbeat_timeout_s
+        limit = self._spec.cluster.heartbeat_timeout_s
         try:
             while True:
                 await asyncio.sleep(_HEALTH_SECONDS)
-                await asyncio.wait_for(self._llm.get_weight_version(), patience if self._is_warm else None)
+                await asyncio.wait_for(self._llm.get_weight_version(), limit if self._is_warm else None)
         except TimeoutError:
-            return f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {patience:g}."
+            return WorkerLost(f"vLLM's engine process gave no answer within cluster.heartbeat_timeout_s = {limit:g}.")
         except EngineDeadError:
             return self._death()
 
-    def _death(self) -> str:
-        return f"vLLM's engine process died. {self._log.first_error()}".strip()
+    def _death(self) -> WorkerLost:
+        return WorkerLost(f"vLLM's engine process died. {self._log.first_error()}".strip())
 
     @contextmanager
-    def _naming_a_death(self) -> Iterator[None]:
+    def _explaining_death(self) -> Iterator[None]:
         try:
             yield
         except EngineDeadError:
-            raise WorkerLost(self._death()) from None
+            raise self._death() from None
 
     async def pause(self) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=self._spec.asynchrony.recomputes_cache)
@@ -99,15 +102,15 @@ class VllmEngine(Engine):
         return self._drafts.take()
 
     async def sleep(self) -> None:
-        await self.destinations()  # it reads the device, which a sleeping engine has given up
+        await self.destinations()  # now, since it reads GPU memory that a sleeping engine has freed
         if self._asleep or self._spec.offload == "nothing":
             return
-        with self._naming_a_death():
+        with self._explaining_death():
             if self._spec.offload == "cache":
                 await self._llm.pause_generation(mode="keep")
                 await self._llm.release_kv_cache_memory()
             else:
-                await self._llm.sleep(_PARK_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
+                await self._llm.sleep(_OFFLOAD_WEIGHTS if self._spec.loading.lora else _DISCARD_WEIGHTS)
         self._asleep, self._weights_asleep = True, self._spec.offload == "everything"
 
     async def destinations(self) -> list[Destination]:
@@ -124,12 +127,11 @@ class VllmEngine(Engine):
         if self._weights_asleep:
             await self._llm.wake_up(["weights"])
             self._weights_asleep = False
-        elif self._in_lockstep and not (self._asleep or self._paused):
-            await self.pause()  # idle engines run dummy batches until they next compare notes, with whatever weights
+        elif self._is_data_parallel and not (self._asleep or self._paused):
+            await self.pause()  # idle data-parallel engines run dummy batches until they next synchronise
         await self._llm.collective_rpc("refit_begin", args=(weight_set.value,))
-        await (
-            self._llm.start_draft_weight_update() if weight_set is WeightSet.DRAFT else self._llm.start_weight_update()
-        )
+        start = self._llm.start_draft_weight_update if weight_set is WeightSet.DRAFT else self._llm.start_weight_update
+        await start()
 
     async def receive(self, round_: int) -> None:
         await self._llm.update_weights(WeightTransferUpdateRequest({"index": round_}))
@@ -167,28 +169,29 @@ class VllmEngine(Engine):
             stop=list(self._spec.stop_strings(request)),
             skip_special_tokens=False,
         )
-        output, self._is_warm = result.outputs[0], True
+        self._is_warm = True
+        output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
-        routed_experts = self._routes(output.routed_experts, len(request.prompt) + len(tokens) - 1)
+        routed_experts = self._routed_experts(output.routed_experts, len(request.prompt) + len(tokens) - 1)
         logprobs = _chosen(output.logprobs, tokens)
         return Completion(tokens, logprobs, output.finish_reason, versions, routed_experts, self._spec.text_of(tokens))
 
-    def _routes(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
-        """vLLM's have a place for the dense layers too. After a stop string, they may run on."""
+    def _routed_experts(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
+        """vLLM's array has entries for the dense layers too, and may run on past a stop string."""
         model = self._spec.model.architecture
         if not self._spec.returns_routed_experts:
             return None
         if returned is None or len(returned) < tokens or returned.shape[1] < model.num_layers:
-            raise RunError(f"vLLM returned no routes, or too few, for a sequence of {tokens} tokens.")
+            raise RunError(f"vLLM returned no routed experts, or too few, for a sequence of {tokens} tokens.")
         routed_experts: RoutedExperts = returned[:tokens, model.routed_layers]
         if (np.diff(np.sort(routed_experts), axis=2) == 0).any():
-            raise RunError("vLLM returned routes that name an expert twice, so it did not record them all.")
+            raise RunError("vLLM returned the same routed expert twice for a token, so it did not record them all.")
         return routed_experts
 
     async def _run(self, prompt: Tokens, use: str, is_urgent: bool, **settings: Any) -> tuple[Any, Versions]:
-        """Where a refit may come in between, tokens are streamed to learn which weights each came from."""
+        """With in-flight refits, tokens are streamed, to learn which version of the weights sampled each."""
         asynchrony, versions = self._spec.asynchrony, list[int]()
         kind = RequestOutputKind.CUMULATIVE if asynchrony.in_flight else RequestOutputKind.FINAL_ONLY
         parameters = SamplingParams(
@@ -196,7 +199,7 @@ class VllmEngine(Engine):
         )
         inputs = {"prompt_token_ids": prompt.tolist(), "cache_salt": f"{use} {self._salt}"}
         extras = {"lora_request": self._adapter, "priority": -(is_urgent and asynchrony.in_flight)}
-        with self._naming_a_death():
+        with self._explaining_death():
             async for result in self._llm.generate(inputs, parameters, next(self._request_ids), **extras):
                 versions += [self._version] * (len(result.outputs[0].token_ids) - len(versions))
         return result, np.array(versions, np.int32)
@@ -205,9 +208,9 @@ class VllmEngine(Engine):
 class VllmFollower(Worker):
     """The workers of an engine on one of its further nodes. The engine's first node drives them."""
 
-    def __init__(self, spec: EngineSpec, seat: EngineRank) -> None:
-        with VllmLog().explaining_the_start():
-            config = engine_arguments(spec, seat).create_engine_config(headless=True)
+    def __init__(self, spec: EngineSpec, rank: EngineRank) -> None:
+        with VllmLog().explaining_start_failure():
+            config = engine_arguments(spec, rank).create_engine_config(headless=True)
             self._executor = MultiprocExecutor(config, monitor_workers=False)
 
     async def watch(self) -> None:

@@ -1,4 +1,4 @@
-"""Proving that no expert lies in another's place. One of hundreds moves a log-probability less than rounding does."""
+"""Checking that vLLM loads each MoE expert where it belongs. A swap moves log-probabilities less than rounding does."""
 
 import re
 from collections.abc import Iterator
@@ -12,49 +12,43 @@ from nemo_rl.errors import RunError
 from nemo_rl.refit.receiver import NamedTensors
 
 _MATRIX = re.compile(r".*\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
-_COMPARED = 32  # of a matrix's first values, which is enough to tell it from any other
+_COMPARED = 32  # a matrix's first values, which are enough to tell it from any other
+_LABEL = "layer {}'s experts.{}.{}_proj"
 
-Place = tuple[int, int, str]  # the layer, the expert and the projection
 
-
-class ExpertPlaces:
-    """For one refit. A kernel's own layout may hide a matrix from it, so only one that is found elsewhere counts."""
+class ExpertPlacementCheck:
+    """Checks one refit. A kernel's layout may hide a matrix, so only one that is found elsewhere is an error."""
 
     def __init__(self) -> None:
-        self._handed: dict[Place, bytes] = {}
+        self._loaded: dict[str, bytes] = {}  # each matrix's first values, by its label
 
-    def note(self, tensors: NamedTensors) -> None:
+    def record(self, tensors: NamedTensors) -> None:
         matrices = [(found, tensor) for name, tensor in tensors if (found := _MATRIX.fullmatch(name))]
         starts = [tensor[0, :_COMPARED].view(torch.uint8) for _, tensor in matrices]
-        values = torch.cat(starts).cpu().split(list(map(len, starts))) if starts else ()
-        for (found, _), own in zip(matrices, values, strict=True):
-            self._handed[int(found[1]), int(found[2]), found[3]] = own.numpy().tobytes()
+        on_host = torch.cat(starts).cpu().split(list(map(len, starts))) if starts else ()
+        for (found, _), values in zip(matrices, on_host, strict=True):
+            self._loaded[_LABEL.format(*found.groups())] = values.numpy().tobytes()
 
     def check(self, model: nn.Module) -> None:
-        """Before vLLM lays the weights out for its kernels."""
-        origins = {values: place for place, values in self._handed.items()}
-        for place, values in _held(model) if origins else ():
-            if values != self._handed.get(place, values) and values in origins:
-                raise RunError(
-                    f"it holds {_name(origins[values])} in the place of {_name(place)}, so its rollouts would be wrong."
-                )
+        """Call this before vLLM lays the weights out for its kernels."""
+        origins = {values: label for label, values in self._loaded.items()}
+        for label, values in _first_values(model) if origins else ():
+            if values != self._loaded.get(label, values) and values in origins:
+                raise RunError(f"it holds {origins[values]} in the place of {label}, so its rollouts would be wrong.")
 
 
-def _held(model: nn.Module) -> Iterator[tuple[Place, bytes]]:
+def _first_values(model: nn.Module) -> Iterator[tuple[str, bytes]]:
     modules: Iterator[tuple[str, Any]] = model.named_modules()
     for name, module in modules:
         if not (isinstance(module, RoutedExperts) and _is_plain(module.w13_weight) and _is_plain(module.w2_weight)):
             continue
-        layer, (gate, up) = int(re.findall(r"layers\.(\d+)", name)[0]), module.w13_weight.detach().chunk(2, 1)
-        slots = range(len(gate)) if module.expert_map is None else module.expert_map.tolist()  # -1: on another rank
+        layer = re.findall(r"layers\.(\d+)", name)[0]
+        gate, up = module.w13_weight.detach().chunk(2, 1)
+        local = range(len(gate)) if module.expert_map is None else module.expert_map.tolist()  # -1: on another rank
         for kind, stack in {"gate": gate, "up": up, "down": module.w2_weight.detach()}.items():
             starts = stack[:, 0, :_COMPARED].contiguous().view(torch.uint8).cpu().numpy()
-            yield from (((layer, n, kind), starts[slot].tobytes()) for n, slot in enumerate(slots) if slot >= 0)
+            yield from ((_LABEL.format(layer, n, kind), starts[i].tobytes()) for n, i in enumerate(local) if i >= 0)
 
 
 def _is_plain(weight: Any) -> bool:
     return isinstance(weight, Tensor) and weight.dim() == 3 and not weight.is_meta
-
-
-def _name(place: Place) -> str:
-    return "layer {}'s experts.{}.{}_proj".format(*place)

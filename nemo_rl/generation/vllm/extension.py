@@ -1,4 +1,4 @@
-"""What runs inside each vLLM worker: our transport, under vLLM's own weight-update API.
+"""The receiving end of a refit inside each vLLM worker, under vLLM's weight-update API.
 
 vLLM's calls carry only plain types, so our records cross as pickles. Both ends are processes of this run.
 """
@@ -19,8 +19,8 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Loading
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
-from nemo_rl.generation.vllm.experts import ExpertPlaces
-from nemo_rl.generation.vllm.shards import OnlyAShard, absent_layers, own_experts, own_shards
+from nemo_rl.generation.vllm.experts import ExpertPlacementCheck
+from nemo_rl.generation.vllm.shards import ShardProxy, absent_layers, local_experts, local_shards
 from nemo_rl.models.fp8 import BLOCK, SCALE
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import CONVOLUTION
@@ -33,26 +33,26 @@ TRANSPORT = "nemo_rl"
 
 
 @dataclass
-class _Connections(WeightTransferInitInfo):
+class _InitInfo(WeightTransferInitInfo):
     pickled: bytes
 
 
 @dataclass
-class _Round(WeightTransferUpdateInfo):
+class _UpdateInfo(WeightTransferUpdateInfo):
     index: int
 
 
 class VerifiedTransfer(WeightTransferEngine):
-    init_info_cls, update_info_cls = _Connections, _Round
+    init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
     name: str
     worker: Any
 
-    def init_transfer_engine(self, init_info: _Connections) -> None:
+    def init_transfer_engine(self, init_info: _InitInfo) -> None:
         self._loading: Loading
         connections, self._loading = pickle.loads(init_info.pickled)
         self.receiver = Receiver(self.name, connections[self.name], self.device)
-        slots = (slot for own in connections[self.name].buckets.values() for bucket in own for slot in bucket)
-        self._sharded = {slot.name: slot for slot in slots if slot.shard.count > 1}
+        entries = (e for buckets in connections[self.name].buckets.values() for bucket in buckets for e in bucket)
+        self._sharded = {entry.name: entry for entry in entries if entry.shard.count > 1}
         self._factors: dict[str, Tensor] = {}
         if self._loading.fp8_modules and is_deep_gemm_e8m0_used():  # vLLM would round other scales' blocks again
             self._loading = replace(self._loading, powers_of_two=True)
@@ -60,17 +60,17 @@ class VerifiedTransfer(WeightTransferEngine):
             layerwise.logger.setLevel(logging.ERROR)
 
     def start_weight_update(self) -> None:
-        self._experts = ExpertPlaces()
+        self._experts = ExpertPlacementCheck()
         with unwrapped(self.model):
             start_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """As the base class, less its wait for an accelerator: the receiver waits for whichever device it has."""
+        """Omits the base class's wait for an accelerator: the receiver waits for whichever device it has."""
         self.receive_weights(self.parse_update_info(update_info))
 
-    def receive_weights(self, update_info: _Round) -> None:
+    def receive_weights(self, update_info: _UpdateInfo) -> None:
         def load(tensors: NamedTensors) -> None:
-            self._experts.note(tensors)
+            self._experts.record(tensors)
             self._load(tensors)
 
         self.receiver.receive(update_info.index, self._loading.in_fp8, load)
@@ -99,11 +99,11 @@ class VerifiedTransfer(WeightTransferEngine):
             self.model.load_weights(weights)
 
     def _as_stored(self, name: str, tensor: Tensor) -> Tensor:
-        """vLLM takes gpt-oss's experts one by one too."""
-        if slot := self._sharded.get(name.removesuffix(SCALE)):
-            if name.endswith(SCALE) and slot.shape[slot.axis] % BLOCK:
-                raise RunError(f"A shard of {slot.name} is {slot.shape}, and FP8 needs whole blocks of {BLOCK}.")
-            return OnlyAShard(name, tensor, slot.axis, slot.shard)
+        """A tensor in the form that vLLM's loaders expect of a checkpoint. They take gpt-oss's experts one by one."""
+        if entry := self._sharded.get(name.removesuffix(SCALE)):
+            if name.endswith(SCALE) and entry.shape[entry.axis] % BLOCK:
+                raise RunError(f"A shard of {entry.name} is {entry.shape}, and FP8 needs whole blocks of {BLOCK}.")
+            return ShardProxy(name, tensor, entry.axis, entry.shard)
         if name.endswith(CONVOLUTION):
             return tensor[:, None]
         return tensor.t() if ".experts." in name and _is_gpt_oss(self.model_config) else tensor
@@ -113,15 +113,15 @@ WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
 
 
 class RefitExtension:
-    """vLLM mixes this into its worker class."""
+    """The worker extension, whose methods vLLM mixes into its worker class."""
 
     def refit_destination(self: Any, engine: str) -> bytes:
         transfer = self.weight_transfer_engine
         transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
         with unwrapped(model := self.get_model()):
-            shards = {} if _is_gpt_oss(self.model_config) else own_shards(model)  # its loader slices for itself
+            shards = {} if _is_gpt_oss(self.model_config) else local_shards(model)  # its loader slices for itself
         device = device_identity(self.device)
-        return pickle.dumps(Destination(transfer.name, device, own_experts(model), shards, absent_layers(model)))
+        return pickle.dumps(Destination(transfer.name, device, local_experts(model), shards, absent_layers(model)))
 
     def refit_begin(self: Any, weight_set: str) -> None:
         self.weight_transfer_engine.receiver.begin(WeightSet(weight_set), self.get_model().named_parameters())
@@ -129,10 +129,10 @@ class RefitExtension:
     def refit_receipt(self: Any) -> bytes:
         receiver = self.weight_transfer_engine.receiver
         model = self.get_draft_model() if receiver.weight_set is WeightSet.DRAFT else self.get_model()
-        # A draft shares the model's embedding and head, whose changes would hide that its own are stale.
+        # A draft model shares the embedding and head, whose changes would hide that its other weights are stale.
         shared = set(self.get_model().parameters()) if receiver.weight_set is WeightSet.DRAFT else ()
-        own = ((name, parameter) for name, parameter in model.named_parameters() if parameter not in shared)
-        return pickle.dumps(receiver.receipt(own, adapter_buffers(model)))
+        parameters = ((name, parameter) for name, parameter in model.named_parameters() if parameter not in shared)
+        return pickle.dumps(receiver.receipt(parameters, adapter_buffers(model)))
 
 
 def _is_gpt_oss(model_config: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Why vLLM failed. The process that did only logs that, and its parent says to "see root cause above"."""
+"""Finding why vLLM failed. The failing process only logs the cause, and its parent says "see root cause above"."""
 
 import re
 from collections.abc import Iterator
@@ -7,22 +7,23 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError
 
+_OUTPUT = Path("/proc/self/fd/1")
 _RAISED = re.compile(r"^\(\w+ pid=\d+\) ERROR [^\]]*\] ([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
 
 
 class VllmLog:
-    """This process's output, which vLLM's processes inherit, from now on: an earlier engine may have written there."""
+    """This process's output, which vLLM's processes inherit. What an earlier engine wrote there is skipped."""
 
-    def __init__(self, path: Path = Path("/proc/self/fd/1")) -> None:
-        self._path, self._start = path, path.stat().st_size
+    def __init__(self) -> None:
+        self._start = _OUTPUT.stat().st_size
 
     def first_error(self) -> str:
-        """Empty if a process was killed, say."""
-        found = _RAISED.search(self._path.read_bytes()[self._start :].decode(errors="replace"))
+        """The first exception that a vLLM process logged. There is none if the process was killed, say."""
+        found = _RAISED.search(_OUTPUT.read_bytes()[self._start :].decode(errors="replace"))
         return found[1][:1000] if found else ""
 
     @contextmanager
-    def explaining_the_start(self) -> Iterator[None]:
+    def explaining_start_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -1,6 +1,6 @@
-"""vLLM's scheduler, which keeps a response's tokens until it ends.
+"""A vLLM scheduler that buffers a response's tokens until it ends.
 
-vLLM's core would send each token to its front end, as three arrays, in time that the core takes from feeding the GPU.
+vLLM's core would send each token to its front end, as three arrays, in time that it needs for feeding the GPU.
 """
 
 from dataclasses import dataclass, field
@@ -36,21 +36,19 @@ class _Unsent:
         return last
 
 
-class _Holding(Scheduler):
+class _BufferingScheduler(Scheduler):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._unsent: dict[str, _Unsent] = {}
 
     def update_from_output(self, *step: Any) -> dict[int, EngineCoreOutputs]:
         by_client = super().update_from_output(*step)
-        for own in by_client.values():
-            own.outputs = [output for output in map(self._to_send, own.outputs) if output is not None]
-        return {
-            key: own for key, own in by_client.items() if own.outputs or own.finished_requests or own.scheduler_stats
-        }
+        for batch in by_client.values():
+            batch.outputs = [output for output in map(self._to_send, batch.outputs) if output is not None]
+        return {client: b for client, b in by_client.items() if b.outputs or b.finished_requests or b.scheduler_stats}
 
     def finish_requests(self, *arguments: Any, **options: Any) -> list[Request]:
-        """Those that were aborted, or failed."""
+        """Drops the buffered tokens of requests that were aborted or that failed."""
         requests = super().finish_requests(*arguments, **options)
         for request in requests:
             self._unsent.pop(request.request_id, None)
@@ -59,24 +57,24 @@ class _Holding(Scheduler):
     def _to_send(self, output: EngineCoreOutput) -> EngineCoreOutput | None:
         """A response's first output goes as it is, with what vLLM says about the prompt."""
         if (unsent := self._unsent.get(output.request_id)) is None:
-            if not output.finished and _can_wait(self.requests[output.request_id]):
+            if not output.finished and _can_buffer(self.requests[output.request_id]):
                 self._unsent[output.request_id] = _Unsent()
             return output
         unsent.add(output)
         return self._unsent.pop(output.request_id).put_into(output) if output.finished else None
 
 
-class _AsyncHolding(_Holding, AsyncScheduler):
+class _AsyncBufferingScheduler(_BufferingScheduler, AsyncScheduler):
     pass
 
 
-def _can_wait(request: Request) -> bool:
-    """It is the front end that looks for stop strings."""
+def _can_buffer(request: Request) -> bool:
+    """A request with stop strings cannot be buffered, since the front end looks for them."""
     asked = request.sampling_params
     return bool(asked and asked.output_kind is RequestOutputKind.FINAL_ONLY and asked.logprobs == 0 and not asked.stop)
 
 
 def scheduler(**arguments: Any) -> Scheduler:
-    """vLLM settles late whether it schedules asynchronously."""
+    """vLLM's `scheduler_cls`. It is a function because vLLM decides late whether it schedules asynchronously."""
     is_async = arguments["vllm_config"].scheduler_config.async_scheduling
-    return (_AsyncHolding if is_async else _Holding)(**arguments)
+    return (_AsyncBufferingScheduler if is_async else _BufferingScheduler)(**arguments)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import torch
 
-from nemo_rl.distributed import offloading as parking
+from nemo_rl.distributed import offloading
 from nemo_rl.generation.engine import Loading
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.weight_sets import WeightSet
@@ -15,7 +15,7 @@ def test_under_lora_the_base_goes_to_the_host_once_and_merged_weights_each_time(
     adapter = read_model(tiny(*on_checkpoint(checkpoints["glm5.2"]), *lora()).policy).lora
     engine = embedded_engine(checkpoints["glm5.2"], *lora(), loading=Loading(lora=adapter), offload="everything")
     engine._device, engine._receiver = SimpleNamespace(type="cuda"), SimpleNamespace(begin=lambda *arguments: None)
-    parameters, copy, copied = dict(engine._model.named_parameters()), parking._copy, []
+    parameters, copy, copied = dict(engine._model.named_parameters()), offloading._copy, []
     merged = [tensor for name, tensor in parameters.items() if "kv_b_proj" in name]
 
     def counting(targets, sources, ready):
@@ -35,7 +35,7 @@ def test_under_lora_the_base_goes_to_the_host_once_and_merged_weights_each_time(
             tensor.normal_()
         return sent
 
-    monkeypatch.setattr(parking, "_copy", counting)
+    monkeypatch.setattr(offloading, "_copy", counting)
     whole, part = (sum(tensor.nbytes for tensor in own) for own in (parameters.values(), merged))
     sent = list(map(sleep_and_refit, [WeightSet.MODEL, WeightSet.ADAPTER, WeightSet.ADAPTER, WeightSet.ADAPTER]))
     assert sent == [whole, whole, part, part] and 0 < part < whole / 10

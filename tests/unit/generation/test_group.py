@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_rl.distributed.stacks import in_short
+from nemo_rl.distributed.stacks import abbreviated
 from nemo_rl.errors import UserError, WorkerLost
 from nemo_rl.generation.client import EngineClient
 from nemo_rl.generation.group import Affinity, Engines
@@ -57,7 +57,7 @@ def test_an_engines_refusal_reaches_the_request_that_waits():
 
     async def ask():
         request = Request(np.array([2, 3], np.int32), 0, 3, Sampling())
-        await asyncio.wait_for(EngineClient(SimpleNamespace(call=refuse)).ask(request), 60)
+        await asyncio.wait_for(EngineClient(SimpleNamespace(call=refuse)).generate(request), 60)
 
     with pytest.raises(UserError, match="no such setting"):
         asyncio.run(ask())
@@ -65,4 +65,4 @@ def test_an_engines_refusal_reaches_the_request_that_waits():
 
 def test_workers_are_named_in_short():
     names = [f"policy rank {rank}" for rank in (0, 1, 2, 10, 12, 11, 5)] + ["engine 0", "engine 0 node 1"]
-    assert in_short(names) == "policy rank 0-2,5,10-12, engine 0, engine 0 node 1"
+    assert abbreviated(names) == "policy rank 0-2,5,10-12, engine 0, engine 0 node 1"

@@ -27,7 +27,7 @@ def test_fp8_scales_are_powers_of_two_where_vllm_would_make_them_so(monkeypatch,
     view(buffer, buckets[0][0]).fill_(1)
     transfer = object.__new__(extension.VerifiedTransfer)
     transfer.name, transfer.device, transfer._load = "w", cpu, loaded.update
-    transfer._experts = extension.ExpertPlaces()
+    transfer._experts = extension.ExpertPlacementCheck()
     told = {"w": Connection({WeightSet.MODEL: buckets}, shared)}, Loading(fp8_modules=frozenset(["m"]))
     transfer.init_transfer_engine(SimpleNamespace(pickled=pickle.dumps(told)))
     transfer.receive_weights(SimpleNamespace(index=0))

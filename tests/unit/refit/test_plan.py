@@ -1,4 +1,4 @@
-"""Routes over seeded layouts of trainer and engines, and what planning expects of them."""
+"""Refit plans over seeded layouts of trainer and engines, and what planning expects of them."""
 
 import math
 from collections import Counter
@@ -49,7 +49,7 @@ def engine(tensor=1, has_own_experts=False, stages=1, name="e"):
     ]
 
 
-def routes_to(workers, holders, limit, weights=None, dtype="bfloat16", colocated=False):
+def plan_for(workers, holders, limit, weights=None, dtype="bfloat16", colocated=False):
     ranks = 1 + max(rank for parts in holders.values() for own in parts for rank in own)
     senders = choose_senders(workers, ["cpu"] * ranks, colocated)
     return make_refit_plan(weights or list(WEIGHTS.values()), holders, workers, senders, ranks, dtype, limit)
@@ -61,11 +61,11 @@ def seeded(seed):
     kind, limit = (engine_tensor, rng.random() < 0.5, engine_stages), int(rng.integers(1_000, 100_000))
     workers = [worker for replica in range(rng.integers(1, 3)) for worker in engine(*kind, name=replica)]
     holders = holders_of(WEIGHTS.values(), stages, tensor, owners)
-    return workers, routes_to(workers, holders, limit, colocated=seed % 2), limit
+    return workers, plan_for(workers, holders, limit, colocated=seed % 2), limit
 
 
-def slots_of(plan, worker):
-    return [slot for bucket in plan.deliveries[worker.name].buckets for slot in bucket]
+def entries_of(plan, worker):
+    return [entry for bucket in plan.deliveries[worker.name].buckets for entry in bucket]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -75,32 +75,34 @@ def test_each_worker_gets_its_shards_once_in_bounded_buckets(seed):
         own = [w for w in WEIGHTS.values() if w.layer not in worker.absent_layers]
         own = [w for w in own if w.expert is None or worker.experts is None or w.expert in worker.experts]
         expected = [(w.name, w.size // worker.shards.get(w.module, ShardIndex(0, 1)).count) for w in own]
-        assert sorted((slot.name, math.prod(slot.shape)) for slot in slots_of(plan, worker)) == sorted(expected)
+        assert sorted((entry.name, math.prod(entry.shape)) for entry in entries_of(plan, worker)) == sorted(expected)
         delivery = plan.deliveries[worker.name]
         for bucket, staged in zip(delivery.buckets, plan.senders[delivery.sender], strict=True):
             assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
             assert all(a.end <= b.offset for a, b in pairwise(staged))
-            assert all(slot.end - slot.offset == math.prod(slot.shape) * ITEM_BYTES[slot.dtype] for slot in staged)
+            assert all(entry.end - entry.offset == math.prod(entry.shape) * ITEM_BYTES[entry.dtype] for entry in staged)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_unit_is_complete_before_the_next_begins(seed):
     workers, plan, _ = seeded(seed)
     for worker in workers:
-        units = [WEIGHTS[slot.name].unit for slot in slots_of(plan, worker)]
+        units = [WEIGHTS[entry.name].unit for entry in entries_of(plan, worker)]
         assert sum(a != b for a, b in pairwise(units)) == len(set(units)) - 1
 
 
 @pytest.mark.parametrize(("stages", "owners"), [(1, 4), (2, 2), (4, 1), (4, 2)])
-def test_stages_and_expert_ranks_take_turns(stages, owners):
+def test_stages_and_expert_ranks_alternate(stages, owners):
     """A bucket holds two thirds of a layer's experts."""
     holders = holders_of(WEIGHTS.values(), stages, owners=owners)
     limit = 2 * sum(w.size for w in WEIGHTS.values() if w.unit == "1/experts") * 2 // 3
-    plan = routes_to([engine(name=n)[0] for n in range(stages * owners)], holders, limit)
-    rounds = [[slot for bucket in buckets for slot in bucket] for buckets in zip(*plan.senders, strict=True)]
-    senders = [{holders[slot.name][0][0] for slot in slots} for slots in rounds]
+    plan = plan_for([engine(name=n)[0] for n in range(stages * owners)], holders, limit)
+    rounds = [[entry for bucket in buckets for entry in bucket] for buckets in zip(*plan.senders, strict=True)]
+    senders = [{holders[entry.name][0][0] for entry in entries} for entries in rounds]
     assert len({rank // owners for rank in senders[0] | senders[1]}) == stages
-    of_experts = [own for own, slots in zip(senders, rounds, strict=True) if WEIGHTS[slots[0].name].expert is not None]
+    of_experts = [
+        own for own, entries in zip(senders, rounds, strict=True) if WEIGHTS[entries[0].name].expert is not None
+    ]
     assert np.median(list(map(len, of_experts))) >= 0.75 * stages * owners
 
 
@@ -112,11 +114,13 @@ def test_planning_knows_what_a_worker_receives_and_holds(layout):
     config = tiny(LARGER, *lora(target_modules="[all-linear]"), f"policy.generation={{{generation}}}")
     model, workers, plan = read_model(config.policy), engine(*layout), {}
     for weight_set, weights in weight_sets_of(model, drafts=False).items():
-        plan[weight_set] = routes_to(workers, holders_of(weights, 2, 2, 2), int(0.1 * 2**20), weights, "float32")
+        plan[weight_set] = plan_for(workers, holders_of(weights, 2, 2, 2), int(0.1 * 2**20), weights, "float32")
         modules = {weight.module for weight in weights}
         outline = {w for w in model.with_factors(model.served_outline) if w.module in modules}
         assert any(is_factor(w.name) for w in outline) == (weight_set is WeightSet.ADAPTER)
-        received = [sum(slot.end - slot.offset for slot in slots_of(plan[weight_set], worker)) for worker in workers]
+        received = [
+            sum(entry.end - entry.offset for entry in entries_of(plan[weight_set], worker)) for worker in workers
+        ]
         assert received_bytes(config, model, outline) == np.mean(received)
 
     peak = max(layerwise_peak(plan[WeightSet.MODEL].deliveries[worker.name].buckets) for worker in workers)
@@ -127,7 +131,7 @@ def test_planning_knows_what_a_worker_receives_and_holds(layout):
 
 def layerwise_peak(buckets):
     """A bucket's copies are made at once. A unit's go after its last has come, and it has been built."""
-    sizes = [[(WEIGHTS[slot.name].unit, slot.end - slot.offset) for slot in bucket] for bucket in buckets]
+    sizes = [[(WEIGHTS[entry.name].unit, entry.end - entry.offset) for entry in bucket] for bucket in buckets]
     missing, kept, peak = Counter(unit for bucket in sizes for unit, _ in bucket), Counter(), 0
     for bucket in sizes:
         for unit, size in bucket:

@@ -8,8 +8,7 @@ import torch
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Loading
 from nemo_rl.models.model import read_model
-from nemo_rl.refit.blocks import digests
-from nemo_rl.refit.checksum import checksums
+from nemo_rl.refit.checksum import checksums, digests
 from nemo_rl.refit.checksum_triton import positional_sums
 from nemo_rl.refit.plan import Destination, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receipt, Receiver
@@ -71,10 +70,10 @@ def test_a_checksum_reaches_words_beyond_32_bit_offsets():
     assert checksums([data], data.device) != [0]
 
 
-def ledger_and_truth(value):
-    ledger = ChecksumVerifier(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
+def verifier_and_truth(value):
+    verifier = ChecksumVerifier(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
     return (
-        ledger,
+        verifier,
         [{w.name: [value] for w in WEIGHTS}] * 2,
         Receipt("w", [(w.name, [value]) for w in WEIGHTS], {}, {}),
     )
@@ -90,19 +89,19 @@ def ledger_and_truth(value):
     ],
 )
 def test_a_receipt_must_match_what_was_sent(change, expected):
-    ledger, sent, receipt = ledger_and_truth(1)
+    verifier, sent, receipt = verifier_and_truth(1)
     with pytest.raises(RunError, match=expected):
-        ledger.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, seen=change(receipt.seen))])])
+        verifier.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, seen=change(receipt.seen))])])
 
 
 def test_versions_replicas_and_silent_workers():
-    ledger, sent, receipt = ledger_and_truth(1)
+    verifier, sent, receipt = verifier_and_truth(1)
     with pytest.raises(RunError, match="acknowledged version 2"):
-        ledger.verify(3, sent, [Acknowledgement("e", 2, [receipt])])
+        verifier.verify(3, sent, [Acknowledgement("e", 2, [receipt])])
     with pytest.raises(RunError, match="w gave no receipt"):
-        ledger.verify(3, sent, [Acknowledgement("e", 3, [])])
+        verifier.verify(3, sent, [Acknowledgement("e", 3, [])])
     with pytest.raises(RunError, match="ranks 0 and 1 hold different values of lm_head"):
-        ledger.verify(3, [sent[0], sent[0] | {"lm_head.weight": [9]}], [Acknowledgement("e", 3, [receipt])])
+        verifier.verify(3, [sent[0], sent[0] | {"lm_head.weight": [9]}], [Acknowledgement("e", 3, [receipt])])
 
 
 UP, FUSED = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_up_proj.weight"
@@ -110,7 +109,7 @@ OTHER = "model.layers.11.mlp.down_proj.weight"
 
 
 @pytest.mark.parametrize(
-    ("handed", "held", "is_stale"),
+    ("loaded", "held", "is_stale"),
     [  # by worker, the checksums after a refit; before it, all were 0
         ([{UP: 1, OTHER: 1}], [{FUSED: 0, OTHER: 1}], True),
         ([{UP: 0, OTHER: 1}], [{FUSED: 0, OTHER: 1}], False),
@@ -120,13 +119,13 @@ OTHER = "model.layers.11.mlp.down_proj.weight"
         ([{UP: 1}], [{"blocks.1.ffn": 0}], True),
     ],
 )
-def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_parameters_changed(handed, held, is_stale):
-    ledger = ChecksumVerifier([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
+def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_parameters_changed(loaded, held, is_stale):
+    verifier = ChecksumVerifier([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
 
     def refit(version):
-        sides = [[digests((name, n * version) for name, n in own.items()) for own in side] for side in (handed, held)]
+        sides = [[digests((name, n * version) for name, n in own.items()) for own in side] for side in (loaded, held)]
         receipts = [Receipt(str(index), [], *own) for index, own in enumerate(zip(*sides, strict=True))]
-        ledger.verify(version, [], [Acknowledgement("e", version, receipts)])
+        verifier.verify(version, [], [Acknowledgement("e", version, receipts)])
 
     refit(0)
     with pytest.raises(RunError, match="weights in layer 1's MLP: it") if is_stale else nullcontext():
@@ -143,4 +142,4 @@ def test_a_change_that_fp8_rounds_away_was_never_handed_over():
         receiver.receive(0, Loading(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)
         receipts.append(receiver.receipt([]))
     first, rounded_away, changed = receipts
-    assert first.seen != rounded_away.seen and first.handed == rounded_away.handed != changed.handed
+    assert first.seen != rounded_away.seen and first.loaded == rounded_away.loaded != changed.loaded

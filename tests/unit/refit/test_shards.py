@@ -68,20 +68,20 @@ def test_shards_arrive_and_are_verified_at_any_ratio_of_trainer_and_engine():
             assert torch.equal(torch.cat([loaded[str(n), name] for n in range(shards)], weight.split), VALUES)
             assert torch.equal(loaded["whole", name], VALUES)
         receipts = {receipt.destination: receipt for own in receipts for receipt in own}
-        ledger = ChecksumVerifier(list(WEIGHTS.values()), holders, workers_of(shards))
-        ledger.verify(0, sent, [Acknowledgement("e", 0, list(receipts.values()))])
+        verifier = ChecksumVerifier(list(WEIGHTS.values()), holders, workers_of(shards))
+        verifier.verify(0, sent, [Acknowledgement("e", 0, list(receipts.values()))])
         if shards > 1:
             receipts["0"].seen[:] = receipts["1"].seen
             with pytest.raises(RunError, match="0 computed another checksum"):
-                ledger.verify(1, sent, [Acknowledgement("e", 1, list(receipts.values()))])
+                verifier.verify(1, sent, [Acknowledgement("e", 1, list(receipts.values()))])
 
 
 @pytest.mark.vllm
 def test_a_loader_that_wants_anything_but_the_shard_fails():
-    from nemo_rl.generation.vllm.shards import OnlyAShard
+    from nemo_rl.generation.vllm.shards import ShardProxy
 
     kept = VALUES[:, 8:16]
-    whole = OnlyAShard("m1.weight", kept, COLUMNS, ShardIndex(1, 3))
+    whole = ShardProxy("m1.weight", kept, COLUMNS, ShardIndex(1, 3))
     (again,) = whole.unsqueeze(0).unbind()
     assert again.shape == VALUES.shape and torch.equal(again.narrow(1, 8, 8), kept)
     narrowed = [lambda own=own: whole.narrow(*own) for own in [(1, 0, 8), (1, 8, 4), (0, 8, 8)]]
