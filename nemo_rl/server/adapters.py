@@ -108,7 +108,7 @@ class ClientAdapter:
 
     async def step(self, adam: Adam) -> Result:
         if not self._datums:  # Adam's momentum would move the weights all the same
-            raise Refusal("There is no gradient to apply.", "A forward_backward has to succeed before each optim_step.")
+            raise Refusal("There is no gradient to apply.", "A forward_backward must succeed before each optim_step.")
         async with self._shared.scheduler.for_training(self._owner) as pool:
             norm = await pool.update(self.pooled, adam, self._updates)
         datums, self._datums = self._datums, 0
