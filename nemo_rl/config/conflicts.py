@@ -1,4 +1,4 @@
-"""Rules that span keys. Each is checked on a config whose values are valid one by one."""
+"""Rules that involve several keys. They are checked on a config whose values are each valid."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +32,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
-    """NeMo-RL has two names for each of these."""
+    """NeMo-RL has two names for each of these settings."""
     for alias, key in (
         ("grpo.adv_estimator.normalize_rewards", "grpo.normalize_rewards"),
         ("grpo.adv_estimator.use_leave_one_out_baseline", "grpo.use_leave_one_out_baseline"),
@@ -57,7 +57,7 @@ def _batches(config: Config) -> Iterator[Problem]:
         remedy = f"Set {batch_keys[0]} to {samples}."
         yield Problem("loss_fn.force_on_policy_ratio", cause, remedy, batch_keys, one_update)
     if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
-        cause, other = "Only dynamic sampling draws extra prompts.", "grpo.use_dynamic_sampling"
+        cause, other = "Only dynamic sampling takes extra prompts.", "grpo.use_dynamic_sampling"
         yield Problem("grpo.batch_multiplier", cause, f"Set it to 1, or turn on {other}.", (other,))
     needs_peers = grpo.learns_from_rewards and not config.loss_fn.positive_example_nll_weight
     if grpo.num_generations_per_prompt == 1 and needs_peers:
@@ -113,31 +113,33 @@ def _rewards(config: Config) -> Iterator[Problem]:
 
 
 def _loss(loss: LossConfig) -> Iterator[Problem]:
-    def clash(name: str, other: str, cause: str, remedy: str) -> Problem:
+    def conflict(name: str, other: str, cause: str, remedy: str) -> Problem:
         return Problem(f"loss_fn.{name}", cause, remedy.format(f"loss_fn.{other}"), (f"loss_fn.{other}",))
 
     sequence, kind = "sequence_level_importance_ratios", "truncated_importance_sampling_type"
     upper, lower = "truncated_importance_sampling_ratio", "truncated_importance_sampling_ratio_min"
     if loss.sequence_level_importance_ratios and loss.token_level_loss:
-        yield clash(sequence, "token_level_loss", "GSPO averages over sequences.", "Set {} to false.")
+        yield conflict(sequence, "token_level_loss", "GSPO averages over sequences.", "Set {} to false.")
     if loss.use_cispo:
         if not loss.token_level_loss:
-            yield clash("use_cispo", "token_level_loss", "CISPO averages over tokens.", "Set {} to true.")
+            yield conflict("use_cispo", "token_level_loss", "CISPO averages over tokens.", "Set {} to true.")
         for other in ("ratio_clip_c", sequence, "force_on_policy_ratio", "disable_ppo_ratio"):
             if getattr(loss, other):
-                yield clash("use_cispo", other, f"CISPO cannot be combined with {other}.", "Remove {}.")
+                yield conflict("use_cispo", other, f"CISPO cannot be combined with {other}.", "Remove {}.")
     if loss.truncated_importance_sampling_type is None:
         for bound in (upper, lower):
             if getattr(loss, bound) is not None:
-                yield clash(bound, kind, "No kind of truncation is chosen.", "Set {} to tis, icepop or seq-mask-tis.")
+                yield conflict(
+                    bound, kind, "No kind of truncation is chosen.", "Set {} to tis, icepop or seq-mask-tis."
+                )
         return
     if not loss.use_importance_sampling_correction:
-        yield clash(kind, "use_importance_sampling_correction", "There are no weights to truncate.", "Turn on {}.")
+        yield conflict(kind, "use_importance_sampling_correction", "There are no weights to truncate.", "Turn on {}.")
     for bound in (upper,) if loss.truncated_importance_sampling_type == "tis" else (upper, lower):
         if getattr(loss, bound) is None:
-            yield clash(kind, bound, "Its bound is missing.", "Set {}.")
+            yield conflict(kind, bound, "Its bound is missing.", "Set {}.")
     if loss.truncated_importance_sampling_type == "seq-mask-tis" and loss.sequence_level_importance_ratios:
-        yield clash(kind, sequence, "seq-mask-tis keeps a weight for each token.", "Set {} to false.")
+        yield conflict(kind, sequence, "seq-mask-tis keeps a weight for each token.", "Set {} to false.")
 
 
 def _fp8(config: Config) -> Iterator[Problem]:
@@ -170,9 +172,9 @@ def _custom_functions(config: Config) -> Iterator[Problem]:
 
 
 def _in_process(config: Config) -> Iterator[Problem]:
-    needs = {"cluster.gpus_per_node": 0, "cluster.num_nodes": 1, "cluster.cpu_ranks": 1}
-    needs_engine: dict[str, object] = {"policy.generation.backend": "transformers"}
-    wrong = {key: value for key, value in (needs | needs_engine).items() if config.at(key) != value}
+    cluster = {"cluster.gpus_per_node": 0, "cluster.num_nodes": 1, "cluster.cpu_ranks": 1}
+    needs = cluster | {"policy.generation.backend": "transformers"}
+    wrong = {key: value for key, value in needs.items() if config.at(key) != value}
     if config.cluster.in_process and wrong:
         cause = "One process runs one policy rank and the embedded engine, on the CPU."
         remedy = f"Set {', '.join(f'{key}={value}' for key, value in wrong.items())}, or turn it off."
@@ -182,64 +184,62 @@ def _in_process(config: Config) -> Iterator[Problem]:
 def _unused_keys(source: DatasetConfig, key: str) -> set[str]:
     columns = {"input_key": source.input_key != "input", "output_key": source.output_key != "output"}
     unused = {name for name, is_changed in columns.items() if is_changed and source.dataset_name != "ResponseDataset"}
-    return unused | {
-        name for name in ("split_validation_size", "weight") if getattr(source, name) and "validation" in key
-    }
+    training_only = ("split_validation_size", "weight") if "validation" in key else ()
+    return unused | {name for name in training_only if getattr(source, name)}
 
 
 def _data(config: Config) -> Iterator[Problem]:
-    for index, (key, source) in enumerate(config.data.sources("train") + config.data.sources("validation")):
+    data = config.data
+    for (key, source), as_written in zip(data.sources_in_use(trains=True), data.train + data.validation, strict=True):
         if source.env_name not in config.env:
             cause = f"There is no environment called {source.env_name}."
             remedy = f"Define env.{source.env_name}, or use one of: {', '.join(config.env)}."
             yield Problem(f"{key}.env_name", cause, remedy, ("data.default.env_name", f"env.{source.env_name}"))
         if source.dataset_name == "ResponseDataset" and source.data_path is None:
             yield Problem(f"{key}.data_path", "ResponseDataset reads a file.", f"Set {key}.data_path.", (key,))
-        own = config.data.train + config.data.validation
-        for name in _unused_keys(source, key) & own[index].model_fields_set:
+        for name in _unused_keys(source, key) & as_written.model_fields_set:
             cause = f"It has no meaning for {source.dataset_name} as {key}."
             yield Problem(f"{key}.{name}", cause, "Remove it. ResponseDataset reads columns of your choice.")
         for name in ("prompt_file", "system_prompt_file"):
             if (file := getattr(source, name)) and not locate(file).is_file():
                 remedy = "Give a path from the folder that you run in, or null."
                 yield Problem(f"{key}.{name}", f"There is no file {file}.", remedy, (f"data.default.{name}",))
-    weighted = [key for key, source in config.data.sources("train") if source.weight]
-    for key, source in config.data.sources("train") if weighted else ():
-        if not source.weight:
+    weighted = [key for key, source in data.sources("train") if source.weight]
+    for key, source in data.sources("train"):
+        if weighted and not source.weight:
             yield Problem(f"{key}.weight", f"{weighted[0]} has a weight, and this has none.", "Give each its own.")
 
 
 def _environments(config: Config) -> Iterator[Problem]:
     turns = "grpo.max_rollout_turns"
     for name, env in config.env.items():
-        key, own = f"env.{name}", f"env.{name}.{'step' if env.step else 'reward'}"
+        key, scorer = f"env.{name}", f"env.{name}.{'step' if env.step else 'reward'}"
         if env.grades_math and name != "math":
             cause = "Refused: it has no reward, and NeMo-RL's environments other than math are not built in."
             yield Problem(key, cause, f"Set {key}.reward to a function's import path.")
         elif env.grades_math and env.options:
-            yield Problem(f"{key}.options", "The math reward takes none.", "Remove them.", (own,))
+            yield Problem(f"{key}.options", "The math reward takes none.", "Remove them.", (scorer,))
         elif not env.grades_math and env.math_verify_impl != "hf_math_verify":
-            yield Problem(f"{key}.math_verify_impl", f"{own} replaces it.", "Remove one of the two.")
+            yield Problem(f"{key}.math_verify_impl", f"{scorer} replaces it.", "Remove one of the two.")
         if env.reward and env.step:
-            yield Problem(f"{key}.reward", f"{own} gives the rewards.", "Remove one of the two.", (own,))
+            yield Problem(f"{key}.reward", f"{scorer} gives the rewards.", "Remove one of the two.", (scorer,))
         if env.tools and not env.step and config.at(turns) == 1:
             cause = "With one turn, the model would never see a tool's reply."
             yield Problem(turns, cause, "Raise it.", (f"{key}.tools",), ({turns: 4},))
 
 
 def _asynchrony(config: Config) -> Iterator[Problem]:
-    own, older, grpo = config.asynchrony, "grpo.async_grpo.enabled", config.grpo
-    if config.async_rl and config.at(older):
-        yield Problem(
-            older, "The recipe has async_rl as well.", "Keep one of the two.", ("async_rl",), ({older: False},)
-        )
+    asynchrony, prompts = config.asynchrony, config.grpo.prompts_per_round
+    if config.at(older := "grpo.async_grpo.enabled") and config.async_rl:
+        cause = "The recipe has async_rl as well."
+        yield Problem(older, cause, "Keep one of the two.", ("async_rl",), ({older: False},))
     if config.async_rl and (unused := config.async_rl.sampler.unused_key):
         cause = f"The {config.async_rl.sampler.name} sampler does not read it."
         yield Problem(f"async_rl.sampler.{unused}", cause, f"Set {config.async_rl.sampler.age_key} instead.")
-    if own.max_held and own.max_held < grpo.prompts_per_round:
-        key, cause = "async_rl.max_buffered_rollouts", f"A step draws {grpo.prompts_per_round} groups."
-        yield Problem(key, cause, "Raise it.", fixes=({key: grpo.prompts_per_round * (own.max_age + 1)},))
-    if not own.max_age:
+    if asynchrony.max_held and asynchrony.max_held < prompts:
+        key, cause = "async_rl.max_buffered_rollouts", f"A step takes {prompts} groups."
+        yield Problem(key, cause, "Raise it.", fixes=({key: prompts * (asynchrony.max_age + 1)},))
+    if not asynchrony.max_age:
         return
     switches, correction = (older, "async_rl"), "loss_fn.use_importance_sampling_correction"
     if config.has_policy_gradient and not config.at(correction):

@@ -11,7 +11,7 @@ _ESTIMATOR, _DEFAULT = "grpo.adv_estimator.name", f"{DISTILLATION}.default_teach
 
 def distillation_conflicts(config: Config) -> Iterator[Problem]:
     if config.on_policy_distillation.enabled:
-        yield from _entries(config)
+        yield from _teacher_names(config)
         yield from _coverage(config)
         yield from _divergence(config)
     elif not config.grpo.learns_from_rewards:
@@ -19,7 +19,7 @@ def distillation_conflicts(config: Config) -> Iterator[Problem]:
         yield Problem(_ESTIMATOR, cause, f"Turn on {switch}, or use grpo.", (DISTILLATION,))
 
 
-def _entries(config: Config) -> Iterator[Problem]:
+def _teacher_names(config: Config) -> Iterator[Problem]:
     """A misspelt name would hand its environment to the default teacher, unnoticed."""
     section, environments = config.on_policy_distillation, config.data.environments
     entries, default = section.teacher_model_by_agent_name, section.default_teacher_alias
@@ -35,10 +35,11 @@ def _entries(config: Config) -> Iterator[Problem]:
 def _coverage(config: Config) -> Iterator[Problem]:
     section, environments = config.on_policy_distillation, config.training_environments
     aliases = {name: section.alias_for(name) for name in environments}
-    if untaught := [name for name, alias in aliases.items() if alias is None]:
-        otherwise = f"turn off {DISTILLATION}.strict_agent_name_match" * section.strict_agent_name_match
-        remedy = f"Add +{TEACHERS}.{untaught[0]}=MODEL, or {otherwise or f'set {_DEFAULT}'}."
-        yield Problem(TEACHERS, f"No teacher scores the responses of {', '.join(untaught)}.", remedy, (DISTILLATION,))
+    if uncovered := [name for name, alias in aliases.items() if alias is None]:
+        lenient = f"turn off {DISTILLATION}.strict_agent_name_match"
+        otherwise = lenient if section.strict_agent_name_match else f"set {_DEFAULT}"
+        remedy = f"Add +{TEACHERS}.{uncovered[0]}=MODEL, or {otherwise}."
+        yield Problem(TEACHERS, f"No teacher scores the responses of {', '.join(uncovered)}.", remedy, (DISTILLATION,))
     elif config.grpo.rollout_dumps.read_dir and len(set(aliases.values())) > 1:
         cause = "Refused: a dump does not say which environment a response had, so its teacher is not known."
         yield Problem("grpo.rollout_dumps.read_dir", cause, "Use one teacher for all.", (TEACHERS,))

@@ -23,14 +23,14 @@ FLATTENED = "_flattened_"  # marks a file that `submit` merged from several
 
 @dataclass(frozen=True)
 class _Unquoted:
-    """A number or a switch to YAML. Its key decides what it is."""
+    """A scalar that YAML reads as a number or a boolean. The type of its key decides whether it stays text."""
 
     text: str
     parsed: bool | float
 
 
-class _KeyAlone(yaml.MarkedYAMLError):
-    pass
+class _KeyWithoutValue(yaml.MarkedYAMLError):
+    """An entry of a flow mapping that has no colon, as the `5` in `{threshold: 0,5}`."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def parse_flow_mapping_empty_value(self) -> Any:
-        raise _KeyAlone(problem_mark=self.peek_token().start_mark)  # type: ignore[union-attr]
+        raise _KeyWithoutValue(problem_mark=self.peek_token().start_mark)  # type: ignore[union-attr]
 
     def unquoted(self, node: Any) -> _Unquoted:
         return _Unquoted(node.value, yaml.SafeLoader.yaml_constructors[node.tag](self, node))
@@ -60,18 +60,16 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 def read_recipe(path: Path) -> Tree:
-    """Later parents win over earlier ones, and the file itself over all."""
-    files_read, layers = 0, count(1)
+    """Merges a file with its parents. Later parents win over earlier ones, and the file itself wins over all."""
+    files, layers = count(1), count(1)
 
     def inherit(path: Path, children: tuple[Path, ...]) -> Tree:
-        nonlocal files_read
-        files_read += 1
-        if files_read > MAX_FILES:
+        if next(files) > MAX_FILES:
             raise UserError(f"{children[0]}: inherits from more than {MAX_FILES} files.\n  Flatten its `defaults:`.")
-        own, tree, lineage = _read_file(path), Tree(), (*children, path.resolve())
-        parents = own.values.pop("defaults", None) or []
+        file, tree, lineage = _read_file(path), Tree(), (*children, path.resolve())
+        parents = file.values.pop("defaults", None) or []
         for name in parents if isinstance(parents, list) else [parents]:
-            place = f"{own.origins['defaults'].place}: defaults"
+            place = f"{file.origins['defaults'].place}: defaults"
             if not isinstance(name, str):
                 raise UserError(f"{place}: {name} is not a path.\n  Give one file or a list; there are no groups.")
             try:
@@ -79,11 +77,11 @@ def read_recipe(path: Path) -> Tree:
             except UserError as error:
                 raise UserError(f"{place}: {error}") from None
             if parent.resolve() in lineage:
-                cycle = " -> ".join(file.name for file in (*lineage, parent))
+                cycle = " -> ".join(link.name for link in (*lineage, parent))
                 raise UserError(f"{place}: the files inherit from each other ({cycle}).\n  Remove one of the links.")
             tree.update(inherit(parent, lineage))
-        layer = 0 if own.values.pop(FLATTENED, False) else next(layers)
-        tree.update(Tree(own.values, {key: replace(origin, layer=layer) for key, origin in own.origins.items()}))
+        layer = 0 if file.values.pop(FLATTENED, False) else next(layers)
+        tree.update(Tree(file.values, {key: replace(origin, layer=layer) for key, origin in file.origins.items()}))
         return tree
 
     return inherit(path, ())
@@ -98,8 +96,8 @@ def _read_file(path: Path) -> Tree:
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path}: holds no keys.\n  A recipe is a YAML mapping, such as `grpo: {{seed: 1}}`.")
         lines = _key_lines(root, path)
-        values = _settled(loader.construct_document(root), "")
-    except _KeyAlone as error:
+        values = _typed(loader.construct_document(root), "")
+    except _KeyWithoutValue as error:
         raise UserError(
             f"{path}:{error.problem_mark.line + 1}: an entry between {{ and }} is not `key: value`.\n"  # type: ignore[union-attr]
             "  Write a decimal point in a number, quote text that holds a comma, and put a space after each colon."
@@ -119,17 +117,17 @@ def _read_file(path: Path) -> Tree:
     return Tree(values, {key: origin_of(places.get(key, str(path)), key, value) for key, value in walk(values)})
 
 
-def _settled(value: Any, key: str) -> Any:
+def _typed(value: Any, key: str) -> Any:
     if isinstance(value, dict):
-        names = (_name(name, key) for name in value)
-        return {name: _settled(child, join(key, name)) for name, child in zip(names, value.values(), strict=True)}
+        names = (_typed_name(name, key) for name in value)
+        return {name: _typed(child, join(key, name)) for name, child in zip(names, value.values(), strict=True)}
     if isinstance(value, list):
-        return [_settled(child, join(key, index)) for index, child in enumerate(value)]
+        return [_typed(child, join(key, index)) for index, child in enumerate(value)]
     return as_typed(key, value.text, value.parsed) if isinstance(value, _Unquoted) else value
 
 
-def _name(name: Any, section: str) -> Any:
-    """Text, but for a plain whole number in a free-form mapping, such as a token's id."""
+def _typed_name(name: Any, section: str) -> Any:
+    """A key's name is text, unless it is a plain integer in a free-form mapping, such as a token's id."""
     if not isinstance(name, _Unquoted):
         return name
     is_number = name.text.isdigit() and name.text == str(name.parsed) and types_of(join(section, name.text)) == [Any]
@@ -137,7 +135,7 @@ def _name(name: Any, section: str) -> Any:
 
 
 def _key_lines(root: yaml.MappingNode, path: Path) -> dict[str, int]:
-    """Also enforces the limits, before aliases are expanded in memory."""
+    """The line of each dotted key. This also enforces the limits, before aliases are expanded in memory."""
     lines: dict[str, int] = {}
 
     def visit(node: yaml.Node, section: str, depth: int) -> None:

@@ -1,24 +1,23 @@
-"""Hydra's parser of overrides, changed so that it takes any alphabet and leaves values as they were typed."""
+"""Hydra's override parser, rebuilt from its parts: `OverridesParser` refuses `é`, and reads the name `1.10` as 1.1."""
 
 from typing import Any
 
-from antlr4 import CommonTokenStream, InputStream
 from hydra.core.override_parser.overrides_parser import create_functions
 from hydra.core.override_parser.overrides_visitor import HydraErrorListener, HydraOverrideVisitor
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
-from hydra.grammar.gen.OverrideLexer import OverrideLexer
+from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, OverrideLexer  # type: ignore[attr-defined]
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
 from nemo_rl.config.scalars import as_typed
 
 
 def parse_override(text: str) -> Override | None:
-    """None if it is not one."""
-    letters = InputStream(text)
+    """None if the text is not an override."""
+    stream = InputStream(text)
     # The lexer looks at these codes, and takes a token's text from the original.
-    letters.data = [code if code < 128 or not chr(code).isprintable() else ord("x") for code in letters.data]
-    lexer = OverrideLexer(letters)
+    stream.data = [code if code < 128 or not chr(code).isprintable() else ord("x") for code in stream.data]
+    lexer = OverrideLexer(stream)
     parser = OverrideParser(CommonTokenStream(lexer))
     for stage in (lexer, parser):
         stage.removeErrorListeners()
@@ -40,7 +39,7 @@ class _Visitor(HydraOverrideVisitor):
 
 
 def _key_of(node: Any) -> str | None:
-    """None for an argument of a function such as `range`."""
+    """The dotted key that a value is assigned to, or None for an argument of a function such as `range`."""
     names: list[str] = []
     while not isinstance(node := node.parentCtx, OverrideParser.OverrideContext):
         if isinstance(node, OverrideParser.FunctionContext) and node.ID().getText() != "choice":

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def absolute(path: str) -> str:
-    """The same function, as a process with another working folder finds it."""
+    """The import path in a form that a process with another working folder can use."""
     file, _, name = path.rpartition(":")
     return f"{Path(file).expanduser().resolve()}:{name}" if file.endswith(".py") else path
 
@@ -27,5 +27,4 @@ def import_function(path: str) -> Callable[..., Any]:
     if ".py:" in path and Path(loaded.__file__ or "") != file:
         raise ImportError(f"another module is already called {module}, so rename the file")
     found = getattr(loaded, name)
-    function: Callable[..., Any] = getattr(found, "__ray_actor_class__", found)  # NeMo-RL's are under @ray.remote
-    return function
+    return getattr(found, "__ray_actor_class__", found)  # NeMo-RL's environments are under @ray.remote

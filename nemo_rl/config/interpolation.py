@@ -3,8 +3,8 @@
 import operator
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -23,22 +23,19 @@ _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 _REMEDY = r"Name an existing key, as in ${grpo.seed}, or write \${ for plain text."
 
 
-def _numeric(function: Any) -> Callable[[Any, Any], Any]:
-    def resolver(left: Any, right: Any) -> Any:
-        if not (isinstance(left, int | float) and isinstance(right, int | float)):
-            raise TypeError(f"{left!r} and {right!r} must both be numbers")
-        return function(left, right)
-
-    return resolver
+def _arithmetic(function: Any, left: Any, right: Any) -> Any:
+    if not (isinstance(left, int | float) and isinstance(right, int | float)):
+        raise TypeError(f"{left!r} and {right!r} must both be numbers")
+    return function(left, right)
 
 
 for _name, _function in {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}.items():
-    OmegaConf.register_new_resolver(_name, _numeric(_function), replace=True)
+    OmegaConf.register_new_resolver(_name, partial(_arithmetic, _function), replace=True)
 
 
 @dataclass
-class _Environment:
-    """OmegaConf's `oc.env`, which also tells what it read."""
+class _EnvResolver:
+    """OmegaConf's `oc.env` resolver, which also records the variables that it read."""
 
     read: dict[str, str] = field(default_factory=dict)
     gives_references: bool = False
@@ -50,29 +47,30 @@ class _Environment:
         return f"${{oc.env:{name}}}" if self.gives_references else os.environ[name]
 
 
-_environment = _Environment()
-OmegaConf.register_new_resolver("oc.env", _environment, replace=True)
+_env_resolver = _EnvResolver()
+OmegaConf.register_new_resolver("oc.env", _env_resolver, replace=True)
 
 
 def _value(node: Any, name: Any, key: str) -> Any:
-    """Notes what the environment gave to it, if that is text."""
-    _environment.read = {}
+    """Resolves one entry. If environment variables gave text to it, that is noted, to be hidden later."""
+    _env_resolver.read = {}
     value, types = node[name], types_of(key)
-    if not (variables := dict(_environment.read)) or (types and not {str, Any} & set(types)):
+    if not (variables := dict(_env_resolver.read)) or (types and not {str, Any} & set(types)):
         return value
-    is_ours = str in types and (key.startswith(TEACHERS) or not is_free_form(key))
+    is_name = str in types and (key.startswith(TEACHERS) or not is_free_form(key))
     if isinstance(value, str):
-        note_reference(key, value, _reference(node, name, value, variables), variables, is_ours)
+        note_reference(key, value, _reference(node, name, value, variables), variables, is_name)
     elif isinstance(value, DictConfig | ListConfig):  # from oc.decode
         source = next(iter(variables))
         for inner, text in walk(OmegaConf.to_container(value), key):
-            if isinstance(text, str) and not is_ours:
-                note_reference(inner, text, f"${{oc.env:{source}}}", {source: text}, is_ours)
+            if isinstance(text, str) and not is_name:
+                note_reference(inner, text, f"${{oc.env:{source}}}", {source: text}, is_name)
     return value
 
 
 def _reference(node: Any, name: Any, text: str, variables: dict[str, str]) -> str:
-    _environment.gives_references = True
+    """The entry with everything resolved except its `${oc.env:NAME}` references."""
+    _env_resolver.gives_references = True
     try:
         return str(node[name])
     except OmegaConfBaseException:  # a variable went into a sum, or named a key
@@ -80,11 +78,11 @@ def _reference(node: Any, name: Any, text: str, variables: dict[str, str]) -> st
             text = text.replace(value, f"${{oc.env:{variable}}}") if value else text
         return text
     finally:
-        _environment.gives_references = False
+        _env_resolver.gives_references = False
 
 
 def resolve(values: dict[str, Any]) -> tuple[dict[str, Any], list[Problem]]:
-    """A key that does not resolve is null in the result, and has a problem."""
+    """Resolves every interpolation. A key that fails is null in the result, and gets a problem."""
     problems: list[Problem] = []
 
     def plain(node: Any, section: str) -> Any:

@@ -1,4 +1,4 @@
-"""The names under `train/` in metrics.jsonl, so that one which ranks checkpoints is checked before a run starts."""
+"""The names under `train/` in metrics.jsonl, so that `checkpointing.metric_name` is checked before a run starts."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from nemo_rl.config.schema import Config
 from nemo_rl.errors import closest, did_you_mean
 
 _KEY = "checkpointing.metric_name"
-_OF_ANY_RUN = """
+_ALWAYS_LOGGED = """
     reward filtered_reward advantages/mean advantages/min advantages/max total_num_tokens mean_prompt_length
     mean_gen_tokens_per_sample mean_env_tokens_per_sample mean_total_tokens_per_sample truncation_rate
     natural_termination_rate avg_turns_per_sample num_gen_batches dropped_prompts verifier_failures
@@ -16,14 +16,14 @@ _OF_ANY_RUN = """
     policy_kl_error js_divergence_error grad_norm lr wd num_valid_samples num_skipped_samples global_valid_seqs
     global_valid_toks skipped_updates refit_probe_error refit_bytes engine_restarts policy_restarts
 """
-_OF_AN_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_sample verifier_failures"
+_PER_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_sample verifier_failures"
 
 
 def training_metrics(config: Config) -> list[str]:
-    """Without `reward/<name>` and `custom/<name>`, which the user's reward and loss name."""
+    """The metrics that a run logs, except `reward/<name>` and `custom/<name>`, which the user's code names."""
     policy, distils = config.policy, config.on_policy_distillation.enabled
     groups = {
-        _OF_ANY_RUN: True,
+        _ALWAYS_LOGGED: True,
         "tool_calls_per_sample invalid_tool_calls_per_sample": any(env.tools for env in config.env.values()),
         "avg_trajectory_age max_trajectory_age refitted_in_flight_rate fresh_logprob_error": config.asynchrony.max_age,
         "teacher_kl": distils,
@@ -33,17 +33,13 @@ def training_metrics(config: Config) -> list[str]:
     }
     mixed = config.training_environments if len(config.data.environments) > 1 else []
     return [name for names, applies in groups.items() if applies for name in names.split()] + [
-        f"env/{env}/{name}" for env in mixed for name in _OF_AN_ENVIRONMENT.split() + ["teacher_kl"] * distils
+        f"env/{env}/{name}" for env in mixed for name in _PER_ENVIRONMENT.split() + ["teacher_kl"] * distils
     ]
 
 
 def metric_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
-    if (
-        use == "train"
-        and not name.startswith(("reward/", "custom/"))
-        and name not in (known := training_metrics(config))
-    ):
-        near = [f"train:{own}" for own in closest(name, known, cutoff=0.7)]
+    if use == "train" and not name.startswith(("reward/", "custom/")) and name not in training_metrics(config):
+        near = [f"train:{known}" for known in closest(name, training_metrics(config), cutoff=0.7)]
         remedy = did_you_mean(near, "docs/algorithm.md lists the metrics.")
-        yield Problem(_KEY, f"This run logs no train/{name}.", remedy, fixes=tuple({_KEY: own} for own in near))
+        yield Problem(_KEY, f"This run logs no train/{name}.", remedy, fixes=tuple({_KEY: meant} for meant in near))

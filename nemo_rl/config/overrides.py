@@ -27,9 +27,9 @@ def as_overrides(change: Change) -> tuple[str, ...]:
 
 
 def spelled(value: Any) -> str:
-    """As an override writes it."""
+    """A value as it is written in an override."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{spelled(own)}" for name, own in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{spelled(child)}" for name, child in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, str):
@@ -41,17 +41,17 @@ def spelled(value: Any) -> str:
 
 
 def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem, Origin]]:
-    """Changes `tree`, and yields what is wrong with the overrides that it leaves out."""
+    """Applies the valid overrides to `tree`, and yields a problem for each of the others."""
     for text in texts:
         from nemo_rl.config.grammar import parse_override  # slow, and often not needed
 
         override = parse_override(text)
-        objection = _apply(tree, override) if override else _NO_OVERRIDE
-        if objection:
-            yield Problem(text, *objection), Origin(PLACE)
+        if mistake := _apply(tree, override) if override else _NO_OVERRIDE:
+            yield Problem(text, *mistake), Origin(PLACE)
 
 
 def _apply(tree: Tree, override: "Override") -> tuple[str, str] | None:
+    """Returns a cause and a remedy if the override is wrong."""
     key, present = override.get_key_element().lstrip("+~"), dict(walk(tree.values))
     if override.is_sweep_override():
         return "Commas make a sweep, and a run takes one value.", "Write a number as 0.5, a list as [a,b], or quote it."
@@ -61,7 +61,7 @@ def _apply(tree: Tree, override: "Override") -> tuple[str, str] | None:
             return "The recipe does not set this key.", "Leave the override out."
         if value is not None and value != present[key]:
             return f"The key's value is {present[key]}.", f"Write ~{key} to delete it whatever its value."
-        tree.remove(key)
+        tree.remove({key})
     elif value == "" and not str(override.input_line).rstrip().endswith(("'", '"')):
         return "It has no value.", f"""Is a variable unset? For empty text, write "{key}=''"."""
     elif override.is_add() and key in present and not isinstance(value, dict):
@@ -77,17 +77,17 @@ def _assign(tree: Tree, key: str, value: Any) -> tuple[str, str] | None:
     names = key.split(".")
     holder: Any = tree.values
     for depth, name in enumerate(names, start=1):
-        slot: Any = name
+        index: Any = name
         if isinstance(holder, list):
             if not name.isdigit() or int(name) >= len(holder):
                 return f"{'.'.join(names[: depth - 1])} is a list of {len(holder)}.", "Name an entry by number, from 0."
-            slot = int(name)
-        current = holder[slot] if isinstance(holder, list) else holder.get(slot)
+            index = int(name)
+        current = holder[index] if isinstance(holder, list) else holder.get(index)
         if depth == len(names):
-            holder[slot] = merged(current, value)
+            holder[index] = merged(current, value)
         elif not isinstance(current, dict | list):
-            holder[slot] = {}
+            holder[index] = {}
             tree.origins[".".join(names[:depth])] = Origin(PLACE, None, LAYER)
-        holder = holder[slot]
+        holder = holder[index]
     tree.update(Tree({}, {k: origin_of(PLACE, k, v, LAYER) for k, v in [(key, value), *walk(value, key)]}))
     return None

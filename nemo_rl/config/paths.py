@@ -11,7 +11,7 @@ CONFIGS = _ROOT / "examples" / "configs"
 
 
 def locate(name: str) -> Path:
-    """A path as a recipe gives it. `examples/...` also finds the shipped file, from any folder."""
+    """The file that a path in a recipe means. `examples/...` also finds the shipped file, from any folder."""
     path = Path(name).expanduser()
     if not path.exists() and path.parts[:1] == ("examples",) and (_ROOT / path).exists():
         return _ROOT / path
@@ -19,7 +19,7 @@ def locate(name: str) -> Path:
 
 
 def find_recipe(name: str, beside: Path = Path()) -> Path:
-    """A path, a path under examples/configs/, or a shipped recipe's bare name."""
+    """Finds a recipe by its path, by a path under examples/configs/, or by a shipped recipe's bare name."""
     shipped = {path.stem: path for path in CONFIGS.rglob("*.yaml")}
     for path in (beside / Path(name).expanduser(), locate(name), CONFIGS / name):
         if path.is_file():
@@ -27,7 +27,5 @@ def find_recipe(name: str, beside: Path = Path()) -> Path:
     stem = name.removesuffix(".yaml")
     if stem in shipped:
         return shipped[stem]
-    remedy = did_you_mean(
-        closest(Path(stem).name, shipped), f"Give a YAML file or one of: {', '.join(sorted(shipped))}."
-    )
-    raise UserError(f"{name}: no such recipe.\n  {remedy}")
+    listing = f"Give a YAML file or one of: {', '.join(sorted(shipped))}."
+    raise UserError(f"{name}: no such recipe.\n  {did_you_mean(closest(Path(stem).name, shipped), listing)}")

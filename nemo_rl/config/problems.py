@@ -1,4 +1,4 @@
-"""Mistakes in a recipe, and how they read."""
+"""Mistakes in a recipe, and their messages."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -17,8 +17,8 @@ class Problem:
     cause: str
     remedy: str
     involves: tuple[str, ...] = ()  # the other keys of a conflict
-    fixes: tuple[Change, ...] = field(default=(), compare=False)  # worth trying, the likeliest first
-    verified: tuple[str, ...] = ()  # overrides that were tried, and mended it
+    fixes: tuple[Change, ...] = field(default=(), compare=False)  # changes to try, the likeliest first
+    verified: tuple[str, ...] = ()  # overrides that were tried and fixed it
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Origin:
 
     place: str
     text: str | None = None
-    layer: int = 0  # a later file, and the command line, have a higher one
+    layer: int = 0  # higher for a later file, and highest for the command line
 
 
 def is_within(key: str, section: str) -> bool:

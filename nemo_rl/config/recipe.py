@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.files import read_recipe
-from nemo_rl.config.intentions import passed_over
+from nemo_rl.config.ineffective_settings import ineffective_settings
 from nemo_rl.config.interpolation import resolve
 from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
@@ -16,8 +17,8 @@ from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
 from nemo_rl.config.scalars import text_problems
 from nemo_rl.config.schema import Config, default_values, schema_keys, section_in
 from nemo_rl.config.schema.section import NullMeans, mark_of
-from nemo_rl.config.sifting import Sifted, sift
 from nemo_rl.config.tree import Tree, merged, walk
+from nemo_rl.config.unsupported_keys import UnsupportedKeys, remove_unsupported
 from nemo_rl.config.validation import UNKNOWN, meant_keys, validate
 
 
@@ -27,26 +28,27 @@ class Recipe:
     origins: dict[str, Origin]
     inert: dict[str, str]  # the keys that were set and cannot change a result, with the reasons
     problems: list[Problem]
-    set_aside: list[str]  # keys with a problem, for which `config` has the default
+    invalid_keys: list[str]  # keys with a problem, for which `config` has the default
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Gives file and line to the problems that later stages find."""
+        """Adds the recipe's file and line to the problems that are raised inside."""
         try:
             yield
         except RecipeError as error:
             raise RecipeError(error.problems, self.origins) from None
 
     def real(self, problems: Iterable[Problem]) -> list[Problem]:
-        """Less those that a key which was set aside may have caused."""
+        """Leaves out the problems that may only be a consequence of an invalid key."""
         return [problem for problem in problems if not any(map(self.doubts, (problem.key, *problem.involves)))]
 
     def doubts(self, key: str) -> bool:
-        return any(is_within(key, bad) or is_within(bad, key) for bad in self.set_aside)
+        """Whether the key, a key inside it or a section around it is invalid."""
+        return any(is_within(key, bad) or is_within(bad, key) for bad in self.invalid_keys)
 
 
 def load_config(recipe: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Raises `UserError` with every mistake at once."""
+    """Loads a recipe by path or name, with Hydra-style overrides. One `UserError` lists all of its mistakes."""
     return load_recipe(recipe, overrides).config
 
 
@@ -58,7 +60,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Raises only if the mistakes leave no config to go on with."""
+    """Returns the recipe with its problems, and raises only if they leave no config to go on with."""
     path = find_recipe(str(name))
     tree = read_recipe(path)
     bad_overrides = dict(apply_overrides(tree, overrides))
@@ -69,50 +71,50 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     def in_order(problems: Iterable[Problem]) -> list[Problem]:
         return sorted(problems, key=lambda problem: order.get(problem.key, len(order)))
 
-    config, invalid, inert = _validate_the_rest(tree)
+    config, invalid, inert = _validate_without_bad_keys(tree)
     if config is None:
         raise RecipeError(in_order([*bad_overrides, *invalid]), origins)
     # A misspelt key leaves the one that was meant at its default too.
-    set_aside = [key for problem in invalid for key in (problem.key, *(k for fix in problem.fixes for k in fix))]
-    recipe = Recipe(config, origins, {key: inert[key] for key in origins if key in inert}, [], set_aside)
-    conflicts = recipe.real([*find_conflicts(config), *passed_over(config, tree)])
+    invalid_keys = [key for problem in invalid for key in chain([problem.key], *problem.fixes)]
+    recipe = Recipe(config, origins, {key: inert[key] for key in origins if key in inert}, [], invalid_keys)
+    conflicts = recipe.real([*find_conflicts(config), *ineffective_settings(config, tree)])
     return replace(recipe, problems=in_order([*bad_overrides, *invalid, *conflicts]))
 
 
-def _validate_the_rest(tree: Tree) -> tuple[Config | None, list[Problem], dict[str, str]]:
-    """Sets bad keys aside and tries again, so that one mistake hides no other."""
+def _validate_without_bad_keys(tree: Tree) -> tuple[Config | None, list[Problem], dict[str, str]]:
+    """Removes the keys that fail and tries again, so that one mistake hides no other."""
     found: dict[str, Problem] = {}
     while True:
-        config, problems, sifted = _try(tree)
-        # A default that follows a bad key fails too, and mends once that key is gone.
+        config, problems, unsupported = _validate_once(tree)
+        # A default that follows a bad key fails too, and passes once that key is gone.
         written = {problem.key: problem for problem in reversed(problems) if problem.key in tree.origins}
         if not written:
             break
         found = written | found
-        tree.remove(*written)
-    found |= {problem.key: problem for problem in reversed([*sifted.refused, *problems]) if problem.key not in found}
-    switched_off = [section for section in sifted.switched_off if f"{section}.enabled" in tree.origins]
+        tree.remove(written)
+    found |= {p.key: p for p in reversed([*unsupported.refused, *problems]) if p.key not in found}
+    switched_off = [name for name in unsupported.switched_off if f"{name}.enabled" in tree.origins]
     for key, problem in list(found.items()):
         is_misspelt = problem.cause == UNKNOWN and meant_keys(key, sure=True)
         if not is_misspelt and any(key.startswith(f"{section}.") for section in switched_off):
-            sifted.inert[found.pop(key).key] = "its section is switched off"
-    return config, list(found.values()), sifted.inert
+            unsupported.inert[found.pop(key).key] = "its section is switched off"
+    return config, list(found.values()), unsupported.inert
 
 
-def _try(tree: Tree) -> tuple[Config | None, list[Problem], Sifted]:
+def _validate_once(tree: Tree) -> tuple[Config | None, list[Problem], UnsupportedKeys]:
     unset = [key for key, value in walk(tree.values) if value == "???"]
     problems = [Problem(key, "This key has no value yet.", f"Set it, or pass {key}=...") for key in unset]
-    sifted = Sifted()
+    unsupported = UnsupportedKeys()
     try:
         values, unresolved = resolve(_with_defaults(tree))
-        sifted = sift(values)
-        dropped = [*sifted.inert, *(problem.key for problem in sifted.refused)]
+        unsupported = remove_unsupported(values)
+        dropped = [*unsupported.inert, *(problem.key for problem in unsupported.refused)]
         problems = [p for p in problems + unresolved if not any(is_within(p.key, key) for key in dropped)]
         problems += text_problems(values)
         config = validate(values)
     except RecipeError as error:
-        return None, problems + error.problems, sifted
-    return None if problems else config, problems, sifted
+        return None, problems + error.problems, unsupported
+    return None if problems else config, problems, unsupported
 
 
 def _with_defaults(tree: Tree) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from nemo_rl.config.schema import schema_keys, section_in
-from nemo_rl.config.schema.kinds import KINDS, OTHER_VALUES
+from nemo_rl.config.schema.key_patterns import KEY_PATTERNS, OTHER_VALUES
 from nemo_rl.config.schema.section import Follows, Inert, Refused, mark_of
 
 _INTRODUCTION = """# Config reference
@@ -28,11 +28,10 @@ def pages(docs: Path) -> dict[Path, str]:
 
 
 def _leaves() -> Iterator[tuple[str, str, FieldInfo]]:
+    """Each key's section, name and field. `data.train` and `data.validation` have the keys of `data.default`."""
     for key, field in schema_keys().items():
-        # Training and validation data sets have the keys of data.default.
-        if not key.startswith(("data.train.", "data.validation.")) and field.annotation is not section_in(
-            field.annotation
-        ):
+        is_section = field.annotation is section_in(field.annotation)
+        if not is_section and not key.startswith(("data.train.", "data.validation.")):
             section, _, name = key.rpartition(".")
             yield section, name, field
 
@@ -41,9 +40,8 @@ def _honoured() -> str:
     rows: dict[str, str] = defaultdict(lambda: "| Key | Type | Default | Meaning |\n|---|---|---|---|\n")
     for section, name, field in _leaves():
         if not (mark_of(field, Inert) or mark_of(field, Refused)):
-            rows[section] += (
-                f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {field.description or ''} |\n"
-            )
+            meaning = " ".join((field.description or "").split())  # a line break would end the table
+            rows[section] += f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {meaning} |\n"
     tables = (f"## {f'`{section}`' if section else 'Top level'}\n\n{table}" for section, table in rows.items())
     return "\n".join([_INTRODUCTION, *tables])
 
@@ -53,22 +51,20 @@ def _not_honoured() -> str:
     for section, name, field in _leaves():
         if verdict := mark_of(field, Inert) or mark_of(field, Refused):
             has_value = isinstance(verdict, Refused) and not verdict.is_section and field.default
-            names[type(verdict), section, verdict.reason].append(
-                f"`{name}`" + f" ({_default(field)})" * bool(has_value)
-            )
-    for kind in KINDS:
-        names[type(kind.verdict), kind.section, kind.verdict.reason] += [f"`{name}`" for name in kind.names.split()]
+            entry = f"`{name}` ({_default(field)})" if has_value else f"`{name}`"
+            names[type(verdict), section, verdict.reason].append(entry)
+    for keys in KEY_PATTERNS:
+        names[type(keys.verdict), keys.section, keys.verdict.reason] += [f"`{name}`" for name in keys.names.split()]
     for key, field in schema_keys().items():
         if (child := section_in(field.annotation)) and child.other_keys:
             names[Refused, key, child.other_keys.reason].append("any other")
     for name, reason in OTHER_VALUES.items():
         names[Refused, "*", reason].append(f"`{name}`, at a value that config.md does not list")
 
-    tables: dict[type, str] = {
-        own: f"\n### {own.__name__}\n\n| Section | Keys | Why |\n|---|---|---|\n" for own in (Refused, Inert)
-    }
-    for (own, section, reason), listed in sorted(names.items(), key=lambda entry: entry[0][1].lstrip("{")):
-        tables[own] += f"| {f'`{section}`' if section else 'Top level'} | {', '.join(listed)} | {reason} |\n"
+    header = "| Section | Keys | Why |\n|---|---|---|\n"
+    tables: dict[type, str] = {mark: f"\n### {mark.__name__}\n\n{header}" for mark in (Refused, Inert)}
+    for (mark, section, reason), listed in sorted(names.items(), key=lambda entry: entry[0][1].lstrip("{")):
+        tables[mark] += f"| {f'`{section}`' if section else 'Top level'} | {', '.join(listed)} | {reason} |\n"
     return "".join(tables.values())
 
 

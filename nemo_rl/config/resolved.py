@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from nemo_rl.config.problems import Origin
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema import schema_keys
 from nemo_rl.config.schema.section import Follows, mark_of
@@ -15,13 +14,13 @@ from nemo_rl.config.tree import join, walk
 
 
 def sources(recipe: Recipe) -> dict[str, dict[str, Any]]:
-    """By dotted key."""
+    """The value and the origin of each dotted key."""
     leaves = ((key, value) for key, value in walk(recipe.config.settings()) if not _has_keys(value))
     return {key: {"value": value, "from": _source(key, recipe)} for key, value in leaves}
 
 
 def as_yaml(recipe: Recipe) -> str:
-    """It loads as a recipe."""
+    """The config as YAML that loads as a recipe, with each value's origin in a comment."""
 
     def lines(values: dict[str, Any], section: str) -> Iterator[str]:
         for name, value in values.items():
@@ -50,9 +49,9 @@ def _scalar(value: Any) -> str:
 
 
 def _source(key: str, recipe: Recipe) -> str:
-    lone = key.replace(".0.", ".", 1)  # one data set is written without a list
-    origin: Origin | None = recipe.origins.get(key) or recipe.origins.get(lone)
-    if origin and not recipe.doubts(lone):
+    unindexed = key.replace(".0.", ".", 1)  # one data set is written without a list
+    origin = recipe.origins.get(key) or recipe.origins.get(unindexed)
+    if origin and not recipe.doubts(unindexed):
         return origin.place + (concealed(f", as {origin.text}") if "${" in (origin.text or "") else "")
     follows = mark_of(schema_keys()[key], Follows) if key in schema_keys() else None
     return f"default, ${{{follows.expression}}}" if follows else "default"

@@ -1,4 +1,4 @@
-"""What an unquoted value means, in a file and on the command line alike, and the text that is surely a mistake."""
+"""The meaning of an unquoted value, in a file and on the command line alike, and text that is surely a mistake."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from nemo_rl.config.tree import walk
 # Not YAML's octal 010 or its 1:30 in base 60, and underscores only between thousands.
 _NUMBER = re.compile(r"(?i)[-+]?(((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.[\d_]*)?|\.\d+)(e[-+]?\d+)?|0x\w+|\.?(inf|nan))")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
-_STARTS_WITH_ONE = re.compile(r"(Bearer )?\$[A-Z][A-Z\d_]+(/.*)?", re.DOTALL)
+_WHOLE_VARIABLE = re.compile(r"(Bearer )?\$[A-Z][A-Z\d_]+(/.*)?", re.DOTALL)
 
 
 def as_typed(key: str, text: str, parsed: bool | float) -> Any:
@@ -24,7 +24,7 @@ def as_typed(key: str, text: str, parsed: bool | float) -> Any:
 
 
 def text_problems(values: dict[str, Any]) -> Iterator[Problem]:
-    """Of resolved values."""
+    """Finds empty text and unexpanded shell variables among resolved values."""
     for key, text in walk(values):
         if not isinstance(text, str) or not (types := types_of(key)):
             continue
@@ -32,16 +32,14 @@ def text_problems(values: dict[str, Any]) -> Iterator[Problem]:
         is_name = str in types and not is_prose
         if is_name and not text.strip() and not _is_an_entry(key):
             yield Problem(key, "It is empty.", "Give it a value, or remove it. Is a variable unset?")
-        elif (is_name or _STARTS_WITH_ONE.fullmatch(text)) and not is_prose and (name := shell_variable_in(text)):
-            reference = f"${{oc.env:{name}}}"
+        elif (is_name or _WHOLE_VARIABLE.fullmatch(text)) and not is_prose and (name := shell_variable_in(text)):
+            cause = f"No shell reads a recipe, so ${name} is not replaced."
             fix = {key: _VARIABLE.sub(r"${oc.env:\1}", text)}
-            yield Problem(
-                key, f"No shell reads a recipe, so ${name} is not replaced.", f"Write {reference}.", (), (fix,)
-            )
+            yield Problem(key, cause, f"Write ${{oc.env:{name}}}.", fixes=(fix,))
 
 
 def shell_variable_in(text: str) -> str | None:
-    """Unless a file or folder really has that `$` in its name."""
+    """The name of a `$VARIABLE` in the text, unless a file or folder really has that `$` in its name."""
     for found in _VARIABLE.finditer(text):
         path = text[: found.end()] + re.split("[/:]", text[found.end() :])[0]
         if not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111  # these never raise

@@ -1,7 +1,7 @@
-"""What comes from the environment, in all that is stored, printed or sent.
+"""Keeping the values of environment variables out of everything that is stored, printed or sent.
 
-In settings, text that a variable gave goes back to its `${oc.env:NAME}`. In any other text, so does a secret: the value
-of a variable that is named like one, or that a recipe hands to code which we do not know, or puts in a URL.
+In settings, text from a variable is replaced by its `${oc.env:NAME}`. In any other text, only secrets are replaced:
+the values of variables that are named like secrets, or that a recipe passes to third-party code or puts in a URL.
 """
 
 import hashlib
@@ -36,18 +36,18 @@ _in_use: dict[str, str] = {}  # secrets, with their variables' names
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Of a variable, by its name."""
+    """Whether a variable's name says that it holds a secret."""
     is_a_path = value.startswith(("/", "~")) and not name.upper().endswith(("KEY", "TOKEN", "SECRET", "PASSWORD"))
     return bool(_SECRET_NAME.fullmatch(name)) and not is_a_path and not _NO_SECRET.fullmatch(value)
 
 
-def note_reference(key: str, text: str, reference: str, variables: Mapping[str, str], is_ours: bool) -> None:
-    """`variables` turned `reference` into `text`. `is_ours`: the key names something, such as a file or a split."""
+def note_reference(key: str, text: str, reference: str, variables: Mapping[str, str], is_name: bool) -> None:
+    """Records that `variables` turned `reference` into `text`. `is_name`: the key names a file, a split or such."""
     _references[_last_name(key), text] = reference, dict(variables)
-    for name, value in variables.items() if "://" in text or not is_ours else ():
+    for name, value in variables.items() if "://" in text or not is_name else ():
         # Messages and scripts have to name folders.
-        is_a_place = os.path.exists(value) or value in Path.cwd().parts  # noqa: PTH110  # it never raises
-        if len(value) >= _SHORTEST_IN_USE and not is_a_place and not _NO_SECRET.fullmatch(value):
+        is_a_path = os.path.exists(value) or value in Path.cwd().parts  # noqa: PTH110  # it never raises
+        if len(value) >= _SHORTEST_IN_USE and not is_a_path and not _NO_SECRET.fullmatch(value):
             _in_use[value] = name
 
 
@@ -58,8 +58,8 @@ def variable_for(key: str, value: object) -> str | None:
         return None
     if ".env_vars." in key:
         return name if is_secret(name, value) else None
-    is_one = _SECRET_OPTION.fullmatch(name) and len(value) >= _SHORTEST
-    return re.sub(r"\W", "_", name).upper() if is_one else None
+    looks_secret = _SECRET_OPTION.fullmatch(name) and len(value) >= _SHORTEST
+    return re.sub(r"\W", "_", name).upper() if looks_secret else None
 
 
 def note_spelled_out(key: str, value: Any) -> None:
@@ -68,7 +68,7 @@ def note_spelled_out(key: str, value: Any) -> None:
 
 
 def named_secrets() -> Iterator[tuple[str, str]]:
-    """The environment's, each with its variable's name."""
+    """The value and the name of each environment variable that looks like a secret."""
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST and (is_secret(name, value) or _URL_PASSWORD.search(value)):
             yield value, name
@@ -79,7 +79,7 @@ def concealed(text: str) -> str:
 
 
 def concealer() -> Callable[[str], str]:
-    """For many texts."""
+    """A function that replaces secrets by references. For many texts, it is faster than `concealed`."""
     return _concealer(dict(named_secrets()) | _in_use)
 
 
@@ -100,7 +100,7 @@ def _concealer(secrets: dict[str, str]) -> Callable[[str], str]:
 
 
 def _forms(secret: str) -> set[str]:
-    """As errors quote it. The end of a line that came with it may be gone."""
+    """The ways in which an error may quote a secret: stripped, URL-encoded or escaped."""
     password = _URL_PASSWORD.search(secret)
     forms = {secret, secret.strip(), quote(secret, "", errors="replace"), quote_plus(secret, errors="replace")}
     forms |= {repr(secret)[1:-1], json.dumps(secret)[1:-1], *(password.groups() if password else ())}
@@ -110,10 +110,10 @@ def _forms(secret: str) -> set[str]:
 def with_references(value: Any, key: str = "") -> Any:
     """Settings, or the value of `key`, as they may be stored or shown."""
     # A choice such as bfloat16 stays readable, though the recipe may hand that word to a reward as well.
-    of_any, of_named = concealer(), _concealer(dict(named_secrets()))
+    conceal_all, conceal_named = concealer(), _concealer(dict(named_secrets()))
 
     def stored(key: str, text: str) -> str:
-        conceal = of_any if _FOR_OTHER_CODE.search(key) else of_named
+        conceal = conceal_all if _FOR_OTHER_CODE.search(key) else conceal_named
         reference, variables = _references.get((_last_name(key), text), (text, {}))
         return conceal(reference if variables.items() <= os.environ.items() else text)
 
@@ -121,13 +121,13 @@ def with_references(value: Any, key: str = "") -> Any:
 
 
 def with_no_secret(value: Any) -> Any:
-    """For JSON, whose keys stay as they are."""
+    """Conceals secrets in the values of a JSON document, and leaves its keys as they are."""
     conceal = concealer()
     return _mapped(lambda _, text: conceal(text), value, "")
 
 
 def with_digests(settings: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint, whose resume must notice that a variable now names another model or other data."""
+    """Adds a hash of each variable, so that a resume notices if one now names another model or other data."""
     names = sorted(set(_REFERENCE.findall(json.dumps(settings))) & os.environ.keys())
     plain = (name for name in names if not _SECRET_NAME.fullmatch(name))  # a digest would let one be guessed
     digests = {name: _digest(value) for name in plain if concealed(value := os.environ[name]) == value}
@@ -149,7 +149,7 @@ def as_if_stored_now(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def revealed(text: str, place: str, otherwise: str) -> str:
-    """A value of `as_if_stored_now`, for use."""
+    """Fills the variables into a value from `as_if_stored_now`, so that it can be used."""
     for name in _REFERENCE.findall(text):
         if name not in os.environ or text.endswith(_EARLIER):
             cause = f"It came from {name}, which {'has another value now' if name in os.environ else 'is not set'}."
@@ -166,7 +166,7 @@ def _mapped(function: Callable[[str, str], str], value: Any, key: str) -> Any:
 
 
 def _last_name(key: str) -> str:
-    """Validation moves values between sections and into lists."""
+    """The last name of a dotted key, which stays the same when validation moves a value to another section."""
     return next((name for name in reversed(key.split(".")) if not name.isdigit()), "")
 
 

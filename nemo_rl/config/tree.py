@@ -1,7 +1,7 @@
 """A recipe as written: nested values, and where each key came from."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,7 +48,7 @@ def origin_of(place: str, key: str, value: Any, layer: int = 0) -> Origin:
 class Tree:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
-    history: set[tuple[str, Origin]] = field(default_factory=set)  # with the keys that were replaced or removed
+    history: set[tuple[str, Origin]] = field(default_factory=set)  # includes keys that were replaced or removed
 
     def update(self, other: "Tree") -> None:
         self.values = merged(self.values, other.values)
@@ -56,19 +56,22 @@ class Tree:
         origins = self.origins | other.origins
         self.origins = {key: origins[key] for key, _ in walk(self.values) if key in origins}
 
+    def last_layer(self, *keys: str) -> int:
+        """The latest file, or the command line, that set one of the keys. 0 if none is set."""
+        return max((self.origins[key].layer for key in keys if key in self.origins), default=0)
+
     def holder(self, key: str) -> Any:
         """The mapping or list that `key` is, or would be, an entry of; None if there is none."""
         section = key.rpartition(".")[0]
         return dict(walk(self.values)).get(section) if section else self.values
 
-    def remove(self, *keys: str) -> None:
+    def remove(self, keys: Container[str]) -> None:
         def without(value: Any, section: str) -> Any:
             if isinstance(value, dict):
-                return {k: without(v, join(section, k)) for k, v in value.items() if join(section, k) not in gone}
+                return {k: without(v, join(section, k)) for k, v in value.items() if join(section, k) not in keys}
             if isinstance(value, list):
-                return [without(v, join(section, i)) for i, v in enumerate(value) if join(section, i) not in gone]
+                return [without(v, join(section, i)) for i, v in enumerate(value) if join(section, i) not in keys]
             return value
 
-        gone = set(keys)
         self.values = without(self.values, "")
         self.origins = {key: self.origins[key] for key, _ in walk(self.values) if key in self.origins}

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema import Config, schema_keys, types_of
-from nemo_rl.config.schema.kinds import OTHER_VALUES, REAL_VALUES
+from nemo_rl.config.schema.key_patterns import OTHER_VALUES, REAL_VALUES
 from nemo_rl.config.tree import join
 from nemo_rl.errors import closest
 
@@ -29,7 +29,7 @@ def validate(values: dict[str, Any]) -> Config:
 
 def _explain(details: ErrorDetails, values: dict[str, Any]) -> Problem:
     key = _written_key(details["loc"], values)
-    choices = [choice for own in types_of(key) if get_origin(own) is Literal for choice in get_args(own)]
+    choices = [choice for kind in types_of(key) if get_origin(kind) is Literal for choice in get_args(kind)]
     match details["type"]:
         case "extra_forbidden" | "invalid_key":
             return _unknown(key, details["input"])
@@ -85,7 +85,7 @@ def _unknown(key: str, value: Any) -> Problem:
 
 
 def meant_keys(key: str, sure: bool = False) -> list[str]:
-    """What an unknown key may be a misspelling or a misplacing of."""
+    """The keys that an unknown key may be a misspelt or misplaced form of. `sure` asks for a closer match."""
     section, _, name = key.rpartition(".")
     steps = [step for step in section.split(".") if not step.isdigit()]
     pattern = "env.*" if steps[0] == "env" and len(steps) == 2 else ".".join(steps)

@@ -1,8 +1,7 @@
-"""The schema, one file a section. It holds every default."""
+"""The config schema, with one file for each section. It holds every default, and its docstrings are the reference."""
 
 import operator
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache, lru_cache, reduce
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -31,12 +30,12 @@ class Config(Section):
     on_policy_distillation: DistillationConfig
     data: DataConfig
     env: dict[str, EnvConfig] = Field(default={"math": {}})  # type: ignore[dict-item]
-    """Environments by name; a data set picks one with `env_name`."""
+    """This holds the environments by name. A data set chooses one with `env_name`."""
     checkpointing: CheckpointingConfig
     logger: LoggerConfig
     cluster: ClusterConfig
     async_rl: AsyncRl | None = None
-    """NeMo-RL's newer form of `grpo.async_grpo`."""
+    """This is NeMo-RL's newer form of `grpo.async_grpo`. Set one of the two."""
 
     reward_penalties: Any = switched_off("penalties belong in your own reward function")
     data_plane: Any = inert("trajectories travel through Ray")
@@ -70,8 +69,7 @@ class Config(Section):
     @property
     def asynchrony(self) -> Asynchrony:
         section = self.grpo.async_grpo if self.grpo.async_grpo.enabled else self.async_rl
-        own = section.asynchrony() if section else Asynchrony()
-        return own if own.max_age else replace(own, in_flight=False)
+        return section.asynchrony() if section else Asynchrony()
 
     @property
     def max_engine_restarts(self) -> int:
@@ -79,18 +77,19 @@ class Config(Section):
         return self.cluster.max_engine_restarts if limit is None else limit
 
     def with_correction_decided(self) -> "Config":
-        """GSPO's weight is a product over a response, which mere rounding takes towards 0 in a long one."""
+        """Decides `use_importance_sampling_correction` where it is null: on if sampler and trainer differ."""
         policy, loss = self.policy, self.loss_fn
         if loss.use_importance_sampling_correction is not None:
             return self
         is_rounded = "bfloat16" in (policy.precision, policy.engine_precision)
         is_on = policy.generation.rounds_to_fp8 or self.asynchrony.max_age > 0
+        # GSPO's weight is a product over a response, which rounding alone takes towards 0 in a long one.
         is_on = is_on or (is_rounded and not loss.sequence_level_importance_ratios)
         decided = loss.model_copy(update={"use_importance_sampling_correction": is_on and self.has_policy_gradient})
         return self.model_copy(update={"loss_fn": decided})
 
     def changed(self, changes: dict[str, Any]) -> "Config":
-        """With other values for some dotted keys. Keys that followed those keep the values that they have."""
+        """A copy with new values for some dotted keys. Keys whose defaults followed those keep their values."""
         values = self.model_dump(exclude_unset=True)
         for key, value in changes.items():
             *sections, name = key.split(".")
@@ -98,14 +97,13 @@ class Config(Section):
         return Config.model_validate(values)
 
     def settings(self) -> dict[str, Any]:
-        """As a recipe that loads to the same config, for logs. `env_vars` may hold secrets, and stay out."""
+        """The config as a recipe that loads to it again, for logs. `env_vars` may hold secrets, and are left out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
-        settings: dict[str, Any] = with_references(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
-        return settings
+        return with_references(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
 
 
 def section_in(annotation: Any) -> type[Section] | None:
-    """The section that a key holds, be it alone, in a list or by name."""
+    """The class of the section that a key holds, whether alone, in a list or in a mapping."""
     if isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(section_in, get_args(annotation))), None)
@@ -113,7 +111,7 @@ def section_in(annotation: Any) -> type[Section] | None:
 
 @cache
 def schema_keys() -> dict[str, FieldInfo]:
-    """Every dotted key. `*` stands for a name of the user's choice."""
+    """Every dotted key of the schema. `*` stands for a name that the user chooses."""
 
     def keys(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
         for name, field in section.model_fields.items():
@@ -125,7 +123,7 @@ def schema_keys() -> dict[str, FieldInfo]:
 
 
 def default_values(section: type[Section] = Config) -> dict[str, Any]:
-    """The layer under every recipe, so that `${...}` can name a key that no file sets."""
+    """The defaults that lie under every recipe, so that `${...}` can name a key that no file sets."""
     values: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         if source := mark_of(field, Follows):
@@ -140,12 +138,12 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def types_of(key: str) -> list[Any]:
-    """What a recipe's key may hold, or the entries of its list. Empty if the schema lacks the key."""
+    """The types that a recipe's key, or the entries of its list, may have. Empty if the schema lacks the key."""
     types: list[Any] = [Config]
     for step in key.split("."):
         if Any in types:
             break
-        if mapping := next((own for own in types if get_origin(own) is dict), None):
+        if mapping := next((kind for kind in types if get_origin(kind) is dict), None):
             types = _members(get_args(mapping)[1])
         elif not step.isdigit():
             section = next(filter(None, map(section_in, types)), None)
@@ -156,7 +154,7 @@ def types_of(key: str) -> list[Any]:
 
 def _members(annotation: Any) -> list[Any]:
     if get_origin(annotation) in (Union, UnionType):
-        return [member for own in get_args(annotation) for member in _members(own)]
+        return [member for option in get_args(annotation) for member in _members(option)]
     return _members(get_args(annotation)[0]) if get_origin(annotation) in (Annotated, tuple) else [annotation]
 
 
@@ -166,8 +164,5 @@ def is_free_form(key: str) -> bool:
     if steps[0] == "env" and len(steps) > 1:
         steps[1] = "*"
     fields = (schema_keys().get(".".join(steps[:depth])) for depth in range(1, len(steps)))
-    return any(field and not section_in(field.annotation) and _is_mapping(field.annotation) for field in fields)
-
-
-def _is_mapping(annotation: Any) -> bool:
-    return any(get_origin(member) is dict for member in (annotation, *get_args(annotation)))
+    annotations = [field.annotation for field in fields if field and not section_in(field.annotation)]
+    return any(get_origin(member) is dict for annotation in annotations for member in _members(annotation))

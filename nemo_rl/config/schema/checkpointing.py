@@ -7,7 +7,7 @@ from pydantic import PositiveInt, field_validator
 
 from nemo_rl.config.schema.section import Section, inert
 
-VALIDATION_METRICS = ("accuracy", "reward", "pass_k", "avg_length")
+_VAL_METRICS = ("accuracy", "reward", "pass_k", "avg_length")
 _MEANS = ("val:accuracy", "val:reward")
 _EXPORT = "`nemo-rl export` writes Hugging Face files"
 
@@ -16,23 +16,24 @@ class CheckpointingConfig(Section):
     is_optional = True
 
     enabled: bool = True
-    """Save, and resume from the newest whole checkpoint in `checkpoint_dir`."""
+    """Save checkpoints, and resume from the newest complete one in `checkpoint_dir`."""
     checkpoint_dir: str = "results/grpo"
-    """It holds one experiment. Another one that names it is refused."""
+    """This folder holds the checkpoints of one experiment. A different experiment that names it is refused."""
     allowed_changes: tuple[str, ...] = ()
-    """Keys or sections that a resume may change although they define the experiment, such as `data`."""
+    """A resumed run may change these keys or sections, such as `data`, although they define the experiment."""
     save_period: PositiveInt = 10
-    """In steps. A run's last finished step is always saved."""
+    """Save every this many steps. A run's last finished step is always saved."""
     save_optimizer: bool = True
-    """Without its state, a resumed run starts Adam afresh."""
+    """Save the optimizer's state too. Without it, a resumed run starts with a new optimizer state."""
     keep_top_k: PositiveInt | None = 3
-    """Keep the best this many, and the latest. Null keeps all."""
+    """Keep this many of the best checkpoints, and the latest one. Null keeps all of them."""
     metric_name: str | None = "val:accuracy"
-    """`val:` or `train:`, and the metric that ranks checkpoints. Null ranks them by step. Where there is no
-    accuracy, `val:reward` stands in for it."""
+    """This metric ranks checkpoints, and is written as `val:NAME` or `train:NAME`. Null ranks them by step. If the
+    rewards give no accuracy, `val:reward` is used in place of `val:accuracy`."""
     higher_is_better: bool = True
+    """A checkpoint with a higher `metric_name` ranks higher. Set this to false for a loss or an error."""
     checkpoint_must_save_by: str | None = None
-    """`"DD:HH:MM:SS"` from the start of the job. The run saves and exits before then."""
+    """The run saves and exits before this much time, written `"DD:HH:MM:SS"`, has passed since the job started."""
 
     model_save_format: Any = inert(_EXPORT)
     save_consolidated: Any = inert(_EXPORT)
@@ -41,11 +42,9 @@ class CheckpointingConfig(Section):
     @classmethod
     def _names_a_metric(cls, name: str | None) -> str | None:
         name = "val:reward" if name == "val_reward" else name  # its older name
-        if name is not None and not re.fullmatch(rf"train:.+|val:({'|'.join(VALIDATION_METRICS)})", name):
+        if name is not None and not re.fullmatch(rf"train:.+|val:({'|'.join(_VAL_METRICS)})", name):
             refusal = "Refused: validation has no other metrics, such as NeMo Gym's. " * ("/" in name)
-            raise ValueError(
-                f"{refusal}It should be train:<metric>, or val: and one of {', '.join(VALIDATION_METRICS)}"
-            )
+            raise ValueError(f"{refusal}It should be train:<metric>, or val: and one of {', '.join(_VAL_METRICS)}")
         return name
 
     @field_validator("checkpoint_must_save_by")
@@ -57,11 +56,11 @@ class CheckpointingConfig(Section):
 
     @property
     def metric(self) -> str | None:
-        """As metrics.jsonl names it."""
+        """The ranking metric's name in metrics.jsonl."""
         return self.metric_name and self.metric_name.replace("val:", "validation:", 1).replace(":", "/", 1)
 
     def score(self, metrics: Mapping[str, float]) -> float:
-        """NaN without one. Graded rewards have no accuracy; format 1 holds their mean under that name."""
+        """The ranking metric, or NaN. Graded rewards have no accuracy; format 1 holds their mean under that name."""
         names = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
         return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), math.nan)
 

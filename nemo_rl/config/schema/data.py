@@ -13,44 +13,49 @@ GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
 
 class DatasetConfig(Section):
     dataset_name: DatasetName = "ResponseDataset"
+    """This names a built-in data set. `ResponseDataset` reads your own data from `data_path`."""
     data_path: str | None = None
-    """A JSONL, JSON, CSV, Parquet or Excel file, a folder of them, or a Hub name. For a named data set, a copy."""
+    """Read this JSONL, JSON, CSV, Parquet or Excel file, folder of such files, or Hub data set. With a built-in
+    `dataset_name`, the path names a copy of that data set."""
     split: str | None = None
-    """Of a folder or a Hub data set. Null: the one that is meant for this use."""
+    """Read this split of a folder or a Hub data set. Null takes its usual training or validation split."""
     subset: str | None = None
-    """Of a folder or a Hub data set."""
+    """Read this subset (configuration) of a folder or a Hub data set."""
     input_key: str = "input"
-    """ResponseDataset's column with the prompt, as text or as messages."""
+    """`ResponseDataset` reads the prompt from this column, as text or as chat messages."""
     output_key: str | None = "output"
-    """ResponseDataset's column with the gold answer. Null: it has none."""
+    """`ResponseDataset` reads the gold answer from this column. Null means that there is no gold answer."""
     prompt_file: str | None = None
-    """Text with one `{}`, where the prompt goes."""
+    """This text file wraps each prompt. It holds one `{}`, where the prompt goes."""
     system_prompt_file: str | None = None
+    """The text of this file becomes the system message of each prompt."""
     max_samples: PositiveInt | None = None
-    """Read only the first this many rows."""
+    """Read only this many rows, from the start of the data set."""
     num_shots: NonNegativeInt = 0
-    """The first this many rows become worked examples in front of every other row."""
+    """This many rows, from the start of the data set, become few-shot examples in front of every other row."""
     env_name: str = "math"
+    """This entry of `env` scores the responses to the data set's prompts."""
     weight: PositiveFloat | None = None
-    """Its part in the training prompts, against the other data sets' weights. Null: its number of rows decides."""
+    """Training prompts come from the data sets in proportion to their weights. With null, their sizes decide."""
     split_validation_size: float = Field(default=0, ge=0, lt=1)
-    """The share of distinct prompts that is held out for validation."""
+    """This fraction of the distinct prompts is held out for validation."""
     seed: NonNegativeInt | None = None
-    """Of that split, and of generated tasks. Null: `grpo.seed`."""
+    """This seeds the validation split and generated tasks. Null means `grpo.seed`."""
 
     processor: Any = only("math_hf_data_processor", "prompts are shaped by `prompt_file` and the chat template")
 
 
 class DataConfig(Section):
     train: tuple[DatasetConfig, ...]
-    """A data set or a list of them, each with the keys of `data.default`."""
+    """Train on this data set or list of data sets. Each takes the keys of `data.default`."""
     validation: tuple[DatasetConfig, ...] = ()
-    """The same, or null."""
+    """Validate on this data set or list of data sets, if any. Each takes the keys of `data.default`."""
     default: DatasetConfig | None = None
-    """Fills the gaps of every data set."""
+    """These values apply to every data set that does not set them itself."""
     max_input_seq_length: PositiveInt = follows("policy.max_total_sequence_length", null_too=True)
-    """A longer prompt is dropped and counted, as is one that leaves no room for a response."""
+    """A prompt with more tokens is dropped and counted, as is one that leaves no room for a response."""
     shuffle: bool = True
+    """Shuffle the training prompts anew in each epoch."""
 
     num_workers: Any = inert("prompts are tokenised as they are drawn")
     use_multiple_dataloader: Any = only(False, "the data sets of `data.train` are shuffled together")
@@ -72,7 +77,7 @@ class DataConfig(Section):
         return train + self.sources("validation")
 
     def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:
-        """Each data set with its gaps filled, and its key in the recipe."""
+        """Each data set's key in the recipe, and its config with `data.default` filled in."""
         sources, base = getattr(self, use), self.default or DatasetConfig()
         return [
             (f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}", _filled(source, base))
@@ -84,5 +89,5 @@ def _filled(source: DatasetConfig, base: DatasetConfig) -> DatasetConfig:
     """A recipe that names its own file may inherit a `dataset_name`, which says nothing about that file."""
     filled = base.model_copy(update=source.model_dump(exclude_unset=True))
     names_columns = (source.input_key, source.output_key) != ("input", "output")
-    is_own = filled.data_path is not None and (names_columns or filled.dataset_name in GENERATED)
-    return filled.model_copy(update={"dataset_name": "ResponseDataset"}) if is_own else filled
+    is_users_file = filled.data_path is not None and (names_columns or filled.dataset_name in GENERATED)
+    return filled.model_copy(update={"dataset_name": "ResponseDataset"}) if is_users_file else filled

@@ -7,29 +7,29 @@ from nemo_rl.config.schema.section import Section
 
 class EnvConfig(Section):
     reward: str | None = None
-    """A function, as `module.function` or `file.py:function`. Null in `env.math`, which grades math answers."""
+    """This is the reward function, as `module.function` or `file.py:function`. In `env.math`, null grades math."""
     step: str | None = None
-    """In place of `reward`: a function that answers each turn, or a class with NeMo-RL's batched `step`."""
+    """This function answers each turn, in place of `reward`. A class with NeMo-RL's batched `step` also works."""
     tools: tuple[str, ...] = ()
-    """Functions that the model may call."""
+    """The model may call these functions, which are given as import paths."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `reward` or `step`."""
+    """These keyword arguments are passed to `reward` or `step`."""
     episode_runner: str | None = None
-    """An async function that [runs each episode](extending.md#your-own-episode-runner)."""
+    """This async function [runs each episode](extending.md#your-own-episode-runner), in place of the built-in one."""
     math_verify_impl: Literal["hf_math_verify", "dapo_math_verify"] = "hf_math_verify"
-    """`dapo_math_verify` reads the last line that starts with `Answer:`."""
+    """`hf_math_verify` grades the last box or expression, and `dapo_math_verify` what follows the last `Answer:`."""
     num_workers: PositiveInt = 8
-    """Calls at once: processes for a plain function, tasks for an async one."""
+    """This many calls run at once: in processes for a plain function, and as tasks for an async one."""
     timeout_s: PositiveFloat = 30
-    """For one call."""
+    """One call of a reward, step or tool may take this many seconds."""
     retries: NonNegativeInt = 0
-    """Further tries after a call raises or times out, with growing pauses."""
+    """A call that raises or times out is tried again this many times, with growing pauses."""
     max_wait_s: NonNegativeFloat = 180
-    """How long a call waits for a judge that is busy or out of reach. Those tries do not count as `retries`."""
+    """A call waits this many seconds for a judge that is busy or unreachable. Those tries are not `retries`."""
     max_failure_rate: float = Field(default=0.1, ge=0, lt=1)
-    """Stop the run when a larger share of one batch has no reward."""
+    """Stop the run when the reward fails on more than this fraction of one batch."""
     reward_noise: NonNegativeFloat = 0
-    """Moves a reward by up to this much, fixed by the text, so that a model which solves nothing has a gradient."""
+    """Add noise of up to this size, seeded by the response, so that a model that solves nothing has a gradient."""
 
     @property
     def grades_math(self) -> bool:

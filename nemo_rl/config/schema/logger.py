@@ -7,9 +7,9 @@ from nemo_rl.config.schema.section import Section, inert, only
 
 class GpuMonitoringConfig(Section):
     collection_interval: PositiveFloat = 10
-    """Seconds between two readings on a node."""
+    """Each node reads its GPU and memory use every this many seconds."""
     flush_interval: PositiveFloat = 10
-    """Seconds between two deliveries of a node's readings to the driver."""
+    """Each node sends its readings to the driver every this many seconds."""
 
 
 class WandbConfig(Section):
@@ -21,13 +21,13 @@ class WandbConfig(Section):
 
 class LoggerConfig(Section):
     log_dir: str = "logs"
-    """Holds `metrics.jsonl`, and a folder `exp_001`, `exp_002`, ... for each launch."""
+    """This folder holds `metrics.jsonl`, and a folder `exp_001`, `exp_002`, ... for each launch."""
     num_val_samples_to_print: NonNegativeInt = 0
     tensorboard_enabled: bool = False
     wandb_enabled: bool = False
     wandb: WandbConfig
     monitor_gpus: bool = True
-    """Logs every node's GPU memory, GPU utilisation and host memory. Without GPUs, the host memory."""
+    """Log every node's GPU memory, GPU utilisation and host memory. Without GPUs, only host memory is logged."""
     trace_steps: tuple[PositiveInt, ...] = ()
     """Write a profiler trace of these steps' updates, from one rank of each pipeline stage."""
     gpu_monitoring: GpuMonitoringConfig

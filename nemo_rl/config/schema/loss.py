@@ -9,44 +9,47 @@ KlEstimator = Literal["k1", "k2", "k3"]
 
 class LossConfig(Section):
     custom: str | None = None
-    """[Your own loss](extending.md#your-own-loss), as `module.function` or `file.py:function`, in place of GRPO's."""
+    """[Your own loss](extending.md#your-own-loss), as `module.function` or `file.py:function`, replaces GRPO's."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `custom`."""
+    """These keyword arguments are passed to `custom`."""
     token_level_loss: bool = True
-    """Average over an update's tokens. Otherwise average within each response, then over responses."""
-    ratio_clip_min: float = Field(default=0.2, ge=0)
-    """The ratio is clipped below at 1 minus this."""
+    """Average the loss over an update's tokens. Otherwise average it within each response, then over responses."""
+    ratio_clip_min: NonNegativeFloat = 0.2
+    """PPO's probability ratio is clipped below at 1 minus this value."""
     ratio_clip_max: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 plus this."""
+    """PPO's probability ratio is clipped above at 1 plus this value."""
     ratio_clip_c: float | None = Field(default=None, gt=1)
-    """Dual clip: caps the ratio of a response with a negative advantage."""
+    """Dual-clip PPO caps the ratio at this value where the advantage is negative. Null turns that off."""
     sequence_level_importance_ratios: bool = False
-    """GSPO: one ratio for each response."""
+    """Use GSPO, which has one ratio for each response: the geometric mean of its tokens' ratios."""
     use_cispo: bool = False
-    """CISPO: the clipped ratio weighs the log-probability, and carries no gradient."""
+    """Use CISPO, in which the clipped ratio weighs the log-probability and carries no gradient."""
     disable_ppo_ratio: bool = False
-    """REINFORCE: no ratio at all."""
+    """Use REINFORCE, in which the loss is minus the advantage times the log-probability, with no ratio."""
     force_on_policy_ratio: bool = False
-    """States that a step is one update. The ratio is then always exactly 1."""
+    """This asserts that each step is one update, so that the ratio is always exactly 1."""
 
     reference_policy_kl_penalty: NonNegativeFloat = 0.01
-    """Weight of the KL divergence from the starting weights; 0 keeps no reference model."""
+    """This weighs the KL penalty, the divergence from the starting weights. With 0, no reference model is kept."""
     reference_policy_kl_type: KlEstimator = "k3"
+    """The KL penalty uses this one of Schulman's estimators."""
     kl_input_clamp_value: PositiveFloat | None = 20.0
+    """The log-ratio between reference and policy is clamped to this magnitude before the KL is estimated."""
     kl_output_clamp_value: PositiveFloat | None = 10.0
+    """Each token's KL estimate is clamped to this magnitude."""
     use_on_policy_kl_approximation: bool = False
-    """Weigh the KL term by the policy's probability over the sampler's."""
+    """Weigh each token's KL penalty by the policy's probability divided by the sampler's."""
 
     use_importance_sampling_correction: bool | None = None
-    """Weigh the loss by the trainer's probability over the sampler's. Null: [wherever they differ](algorithm.md)."""
+    """Weigh the loss by the trainer's probability over the sampler's. Null means [where they differ](algorithm.md)."""
     truncated_importance_sampling_type: Literal["tis", "icepop", "seq-mask-tis"] | None = None
-    """Outside the bounds, `tis` clamps a weight, `icepop` zeroes a token and `seq-mask-tis` a response."""
+    """Beyond its bounds, `tis` clamps a weight, `icepop` masks the token, and `seq-mask-tis` masks the response."""
     truncated_importance_sampling_ratio: PositiveFloat | None = None
-    """The upper bound."""
+    """This is the upper bound on an importance weight."""
     truncated_importance_sampling_ratio_min: NonNegativeFloat | None = None
-    """The lower bound; `tis` takes null as 0."""
+    """This is the lower bound on an importance weight. With `tis`, null means 0."""
 
     positive_example_nll_weight: NonNegativeFloat = 0.0
-    """Weight of the negative log-likelihood of responses with a positive reward."""
+    """Add the negative log-likelihood of the responses that have a positive reward to the loss, with this weight."""
 
     use_kl_in_reward: Any = only(False, "the KL penalty is a term of the loss")

@@ -7,8 +7,6 @@ from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
 
 SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
-_OWN_KERNELS = "the layers have their own kernels"
-_NO_GRAPHS = "CUDA graphs are not used"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
 Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs", "gradient_sums"]
@@ -19,12 +17,13 @@ _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 class SchedulerConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
     lr_decay_iters: PositiveInt = or_else(1000, "grpo.max_num_steps")
-    """Schedules count steps, however many updates a step has. Null: `grpo.max_num_steps`."""
+    """The learning rate decays until this step. Schedules count steps, not updates. Null means `grpo.max_num_steps`."""
     lr_warmup_iters: NonNegativeInt = 13
+    """The learning rate rises linearly from `lr_warmup_init` to `optimizer.lr` over this many steps."""
     lr_warmup_init: NonNegativeFloat = 5e-7
     start_weight_decay: NonNegativeFloat = follows("policy.megatron_cfg.optimizer.weight_decay")
     end_weight_decay: NonNegativeFloat = follows("policy.megatron_cfg.optimizer.weight_decay")
-    """Reached at `lr_decay_iters`."""
+    """Weight decay goes from `start_weight_decay` to this value, which it reaches at `lr_decay_iters`."""
     weight_decay_incr_style: Literal["constant", "linear", "cosine"] = "constant"
 
 
@@ -32,7 +31,7 @@ class DataParallelConfig(Section):
     grad_reduce_in_fp32: bool = True
     """Accumulate and reduce gradients in float32."""
     reduce_scatter_with_fp32_accumulation: bool = False
-    """Send gradients to their replicas as bfloat16, rounded stochastically, and sum them there in float32."""
+    """Send gradients between data-parallel ranks as stochastically rounded bfloat16, and sum them in float32."""
     overlap_grad_reduce: Any = inert("gradients are reduced once, in the update")
     overlap_param_gather: Any = inert("weights are gathered in the update, so that a refit never sends stale shards")
     use_custom_fsdp: Any = only(False, "FSDP is not implemented")
@@ -41,8 +40,7 @@ class DataParallelConfig(Section):
 
 class SaveConfig(Section):
     async_save: bool = True
-    """Copy a rank's share to the host, and write it while training goes on."""
-    ckpt_assume_constant_structure: Any = inert("a save needs no plan")
+    """Copy each rank's shard of a checkpoint to the host, and write it while training goes on."""
 
 
 class ModelOverrides(Section):
@@ -61,46 +59,52 @@ class MegatronConfig(Section):
     pipeline_model_parallel_size: PositiveInt = 1
     num_layers_in_first_pipeline_stage: PositiveInt | None = None
     num_layers_in_last_pipeline_stage: PositiveInt | None = None
-    """The other stages share the remaining layers equally."""
+    """The first and last pipeline stages can be sized. The other stages share the remaining layers equally."""
     context_parallel_size: PositiveInt = 1
+    """Each micro-batch's tokens are split over this many ranks."""
     expert_model_parallel_size: PositiveInt = 1
-    """Experts fold over a stage's tensor, context and data ranks."""
+    """A MoE layer's experts are split over this many of a stage's tensor-, context- and data-parallel ranks."""
     expert_tensor_parallel_size: PositiveInt = 1
+    """Each expert's matrices are split over this many ranks."""
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
-    """`flex` is DeepEP with `moe_enable_deepep`, and otherwise `alltoall`: HybridEP gives the same sums."""
+    """This chooses how tokens reach their experts. `flex` means DeepEP with `moe_enable_deepep`, and otherwise
+    `alltoall`, which gives the same sums as HybridEP."""
     moe_enable_deepep: bool = False
-    """Dispatch through DeepEP, which must be installed."""
+    """Dispatch tokens to experts through DeepEP, which must be installed."""
 
     mtp_num_layers: Literal[0, 1] = 0
-    """1 trains the model's multi-token prediction layer."""
+    """With 1, the model's multi-token prediction (MTP) layer is trained too."""
     mtp_loss_scaling_factor: NonNegativeFloat = 0.0
+    """The MTP loss is added to the policy's loss with this weight."""
     mtp_detach_heads: bool = False
-    """The MTP loss moves only the MTP layer."""
+    """The MTP loss trains only the MTP layer, and no weight that the layer shares with the model."""
 
     activation_checkpointing: bool = False
-    """Recompute activations in the backward pass."""
+    """Recompute activations in the backward pass, to save memory."""
     recompute_granularity: Literal["full", "selective"] = "full"
-    """Whole layers, or only `recompute_modules`."""
+    """`full` recomputes whole layers, and `selective` only the `recompute_modules`."""
     recompute_modules: (
         tuple[Literal["core_attn", "mlp", "moe", "mla_up_proj", "layernorm", "moe_act", "shared_experts"], ...] | None
     ) = None
-    """For `selective`; null means `core_attn`. A name stands for its whole block: attention, MLP or experts."""
+    """`selective` recomputes the whole block (attention, MLP or MoE) of each name here. Null means `core_attn`."""
     fine_grained_activation_offloading: bool = False
     """Keep the activations of `offload_modules` on the host until the backward pass."""
     offload_modules: tuple[AttentionPart | Literal["mlp_norm", "expert_fc1", "moe_act"], ...] | None = None
-    """The first four names each mean the attention block, and the others the MLP or the experts; null means both."""
+    """The first four names each offload the attention block, and the others the MLP or MoE block. Null means both."""
     freeze_moe_router: bool = True
+    """Do not train the weights of the MoE router."""
     moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
     empty_unused_memory_level: Literal[0, 1, 2] = 0
-    """Return cached GPU memory when an engine needs it (0), after updates and forward passes (1), or always (2)."""
+    """Free cached GPU memory when an engine needs it (0), after updates and forward passes (1), or always (2)."""
     reference_kernels: tuple[Kernel, ...] = ()
-    """Run these as plain torch on a GPU too, to rule a kernel out as the cause of a fault. They are slower."""
+    """Replace these kernels with slower plain torch on a GPU too, to rule them out as the cause of a fault."""
     sparse_attention_kernel: Literal["triton", "tilelang", "cudnn"] = "triton"
-    """Ours, or one of Megatron's for rows beyond `index_topk`. `cudnn` needs FlashMLA. The indexer stays ours."""
+    """`triton` is the built-in sparse-attention kernel. `tilelang` and `cudnn` (which needs FlashMLA) are Megatron's,
+    and serve the tokens beyond `index_topk`. The indexer is always the built-in one."""
     deterministic_mode: bool = False
     """Allow only operations that repeat bit for bit, in the trainer and in the embedded engine."""
     env_vars: dict[str, str] | None = None
-    """Set in every policy worker."""
+    """These environment variables are set in every policy worker."""
     model_overrides: ModelOverrides | None = None
     freeze_config: FrozenParts | None = None
     peft: PeftConfig
@@ -113,7 +117,6 @@ class MegatronConfig(Section):
     sequence_parallel: Any = inert("tensor parallelism always shards the sequence too")
     pipeline_dtype: Any = inert("`policy.precision` decides")
     cp_comm_type: Any = inert("context parallelism always gathers the keys")
-    moe_shared_expert_overlap: Any = inert("it only reorders work")
     moe_router_load_balancing_type: Any = only("none", "there is no load-balancing loss")
     moe_router_bias_update_rate: Any = only(0, "the router's bias is frozen")
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
@@ -125,15 +128,7 @@ class MegatronConfig(Section):
     use_fused_linear_logprobs: Any = inert("the head is always chunked")
     fused_linear_logprobs_chunk_size: Any = inert("see `policy.logprob_chunk_size`")
     defer_fp32_logits: Any = inert("logits become float32 a chunk at a time")
-    cuda_graph_impl: Any = inert(_NO_GRAPHS)
-    cuda_graph_modules: Any = inert(_NO_GRAPHS)
-    cuda_graph_warmup_steps: Any = inert(_NO_GRAPHS)
-    moe_grouped_gemm: Any = inert(_OWN_KERNELS)
-    moe_permute_fusion: Any = inert(_OWN_KERNELS)
-    apply_rope_fusion: Any = inert(_OWN_KERNELS)
-    bias_activation_fusion: Any = inert(_OWN_KERNELS)
-    gradient_accumulation_fusion: Any = inert(_OWN_KERNELS)
-    use_fused_weighted_squared_relu: Any = inert(_OWN_KERNELS)
+    moe_grouped_gemm: Any = inert("the layers have their own kernels")
 
     def recomputes(self, block: Block) -> bool:
         if self.recompute_granularity == "full":
@@ -142,6 +137,6 @@ class MegatronConfig(Section):
 
     def offloads(self, block: Block) -> bool:
         if not self.fine_grained_activation_offloading or self.recomputes("layer"):
-            return self.fine_grained_activation_offloading and block == "layer"  # its input is all that it keeps
+            return self.fine_grained_activation_offloading and block == "layer"  # only its input is kept
         in_attention = {name in get_args(AttentionPart) for name in self.offload_modules or ("core_attn", "moe_act")}
         return block != "layer" and (block == "core_attn") in in_attention

@@ -15,22 +15,23 @@ class PeftConfig(Section):
     is_optional = True
 
     enabled: bool = False
-    """Train a LoRA adapter on a frozen base."""
+    """Train a LoRA adapter on a frozen base model."""
     target_modules: Names = ()
-    """Hugging Face or Megatron names, with `*` for any text. Empty means `all-linear`."""
+    """Adapt these modules, by Hugging Face or Megatron name, with `*` for any text. Empty means `all-linear`."""
     exclude_modules: Names = ()
+    """Do not adapt these modules, even if `target_modules` matches them."""
     merged_modules: Names = ()
-    """Further targets that the engine cannot adapt, and gets as merged weights."""
+    """Adapt these modules too, but send them to the engine as merged weights, because it cannot adapt them."""
     dim: int = Field(default=8, ge=1, le=512)
-    """The rank."""
+    """This is the adapter's rank."""
     alpha: PositiveFloat = 32
     """The adapter's output is scaled by `alpha / dim`."""
     expert_layout: Literal["per_expert", "shared_outer"] = "per_expert"
-    """With `shared_outer`, a layer's experts share the factor on the hidden side."""
+    """With `shared_outer`, the experts of a MoE layer share the LoRA factor that faces the hidden state."""
     lora_A_init_method: Literal["xavier", "kaiming", "normal"] = "xavier"
     lora_B_init_method: Literal["zero", "xavier", "kaiming", "normal"] = "zero"
     restore_from: str | None = None
-    """A PEFT adapter to start from: a folder, or a Hub name."""
+    """Start from the PEFT adapter in this folder, or with this Hub name."""
 
     dropout: Any = only(0, "dropout is not implemented, since the sampler has none")
     lora_dtype: Any = only(None, "adapters are kept in float32, and compute in `policy.precision`")

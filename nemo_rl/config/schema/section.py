@@ -1,4 +1,4 @@
-"""The base of every section, and the kinds of key: honoured, inert or refused."""
+"""The base class of every section, and the marks for keys that are inert (accepted, with no effect) or refused."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
-_PATHS = ("_dir", "_file", "_path", "model_name", "reward", "step", "custom", "_runner")  # how such keys end
+_PATHS = ("_dir", "_file", "_path", "model_name", "reward", "step", "custom", "_runner")  # endings of path keys
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,17 @@ class Inert:
 
 @dataclass(frozen=True)
 class Refused:
-    """Only the default is accepted, or for a section, anything while it is switched off."""
+    """Only the key's default is accepted. A refused section may hold anything while it is switched off."""
 
     reason: str
     is_section: bool = False
     neutral: tuple[Any, ...] = (False,)  # the values that, like null, ask for nothing
+
+
+def with_known_home(path: str) -> str:
+    if os.path.expanduser(path).startswith("~"):  # noqa: PTH111  # this one never raises
+        raise ValueError("A path that starts with ~name needs a user of that name; a home folder is ~/")
+    return path
 
 
 def _marked(*marks: object, **field: Any) -> Any:
@@ -43,7 +49,7 @@ def _marked(*marks: object, **field: Any) -> Any:
 
 def follows(expression: str, null_too: bool = False) -> Any:
     """A key whose default is the interpolation `${expression}`."""
-    return _marked(Follows(expression), *[NullMeans(expression)] * null_too)
+    return _marked(Follows(expression), NullMeans(expression)) if null_too else _marked(Follows(expression))
 
 
 def or_else(default: Any, expression: str) -> Any:
@@ -80,23 +86,20 @@ class Section(BaseModel):
         protected_namespaces=(),
     )
     is_optional: ClassVar[bool] = False  # with `enabled: false`, nothing reads the rest
-    other_keys: ClassVar[Refused | None] = None  # the verdict on keys that have neither a field nor a kind
+    other_keys: ClassVar[Refused | None] = None  # applies to keys that have no field and match no pattern
 
     @classmethod
     def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
-        """The verdict on a key that the section's other values leave without effect."""
+        """Marks a key as inert if the section's other values leave it without effect."""
         return None
 
     @field_validator("*", mode="before")
     @classmethod
-    def _screen(cls, value: Any, info: ValidationInfo) -> Any:
+    def _check_any_value(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[str(info.field_name)]
         value = None if value == "None" else value  # NeMo-RL's recipes spell null this way too
         if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
             raise PydanticCustomError("not_a_switch", "It is not a switch, so it cannot be true or false")
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("It is too large")
-        is_path = str(info.field_name).endswith(_PATHS)
-        if is_path and isinstance(value, str) and os.path.expanduser(value).startswith("~"):  # noqa: PTH111
-            raise ValueError("A path that starts with ~name needs a user of that name; a home folder is ~/")
-        return value
+        return with_known_home(value) if isinstance(value, str) and str(info.field_name).endswith(_PATHS) else value

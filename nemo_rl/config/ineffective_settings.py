@@ -1,15 +1,15 @@
-"""Settings that would be passed over, so that the run would train something other than what its author wrote.
+"""Settings that would have no effect, so that the run would train something other than what its author wrote.
 
 A recipe may inherit such settings and switch them off, so these rules look at which of two keys was written later.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.overrides import LAYER, spelled
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import Origin, Problem
+from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.config.tree import Tree, walk
@@ -17,7 +17,7 @@ from nemo_rl.errors import closest
 
 _MEGATRON = "policy.megatron_cfg"
 _OPTIMIZER, _PEFT = f"{_MEGATRON}.optimizer", f"{_MEGATRON}.peft"
-# The keys that start so, the switch and the value that they need, and what happens otherwise.
+# A prefix of keys, the switch and the value that those keys need, and what happens otherwise.
 _SWITCHES = (
     (f"{_PEFT}.", f"{_PEFT}.enabled", True, "the whole model would be trained"),
     (f"{DISTILLATION}.", f"{DISTILLATION}.enabled", True, "no teacher would be used"),
@@ -29,77 +29,71 @@ _SWITCHES = (
     (f"{DISTILLATION}.topk_logits_k", f"{DISTILLATION}.kl_over", "top_k", "the KL would be over other tokens"),
     (f"{DISTILLATION}.mixed_kl_weight", f"{DISTILLATION}.kl_type", "mixed", "the two KLs would not be mixed"),
 )
-# By the name that DTensor's optimizer has for it.
+# DTensor's optimizer keys, with their Megatron counterparts.
 _OPTIMIZER_KEYS = {"lr": "lr", "weight_decay": "weight_decay", "eps": "adam_eps"}
 _OPTIMIZER_KEYS |= {"betas.0": "adam_beta1", "betas.1": "adam_beta2"}
 
 
-def passed_over(config: Config, tree: Tree) -> Iterator[Problem]:
-    written = {key: own for key, own in walk(tree.values) if key in tree.origins and tree.origins[key].layer}
-    yield from _switched_off(config, tree.origins, written)
-    yield from _for_dtensor(config, tree.origins, written)
+def ineffective_settings(config: Config, tree: Tree) -> Iterator[Problem]:
+    written = {key: value for key, value in walk(tree.values) if tree.last_layer(key)}
+    yield from _switched_off(config, tree, written)
+    yield from _for_dtensor(config, tree, written)
     yield from _unused_environments(config, tree, written)
-    yield from _prompt_files(tree.origins, written)
-    yield from _ranking(config, tree.origins)
+    yield from _prompt_files(tree, written)
+    yield from _ranking(config, tree)
 
 
-def _layer(origins: Mapping[str, Origin], *keys: str) -> int:
-    """The last in which one of them was written."""
-    return max((origins[key].layer for key in keys if key in origins), default=0)
-
-
-def _switched_off(config: Config, origins: Mapping[str, Origin], written: dict[str, Any]) -> Iterator[Problem]:
-    for start, switch, needed, result in _SWITCHES:
-        keys = (key for key, value in written.items() if key.startswith(start) and value not in (None, [], {}))
-        later = next((key for key in keys if _layer(origins, key) > _layer(origins, switch)), None)
+def _switched_off(config: Config, tree: Tree, written: dict[str, Any]) -> Iterator[Problem]:
+    for prefix, switch, needed, result in _SWITCHES:
+        keys = (key for key, value in written.items() if key.startswith(prefix) and value not in (None, [], {}))
+        later = next((key for key in keys if tree.last_layer(key) > tree.last_layer(switch)), None)
         if later and (value := config.at(switch)) != needed:
             cause = f"It has no effect while {switch} is {spelled(value)}: {result}."
-            yield Problem(
-                later, cause, f"Set that to {spelled(needed)}, or remove this.", (switch,), ({switch: needed},)
-            )
+            remedy = f"Set that to {spelled(needed)}, or remove this."
+            yield Problem(later, cause, remedy, (switch,), ({switch: needed},))
 
 
-def _for_dtensor(config: Config, origins: Mapping[str, Origin], written: dict[str, Any]) -> Iterator[Problem]:
-    """NeMo-RL's parents set both back ends up, and a child that chooses Megatron says so."""
+def _for_dtensor(config: Config, tree: Tree, written: dict[str, Any]) -> Iterator[Problem]:
+    """Keys meant for DTensor. NeMo-RL's parent recipes set up both back ends, so only later keys count."""
 
-    def is_meant(key: str, ours: str) -> bool:
-        return key in written and _layer(origins, key) > _layer(origins, ours, f"{_MEGATRON}.enabled")
+    def is_meant(key: str, counterpart: str) -> bool:
+        return key in written and tree.last_layer(key) > tree.last_layer(counterpart, f"{_MEGATRON}.enabled")
 
-    for name, own in _OPTIMIZER_KEYS.items():
-        key, ours = f"policy.optimizer.kwargs.{name}", f"{_OPTIMIZER}.{own}"
-        if is_meant(key, ours) and written[key] != config.at(ours):
-            cause = f"It configures DTensor. Megatron trains here, with {ours} = {config.at(ours):g}."
-            yield Problem(key, cause, "Set that in its place.", (ours,), ({ours: written[key]},))
-    for key, ours, remedy in (
+    for name, megatron_name in _OPTIMIZER_KEYS.items():
+        key, counterpart = f"policy.optimizer.kwargs.{name}", f"{_OPTIMIZER}.{megatron_name}"
+        if is_meant(key, counterpart) and written[key] != config.at(counterpart):
+            cause = f"It configures DTensor. Megatron trains here, with {counterpart} = {config.at(counterpart):g}."
+            yield Problem(key, cause, "Set that in its place.", (counterpart,), ({counterpart: written[key]},))
+    for key, counterpart, remedy in (
         ("policy.optimizer.lr", f"{_OPTIMIZER}.lr", f"Set {_OPTIMIZER}.lr."),
         ("policy.optimizer.name", f"{_OPTIMIZER}.optimizer", f"Set {_OPTIMIZER}.optimizer."),
         ("policy.scheduler", f"{_MEGATRON}.scheduler", f"Move its settings to {_MEGATRON}.scheduler."),
         ("policy.dtensor_cfg.lora_cfg.enabled", f"{_PEFT}.enabled", f"Move its settings to {_PEFT}."),
     ):
-        if is_meant(key, ours) and written[key] and written[key] != "torch.optim.AdamW":
-            yield Problem(key, "It configures DTensor, and Megatron trains here.", remedy, (ours,))
+        if is_meant(key, counterpart) and written[key] and written[key] != "torch.optim.AdamW":
+            yield Problem(key, "It configures DTensor, and Megatron trains here.", remedy, (counterpart,))
 
 
 def _unused_environments(config: Config, tree: Tree, written: dict[str, Any]) -> Iterator[Problem]:
-    """One may be left over if a data set once named it, or if it stands beside the one that was chosen."""
-    used, origins = config.data.environments, tree.origins
+    """An unused environment is fine if a parent's data set named it, or if it was written with the chosen one."""
+    used = config.data.environments
     once_named = {origin.text for key, origin in tree.history if key.endswith(".env_name")}
-    choices = [key for key in origins if key.endswith(".env_name")] or [f"env.{name}" for name in used]
+    choices = [key for key in tree.origins if key.endswith(".env_name")] or [f"env.{name}" for name in used]
     for key, section in written.items():
         name = key.removeprefix("env.")
         if name == key or "." in name or name in (*used, *once_named) or not isinstance(section, dict):
             continue
         matters = section.keys() & {"reward", "step", "tools"} or closest(name, used, cutoff=0.7)
-        if matters and _layer(origins, key) > _layer(origins, *choices):
+        if matters and tree.last_layer(key) > tree.last_layer(*choices):
             cause = f"No data set uses this environment, so the rewards would come from {', '.join(used)}."
             yield Problem(key, cause, f"Set data.train.env_name to {name}, or remove it.", ("data.train",))
 
 
-def _prompt_files(origins: Mapping[str, Origin], written: dict[str, Any]) -> Iterator[Problem]:
-    """A recipe in a NeMo-RL checkout names that checkout's prompts by the paths that ours have too."""
+def _prompt_files(tree: Tree, written: dict[str, Any]) -> Iterator[Problem]:
+    """A recipe in a NeMo-RL checkout names that checkout's prompts by the paths that our prompts have too."""
     for key, name in written.items():
-        if key.endswith("prompt_file") and str(name).startswith("examples/") and origins[key].layer < LAYER:
-            beside = (folder / name for folder in Path(origins[key].place.rpartition(":")[0]).resolve().parents)
+        if key.endswith("prompt_file") and str(name).startswith("examples/") and tree.last_layer(key) < LAYER:
+            beside = (folder / name for folder in Path(tree.origins[key].place.rpartition(":")[0]).resolve().parents)
             meant, used = next(filter(Path.is_file, beside), None), locate(name)
             if meant and used.is_file() and meant.read_bytes() != used.read_bytes():
                 cause = f"From this folder the path means {used.resolve()}, and the recipe's checkout has {meant}."
@@ -107,9 +101,9 @@ def _prompt_files(origins: Mapping[str, Origin], written: dict[str, Any]) -> Ite
                 yield Problem(key, cause, remedy, fixes=({key: str(meant)},))
 
 
-def _ranking(config: Config, origins: Mapping[str, Origin]) -> Iterator[Problem]:
+def _ranking(config: Config, tree: Tree) -> Iterator[Problem]:
     key, other = "checkpointing.metric_name", "checkpointing.higher_is_better"
     is_a_cost = str(config.at(key)).endswith(("loss", "_error", "_kl", "kl_penalty", "_failures", "truncation_rate"))
-    if is_a_cost and config.at(other) and _layer(origins, key) > _layer(origins, other):
+    if is_a_cost and config.at(other) and tree.last_layer(key) > tree.last_layer(other):
         cause = "The checkpoints with the highest value would be kept, and the others deleted."
         yield Problem(key, cause, f"Set {other} too.", (other,), ({other: False},))
