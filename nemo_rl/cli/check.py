@@ -24,7 +24,7 @@ def check(
     overrides: Overrides = None,
     config: ConfigOption = "grpo_math_1B",
     gpu: Annotated[str, typer.Option(help="A100, H100, H200, B200, GB200, or a size such as 48GB.")] = "H100",
-    host_memory: Annotated[str | None, typer.Option(help="Of a node, such as 1TB. By default, as is usual.")] = None,
+    host_memory: Annotated[str | None, typer.Option(help="A node's RAM, such as 1TB. Default: typical.")] = None,
     data: Annotated[bool, typer.Option("--data", help="Read and tokenise the data too.")] = False,
     suggest: Annotated[bool, typer.Option("--suggest", help="List the layouts that fit the cluster.")] = False,
     resolved: Annotated[bool, typer.Option("--resolved", help="Print the final config and its sources.")] = False,
@@ -33,6 +33,7 @@ def check(
     """Find a recipe's mistakes, and estimate what it needs, with no GPU and no weights."""
     os.environ.update(NO_REPORTING)
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or the tokenizer's library would import it
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it would report that torch is missing
     subject, card = Subject(config, overrides or ()), gpu_named(gpu)
     complaint = f"--host-memory {host_memory}: not a size.\n  Write it as 512GB or 2TB."
     host = gibibytes(host_memory, complaint) if host_memory else None

@@ -15,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def dashboard(
     folders: Annotated[list[Path], typer.Argument(help="Histories, runs' log folders, or folders above those.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="It is replaced.")] = Path("dashboard.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("dashboard.html"),
     until: Annotated[
         datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Show the page as of this night.", show_default=False)
     ] = None,
@@ -32,7 +32,7 @@ def dashboard(
     for item in (item for item in overview["news"] if item["kind"] != "ended"):
         first = item["first_bad"]
         commit = f", commit {first['commit'][:10]}" if first["commit"] else ""
-        faults = "; ".join(own["name"] if own["kind"] in ("check", "signal") else own["kind"] for own in item["faults"])
+        faults = "; ".join(f["name"] if f["kind"] in ("check", "signal") else f["kind"] for f in item["faults"])
         logger.info("Regression in %s since %s%s (%s).", item["recipe"], first["key"], commit, faults)
     runs, size = sum(map(len, recipes.values())), output.stat().st_size / 1e6
     logger.info("Wrote %s (recipes: %d, runs: %d, %.1f MB).", output, len(recipes), runs, size)

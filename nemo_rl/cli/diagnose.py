@@ -44,7 +44,7 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = []
     for title, rows in tables.items():
         lines.append(f"{title:<30}{'tokens':>10}" + "".join(f"{heading:>19}" for heading in columns.values()))
-        for name, own in rows.items():
-            lines.append(f"  {name[:27]:<28}{own['tokens']:>10,}" + "".join(f"{own[key]:>19.3g}" for key in columns))
+        for name, row in rows.items():
+            lines.append(f"  {name[:27]:<28}{row['tokens']:>10,}" + "".join(f"{row[key]:>19.3g}" for key in columns))
         lines.append("")
     return "\n".join([*lines, *report["findings"]])

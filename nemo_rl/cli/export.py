@@ -17,9 +17,7 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write only PEFT's files, for the original base.")] = False,
     base: Annotated[str | None, typer.Option(help="Where an adapter's base is, if it has moved.")] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Write matrices in e4m3, in blocks of 128 x 128.")] = False,
-    file_mb: Annotated[
-        int, typer.Option(min=1, help="The size of a safetensors file, and so of the memory used.")
-    ] = 2048,
+    file_mb: Annotated[int, typer.Option(min=1, help="Each safetensors file's size, and so the memory used.")] = 2048,
 ) -> None:
     """Write the trained model as Hugging Face files, and an adapter as PEFT's."""
     from nemo_rl.checkpointing import export as writers
@@ -31,9 +29,7 @@ def export(
         remedy = "Leave out --merged, --adapter and --base."
         raise UserError(f"{found.folder} holds a whole model, and no adapter.\n  {remedy}")
     if adapter and (merged or fp8):
-        raise UserError(
-            "--adapter writes no base, so there is nothing to merge or to quantise.\n  Leave out one option."
-        )
+        raise UserError("--adapter writes no base, so there is nothing to merge or quantise.\n  Leave out one option.")
     if lossy and not merged:
         raise UserError("--lossy is about merging an adapter.\n  Add --merged, or leave it out.")
     if adapter:

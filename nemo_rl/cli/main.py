@@ -9,32 +9,26 @@ from collections.abc import Sequence
 
 import typer
 
-from nemo_rl.cli import dashboard, prepare, status, submit, suite
+from nemo_rl.cli import dashboard, suite
 from nemo_rl.cli.check import check
 from nemo_rl.cli.diagnose import diagnose
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
+from nemo_rl.cli.prepare import prepare
 from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.serve import serve
+from nemo_rl.cli.status import status
+from nemo_rl.cli.submit import submit
 from nemo_rl.cli.train import train
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.terminal import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(check)
-app.command()(rehearse)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(export)
-app.command()(diagnose)
-app.command()(serve)
-for _module in (prepare, submit, status, suite, dashboard):
-    app.add_typer(_module.app)
-
-
-@app.callback()
-def _description() -> None:
-    """Reinforcement-learning post-training for very large sparse language models."""
+_ABOUT = "Reinforcement-learning post-training for very large sparse language models."
+app = typer.Typer(help=_ABOUT, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for _command in (check, rehearse, train, evaluate, export, diagnose, serve, prepare, submit, status):
+    app.command("eval" if _command is evaluate else None)(_command)
+app.add_typer(dashboard.app)
+app.add_typer(suite.app, name="suite")
 
 
 class _Formatter(logging.Formatter):

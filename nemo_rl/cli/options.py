@@ -28,7 +28,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1
 def planned_recipe(
     name: str, overrides: Sequence[str], trains: bool = True, from_memory: bool = False
 ) -> Iterator[tuple[Config, Plan]]:
-    """The checks of `nemo-rl check`. Problems that are found inside get the recipe's file and line too."""
+    """Runs the checks of `nemo-rl check`. Problems that are raised inside get the recipe's file and line too."""
     os.environ.update(NO_REPORTING)
     verdict = judge(Subject(name, overrides, trains, from_memory), gpu_here() or GPUS["H100"])
     found = verdict.diagnosis

@@ -11,7 +11,6 @@ from nemo_rl.cli.submit import SiteOption
 from nemo_rl.errors import RunError
 
 logger = logging.getLogger(__name__)
-app = typer.Typer()
 
 # In a new process, since the Hub's clients read the switch as they are imported.
 _OFFLINE = """
@@ -23,7 +22,6 @@ with planned_recipe(sys.argv[1], sys.argv[2:]) as (config, plan):
 """
 
 
-@app.command()
 def prepare(
     config: ConfigOption,
     overrides: Overrides = None,

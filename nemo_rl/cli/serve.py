@@ -16,7 +16,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     device_adapters: Annotated[int, typer.Option(min=1, help="Adapters that stay on the policy's devices.")] = 2,
-    host_adapters: Annotated[int, typer.Option(min=0, help="Further ones in host memory; the rest go to disk.")] = 8,
+    host_adapters: Annotated[int, typer.Option(min=0, help="Adapters kept in host memory; the rest go to disk.")] = 8,
 ) -> None:
     """Keep one base model up, on which clients of the tinker SDK train their own LoRA adapters."""
     keys = read_keys(api_keys)

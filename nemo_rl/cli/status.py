@@ -1,15 +1,11 @@
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-app = typer.Typer()
 
-
-@app.command()
 def status(
     run: Annotated[Path, typer.Argument(help="The run's logger.log_dir, or a sweep's.")],
     as_json: Annotated[bool, typer.Option("--json", help="One object a line, for each run.")] = False,
@@ -18,5 +14,5 @@ def status(
     from nemo_rl.launch.overview import find_runs, overview
 
     found = map(overview, find_runs(run.expanduser()))
-    texts = [json.dumps(asdict(own)) if as_json else str(own) for own in found]
-    sys.stdout.write(("\n" if as_json else "\n\n").join(texts) + "\n")
+    texts = [json.dumps(asdict(summary)) if as_json else str(summary) for summary in found]
+    print(*texts, sep="\n" if as_json else "\n\n")

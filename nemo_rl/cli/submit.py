@@ -9,16 +9,14 @@ import typer
 from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
 
 logger = logging.getLogger(__name__)
-app = typer.Typer()
 
 SiteOption = Annotated[Path | None, typer.Option(help="A site profile. Default: ~/.config/nemo-rl/site.yaml.")]
 
 
-@app.command()
 def submit(
     config: ConfigOption,
     overrides: Overrides = None,
-    time: Annotated[str | None, typer.Option(help="Of each job: minutes, H:MM:SS or D-H:MM:SS.")] = None,
+    time: Annotated[str | None, typer.Option(help="Time limit: minutes, H:MM:SS or D-H:MM:SS.")] = None,
     account: Annotated[str | None, typer.Option(help="Slurm's account.")] = None,
     partition: Annotated[str | None, typer.Option(help="Slurm's partition.")] = None,
     container: Annotated[str | None, typer.Option(help="An image, for pyxis.")] = None,
@@ -49,8 +47,8 @@ def submit(
     trainings = []
     for point in points:  # all are checked before any is sent
         with planned_recipe(config, point.overrides, from_memory=True) as (settings, plan):
-            own_name = name and "-".join(filter(None, [name, point.label]))
-            training = plan_training(config, point.overrides, settings, profile, own_name, Chain(runs, requeues))
+            job_name = name and "-".join(filter(None, [name, point.label]))
+            training = plan_training(config, point.overrides, settings, profile, job_name, Chain(runs, requeues))
         trainings.append((training, script(job := training.job, profile)))
         logger.info("%s: %s.", job.name, plan.summary())
         shape = job.runs, job.nodes, job.gpus_per_node, job.minutes

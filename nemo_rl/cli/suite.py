@@ -10,27 +10,25 @@ from nemo_rl.suites.lists import Suite, find_checkout, list_files, read_suite
 
 logger = logging.getLogger(__name__)
 
-app = typer.Typer()
-commands = typer.Typer(no_args_is_help=True, help="List, price, run and collect the test suites of a checkout.")
-app.add_typer(commands, name="suite")
+app = typer.Typer(no_args_is_help=True, help="List, price, run and collect the test suites of a checkout.")
 
 _NAMES = "A list in tests/test_suites, such as nightly, or a list's path."
 _HISTORY = Path("results/history")
 SuiteName = Annotated[str, typer.Argument(metavar="SUITE", help=_NAMES)]
 Only = Annotated[list[str] | None, typer.Option(help="Only scripts with such a name, as in '*-1n0g-*'. Repeatable.")]
-History = Annotated[Path | None, typer.Option(help="What `nemo-rl dashboard` reads.", show_default=str(_HISTORY))]
+History = Annotated[Path | None, typer.Option(help="The folder of past results.", show_default=str(_HISTORY))]
 Junit = Annotated[Path | None, typer.Option(help="The JUnit XML file.", show_default="junit.xml in the run's folder")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for Slurm's jobs, and then collect them.")]
 
 
-@commands.command("list")
+@app.command("list")
 def list_(suite: Annotated[str | None, typer.Argument(help=_NAMES, show_default="all")] = None) -> None:
     """Show the scripts of each suite, and what they ask for."""
     root = find_checkout(Path())
     logger.info("\n\n".join(_table(read_suite(root, name)) for name in ([suite] if suite else list_files(root))))
 
 
-@commands.command()
+@app.command()
 def price(name: SuiteName, only: Only = None) -> None:
     """Show the most GPU-hours that a suite can take. Exits with 2 if that is over its budget."""
     suite = read_suite(find_checkout(Path()), name).only(only or [])
@@ -38,15 +36,17 @@ def price(name: SuiteName, only: Only = None) -> None:
     suite.require_within_budget()
 
 
-@commands.command()
+@app.command()
 def run(
     name: SuiteName,
-    overrides: Annotated[list[str] | None, typer.Argument(help="For every script.", show_default=False)] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Overrides for every script.", show_default=False)
+    ] = None,
     only: Only = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the scripts, instead of running them here.")] = False,
     wait: Wait = False,
     site: Annotated[Path | None, typer.Option(help="The site profile, as for `nemo-rl submit`.")] = None,
-    output: Annotated[Path, typer.Option(help="Gets a new folder for this run.")] = Path("results/suites"),
+    output: Annotated[Path, typer.Option(help="The run's folder is made in here.")] = Path("results/suites"),
     history: History = None,
     junit: Junit = None,
     night: Annotated[
@@ -83,9 +83,9 @@ def run(
         collect(folder, wait, history, junit)
 
 
-@commands.command()
+@app.command()
 def collect(
-    folder: Annotated[Path, typer.Argument(help="The one that `nemo-rl suite run` printed.")],
+    folder: Annotated[Path, typer.Argument(help="The folder that `nemo-rl suite run` printed.")],
     wait: Wait = False,
     history: History = None,
     junit: Junit = None,
@@ -96,12 +96,12 @@ def collect(
     collect_folder(folder, history or _HISTORY, junit, wait)
 
 
-@commands.command()
+@app.command()
 def accept(
-    recipes: Annotated[list[str], typer.Argument(help="Their names, as the dashboard shows them.")],
+    recipes: Annotated[list[str], typer.Argument(help="The recipes' names, as the dashboard shows them.")],
     history: History = None,
 ) -> None:
-    """Make the levels with which recipes left their bands the usual ones, after a change that was meant."""
+    """Accept recipes' latest metrics as their new baseline, after a change that was intended."""
     from nemo_rl.suites.accept import accept_levels
 
     accept_levels(history or _HISTORY, recipes)
@@ -111,8 +111,8 @@ def _table(suite: Suite) -> str:
     width = max([len(suite.name), *(len(script.name) + 2 for script in suite.scripts)])
     row = f"{{:<{width}}}{{:>7}}{{:>6}}{{:>7}}{{:>6}}{{:>9}}{{:>11}}".format
     lines = [row(suite.name, "nodes", "GPUs", "steps", "runs", "minutes", "GPU-hours")]
-    for own in suite.scripts:
-        cost = f"{own.gpu_hours:,.1f}"
-        lines.append(row(f"  {own.name}", own.nodes, own.gpus, own.max_steps, own.runs, own.minutes, cost))
+    for s in suite.scripts:
+        cost = f"{s.gpu_hours:,.1f}"
+        lines.append(row(f"  {s.name}", s.nodes, s.gpus, s.max_steps, s.runs, s.minutes, cost))
     budget = "" if suite.budget is None else f" of a budget of {suite.budget:,g}"
     return "\n".join([*lines, f"  Total: {suite.gpu_hours:,.1f} GPU-hours{budget}"])
