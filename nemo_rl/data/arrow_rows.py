@@ -1,4 +1,4 @@
-"""Rows in Arrow's columns, which is how Parquet and the `datasets` library give them."""
+"""Rows in Arrow's columnar format, as Parquet and the `datasets` library give them."""
 
 import json
 import re
@@ -21,13 +21,13 @@ _READ_BYTES = 4 << 20
 class ArrowRows(Batch):
     columns: pa.RecordBatch
 
-    pads_with_nulls = True  # each struct has the fields of all
+    pads_with_nulls = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickling a slice would store all that it was cut from."""
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), self.columns.schema) as writer:
             writer.write_batch(self.columns)
-        return _restored, (self.prefix, self.numbers, sink.getvalue().to_pybytes())
+        return _unpickled, (self.prefix, self.numbers, sink.getvalue().to_pybytes())
 
     @property
     def names(self) -> Sequence[str]:
@@ -44,7 +44,7 @@ class ArrowRows(Batch):
         return replace(self, numbers=[self.numbers[n] for n in indices], columns=columns)
 
 
-def _restored(prefix: str, numbers: Sequence[int], stream: bytes) -> ArrowRows:
+def _unpickled(prefix: str, numbers: Sequence[int], stream: bytes) -> ArrowRows:
     return ArrowRows(prefix, numbers, pa.ipc.open_stream(stream).read_next_batch())
 
 
@@ -68,7 +68,7 @@ def from_arrow(parts: Iterable[pa.RecordBatch], label: str) -> Iterator[Batch]:
             if flaw := _flaw_in(column):
                 place = f"{label}, rows {first} to {first + len(part) - 1}"
                 raise UserError(f"{place}: the column {name} cannot be read: {flaw}.\n  Mend or remove it.")
-        part = pa.RecordBatch.from_arrays(list(map(_as_written, part.columns)), names)
+        part = pa.RecordBatch.from_arrays(list(map(_with_exact_floats, part.columns)), names)
         step = max(1, len(part) * BATCH_BYTES // max(1, part.nbytes))
         for start in range(0, len(part), step):
             columns = part.slice(start, step)
@@ -77,7 +77,7 @@ def from_arrow(parts: Iterable[pa.RecordBatch], label: str) -> Iterator[Batch]:
 
 
 def _flaw_in(column: pa.Array) -> str | None:
-    """What would fail when its row is drawn: text that is not UTF-8, bad JSON, or a date that Python cannot hold."""
+    """What would fail when its row is used: text that is not UTF-8, bad JSON, or a date that Python cannot hold."""
     try:
         column.validate(full=True)
         return flaw_in(_values(column)) if re.search(r"timestamp\[|date\d+\[|arrow\.json", str(column.type)) else None
@@ -85,8 +85,8 @@ def _flaw_in(column: pa.Array) -> str | None:
         return str(error)
 
 
-def _as_written(column: pa.Array) -> pa.Array:
-    """A float32 goes by way of its shortest digits, or 1234.56 would become 1234.56005859375."""
+def _with_exact_floats(column: pa.Array) -> pa.Array:
+    """Widens a float32 through its shortest decimal form, or 1234.56 would become 1234.56005859375."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if (as_text := _with_float32_as(pa.string(), column.type)) == column.type:

@@ -23,7 +23,7 @@ _EMPTY = "the prompt is empty", "Fill it in, or remove the row."
 
 
 class BadRow(Exception):
-    """Its arguments are a cause and a remedy. The caller knows the row's place."""
+    """A row cannot be read. The arguments are a cause and a remedy, and the caller adds the file and line."""
 
 
 def is_message(message: Any) -> bool:
@@ -31,12 +31,12 @@ def is_message(message: Any) -> bool:
 
 
 def are_plain_texts(texts: Sequence[str]) -> bool:
-    """None is blank, and none may be a chat."""
+    """Whether every text is a prompt as it stands: not blank, and not a chat written as text."""
     return not _BLANK_OR_A_LIST.search("\0".join(["", *texts, ""]))
 
 
 def read_prompt(value: Any) -> tuple[list[Message], str | None]:
-    """The messages, and the assistant's last message, which is the answer and no part of the prompt."""
+    """The prompt's messages and, separately, a final assistant message, which is the answer."""
     if isinstance(value, str):
         if not (start := value.lstrip()[:1]):
             raise BadRow(*_EMPTY)
@@ -65,17 +65,15 @@ def _message(value: Any) -> Message:
         raise BadRow(*_NOT_A_PROMPT)
     if len(value) == 2 and role in USUAL_ROLES and isinstance(value.get("content"), str):
         return value
-    message = {name: own for name, own in value.items() if own is not None}  # a template asks `'tool_calls' in message`
+    message = {key: item for key, item in value.items() if item is not None}  # templates ask `'tool_calls' in message`
     if calls := message.pop("tool_calls", None):
         calls = from_text(calls, "tool_calls") if isinstance(calls, str) else calls
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise BadRow("tool_calls is not a list of objects", "Mend or remove the row.")
         message["tool_calls"] = list(map(_with_arguments_read, calls))
     role = role.strip().lower()
-    return message | {
-        "role": _ALIASES.get(role, role),
-        "content": _content(message.get("content", "" if calls else None)),
-    }
+    content = _content(message.get("content", "" if calls else None))
+    return message | {"role": _ALIASES.get(role, role), "content": content}
 
 
 def _content(value: Any) -> str:
@@ -91,7 +89,7 @@ def _content(value: Any) -> str:
 
 
 def _with_arguments_read(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's format has them as JSON text, and templates want the object."""
+    """OpenAI's format has a call's arguments as JSON text, and chat templates want the object."""
     if isinstance(call.get("function"), dict):
         return call | {"function": _with_arguments_read(call["function"])}
     if isinstance(arguments := call.get("arguments"), str) and arguments.lstrip().startswith("{"):
@@ -100,7 +98,7 @@ def _with_arguments_read(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_tools(value: Any) -> Schemas | None:
-    """A column `tools` that holds no objects, such as one of names, is the reward's affair."""
+    """A row's tool schemas. A column `tools` that holds no objects, such as a list of names, is left to the reward."""
     value = _objects_read(value)
     tools = list(map(_objects_read, value)) if isinstance(value, list) else [value]
     if not any(isinstance(tool, dict) for tool in tools):
@@ -121,12 +119,13 @@ def tool_name(tool: dict[str, Any]) -> str:
 
 
 def from_text(text: str, what: str) -> Any:
-    """JSON, or what pandas writes into a cell: Python's literal, or numpy's, which has no commas in a list."""
+    """Parses JSON, or what pandas writes in a cell: a Python literal, or numpy's, whose lists have no commas."""
     try:
         try:
             value = json.loads(text)
         except json.JSONDecodeError:
-            value = ast.literal_eval(_with_commas(text.strip()[:_MAX_LITERAL_CHARACTERS]))
+            literal = text.strip()[:_MAX_LITERAL_CHARACTERS]
+            value = ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", literal))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise BadRow(f"{what} cannot be read from the text {text!r:.60}", "Write it as JSON.") from None
     if flaw := flaw_in(value):
@@ -134,11 +133,7 @@ def from_text(text: str, what: str) -> Any:
     return value
 
 
-def _with_commas(literal: str) -> str:
-    return _STRING_OR_GAP.sub(lambda found: found[1] or "}, {", literal)
-
-
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: without_nulls(own) for name, own in value.items() if own is not None}
+        return {name: without_nulls(child) for name, child in value.items() if child is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -15,11 +15,11 @@ class Columns:
     gold: str | None
     gold_field: str  # as in `reward_model.ground_truth`
     tools: str | None
-    is_padded: bool
+    is_padded: bool  # Arrow gives every struct the fields of all the others, as nulls
 
     @classmethod
     def of(cls, batch: Batch, prompts: Sequence[str], golds: Sequence[str]) -> Self:
-        """`prompts` and `golds` are the names that they may have, in order of preference."""
+        """Finds the columns in a batch. `prompts` and `golds` are their possible names, in order of preference."""
         if (prompt := find_column(prompts, names := batch.names)) is None:
             raise no_prompt_column(batch.place(0), prompts, names)
         readings = [reading for name in golds for reading in ((name, "", ""), name.partition("."))]
@@ -34,14 +34,14 @@ class Columns:
         prompts = column(self.prompt)
         if self.messages:
             pairs = zip(prompts, column(self.messages), strict=True)
-            prompts = [other if own in (None, "") else own for own, other in pairs]
+            prompts = [other if prompt in (None, "") else prompt for prompt, other in pairs]
         golds, tools = (column(name) if name else [None] * len(prompts) for name in (self.gold, self.tools))
         return prompts, golds, tools
 
     def fields(self, golds: list[Any]) -> list[Any]:
-        """Where the gold is a field, that field of each object. What is no object is left for `cleaned`."""
+        """Takes `gold_field` out of each gold. A gold that is not an object is wrapped, to leave it to `cleaned`."""
         name = self.gold_field
-        return [own.get(name) if isinstance(own, dict) else [own] for own in golds] if name else golds
+        return [gold.get(name) if isinstance(gold, dict) else [gold] for gold in golds] if name else golds
 
     def cleaned(self, prompt: Any, gold: Any, tools: Any) -> tuple[Any, Any, Any]:
         """One row's `values`, as its author wrote them."""

@@ -18,7 +18,7 @@ from nemo_rl.errors import UserError
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-SUFFIXES = (*TEXT_SUFFIXES, *(text + own for text in TEXT_SUFFIXES for own in COMPRESSIONS), ".parquet", ".xlsx")
+SUFFIXES = (*TEXT_SUFFIXES, *(text + end for text in TEXT_SUFFIXES for end in COMPRESSIONS), ".parquet", ".xlsx")
 
 
 def is_data_file(name: str) -> bool:
@@ -27,7 +27,7 @@ def is_data_file(name: str) -> bool:
 
 def read_batches(path: Path, label: str, prompt_columns: Sequence[str]) -> Iterator[Batch]:
     """`label` is the file's name in messages. A header, or a list of rows, is known by one of `prompt_columns`."""
-    suffix = next(own for own in SUFFIXES if path.name.lower().endswith(own))
+    suffix = next(filter(path.name.lower().endswith, SUFFIXES))
     try:
         if suffix == ".parquet":
             from nemo_rl.data.arrow_rows import read_parquet

@@ -8,7 +8,7 @@ from nemo_rl.data.rows import Row
 
 
 def sums(seed: int) -> Iterator[Row]:
-    """Each pair appears in one order only, so that a held-out problem is really unseen."""
+    """Sums of two numbers. Each pair appears in one order only, so that a held-out problem is really unseen."""
     rng = random.Random(seed)
     for pair in itertools.combinations_with_replacement(range(2, 31), 2):
         a, b = rng.sample(pair, 2)
@@ -16,7 +16,7 @@ def sums(seed: int) -> Iterator[Row]:
 
 
 def commonest_letter(seed: int) -> Iterator[Row]:
-    """23 to 31 of the letters a to d, and the one that is most frequent."""
+    """The prompt has 23 to 31 of the letters a to d, and the answer is the most frequent one."""
     rng = random.Random(seed)
     for _ in range(4096):
         favourite = rng.choice("abcd")
@@ -25,14 +25,14 @@ def commonest_letter(seed: int) -> Iterator[Row]:
 
 
 def secret_letter(seed: int) -> Iterator[Row]:
-    """Signs that say nothing of the answer, which only the environment can tell."""
+    """The prompt says nothing about the answer, which the model can only get from the environment."""
     rng = random.Random(seed)
     for signs in itertools.product("e=", repeat=12):
         yield {"input": "".join(signs), "output": rng.choice("abcd")}
 
 
 def products(seed: int) -> Iterator[Row]:
-    """Too long to do reliably without a calculator."""
+    """Arithmetic that is too long to do reliably without a calculator."""
     rng = random.Random(seed)
     for _ in range(65_536):
         a, b, c = (rng.randrange(1000, 1_000_000) for _ in range(3))

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.data.files import is_data_file, read_batches
 from nemo_rl.data.rows import Batch, between, some
 from nemo_rl.errors import UserError
@@ -21,23 +21,23 @@ _Listing = dict[str, list[str]]  # the files of each split
 
 
 @dataclass(frozen=True)
-class Repository:
+class HubDataset:
     name: str
     subset: str | None
-    key: str  # of the data set in the recipe
+    key: str  # the data set's key in the recipe
     prompt_columns: Sequence[str]
 
     def batches(self, splits: Sequence[str]) -> Iterator[Batch]:
-        """Of the first of `splits` that it has. One may be cut and joined, as in `train[:10%]+test`."""
+        """The rows of the first of `splits` that exists. A split may be cut and joined, as in `train[:10%]+test`."""
         with self._loading():
             import datasets
 
             listing = _list_folder(self._folder, self.subset) if self._folder else _list_hub(self.name, self.subset)
-            split = next((own for own in splits if own in listing), splits[-1])
+            split = next((name for name in splits if name in listing), splits[-1])
             parts = re.split(r"\s*\+\s*", split) if split != "all" else list(listing)
-            if missing := [name for own in parts if (name := own.partition("[")[0]) not in listing]:
+            if missing := [name for part in parts if (name := part.partition("[")[0]) not in listing]:
                 cause = f"{self.name} has no split {missing[0]}, only {some(list(listing), 10)}."
-                raise RecipeError([Problem(f"{self.key}.split", cause, "Name one of those.")])
+                raise refuse(f"{self.key}.split", cause, "Name one of those.")
         for part in parts:
             name, is_cut, _ = part.partition("[")
             batches = self._split(name, listing[name])
@@ -72,7 +72,7 @@ class Repository:
             return Path(hf_hub_download(repository, file, repo_type="dataset", revision=commit)), f"{self.name}/{file}"
 
     def _prepared(self, split: str) -> Iterator[Batch]:
-        """A format that only `datasets` reads, or a data set that only its cache holds."""
+        """Loads a split through `datasets`, for a format that only it reads or data that only its cache holds."""
         import datasets
 
         from nemo_rl.data.arrow_rows import from_arrow
@@ -87,8 +87,8 @@ class Repository:
     def _loading(self) -> Iterator[None]:
         import datasets  # noqa: F401
 
-        # `check` bars torch with a None here, which `datasets` takes for the module.
-        is_barred = "torch" in sys.modules and sys.modules["torch"] is None and not sys.modules.pop("torch")
+        # `check` blocks torch by putting None in sys.modules, which `datasets` mistakes for the module.
+        is_blocked = "torch" in sys.modules and sys.modules["torch"] is None and not sys.modules.pop("torch")
         try:
             yield
         except UserError:
@@ -97,11 +97,11 @@ class Repository:
             cause = f"The data set {self.name} could not be loaded: {str(error).strip().partition('\n')[0]}"
             if self._folder:
                 remedy = "Check the folder, split and subset, or name one file."
-                raise RecipeError([Problem(f"{self.key}.data_path", cause, remedy)]) from None
+                raise refuse(f"{self.key}.data_path", cause, remedy) from None
             remedy = f"Check the name, split and network, or give a copy as {self.key}.data_path."
             raise Unavailable([Problem(self.key, cause, remedy)]) from None
         finally:
-            if is_barred:
+            if is_blocked:
                 sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
@@ -118,11 +118,11 @@ def _list_folder(folder: Path, subset: str | None) -> _Listing:
 
 
 def _list_hub(name: str, subset: str | None) -> _Listing:
-    """The listing is kept for a job that has no network."""
+    """The listing is cached for a job that has no network."""
     import datasets
 
-    kept = Path(datasets.config.HF_DATASETS_CACHE, "nemo-rl", quote(f"{name}:{subset or ''}.json", safe=""))
-    known = json.loads(kept.read_text()) if kept.is_file() else None
+    cached = Path(datasets.config.HF_DATASETS_CACHE, "nemo-rl", quote(f"{name}:{subset or ''}.json", safe=""))
+    known = json.loads(cached.read_text()) if cached.is_file() else None
     try:
         builder = datasets.load_dataset_builder(name, subset)
     except ConnectionError:
@@ -132,10 +132,10 @@ def _list_hub(name: str, subset: str | None) -> _Listing:
     if not builder.config.data_files:  # it found the data set in its cache, and not on the Hub
         return known or {str(split): [] for split in builder.info.splits}
     if (listing := _as_listing(builder.config.data_files.items())) != known:
-        write_whole(kept, json.dumps(listing).encode())
+        write_whole(cached, json.dumps(listing).encode())
     return listing
 
 
 def _as_listing(files: Iterable[tuple[object, Iterable[object]]]) -> _Listing:
     """Excel keeps a lock file `~$name.xlsx` beside a workbook that is open."""
-    return {str(split): [str(own) for own in names if "/~$" not in str(own)] for split, names in files}
+    return {str(split): [str(name) for name in names if "/~$" not in str(name)] for split, names in files}

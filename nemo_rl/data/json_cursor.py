@@ -13,16 +13,18 @@ MAX_DEPTH = 100
 TOO_DEEP = f"nested too deeply (over {MAX_DEPTH} levels), or a number is too long"
 _READ_AHEAD, _LONGEST_TOKEN = 1 << 16, len(r"\ud83d\ude00")
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files that were joined with `cat` keep their BOMs
-_value_at, _before_an_object = json.JSONDecoder().raw_decode, re.compile(r"[ \t\n]*+,[ \t\n]*+(?=\{)").match
+_value_at = json.JSONDecoder().raw_decode
+_before_an_object = re.compile(r"[ \t\n]*+,[ \t\n]*+(?=\{)").match
 
 
 def invalid_json(place: str, cause: str) -> UserError:
     return UserError(f"{place}: not valid JSON: {cause}.\n  Write one object a line, or one list of them.")
 
 
-class Cursor:
+class JsonCursor:
     def __init__(self, file: TextIO, label: str) -> None:
-        self._file, self.label, self._text, self._at, self._first_line = file, label, "", 0, 1
+        self._file, self.label = file, label
+        self._text, self._at, self._first_line = "", 0, 1  # the buffer, the position in it, and its first line
 
     @property
     def line(self) -> int:
@@ -42,7 +44,7 @@ class Cursor:
         return found
 
     def value(self) -> tuple[Any, str]:
-        """With its text."""
+        """The next value, and its text."""
         self.peek()
         while True:
             try:
@@ -52,9 +54,8 @@ class Cursor:
                 if may_be_cut_short and self._read_more():
                     continue
                 place = f"{self.label}:{self._first_line + error.lineno - 1}"
-                raise invalid_json(
-                    place, f"{error.msg.removesuffix(' at')} at {error.doc[error.pos :][:20]!r}"
-                ) from None
+                near = error.doc[error.pos :][:20]
+                raise invalid_json(place, f"{error.msg.removesuffix(' at')} at {near!r}") from None
             except (RecursionError, ValueError):
                 raise invalid_json(f"{self.label}:{self.line}", TOO_DEEP) from None
             if end + 2 < len(self._text) or not self._read_more():  # `1e` may go on as `1e-5`
@@ -62,19 +63,13 @@ class Cursor:
                 return value, text
 
     def items(self) -> Iterator[tuple[Any, str]]:
-        """Of the list that comes next."""
-        self.expect("[")
-        if self.peek() == "]":
-            self.expect("]")
-            return
-        while True:
+        """The items of the list that comes next, each with its text."""
+        for _ in self._entries("[", "]"):
             yield self.value()
-            yield from self._objects_at_hand()
-            if self.expect(",]") == "]":
-                return
+            yield from self._buffered_objects()
 
-    def _objects_at_hand(self) -> list[tuple[Any, str]]:
-        """The list's next objects, as far as they are whole and in memory. It only saves time."""
+    def _buffered_objects(self) -> list[tuple[Any, str]]:
+        """A fast path: the list's next objects, as far as they are whole in the buffer."""
         text, end, objects = self._text, self._at, []
         with suppress(RecursionError, ValueError):
             while comma := _before_an_object(text, end):
@@ -85,18 +80,20 @@ class Cursor:
 
     def members(self) -> Iterator[str]:
         """The keys of the object that comes next. The caller reads each one's value."""
-        self.expect("{")
-        if self.peek() == "}":
-            self.expect("}")
-            return
-        while True:
+        for _ in self._entries("{", "}"):
             if self.peek() != '"':
                 raise invalid_json(f"{self.label}:{self.line}", "Expecting a name in double quotes")
             key, _ = self.value()
             self.expect(":")
             yield key
-            if self.expect(",}") == "}":
-                return
+
+    def _entries(self, opening: str, closing: str) -> Iterator[None]:
+        """Reads the brackets and the commas, and pauses where the caller must read an entry."""
+        self.expect(opening)
+        if self.peek() != closing:
+            yield
+        while self.expect("," + closing) == ",":
+            yield
 
     def _read_more(self) -> bool:
         if (held := len(self._text) - self._at) >= MAX_ROW_CHARACTERS:

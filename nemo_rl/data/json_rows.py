@@ -10,11 +10,11 @@ from typing import Any, Self, TextIO
 
 import msgspec
 
-from nemo_rl.data.json_cursor import MAX_DEPTH, TOO_DEEP, Cursor, invalid_json
-from nemo_rl.data.rows import BATCH_BYTES, MAX_ROW_CHARACTERS, Batch, Row, find_column, some, too_large
+from nemo_rl.data.json_cursor import MAX_DEPTH, TOO_DEEP, JsonCursor, invalid_json
+from nemo_rl.data.rows import BATCH_BYTES, Batch, Row, find_column, some, whole_lines
 from nemo_rl.errors import UserError
 
-_quickly = msgspec.json.Decoder(dict).decode
+_fast_decode = msgspec.json.Decoder(dict).decode
 
 
 @dataclass
@@ -23,14 +23,15 @@ class JsonRows(Batch):
 
     @cached_property
     def _rows(self) -> list[Row]:
-        if max(map(len, self.texts)) <= 2 * MAX_DEPTH or not any(map(_may_be_too_deep, self.texts)):
+        brackets = (text.count("[") + text.count("{") for text in self.texts)  # they bound the depth
+        if max(map(len, self.texts)) <= 2 * MAX_DEPTH or max(brackets) <= MAX_DEPTH:
             with suppress(ValueError, msgspec.MsgspecError):
-                return list(map(_quickly, self.texts))
+                return list(map(_fast_decode, self.texts))
         return [self.row(index) for index in range(len(self))]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Valid JSON holds no NUL."""
-        return _unpacked, (self.prefix, self.numbers, "\0".join(self.texts))
+        """Pickles the rows as one string, joined by NUL, which valid JSON cannot hold."""
+        return _unpickled, (self.prefix, self.numbers, "\0".join(self.texts))
 
     @property
     def names(self) -> Sequence[str]:
@@ -59,43 +60,39 @@ class JsonRows(Batch):
         return replace(self, numbers=[self.numbers[n] for n in indices], texts=[self.texts[n] for n in indices])
 
 
-def _unpacked(prefix: str, numbers: Sequence[int], text: str) -> JsonRows:
+def _unpickled(prefix: str, numbers: Sequence[int], text: str) -> JsonRows:
     return JsonRows(prefix, numbers, text.split("\0"))
 
 
 def flaw_in(value: Any) -> str | None:
-    """What a parser accepts, and a tokenizer or a copy would later fail on."""
+    """Finds what a JSON parser accepts, but a tokenizer or a deep copy would later fail on."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         try:
-            "".join(own for own in level if isinstance(own, str)).encode()
+            "".join(item for item in level if isinstance(item, str)).encode()
         except UnicodeEncodeError as error:
             return f"it holds {error.object[error.start]!a}, which is half of a surrogate pair and no character"
-        nested = (own for own in level if isinstance(own, dict | list))
-        if not (level := [item for own in nested for item in ([*own, *own.values()] if type(own) is dict else own)]):
+        nested = ([*item, *item.values()] if type(item) is dict else item for item in level)
+        if not (level := [child for item in nested if isinstance(item, dict | list) for child in item]):
             return None
     return f"it is nested too deeply (over {MAX_DEPTH} levels)"
 
 
-def _may_be_too_deep(text: str) -> bool:
-    return text.count("[") + text.count("{") > MAX_DEPTH
-
-
 def read_json(opened: Callable[[], TextIO], label: str, prompt_columns: Sequence[str]) -> Iterator[Batch]:
     with opened() as file:
-        cursor = Cursor(file, label)
+        cursor = JsonCursor(file, label)
         is_an_object, first_line = cursor.peek() == "{", cursor.line
-        holder = _holder_of_rows(cursor, prompt_columns) if is_an_object else None
+        holder = _key_of_rows(cursor, prompt_columns) if is_an_object else None
         has_a_row_a_line = is_an_object and holder is None and cursor.line == first_line
     with opened() as file:
         if has_a_row_a_line:
             yield from _lines(file, label)
         else:
-            cursor = Cursor(file, label)
-            yield from _batches(_unwrapped(cursor) if holder is None else _wrapped(cursor, holder), label)
+            cursor = JsonCursor(file, label)
+            yield from batched_rows(_unwrapped(cursor) if holder is None else _wrapped(cursor, holder), label)
 
 
-def _holder_of_rows(cursor: Cursor, prompt_columns: Sequence[str]) -> str | None:
+def _key_of_rows(cursor: JsonCursor, prompt_columns: Sequence[str]) -> str | None:
     """The key under which the first object has the rows, as in `{"data": [...]}`. None if it is a row itself."""
     keys, holders = [], []
     for key in cursor.members():
@@ -111,40 +108,36 @@ def _holder_of_rows(cursor: Cursor, prompt_columns: Sequence[str]) -> str | None
     return holders[0]
 
 
-def _values_under(cursor: Cursor) -> Iterator[tuple[Any, str]]:
-    """A list's items. Any other value is passed over."""
+def _values_under(cursor: JsonCursor) -> Iterator[tuple[Any, str]]:
+    """A list's items. Any other value is skipped."""
     if cursor.peek() == "[":
         yield from cursor.items()
     else:
         cursor.value()
 
 
-def _wrapped(cursor: Cursor, holder: str) -> Iterator[str]:
+def _wrapped(cursor: JsonCursor, holder: str) -> Iterator[str]:
     while cursor.peek():
         for key in cursor.members():
             yield from (text for _, text in _values_under(cursor) if key == holder)
 
 
-def _unwrapped(cursor: Cursor) -> Iterator[str]:
+def _unwrapped(cursor: JsonCursor) -> Iterator[str]:
     while start := cursor.peek():
         yield from (text for _, text in (cursor.items() if start == "[" else [cursor.value()]))
 
 
 def _lines(file: TextIO, label: str) -> Iterator[Batch]:
-    first = 1
-    while start := file.read(BATCH_BYTES):
-        lines = (start + file.readline(MAX_ROW_CHARACTERS)).removesuffix("\n").split("\n")
-        if len(lines[-1]) >= MAX_ROW_CHARACTERS:
-            raise too_large(f"{label}:{first + len(lines) - 1}")
+    for first, text in whole_lines(file, label):
+        lines = text.removesuffix("\n").split("\n")
         batch = JsonRows(f"{label}:", range(first, first + len(lines)), lines)
-        first += len(lines)
         if not all(map(str.strip, lines)):
             batch = batch.take([index for index, line in enumerate(lines) if line.strip()])
         if batch:
             yield batch
 
 
-def _batches(rows: Iterator[str], label: str) -> Iterator[Batch]:
+def batched_rows(rows: Iterator[str], label: str) -> Iterator[Batch]:
     first, texts, size = 1, list[str](), 0
     for text in rows:
         texts.append(text)

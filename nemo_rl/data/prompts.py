@@ -1,14 +1,13 @@
-"""The order in which examples are drawn, as tokenised prompts."""
+"""The training and validation prompts, tokenised and in order."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from functools import lru_cache, partial
 
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.examples import Example
-from nemo_rl.data.order import Share, epoch_order
+from nemo_rl.data.order import MixEntry, epoch_order
 from nemo_rl.records.trajectory import Tokens
 
 logger = logging.getLogger(__name__)
@@ -18,11 +17,11 @@ logger = logging.getLogger(__name__)
 class Prompt:
     example: Example
     tokens: Tokens
-    serial: int  # its place in the stream, which seeds its responses and names its group
+    serial: int  # its position in the stream, which seeds its responses and names its group
 
 
 class PromptStream:
-    """A draw runs on into the next epoch, and only the last can come short."""
+    """The prompts of all epochs. `take` runs on into the next epoch, so only the last call can return too few."""
 
     def __init__(
         self,
@@ -31,20 +30,20 @@ class PromptStream:
         max_length: int,
         epochs: int = 1,
         shuffle_seed: int | None = None,
-        mix: Sequence[Share] = (),
+        mix: Sequence[MixEntry] = (),
     ) -> None:
         self._position = 0
         self.dropped = 0
-        self._examples, self._encode, self._max_length, self._seed = examples, encode, max_length, shuffle_seed
-        self._end, self._mix = epochs * len(examples), mix
-        self._order = (-1, np.arange(0))
+        self._examples, self._encode, self._max_length = examples, encode, max_length
+        self._end = epochs * len(examples)
+        self._order = lru_cache(1)(partial(epoch_order, rows=len(examples), mix=mix, seed=shuffle_seed))
         # Encodes until one prompt fits, so that a broken template or a short context is known before workers start.
         if examples and all(len(encode(example)) > max_length for example in examples):
             raise _all_too_long("prompt", max_length, examples[0])
 
     @property
     def position(self) -> int:
-        """Prompts drawn, which is the stream's whole state."""
+        """How many prompts have been taken or dropped, which is the stream's whole state."""
         return self._position
 
     @position.setter
@@ -66,7 +65,7 @@ class PromptStream:
             example = self._at(self.position)
             try:
                 tokens = self._encode(example)
-            except RecipeError as error:  # the template took a row of its form at the start, so the fault is this row's
+            except RecipeError as error:  # the template took a row with these roles at the start, so this row is wrong
                 logger.warning("Dropped a prompt. %s", error.problems[0].cause)
                 self.dropped, self._position = self.dropped + 1, self._position + 1
                 continue
@@ -79,22 +78,19 @@ class PromptStream:
             self._position += 1
         if too_long:
             self.dropped += len(too_long)
-            logger.warning(
-                "Dropped %d prompts of over %d tokens, such as %s.", len(too_long), self._max_length, too_long[0]
-            )
+            message = "Dropped %d prompts of over %d tokens, such as %s."
+            logger.warning(message, len(too_long), self._max_length, too_long[0])
         return prompts
 
     def _at(self, position: int) -> Example:
         epoch, index = divmod(position, len(self._examples))
-        if self._order[0] != epoch:
-            self._order = epoch, epoch_order(epoch, len(self._examples), self._mix, self._seed)
-        return self._examples[self._order[1][index]]
+        return self._examples[self._order(epoch)[index]]
 
 
 def validation_prompts(
     examples: Sequence[Example], encode: Callable[[Example], Tokens], max_length: int, most: int | None
 ) -> tuple[list[Prompt], int]:
-    """Those that fit, and how many are too long. They are shuffled, so that a sample draws on every data set."""
+    """The prompts that fit, and how many are too long. They are shuffled, so that `most` covers every data set."""
     prompts, too_long = [], []
     for serial, index in enumerate(epoch_order(0, len(examples), (), seed=0)[:most]):
         example = examples[index]

@@ -16,14 +16,14 @@ def are_among(values: Values, others: Values) -> NDArray[np.bool_]:
 
 
 def are_repeats(values: Values) -> NDArray[np.bool_]:
-    """Whether an earlier one is equal to each."""
+    """For each value, whether an earlier value equals it."""
     ordered = np.sort(values)
     repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
     del ordered
     repeats, is_seen = are_among(values, repeated), np.zeros(len(repeated), bool)
     for start in range(0, len(values), _AT_ONCE):
-        places = start + np.flatnonzero(repeats[start : start + _AT_ONCE])
-        which, first = np.unique(np.searchsorted(repeated, values[places]), return_index=True)
-        repeats[places[first]] = is_seen[which]
+        indices = start + np.flatnonzero(repeats[start : start + _AT_ONCE])
+        which, first = np.unique(np.searchsorted(repeated, values[indices]), return_index=True)
+        repeats[indices[first]] = is_seen[which]
         is_seen[which] = True
     return repeats

@@ -1,9 +1,9 @@
-"""Rows travel in batches, as their source holds them, so that a column is checked without building every row."""
+"""Batches of rows, kept in their source's format, so that a column can be checked without building every row."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import msgspec
 
@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 @dataclass
 class Batch(ABC):
-    prefix: str  # of a row's place, such as `train.csv:`
+    prefix: str  # with a row's number, it makes the row's place in messages, such as `train.csv:7`
     numbers: Sequence[int]
 
     # What the format does to values.
@@ -53,8 +53,8 @@ class Cells(Batch):
     has_decimal_commas: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is several times as fast as pickling the cells."""
-        return _unpacked, (msgspec.msgpack.encode([getattr(self, field.name) for field in fields(self)]),)
+        """MessagePack is several times as fast as pickling the cells."""
+        return _unpickled, (msgspec.msgpack.encode([getattr(self, field.name) for field in fields(self)]),)
 
     @property
     def names(self) -> Sequence[str]:
@@ -71,12 +71,12 @@ class Cells(Batch):
         return replace(self, numbers=[self.numbers[n] for n in indices], cells=[self.cells[n] for n in indices])
 
 
-def _unpacked(packed: bytes) -> Cells:
+def _unpickled(packed: bytes) -> Cells:
     return Cells(*msgspec.msgpack.decode(packed))
 
 
 def between(batches: Iterable[Batch], start: int, stop: int) -> Iterator[Batch]:
-    """Nothing is read beyond `stop`."""
+    """The rows from `start` to `stop`. Nothing beyond them is read."""
     for batch in batches:
         if wanted := range(max(0, start), min(stop, len(batch))):
             yield batch if len(wanted) == len(batch) else batch.take(wanted)
@@ -85,16 +85,27 @@ def between(batches: Iterable[Batch], start: int, stop: int) -> Iterator[Batch]:
             return
 
 
+def whole_lines(file: TextIO, label: str) -> Iterator[tuple[int, str]]:
+    """Blocks of about `BATCH_BYTES` that end where a line does, each with the number of its first line."""
+    first = 1
+    while start := file.read(BATCH_BYTES):
+        text = start + file.readline(MAX_ROW_CHARACTERS)
+        if len(text.removesuffix("\n").rpartition("\n")[2]) >= MAX_ROW_CHARACTERS:
+            raise too_large(f"{label}:{first + start.count('\n')}")
+        yield first, text
+        first += text.count("\n")
+
+
 def folded(name: str) -> str:
     return name.strip().casefold()
 
 
 def find_column(wanted: Iterable[str], names: Sequence[str]) -> str | None:
-    """The first wanted one that is there. An exact name wins over one in another case, or with spaces around it."""
+    """The first wanted name that is there. An exact match wins over one in another case or with spaces around it."""
     for name in wanted:
         if name in names:
             return name
-        if found := next((own for own in names if folded(own) == folded(name)), None):
+        if found := next((other for other in names if folded(other) == folded(name)), None):
             return found
     return None
 

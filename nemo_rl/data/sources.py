@@ -1,8 +1,8 @@
 """The data sets that a recipe can name, and where their rows come from."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import batched
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
@@ -10,11 +10,10 @@ from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import generated
 from nemo_rl.data.columns import Columns
 from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
-from nemo_rl.data.hub import Repository
-from nemo_rl.data.rows import Batch, Cells, Row, between
+from nemo_rl.data.hub import HubDataset
+from nemo_rl.data.json_rows import batched_rows
+from nemo_rl.data.rows import Batch, Row, between
 from nemo_rl.models.hub import may_be_on_the_hub
-
-_GENERATED_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -24,9 +23,9 @@ class Format:
     hub_name: str | None = None
     subset: str | None = None
     train_split: str = "train"
-    validation_splits: tuple[str, ...] = ("validation", "test", "train")  # the first that it has
+    validation_splits: tuple[str, ...] = ("validation", "test", "train")  # the first that exists is used
     generate: Callable[[int], Iterator[Row]] | None = None
-    once_in: tuple[str, ...] = ()  # the uses, train or validation, in which a row's copies are left out
+    deduplicated_in: tuple[str, ...] = ()  # `train` or `validation`, where a row's copies are left out
 
 
 _GSM8K = Format("question", "answer", "openai/gsm8k", "main", validation_splits=("test",))
@@ -38,8 +37,8 @@ NAMED = {
         "problem", "expected_answer", "nvidia/OpenMathInstruct-2", None, "train_1M", ("train_1M",)
     ),
     # The Hub holds each of these 100 and 32 times. In validation, AIME's copies make the accuracy avg@32.
-    "DAPOMath17K": Format(*_DAPO, "BytedTsinghua-SIA/DAPO-Math-17k", once_in=("train", "validation")),
-    "DAPOMathAIME2024": Format(*_DAPO, "BytedTsinghua-SIA/AIME-2024", once_in=("train",)),
+    "DAPOMath17K": Format(*_DAPO, "BytedTsinghua-SIA/DAPO-Math-17k", deduplicated_in=("train", "validation")),
+    "DAPOMathAIME2024": Format(*_DAPO, "BytedTsinghua-SIA/AIME-2024", deduplicated_in=("train",)),
     "DeepScaler": Format("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
     "AIME2024": Format("problem", "answer", "HuggingFaceH4/aime_2024"),
     "Sums": Format("input", "output", generate=generated.sums),
@@ -54,7 +53,7 @@ def format_of(source: DatasetConfig) -> Format:
 
 
 def prompt_columns(source: DatasetConfig) -> list[str]:
-    """In order of preference. A recipe may inherit a data set's name, and give a file with the usual columns."""
+    """The prompt column's possible names. A recipe may inherit a data set's name but give a file with `input`."""
     return list(dict.fromkeys([format_of(source).prompt, *["input"] * (source.dataset_name in NAMED), "messages"]))
 
 
@@ -65,17 +64,18 @@ def gold_columns(source: DatasetConfig) -> list[str]:
 def batches_of(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
     """`key` is the data set's key in the recipe."""
     batches = _stored(source, key, seed)
-    if key.split(".")[1] in format_of(source).once_in:
+    if key.split(".")[1] in format_of(source).deduplicated_in:
         batches = _without_copies(batches, source)
     return between(batches, 0, source.max_samples) if source.max_samples else batches
 
 
 def _without_copies(batches: Iterator[Batch], source: DatasetConfig) -> Iterator[Batch]:
     """A copy has the same prompt and gold, whatever its id."""
-    wanted, seen = (prompt_columns(source), gold_columns(source)), set[int]()
+    seen = set[int]()
     for batch in batches:
         new = []
-        for index, values in enumerate(zip(*Columns.of(batch, *wanted).values(batch.column), strict=True)):
+        columns = Columns.of(batch, prompt_columns(source), gold_columns(source))
+        for index, values in enumerate(zip(*columns.values(batch.column), strict=True)):
             if (content := hash(repr(values))) not in seen:
                 seen.add(content)
                 new.append(index)
@@ -87,28 +87,20 @@ def _stored(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
     form, name = format_of(source), source.data_path
     if name is None and form.generate:
         _refuse_hub_keys(source, key)
-        return _generated(form.generate(seed), source.dataset_name)
+        return batched_rows(map(json.dumps, form.generate(seed)), source.dataset_name)
     if name is not None and not (path := locate(name)).is_dir():
         if path.is_file() and is_data_file(name):
             _refuse_hub_keys(source, key)
             return read_batches(path, str(path), prompt_columns(source))
         if path.exists():
-            remedy = (
-                f"Save it as {', '.join(TEXT_SUFFIXES)}, .parquet or .xlsx. "
-                f"Text may be compressed, as {', '.join(COMPRESSIONS)}."
-            )
+            texts, compressions = ", ".join(TEXT_SUFFIXES), ", ".join(COMPRESSIONS)
+            remedy = f"Save it as {texts}, .parquet or .xlsx. Text may be compressed, as {compressions}."
             raise refuse(f"{key}.data_path", "Its format is unknown.", remedy)
         if is_data_file(name) or not may_be_on_the_hub(name):
             raise refuse(f"{key}.data_path", f"There is no file {name}.", "Give a path from the folder you run in.")
     usual = form.validation_splits if key.startswith("data.validation") else (form.train_split,)
-    repository = Repository(name or str(form.hub_name), source.subset or form.subset, key, prompt_columns(source))
+    repository = HubDataset(name or str(form.hub_name), source.subset or form.subset, key, prompt_columns(source))
     return repository.batches([source.split] if source.split else usual)
-
-
-def _generated(rows: Iterator[Row], name: str) -> Iterator[Batch]:
-    for part in batched(enumerate(rows, start=1), _GENERATED_BATCH):
-        numbers, cells = [number for number, _ in part], [list(row.values()) for _, row in part]
-        yield Cells(f"{name}, row ", numbers, list(part[0][1]), cells)
 
 
 def _refuse_hub_keys(source: DatasetConfig, key: str) -> None:

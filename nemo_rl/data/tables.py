@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat, zip_longest
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TextIO
 
 from nemo_rl.data.rows import (
@@ -18,7 +18,7 @@ from nemo_rl.data.rows import (
     folded,
     no_prompt_column,
     some,
-    too_large,
+    whole_lines,
 )
 from nemo_rl.errors import UserError
 
@@ -34,21 +34,22 @@ def read_csv(opened: Callable[[], TextIO], label: str, prompt_columns: Sequence[
         start = file.read(1 << 20).split("\n")
     declared = re.match(r'"?sep=(.)', start[0])
     readings = [
-        (number, separator, cells)
+        (header_score(number, cells, prompt_columns), number, separator)
         for number, line in enumerate(start[:HEADER_WITHIN])
         for separator in (declared[1] if declared else _SEPARATORS)
         for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
     ]
-    above, separator, _ = max(readings, key=lambda own: likeness_to_a_header(own[0], own[2], prompt_columns))
-    name_what_is_above(start[bool(declared) : above], label)
+    _, above, separator = max(readings, key=itemgetter(0))
+    warn_above_header(start[bool(declared) : above], label)
     is_spaced = f"{separator} " in start[above] or _cells(start, separator, True) != _cells(start, separator, False)
 
     with opened() as file:
-        lines = chain(["\n"] * above, islice(chain.from_iterable(_lines(file, label)), above, None))
+        blocks = (io.StringIO(text) for _, text in whole_lines(file, label))
+        lines = chain(["\n"] * above, islice(chain.from_iterable(blocks), above, None))
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
         try:
             rows = zip(reader, map(attrgetter("line_num"), repeat(reader)), strict=False)
-            yield from under_a_header(
+            yield from read_table(
                 islice(rows, above, None), f"{label}:", prompt_columns, decimal_commas=separator == ";"
             )
         except csv.Error as error:
@@ -56,8 +57,8 @@ def read_csv(opened: Callable[[], TextIO], label: str, prompt_columns: Sequence[
             raise _invalid(f"{label}:{reader.line_num}", str(error), remedy) from None
 
 
-def likeness_to_a_header(number: int, cells: list[str], prompt_columns: Sequence[str]) -> tuple[int, ...]:
-    """A header names the prompt's column. Of such lines it is the first with several cells, since a title has one."""
+def header_score(number: int, cells: list[str], prompt_columns: Sequence[str]) -> tuple[int, ...]:
+    """The first line that names the prompt's column and, unlike a title, has several cells scores highest."""
     filled = sum(bool(cell.strip(_SEPARATORS + " ")) for cell in cells)
     return find_column(prompt_columns, cells) is not None, min(filled, 2), -number, len(cells)
 
@@ -67,17 +68,7 @@ def _cells(lines: list[str], separator: str, skips_spaces: bool) -> list[str]:
     return [cell.strip() for cells in rows for cell in cells]
 
 
-def _lines(file: TextIO, label: str) -> Iterator[list[str]]:
-    count = 0
-    while start := file.read(BATCH_BYTES):
-        lines = [*io.StringIO(start + file.readline(MAX_ROW_CHARACTERS))]
-        count += len(lines)
-        if len(lines[-1]) >= MAX_ROW_CHARACTERS:
-            raise too_large(f"{label}:{count}")
-        yield lines
-
-
-def name_what_is_above(lines: Iterable[str], label: str) -> None:
+def warn_above_header(lines: Iterable[str], label: str) -> None:
     if filled := [text for line in lines if (text := line.strip(_SEPARATORS + ' "'))]:
         logger.warning("%s: what stands above the header is not read: %s", label, some(filled))
 
@@ -86,7 +77,7 @@ def _invalid(place: str, cause: str, remedy: str) -> UserError:
     return UserError(f"{place}: not a valid table: {cause}.\n  {remedy}")
 
 
-def under_a_header(
+def read_table(
     rows: Iterator[tuple[list[str], int]], prefix: str, prompt_columns: Sequence[str], decimal_commas: bool = False
 ) -> Iterator[Batch]:
     written, number = next(rows, ([], 0))
@@ -101,23 +92,24 @@ def under_a_header(
     front = next(position for position, name in enumerate(header) if name)
     header[:front] = [f"Unnamed: {position}" for position in range(front)]
     names, words = [*filter(None, header)], _words(written)
-    width, count = len(names) if all(header[: len(names)]) else None, 1
+    width = len(names) if all(header[: len(names)]) else None
 
+    count = 1  # the rows of a batch; it grows until a batch has about BATCH_BYTES
     while part := list(islice(rows, count)):
         cells, numbers = map(list, zip(*part, strict=True))
         texts = list(map("".join, cells))
         text = "".join(texts).casefold()
         count = max(1, min(2 * count, len(part) * BATCH_BYTES // (len(text) + len(part))))
         if set(map(len, cells)) != {width} or not all(map(str.strip, texts)) or all(word in text for word in words):
-            kept = [(own, number) for own, number in part if _is_a_row(own, words, f"{prefix}{number}")]
-            cells = [own if len(own) == width else _fitted(own, header, f"{prefix}{number}") for own, number in kept]
+            kept = [(row, number) for row, number in part if _is_a_row(row, words, f"{prefix}{number}")]
+            cells = [row if len(row) == width else _fitted(row, header, f"{prefix}{number}") for row, number in kept]
             numbers = [number for _, number in kept]
         if cells:
             yield Cells(prefix, numbers, names, cells, decimal_commas)
 
 
 def _is_a_row(cells: list[str], header: list[str], place: str) -> bool:
-    """It is not blank, nor the header of a file that was appended."""
+    """Whether the cells are data: not blank, and not the header of a file that was appended."""
     words = _words(cells)
     if words != header and sorted(words) == sorted(header):
         raise _invalid(place, "a second header has another order", "Give the rows one order.")

@@ -19,15 +19,7 @@ from nemo_rl.models.hub import fetch
 from nemo_rl.planning.teachers import Teacher
 from nemo_rl.records.trajectory import Tokens
 
-_FILES = [
-    "config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "*.jinja",
-]
+_FILES = ["config.json", "tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja"]
 _KEY = "policy.tokenizer"
 _PLAIN_TEMPLATE = (
     "{% if tools %}tools: {{ tools | tojson }}\n\n{% endif %}"
@@ -47,10 +39,11 @@ class Tokenizer:
         tools: Mapping[str, Schemas] | None = None,
         longest_prompt: int | None = None,
     ) -> None:
-        """`tools` are by environment."""
+        """`tools` holds each environment's tool schemas, by its name."""
         self._tools, self._longest_prompt = tools or {}, longest_prompt
-        self.hf = _named(config, model_vocab_size)
-        self.size, self._added, self._shown_roles = len(self.hf), set(self.hf.added_tokens_decoder), set[str]()
+        self.hf = _load(config, model_vocab_size)
+        self.size = len(self.hf)
+        self._added_tokens, self._shown_roles = set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
             raise refuse(f"{_KEY}.name", cause, "Use the model's own tokenizer.")
@@ -67,20 +60,19 @@ class Tokenizer:
     def require_same_as(self, teacher: Teacher, model_vocab_size: int | None) -> None:
         """Each id must be the same token for both. Their templates may differ, as the teacher is given ids."""
         with teacher.answering():
-            tokenizers = self.hf, _named(teacher.config.tokenizer, model_vocab_size)
-            ours, theirs = ({index: token for token, index in own.get_vocab().items()} for own in tokenizers)
+            tokenizers = self.hf, _load(teacher.config.tokenizer, model_vocab_size)
+            ours, theirs = ({index: token for token, index in hf.get_vocab().items()} for hf in tokenizers)
             if differing := sorted(index for index in ours | theirs if ours.get(index) != theirs.get(index)):
-                own, other = (
-                    repr(tokens[differing[0]]) if differing[0] in tokens else "unused" for tokens in (ours, theirs)
-                )
+                first = differing[0]
+                our_token, their_token = (repr(ids[first]) if first in ids else "unused" for ids in (ours, theirs))
                 cause = (
                     f"Refused: the teacher's tokenizer differs from the policy's in {len(differing)} token(s). "
-                    f"Id {differing[0]} is {other} for the teacher, and {own} for the policy."
+                    f"Id {first} is {their_token} for the teacher, and {our_token} for the policy."
                 )
                 raise refuse("policy.model_name", cause, "Use a teacher with the policy's tokenizer.")
 
     def encode(self, example: Example) -> Tokens:
-        """Of a huge prompt that is far too long, only a start that is too long as well."""
+        """The prompt's tokens. A huge prompt is cut short, at a length that is still too long to be used."""
         text, size = self._render(example.messages, self._tools_of(example), example.place), MAX_WHOLE_CHARACTERS
         while self._longest_prompt and size < len(text):
             if len(tokens := self._tokens(text[:size], example.place)) > 2 * self._longest_prompt:
@@ -92,7 +84,7 @@ class Tokenizer:
         return tokens
 
     def require_shown(self, examples: Iterable[Example]) -> None:
-        """A template passes over the roles that it does not know, and the tools, without a word."""
+        """Refuses a chat template that silently leaves out one of the examples' roles, or their tools."""
         for example in examples:
             tools, place = self._tools_of(example), example.place
             messages = [message | {"content": message["content"][:1000]} for message in example.messages]
@@ -108,7 +100,7 @@ class Tokenizer:
                     raise refuse(f"{_KEY}.chat_template", cause, "Use another role, or a template that shows that one.")
 
     def _tools_of(self, example: Example) -> Schemas:
-        """Where both have a tool, the environment's schema is the one that calls are checked against."""
+        """The environment's tools and the row's. The environment's schema wins, as calls are checked against it."""
         tools = self._tools.get(example.env_name, [])
         return tools + [tool for tool in example.tools or () if tool_name(tool) not in map(tool_name, tools)]
 
@@ -122,7 +114,7 @@ class Tokenizer:
                 raise refuse(f"{_KEY}.chat_template", cause, "Use another role, or a template that shows that one.")
             self._shown_roles.add(role)
         tokens = self._tokens(self._after_a_response(messages, env_name))
-        has_ended_its_turn = last_token in self._added and tokens[:1].tolist() == [last_token]
+        has_ended_its_turn = last_token in self._added_tokens and tokens[:1].tolist() == [last_token]
         return tokens[1:] if has_ended_its_turn else tokens
 
     def as_the_model_calls(self, name: str, arguments: dict[str, Any], tools: Schemas) -> str:
@@ -157,15 +149,10 @@ def _failing_on(place: str) -> Iterator[None]:
         raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
 
 
-def _named(config: TokenizerConfig, model_vocab_size: int | None) -> Any:
-    return (
-        _byte_tokenizer(model_vocab_size or 0)
-        if config.name == "bytes"
-        else _load(config.name, config.trust_remote_code)
-    )
-
-
-def _load(name: str, runs_its_code: bool) -> Any:
+def _load(config: TokenizerConfig, model_vocab_size: int | None) -> Any:
+    name, runs_its_code = config.name, config.trust_remote_code
+    if name == "bytes":
+        return _byte_tokenizer(model_vocab_size or 0)
     folder = fetch(name, f"{_KEY}.name", _FILES + ["*.py", "*.model"] * runs_its_code)
     remedy = f"Name a tokenizer with {_KEY}.name; `bytes` suits random weights."
     if not any(folder.glob("tokenizer*")):  # transformers would make an empty one from config.json
@@ -180,13 +167,11 @@ def _load(name: str, runs_its_code: bool) -> Any:
 
 
 def _read_template(text: str) -> str:
-    if not text.endswith(".jinja"):
-        if "messages" not in text:
-            raise refuse(
-                f"{_KEY}.chat_template", "It never uses `messages`.", "Give a Jinja template or a .jinja file."
-            )
-        return text
-    return read_text(locate(text))
+    if text.endswith(".jinja"):
+        return read_text(locate(text))
+    if "messages" not in text:
+        raise refuse(f"{_KEY}.chat_template", "It never uses `messages`.", "Give a Jinja template or a .jinja file.")
+    return text
 
 
 def _byte_tokenizer(size: int) -> Any:

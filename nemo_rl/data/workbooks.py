@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.data.rows import Batch, find_column, some
-from nemo_rl.data.tables import HEADER_WITHIN, likeness_to_a_header, name_what_is_above, under_a_header
+from nemo_rl.data.tables import HEADER_WITHIN, header_score, read_table, warn_above_header
 from nemo_rl.errors import UserError
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -42,9 +42,9 @@ def _rows_of_one_sheet(sheets: list[Any], label: str, prompt_columns: Sequence[s
         titles = some([sheet.title for sheet in fitting])
         raise UserError(f"{label}: it has rows in the sheets {titles}.\n  Save each as a file of its own.")
     for sheet in fitting or [sheet for sheet in sheets if starts[sheet]][:1]:
-        _, number = max(starts[sheet], key=lambda own: likeness_to_a_header(own[1], own[0], prompt_columns))
-        name_what_is_above((" ".join(cells) for cells, _ in starts[sheet][: number - 1]), label)
-        yield from under_a_header(islice(_rows(sheet), number - 1, None), f"{label}, row ", prompt_columns)
+        _, number = max(starts[sheet], key=lambda row: header_score(row[1], row[0], prompt_columns))
+        warn_above_header((" ".join(cells) for cells, _ in starts[sheet][: number - 1]), label)
+        yield from read_table(islice(_rows(sheet), number - 1, None), f"{label}, row ", prompt_columns)
 
 
 def _rows(sheet: Any) -> Iterator[tuple[list[str], int]]:

@@ -10,7 +10,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.data.examples import is_message
+from nemo_rl.data.chats import is_message
 from nemo_rl.environments.attempt import Reply
 from nemo_rl.environments.errors import CallFailed
 
@@ -30,11 +30,10 @@ def checked_import(key: str, path: str) -> Callable[..., Any]:
 def check_scorer(name: str, config: EnvConfig) -> None:
     role = "step" if config.step else "reward"
     function = checked_import(key := f"env.{name}.{role}", scorer_path(config))
-    if config.step and inspect.isclass(function):
-        if not callable(getattr(function, "step", None)):
-            raise refuse(key, "The class has no method step.", "Define step(self, message_logs, metadata).")
-        return
-    check_function(key, scorer_path(config), "attempt", config.options)
+    if not (config.step and inspect.isclass(function)):
+        check_function(key, scorer_path(config), "attempt", config.options)
+    elif not callable(getattr(function, "step", None)):
+        raise refuse(key, "The class has no method step.", "Define step(self, message_logs, metadata).")
 
 
 def check_function(key: str, path: str, argument: str, options: Mapping[str, Any]) -> None:
@@ -47,7 +46,7 @@ def check_function(key: str, path: str, argument: str, options: Mapping[str, Any
 
 
 def check_custom_functions(config: Config) -> None:
-    """The loss, the advantage estimator and the episode runners."""
+    """Checks the user's loss, advantage estimator and episode runners."""
     for key, path in config.functions().items():
         if key.endswith(".custom"):
             check_function(key, path, "batch", config.at(key.replace(".custom", ".options")))
@@ -63,13 +62,13 @@ def as_reply(result: Any) -> Reply:
     if not isinstance(result.messages, list | tuple) or not all(map(is_message, result.messages)):
         raise TypeError(f"the reply's messages are {result.messages!r:.80}, not a list with a role and text in each")
     strings = result.stop_strings
-    if isinstance(strings, str) or not all(isinstance(own, str) and own for own in strings or ()):
+    if isinstance(strings, str) or not all(isinstance(text, str) and text for text in strings or ()):
         raise TypeError(f"the reply's stop strings are {strings!r:.80}, not a list of texts")
     return replace(result, reward=as_components(result.reward))
 
 
 def as_components(result: Any) -> dict[str, float]:
-    """A lone number has the empty name."""
+    """A reward's result as named numbers. A lone number gets the empty name."""
     named = result if isinstance(result, Mapping) else {"": result}
     if not named or not all(hasattr(value, "__float__") and math.isfinite(value) for value in named.values()):
         raise TypeError(f"the reward returned {result!r:.80}, not a finite number or a mapping of them")

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from nemo_rl.data import json_cursor, json_rows, spool, tables
+from nemo_rl.data import json_cursor, json_rows, row_store, tables
+from nemo_rl.data import rows as rows_module
 from nemo_rl.errors import UserError
 from tests.unit.data.test_examples import load, pairs
 
@@ -90,8 +91,10 @@ def made_up(rng, as_chat):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_row_reads_the_same_from_every_source(hub, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    for module, name in ((json_rows, "BATCH_BYTES"), (tables, "BATCH_BYTES"), (json_cursor, "_READ_AHEAD")):
-        monkeypatch.setattr(module, name, rng.choice([1, 7, 100, 5000]))
+    sizes = [1, 7, 100, 5000]
+    for module in (rows_module, json_rows, tables):
+        monkeypatch.setattr(module, "BATCH_BYTES", rng.choice(sizes))
+    monkeypatch.setattr(json_cursor, "_READ_AHEAD", rng.choice(sizes))
     rows, expected = zip(*(made_up(rng, as_chat=seed % 2) for _ in range(30)), strict=True)
     files = in_every_format(list(rows))
     for name, content in files.items():
@@ -204,10 +207,10 @@ def test_a_bad_file_names_its_row(tmp_path, name, content, expected):
 )
 def test_limits_on_size(tmp_path, monkeypatch, name, text):
     (path := tmp_path / name).write_text(text.replace("@", "a" * 3_000_000))
-    monkeypatch.setattr(spool, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(row_store, "MAX_BYTES", 100_000)
     with pytest.raises(UserError, match="Set max_samples"):
         load(path)
-    for module in (json_rows, json_cursor, tables):
+    for module in (rows_module, json_cursor, tables):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 2_000_000)
     with pytest.raises(UserError, match="a row has over"):
         load(path)
@@ -263,4 +266,5 @@ def test_rows_are_not_held_in_memory_and_outlive_their_file(tmp_path):
     tracemalloc.stop()
     path.write_text("")
     assert peak < 150 * count and len(splits.train) == 0.9 * count
-    assert all(own.messages[0]["content"].split()[0] == own.gold for own in splits.train[::-97])
+    examples = [splits.train[index] for index in range(len(splits.train))[::-97]]
+    assert all(example.messages[0]["content"].split()[0] == example.gold for example in examples)

@@ -1,4 +1,4 @@
-"""Checking every row of a data set, and keeping nine bytes of each.
+"""Checking every row of a data set, and keeping nine bytes of each: the prompt's hash and the gold's status.
 
 Most batches are plain, which a few passes over whole columns prove. Any other is read row by row.
 """
@@ -10,18 +10,18 @@ from typing import Any
 
 from nemo_rl.data.chats import USUAL_ROLES, BadRow, are_plain_texts, read_prompt, read_tools
 from nemo_rl.data.columns import Columns
-from nemo_rl.data.golds import are_plain_golds, as_solution, final_answer, kind_for_math
+from nemo_rl.data.golds import are_plain_golds, as_text, final_answer, math_gold_status
 from nemo_rl.data.rows import Batch
 from nemo_rl.errors import UserError
 
 MAX_FORMS = 64
 
 
-class Survey:
+class RowChecker:
     def __init__(self, grades_math: bool) -> None:
         self._grades_math = grades_math
         self.prompt_hashes = array("q")  # of the prompts as written, without system messages
-        self.gold_kinds = bytearray()
+        self.gold_statuses = bytearray()
         self.first_of_form: dict[Hashable, int] = {}  # a form is a row's roles, and whether it has tools
 
     def add(self, batch: Batch, columns: Columns) -> None:
@@ -33,11 +33,11 @@ class Survey:
                 answers = turns.pop()[1]
                 golds = answers if set(map(type, golds)) == {type(None)} else golds
             if turns and are_plain_texts(turns[-1][1]) and are_plain_golds(golds, commas):
-                self._note((False, *((role, 2) for role, _ in turns)))
+                self._note_form((False, *((role, 2) for role, _ in turns)))
                 asked = [texts for role, texts in turns if role != "system"] or [[""] * len(batch)]
                 texts = asked[0] if len(asked) == 1 else map("\0".join, zip(*asked, strict=True))
                 self.prompt_hashes.fromlist(list(map(hash, texts)))
-                self.gold_kinds += bytes(len(batch))
+                self.gold_statuses += bytes(len(batch))
                 return
         for index, values in enumerate(zip(prompts, stored_golds, tools, strict=True)):
             try:
@@ -47,12 +47,12 @@ class Survey:
 
     def _add_row(self, written: Any, solution: Any, tools: Any, decimal_commas: bool) -> None:
         messages, answer = read_prompt(written)
-        gold = final_answer(as_solution(solution) or as_solution(answer))
-        self._note((read_tools(tools) is not None, *[(message["role"], len(message)) for message in messages]))
-        self.prompt_hashes.append(hash("\0".join([own["content"] for own in messages if own["role"] != "system"])))
-        self.gold_kinds.append(kind_for_math(gold, decimal_commas) if self._grades_math else not gold)
+        gold = final_answer(as_text(solution) or as_text(answer))
+        self._note_form((read_tools(tools) is not None, *[(message["role"], len(message)) for message in messages]))
+        self.prompt_hashes.append(hash("\0".join([m["content"] for m in messages if m["role"] != "system"])))
+        self.gold_statuses.append(math_gold_status(gold, decimal_commas) if self._grades_math else not gold)
 
-    def _note(self, form: Hashable) -> None:
+    def _note_form(self, form: Hashable) -> None:
         if len(self.first_of_form) < MAX_FORMS:
             self.first_of_form.setdefault(form, len(self.prompt_hashes))
 

@@ -12,14 +12,15 @@ from nemo_rl.errors import UserError
 MAX_BYTES = 64 << 30
 
 
-class Spool[Part]:
-    """The file has no name, so it goes when the process does, however that ends."""
+class RowStore[Part]:
+    """Pickled batches in a file that has no name, so that it disappears with the process, however that ends."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._file = label, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._label = label
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets, self._first_rows = array("q", [0]), array("q", [0])
-        self._last: tuple[int, Part] | None = None
+        self._last: tuple[int, Part] | None = None  # the part that was read last, and its number
 
     def __len__(self) -> int:
         return self._first_rows[-1]
