@@ -1,4 +1,4 @@
-"""Rewards, tools and turns: the shipped ones, and the running of any."""
+"""Rewards, tools and multi-turn environments: the shipped ones, and the code that runs any of them."""
 
 from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
 

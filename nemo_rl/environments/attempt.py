@@ -16,16 +16,16 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Attempt:
-    """A reward function returns a number for it, or named numbers whose sum is the reward. A step returns a `Reply`."""
+    """A response and its context. A reward returns a number, or named numbers to sum. A step returns a `Reply`."""
 
     messages: list[dict[str, Any]]  # the prompt, before the chat template
-    response: str  # the latest, with its reasoning
+    response: str  # the latest response, with its reasoning
     finish_reason: FinishReason
     gold: str | None
     row: dict[str, Any]  # every column of the data set
     history: list[dict[str, Any]] = field(default_factory=list)  # the messages between the prompt and the response
-    tool_calls: list[ToolCall] = field(default_factory=list)  # in the response
-    state: Any = None  # of the latest reply
+    tool_calls: list[ToolCall] = field(default_factory=list)  # the calls in the response
+    state: Any = None  # the `state` of the latest reply
 
     @property
     def answer(self) -> str:
@@ -38,4 +38,4 @@ class Reply:
     messages: Sequence[dict[str, Any]] = ()  # for the model to answer; without any, the episode ends
     reward: float | Mapping[str, float] = 0.0  # an episode's reward is the sum over its turns
     state: Any = None
-    stop_strings: Sequence[str] | None = None  # of the next response, in place of the recipe's
+    stop_strings: Sequence[str] | None = None  # these replace the recipe's for the next response

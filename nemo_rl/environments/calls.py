@@ -9,18 +9,18 @@ from typing import Any
 
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.interfaces import step_together
+from nemo_rl.environments.interfaces import step_batch
 
-_instances: dict[str, Any] = {}  # of batched environments, in this process
+_instances: dict[str, Any] = {}  # this process's batched environments, by import path
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     path: str
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     read: Callable[[Any], Any]  # checks the result
-    answers: tuple[type[Exception], ...] = ()  # exceptions that are a result, and no failure
+    expected_errors: tuple[type[Exception], ...] = ()  # these count as a result, not as a failure
 
     @property
     def is_async(self) -> bool:
@@ -39,15 +39,15 @@ class Call:
             return self._outcome_of(error)
 
     def _start(self) -> Any:
-        """With copies, since a group shares its messages and its row, and the function may change them."""
+        """Passes copies, since a group shares its messages and its row, and the function may change them."""
         return import_function(self.path)(*deepcopy(self.arguments), **deepcopy(self.options))
 
     def _outcome_of(self, error: BaseException) -> Any:
-        return self.read(error) if isinstance(error, self.answers) else CallFailed.of(error)
+        return self.read(error) if isinstance(error, self.expected_errors) else CallFailed.of(error)
 
 
-def run_all(calls: list[Call]) -> tuple[list[Any], float]:
-    """Each one's result or `CallFailed`, and the time that they took."""
+def run_all(calls: list[FunctionCall]) -> tuple[list[Any], float]:
+    """Each call's result or `CallFailed`, and the seconds that they took together."""
     start, first = time.perf_counter(), calls[0]
     function: Any = import_function(first.path)
     if isinstance(function, type):
@@ -55,7 +55,7 @@ def run_all(calls: list[Call]) -> tuple[list[Any], float]:
             if first.path not in _instances:
                 wants_options = first.options or inspect.signature(function).parameters
                 _instances[first.path] = function(deepcopy(first.options)) if wants_options else function()
-            replies = step_together(_instances[first.path], [deepcopy(call.arguments[0]) for call in calls])
+            replies = step_batch(_instances[first.path], [deepcopy(call.arguments[0]) for call in calls])
             return list(map(first.read, replies)), time.perf_counter() - start
         except (Exception, SystemExit) as error:
             raise CallFailed.of(error) from None

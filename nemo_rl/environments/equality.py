@@ -5,17 +5,9 @@ import re
 import string
 from typing import Any
 
-from nemo_rl.environments.numbers import (
-    SCALE,
-    Number,
-    may_be_eulers,
-    places_to_compare,
-    read_number,
-    respell_latex,
-    respell_prose,
-    respell_symbols,
-)
-from nemo_rl.environments.units import have_other_units
+from nemo_rl.environments import numbers
+from nemo_rl.environments.numbers import SCALE, Number, may_be_eulers, read_number
+from nemo_rl.environments.units import have_other_units, without_unit
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _VARIABLE = re.compile(r"\A\s*[a-zA-Z]\s*=")
@@ -23,15 +15,15 @@ _DECORATION = re.compile(r"\\[,;:! $%]|\\q?quad|\\left|\\right|[~$%]|\^\{?\\circ
 _OPERATION = re.compile(r"[\d)}]\s*(?:[-+*\u00d7\u00f7\u2212]|\\times|\\cdot|\\div)\s*(?:[-\d(.{]|\\[dt]?frac)")
 _QUOTIENT_OR_POWER = re.compile(r"[\d)]\s*[/^]\s*[{(]?-?\d|\\[dt]?frac|\\sqrt|\\binom|\d!(?!\s*[,\d])")
 # Math-Verify ignores a base, reads a time as a ratio and a date as a difference, and multiplies a word's letters.
-_COMPARED_AS_TEXT = [re.compile(own) for own in (r"\d+_\{?\d+\}?", r"\d\d?:\d\d", r"\d{4}-\d\d-\d\d", r"[a-zA-Z]{2,}")]
+_COMPARED_AS_TEXT = [*map(re.compile, (r"\d+_\{?\d+\}?", r"\d\d?:\d\d", r"\d{4}-\d\d-\d\d", r"[a-zA-Z]{2,}"))]
 _DIGITS = 1000  # a difference that is smaller than this many places counts as none
 
-# It warns that its own time limits are off; ours are the worker pool's.
+# Math-Verify warns that its time limits are off, but the worker pool has time limits.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def last_box(text: str) -> str | None:
-    """What it holds, or None without one. A box that is cut off holds nothing."""
+    """The content of the last `\\boxed{}`, or None without one. A box that is cut off is empty."""
     boxes = list(_BOX.finditer(text))
     if not boxes:
         return None
@@ -44,30 +36,30 @@ def last_box(text: str) -> str | None:
 
 
 def has_value(text: str, gold: str, seconds: int | None = None) -> bool:
-    """Of the text's last box, or without one, its last expression. `seconds` works on the main thread only."""
+    """Whether the last box, or else the last expression, equals the gold. `seconds` needs the main thread."""
     from math_verify import verify
 
-    text, gold = respell_symbols(text), _bare(respell_symbols(gold))
-    answer, expected, found = last_box(text), read_number(gold), None
+    text, gold = numbers.respell_symbols(text), _bare(numbers.respell_symbols(gold))
+    answer, found = last_box(text), None
     if answer is None:
-        text = respell_prose(_without_earlier_claims(text))
+        text = numbers.respell_prose(_without_earlier_claims(text))
         found = _parse(text, seconds)
         answer = _with_its_scale(str(found[-1]), text) if found else ""
     if not (answer and gold) or have_other_units(answer, gold):
         return False
-    number = read_number(_VARIABLE.sub("", answer))
+    number, expected = read_number(without_unit(_VARIABLE.sub("", answer))), read_number(without_unit(gold))
     if number and expected:
         is_undivided = number.decimal is None and expected.decimal is not None and number.value.denominator == 1
         return number.equals(expected) and not is_undivided
     if answer == gold:
         return True
-    if any(own.fullmatch(answer) and own.fullmatch(gold) for own in _COMPARED_AS_TEXT):
+    if any(form.fullmatch(answer) and form.fullmatch(gold) for form in _COMPARED_AS_TEXT):
         return _plain(answer) == _plain(gold)
     if expected and not may_be_eulers(gold) and _restates_the_question(answer, expected):
         return False
     answer, gold = _for_math_verify(answer), _for_math_verify(gold)
     found = found or _parse(rf"\boxed{{{answer}}}", seconds)
-    limits = {"float_rounding": places_to_compare(f"{answer} {gold}"), "numeric_precision": _DIGITS}
+    limits = {"float_rounding": numbers.places_to_compare(f"{answer} {gold}"), "numeric_precision": _DIGITS}
     parsed_gold = _parse(rf"\boxed{{{gold}}}", seconds)
     return bool(_unless_malformed(verify, parsed_gold, found, **limits, timeout_seconds=seconds))
 
@@ -97,7 +89,7 @@ def _plain(text: str) -> str:
 
 def _for_math_verify(text: str) -> str:
     number = None if may_be_eulers(text) else read_number(text)
-    return number.latex if number else respell_latex(text)
+    return number.latex if number else numbers.respell_latex(text)
 
 
 def _parse(text: str, seconds: int | None) -> Any:
@@ -119,7 +111,7 @@ def _unless_malformed(function: Any, *args: Any, **kwargs: Any) -> Any:
 def _restates_the_question(answer: str, gold: Number) -> bool:
     """Math-Verify evaluates `20 + 10` to 30, and a policy soon learns to echo the question."""
     result = answer.rpartition("=")[2]
-    if read_number(result) and not re.search(r"/|frac", result):
+    if read_number(without_unit(result)) and not re.search(r"/|frac", result):
         return False
     result = _DECORATION.sub("", result)
     return bool(_OPERATION.search(result) or (gold.value.denominator == 1 and _QUOTIENT_OR_POWER.search(result)))

@@ -17,7 +17,7 @@ _LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _CALLERS = {str(Path(__file__).with_name(name)) for name in ("calls.py", "functions.py", "interfaces.py")}
 
 
-class Busy(ConnectionError):
+class ServiceBusy(ConnectionError):
     """A service cannot answer now, and may do so later."""
 
     def __init__(self, message: str, retry_after: float = 0) -> None:
@@ -27,7 +27,7 @@ class Busy(ConnectionError):
 
 @dataclass(eq=False)
 class CallFailed(Exception):
-    """Carries only text, since a user's exception may not survive pickling."""
+    """A failed call of the user's code. It carries only text, since the user's exception may not survive pickling."""
 
     summary: str
     kind: str = ""  # the exception's type, and where it was raised
@@ -37,19 +37,14 @@ class CallFailed(Exception):
     def __str__(self) -> str:
         return self.summary
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return CallFailed, tuple(vars(self).values())
-
     @classmethod
     def of(cls, error: BaseException) -> "CallFailed":
         if isinstance(error, BdbQuit):  # the user quit the debugger, and does not want the call tried again
             raise KeyboardInterrupt
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [
-            own for own in report.stack if own.filename not in _CALLERS and "importlib" not in own.filename
-        ]
+        report.stack[:] = [f for f in report.stack if f.filename not in _CALLERS and "importlib" not in f.filename]
         # A library that raised is in the traceback. The summary names the user's own line, which called it.
-        frames = [own for own in report.stack if not own.filename.startswith(_LIBRARIES)] or report.stack
+        frames = [frame for frame in report.stack if not frame.filename.startswith(_LIBRARIES)] or report.stack
         place = printable(f" ({frames[-1].filename}:{frames[-1].lineno})") if frames else ""
         lines = printable("".join(report.format())).splitlines() if frames else []
         if len(lines) > _MOST_LINES:
@@ -59,13 +54,13 @@ class CallFailed(Exception):
             _shortened(message, _LONGEST_SUMMARY) + place,
             type(error).__name__ + place,
             "\n".join(_shortened(line, _LONGEST_LINE) for line in lines),
-            error.retry_after if isinstance(error, Busy) else None,
+            error.retry_after if isinstance(error, ServiceBusy) else None,
         )
 
 
 @contextmanager
 def blaming(key: str) -> Iterator[None]:
-    """Around a call of the function that the recipe names under `key`, whose failure ends the run."""
+    """Wraps a call of the function that the recipe names under `key`, so that its failure ends the run cleanly."""
     try:
         yield
     except (CallFailed, RunError, UserError):
@@ -75,5 +70,5 @@ def blaming(key: str) -> Iterator[None]:
 
 
 def _shortened(line: str, most: int) -> str:
-    """Between words, since part of a secret would not be recognised and hidden."""
+    """Cuts between words, since part of a secret would not be recognised and hidden."""
     return line if len(line) <= most else textwrap.shorten(line, most, break_on_hyphens=False, break_long_words=False)

@@ -21,9 +21,9 @@ class EnvironmentInterface[Metadata]:
     """A base class is optional: any class with `step(message_logs, metadata)` will do."""
 
 
-def step_together(environment: Any, attempts: Sequence[Attempt]) -> list[Reply]:
-    logs = [[*own.messages, *own.history, {"role": "assistant", "content": own.response}] for own in attempts]
-    metadata = [own.state if own.history else {"ground_truth": own.gold} | own.row for own in attempts]
+def step_batch(environment: Any, attempts: Sequence[Attempt]) -> list[Reply]:
+    logs = [[*a.messages, *a.history, {"role": "assistant", "content": a.response}] for a in attempts]
+    metadata = [a.state if a.history else {"ground_truth": a.gold} | a.row for a in attempts]
     result = EnvironmentReturn(*environment.step(logs, metadata))
     return [
         Reply([] if ended else [observation], reward, state, stop_strings)

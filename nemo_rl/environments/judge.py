@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from nemo_rl.environments.attempt import Attempt
-from nemo_rl.environments.errors import Busy
+from nemo_rl.environments.errors import ServiceBusy
 from nemo_rl.records.reasoning import final_answer
 
 _TRY_LATER = {408, 429, 500, 502, 503, 504, 529}
@@ -38,7 +38,7 @@ async def ask_judge(
     best: float = 10,
     max_tokens: int = 1024,
 ) -> float:
-    """From 0 to 1, for the final answer alone. A verdict without a score is a failure, and no 0."""
+    """The judge's score for the final answer, scaled to 0 to 1. A verdict without a score is a failure, not a 0."""
     if not attempt.answer.strip():
         return 0.0
     fields = {"question": attempt.messages[-1]["content"], "gold": attempt.gold or "", "response": attempt.answer}
@@ -61,14 +61,14 @@ async def _post(url: str, body: dict[str, Any], headers: dict[str, str]) -> Any:
         async with httpx.AsyncClient(timeout=None, verify=_certificates()) as client:  # env.*.timeout_s is the limit
             answer = await client.post(url, json=body, headers=headers)
     except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
-        raise Busy(f"the judge cannot be reached: {error!r}") from None
+        raise ServiceBusy(f"the judge cannot be reached: {error!r}") from None
     if answer.is_success:
         return answer.json()
     cause = f"the judge answered {answer.status_code} {answer.reason_phrase}"
     if answer.status_code not in _TRY_LATER:
         raise ConnectionError(cause)
     seconds = _seconds_until(answer.headers.get("Retry-After", ""))
-    raise Busy(f"{cause}, and asks for {seconds:.0f} s" if seconds else cause, seconds)
+    raise ServiceBusy(f"{cause}, and asks for {seconds:.0f} s" if seconds else cause, seconds)
 
 
 def _seconds_until(retry_after: str) -> float:
@@ -80,5 +80,5 @@ def _seconds_until(retry_after: str) -> float:
 
 @cache
 def _certificates() -> ssl.SSLContext:
-    """Reading them takes longer than a call does."""
+    """Cached, since reading the certificates takes longer than a call does."""
     return httpx.create_ssl_context()

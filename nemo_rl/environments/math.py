@@ -32,7 +32,7 @@ def grade(response: str, gold: str) -> float:
 
 
 def hf_math_verify(attempt: Attempt) -> float:
-    """The last expression of a response that was cut is no answer."""
+    """Grades the last box, or else the last expression. A truncated response needs a box."""
     if attempt.finish_reason == "length" and last_box(attempt.answer) is None:
         return 0.0
     return float(has_value(attempt.answer, _text(attempt.gold)))
@@ -51,7 +51,7 @@ def _text(gold: object) -> str:
 
 
 def _in_time(answer: str, gold: str) -> bool | None:
-    """None if the time ran out."""
+    """Whether the answer has the gold's value, or None if the time ran out."""
     from math_verify.errors import TimeoutException
 
     try:
@@ -61,7 +61,7 @@ def _in_time(answer: str, gold: str) -> bool | None:
 
 
 def _in_another_process(answer: str, gold: str) -> bool | None:
-    """Only a main thread can be interrupted, so other threads borrow one."""
+    """Only a main thread can be interrupted by a timer, so other threads ask a subprocess."""
     with _one_at_a_time:
         if _grader(os.getpid()).poll() is not None:
             _grader.cache_clear()
@@ -70,13 +70,12 @@ def _in_another_process(answer: str, gold: str) -> bool | None:
         print(json.dumps([answer, gold]), file=process.stdin, flush=True)
         if not (line := process.stdout.readline()):
             raise ChildProcessError(f"The process that compares responses ended with status {process.wait()}")
-    verdict: bool | None = json.loads(line)
-    return verdict
+    return json.loads(line)
 
 
 @cache
 def _grader(parent: int) -> subprocess.Popen[str]:
-    """Not through multiprocessing, which would run the caller's script again. It ends when its input does."""
+    """Starts the subprocess, which ends when its input does. multiprocessing would run the caller's script again."""
     command, path = [sys.executable, "-m", __name__], {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | path)
 

@@ -20,7 +20,6 @@ _EXPONENT = re.compile(r"(?<![\w.^])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\
 _SUPERSCRIPT = re.compile(r"\u207b?[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _VULGAR = re.compile(r"(\d)?([\u00bc-\u00be\u2150-\u215e])")
 _WRAPPER = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
-_UNIT = re.compile(rf"\\(?:text|mathrm|mbox)\s*\{{(?!{SCALE})[a-zA-Z /]{{2,}}\}}(?:\^\{{?[23]\}}?)?\s*\Z")
 _ORNAMENT = re.compile(r"\\?[$\u20ac\u00a3\u00a5\u00b0]|\^\{?\\circ\}?|\\!|\\displaystyle")
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:
@@ -39,11 +38,11 @@ _NUMBER = re.compile(
 class Number:
     value: Fraction
     decimal: Decimal | None  # None: it is written as a fraction
-    scale: Fraction | None = None  # of a percent sign, or of a word such as million
+    scale: Fraction | None = None  # the factor of a percent sign, or of a word such as million
 
     @property
     def latex(self) -> str:
-        """A decimal only if it may be a rounding, since Math-Verify takes every decimal for one."""
+        """The number in LaTeX. It is a decimal only if it may be rounded, as Math-Verify assumes of every decimal."""
         if self._may_be_rounded:
             return f"{self.decimal:f}"
         above, below = self.value.as_integer_ratio()
@@ -81,10 +80,10 @@ class Number:
 
 
 def read_number(text: str) -> Number | None:
-    """None unless the whole text is one number."""
+    """The number that the whole text spells, or None."""
     if len(text) > _LONGEST:
         return None
-    text = _WRAPPER.sub(r"\1", _UNIT.sub("", _join_groups(text)))
+    text = _WRAPPER.sub(r"\1", _join_groups(text))
     text = " ".join(re.sub(_SPACE, " ", _ORNAMENT.sub("", text).replace("{,}", ",")).split())
     found = _NUMBER.fullmatch(text.removesuffix(".").strip("* "))
     if not found:
@@ -106,9 +105,7 @@ def read_number(text: str) -> Number | None:
 
 def respell_symbols(text: str) -> str:
     """Math-Verify stops reading at a superscript or a vulgar fraction. `2{,}5` is LaTeX's decimal comma."""
-    text = _SUPERSCRIPT.sub(
-        lambda found: "^" + _plain(found[0]) if len(found[0]) == 1 else f"^{{{_plain(found[0])}}}", text
-    )
+    text = _SUPERSCRIPT.sub(lambda found: ("^%s" if len(found[0]) == 1 else "^{%s}") % _plain(found[0]), text)
     text = _VULGAR.sub(lambda found: (f"{found[1]} " if found[1] else "") + _plain(found[2]), text)
     text = re.sub(r"(?<!\d)\u2013(?=\d)", "-", text)
     return re.sub(r"(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))", ".", text)
@@ -119,13 +116,13 @@ def _plain(symbols: str) -> str:
 
 
 def respell_prose(text: str) -> str:
-    """So that Math-Verify finds each number whole, with its sign."""
+    """Rewrites prose so that Math-Verify finds each number whole, with its sign."""
     text = re.sub(r"(?<![\w$])-(\\?\$)(?=\d)", "-", _join_groups(text))
     return _EXPONENT.sub(_in_full, re.sub(r"(?<=\d) ?x ?(?=10\^)", " * ", text))
 
 
 def respell_latex(text: str) -> str:
-    """So that Math-Verify reads each number in an expression."""
+    """Rewrites LaTeX so that Math-Verify reads each number in an expression correctly."""
     text = re.sub(r"\\?%", "", _join_groups(text))
     if re.fullmatch(r"[\d.\s]+", text):  # it would add them up
         return ", ".join(text.split())

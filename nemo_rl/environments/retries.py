@@ -1,4 +1,4 @@
-"""When a call that has failed is made again."""
+"""Retrying a failed call, with exponential backoff and jitter."""
 
 import asyncio
 import logging

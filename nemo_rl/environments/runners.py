@@ -12,23 +12,23 @@ from typing import Any
 
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.calls import Call, run_all
+from nemo_rl.environments.calls import FunctionCall, run_all
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import scorer_path
 
 _PR_SET_PDEATHSIG = 1
-_MOST_TOGETHER, _SECONDS_TOGETHER = 64, 0.05
-_Waiting = tuple[Call, asyncio.Future[Any]]
+_MAX_BATCH, _BATCH_SECONDS = 64, 0.05
+_Waiting = tuple[FunctionCall, asyncio.Future[Any]]
 
 
 class _Process:
-    """It shares no queue, so one that freezes or dies, busy or idle, takes no other with it."""
+    """A worker process in a pool of its own, so that if it hangs or dies, busy or idle, no other is affected."""
 
     def __init__(self, config: EnvConfig, start_seconds: float) -> None:
         self._config, self._start_seconds = config, start_seconds
         self._pool: ProcessPoolExecutor | None = None
 
-    async def run(self, calls: list[Call]) -> tuple[list[Any], float]:
+    async def run(self, calls: list[FunctionCall]) -> tuple[list[Any], float]:
         try:
             pool = self._pool if self._pool and self._child.is_alive() else await self._start()
             return await asyncio.wait_for(asyncio.wrap_future(pool.submit(run_all, calls)), self._config.timeout_s)
@@ -42,7 +42,9 @@ class _Process:
     async def _start(self) -> ProcessPoolExecutor:
         self.close()
         earlier = set(multiprocessing.active_children())
-        self._pool = pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with, (os.getpid(),))
+        self._pool = pool = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _die_with_driver, (os.getpid(),)
+        )
         ready = pool.submit(_prepare, self._config)
         (self._child,) = set(multiprocessing.active_children()) - earlier
         await asyncio.wait_for(asyncio.wrap_future(ready), self._start_seconds)
@@ -55,7 +57,7 @@ class _Process:
             self._pool = None
 
 
-def _end_with(driver: int) -> None:
+def _die_with_driver(driver: int) -> None:
     os.setpgrp()  # a signal to the run's process group asks the driver to finish its step
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -72,39 +74,41 @@ def _prepare(config: EnvConfig) -> None:
 
 
 class ProcessRunner:
-    """Quick calls travel together, since a message to a process costs the driver more than most rewards take."""
+    """Runs plain functions in processes. Quick calls go in batches, as a message costs more than most rewards."""
 
     def __init__(self, config: EnvConfig, start_seconds: float) -> None:
         self._processes = [_Process(config, start_seconds) for _ in range(config.num_workers)]
-        self._idle, self._together = self._processes[::-1], 1
+        self._idle = self._processes[::-1]
+        self._batch_size = 1
         self._waiting: deque[_Waiting] = deque()
-        self._lanes: dict[_Process, asyncio.Task[None]] = {}
+        self._tasks: dict[_Process, asyncio.Task[None]] = {}  # asyncio keeps only weak references to them
 
-    async def call(self, call: Call) -> Any:
+    async def call(self, call: FunctionCall) -> Any:
         self._waiting.append((call, answer := asyncio.get_running_loop().create_future()))
         if self._idle:
             process = self._idle.pop()
-            self._lanes[process] = asyncio.create_task(self._serve(process))
+            self._tasks[process] = asyncio.create_task(self._serve(process))
         return await answer
 
     async def _serve(self, process: _Process) -> None:
         while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(min(self._together, len(self._waiting)))]
+            batch = [self._waiting.popleft() for _ in range(min(self._batch_size, len(self._waiting)))]
             await self._send(process, batch)
         self._idle.append(process)
 
     async def _send(self, process: _Process, batch: list[_Waiting]) -> None:
-        if not (batch := [own for own in batch if not own[1].cancelled()]):
+        if not (batch := [(call, answer) for call, answer in batch if not answer.cancelled()]):
             return
         try:
             outcomes, seconds = await process.run([call for call, _ in batch])
-            most = 1 if any(isinstance(own, CallFailed) for own in outcomes) else _MOST_TOGETHER
-            self._together = max(1, min(most, int(len(batch) * _SECONDS_TOGETHER / (seconds + 1e-6))))
+            most = 1 if any(isinstance(outcome, CallFailed) for outcome in outcomes) else _MAX_BATCH
+            self._batch_size = max(1, min(most, int(len(batch) * _BATCH_SECONDS / (seconds + 1e-6))))
         except Exception as error:  # pickle's errors too
-            outcomes, self._together = [error if isinstance(error, CallFailed) else CallFailed.of(error)], 1
-            if len(batch) > 1:  # each gets its own verdict
-                for own in batch:
-                    await self._send(process, [own])
+            outcomes = [error if isinstance(error, CallFailed) else CallFailed.of(error)]
+            self._batch_size = 1
+            if len(batch) > 1:  # send them one by one, to find the call that failed
+                for waiting in batch:
+                    await self._send(process, [waiting])
                 return
         for (_, answer), outcome in zip(batch, outcomes, strict=True):
             if not answer.cancelled():
@@ -116,14 +120,14 @@ class ProcessRunner:
 
 
 class TaskRunner:
-    """The functions have an event loop of their own, so one that blocks cannot stall the driver's."""
+    """Runs async functions on a separate event loop, so that one that blocks cannot stall the driver's."""
 
     def __init__(self, config: EnvConfig) -> None:
         self._timeout = config.timeout_s
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    async def call(self, call: Call) -> Any:
+    async def call(self, call: FunctionCall) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
                 return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call.run_async(), self._loop))
@@ -135,9 +139,9 @@ class TaskRunner:
 
 
 class InlineRunner:
-    """For `cluster.in_process`. A call runs in the driver with no time limit, so that a debugger can stop in it."""
+    """Runs calls in the driver with no time limit, for `cluster.in_process`, so that a debugger can stop in them."""
 
-    async def call(self, call: Call) -> Any:
+    async def call(self, call: FunctionCall) -> Any:
         try:
             return await call.run_async() if call.is_async else run_all([call])[0][0]
         except CallFailed as error:

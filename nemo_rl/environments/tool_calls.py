@@ -17,7 +17,7 @@ from nemo_rl.records.reasoning import final_answer
 Parameters = Mapping[str, Mapping[str, Any]]
 Reader = Callable[[str], list[ToolCall]]
 _UNREADABLE = ToolCall("", {})
-_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
@@ -35,12 +35,9 @@ def reader_for(tokenizer: Tokenizer, toolbox: Toolbox) -> Reader:
 
 
 def _all_calls(read: Callable[[Parameters, str], Iterator[ToolCall]], tools: Parameters, text: str) -> list[ToolCall]:
-    calls = read(tools, final_answer(text))  # a call that is only thought of is not made
-    # JSON can escape half of a character, which no reply could quote.
-    return [
-        _UNREADABLE if _HALF_A_CHARACTER.search(json.dumps([own.name, own.arguments], ensure_ascii=False)) else own
-        for own in calls
-    ]
+    calls = read(tools, final_answer(text))  # a call that is only in the reasoning is not made
+    # JSON can escape half of a surrogate pair, which no reply could quote.
+    return [_UNREADABLE if _SURROGATE.search(json.dumps(vars(call), ensure_ascii=False)) else call for call in calls]
 
 
 def _tagged(text: str) -> list[str]:
@@ -48,29 +45,29 @@ def _tagged(text: str) -> list[str]:
 
 
 def _tagged_json(tools: Parameters, text: str) -> Iterator[ToolCall]:
-    """Qwen2.5 and Qwen3."""
+    """The format of Qwen2.5 and Qwen3."""
     return (_from_json(body.strip(), "arguments") for body in _tagged(text))
 
 
 def _bare_json(tools: Parameters, text: str) -> Iterator[ToolCall]:
-    """Llama 3, which makes one call a turn."""
+    """The format of Llama 3, which makes one call a turn."""
     if start := re.search(r'\{\s*"(name|type)"', text):
         yield _from_json(text[start.start() :], "parameters")
 
 
 def _keys_and_values(tools: Parameters, text: str) -> Iterator[ToolCall]:
-    """GLM."""
+    """The format of GLM."""
     for body in _tagged(text):
         name, *entries = body.split("<arg_key>")
-        pairs = [re.fullmatch(r"([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>\s*", own, re.S) for own in entries]
+        pairs = [re.fullmatch(r"([^<]*)</arg_key>\s*<arg_value>(.*)</arg_value>\s*", entry, re.S) for entry in entries]
         yield _from_pairs(tools, name.strip(), pairs)
 
 
 def _functions_and_parameters(tools: Parameters, text: str) -> Iterator[ToolCall]:
-    """Qwen3-Coder and Qwen3.5."""
+    """The format of Qwen3-Coder and Qwen3.5."""
     for body in _tagged(text):
         head, *entries = body.partition("</function>")[0].split("<parameter=")
-        pairs = [re.fullmatch(r"([^>]*)>\n?(.*?)\n?</parameter>\s*", own, re.S) for own in entries]
+        pairs = [re.fullmatch(r"([^>]*)>\n?(.*?)\n?</parameter>\s*", entry, re.S) for entry in entries]
         name = re.fullmatch(r"\s*<function=([^>]*)>\s*", head)
         yield _from_pairs(tools, name[1], pairs) if name else _UNREADABLE
 

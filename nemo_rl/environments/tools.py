@@ -22,7 +22,7 @@ class Toolbox:
     def __init__(self, name: str, config: EnvConfig) -> None:
         self.schemas: list[dict[str, Any]] = []
         self.paths: dict[str, str] = {}
-        self.parameters: dict[str, dict[str, Any]] = {}  # each tool's, as a JSON schema
+        self.parameters: dict[str, dict[str, Any]] = {}  # the JSON schema of each tool's parameters
         for index, path in enumerate(config.tools):
             schema = _schema(checked_import(key := f"env.{name}.tools.{index}", path), key)
             if (tool := schema["function"]["name"]) in self.paths:
@@ -44,21 +44,15 @@ def fits(value: Any, schema: dict[str, Any]) -> bool:
 
 def _mistake(value: Any, schema: dict[str, Any]) -> str | None:
     errors = _Validator(schema).iter_errors(value)
-    return next(
-        (f"{own.message:.200}." for own in errors if not (own.instance is None and own.schema.get("nullable"))), None
-    )
+    return next((f"{e.message:.200}." for e in errors if not (e.instance is None and e.schema.get("nullable"))), None)
 
 
 def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
-    from transformers.utils.chat_template_utils import (
-        DocstringParsingException,
-        TypeHintParsingException,
-        get_json_schema,
-    )
+    from transformers.utils import chat_template_utils as utils
 
     try:
-        return dict(get_json_schema(function))
-    except (DocstringParsingException, TypeHintParsingException, TypeError) as error:
+        return dict(utils.get_json_schema(function))
+    except (utils.DocstringParsingException, utils.TypeHintParsingException, TypeError) as error:
         remedy = "Give it type hints, and a docstring that lists each parameter under `Args:`."
         raise refuse(key, f"It cannot be described to the model: {error}", remedy) from None
 

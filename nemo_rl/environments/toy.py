@@ -5,6 +5,7 @@ import zlib
 
 from nemo_rl.environments.attempt import Attempt, Reply
 from nemo_rl.environments.numbers import read_number
+from nemo_rl.environments.units import without_unit
 
 _NUMBER = re.compile(r"-?\d+(?:(?:,|\{,\}|\\,)\d{3}(?!\d))*(?:\.\d+)?")
 
@@ -12,7 +13,7 @@ _NUMBER = re.compile(r"-?\d+(?:(?:,|\{,\}|\\,)\d{3}(?!\d))*(?:\.\d+)?")
 def last_integer(attempt: Attempt) -> float:
     """1 if the last number of the final answer is the gold. `1,200` and `3.5` are each one number."""
     numbers = _NUMBER.findall(attempt.answer.replace("\u2212", "-"))
-    found, gold = read_number(numbers[-1] if numbers else ""), read_number(attempt.gold or "")
+    found, gold = read_number(numbers[-1] if numbers else ""), read_number(without_unit(attempt.gold or ""))
     return float(bool(found and gold and found.equals(gold)))
 
 
