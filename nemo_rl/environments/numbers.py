@@ -29,7 +29,7 @@ _NUMBER = re.compile(
       | (?P<start>\d*\.\d*)\\overline\{{(?P<period>\d+)\}}
       | (?:(?P<whole>\d+)\ ?(?=\\)|(?P<spaced_whole>\d+)\ )?
         (?:(?P<slash>\d+\ ?/\ ?\d+)|\\[dt]?frac\ ?(?P<braces>(?:\{{-?\d+\}}|\d)\ ?(?:\{{\d+\}}|\d)))
-    )(?P<scale>{SCALE})?""",
+    )(?:(?P<scale>{SCALE})(?:\ [a-z]{{2,}})?)?""",  # a unit may follow, as in 5 million dollars
     re.VERBOSE,
 )
 

@@ -56,6 +56,8 @@ from nemo_rl.environments.toy import last_integer
         (r"\boxed{no}", "on", 0),
         (r"\boxed{2024-02-02}", "2024-01-03", 0),
         (r"\boxed{5 \text{ million}}", "5", 0),
+        (r"\boxed{5 \text{ million dollars}}", "5", 0),
+        (r"\boxed{5 \text{ million dollars}}", "5000000", 1),
         ("The answer is 5 million.", "5", 0),
         ("The answer is 10\u00b2.", "10", 0),
         ("The answer is 3\u00bd", "3", 0),
