@@ -20,41 +20,43 @@ Region = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Base:
+    """Reads the starting weights one tensor at a time, or only a rank's region of one."""
+
     model: Model
     files: dict[str, Path] | None  # None: random weights
     seed: int
-    device: torch.device  # where those are drawn; a GPU draws other values than a CPU
+    device: torch.device  # where random weights are made; a GPU gives other values than a CPU
 
     def read(self, weight: Weight, region: Region = ()) -> Tensor:
         if weight.name == HEAD and self.model.lora and self.model.lora.unties:
             weight = replace(weight, name=EMBEDDING)
         if self.files is not None:
-            place = stored(weight, self.model.architecture, self.files)
-            assert place, "find_tensors has seen every weight"
-            return _read_place(self.files, place, region)
+            location = stored(weight, self.model.architecture, self.files)
+            assert location, "find_tensors has seen every weight"
+            return _read_location(self.files, location, region)
         if weight.init != "normal":
             return torch.full(weight.shape, float(weight.init == "ones"), device=self.device)[region]
         return draw(weight.name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[region]
 
 
 def draw(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch.device) -> Tensor:
-    """A function of the seed and the name, so that it is the same at every layout."""
+    """Normal random values that depend only on the seed and the name, and so are the same at every layout."""
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))
     return torch.empty(shape, device=device).normal_(0, std, generator=generator)
 
 
-def _read_place(files: dict[str, Path], place: Location, region: Region) -> Tensor:
-    if not (place.index or place.encoding):
-        return read_weight(files, place.name, region)
-    parts = [read_tensor(files[name], name, place.index) for name in place.tensors()]
-    if place.encoding:
-        return {INT4: from_int4, MXFP4: from_mxfp4}[place.encoding](*parts[:2])[region]
-    return (parts[0].T if place.transposed else parts[0])[region].contiguous()
+def _read_location(files: dict[str, Path], location: Location, region: Region) -> Tensor:
+    if not (location.index or location.encoding):
+        return read_weight(files, location.name, region)
+    parts = [read_tensor(files[name], name, location.index) for name in location.tensors()]
+    if location.encoding:
+        return {INT4: from_int4, MXFP4: from_mxfp4}[location.encoding](*parts[:2])[region]
+    return (parts[0].T if location.transposed else parts[0])[region].contiguous()
 
 
 def read_weight(files: dict[str, Path], name: str, region: Region = ()) -> Tensor:
-    """One that is stored in FP8 comes as float32."""
+    """A weight that is stored in FP8 is dequantised to float32."""
     tensor = read_tensor(files[name], name, region)
     if name + SCALE not in files:
         return tensor

@@ -1,9 +1,8 @@
-"""A block is a box of one tensor, stored as `torch.save` writes it. Neither writing nor reading copies its values."""
+"""A block is a slice of one tensor, stored as `torch.save` writes it. Neither writing nor reading copies it."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,12 +12,11 @@ from torch.utils.serialization import config as serialization
 
 from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
 
-_VALUES = b"archive/data/0"  # the member of torch's zip archive that holds them, uncompressed
+_VALUES = b"archive/data/0"  # the member of torch's zip archive that holds the values, uncompressed
 
 
-@dataclass(frozen=True)
-class Block:
-    """A line of the index has these fields, in this order."""
+class Block(NamedTuple):
+    """The stored format of a line of index.jsonl: a JSON array of these fields, in this order."""
 
     key: str
     shape: list[int]  # of the whole tensor
@@ -32,12 +30,13 @@ class Block:
 
 
 def write_values(file: BinaryIO, values: Tensor) -> str:
-    """Returns the checksum of what it appended."""
+    """Appends a block to the file, and returns the block's checksum."""
     # torch.save writes a view's whole storage. DLPack gives the same memory a storage of just this size.
-    alone, target = torch.from_dlpack(values.detach().cpu().contiguous()), _Hashing(file)
+    compact = torch.from_dlpack(values.detach().cpu().contiguous())
+    target = _HashingWriter(file)
     # The zip's own checksum is slow, and torch.load never checks it.
     with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
-        torch.save(alone, cast(IO[bytes], target))
+        torch.save(compact, cast(IO[bytes], target))
     if target.error:
         raise target.error
     return target.hash.hexdigest()
@@ -48,7 +47,7 @@ class BlockReader:
         self._folder, self._buffer = folder, np.empty(0, np.uint8)
 
     def values(self, block: Block) -> Tensor:
-        """They are valid until the next call. Nothing is unpickled: the index has their type and shape."""
+        """The result is valid until the next call. Nothing is unpickled, since the index has the type and shape."""
         path = self._folder / block.file
         if path.parent != self._folder or not path.is_file() or path.stat().st_size < block.start + block.length:
             raise DamagedCheckpoint(f"{path} is missing or cut short")
@@ -70,7 +69,7 @@ class BlockReader:
         return torch.from_numpy(blob[start:end]).view(dtype).view(block.sizes)
 
 
-class _Hashing:
+class _HashingWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.hash = file, xxhash.xxh3_64()
         self.error: OSError | None = None

@@ -1,7 +1,7 @@
 """What differs between the recipe that saved a checkpoint and the one that resumes it."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
@@ -25,8 +25,7 @@ _OPTIMIZER = "policy.megatron_cfg.optimizer."
 _NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     before: Any
     now: Any
 
@@ -85,8 +84,7 @@ def stored_model(checkpoint: Checkpoint, engine: str) -> Model:
 
 
 def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
-    """A key is absent if the run did not read it, or if the checkpoint is older than it is. It has its default then."""
-    defaults = {key: own for key, own in walk(default_values()) if "${" not in str(own)}
-    return {
-        key: value for key, value in (defaults | dict(walk(settings))).items() if not isinstance(value, dict | list)
-    }
+    """Values by dotted key. A key that the run did not read, or that is newer than the checkpoint, has its default."""
+    values = {key: default for key, default in walk(default_values()) if "${" not in str(default)}
+    values.update(walk(settings))
+    return {key: value for key, value in values.items() if not isinstance(value, dict | list)}

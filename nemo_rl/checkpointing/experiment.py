@@ -11,11 +11,11 @@ from nemo_rl.config.problems import is_within, refuse
 
 DATA = "data"
 _FOLDER = "checkpointing.checkpoint_dir"
-_OWN_FOLDERS = f"For a new experiment, give it its own {_FOLDER} and logger.log_dir."
+_NEW_FOLDERS = f"For a new experiment, give it its own {_FOLDER} and logger.log_dir."
 _DEFINES_THE_EXPERIMENT = re.compile(
     r"""grpo\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
     | grpo\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
-    | loss_fn\.(?!use_importance_sampling_correction).+  # which follows the engines' precision
+    | loss_fn\.(?!use_importance_sampling_correction).+  # that key follows the engines' precision
     | policy\.(train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
@@ -29,43 +29,44 @@ _DECAY_STEPS, _STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters", "grpo.max
 
 
 def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str, allowed: Sequence[str]) -> bool:
-    """Refuses another experiment, except for `allowed` keys. The result is whether the data is still the same."""
-    changes, earlier_data = _real_changes(checkpoint, settings), checkpoint.progress().data
+    """Refuses another experiment, except for `allowed` keys. Returns whether the training data is the same."""
+    changes = _real_changes(checkpoint, settings)
+    earlier_data = checkpoint.progress().data
     found = {key: f"{key}: {change}" for key, change in changes.items() if _DEFINES_THE_EXPERIMENT.fullmatch(key)}
     if earlier_data is None:  # format 1 knows its data only by name
         if key := next(filter(_NAMES_THE_DATA.fullmatch, changes), None):
             found[DATA] = f"{key}: {changes[key]}"
     elif earlier_data != data:
         found[DATA] = f"the training data: {earlier_data} -> {data}"
-    if refused := [key for key in found if not any(is_within(key, own) for own in allowed)]:
+    if refused := [key for key in found if not any(is_within(key, section) for section in allowed)]:
         differences = "".join(f"\n    {found[key]}" for key in refused)
         override = shlex.quote(f"checkpointing.allowed_changes=[{','.join([*allowed, *refused])}]")
         raise refuse(
             _FOLDER,
             f"{checkpoint.folder} belongs to another experiment:{differences}",
-            f"{_OWN_FOLDERS}\n  To go on from that checkpoint with these changes, add {override}",
+            f"{_NEW_FOLDERS}\n  To go on from that checkpoint with these changes, add {override}",
         )
     return DATA not in found
 
 
 def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str) -> None:
-    """A run that would train nothing has not failed, as long as it is the run that finished here."""
+    """Refuses a run that would train nothing, unless it is the same run that finished in this checkpoint."""
     changes = _real_changes(checkpoint, settings)
     if found := [f"\n    {key}: {change}" for key, change in changes.items() if not _CHANGES_NO_RESULT.fullmatch(key)]:
         cause = f"Nothing would be trained: {checkpoint.folder} has reached {limit}, with other settings:"
-        raise refuse(_FOLDER, cause + "".join(found), f"{_OWN_FOLDERS} To train that checkpoint on, raise {limit}.")
+        raise refuse(_FOLDER, cause + "".join(found), f"{_NEW_FOLDERS} To train that checkpoint on, raise {limit}.")
 
 
 def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Change]:
     changes = changes_since(checkpoint, settings)
     if changes.get(_DECAY_STEPS) == changes.get(_STEPS):  # the schedule follows the run's length
         changes.pop(_DECAY_STEPS, None)
-    for key in [own for own in changes if own.startswith("env.") and own.split(".")[1] not in settings["env"]]:
+    for key in [k for k in changes if k.startswith("env.") and k.split(".")[1] not in settings["env"]]:
         del changes[key]  # if that environment was in use, an env_name has changed too
     return {key: change for key, change in changes.items() if not _is_a_move(key, change)}
 
 
 def _is_a_move(key: str, change: Change) -> bool:
-    """Each `submit` copies the user's functions to a new folder, so they are known by name."""
-    names = {re.split("[.:]", str(path))[-1] for path in (change.before, change.now)}
+    """Whether only a function's path changed, as it does when `submit` copies the user's code to a new folder."""
+    names = {re.split("[.:]", str(path))[-1] for path in change}
     return bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.custom", key)) and len(names) == 1

@@ -1,4 +1,4 @@
-"""A checkpoint as Hugging Face or PEFT files."""
+"""Exporting a checkpoint as Hugging Face or PEFT files."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ from nemo_rl.models.targets import has_interleaved_experts
 
 logger = logging.getLogger(__name__)
 
-_ENOUGH_KEPT = 0.9
+_ENOUGH_KEPT = 0.9  # the share of an adapter's change that must survive a merge
 
 
 def export(
@@ -38,7 +38,7 @@ def export(
     base: str | None = None,
     lossy: bool = False,
 ) -> None:
-    """A whole model. An adapter is merged into `base`, or into the model that it was trained on."""
+    """Writes a whole model. An adapter is merged into `base`, or into the model that it was trained on."""
     stored, model = _open(checkpoint, fp8)
     with new_folder(target) as draft:
         if model.lora:
@@ -53,11 +53,11 @@ def export(
             tensors = _merged(adapted, model.lora.targets)
         else:
             tensors = _trained(checkpoint, stored, model)
-        _write_model(checkpoint, draft, model, tensors, file_bytes, _matrices(model) if fp8 else frozenset())
+        _write_model(checkpoint, draft, model, tensors, file_bytes, _fp8_modules(model) if fp8 else frozenset())
 
 
 def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
-    """All of it, as PEFT's files for the original base."""
+    """Writes the whole adapter as PEFT's files for the original base."""
     stored, model = _open(checkpoint)
     with new_folder(target) as draft:
         _write_adapter(checkpoint, draft, model, stored, AdapterBase(checkpoint, base).name)
@@ -66,13 +66,15 @@ def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None
 def export_as_trained(
     checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None
 ) -> None:
-    """An adapter as the run's engines held it. If their base was not the original one, it is written too."""
-    (stored, model), origin = _open(checkpoint, fp8), AdapterBase(checkpoint, base)
+    """Writes an adapter as the run's engines held it, along with their base if that was not the original one."""
+    stored, model = _open(checkpoint, fp8)
+    origin = AdapterBase(checkpoint, base)
     assert model.lora
     merged = origin.merged_modules(model)
     if not (merged or fp8 or origin.overrides or origin.is_random):
         return export_adapter(checkpoint, target, base)
-    rest, in_fp8 = model.lora.targets - merged, _matrices(model) - merged if fp8 else frozenset()
+    rest = model.lora.targets - merged
+    in_fp8 = _fp8_modules(model) - merged if fp8 else frozenset()
     with new_folder(target) as draft:
         tensors = _merged(origin.open(model, stored), merged)
         _write_model(checkpoint, draft / "base" if rest else draft, model, tensors, file_bytes, in_fp8)
@@ -94,13 +96,13 @@ def _open(checkpoint: Checkpoint, fp8: bool = False) -> tuple[StoredTensors, Mod
 def _write_model(
     checkpoint: Checkpoint, folder: Path, model: Model, tensors: Tensors, file_bytes: int, in_fp8: frozenset[str]
 ) -> None:
-    """`in_fp8` names modules."""
+    """`in_fp8` names the modules whose matrices are quantised."""
     config = checkpoint.hf_config()
     _copy_model_files(checkpoint, folder)
     if in_fp8:
         config["quantization_config"] = quantization_config(model.table, in_fp8)
-        tensors = _in_fp8(tensors, {own.name for own in model.table if can_be_fp8(own) and own.module in in_fp8})
-    names = write_safetensors(folder, _in_their_places(tensors, model), file_bytes)
+        tensors = _in_fp8(tensors, {w.name for w in model.table if can_be_fp8(w) and w.module in in_fp8})
+    names = write_safetensors(folder, _stacked(tensors, model), file_bytes)
     if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
         config["num_nextn_predict_layers"] = 0
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -112,7 +114,7 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, model: Model, stored: S
 
 
 def _copy_model_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Without config.json, by which transformers would take an adapter's folder for a model's. Modes stay behind."""
+    """Copies no file modes, and no config.json, with which transformers would take an adapter for a model."""
     for file in checkpoint.model_files.rglob("*"):
         if file.is_file() and file.name != "config.json":
             (copy := folder / file.relative_to(checkpoint.model_files)).parent.mkdir(parents=True, exist_ok=True)
@@ -120,7 +122,7 @@ def _copy_model_files(checkpoint: Checkpoint, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
 
 
-def _matrices(model: Model) -> frozenset[str]:
+def _fp8_modules(model: Model) -> frozenset[str]:
     return frozenset(weight.module for weight in model.table if can_be_fp8(weight))
 
 
@@ -128,25 +130,26 @@ def _trained(checkpoint: Checkpoint, stored: StoredTensors, model: Model) -> Ten
     names = sorted(name for name in stored.blocks if not name.startswith(OPTIMIZER_STATE))
     held = {name: tuple(stored.blocks[name][0].shape) for name in names}
     shapes = {weight.name: weight.shape for weight in model.table}
-    if odd := [name for name in (*held, *(own.name for own in model.weights)) if held.get(name) != shapes.get(name)]:
+    if odd := [name for name in (*held, *(w.name for w in model.weights)) if held.get(name) != shapes.get(name)]:
         raise DamagedCheckpoint(
             f"{checkpoint.model_files}/config.json and the stored tensors disagree on {odd[0]}.\n"
             "  Copy that file from another step of the same run, or use another step."
         )
-    return ((name, stored.read(_current(name, HEAD in held))) for name in names)
+    return ((name, stored.read(_source_of(name, HEAD in held))) for name in names)
 
 
 def _merged(adapted: Adapted, modules: frozenset[str]) -> Tensors:
-    """The base, with the adapters of these modules added."""
+    """The base's tensors, with the adapters of `modules` merged in."""
     model, files = adapted.base.model, adapted.base.files
-    weights, served = {weight.name: weight for weight in model.table}, {weight.name for weight in model.weights}
+    weights = {weight.name: weight for weight in model.table}
+    served = {weight.name for weight in model.weights}
     for name in sorted(served | (weights.keys() - {HEAD}) & set(files or ())):
-        weight = weights[_current(name, HEAD in served)]
+        weight = weights[_source_of(name, HEAD in served)]
         yield name, (adapted.merged(weight) if weight.module in modules else adapted.frozen(weight)).cpu()
 
 
-def _current(name: str, has_head: bool) -> str:
-    """An MTP layer's copies of the embedding and the head were carried, while the model's own were trained."""
+def _source_of(name: str, has_head: bool) -> str:
+    """The tensor to export under `name`. An MTP layer's untrained copies of the embedding and head are replaced."""
     if name.endswith(".shared_head.head.weight"):
         return HEAD if has_head else EMBEDDING
     return EMBEDDING if name.endswith(".embed_tokens.weight") else name
@@ -157,17 +160,18 @@ def _in_fp8(tensors: Tensors, matrices: set[str]) -> Tensors:
         yield from zip((name, name + SCALE), quantise(tensor), strict=True) if name in matrices else [(name, tensor)]
 
 
-def _in_their_places(tensors: Tensors, model: Model) -> Tensors:
-    """A tensor that holds several weights goes out with the last of them."""
-    places = {weight.name: exported(weight, model.architecture) for weight in model.table}
-    missing, wholes = Counter(place.name for place in places.values()), dict[str, Tensor]()
+def _stacked(tensors: Tensors, model: Model) -> Tensors:
+    """Joins the weights that Hugging Face stores as one tensor, and yields that tensor after the last of them."""
+    locations = {weight.name: exported(weight, model.architecture) for weight in model.table}
+    missing = Counter(location.name for location in locations.values())
+    stacks: dict[str, Tensor] = {}
     for name, tensor in tensors:
-        if not (place := places.get(name)) or not place.index:
+        if not (location := locations.get(name)) or not location.index:
             yield name, tensor
             continue
-        if place.name not in wholes:
-            wholes[place.name] = tensor.new_empty(place.shape)
-        wholes[place.name][place.index] = tensor.T if place.transposed else tensor
-        missing[place.name] -= 1
-        if not missing[place.name]:
-            yield place.name, wholes.pop(place.name)
+        if location.name not in stacks:
+            stacks[location.name] = tensor.new_empty(location.shape)
+        stacks[location.name][location.index] = tensor.T if location.transposed else tensor
+        missing[location.name] -= 1
+        if not missing[location.name]:
+            yield location.name, stacks.pop(location.name)

@@ -1,4 +1,4 @@
-"""Matrices of four-bit values, the lowest bits first, with a scale for each group of 32 in a row."""
+"""Dequantising INT4 and MXFP4 matrices. The lowest bits come first, and each group of 32 in a row has a scale."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,12 @@ _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 
 
 def from_int4(words: Tensor, scales: Tensor) -> Tensor:
-    """[rows, columns / 8] of int32, counted from -8."""
+    """`words` is int32 of shape [rows, columns / 8]. A value is stored with an offset of 8."""
     return _scaled(_nibbles(words).float() - 8, scales.float())
 
 
 def from_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
-    """[rows, groups, 16] of bytes. A scale is a power of two."""
+    """`blocks` is uint8 of shape [rows, groups, 16]. A scale is a power of two."""
     values = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
     return _scaled(values[_nibbles(blocks).int()], (exponents.float() - 127).exp2())
 

@@ -1,4 +1,4 @@
-"""Matrices in e4m3, with a float32 scale for each block."""
+"""Blockwise FP8 quantisation: a matrix in e4m3, with a float32 scale for each block."""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def quantise(matrix: Tensor, powers_of_two: bool = False) -> tuple[Tensor, Tenso
 
 
 def dequantise(values: Tensor, scales: Tensor, offsets: tuple[int, ...] = (0, 0)) -> Tensor:
-    """`values` is the part of the matrix that starts at `offsets`, and `scales` has those of the whole."""
+    """`values` is the part of the matrix that starts at `offsets`, and `scales` covers the whole matrix."""
     rows, columns = (
         (torch.arange(size, device=values.device) + offset) // BLOCK
         for size, offset in zip(values.shape, offsets, strict=True)

@@ -1,4 +1,4 @@
-"""Where a checkpoint's blocks are: `index.jsonl` has their number, and then a line for each.
+"""The index of a checkpoint's blocks. `index.jsonl` has their number, and then a line for each `Block`.
 
 Each rank describes its own blocks, and the driver only sorts the lines. A reader finds a key by binary search.
 """
@@ -15,12 +15,11 @@ from pathlib import Path
 
 import xxhash
 
-from nemo_rl.checkpointing import torch_dist
 from nemo_rl.checkpointing.block import Block
 from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
 
 _INDEX = "index.jsonl"
-_SUMMARY = "summary.json"  # the index's checksum and the files' sizes. An index without it may be unsorted.
+_SUMMARY = "summary.json"  # the index's checksum and the files' sizes. Format 1 has none, and is unsorted.
 
 
 @dataclass(frozen=True)
@@ -29,22 +28,27 @@ class Written:
 
     file: str
     size: int
-    lines: bytes  # of the index, sorted
-    for_torch: bytes
+    lines: bytes  # its lines of the index, sorted
+    for_torch: bytes  # its part of torch's .metadata
     missing: dict[str, int]  # by key, the elements that other ranks must supply; negative if it supplies others'
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Written":
+        from nemo_rl.checkpointing import torch_dist  # the import takes seconds, and only a run that saves needs it
+
         missing = Counter[str]()
         for block in blocks:  # a tensor's first block stands for the whole
             missing[block.key] += (0 if any(block.offsets) else math.prod(block.shape)) - math.prod(block.sizes)
-        lines = "".join(sorted(json.dumps(list(vars(block).values())) + "\n" for block in blocks)).encode()
-        last, unsettled = blocks[-1], {key: count for key, count in missing.items() if count}
+        lines = "".join(sorted(json.dumps(block) + "\n" for block in blocks)).encode()
+        unsettled = {key: count for key, count in missing.items() if count}
+        last = blocks[-1]
         return cls(last.file, last.start + last.length, lines, torch_dist.describe(blocks), unsettled)
 
 
 def write_index(folder: Path, files: Sequence[Written]) -> None:
-    """Once every rank has written its file."""
+    """Runs on the driver, once every rank has written its file."""
+    from nemo_rl.checkpointing import torch_dist
+
     missing = Counter[str]()
     for file in files:
         missing.update(file.missing)
@@ -57,7 +61,7 @@ def write_index(folder: Path, files: Sequence[Written]) -> None:
 
 
 def read_index(folder: Path, only: Collection[str] | None) -> Mapping[str, list[Block]]:
-    """Without `only`, it also checks the whole index and each file's size, which the driver does once for all ranks."""
+    """Blocks by key. Without `only`, the whole index and each file's size are checked: the driver does that once."""
     try:
         if not (folder / _SUMMARY).exists():
             return _read_unsorted(folder, only)
@@ -80,10 +84,10 @@ class _SortedIndex(Mapping[str, list[Block]]):
 
     def __getitem__(self, key: str) -> list[Block]:
         prefix, blocks = f"[{json.dumps(key)},".encode(), []
-        place = bisect_left(range(len(self._text)), prefix, lo=self._start, key=self._line_at)
-        while (line := self._line_at(place)).startswith(prefix):
+        position = bisect_left(range(len(self._text)), prefix, lo=self._start, key=self._line_at)
+        while (line := self._line_at(position)).startswith(prefix):
             blocks.append(Block(*json.loads(line)))
-            place += len(line) + 1
+            position += len(line) + 1
         if not blocks:
             raise KeyError(key)
         return blocks
@@ -95,8 +99,8 @@ class _SortedIndex(Mapping[str, list[Block]]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _line_at(self, place: int) -> bytes:
-        return self._text[self._text.rfind(b"\n", 0, place) + 1 : self._text.find(b"\n", place)]
+    def _line_at(self, position: int) -> bytes:
+        return self._text[self._text.rfind(b"\n", 0, position) + 1 : self._text.find(b"\n", position)]
 
 
 def _read_unsorted(folder: Path, only: Collection[str] | None) -> dict[str, list[Block]]:

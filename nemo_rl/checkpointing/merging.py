@@ -1,8 +1,8 @@
-"""An adapter's base as it was in training, and what rounding leaves of an adapter that is added to it."""
+"""Finding the base that an adapter was trained on, and measuring how much of the adapter survives a merge."""
 
 import random
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
+from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import can_be_fp8
 from nemo_rl.models.model import Model
@@ -21,15 +22,15 @@ from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import Weight
 from nemo_rl.models.targets import PEFT, merged_units
 
-_SAMPLE = 256  # matrices. GLM-5 adapts 39,000, and takes hours to read.
+_SAMPLED_MATRICES = 256  # GLM-5 adapts 39,000, which take hours to read
 
 
 @dataclass(frozen=True)
 class AdapterBase:
-    """Where a checkpoint's adapter got its base, by the recipe that trained it."""
+    """The base model of a checkpoint's adapter, according to the recipe that trained it."""
 
     checkpoint: Checkpoint
-    moved_to: str | None
+    moved_to: str | None  # --base
 
     @property
     def name(self) -> str:
@@ -37,32 +38,34 @@ class AdapterBase:
 
     @property
     def is_random(self) -> bool:
-        return not self.moved_to and bool(self._setting("policy.random_init"))
+        return not self.moved_to and bool(self._settings.get("policy.random_init"))
 
     @property
     def overrides(self) -> dict[str, Any]:
-        return dict(self._settings["policy"]["hf_config_overrides"] or {})
+        return dict(self._settings["policy.hf_config_overrides"] or {})
 
     def merged_modules(self, model: Model) -> frozenset[str]:
         """The targets that the trainer and the engines added to the base's weights."""
         assert model.lora
         targets = list(filter(model.lora.adapts, model.served_outline))
-        units = merged_units(self._setting(f"{PEFT}.merged_modules") or (), targets, model.served_outline)
+        units = merged_units(self._settings.get(f"{PEFT}.merged_modules") or (), targets, model.served_outline)
         return frozenset(weight.module for weight in targets if weight.unit in units)
 
     def open(self, model: Model, stored: StoredTensors) -> Adapted:
         model = replace(model, cut_short="num_hidden_layers" in self.overrides)
         if self.is_random:
-            on_gpu = self._setting("cluster.gpus_per_node") and torch.cuda.is_available()
-            base = Base(model, None, int(self._setting("grpo.seed")), torch.device("cuda" if on_gpu else "cpu"))
+            on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
+            base = Base(model, None, int(self._settings["grpo.seed"]), torch.device("cuda" if on_gpu else "cpu"))
         else:
             base = Base(model, self._files(model), 0, torch.device("cpu"))
         check_witness(stored, base.read(witness_of(model))[0])
-        return Adapted(base, lambda factor: stored.read(factor.name), getattr(torch, self._setting("policy.precision")))
+        return Adapted(
+            base, lambda factor: stored.read(factor.name), getattr(torch, self._settings["policy.precision"])
+        )
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        return self.checkpoint.settings()
+        return dict(walk(self.checkpoint.settings()))
 
     def _files(self, model: Model) -> dict[str, Path]:
         try:
@@ -73,23 +76,18 @@ class AdapterBase:
                 "or write only the adapter with --adapter."
             ) from None
 
-    def _setting(self, key: str) -> Any:
-        return reduce(dict.get, key.split("."), self._settings)  # type: ignore[arg-type]
-
 
 def share_kept(adapted: Adapted, fp8: bool, rounded_in_training: frozenset[str]) -> float:
-    """Of the adapter's change. A base lies on its precision's grid, and a small change rounds back to it."""
+    """The share of an adapter's change that survives merging. A small change rounds back to the base's value."""
     model = adapted.base.model
     assert model.lora
-    targets = [
-        own for own in model.weights if model.lora.adapts(own) and (fp8 or own.module not in rounded_in_training)
-    ]
+    targets = [w for w in model.weights if model.lora.adapts(w) and (fp8 or w.module not in rounded_in_training)]
 
     def as_written(weight: Weight, tensor: Tensor) -> Tensor:
         return dequantise(*quantise(tensor)) if fp8 and can_be_fp8(weight) else tensor.float()
 
     kept = whole = 0.0
-    for weight in random.Random(0).sample(targets, min(_SAMPLE, len(targets))):
+    for weight in random.Random(0).sample(targets, min(_SAMPLED_MATRICES, len(targets))):
         before, change = adapted.parts(weight)
         assert change is not None
         after = (change + before).to(before.dtype)

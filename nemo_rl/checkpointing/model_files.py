@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint
+from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, lora_to_json
 from nemo_rl.models.model import Model
 
 _CHECKSUMS = "checksums.json"
@@ -21,17 +21,17 @@ def write_model_files(
     sampling = model.generation_config | {"eos_token_id": stop_tokens}
     (draft.model_files / "generation_config.json").write_text(json.dumps(sampling, indent=2))
     if model.lora:
-        draft.write_lora(model.lora)
+        (draft.folder / "adapter.json").write_text(json.dumps(lora_to_json(model.lora), indent=2))
     checksums = {str(file.relative_to(draft.folder)): _checksum(file) for file in _files(draft)}
     (draft.folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
 
 
 def check_model_files(checkpoint: Checkpoint) -> None:
-    """A checkpoint may have no checksums. Its files must then at least be JSON where their names say so."""
+    """Verifies the files' checksums. Format 1 has none, so its JSON files only have to parse."""
     file = checkpoint.folder / _CHECKSUMS
     try:
         if not file.exists():
-            for file in (own for own in _files(checkpoint) if own.suffix == ".json"):
+            for file in (path for path in _files(checkpoint) if path.suffix == ".json"):
                 json.loads(file.read_bytes())
             return
         for name, checksum in dict(json.loads(file.read_bytes())).items():

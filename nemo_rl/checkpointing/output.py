@@ -1,4 +1,4 @@
-"""An export's folder, and its safetensors. One file is in memory at a time."""
+"""Writing an export's folder and its sharded safetensors, with one file in memory at a time."""
 
 import json
 import shutil
@@ -42,25 +42,28 @@ def new_folder(target: Path) -> Iterator[Path]:
         if not exists:
             draft.rename(real)
             return
-        for path in sorted(draft.iterdir(), key=lambda own: own.name.endswith("config.json")):  # loaders start there
+        for path in sorted(draft.iterdir(), key=lambda p: p.name.endswith("config.json")):  # loaders start at a config
             path.rename(real / path.name)
 
 
 def write_safetensors(folder: Path, tensors: Tensors, file_bytes: int) -> list[str]:
-    files, total = list[list[str]](), 0
-    held: dict[str, Tensor] = {}
+    """Writes shards of about `file_bytes` and their index, and returns the tensors' names."""
+    files: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
 
     def flush() -> None:
-        save_file(held, folder / str(len(files)), {"format": "pt"})
-        files.append(list(held))
-        held.clear()
+        save_file(shard, folder / str(len(files)), {"format": "pt"})
+        files.append(list(shard))
+        shard.clear()
 
-    room = file_bytes
+    total = flushed = 0
     for name, tensor in tensors:
-        if held and tensor.nbytes > room and not name.endswith(SCALE):  # some loaders want scales beside their matrix
+        # Some loaders want scales in the same file as their matrix.
+        if shard and total + tensor.nbytes > flushed + file_bytes and not name.endswith(SCALE):
             flush()
-            room = file_bytes
-        held[name], room, total = tensor, room - tensor.nbytes, total + tensor.nbytes
+            flushed = total
+        shard[name] = tensor
+        total += tensor.nbytes
     flush()
 
     weight_map: dict[str, str] = {}

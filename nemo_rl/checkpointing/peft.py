@@ -1,4 +1,4 @@
-"""Adapters as PEFT's files. But for gpt-oss's, experts are stored one by one, which both PEFT and vLLM read."""
+"""LoRA adapters as PEFT's files. Except in gpt-oss, experts are stored one by one, which PEFT and vLLM both read."""
 
 import json
 import logging
@@ -37,23 +37,23 @@ _PLAIN: dict[str, list[Any]] = {
 
 def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], base_name: str) -> None:
     """vLLM wants all three projections of an expert, so those without an adapter get one of zeros."""
-    lora, tensors, modules = model.lora, {}, set()
+    lora = model.lora
     assert lora
-    of_experts = {weight.unit for weight in model.weights if weight.expert is not None and lora.adapts(weight)}
-    for weight in (own for own in model.weights if lora.adapts(own) or (own.unit in of_experts and own.is_projection)):
-        modules.add(weight.module)
+    expert_units = {weight.unit for weight in model.weights if weight.expert is not None and lora.adapts(weight)}
+    weights = [w for w in model.weights if lora.adapts(w) or (w.unit in expert_units and w.is_projection)]
+    tensors = {}
+    for weight in weights:
         for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
             tensors[key] = read(factor) if lora.adapts(weight) else torch.zeros(factor.shape)
     tensors = _as_stacks(tensors) if has_interleaved_experts(model.served_outline) else tensors
     save_file(tensors, folder / TENSORS, {"format": "pt"})
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
-    config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": sorted(modules)}  # type: ignore[dict-item]
+    modules = sorted({weight.module for weight in weights})
+    config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
+    config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": modules}
     (folder / CONFIG).write_text(json.dumps(config | _stacked_experts(model, lora), indent=2))
     if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
-        logger.warning(
-            "These files are for PEFT. vLLM would leave out the adapter of %s, and may not say so.",
-            " and ".join(dropped),
-        )
+        kinds = " and ".join(dropped)
+        logger.warning("These files are for PEFT. vLLM would leave out the adapter of %s, and may not say so.", kinds)
 
 
 def can_be_read_back(model: Model) -> bool:
@@ -62,7 +62,7 @@ def can_be_read_back(model: Model) -> bool:
 
 
 def find_adapter(name: str, model: Model) -> Path:
-    """The file of tensors, which fit the recipe's adapter exactly."""
+    """Returns the safetensors file of a PEFT adapter, after checking that it fits the recipe's adapter exactly."""
     assert model.lora
     if not can_be_read_back(model):
         raise _error(
@@ -72,7 +72,8 @@ def find_adapter(name: str, model: Model) -> Path:
     try:
         if (folder / CONFIG).stat().st_size > MAX_CONFIG_BYTES:
             raise ValueError(f"{CONFIG} is larger than {MAX_CONFIG_BYTES >> 20} MiB")
-        config, ours = dict(json.loads((folder / CONFIG).read_bytes())), _stacked_experts(model, model.lora)
+        config = dict(json.loads((folder / CONFIG).read_bytes()))
+        ours = _stacked_experts(model, model.lora)
         _check_config({name: value for name, value in config.items() if ours.get(name) != value}, model.lora)
         with safe_open(folder / TENSORS, "pt") as file:
             _check_tensors(file, model, model.lora)
@@ -87,7 +88,7 @@ def read_factor(file: Path, factor: Weight) -> Tensor:
 
 
 def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
-    """PEFT holds a layer's experts as stacks. For Qwen3.5 and gpt-oss, it has to be told of them."""
+    """The config keys that point PEFT to a MoE layer's stacked experts, which Qwen3.5 and gpt-oss need."""
     layers = sorted({module.rpartition(".")[0] for module in lora.targets if ".experts." in module})
     if not (layers and (model.architecture.delta_net or has_interleaved_experts(model.served_outline))):
         return {}
@@ -104,7 +105,7 @@ def _as_stacks(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for key, tensor in tensors.items():
         key = re.sub(r"experts\.\d+\.gate_up_proj", "experts.base_layer", key)
         parts.setdefault(re.sub(r"experts\.\d+\.down_proj", "experts", key), []).append(tensor)
-    return {key: torch.cat(own) if ".lora_A." in key else torch.stack(own, 2).flatten(1) for key, own in parts.items()}
+    return {key: torch.cat(p) if ".lora_A." in key else torch.stack(p, 2).flatten(1) for key, p in parts.items()}
 
 
 def _keys(weight: Weight) -> list[str]:
@@ -131,11 +132,10 @@ def _check_tensors(file: Any, model: Model, lora: Lora) -> None:
             unread.remove(key)
             if (shape := tuple(file.get_slice(key).get_shape())) != factor.shape:
                 raise _error(f"It holds {key} as {shape}, not {factor.shape}.", "Use the model that it was made for.")
-            if first.setdefault(factor.name, key) != key and not file.get_tensor(key).equal(
-                file.get_tensor(first[factor.name])
-            ):
+            shared = first.setdefault(factor.name, key)
+            if shared != key and not file.get_tensor(key).equal(file.get_tensor(shared)):
                 raise _error(f"Its experts do not share {key}.", f"Set {PEFT}.expert_layout to per_expert.")
-    # PEFT stores an adapted head's own matrix too. A B of zeros changes nothing.
+    # PEFT stores an adapted head's base matrix too. A B of zeros changes nothing.
     others = sorted(key for key in unread if not key.endswith((".lora_A.weight", ".base_layer.weight")))
     if extra := next((key for key in others if ".lora_B." not in key or file.get_tensor(key).any()), None):
         raise _error(f"It holds {extra}, which the recipe does not adapt.", remedy)

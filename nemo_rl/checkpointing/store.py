@@ -1,4 +1,4 @@
-"""A run's checkpoint folder. A checkpoint appears, and disappears, by one rename."""
+"""A run's checkpoint folder, with retention. A checkpoint appears and disappears atomically, by one rename."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Prog
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.errors import UserError
+from nemo_rl.files import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ _STATUS = "latest_checkpoint_status.json"
 
 class Store:
     def __init__(self, config: CheckpointingConfig) -> None:
-        self.root, self._config = Path(config.checkpoint_dir).expanduser().resolve(), config
+        self._config = config
+        self.root = Path(config.checkpoint_dir).expanduser().resolve()
 
     def place_problems(self) -> Iterator[Problem]:
         """A run inside a checkpoint would start from scratch, and be deleted along with it."""
@@ -50,7 +52,7 @@ class Store:
             shutil.rmtree(folder)
 
     def set_aside(self, damaged: Checkpoint) -> None:
-        """The run will reach that step again."""
+        """Frees the folder's name, since the run will reach that step again."""
         damaged.folder.rename(self.root / f"damaged_{damaged.folder.name}_{time.time_ns()}")
 
     def draft(self, step: int) -> Checkpoint:
@@ -61,15 +63,11 @@ class Store:
 
     def commit(self, draft: Checkpoint, step: int) -> None:
         """Nothing is pruned before the new checkpoint is whole and on the disk."""
-        for path in [*draft.folder.rglob("*"), draft.folder]:
-            _flush(path)
+        fsync(*draft.folder.rglob("*"), draft.folder)
         draft.folder.rename(self.at(step).folder)
-        _flush(self.root)
-        status = self.root / "tmp_status.json"
-        status.write_text(
-            json.dumps({"last_checkpoint_step": step, "last_successful_ckpt_save_completion": time.time()})
-        )
-        status.replace(self.root / _STATUS)
+        fsync(self.root)
+        status = {"last_checkpoint_step": step, "last_successful_ckpt_save_completion": time.time()}
+        write_whole(self.root / _STATUS, json.dumps(status).encode(), durable=False)
         self._prune()
 
     def amend(self, progress: Progress) -> None:
@@ -79,7 +77,7 @@ class Store:
         self._prune()
 
     def _prune(self) -> None:
-        """The newer wins a tie, and one without the metric ranks last. A damaged one is left for its owner to see."""
+        """Applies keep_top_k. The newer checkpoint wins a tie, one without the metric is last, a damaged one stays."""
         config, states = self._config, {}
         for checkpoint in self.newest_first():
             with contextlib.suppress(DamagedCheckpoint):
@@ -88,16 +86,14 @@ class Store:
         if newest is None or not states[newest].is_complete:  # it has no rank yet, and may not have passed its refit
             return
         if (config.metric_name or "").startswith("val:"):  # scores on other prompts cannot be compared, so those stay
-            states = {
-                own: state for own, state in states.items() if state.validation in (None, states[newest].validation)
-            }
-        values = {own: config.score(state.metrics or {}) for own, state in states.items()}
+            states = {c: state for c, state in states.items() if state.validation in (None, states[newest].validation)}
+        values = {checkpoint: config.score(state.metrics or {}) for checkpoint, state in states.items()}
         if (config.metric_name or "").startswith("train:") and all(map(math.isnan, values.values())):
             logger.warning("No checkpoint has %s to rank it by, so none is deleted.", config.metric_name)
             return
         sign = -1 if config.higher_is_better else 1
-        ranked = sorted(values, key=lambda own: math.inf if math.isnan(values[own]) else sign * values[own])
-        for checkpoint in (own for own in ranked[config.keep_top_k or len(ranked) :] if own != newest):
+        ranked = sorted(values, key=lambda c: math.inf if math.isnan(values[c]) else sign * values[c])
+        for checkpoint in (c for c in ranked[config.keep_top_k or len(ranked) :] if c != newest):
             score = "none" if math.isnan(values[checkpoint]) else f"{values[checkpoint]:g}"
             rank = f" ({config.metric_name}: {score})" if config.metric_name else ""
             logger.info(
@@ -112,7 +108,7 @@ def newest_first(root: Path) -> list[Checkpoint]:
 
 
 def find_checkpoint(path: Path) -> Checkpoint:
-    """A step's folder, or the newest in a run's."""
+    """The checkpoint at `path`, or the newest one if `path` is a run's checkpoint folder."""
     found = [Checkpoint(path.resolve())] if (path / "training_info.json").exists() else newest_first(path.resolve())
     if not found:
         raise UserError(f"{path}: no checkpoint here.\n  Name a run's checkpoint_dir, or a step_N folder in it.")
@@ -120,9 +116,11 @@ def find_checkpoint(path: Path) -> Checkpoint:
     return found[0]
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def fsync(*paths: Path) -> None:
+    """Waits until these files and folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

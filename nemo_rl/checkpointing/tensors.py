@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A box of the tensor `key`, whose whole has `shape`."""
+    """A slice of the tensor `key` that starts at `offsets`. `shape` is the whole tensor's."""
 
     key: str
     shape: tuple[int, ...]
@@ -38,23 +38,23 @@ class Piece:
             yield Piece(self.key, self.shape, offsets, self.data[start : start + rows])
 
     def as_block(self, file: str, start: int, length: int, checksum: str) -> Block:
-        box = [*self.shape], str(self.data.dtype).removeprefix("torch."), [*self.offsets], [*self.data.shape]
-        return Block(self.key, *box, file, start, length, checksum)
+        dtype, sizes = str(self.data.dtype).removeprefix("torch."), list(self.data.shape)
+        return Block(self.key, list(self.shape), dtype, list(self.offsets), sizes, file, start, length, checksum)
 
 
 def staged(pieces: Iterable[Piece]) -> list[Piece]:
-    """Copies on the host. They share one array, for which numpy asks for huge pages: page faults are most of a copy."""
+    """Copies pieces into one host array, for which numpy asks for huge pages: page faults are most of a copy's time."""
     pieces = list(pieces)
     sizes = [piece.data.nbytes + -piece.data.nbytes % _ALIGNMENT for piece in pieces]
     copies = []
-    for piece, room in zip(pieces, torch.from_numpy(np.empty(sum(sizes), np.uint8)).split(sizes), strict=True):
-        copy = room[: piece.data.nbytes].view(piece.data.dtype).view(piece.data.shape)
+    for piece, buffer in zip(pieces, torch.from_numpy(np.empty(sum(sizes), np.uint8)).split(sizes), strict=True):
+        copy = buffer[: piece.data.nbytes].view(piece.data.dtype).view(piece.data.shape)
         copies.append(replace(piece, data=copy.copy_(piece.data)))
     return copies
 
 
 def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Written]:
-    """The rank's file, unless it had nothing to write."""
+    """Writes a rank's file. Returns its description, or an empty list if the rank had no pieces."""
     blocks, name = [], f"__{rank}_0.distcp"
     with (folder / name).open("wb") as file:
         for piece in (part for whole in pieces for part in whole.in_blocks()):
@@ -67,8 +67,10 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Writt
 
 class StoredTensors:
     def __init__(self, folder: Path, only: Collection[str] | None = None) -> None:
-        """Raises `DamagedCheckpoint` for what shows without reading the blocks. A rank looks up `only` its own keys."""
-        self.folder, self.blocks, self._reader = folder, read_index(folder, only), BlockReader(folder)
+        """Raises `DamagedCheckpoint` for damage that shows without reading a block. `only` is the keys to look up."""
+        self.folder = folder
+        self.blocks = read_index(folder, only)
+        self._reader = BlockReader(folder)
 
     def read(self, key: str) -> Tensor:
         first = self._blocks_of(key)[0]
@@ -77,14 +79,14 @@ class StoredTensors:
         return whole
 
     def read_into(self, piece: Piece) -> None:
-        """Reads only the blocks that overlap it, whatever layout wrote them."""
+        """Fills the piece from the blocks that overlap it, whatever layout wrote them (resharding)."""
         filled = 0
         for block in self._blocks_of(piece.key):
             axes = zip(piece.offsets, piece.data.shape, block.offsets, block.sizes, strict=True)
             overlap = [(max(ours, theirs), min(ours + a, theirs + b)) for ours, a, theirs, b in axes]
             if all(start < stop for start, stop in overlap):
-                target = piece.data[_box(overlap, piece.offsets)]
-                target.copy_(self._reader.values(block)[_box(overlap, block.offsets)])
+                target = piece.data[_slices(overlap, piece.offsets)]
+                target.copy_(self._reader.values(block)[_slices(overlap, block.offsets)])
                 filled += target.numel()
         if filled != piece.data.numel():
             raise DamagedCheckpoint(f"{self.folder} lacks a part of {piece.key}")
@@ -95,5 +97,5 @@ class StoredTensors:
         return blocks
 
 
-def _box(overlap: list[tuple[int, int]], origin: Iterable[int]) -> tuple[slice, ...]:
+def _slices(overlap: list[tuple[int, int]], origin: Iterable[int]) -> tuple[slice, ...]:
     return tuple(slice(start - offset, stop - offset) for (start, stop), offset in zip(overlap, origin, strict=True))

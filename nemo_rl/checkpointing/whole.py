@@ -1,4 +1,4 @@
-"""Whole tensors of a trained model, one at a time: a checkpoint's, or a base's with an adapter's added."""
+"""A base model's weights with a LoRA adapter merged in, and the fingerprint that ties an adapter to its base."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import ROWS, Weight
 
-WITNESS = "base.witness"  # in an adapter's checkpoint: one row of its base
+WITNESS = "base.witness"  # the stored key of one row of the base, in an adapter's checkpoint
 
 
 def witness_of(model: Model) -> Weight:
-    """Its first row is on the first rank, at every layout."""
+    """The weight whose first row is the fingerprint. That row is on the first rank at every layout."""
     return next(weight for weight in model.outline[0] if weight.split == ROWS and weight.is_projection)
 
 
@@ -39,7 +39,7 @@ class Adapted:
         return self.base.read(weight).to(torch.float32 if weight.float32 else self.dtype)
 
     def merged(self, weight: Weight) -> Tensor:
-        """Added in float32, and rounded once."""
+        """`W + scale * B @ A`, added in float32 and rounded once."""
         base, change = self.parts(weight)
         return base if change is None else (change + base).to(self.dtype)
 

@@ -1,7 +1,7 @@
 """A step's rollouts as one Parquet file, a row for each trajectory. docs/mismatch.md describes the format."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import batched
 from pathlib import Path
@@ -10,44 +10,51 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 
 from nemo_rl.errors import UserError
 from nemo_rl.files import writing_whole
+from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Trajectory
 
 FORMAT_VERSION = 1
-_KEY, _ROWS_AT_ONCE = b"nemo_rl.rollouts", 64
-_ARRAYS = {"prompt": np.int32, "response": np.int32, "written": np.bool_, "logprobs": np.float32, "versions": np.int32}
-_SCORES = ("trainer_logprobs", "replayed_logprobs")
+_KEY = b"nemo_rl.rollouts"  # the header's key in the schema's metadata
+_ROWS_AT_ONCE = 64
 _SCHEMA = pa.schema(
     {"group": pa.int64(), "trained": pa.bool_(), "messages": pa.string(), "text": pa.string()}
     | {"finish_reason": pa.string(), "reward": pa.float64(), "components": pa.map_(pa.string(), pa.float64())}
-    | {name: pa.list_(pa.from_numpy_dtype(dtype)) for name, dtype in _ARRAYS.items()}
-    | {"routes": pa.list_(pa.uint16())}
-    | dict.fromkeys(_SCORES, pa.list_(pa.float32()))
+    | {"prompt": pa.list_(pa.int32()), "response": pa.list_(pa.int32()), "written": pa.list_(pa.bool_())}
+    | {"logprobs": pa.list_(pa.float32()), "versions": pa.list_(pa.int32()), "routes": pa.list_(pa.uint16())}
+    | {"trainer_logprobs": pa.list_(pa.float32()), "replayed_logprobs": pa.list_(pa.float32())}
 )
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, config={"extra": "forbid"})
 class DumpHeader:
+    """The stored format of a dump's header."""
+
     step: int
     model_name: str
-    sampling: dict[str, Any]
+    sampling: dict[str, Any]  # from `sampling_to_json`
     index_topk: int | None
-    route_shape: list[int] | None  # of a token's routes
+    route_shape: list[int] | None  # the shape of one token's routed experts
     rounds: int
     dropped_prompts: int
     prompts_drawn: int  # by the run so far
-    token_texts: dict[str, str]  # of the ids in the responses
+    token_texts: dict[str, str]  # by id, for the tokens in the responses
 
 
 @dataclass(frozen=True)
 class DumpRow:
     trajectory: Trajectory
     messages: list[dict[str, Any]]
-    trained: bool  # dynamic sampling did not pass its group over
-    trainer_logprobs: Floats | None = None  # before the step's update, with the trainer's own routing
-    replayed_logprobs: Floats | None = None  # the same with the engine's
+    trained: bool  # False if dynamic sampling filtered its group out
+    trainer_logprobs: Floats | None = None  # before the step's update, with the trainer's routing
+    replayed_logprobs: Floats | None = None  # the same, with the engine's routed experts replayed
+
+
+def sampling_to_json(sampling: Sampling) -> dict[str, Any]:
+    return {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
 
 
 def dump_path(folder: str | Path, step: int) -> Path:
@@ -60,7 +67,6 @@ def dumped_steps(folder: str | Path) -> list[int]:
 
 
 def write_dump(path: Path, header: DumpHeader, rows: Sequence[DumpRow]) -> None:
-    """It appears only once it is whole."""
     schema = _SCHEMA.with_metadata({_KEY: json.dumps({"format_version": FORMAT_VERSION, **asdict(header)})})
     with (
         writing_whole(path) as file,
@@ -81,37 +87,50 @@ def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
             if not file.metadata.num_rows:
                 raise ValueError("it holds no rollouts")
             header = DumpHeader(**fields)
-            return header, [row for part in file.iter_batches(_ROWS_AT_ONCE) for row in _as_rows(part, header)]
+            parts = file.iter_batches(_ROWS_AT_ONCE)
+            return header, [_as_row(part, index, header) for part in parts for index in range(len(part))]
     except (OSError, ValueError, TypeError, KeyError, pa.ArrowException) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{path} cannot be read as a rollout dump: {cause}\n  Copy it again, or name another."
-        ) from None
+        cause = f"{path} cannot be read as a rollout dump: {str(error).strip().splitlines()[0]}"
+        raise UserError(f"{cause}\n  Copy it again, or name another.") from None
 
 
 def _as_cells(row: DumpRow) -> dict[str, Any]:
-    own = row.trajectory
-    cells = {"messages": json.dumps(row.messages, default=str), "components": list(own.components.items())}
-    routes = None if own.routed_experts is None else own.routed_experts.ravel().astype(np.uint16)
-    return vars(row) | vars(own) | cells | {"routes": routes, "written": own.loss_mask}
+    t = row.trajectory
+    routes = None if t.routed_experts is None else t.routed_experts.ravel().astype(np.uint16)
+    return (
+        {"group": t.group, "trained": row.trained, "messages": json.dumps(row.messages, default=str), "text": t.text}
+        | {"finish_reason": t.finish_reason, "reward": t.reward, "components": list(t.components.items())}
+        | {"prompt": t.prompt, "response": t.response, "written": t.loss_mask}
+        | {"logprobs": t.logprobs, "versions": t.versions, "routes": routes}
+        | {"trainer_logprobs": row.trainer_logprobs, "replayed_logprobs": row.replayed_logprobs}
+    )
 
 
-def _as_rows(part: pa.RecordBatch, header: DumpHeader) -> Iterator[DumpRow]:
-    def array(name: str, index: int) -> Any:
-        values = part[name][index].values
-        return None if values is None else values.to_numpy(zero_copy_only=False, writable=True)
+def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
+    def cell(name: str) -> Any:
+        value = part[name][index]
+        if value.is_valid and pa.types.is_list(value.type):
+            return value.values.to_numpy(zero_copy_only=False, writable=True)
+        return value.as_py()
 
-    plain = part.drop_columns([*_ARRAYS, *_SCORES, "routes"]).to_pylist()
-    for index, cells in enumerate(plain):
-        arrays, routed_experts = {name: array(name, index) for name in _ARRAYS}, array("routes", index)
-        lengths = {len(own) for own in map(arrays.get, ("logprobs", "versions")) if own is not None}
-        if len(arrays["written"]) != len(arrays["response"]) or lengths != {arrays["written"].sum()}:
-            raise ValueError(f"in group {cells['group']}, the lengths of a response's columns disagree")
-        if routed_experts is not None:
-            routed_experts = routed_experts.reshape(
-                len(arrays["prompt"]) + len(arrays["response"]) - 1, *header.route_shape or ()
-            )
-        messages, trained, components = json.loads(cells.pop("messages")), cells.pop("trained"), cells.pop("components")
-        arrays["loss_mask"] = arrays.pop("written")
-        trajectory = Trajectory(**arrays, **cells, components=dict(components), routed_experts=routed_experts)
-        yield DumpRow(trajectory, messages, trained, *(array(name, index) for name in _SCORES))
+    prompt, response, routes = cell("prompt"), cell("response"), cell("routes")
+    loss_mask, logprobs, versions = cell("written"), cell("logprobs"), cell("versions")
+    if len(loss_mask) != len(response) or not len(logprobs) == len(versions) == loss_mask.sum():
+        raise ValueError(f"in group {cell('group')}, the lengths of a response's columns disagree")
+    if routes is not None:
+        routes = routes.reshape(len(prompt) + len(response) - 1, *header.route_shape or ())
+    trajectory = Trajectory(
+        prompt=prompt,
+        response=response,
+        loss_mask=loss_mask,
+        logprobs=logprobs,
+        versions=versions,
+        finish_reason=cell("finish_reason"),
+        group=cell("group"),
+        text=cell("text"),
+        reward=cell("reward"),
+        components=dict(cell("components")),
+        routed_experts=routes,
+    )
+    messages = json.loads(cell("messages"))
+    return DumpRow(trajectory, messages, cell("trained"), cell("trainer_logprobs"), cell("replayed_logprobs"))

@@ -1,4 +1,4 @@
-"""Saved adapters, in adapters/KEY'S DIGEST/RUN/KIND/NAME/NUMBER.
+"""The server's saved adapters, in adapters/OWNER/RUN/KIND/NAME/NUMBER. OWNER is the digest of an API key.
 
 A save appears, and a checkpoint disappears, by one rename. Saving over a name adds a higher number, which wins, so no
 moment leaves the name without a whole state. The files under one number never change.
@@ -7,23 +7,27 @@ moment leaves the name without a whole state. The files under one number never c
 import contextlib
 import json
 import logging
-import os
 import re
 import shutil
 import threading
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
+import pydantic
+
+from nemo_rl.checkpointing.checkpoint import lora_from_json, lora_to_json
+from nemo_rl.checkpointing.store import fsync
 from nemo_rl.models.lora import Lora
 from nemo_rl.server import limits
 from nemo_rl.server.refusals import NotFound, Refusal
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION, RECORD = 1, "checkpoint.json"
+FORMAT_VERSION = 1
+RECORD = "checkpoint.json"
 STATE, SAMPLER, EXTERNAL = KINDS = "weights", "sampler_weights", "external_weights"
 _NAME = re.compile(r"\w[\w.=+-]{0,127}", re.ASCII)
 _RUN = re.compile(r"[0-9a-f]{32}:train:[0-9]{1,18}")
@@ -31,7 +35,7 @@ _RUN = re.compile(r"[0-9a-f]{32}:train:[0-9]{1,18}")
 
 @dataclass(frozen=True)
 class Address:
-    """Each part is one harmless file name, so that none leads out of the server's folder."""
+    """A checkpoint's name. Each part is one harmless file name, so that none leads out of the server's folder."""
 
     owner: str
     run: str
@@ -56,8 +60,10 @@ class Address:
         return f"tinker://{self.run}/{self.kind}/{self.name}"
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, config={"extra": "forbid"})
 class Record:
+    """The stored format of checkpoint.json. `lora_to_json` is the format of `lora`."""
+
     base_model: str
     lora: Lora
     updates: int
@@ -79,23 +85,24 @@ class Saved:
 
 
 class AdapterCheckpoints:
-    """Its methods may run in several threads."""
+    """The store of saved adapters. It is thread-safe."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self.scratch, self._changing = root / "adapters", root / "tmp_server", threading.Lock()
+        self._root, self.scratch = root / "adapters", root / "tmp_server"
+        self._lock = threading.Lock()
         if self.scratch.exists():
             shutil.rmtree(self.scratch)  # an earlier server's unfinished saves and idle adapters
         self.scratch.mkdir()
 
     def find(self, address: Address) -> Saved:
-        with self._changing:
+        with self._lock:
             folders = self._versions(address)
             if not folders or (record := _read_record(folders[-1], address)).has_expired:
                 raise _absent(address)
             return Saved(address, folders[-1], record, sum(file.stat().st_size for file in folders[-1].iterdir()))
 
     def of(self, owner: str) -> list[Saved]:
-        """The newest first. One whose record cannot be read is left out, and loading it says why."""
+        """An owner's checkpoints, newest first. One with an unreadable record is left out; loading it says why."""
         found = []
         for address in self._addresses(owner):
             with contextlib.suppress(Refusal):
@@ -103,7 +110,7 @@ class AdapterCheckpoints:
         return sorted(found, key=lambda saved: -saved.record.time)
 
     def draft(self, address: Address, overwrites: bool) -> Path:
-        """A folder for the files of a save that is allowed."""
+        """Checks that the save is allowed, and returns a folder for its files."""
         with contextlib.suppress(NotFound):
             if not overwrites and self.find(address):
                 raise Refusal(f"{address.path} exists already.", "Choose another name, or delete that one.")
@@ -114,32 +121,29 @@ class AdapterCheckpoints:
 
     def commit(self, draft: Path, address: Address, record: Record) -> None:
         """When this returns, the checkpoint would outlast a loss of power."""
-        fields = {"format_version": FORMAT_VERSION, **asdict(record)}
-        del fields["lora"]["merged"]  # which is the server's choice, and not the adapter's
-        (draft / RECORD).write_text(json.dumps(fields, indent=2, default=sorted))
-        for path in [*draft.iterdir(), draft]:
-            _flush(path)
-        with self._changing:
+        fields = {"format_version": FORMAT_VERSION, **vars(record), "lora": lora_to_json(record.lora)}
+        (draft / RECORD).write_text(json.dumps(fields, indent=2))
+        fsync(*draft.iterdir(), draft)
+        with self._lock:
             folder, earlier = self._folder(address), self._versions(address)
             folder.mkdir(parents=True, exist_ok=True)
             draft.rename(folder / str(int(earlier[-1].name) + 1 if earlier else time.time_ns()))
-            for path in [folder, *folder.parents[:5]]:
-                _flush(path)
-            trash = [self._set_aside(own) for own in earlier]
-        for own in trash:
-            shutil.rmtree(own)
+            fsync(folder, *folder.parents[:5])
+            trash = [self._set_aside(version) for version in earlier]
+        for version in trash:
+            shutil.rmtree(version)
 
     def delete(self, address: Address) -> None:
-        with self._changing:
+        with self._lock:
             if not self._versions(address):
                 raise _absent(address)
             trash = self._set_aside(self._folder(address))
-            _flush(self._folder(address).parent)
+            fsync(self._folder(address).parent)
         shutil.rmtree(trash)
 
     def delete_expired(self) -> None:
         for address in self._addresses("*"):
-            with self._changing, contextlib.suppress(Refusal):
+            with self._lock, contextlib.suppress(Refusal):
                 if (folders := self._versions(address)) and _read_record(folders[-1], address).has_expired:
                     shutil.rmtree(self._set_aside(self._folder(address)))
                     logger.info("%s has expired, and is deleted.", address.path)
@@ -164,11 +168,9 @@ def _read_record(folder: Path, address: Address) -> Record:
     try:
         fields = json.loads((folder / RECORD).read_bytes())
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
-            raise Refusal(
-                f"{address.path} has format {version}, and this server reads {FORMAT_VERSION}.", "Upgrade it."
-            )
-        lora = Lora(**fields["lora"] | {"targets": frozenset(fields["lora"]["targets"])})
-        return Record(**fields | {"lora": lora})
+            cause = f"{address.path} has format {version}, and this server reads {FORMAT_VERSION}."
+            raise Refusal(cause, "Upgrade it.")
+        return Record(**fields | {"lora": lora_from_json(fields["lora"])})
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         raise Refusal(f"The {RECORD} of {address.path} cannot be read.", "Use another checkpoint.") from None
 
@@ -178,14 +180,5 @@ def _absent(address: Address) -> NotFound:
 
 
 def _not_a_path(path: str) -> Refusal:
-    return Refusal(
-        f"{path[:200]!r} is not a checkpoint's path.", "Use the tinker://RUN/KIND/NAME that a save returned."
-    )
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    remedy = "Use the tinker://RUN/KIND/NAME that a save returned."
+    return Refusal(f"{path[:200]!r} is not a checkpoint's path.", remedy)

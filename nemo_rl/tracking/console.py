@@ -34,24 +34,21 @@ class Console:
     def write(self, step: int, metrics: Metrics) -> None:
         if "train/reward" in metrics:
             parts = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
-            left = timedelta(seconds=round(self._pace(step, metrics) * max(self._last_step - step, 0)))
+            left = timedelta(seconds=round(self._step_seconds(step, metrics) * max(self._last_step - step, 0)))
             logger.info("step %d/%d | %s | %s left", step, self._last_step, " | ".join(parts), left)
         if parts := [text.format(metrics[name]) for name, text in _VALIDATION.items() if name in metrics]:
             logger.info("step %d validation | %s", step, " | ".join(parts))
 
-    def _pace(self, step: int, metrics: Metrics) -> float:
-        """Seconds a step. The first, which compiles and warms up, counts only until there is a second."""
+    def _step_seconds(self, step: int, metrics: Metrics) -> float:
+        """Seconds per step. The first step compiles and warms up, so it counts only until there is a second."""
         if self._first is None:
             self._first = step, time.monotonic()
             return metrics["timing/train/total_step_time"]
         return (time.monotonic() - self._first[1]) / (step - self._first[0])
 
-    def close(self) -> None:
-        """Nothing is held open."""
-
 
 def show_samples(samples: Sequence[tuple[str, Trajectory]]) -> None:
-    """As Python literals, so that a model's output cannot drive the terminal."""
+    """Logs samples as Python literals, so that a model's output cannot drive the terminal."""
     for question, trajectory in samples:
         logger.info("  %r -> %r (reward %s)", _excerpt(question), _excerpt(trajectory.text), trajectory.reward)
 

@@ -1,4 +1,4 @@
-"""What is worth keeping of a run's log folder, at a bounded size."""
+"""A summary of a run's log folder, of bounded size. These models are part of the history's stored format."""
 
 import json
 import math
@@ -11,16 +11,21 @@ from typing import Any, Literal
 
 import xxhash
 import yaml
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, model_validator
 
 from nemo_rl.config.problems import is_within
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
-from nemo_rl.tracking.sinks import FORMAT_VERSION
+from nemo_rl.tracking.sinks import FORMAT_VERSION, MetricsLine
 from nemo_rl.tracking.stored import parse_line
 
 MAX_POINTS, MAX_CHARACTERS = 200, 2000
-_TRAIN_STEPS, _VALIDATION_STEPS, _GROUPS, _LINES_READ = 6, 2, 4, 1024
+_GROUPS, _LINES_READ = 4, 1024
+# By kind of sample: a metric that marks a step as having them, and how many such steps are kept.
+_SAMPLED: dict[Literal["train", "val"], tuple[str, int]] = {
+    "train": ("train/reward", 6),
+    "val": ("validation/avg_length", 2),
+}
 _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
@@ -45,6 +50,8 @@ class Series(BaseModel):
 
 
 class Response(BaseModel):
+    """Also the stored format of a line of train_data_stepN.jsonl and val_data_stepN.jsonl."""
+
     group: int
     prompt: str
     response: str
@@ -66,23 +73,12 @@ class Digest(BaseModel):
     settings: dict[str, Any] = {}  # by dotted key
 
 
-class _Row(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, float | None]
-    step: int
-    format_version: int = FORMAT_VERSION
-
-
 def read_digest(log_dir: Path) -> Digest:
-    """Of a run at any stage: one that died before its first step gives an empty digest."""
+    """Summarises a run at any stage. A run that died before its first step gives an empty digest."""
     rows = _rows(log_dir / "metrics.jsonl")
     launches = launch_folders(log_dir)
     samples = []
-    wanted: list[tuple[Literal["train", "val"], str, int]] = [
-        ("train", "train/reward", _TRAIN_STEPS),
-        ("val", "validation/avg_length", _VALIDATION_STEPS),
-    ]
-    for kind, metric, count in wanted:
+    for kind, (metric, count) in _SAMPLED.items():
         # After a resume, a later launch's file replaces an earlier one's.
         files = {path.name: path for launch in launches for path in launch.glob(f"{kind}_data_step*.jsonl")}
         names = {step: f"{kind}_data_step{step}.jsonl" for step, row in rows.items() if metric in row}
@@ -93,16 +89,16 @@ def read_digest(log_dir: Path) -> Digest:
 
 
 def launch_folders(log_dir: Path) -> list[Path]:
-    """Oldest first."""
+    """The folders of a run's launches, oldest first."""
     return sorted(log_dir.glob("exp_[0-9]*"), key=lambda path: (len(path.name), path.name))
 
 
 def config_hash(settings: dict[str, Any]) -> str:
-    """Of `Config.settings()` or `Digest.settings`. Where a run writes its logs and checkpoints does not count."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(_deciding(settings), sort_keys=True, default=str).encode())[:12]
+    """A hash of `Config.settings()` or `Digest.settings`, without the logger's keys and the checkpoints' folder."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(_relevant_settings(settings), sort_keys=True, default=str).encode())[:12]
 
 
-def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
+def _relevant_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in walk(settings)
@@ -112,7 +108,7 @@ def _deciding(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _settings(path: Path) -> dict[str, Any]:
     try:
-        return _deciding(yaml.load(path.read_bytes(), yaml.CSafeLoader))
+        return _relevant_settings(yaml.load(path.read_bytes(), yaml.CSafeLoader))
     except yaml.YAMLError as error:
         raise UserError(f"{path}: it is damaged.\n  {' '.join(str(error).split())}\n  Remove that file.") from None
 
@@ -128,8 +124,11 @@ def _lines[Record: BaseModel](kind: type[Record], path: Path, limit: int | None 
 
 
 def _rows(path: Path) -> dict[int, dict[str, float | None]]:
-    rows = _lines(_Row, path) if path.exists() else []
-    return {row.step: row.model_extra or {} for row in sorted(rows, key=lambda row: row.step)}
+    """Metrics by step, in order. Two lines of the same step are merged."""
+    rows = defaultdict[int, dict[str, float | None]](dict)
+    for line in sorted(_lines(MetricsLine, path) if path.exists() else [], key=lambda line: line.step):
+        rows[line.step] |= line.model_extra or {}
+    return rows
 
 
 def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
@@ -141,7 +140,7 @@ def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
 
 
 def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> Series:
-    """Means of neighbouring steps, each under its last step. A value that was not finite stays in sight."""
+    """Downsamples to means of neighbouring steps, each under its last step. A non-finite value makes its mean None."""
     width = math.ceil(len(points) / limit)
     steps: list[int] = []
     values: list[float | None] = []
@@ -158,7 +157,7 @@ def _spread(steps: list[int], count: int) -> list[int]:
 
 
 def _responses(path: Path) -> list[Response]:
-    """The best and the worst of the first few groups. A verifier's failure counts as the worst."""
+    """The best and the worst response in each of the first few groups. A verifier's failure counts as the worst."""
     kept = []
     groups = groupby(_lines(Response, path, _LINES_READ), key=lambda response: response.group)
     for _, group in islice(groups, _GROUPS):
@@ -168,7 +167,7 @@ def _responses(path: Path) -> list[Response]:
 
 
 def shortened(text: str) -> str:
-    """Both ends, as the answer and the cause come last."""
+    """Cuts the middle out of a long text, since an answer or an error's cause comes last."""
     if len(text) <= MAX_CHARACTERS:
         return text
     half = MAX_CHARACTERS // 2

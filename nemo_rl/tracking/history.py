@@ -1,9 +1,6 @@
 """The nightly history: a folder with one small file for each run, which outlives the run's logs.
 
-    record(history, Run(recipe=..., suite=..., started=..., commit=..., status=..., checks=[...]), log_dir)
-    for entry in read(history): entry.run.status, entry.digest.series, ...
-
-A file appears whole or not at all, and no file is shared, so that several collectors may write at once.
+`Entry` and the models in it are the stored format. Files are written atomically, so collectors may run at once.
 """
 
 import gzip
@@ -17,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 import xxhash
-from pydantic import AwareDatetime, BaseModel, ConfigDict, field_validator
+from pydantic import AwareDatetime, BaseModel, field_validator
 
 from nemo_rl.errors import UserError
 from nemo_rl.files import write_whole
@@ -29,7 +26,7 @@ SUFFIX = ".run.json.gz"
 NEVER_STARTED = "It never started, or was killed."  # how the `error` of a run without a verdict begins
 UNCOMMITTED = " (with uncommitted changes)"  # how a `subject` may end
 ABBREVIATED = 10  # characters of a commit
-_MAX_BYTES = 16 << 20  # unpacked; `record` writes well under 2 MiB
+_MAX_BYTES = 16 << 20  # unpacked; `write` writes well under 2 MiB
 _REMEDY = "Remove that file, and collect its run again if the logs are still there."
 
 # "failed": a check failed. "unfinished": it crashed, stopped short or never started. "unchecked": it has no checks.
@@ -37,8 +34,7 @@ _REMEDY = "Remove that file, and collect its run again if the logs are still the
 Status = Literal["passed", "failed", "unfinished", "unchecked", "running"]
 
 
-class Check(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Check(BaseModel, extra="forbid"):
     expression: str
     value: float | str | None = None  # what was measured, or why nothing could be
     passed: bool
@@ -49,22 +45,21 @@ class Check(BaseModel):
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class Run(BaseModel):
+class Run(BaseModel, extra="forbid"):
     """`recipe`, `suite` and `started` name a run: recording it again replaces the first record."""
 
-    model_config = ConfigDict(extra="forbid")
     recipe: str
     suite: str = ""
     started: AwareDatetime
-    night: date | None = None  # the column that it goes in; by default the day of `started`
+    night: date | None = None  # the dashboard's column; by default the day of `started`
     commit: str = ""
-    subject: str = ""  # of the commit
+    subject: str = ""  # the commit's subject line
     config_hash: str = ""  # by default, that of the recipe in the log folder
     status: Status
     checks: list[Check] = []
-    error: str = ""  # the first
+    error: str = ""  # the run's first error
     gpu_hours: float = 0
-    log_dir: str = ""  # filled in by `record`
+    log_dir: str = ""  # filled in by `entry_of`
 
     @property
     def day(self) -> date:
@@ -107,13 +102,8 @@ def entry_of(run: Run, log_dir: Path, ancestry: Ancestry | None = None) -> Entry
     return Entry(format_version=FORMAT_VERSION, run=run, digest=digest, ancestry=ancestry)
 
 
-def record(history: Path, run: Run, log_dir: Path) -> Path:
-    """Adds a run to `history`, which is made if need be, and returns its file."""
-    return write(history, entry_of(run, log_dir))
-
-
 def path_of(history: Path, run: Run) -> Path:
-    """It exists once the run is recorded."""
+    """The run's file, which exists once the run is recorded."""
     folder = re.sub(r"^\.|[^\w.+-]", "_", run.recipe, flags=re.ASCII)[:120] or "_"
     started = run.started.astimezone(UTC)
     name = xxhash.xxh32_hexdigest(ascii((run.recipe, run.suite, started.isoformat())).encode())
@@ -127,7 +117,7 @@ def write(history: Path, entry: Entry) -> Path:
 
 
 def accept(history: Path, run: Run) -> None:
-    """Its levels become the usual ones. The mark is a file of its own, which outlasts collecting the run again."""
+    """Makes the run's metrics the new baseline. The mark is a separate file, which survives collecting again."""
     _write(history, path_of(history, run).with_suffix(".accepted"), b"")
 
 
@@ -143,7 +133,7 @@ def _write(history: Path, path: Path, content: bytes) -> None:
 
 
 def files(history: Path) -> list[Path]:
-    """Recipe by recipe, oldest first. Empty if `history` is not one."""
+    """The runs' files by recipe, oldest first. A folder that is not a history has none."""
     return sorted(history.glob(f"*/*{SUFFIX}"))
 
 

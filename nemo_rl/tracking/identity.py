@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 
 
 class Identity(BaseModel):
+    """The stored format of run.json."""
+
     format_version: int
     first_launch: str = Field(pattern=r"^exp_\d+$")
     wandb_id: str

@@ -1,4 +1,4 @@
-"""Where a dump's sampler and trainer disagree, and what that points to."""
+"""Diagnosing the training-inference mismatch in a dump: where the log-probabilities differ, and the likely cause."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,27 +10,29 @@ import numpy as np
 from nemo_rl.records.dump import DumpHeader, DumpRow
 
 _BANDS, _TOKENS_SHOWN, _LEAST_TOKENS = 8, 10, 16
-_NEGLIGIBLE, _STANDS_OUT = 1e-4, 3  # a mean error, and a ratio of two
+_NEGLIGIBLE = 1e-4  # a mean error
+_STANDS_OUT = 3  # a ratio of two errors
 
 
 @dataclass(frozen=True)
 class DumpedTokens:
-    """Every token that both scored."""
+    """The sampler's and the trainer's log-probability of each token in the loss mask."""
 
     ids: np.ndarray
     positions: np.ndarray
     sampler: np.ndarray
-    trainer: np.ndarray  # as the loss saw them: with the engine's routes, if the dump has those
-    own_routing: np.ndarray | None
+    trainer: np.ndarray  # as the loss saw them: with the engine's routed experts, if the dump has those
+    without_replay: np.ndarray | None
 
     @classmethod
     def of(cls, rows: Sequence[DumpRow]) -> "DumpedTokens":
-        own, replayed = [row.trajectory for row in rows], rows[0].replayed_logprobs is not None
+        trajectories = [row.trajectory for row in rows]
+        replayed = rows[0].replayed_logprobs is not None
         trainer = np.concatenate([row.trainer_logprobs for row in rows])
         return cls(
-            np.concatenate([t.response[t.loss_mask] for t in own]),
-            np.concatenate([len(t.prompt) + np.flatnonzero(t.loss_mask) for t in own]),
-            np.concatenate([t.logprobs for t in own]).astype(np.float64),
+            np.concatenate([t.response[t.loss_mask] for t in trajectories]),
+            np.concatenate([len(t.prompt) + np.flatnonzero(t.loss_mask) for t in trajectories]),
+            np.concatenate([t.logprobs for t in trajectories]).astype(np.float64),
             np.concatenate([row.replayed_logprobs for row in rows]) if replayed else trainer,
             trainer if replayed else None,
         )
@@ -39,13 +41,13 @@ class DumpedTokens:
         differences = (self.trainer - self.sampler)[chosen]
         summary = {"tokens": len(differences), "error": np.abs(differences).mean(), "bias": differences.mean()}
         summary["worst"] = np.abs(differences).max()
-        if self.own_routing is not None:
-            summary["error_without_replay"] = np.abs(self.own_routing - self.sampler)[chosen].mean()
+        if self.without_replay is not None:
+            summary["error_without_replay"] = np.abs(self.without_replay - self.sampler)[chosen].mean()
         return {name: value if isinstance(value, int) else float(value) for name, value in summary.items()}
 
 
 def explain(header: DumpHeader, rows: Sequence[DumpRow]) -> dict[str, Any]:
-    """`rows` have the trainer's log-probabilities."""
+    """The report of `nemo-rl diagnose`. `rows` must have the trainer's log-probabilities."""
     tokens = DumpedTokens.of(rows)
     # A token at position p is predicted from p keys, so selection starts to matter past index_topk.
     is_sparse = tokens.positions > (header.index_topk or np.inf)
@@ -58,8 +60,8 @@ def explain(header: DumpHeader, rows: Sequence[DumpRow]) -> dict[str, Any]:
         "step": header.step,
         "index_topk": header.index_topk,
         "all": tokens.summary(),
-        "by_attention": {name: tokens.summary(own) for name, own in sides.items() if own.any()},
-        "by_position": {name: tokens.summary(own) for name, own in bands.items() if own.any()},
+        "by_attention": {name: tokens.summary(mask) for name, mask in sides.items() if mask.any()},
+        "by_position": {name: tokens.summary(mask) for name, mask in bands.items() if mask.any()},
         "by_token": {f"{t} {header.token_texts.get(str(t))!r}": tokens.summary(tokens.ids == t) for t in worst},
     }
     oldest = min(int(row.trajectory.versions.min(initial=header.step)) for row in rows)
@@ -86,17 +88,15 @@ def _findings(report: dict[str, Any], staleness: int) -> Iterator[str]:
 
 def _concentrations(report: dict[str, Any]) -> Iterator[str]:
     whole, sides = report["all"], list(report["by_attention"].values())
-    has_both = len(sides) == 2 and min(own["tokens"] for own in sides) >= _LEAST_TOKENS
+    has_both = len(sides) == 2 and min(side["tokens"] for side in sides) >= _LEAST_TOKENS
     if has_both and sides[1]["error"] > _STANDS_OUT * sides[0]["error"]:
         yield (
             f"The error rises from {sides[0]['error']:.3g} to {sides[1]['error']:.3g} beyond index_topk: the two "
             "select other keys. Compare the indexer's RoPE style, its precision, and which layers share an index."
         )
     name, top = next(iter(report["by_token"].items()))
-    share, frequency = (
-        top["error"] * top["tokens"] / (whole["error"] * whole["tokens"]),
-        top["tokens"] / whole["tokens"],
-    )
+    frequency = top["tokens"] / whole["tokens"]
+    share = frequency * top["error"] / whole["error"]
     if share > max(0.5, _STANDS_OUT * frequency):
         yield (
             f"Token {name} is {frequency:.1%} of the tokens, and has {share:.0%} of the error. Look for a stop token, "

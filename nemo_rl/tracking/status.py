@@ -1,4 +1,4 @@
-"""Where a run is: `status.json` for `nemo-rl status`, and the marks by which ray.sub steers a chain of jobs."""
+"""A run's state: `status.json` for `nemo-rl status`, and the marker files by which ray.sub steers a chain of jobs."""
 
 import contextlib
 import json
@@ -6,9 +6,11 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+import pydantic
 
 from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import UserError
@@ -18,10 +20,12 @@ FORMAT_VERSION = 1
 FINISHED, PAUSED, FAILED = "finished", "paused", "failed"
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, config={"extra": "forbid"})
 class Status:
+    """The stored format of status.json."""
+
     phase: str = "starting"
-    step: int = 0  # the last that is complete
+    step: int = 0  # the last complete step
     last_step: int = 0
     checkpoint: str | None = None
     error: str | None = None
@@ -60,7 +64,7 @@ def note_first_error(folder: Path, message: str) -> None:
 class StatusFile:
     def __init__(self, log_dir: Path, last_step: int) -> None:
         self._path, self.earlier = log_dir / "status.json", Status()
-        with contextlib.suppress(UserError):  # it only holds hints, and is replaced now
+        with contextlib.suppress(UserError):  # the earlier file only holds hints, and is replaced now
             self.earlier = read_status(log_dir) or self.earlier
         job = os.environ.get("SLURM_JOB_ID")
         self._status = Status(last_step=last_step, slurm_job=job, host=socket.gethostname(), pid=os.getpid())

@@ -1,13 +1,18 @@
-"""A run's one event file."""
+"""Logging to TensorBoard, with one event file for all the launches of a run."""
 
 import os
 import time
 from pathlib import Path
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from nemo_rl.tracking.relay import LoggerBackend
 from nemo_rl.tracking.sinks import Metrics
 
 
-class TensorBoard:
+class TensorBoard(LoggerBackend):
     name = "TensorBoard"
 
     def __init__(self, folder: Path) -> None:
@@ -15,8 +20,6 @@ class TensorBoard:
 
     def open(self) -> None:
         """The file is written anew, so that no reader can see a step that a resume has taken back."""
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-
         self._folder.mkdir(parents=True, exist_ok=True)
         for earlier in self._folder.glob("events.out.tfevents.*"):
             earlier.unlink()
@@ -25,21 +28,10 @@ class TensorBoard:
         self._append(session_log=SessionLog(status=SessionLog.START))  # a TensorBoard that is watching starts over
 
     def write(self, step: int, metrics: Metrics) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         self._append(step=step, summary=Summary(value=values))
 
     def _append(self, **fields: object) -> None:
-        # Not EventFileWriter: it has a thread of its own, where a full disk shows late or not at all.
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
+        # Not EventFileWriter: it writes in another thread, where a full disk shows late or not at all.
         with self._path.open("ab") as file:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
-
-    def close(self, run_failed: bool) -> None:
-        """Nothing is held open."""
-
-    def abandon(self) -> None:
-        """Nothing is held open."""

@@ -4,7 +4,7 @@ import re
 
 from nemo_rl.config.secrets import concealed
 
-# C0 and C1 controls but for tabs and new lines, and the marks that reorder a line.
+# C0 and C1 controls except tabs and newlines, and the marks that reorder a line.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

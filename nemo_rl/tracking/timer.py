@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class Timer:
-    """Seconds by phase, since the last `take`."""
+    """Adds up the seconds spent in each phase since the last `take`."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)

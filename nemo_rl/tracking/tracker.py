@@ -24,8 +24,7 @@ from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.console import Console, show_samples
 from nemo_rl.tracking.identity import Identity
 from nemo_rl.tracking.relay import Relay
-from nemo_rl.tracking.sinks import FORMAT_VERSION, JsonLines, Metrics, Sink
-from nemo_rl.tracking.tensorboard import TensorBoard
+from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics, metrics_line
 from nemo_rl.tracking.weights_and_biases import WeightsAndBiases, log_in
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def claim_folder(folder: str | Path, key: str) -> Iterator[None]:
-    """Two runs in one folder would mix their files. `key` is the recipe's key that names it."""
+    """Locks a folder, since two runs in it would mix their files. `key` is the recipe's key that names the folder."""
     folder = Path(folder).expanduser()
     with ExitStack() as closing:
         try:
@@ -57,39 +56,43 @@ def new_launch_folder(root: Path, kind: str) -> Path:
 
 class Tracker:
     def __init__(self, config: LoggerConfig, settings: dict[str, Any], last_step: int) -> None:
-        self._config, self.folder = config, new_launch_folder(Path(config.log_dir).expanduser(), "exp")
+        self._config, self._settings = config, settings
+        self._root = Path(config.log_dir).expanduser()
+        self.folder = new_launch_folder(self._root, "exp")
         (self.folder / "config.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
-        self._sinks: list[Sink] = [Console(last_step)]
+        self._console = Console(last_step)
         self._relays: list[Relay] = []
-        self._settings, self._earlier = settings, Identity.read(self.folder.parent)
+        self._earlier = Identity.read(self._root)
         if config.wandb_enabled:
             log_in(config.wandb)
 
     def continue_after(self, step: int, repeats_it: bool = False) -> None:
-        """metrics.jsonl keeps its steps up to `step`. If it held more, a copy goes to this launch's folder."""
-        path = self.folder.parent / "metrics.jsonl"
+        """Truncates metrics.jsonl after `step`, with a copy in this launch's folder, and starts the loggers."""
+        config, root = self._config, self._root
+        path = root / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         kept = list(takewhile(lambda line: step and _step_of(line) <= step - repeats_it, lines))
         if len(kept) < len(lines):
             copy = shutil.copy(path, self.folder / "earlier_metrics.jsonl")
             os.truncate(path, sum(map(len, kept)))
             logger.info("metrics.jsonl starts again at step %d. What it held is in %s.", step + 1 - repeats_it, copy)
-        self._sinks.insert(0, JsonLines(path))
-        config, root = self._config, self.folder.parent
+        path.touch()
         if self._earlier and not step:  # so that a resume of that run finds its metrics again
             shutil.copy(root / "run.json", self.folder / "earlier_run.json")
         identity = self._earlier if step and self._earlier else Identity.new(self.folder)
         identity.save(root)
         if config.tensorboard_enabled:
+            from nemo_rl.tracking.tensorboard import TensorBoard  # only a run that uses it pays for the import
+
             self._relays.append(Relay(TensorBoard(root / identity.first_launch / "tensorboard"), path))
         if config.wandb_enabled:
-            self._relays.append(
-                Relay(WeightsAndBiases(config.wandb, self.folder, self._settings, identity, step), path)
-            )
+            wandb = WeightsAndBiases(config.wandb, self.folder, self._settings, identity, resumed_after=step)
+            self._relays.append(Relay(wandb, path))
 
     def log(self, step: int, metrics: Metrics) -> None:
-        for sink in self._sinks:
-            sink.write(step, metrics)
+        with (self._root / "metrics.jsonl").open("a") as file:
+            file.write(metrics_line(step, metrics))
+        self._console.write(step, metrics)
         for relay in self._relays:
             relay.notify()
 
@@ -99,8 +102,6 @@ class Tracker:
         show_samples(samples[: 1 if kind == "train" else self._config.num_val_samples_to_print])
 
     def close(self) -> None:
-        for sink in self._sinks:
-            sink.close()
         for relay in self._relays:
             relay.close(run_failed=sys.exception() is not None)
 
@@ -112,6 +113,7 @@ def _step_of(line: bytes) -> float:
 
 
 def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:
+    """Writes a line for each sample, in the format of `digest.Response`."""
     conceal = concealer()
     with path.open("wb", buffering=1 << 20) as file:
         for question, trajectory in samples:

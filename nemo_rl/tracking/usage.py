@@ -1,4 +1,4 @@
-"""What a node's GPUs and memory are doing: reading it there, and making a step's metrics of the readings."""
+"""GPU and host memory monitoring: sampling a node's usage, and turning the readings into a step's metrics."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ import psutil
 from nemo_rl.tracking.sinks import Metrics
 
 _GIB = 2**30
-MAX_READINGS = 100_000  # that wait, for each node
+MAX_READINGS = 100_000  # the most that wait to be taken, for each node
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class GpuUsage:
 @dataclass(frozen=True)
 class Reading:
     run_memory: int  # private and resident, over the run's processes
-    node_share: float  # of the node's memory that is not available, whoever holds it
+    node_share: float  # the share of the node's memory that any process holds
     gpus: Sequence[GpuUsage]
 
 
 class UsageSampler:
-    """Reads in a thread of its own, so that a slow driver call holds nobody up."""
+    """Takes readings in a background thread, so that a slow call to the GPU driver blocks nothing."""
 
     def __init__(self, interval: float, on_gpus: bool, in_worker: bool) -> None:
         # Ray's node manager is the parent of a node's workers, and on a local cluster the driver is above them all.
@@ -99,7 +99,7 @@ def _open_gpus(visible: str | None) -> list[Any]:
 
 def usage_metrics(nodes: Mapping[int, Sequence[Reading]]) -> Metrics:
     """Memory is the peak, on the fullest node or GPU; utilisation is the mean."""
-    readings = [reading for own in nodes.values() for reading in own]
+    readings = [reading for node_readings in nodes.values() for reading in node_readings]
     if not readings:
         return {}
     metrics = {
@@ -107,8 +107,8 @@ def usage_metrics(nodes: Mapping[int, Sequence[Reading]]) -> Metrics:
         "performance/node_memory_share": max(reading.node_share for reading in readings),
     }
     memories, utilizations = [], []
-    for node, own in nodes.items():
-        for index, gpu in enumerate(zip(*(reading.gpus for reading in own if reading.gpus), strict=True)):
+    for node, node_readings in nodes.items():
+        for index, gpu in enumerate(zip(*(reading.gpus for reading in node_readings if reading.gpus), strict=True)):
             memories.append(max(each.memory for each in gpu) / _GIB)
             utilizations.append(fmean(each.utilization for each in gpu))
             name = f"ray/node.{node}.gpu.{index}"

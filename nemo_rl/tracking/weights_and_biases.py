@@ -42,8 +42,10 @@ class WeightsAndBiases:
     def __init__(
         self, config: WandbConfig, launch: Path, settings: dict[str, Any], identity: Identity, resumed_after: int
     ) -> None:
-        self._config, self._launch, self._settings, self._identity = config, launch, settings, identity
-        self._resumed_after, self._is_first_try = resumed_after, True
+        self._config, self._settings = config, settings
+        self._launch, self._identity = launch, identity
+        self._resumed_after = resumed_after
+        self._is_first_try = True
 
     def open(self) -> None:
         import wandb
@@ -77,14 +79,16 @@ class WeightsAndBiases:
     def write(self, step: int, metrics: Metrics) -> None:
         if step >= self._next:
             self._run.log(metrics, step=step, commit=True)
-            self._identity.wandb_next_step = step + 1
+            self._next = self._identity.wandb_next_step = step + 1
             self._identity.save(self._launch.parent)
+        elif step == self._next - 1:  # the last step's second line: W&B's history takes nothing more for that step
+            self._run.summary.update(metrics)
 
     def close(self, run_failed: bool) -> None:
         self._run.finish(exit_code=int(run_failed))
 
     def abandon(self) -> None:
-        """At exit, W&B waits for its helper without a limit."""
+        """Kills W&B's helper process, for which it would wait without a limit at exit."""
         for helper in psutil.Process().children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if helper.name() == "wandb-core":
@@ -93,7 +97,7 @@ class WeightsAndBiases:
 
 
 def _disconnect() -> None:
-    """W&B's next call then starts a new helper, and it has nothing left to do at exit."""
+    """Ends W&B's session, so that its next call starts a new helper and nothing is left to do at exit."""
     import wandb
 
     with contextlib.suppress(Exception, SystemExit):  # it raises either when the helper is dead

@@ -195,6 +195,13 @@ def test_a_damaged_checkpoint_is_named_and_skipped(tmp_path, caplog, file):
         candidates(tmp_path)
 
 
+def test_a_value_of_the_wrong_type_is_damage_and_is_named(tmp_path):
+    file = commit(store_at(tmp_path), 1).folder / "training_info.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"consumed_samples": None}))
+    with pytest.raises(DamagedCheckpoint, match=r"training_info\.json cannot be read \(consumed_samples: .*\)$"):
+        find_checkpoint(tmp_path)
+
+
 def test_a_flipped_bit_is_found_as_it_is_read(tmp_path):
     checkpoint = commit(store_at(tmp_path), 1)
     file = checkpoint.tensors / "__0_0.distcp"

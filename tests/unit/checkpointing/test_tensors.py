@@ -1,24 +1,16 @@
 import io
 import itertools
-import json
 import pickle
 import random
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 
 from nemo_rl.checkpointing import block, index, tensors
-from nemo_rl.checkpointing.export import export_adapter
-from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Piece, StoredTensors, staged, write_index, write_pieces
-from nemo_rl.server.checkpoints import AdapterCheckpoints, Address
 from tests.support.saving import Trap
 
-WRITTEN_BEFORE = Path(__file__).parents[2] / "fixtures" / "adapters_format_1"
 KEYS = ["w", "w.1", "w.10", "w.1.b", "w!", "a", 'quoted"', "é"]  # some start as others do
 
 
@@ -126,16 +118,14 @@ def test_nothing_in_a_checkpoint_can_run_code(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_adapters_with_an_unsorted_index_and_no_checksums_open_whole(tmp_path):
-    """An earlier release saved this adapter in a run and in the server's store, and exported it."""
-    expected = load_file(WRITTEN_BEFORE / "adapter_model.safetensors")
-    export_adapter(find_checkpoint(WRITTEN_BEFORE / "run"), tmp_path / "adapter")
-    torch.testing.assert_close(load_file(tmp_path / "adapter" / "adapter_model.safetensors"), expected, atol=0, rtol=0)
-    assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 2
-
-    server = AdapterCheckpoints(Path(shutil.copytree(WRITTEN_BEFORE / "server", tmp_path / "server")))
-    saved = server.find(Address("owner", "0" * 32 + ":train:0", "sampler_weights", "a"))
-    assert (saved.record.lora.rank, saved.record.updates, saved.record.user_metadata) == (2, 2, {"note": "kept"})
-    for name, tensor in expected.items():
-        key = name.removeprefix("base_model.model.")
-        assert tensor.any() and torch.equal(StoredTensors(saved.folder, [key]).read(key), tensor)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_blocks_storage_is_described_as_torchs_own_writer_describes_it(tmp_path):
+    """The description is a private class of torch's, so this fails if torch moves or changes it."""
+    (tmp_path / "ours").mkdir()
+    write_index(tmp_path / "ours", write_pieces(tmp_path / "ours", 0, [Piece("w", (3,), (0,), torch.ones(3))]))
+    dcp.save({"w": torch.ones(3)}, checkpoint_id=tmp_path / "theirs", no_dist=True)
+    ours, theirs = (
+        dcp.FileSystemReader(tmp_path / name).read_metadata().storage_data[dcp.metadata.MetadataIndex("w", [0])]
+        for name in ("ours", "theirs")
+    )
+    assert type(ours) is type(theirs) and vars(ours) == vars(theirs)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import time
 from dataclasses import replace
 from itertools import count
@@ -7,7 +8,6 @@ from itertools import count
 import pytest
 
 from nemo_rl.models.lora import Lora
-from nemo_rl.server import checkpoints as module
 from nemo_rl.server import limits
 from nemo_rl.server.checkpoints import AdapterCheckpoints, Address, Record
 from nemo_rl.server.refusals import NotFound, Refusal
@@ -29,7 +29,7 @@ def test_a_save_over_a_name_that_ends_at_any_flush_leaves_a_whole_state(tmp_path
         (root := tmp_path / str(last)).mkdir()
         save(store := AdapterCheckpoints(root), 1)
         with monkeypatch.context() as patch, contextlib.suppress(ZeroDivisionError):
-            patch.setattr(module, "_flush", lambda path, left=count(last, -1): 1 / next(left))  # noqa: B008
+            patch.setattr(os, "fsync", lambda file, left=count(last, -1): 1 / next(left))  # noqa: B008
             save(store, 2)
         (saved,) = (store := AdapterCheckpoints(root)).of("owner")
         assert (saved.folder / "tensors").read_text() == str(saved.record.updates) and not any(store.scratch.iterdir())

@@ -17,6 +17,10 @@ from tests.support.recipes import tiny
 RUN = Run(recipe="../a <b>", suite="nightly", started=datetime(2026, 3, 1, 2, tzinfo=UTC), status="passed")
 
 
+def record(folder, run, log_dir):
+    return history.write(folder, history.entry_of(run, log_dir))
+
+
 def train(folder, steps, *overrides, question="q"):
     config = tiny(f"logger.log_dir={folder}", *overrides)
     tracker = Tracker(config.logger, config.settings(), steps[-1])
@@ -33,7 +37,7 @@ def test_a_run_comes_back_with_its_series_and_the_samples_of_its_last_launch(tmp
     train(tmp_path / "logs", (1, 2, 3, 4, 5))
     train(tmp_path / "logs", (3, 4), question="again")
     run = RUN.model_copy(update={"checks": [Check(expression="x < 1", value=math.nan, passed=False)]})
-    path = history.record(tmp_path / "history", run, tmp_path / "logs")
+    path = record(tmp_path / "history", run, tmp_path / "logs")
     (entry,) = history.read(tmp_path / "history")
     assert path.parent.parent == tmp_path / "history" and entry.run.recipe == RUN.recipe
     assert entry.run.checks[0].value == "nan" and entry.digest.series["train/loss"].values == [0, 0, None, 0]
@@ -42,6 +46,16 @@ def test_a_run_comes_back_with_its_series_and_the_samples_of_its_last_launch(tmp
         *((1, "q"), (2, "q"), (3, "again"), (4, "again"))
     ]
     assert [response.reward for response in entry.digest.samples[0].responses] == [1, 0]
+
+
+def test_a_second_line_of_the_last_step_adds_to_the_first(tmp_path):
+    tracker = Tracker(tiny(f"logger.log_dir={train(tmp_path, (1, 2))}").logger, {}, last_step=2)
+    tracker.continue_after(2)
+    tracker.log(2, {"validation/accuracy": 0.5, "validation/avg_length": 3})
+    tracker.keep_samples("val", 2, [("q", trajectory(1.0))])
+    digest = read_digest(tmp_path)
+    assert digest.series["train/reward"].values == [1, 2] and digest.series["validation/accuracy"].steps == [2]
+    assert [(sample.kind, sample.step) for sample in digest.samples] == [("train", 1), ("train", 2), ("val", 2)]
 
 
 def test_a_long_run_is_bounded(tmp_path):
@@ -60,15 +74,15 @@ def test_the_hash_follows_the_recipe_and_not_its_folders(tmp_path):
 
 
 def test_collecting_again_replaces_and_a_crash_leaves_the_earlier_record(tmp_path, monkeypatch):
-    history.record(tmp_path, RUN.model_copy(update={"status": "unfinished"}), tmp_path / "never started")
-    history.record(tmp_path, RUN, tmp_path / "never started")
+    record(tmp_path, RUN.model_copy(update={"status": "unfinished"}), tmp_path / "never started")
+    record(tmp_path, RUN, tmp_path / "never started")
 
     def disk_full(_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(UserError, match="No space left"):
-        history.record(tmp_path, RUN.model_copy(update={"status": "failed"}), tmp_path / "never started")
+        record(tmp_path, RUN.model_copy(update={"status": "failed"}), tmp_path / "never started")
     assert [entry.run.status for entry in history.read(tmp_path)] == ["passed"]
 
 
@@ -82,7 +96,7 @@ def test_collecting_again_replaces_and_a_crash_leaves_the_earlier_record(tmp_pat
     ],
 )
 def test_a_bad_record_is_named(tmp_path, damage, message):
-    path = history.record(tmp_path, RUN, tmp_path / "never started")
+    path = record(tmp_path, RUN, tmp_path / "never started")
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UserError, match=f"(?s){path.name}.*{message}"):
         list(history.read(tmp_path))

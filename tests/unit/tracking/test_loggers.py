@@ -107,6 +107,21 @@ def test_both_loggers_hold_the_values_of_metrics_jsonl_across_resumes(tmp_path, 
     assert "keeps the values that it has of steps 4 to 5" in caplog.text and "is down" not in caplog.text
 
 
+def test_a_second_line_of_the_last_step_reaches_every_logger_and_survives_a_resume(tmp_path, wandb, caplog):
+    tracker = start(tmp_path, 0, tensorboard_enabled=True, wandb_enabled=True)
+    log(tracker, 1, 2)
+    tracker.log(2, {"validation/accuracy": 0.75})
+    tracker.close()
+    assert "step 2 validation | accuracy 0.750" in caplog.text and "is down" not in caplog.text
+    assert b"validation/accuracy" in next(tmp_path.glob("exp_001/wandb/offline-run-*/*.wandb")).read_bytes()
+
+    launch(tmp_path, (3,), tensorboard_enabled=True)
+    assert [row["step"] for row in read_metrics(tmp_path)] == [1, 2, 2, 3]
+    assert_tensorboard_agrees(tmp_path)
+    (event,) = EventAccumulator(str(tmp_path / "exp_001/tensorboard")).Reload().Scalars("validation/accuracy")
+    assert (event.step, event.value) == (2, 0.75)
+
+
 def test_a_resume_takes_steps_back_from_tensorboard_and_a_new_run_leaves_the_old_one(tmp_path):
     launch(tmp_path, (1, 2, 3, 4), tensorboard_enabled=True)
     launch(tmp_path, (2,), tensorboard_enabled=True)
