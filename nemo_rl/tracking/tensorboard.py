@@ -8,11 +8,10 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from nemo_rl.tracking.relay import LoggerBackend
 from nemo_rl.tracking.sinks import Metrics
 
 
-class TensorBoard(LoggerBackend):
+class TensorBoard:
     name = "TensorBoard"
 
     def __init__(self, folder: Path) -> None:
@@ -35,3 +34,9 @@ class TensorBoard(LoggerBackend):
         # Not EventFileWriter: it writes in another thread, where a full disk shows late or not at all.
         with self._path.open("ab") as file:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def close(self, run_failed: bool) -> None:
+        """Nothing is held open."""
+
+    def abandon(self) -> None:
+        """Nothing is held open."""
