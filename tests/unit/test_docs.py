@@ -1,12 +1,11 @@
 """The manual's links, and the source's references to it, lead somewhere."""
 
 import re
-from pathlib import Path
 
 from nemo_rl.config import load_config
 from nemo_rl.config.metrics import training_metrics
+from tests.support.recipes import ROOT
 
-ROOT = Path(__file__).parents[2]
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS]
 FOLDERS = ("nemo_rl", "tests", "benchmarks", "examples", "tools", "docker", ".ci")
