@@ -1,1 +1,1 @@
-"""GPU kernels, each beside its plain-torch reference."""
+"""Triton kernels, each beside its plain-torch reference."""

@@ -1,6 +1,6 @@
-"""Attention under a `KeyMask`. Queries are [rows, heads, dim]; keys and values are [keys, kv heads, dim].
+"""Attention under a `KeyMask`. Queries are [tokens, heads, dim]; keys and values are [keys, kv heads, dim].
 
-`factor` multiplies the usual scale of the scores. `sinks` is [heads]: the score of one more key, whose value is 0.
+`factor` multiplies the usual softmax scale. `sinks` is [heads]: an attention sink is one more key, whose value is 0.
 """
 
 import torch
@@ -26,7 +26,8 @@ def attend_reference(
     query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    seen, scale = mask.dense(), factor * query.shape[3] ** -0.5
+    seen = mask.dense()
+    scale = factor * query.shape[3] ** -0.5
     if sinks is not None:
         key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
         scores = torch.where(seen, 0, -torch.inf).to(query.dtype).expand(len(sinks), -1, -1)

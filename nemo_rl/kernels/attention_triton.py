@@ -4,7 +4,6 @@
 # Triton reads a kernel's annotations as types of its own.
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_rl.kernels.key_mask import TILE, KeyMask
-from nemo_rl.kernels.tiles_triton import LOG2_E, load_rows, padded, store_rows
+from nemo_rl.kernels.tiles_triton import LOG2_E, Tiling, load_rows, padded, store_rows
 
 _TILE = tl.constexpr(TILE)
-_LENGTHS = ["num_rows", "num_keys", "num_tiles"]  # or a new micro-batch may compile the kernels again
+_LENGTHS = ["num_rows", "num_keys", "num_tiles"]  # specialising on these would recompile for new micro-batches
 
 
 @triton.jit
@@ -63,7 +62,7 @@ def _query_gradient(
     k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
     VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `Delta`, each row's output dotted with its gradient, which the keys' kernel reads."""
+    """Also writes `Delta`, each row's output dotted with its gradient, for `_key_value_gradient`."""
     block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
     K += head // GROUP * k_head
@@ -118,18 +117,11 @@ def _key_value_gradient(
     store_rows(DV + kv_head * VO, d_v, keys, keys < num_keys, HEADS // GROUP * VO, VO, VO_WIDTH)
 
 
-@dataclass(frozen=True)
-class _Launch:
-    rows: int
-    warps: int
-    stages: int
-
-
-# By the bytes of one head's vector, up to: forward, the queries' gradient, the keys' and values'.
-_LAUNCHES = {
-    256: (_Launch(128, 8, 3), _Launch(128, 8, 2), _Launch(64, 4, 2)),
-    512: (_Launch(128, 8, 2), _Launch(64, 4, 2), _Launch(64, 8, 2)),
-    1024: (_Launch(16, 8, 1), _Launch(16, 8, 1), _Launch(16, 8, 1)),
+# By the most bytes in one head's vector: the tilings of `_forward`, `_query_gradient` and `_key_value_gradient`.
+_TILINGS = {
+    256: (Tiling(128, 8, 3), Tiling(128, 8, 2), Tiling(64, 4, 2)),
+    512: (Tiling(128, 8, 2), Tiling(64, 4, 2), Tiling(64, 8, 2)),
+    1024: (Tiling(16, 8, 1), Tiling(16, 8, 1), Tiling(16, 8, 1)),
 }
 
 
@@ -137,18 +129,18 @@ def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask, factor: float)
     query, key, value = tensors[:3]
     qk, vo = query.shape[2], value.shape[2]
     qk_width, vo_width = padded(qk), padded(vo)
-    launches = _LAUNCHES[max(256, max(qk_width, vo_width) * query.element_size())]
-    launch = launches[(_forward, _query_gradient, _key_value_gradient).index(kernel)]
+    tilings = _TILINGS[max(256, max(qk_width, vo_width) * query.element_size())]
+    tiling = tilings[(_forward, _query_gradient, _key_value_gradient).index(kernel)]
     by_key = kernel is _key_value_gradient
-    tiles = mask.tiles(launch.rows, by_key)
+    tiles = mask.tiles(tiling.block, by_key)
     kernel[len(tiles.counts), (key if by_key else query).shape[1]](
         *tensors, mask.words, tiles.counts, tiles.indices, factor * qk**-0.5, len(query), len(key),
         tiles.indices.shape[1], *key.stride()[:2], *value.stride()[:2], query.shape[1], query.shape[1] // key.shape[1],
-        qk, qk_width, vo, vo_width, launch.rows, num_warps=launch.warps, num_stages=launch.stages,
+        qk, qk_width, vo, vo_width, tiling.block, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
 
-class _Attention(torch.autograd.Function):
+class _MaskedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float, sinks: Tensor | None
@@ -157,7 +149,7 @@ class _Attention(torch.autograd.Function):
         log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)  # to the base 2
         _run(_forward, (query, key, value, out, log_sum), mask, factor)
         if sinks is not None:  # with the sink in both results, the backward kernels need not know of it
-            without, log_sum = log_sum, torch.logaddexp2(log_sum, _in_bits(sinks))
+            without, log_sum = log_sum, torch.logaddexp2(log_sum, _in_base_2(sinks))
             out.mul_((without - log_sum).exp2().T[..., None])
         ctx.save_for_backward(query, key, value, out, log_sum, sinks)
         ctx.settings = mask, factor
@@ -170,11 +162,11 @@ class _Attention(torch.autograd.Function):
         d_out, delta = d_out.contiguous(), torch.empty_like(log_sum)
         _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), *ctx.settings)
         _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), *ctx.settings)
-        d_sinks = None if sinks is None else -((_in_bits(sinks) - log_sum).exp2() * delta).sum(1).to(sinks.dtype)
+        d_sinks = None if sinks is None else -((_in_base_2(sinks) - log_sum).exp2() * delta).sum(1).to(sinks.dtype)
         return d_query, d_key, d_value, None, None, d_sinks
 
 
-def _in_bits(sinks: Tensor) -> Tensor:
+def _in_base_2(sinks: Tensor) -> Tensor:
     return sinks.float()[:, None] / math.log(2)
 
 
@@ -182,5 +174,4 @@ def attend_fused(
     query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
 ) -> Tensor:
     assert key.stride(2) == value.stride(2) == 1 and mask.words.is_contiguous()
-    out: Tensor = _Attention.apply(query.contiguous(), key, value, mask, factor, sinks)
-    return out
+    return _MaskedAttention.apply(query.contiguous(), key, value, mask, factor, sinks)

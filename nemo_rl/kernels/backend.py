@@ -4,7 +4,7 @@ import torch
 
 from nemo_rl.config.schema.megatron import Kernel
 
-references: set[Kernel] = set()  # what this process runs as plain torch on a GPU too; change it between passes only
+references: set[Kernel] = set()  # kernels that run as plain torch even on a GPU; change only between passes
 
 
 def is_fused(kernel: Kernel, device: torch.device) -> bool:

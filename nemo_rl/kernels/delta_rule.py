@@ -1,8 +1,8 @@
-"""The gated delta rule over sequences that lie end to end, each from a state of its own.
+"""The gated delta rule (Gated DeltaNet) over packed sequences, each with its own initial state.
 
 For each token the state decays, is corrected towards giving `value` for `key`, and is then read with `query`.
-Queries and keys are [rows, heads, key dim], and not yet normalised. Values are [rows, heads, value dim], `log_decay`
-and `strength` are [rows, heads], and `states` is [sequences, heads, key dim, value dim] in float32.
+Queries and keys are [tokens, heads, key dim], and not yet normalised. Values are [tokens, heads, value dim],
+`log_decay` and `beta` are [tokens, heads], and `states` is [sequences, heads, key dim, value dim] in float32.
 """
 
 from itertools import accumulate, pairwise
@@ -16,17 +16,17 @@ _CHUNK = 64
 
 
 def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor, lengths: list[int]
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, lengths: list[int]
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and each sequence's last state. No sequence is empty."""
+    """Returns the outputs, and each sequence's final state. No sequence may be empty."""
     if query.dtype == torch.float32 or not backend.is_fused("attention", query.device):  # fla would round it to TF32
-        return delta_rule_reference(query, key, value, log_decay, strength, states, lengths)
+        return delta_rule_reference(query, key, value, log_decay, beta, states, lengths)
 
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     bounds = torch.tensor(list(accumulate(lengths, initial=0)))
     out, last = chunk_gated_delta_rule(
-        *(tensor[None] for tensor in (query, key, value, log_decay, strength)),
+        *(tensor[None] for tensor in (query, key, value, log_decay, beta)),
         initial_state=states,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
@@ -37,12 +37,13 @@ def delta_rule(
 
 
 def delta_rule_reference(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, states: Tensor, lengths: list[int]
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, lengths: list[int]
 ) -> tuple[Tensor, Tensor]:
-    inputs = (query, key, value, log_decay[..., None], strength[..., None])
-    q, k, *rest = (tensor.to(states.dtype).transpose(0, 1) for tensor in inputs)  # [heads, rows, dim]
-    q, k = (own * (own.square().sum(2, keepdim=True) + 1e-6).rsqrt() for own in (q, k))
-    by_head, outputs, last = (q * q.shape[2] ** -0.5, k, *rest), [], []
+    inputs = (query, key, value, log_decay[..., None], beta[..., None])
+    q, k, *rest = (tensor.to(states.dtype).transpose(0, 1) for tensor in inputs)  # [heads, tokens, dim]
+    q, k = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    by_head = (q * q.shape[2] ** -0.5, k, *rest)
+    outputs, last = [], []
     for state, (first, stop) in zip(states, pairwise(accumulate(lengths, initial=0)), strict=True):
         for start in range(first, stop, _CHUNK):
             out, state = _chunk(state, *(tensor[:, start : min(start + _CHUNK, stop)] for tensor in by_head))
@@ -51,15 +52,11 @@ def delta_rule_reference(
     return torch.cat(outputs, 1).transpose(0, 1).to(value.dtype), torch.stack(last)
 
 
-def _chunk(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A token's correction depends on the earlier ones linearly, so a chunk's are one triangular system."""
+def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """A token's correction depends on the earlier ones linearly, so one triangular system gives a chunk's."""
     total = log_decay.cumsum(1)
     since_start, between = total.exp(), (total - total.mT).tril().exp().tril()
-    errors = strength * (v - since_start * (k @ state))
-    corrections = torch.linalg.solve_triangular(
-        strength * (k @ k.mT) * between, errors, upper=False, unitriangular=True
-    )
+    errors = beta * (v - since_start * (k @ state))
+    corrections = torch.linalg.solve_triangular(beta * (k @ k.mT) * between, errors, upper=False, unitriangular=True)
     out = since_start * (q @ state) + (q @ k.mT * between) @ corrections
     return out, since_start[:, -1:] * state + (k * (total[:, -1:] - total).exp()).mT @ corrections

@@ -1,7 +1,7 @@
-"""Sparse attention on the latents: all heads of a row share its keys, so its time is linear in length.
+"""Sparse attention on MLA's latents. A token's heads share its selected keys, so the time is linear in length.
 
-`query` is [rows, heads, latent] and `query_rope` is [rows, heads, rope]. `latents` is [keys, latent + rope], and its
-first part is also the value. `indices` is [rows, slots]: a row's keys, at least one, and then -1.
+`query` is [tokens, heads, latent] and `query_rope` is [tokens, heads, rope]. `latents` is [keys, latent + rope], and
+its first part is also the value. `indices` is [tokens, slots]: a token's keys, at least one, padded with -1.
 """
 
 import torch
@@ -12,7 +12,7 @@ from nemo_rl.kernels.key_mask import mark_keys
 
 
 def attend_gathered(query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float) -> Tensor:
-    """[rows, heads, latent]."""
+    """Returns [tokens, heads, latent]."""
     if not backend.is_fused("attention", query.device):
         return attend_gathered_reference(query, query_rope, latents, indices, scale)
 

@@ -1,12 +1,11 @@
-"""Flash attention over gathered latents, a row's heads to a program. It uses no atomics, so it is deterministic.
+"""Flash attention over gathered latents, one token to a program. It uses no atomics, so it is deterministic.
 
-The latents' gradient is made a chunk of rows at a time: one term for each (row, key) pair, and then each key's sum.
+The latents' gradient is computed in chunks of tokens: one term for each (token, key) pair, and then each key's sum.
 """
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_rl.kernels.scatter_triton import add_rows_at
-from nemo_rl.kernels.tiles_triton import LOG2_E, load_rows, padded, store_rows
-from nemo_rl.planning.activations import PAIRS_AT_ONCE
+from nemo_rl.kernels.tiles_triton import LOG2_E, Tiling, load_rows, padded, store_rows
+from nemo_rl.kernels.tuning import PAIRS_AT_ONCE
 
 
 @triton.jit
@@ -62,7 +61,7 @@ def _stack(
     Q, QRope, DOut, Out, Vectors, Delta, q_row, q_head, rope_row, rope_head, d_row, d_head, HEADS: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, ROPE_WIDTH: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """A row's `Vectors` are each head's query, and then each one's output gradient. `Delta` is that dot the output."""
+    """Fills a token's `Vectors` with its heads' queries, then their output gradients. `Delta` is `DOut . Out`."""
     row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP + tl.arange(0, GROUP)
     Vectors += row * 2 * HEADS * (DIM + ROPE)
     q = load_rows(Q + row * q_row, heads, heads < HEADS, q_head, DIM, WIDTH)
@@ -76,11 +75,11 @@ def _stack(
 
 
 @triton.jit
-def _shares(
-    Vectors, Latents, Indices, LogSum, Delta, Shares, scale, HEADS: tl.constexpr, DIM: tl.constexpr,
+def _coefficients(
+    Vectors, Latents, Indices, LogSum, Delta, Coeffs, scale, HEADS: tl.constexpr, DIM: tl.constexpr,
     STEP: tl.constexpr, SLOTS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Each vector's share in the gradient of each key. `DIM` is with the rotary columns."""
+    """Writes each vector's coefficient in the gradient of each key. `DIM` includes the rotary columns."""
     blocks: tl.constexpr = (SLOTS + BLOCK - 1) // BLOCK
     row, first = tl.program_id(0).to(tl.int64) // blocks, tl.program_id(0) % blocks * BLOCK
     if tl.load(Indices + row * SLOTS + first) >= 0:
@@ -99,21 +98,21 @@ def _shares(
         log_sum = tl.load(LogSum + row * HEADS + heads, heads < HEADS, 0.0)[:, None]
         delta = tl.load(Delta + row * HEADS + heads, heads < HEADS, 0.0)[:, None]
         weights = tl.exp2(tl.where(keys[None, :] >= 0, scores * (scale * LOG2_E) - log_sum, float("-inf")))
-        shares = Shares + (row * 2 * HEADS + heads[:, None]) * SLOTS + slots[None, :]
+        coeffs = Coeffs + (row * 2 * HEADS + heads[:, None]) * SLOTS + slots[None, :]
         inside = (heads[:, None] < HEADS) & (slots[None, :] < SLOTS)
-        tl.store(shares, weights * (d_weights - delta) * scale, inside)
-        tl.store(shares + HEADS * SLOTS, weights, inside)
+        tl.store(coeffs, weights * (d_weights - delta) * scale, inside)
+        tl.store(coeffs + HEADS * SLOTS, weights, inside)
 
 
 @triton.jit
 def _query_gradient(
-    Shares, Latents, Indices, DQ, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
+    Coeffs, Latents, Indices, DQ, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr,
     ROPE_WIDTH: tl.constexpr, SLOTS: tl.constexpr, SLOTS_WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK divides that of `_shares`, so it reads only what was written."""
+    """BLOCK divides the BLOCK of `_coefficients`, so this kernel reads only what that one wrote."""
     row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUP + tl.arange(0, GROUP)
     Indices += row * SLOTS
-    Shares += (row * 2 * HEADS + heads[:, None]) * SLOTS
+    Coeffs += (row * 2 * HEADS + heads[:, None]) * SLOTS
     count = _count(Indices, SLOTS, SLOTS_WIDTH)
     d_q, d_q_rope = tl.zeros([GROUP, WIDTH], tl.float32), tl.zeros([GROUP, ROPE_WIDTH], tl.float32)
     for start in range(0, count, BLOCK):
@@ -121,7 +120,7 @@ def _query_gradient(
         keys = tl.load(Indices + slots, slots < count, 0)
         k = load_rows(Latents, keys, slots < count, DIM + ROPE, DIM, WIDTH)
         k_rope = load_rows(Latents + DIM, keys, slots < count, DIM + ROPE, ROPE, ROPE_WIDTH)
-        d_scores = tl.load(Shares + slots[None, :], (heads[:, None] < HEADS) & (slots[None, :] < SLOTS), 0.0)
+        d_scores = tl.load(Coeffs + slots[None, :], (heads[:, None] < HEADS) & (slots[None, :] < SLOTS), 0.0)
         d_q = tl.dot(d_scores, k, d_q, input_precision="ieee")
         d_q_rope = tl.dot(d_scores, k_rope, d_q_rope, input_precision="ieee")
     DQ += row * HEADS * (DIM + ROPE)
@@ -129,33 +128,26 @@ def _query_gradient(
     store_rows(DQ + DIM, d_q_rope, heads, heads < HEADS, DIM + ROPE, ROPE, ROPE_WIDTH)
 
 
-@dataclass(frozen=True)
-class _Launch:
-    keys: int
-    warps: int
-    stages: int
-
-
-# By the heads in a program: forward, the shares, the queries' gradient.
-_LAUNCHES = {
-    16: (_Launch(64, 4, 2), _Launch(128, 4, 3), _Launch(32, 4, 5)),
-    32: (_Launch(32, 4, 3), _Launch(128, 4, 3), _Launch(32, 4, 3)),
-    64: (_Launch(64, 8, 2), _Launch(128, 4, 3), _Launch(32, 8, 5)),
+# By the heads in a program: the tilings of `_forward`, `_coefficients` and `_query_gradient`.
+_TILINGS = {
+    16: (Tiling(64, 4, 2), Tiling(128, 4, 3), Tiling(32, 4, 5)),
+    32: (Tiling(32, 4, 3), Tiling(128, 4, 3), Tiling(32, 4, 3)),
+    64: (Tiling(64, 8, 2), Tiling(128, 4, 3), Tiling(32, 8, 5)),
 }
-_FLOAT32 = _Launch(16, 8, 1)
+_FLOAT32 = Tiling(16, 8, 1)
 _STACKED, _STEP = 8, 64
 
 
 def _run(kernel: Any, arguments: tuple[Any, ...], query: Tensor, latents: Tensor, indices: Tensor) -> None:
     (rows, slots), (heads, dim), is_wide = indices.shape, query.shape[1:], query.element_size() > 2
     rope, group = latents.shape[1] - dim, 16 if is_wide else min(64, padded(heads))
-    launch = _FLOAT32 if is_wide else _LAUNCHES[group][(_forward, _shares, _query_gradient).index(kernel)]
-    if kernel is _shares:
-        programs, sizes = rows * triton.cdiv(slots, launch.keys), [dim + rope, _STEP, slots]
+    tiling = _FLOAT32 if is_wide else _TILINGS[group][(_forward, _coefficients, _query_gradient).index(kernel)]
+    if kernel is _coefficients:
+        programs, sizes = rows * triton.cdiv(slots, tiling.block), [dim + rope, _STEP, slots]
     else:
         programs, sizes = rows, [dim, padded(dim), rope, padded(rope), slots, padded(slots)]
     kernel[programs, triton.cdiv(heads, group)](
-        *arguments, heads, *sizes, group, launch.keys, num_warps=launch.warps, num_stages=launch.stages
+        *arguments, heads, *sizes, group, tiling.block, num_warps=tiling.warps, num_stages=tiling.stages
     )
 
 
@@ -167,7 +159,7 @@ def _run_stack(query: Tensor, query_rope: Tensor, d_out: Tensor, out: Tensor, ve
     )  # fmt: skip
 
 
-class _Attention(torch.autograd.Function):
+class _GatheredAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float) -> Tensor:
         out, log_sum = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
@@ -181,24 +173,30 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         query, query_rope, latents, out, log_sum = ctx.saved_tensors
         (count, heads, dim), slots, width = query.shape, ctx.indices.shape[1], latents.shape[1]
-        d_out, d_query = d_out if d_out.stride(2) == 1 else d_out.contiguous(), query.new_empty(count, heads, width)
+        d_out = d_out if d_out.stride(2) == 1 else d_out.contiguous()
+        d_query = query.new_empty(count, heads, width)
         d_latents = torch.zeros_like(latents, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         step = min(count, max(1, PAIRS_AT_ONCE // slots))
-        all_vectors, all_shares = query.new_zeros(step, 2 * heads, width), query.new_empty(step, 2 * heads, slots)
+        all_vectors, all_coeffs = query.new_zeros(step, 2 * heads, width), query.new_empty(step, 2 * heads, slots)
         delta = log_sum.new_empty(step, heads)
         for start in range(0, count, step):
             rows = slice(start, start + step)
             indices = ctx.indices[rows]
-            vectors, shares = all_vectors[: len(indices)], all_shares[: len(indices)]
+            vectors, coeffs = all_vectors[: len(indices)], all_coeffs[: len(indices)]
             _run_stack(query[rows], query_rope[rows], d_out[rows], out[rows], vectors, delta)
-            _run(_shares, (vectors, latents, indices, log_sum[rows], delta, shares, ctx.scale), query, latents, indices)
-            _run(_query_gradient, (shares, latents, indices, d_query[rows]), query, latents, indices)
-            if d_latents is not None:  # an empty slot's shares may be anything, and its term is not read
-                add_rows_at(d_latents, indices.flatten(), (shares.mT @ vectors).flatten(0, 1))
+            _run(
+                _coefficients,
+                (vectors, latents, indices, log_sum[rows], delta, coeffs, ctx.scale),
+                query,
+                latents,
+                indices,
+            )
+            _run(_query_gradient, (coeffs, latents, indices, d_query[rows]), query, latents, indices)
+            if d_latents is not None:  # an empty slot's coefficients may be anything, and its term is not read
+                add_rows_at(d_latents, indices.flatten(), (coeffs.mT @ vectors).flatten(0, 1))
         return d_query[..., :dim], d_query[..., dim:], d_latents, None, None
 
 
 def attend_gathered_fused(query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float) -> Tensor:
     assert query.stride(2) == query_rope.stride(2) == 1
-    out: Tensor = _Attention.apply(query, query_rope, latents.contiguous(), indices.contiguous(), scale)
-    return out
+    return _GatheredAttention.apply(query, query_rope, latents.contiguous(), indices.contiguous(), scale)

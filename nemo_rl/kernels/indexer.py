@@ -1,4 +1,4 @@
-"""Sparse attention's choice of keys. Scores exist for a chunk of rows at a time, and never for each head."""
+"""The indexer's top-k keys for sparse attention (DSA). Scores exist only for a chunk of tokens, summed over heads."""
 
 import torch
 import torch.nn.functional as F
@@ -6,14 +6,14 @@ from torch import Tensor
 
 from nemo_rl.kernels import backend
 from nemo_rl.kernels.key_mask import KeyMask
-from nemo_rl.planning.activations import INDEX_SCORES_AT_ONCE
+from nemo_rl.kernels.tuning import INDEX_SCORES_AT_ONCE
 
 
 def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor, longest: int, top_k: int) -> Tensor:
-    """[rows, top_k] of int32: a row's keys in ascending order, and then -1.
+    """Returns [tokens, top_k] of int32: each token's keys in ascending order, padded with -1.
 
-    `query` is [rows, heads, dim], `key` is [keys, dim] and `head_weights` is [rows, heads]. `spans` is [rows, 4]: the
-    start and stop of the two runs of keys that a row sees, which hold no more than `longest` together.
+    `query` is [tokens, heads, dim], `key` is [keys, dim] and `head_weights` is [tokens, heads]. `spans` is [tokens, 4]:
+    the start and stop of the two ranges of keys that a token sees, which hold at most `longest` keys together.
     """
     is_fused = backend.is_fused("indexer", query.device)
     indices = spans.new_empty(len(query), top_k, dtype=torch.int32)
@@ -29,12 +29,12 @@ def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor,
         else:
             scores = index_scores_reference(query[rows], key, head_weights[rows])
             indices[rows] = highest_reference(scores, KeyMask.from_spans(spans[rows], len(key)).dense(), top_k)
-        del scores  # or two chunks' would exist at once
+        del scores  # otherwise two chunks of scores would exist at once
     return indices
 
 
 def rounded_to_fp8(vectors: Tensor, dtype: torch.dtype) -> Tensor:
-    """To e4m3, under a power of two for each vector, so bfloat16 holds the result exactly. `vectors` is used up."""
+    """Rounds to e4m3 with a power-of-two scale a vector, which bfloat16 holds exactly. Overwrites `vectors`."""
     peaks = torch.linalg.vector_norm(vectors, torch.inf, -1, keepdim=True).clamp(min=1e-4)
     scales = (peaks / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2()
     return vectors.div_(scales).to(torch.float8_e4m3fn).to(dtype).mul_(scales.to(dtype))

@@ -33,17 +33,17 @@ def _scores(
             weight = tl.load(Weights + rows * HEADS + head, inside, 0.0)
             total += weight[:, None] * tl.maximum(tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
         in_parent = (keys[None, :] >= parent_start[:, None]) & (keys[None, :] < parent_stop[:, None])
-        in_own = (keys[None, :] >= start[:, None]) & (keys[None, :] < stop[:, None])
-        unseen = parent_start[:, None] + tl.where(in_own, (start - parent_stop)[:, None], 0)
-        tl.store(Out + rows[:, None] * stride + (keys[None, :] - unseen), total, in_parent | in_own)
+        in_segment = (keys[None, :] >= start[:, None]) & (keys[None, :] < stop[:, None])
+        unseen = parent_start[:, None] + tl.where(in_segment, (start - parent_stop)[:, None], 0)
+        tl.store(Out + rows[:, None] * stride + (keys[None, :] - unseen), total, in_parent | in_segment)
 
 
 def index_scores_fused(
     query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor, longest: int, top_k: int
 ) -> Tensor:
-    """[rows, at least `longest`]: each row's scores of the keys that it sees, and then anything.
+    """Returns [tokens, at least `longest`]: each token's scores of its visible keys, then uninitialised values.
 
-    A row that sees no more than `top_k` keys has no choice to make, and may be left unwritten.
+    A token that sees no more than `top_k` keys has no choice to make, and its row may be left unwritten.
     """
     rows, heads, dim = query.shape
     out = query.new_empty(rows, triton.cdiv(longest, 16) * 16, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Which keys each row attends to, at one bit a pair. It serves packing, shared prompts and sparse attention alike."""
+"""The attention mask, at one bit a (query, key) pair, for sequence packing, shared prompts and sparse attention."""
 
 from dataclasses import dataclass, field
 
@@ -13,21 +13,21 @@ TILE = 64  # keys in a word, and in a kernel's tile
 
 @dataclass(frozen=True)
 class Tiles:
-    """For each block along one axis, the blocks along the other that hold any visible pair."""
+    """The block-sparse form of a mask: each block along one axis lists its non-empty blocks along the other."""
 
     counts: Tensor  # [blocks]
-    indices: Tensor  # [blocks, other blocks]; the first `counts` of a row are meant
+    indices: Tensor  # [blocks, other blocks]; the first `counts` of a row are valid
 
 
 @dataclass(eq=False)
 class KeyMask:
-    words: Tensor  # [key tiles, rows], int64
+    words: Tensor  # [key tiles, tokens], int64
     keys: int
     _tiles: dict[tuple[int, bool], Tiles] = field(default_factory=dict)
 
     @classmethod
     def from_spans(cls, spans: Tensor, keys: int) -> "KeyMask":
-        """`spans` is [rows, 4]: the start and stop of two runs of keys."""
+        """`spans` is [tokens, 4]: the start and stop of two ranges of keys."""
         if backend.is_fused("mask", spans.device):
             from nemo_rl.kernels.key_mask_triton import pack_spans
 
@@ -42,7 +42,7 @@ class KeyMask:
 
     @classmethod
     def from_indices(cls, indices: Tensor, keys: int) -> "KeyMask":
-        """`indices` is [rows, slots], with -1 in the slots that are empty."""
+        """`indices` is [tokens, slots], with -1 in the slots that are empty."""
         if not backend.is_fused("mask", indices.device):
             return cls(pack_bits(mark_keys(indices, keys)).contiguous(), keys)
 
@@ -50,9 +50,9 @@ class KeyMask:
 
         return cls(pack_indices(indices, keys), keys)
 
-    def dense(self, rows: slice = slice(None)) -> Tensor:
-        """[rows, keys], bool."""
-        octets = self.words[:, rows].T.flatten().view(torch.uint8).view(-1, len(self.words) * 8, 1)
+    def dense(self) -> Tensor:
+        """The mask as [tokens, keys] of bool."""
+        octets = self.words.T.flatten().view(torch.uint8).view(-1, len(self.words) * 8, 1)
         return (octets & _bit_values(octets.device)).bool().flatten(1)[:, : self.keys]
 
     def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
@@ -67,12 +67,12 @@ class KeyMask:
 
 
 def mark_keys(indices: Tensor, keys: int) -> Tensor:
-    """[rows, keys], bool."""
+    """Turns key indices into a mask of [tokens, keys]."""
     return indices.new_zeros(len(indices), 1 + keys, dtype=torch.bool).scatter_(1, indices.long() + 1, True)[:, 1:]
 
 
 def pack_bits(visible: Tensor) -> Tensor:
-    """[rows, keys] of bool, as the words of a `KeyMask`."""
+    """Packs [tokens, keys] of bool into the words of a `KeyMask`."""
     bits = F.pad(visible, (0, -visible.shape[1] % TILE)).unflatten(1, (-1, 8))
     return (bits * _bit_values(visible.device)).sum(2, dtype=torch.uint8).view(torch.int64).T
 

@@ -1,4 +1,4 @@
-"""Runs and lists of keys, as the words of a `KeyMask`."""
+"""Packs ranges of keys, or lists of keys, into the words of a `KeyMask`."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -21,17 +21,17 @@ def _below(Spans, inside, first, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _set_runs(Spans, Words, num_rows, ROWS: tl.constexpr, TILE: tl.constexpr):
+def _set_ranges(Spans, Words, num_rows, ROWS: tl.constexpr, TILE: tl.constexpr):
     tile, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     Spans, inside, first = Spans + rows * 4, rows < num_rows, tile * TILE
     parent = _below(Spans, inside, first, TILE) ^ _below(Spans + 1, inside, first, TILE)
-    own = _below(Spans + 2, inside, first, TILE) ^ _below(Spans + 3, inside, first, TILE)
-    tl.store(Words + tile * num_rows + rows, parent | own, inside)
+    segment = _below(Spans + 2, inside, first, TILE) ^ _below(Spans + 3, inside, first, TILE)
+    tl.store(Words + tile * num_rows + rows, parent | segment, inside)
 
 
 def pack_spans(spans: Tensor, keys: int) -> Tensor:
     words = spans.new_empty(triton.cdiv(keys, TILE), len(spans), dtype=torch.int64)
-    _set_runs[len(words), triton.cdiv(len(spans), _ROWS)](spans.contiguous(), words, len(spans), _ROWS, TILE)
+    _set_ranges[len(words), triton.cdiv(len(spans), _ROWS)](spans.contiguous(), words, len(spans), _ROWS, TILE)
     return words
 
 

@@ -1,4 +1,4 @@
-"""Latent attention's keys and values: each head has its own of both, and all share the rotary end of the key."""
+"""MLA's keys and values for each head. All heads share the rotary part of the key."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from nemo_rl.kernels import backend
 
 
 def keys_and_values(expanded: Tensor, k_rope: Tensor, nope: int) -> tuple[Tensor, Tensor]:
-    """From [rows, heads, nope + value] and [rows, rope]."""
+    """`expanded` is [tokens, heads, nope + value], and `k_rope` is [tokens, rope]."""
     if not backend.is_fused("attention", expanded.device):
         return keys_and_values_reference(expanded, k_rope, nope)
 

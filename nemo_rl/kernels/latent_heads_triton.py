@@ -1,4 +1,4 @@
-"""One pass in each direction. torch joins strided tensors at a fifth of the memory's speed."""
+"""`keys_and_values` in one pass each way. torch joins strided tensors at a fifth of the memory's speed."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -64,5 +64,4 @@ class _KeysAndValues(torch.autograd.Function):
 
 
 def keys_and_values_fused(expanded: Tensor, k_rope: Tensor, nope: int) -> tuple[Tensor, Tensor]:
-    both: tuple[Tensor, Tensor] = _KeysAndValues.apply(expanded.contiguous(), k_rope.contiguous(), nope)
-    return both
+    return _KeysAndValues.apply(expanded.contiguous(), k_rope.contiguous(), nope)

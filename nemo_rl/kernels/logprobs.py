@@ -1,7 +1,7 @@
-"""The two terms of a log-probability, from logits that are made for one slice of the vocabulary at a time.
+"""The two terms of a log-probability, computed for one slice of the vocabulary at a time (chunked cross-entropy).
 
-The weight's gradient needs [vocabulary, hidden] in any case. Until it is written, that space keeps as many logits as
-it holds, and the backward pass computes only the others again.
+The weight's gradient needs a buffer of [vocabulary, hidden] in any case. Until the gradient is written, that buffer
+caches as many logits as fit, and the backward pass recomputes only the others.
 """
 
 from collections.abc import Callable
@@ -15,27 +15,26 @@ from nemo_rl.kernels import backend
 
 
 def logprob_terms(hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float, at_once: int) -> Tensor:
-    """[2, rows]: the logit in each row's column, or 0 if there is no such column, and the row's log-sum-exp.
+    """Returns [2, tokens]: each token's logit in `columns`, or 0 if that is out of range, and its log-sum-exp.
 
-    Both are of the logits over `temperature`. A slice has about `at_once` logits.
+    Logits are divided by `temperature` first. A slice has about `at_once` logits.
     """
     has_backward = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    terms: Tensor = _Terms.apply(hidden, weight, columns, temperature, at_once, has_backward)
-    return terms
+    return _Terms.apply(hidden, weight, columns, temperature, at_once, has_backward)
 
 
 def terms_reference(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
-    logits, places = logits.float() / temperature, columns.clamp(0, logits.shape[1] - 1)
-    return torch.stack([logits.gather(1, places[:, None])[:, 0] * (places == columns), logits.logsumexp(1)])
+    logits, clamped = logits.float() / temperature, columns.clamp(0, logits.shape[1] - 1)
+    return torch.stack([logits.gather(1, clamped[:, None])[:, 0] * (clamped == columns), logits.logsumexp(1)])
 
 
 def gradient_reference(
     logits: Tensor, columns: Tensor, temperature: float, log_sum: Tensor, d_terms: Tensor, out: Tensor
 ) -> None:
-    """`log_sum` is of the whole row. `out` may be `logits`."""
-    places, d_terms = columns.clamp(0, logits.shape[1] - 1), d_terms / temperature
+    """`log_sum` is the log-sum-exp over all slices. `out` may be `logits`."""
+    clamped, d_terms = columns.clamp(0, logits.shape[1] - 1), d_terms / temperature
     gradient = (logits.float() / temperature).sub_(log_sum[:, None]).exp_().mul_(d_terms[1, :, None])
-    out.copy_(gradient.scatter_add_(1, places[:, None], (d_terms[0] * (places == columns))[:, None]))
+    out.copy_(gradient.scatter_add_(1, clamped[:, None], (d_terms[0] * (clamped == columns))[:, None]))
 
 
 def _kernels(device: torch.device) -> tuple[Callable[..., Tensor], Callable[..., None]]:
@@ -51,12 +50,12 @@ def _aligned(columns: int) -> int:
     return columns - columns % 128 or columns
 
 
-def _matrix(space: Tensor, offset: int, rows: int, columns: int) -> Tensor:
-    return space[offset : offset + rows * columns].view(rows, columns)
+def _matrix(buffer: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    return buffer[offset : offset + rows * columns].view(rows, columns)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is float32. Only on a GPU can the product of narrower factors be."""
+    """Adds `left @ right` to the float32 `total`. Only a GPU gives a float32 product of narrower factors."""
     if total.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
@@ -68,34 +67,37 @@ class _Terms(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float, at_once: int, has_backward: bool
     ) -> Tensor:
-        rows, vocabulary, is_trained = len(hidden), len(weight), has_backward and weight.requires_grad
+        rows, vocabulary = len(hidden), len(weight)
+        is_trained = has_backward and weight.requires_grad
         # At this stride, a slice's gradient overwrites no later slice's logits.
         stride = max(rows, weight.shape[1] if is_trained else 1)
         kept = has_backward * (vocabulary if rows <= weight.shape[1] else _aligned(weight.numel() // rows))
         width = min(vocabulary, _aligned(max(1, at_once // max(1, rows))))
         slices = list(pairwise([*range(0, kept, width), *range(kept, vocabulary, width), vocabulary]))
-        space, parts = weight.new_empty(weight.numel() if is_trained else kept * stride), []
+        buffer = weight.new_empty(weight.numel() if is_trained else kept * stride)
         scratch = weight.new_empty(rows * width * (kept < vocabulary))
+        parts = []
         for start, stop in slices:
-            where = (space, start * stride) if stop <= kept else (scratch, 0)
+            where = (buffer, start * stride) if stop <= kept else (scratch, 0)
             logits = torch.mm(hidden, weight[start:stop].T, out=_matrix(*where, rows, stop - start))
             parts.append(_kernels(hidden.device)[0](logits, columns - start, temperature))
         chosen, log_sums = torch.stack(parts, 1)
         terms = torch.stack([chosen.sum(0), log_sums.logsumexp(0)])
-        ctx.save_for_backward(hidden, weight, columns, terms, space)
+        ctx.save_for_backward(hidden, weight, columns, terms, buffer)
         ctx.layout, ctx.temperature = (slices, width, kept, stride), temperature
         return terms
 
     @staticmethod
     def backward(ctx: Any, d_terms: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, columns, terms, space), (slices, width, kept, stride) = ctx.saved_tensors, ctx.layout
+        hidden, weight, columns, terms, buffer = ctx.saved_tensors
+        slices, width, kept, stride = ctx.layout
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[0] else None
-        d_weight = space.view(weight.shape) if ctx.needs_input_grad[1] else None
+        d_weight = buffer.view(weight.shape) if ctx.needs_input_grad[1] else None
         scratch, d_terms = weight.new_empty(len(hidden) * width), d_terms.contiguous()
         for start, stop in slices:
             d_logits = _matrix(scratch, 0, len(hidden), stop - start)
             if stop <= kept:
-                logits = _matrix(space, start * stride, *d_logits.shape)
+                logits = _matrix(buffer, start * stride, *d_logits.shape)
             else:
                 logits = torch.mm(hidden, weight[start:stop].T, out=d_logits)
             _kernels(hidden.device)[1](logits, columns - start, ctx.temperature, terms[1], d_terms, d_logits)

@@ -1,4 +1,4 @@
-"""One pass over a slice of logits in each direction, with no float32 copy of them."""
+"""The log-probability terms of a slice of logits, and their gradient, with no float32 copy of the logits."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.

@@ -23,7 +23,7 @@ def megatron_kernel(name: str) -> Callable[[Tensor, Tensor, Tensor, Tensor, floa
         out: Tensor | None = module.run_fused_absorbed_sparse_attention(
             whole[:, None], latents[:, None, None], indices[None], scale, query.shape[2]
         )
-        if out is None:  # where Megatron's own layer would turn to plain torch
+        if out is None:  # where Megatron's own layer would fall back to plain torch
             cause = f"Megatron's {name} kernel declines {query.shape[1]} heads a rank in {query.dtype} on this device."
             raise refuse(SPARSE_KERNEL, cause, "Use triton.")
         return out[:, 0]

@@ -1,4 +1,4 @@
-"""Moving tokens to their experts and back. A token's copies are summed in a fixed order, without atomics."""
+"""MoE token permutation and its inverse. A token's copies are summed in a fixed order, without atomics."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,43 +13,41 @@ from nemo_rl.kernels import backend
 class Permutation:
     """Sorts the (token, choice) pairs by expert."""
 
-    order: Tensor  # [pairs]: the pair at each sorted place
-    places: Tensor  # [tokens, choices]: the sorted place of each pair
+    order: Tensor  # [pairs]: the pair at each sorted position
+    positions: Tensor  # [tokens, choices]: the sorted position of each pair
     counts: Tensor  # [experts]
 
     @classmethod
     def of(cls, choices: Tensor, experts: int) -> "Permutation":
         ordered, order = choices.flatten().sort(stable=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        positions = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         # bincount would wait for the device.
         bounds = torch.searchsorted(ordered, torch.arange(experts + 1, device=order.device))
-        return cls(order, places.view(choices.shape), bounds.diff())
+        return cls(order, positions.view(choices.shape), bounds.diff())
 
-    def spread(self, tokens: Tensor) -> Tensor:
-        """[tokens, width] to [pairs, width]."""
-        pairs: Tensor = _Move.apply(tokens, self, True)
-        return pairs
+    def permute(self, tokens: Tensor) -> Tensor:
+        """Copies [tokens, width] to [pairs, width]."""
+        return _Permute.apply(tokens, self, True)
 
-    def collect(self, pairs: Tensor) -> Tensor:
-        """[pairs, width] to [tokens, width], summing each token's pairs."""
-        tokens: Tensor = _Move.apply(pairs, self, False)
-        return tokens
+    def unpermute(self, pairs: Tensor) -> Tensor:
+        """Sums each token's pairs, from [pairs, width] to [tokens, width]."""
+        return _Permute.apply(pairs, self, False)
 
 
-class _Move(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     """Each direction is the other's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, permutation: Permutation, spreading: bool) -> Tensor:
-        ctx.permutation, ctx.spreading = permutation, spreading
+    def forward(ctx: Any, rows: Tensor, permutation: Permutation, permuting: bool) -> Tensor:
+        ctx.permutation, ctx.permuting = permutation, permuting
         if backend.is_fused("permutation", rows.device):
-            from nemo_rl.kernels.permutation_triton import move_fused
+            from nemo_rl.kernels.permutation_triton import permute_fused
 
-            return move_fused(rows, permutation.places, spreading)
-        if spreading:
-            return rows.index_select(0, permutation.order // permutation.places.shape[1])
-        return rows.index_select(0, permutation.places.flatten()).unflatten(0, permutation.places.shape).sum(1)
+            return permute_fused(rows, permutation.positions, permuting)
+        if permuting:
+            return rows.index_select(0, permutation.order // permutation.positions.shape[1])
+        return rows.index_select(0, permutation.positions.flatten()).unflatten(0, permutation.positions.shape).sum(1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Move.apply(gradient, ctx.permutation, not ctx.spreading), None, None
+        return _Permute.apply(gradient, ctx.permutation, not ctx.permuting), None, None

@@ -1,4 +1,4 @@
-"""Turning pairs of columns of [rows, heads, dim], from `start` on. `cos` and `sin` are [rows, 1, pairs], in float32.
+"""RoPE on [tokens, heads, dim], from column `start` on. `cos` and `sin` are [tokens, 1, pairs], in float32.
 
 The other columns are copied. The result has the pairs in two halves: queries and keys only need to agree.
 """
@@ -19,6 +19,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, start: int, interleaved: bool) -
 
 
 def rotate_reference(x: Tensor, cos: Tensor, sin: Tensor, start: int, interleaved: bool) -> Tensor:
-    before, turned, after = x.split([start, 2 * cos.shape[2], x.shape[2] - start - 2 * cos.shape[2]], 2)
-    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, 2)
+    before, rotary, after = x.split([start, 2 * cos.shape[2], x.shape[2] - start - 2 * cos.shape[2]], 2)
+    a, b = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, 2)
     return torch.cat([before, (a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), after], 2)

@@ -1,4 +1,4 @@
-"""The rotation, and the copy of the columns around it, in one pass."""
+"""RoPE, and the copy of the columns around the rotary ones, in one pass."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -42,7 +42,7 @@ def _rotate(
 
 
 class _Rotation(torch.autograd.Function):
-    """The gradient is turned back."""
+    """The backward pass is the inverse rotation."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, start: int, interleaved: bool, back: bool) -> Tensor:
@@ -61,5 +61,4 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotate_fused(x: Tensor, cos: Tensor, sin: Tensor, start: int, interleaved: bool) -> Tensor:
-    out: Tensor = _Rotation.apply(x, cos.contiguous(), sin.contiguous(), start, interleaved, False)
-    return out
+    return _Rotation.apply(x, cos.contiguous(), sin.contiguous(), start, interleaved, False)

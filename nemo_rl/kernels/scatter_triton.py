@@ -1,4 +1,4 @@
-"""`index_add_` without atomics: each row of the total sums its own terms, in their order."""
+"""A deterministic `index_add_`: each row of the total sums its terms in order, without atomics."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -29,10 +29,10 @@ def _add_terms(
     if begin < end:
         first, rest = tl.zeros([BLOCK, FIRST], tl.float32), tl.zeros([BLOCK, REST_WIDTH], tl.float32)
         for start in range(begin, end, BLOCK):
-            places = start + tl.arange(0, BLOCK)
-            terms = tl.load(Order + places, places < end, 0)
-            first += load_rows(Terms, terms, places < end, FIRST + REST, FIRST, FIRST)
-            rest += load_rows(Terms + FIRST, terms, places < end, FIRST + REST, REST, REST_WIDTH)
+            offsets = start + tl.arange(0, BLOCK)
+            terms = tl.load(Order + offsets, offsets < end, 0)
+            first += load_rows(Terms, terms, offsets < end, FIRST + REST, FIRST, FIRST)
+            rest += load_rows(Terms + FIRST, terms, offsets < end, FIRST + REST, REST, REST_WIDTH)
         _add_to(Total + row * (FIRST + REST), first, FIRST, FIRST)
         _add_to(Total + row * (FIRST + REST) + FIRST, rest, REST, REST_WIDTH)
 

@@ -1,4 +1,4 @@
-"""The gated activation. `gate_up` is [rows, 2 * size], and `weights` is [rows, 1] in float32."""
+"""SwiGLU, `silu(gate) * up * weights`. `gate_up` is [tokens, 2 * size], and `weights` is [tokens, 1] in float32."""
 
 import torch.nn.functional as F
 from torch import Tensor

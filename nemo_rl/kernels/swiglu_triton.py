@@ -1,4 +1,4 @@
-"""The gated activation and its weighting in one pass, which keeps only its inputs."""
+"""SwiGLU and the router's weights in one pass, which saves only its inputs for the backward pass."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -35,10 +35,10 @@ def _backward(GateUp, Weights, DOut, DGateUp, DWeights, SIZE: tl.constexpr, BLOC
         gate = tl.load(GateUp + gates, inside, 0.0).to(tl.float32)
         up = tl.load(GateUp + SIZE + gates, inside, 0.0).to(tl.float32)
         d_out = tl.load(DOut + row * SIZE + columns, inside, 0.0).to(tl.float32)
-        opening = tl.sigmoid(gate)
-        tl.store(DGateUp + gates, d_out * weight * up * opening * (1 + gate * (1 - opening)), inside)
-        tl.store(DGateUp + SIZE + gates, d_out * weight * gate * opening, inside)
-        d_weight += d_out * gate * opening * up
+        sigmoid = tl.sigmoid(gate)
+        tl.store(DGateUp + gates, d_out * weight * up * sigmoid * (1 + gate * (1 - sigmoid)), inside)
+        tl.store(DGateUp + SIZE + gates, d_out * weight * gate * sigmoid, inside)
+        d_weight += d_out * gate * sigmoid * up
     if Weights is not None:
         tl.store(DWeights + row, tl.sum(d_weight))
 
@@ -65,5 +65,4 @@ class _Swiglu(torch.autograd.Function):
 
 
 def swiglu_fused(gate_up: Tensor, weights: Tensor | None = None) -> Tensor:
-    out: Tensor = _Swiglu.apply(gate_up.contiguous(), None if weights is None else weights.contiguous())
-    return out
+    return _Swiglu.apply(gate_up.contiguous(), None if weights is None else weights.contiguous())

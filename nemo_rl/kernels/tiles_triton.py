@@ -3,10 +3,19 @@
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block: int  # queries or keys in a tile
+    warps: int
+    stages: int
 
 
 def padded(dim: int) -> int:
@@ -15,7 +24,7 @@ def padded(dim: int) -> int:
 
 @triton.jit
 def load_rows(base, rows, inside, stride, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[rows, WIDTH], zero in the rows that are not `inside`, and past DIM."""
+    """Returns [rows, WIDTH], with zeros past DIM and in the rows that are not `inside`."""
     columns = tl.arange(0, WIDTH)[None, :]
     mask = inside[:, None]
     if DIM != WIDTH:

@@ -1,4 +1,4 @@
-"""Each row's highest scores: a search for the lowest that is kept, two bits a pass, and then a pass that lists them."""
+"""Top-k of each row by radix select: find the k-th score, two bits a pass, and then list the keys that reach it."""
 
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads a kernel's annotations as types of its own.
@@ -12,20 +12,20 @@ _BLOCK, _WARPS = 4096, 8
 
 @triton.jit
 def _float_of(rank):
-    """The float32 at this place in the order of all of them, counted from zero."""
+    """The float32 with this rank in the order of all float32 values, where 0.0 has rank 0."""
     rank = tl.maximum(rank, -0x7F800001).to(tl.int32)  # below minus infinity are NaNs
     return tl.where(rank < 0, rank ^ 0x7FFFFFFF, rank).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _load(Scores, places, count):
+def _load(Scores, offsets, count):
     # Rows are padded to 16, and a mask in whole 16s lets the loads be wide.
-    return tl.where(places < count, tl.load(Scores + places, places < (count + 15) // 16 * 16), float("nan"))
+    return tl.where(offsets < count, tl.load(Scores + offsets, offsets < (count + 15) // 16 * 16), float("nan"))
 
 
 @triton.jit
 def _threshold(Scores, count, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
-    """A score that TOP_K or more reach, and how many of those that equal it may stay."""
+    """Returns a score that at least TOP_K reach, and how many scores equal to it are kept."""
     low, step = tl.full([], -(1 << 31), tl.int64), tl.full([], 1 << 30, tl.int64)
     reach, above = count, count * 0  # the scores at `low` or more, and at `low + 4 * step` or more
     while (step > 0) & (reach > TOP_K):
@@ -49,29 +49,29 @@ def _highest(Scores, Spans, Indices, stride, TOP_K: tl.constexpr, BLOCK: tl.cons
     row = tl.num_programs(0).to(tl.int64) - 1 - tl.program_id(0)  # the longest first
     Scores += row * stride
     Indices += row * TOP_K
-    parent_start, own_start = tl.load(Spans + row * 4), tl.load(Spans + row * 4 + 2)
+    parent_start, segment_start = tl.load(Spans + row * 4), tl.load(Spans + row * 4 + 2)
     inherited = tl.load(Spans + row * 4 + 1) - parent_start
-    count = inherited + tl.load(Spans + row * 4 + 3) - own_start
+    count = inherited + tl.load(Spans + row * 4 + 3) - segment_start
     threshold, ties = _threshold(Scores, count, TOP_K, BLOCK)
     higher_before, tied_before = count * 0, count * 0
     for start in range(0, count, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        scores = _load(Scores, places, count)
-        is_higher = (scores > threshold) | ((count <= TOP_K) & (places < count))
+        offsets = start + tl.arange(0, BLOCK)
+        scores = _load(Scores, offsets, count)
+        is_higher = (scores > threshold) | ((count <= TOP_K) & (offsets < count))
         is_tied = (scores == threshold) & (count > TOP_K)
         marks = is_higher.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # one scan counts both
         counts, totals = tl.cumsum(marks, 0), tl.sum(marks)
         higher, tied = higher_before + (counts & 0xFFFF), tied_before + (counts >> 16)
-        keys = places + tl.where(places < inherited, parent_start, own_start - inherited)
+        keys = offsets + tl.where(offsets < inherited, parent_start, segment_start - inherited)
         tl.store(Indices + higher + tl.minimum(tied, ties) - 1, keys, is_higher | (is_tied & (tied <= ties)))
         higher_before, tied_before = higher_before + (totals & 0xFFFF), tied_before + (totals >> 16)
     for start in range(higher_before + tl.minimum(tied_before, ties), TOP_K, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        tl.store(Indices + places, -1, places < TOP_K)
+        offsets = start + tl.arange(0, BLOCK)
+        tl.store(Indices + offsets, -1, offsets < TOP_K)
 
 
 def write_highest(scores: Tensor, spans: Tensor, indices: Tensor) -> None:
-    """`scores` is as `index_scores_fused` gives it. The earliest key wins a tie."""
+    """Writes the top-k keys to `indices`. `scores` comes from `index_scores_fused`. The earliest key wins a tie."""
     assert indices.is_contiguous() and scores.stride(0) % 16 == 0
     _highest[len(scores),](
         scores, spans.contiguous(), indices, scores.stride(0), indices.shape[1], _BLOCK, num_warps=_WARPS

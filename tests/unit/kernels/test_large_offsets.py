@@ -38,7 +38,7 @@ def test_experts():
 
     def experts(own, x):
         permutation = Permutation.of(choices[own], 32)
-        return permutation.collect(swiglu_fused(permutation.spread(x)))
+        return permutation.unpermute(swiglu_fused(permutation.permute(x)))
 
     assert_last_rows_agree(experts, [x], x[:, :2048])
 

@@ -23,7 +23,7 @@ def test_permutation_sorts_by_expert_and_has_exact_gradients():
     assert torch.equal(permutation.counts, choices.flatten().bincount(minlength=6))
     assert torch.equal(choices.flatten()[permutation.order], choices.flatten().sort().values)
     scale, tokens = torch.randn(27, 1).double(), torch.randn(9, 4).double().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: permutation.collect(permutation.spread(x) * scale), tokens)
+    assert torch.autograd.gradcheck(lambda x: permutation.unpermute(permutation.permute(x) * scale), tokens)
 
 
 @seeded
@@ -36,7 +36,7 @@ def test_permutation(device, dtype, seed, monkeypatch):
         monkeypatch.setattr(backend, "is_fused", lambda *_: fused)
         return direction(rows)
 
-    for direction, rows in ((permutation.spread, tokens), (permutation.collect, tokens * choices)):
+    for direction, rows in ((permutation.permute, tokens), (permutation.unpermute, tokens * choices)):
         inputs = [torch.randn(rows, width, device=device, dtype=dtype)]
         assert_as_exact_as_torch(partial(move, True, direction), partial(move, False, direction), inputs)
 
@@ -79,5 +79,5 @@ def test_latent_keys_and_values(device, dtype, seed):
 def test_a_rank_whose_experts_get_no_rows():
     permutation = Permutation.of(torch.zeros(0, 1, dtype=torch.int64, device="cuda"), 4)
     inputs = torch.zeros(0, 32, device="cuda"), torch.zeros(0, 1, device="cuda")
-    found = results(lambda x, weights: permutation.collect(swiglu_fused(permutation.spread(x), weights)), inputs)
+    found = results(lambda x, weights: permutation.unpermute(swiglu_fused(permutation.permute(x), weights)), inputs)
     assert [tensor.shape for tensor in found] == [(0, 16), (0, 32), (0, 1)]
