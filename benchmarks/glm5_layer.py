@@ -5,9 +5,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from glm5.contests import contests
+from glm5.comparisons import comparisons
 from glm5.layers import build_layers
-from glm5.measure import Outcome, decide, kernel_times
+from glm5.measure import Outcome, compare, kernel_times
 from glm5.megatron_layer import build_megatron_layer
 from glm5.plot import plot
 
@@ -36,11 +36,11 @@ def main() -> None:
     megatron = build_megatron_layer(layers)
     print("| Work | Tokens | Ours | Peers | Speed-up | Target | Difference |\n|---|---|---|---|---|---|---|")
     for part in arguments.parts:
-        for contest in contests(part, layers, megatron):
-            outcomes.append(decide(contest, arguments.queued))
+        for comparison in comparisons(part, layers, megatron):
+            outcomes.append(compare(comparison, arguments.queued))
             print(row(outcomes[-1]), flush=True)
             if arguments.profile:
-                print(kernel_times(contest.ours), flush=True)
+                print(kernel_times(comparison.ours), flush=True)
     if arguments.plot:
         arguments.plot.write_text(plot(outcomes, torch.cuda.get_device_name()))
     torch.distributed.destroy_process_group()

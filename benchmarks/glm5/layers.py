@@ -13,7 +13,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe
-from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
+from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.micro_batch import MicroBatch, Segment
@@ -28,11 +28,11 @@ class Layers:
     ours: DecoderLayer
     transformers: nn.Module
 
-    def rows(self, tokens: int) -> TokenBatch:
-        """Of one sequence."""
+    def batch(self, tokens: int) -> TokenBatch:
+        """A micro-batch of one sequence."""
         positions, none = np.arange(tokens, dtype=np.int32), np.zeros(0, np.int64)
-        batch = MicroBatch(positions, positions, (Segment(0, tokens),), none, positions[:0], none, (), {})
-        return TokenBatch(batch, self.shape.rope, Mesh(), DEVICE)
+        micro_batch = MicroBatch(positions, positions, (Segment(0, tokens),), none, positions[:0], none, (), {})
+        return TokenBatch(micro_batch, self.shape.rope, Mesh(), DEVICE)
 
 
 def build_layers() -> Layers:
@@ -43,8 +43,8 @@ def build_layers() -> Layers:
     peer.norm = nn.Identity()
     peer.embed_tokens.requires_grad_(False)
     config = load_config("grpo-glm5.2-mini-1n1g-megatron", ["policy.megatron_cfg.activation_checkpointing=false"])
-    blueprint = Blueprint(model.architecture, config.policy.megatron_cfg, Mesh(), torch.bfloat16, DEVICE)
-    ours, theirs = blueprint.build(DecoderLayer, blueprint, 0), peer.layers[0].state_dict()
+    builder = LayerBuilder(model.architecture, config.policy.megatron_cfg, Mesh(), torch.bfloat16, DEVICE)
+    ours, theirs = builder.build(DecoderLayer, builder, 0), peer.layers[0].state_dict()
     for name, parameter in ours.named_parameters():
         sources = [w.name.removeprefix("model.layers.0.") for w in model.weights if w.parameter == name]
         sources = [name.removesuffix(".weight")] if ".experts." in name else sources

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-# A row whose choice of expert flips is far off on either side, so the check is on the median row.
+# A token whose choice of expert flips is far off on either side, so the check is on the median token.
 MOST_ERROR = 0.05
 Work = Callable[[], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Contest:
+class Comparison:
     name: str
     tokens: int
     target: float | None  # the speed-up that is aimed for
@@ -62,7 +62,7 @@ def backward_of(
     def work() -> list[Tensor]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         out = function(*leaves)
-        gradients = torch.autograd.grad(out, [*leaves, *(own for own in weights if own.requires_grad)], upstream)
+        gradients = torch.autograd.grad(out, [*leaves, *(w for w in weights if w.requires_grad)], upstream)
         return [out.detach(), *gradients[: len(leaves)]]
 
     return work
@@ -99,19 +99,24 @@ def sample(work: Work, residuals: Sequence[Tensor]) -> list[Tensor]:
     return [result[:: len(result) // 4096 | 1].clone() for result in results]
 
 
-def decide(contest: Contest, queued: int = 1) -> Outcome:
+def compare(comparison: Comparison, queued: int = 1) -> Outcome:
     torch.cuda.empty_cache()
-    expected, ours, peers, differences = sample(contest.ours, contest.residuals), measure(contest.ours, queued), {}, []
-    for name, work in contest.peers.items():
+    expected, ours, peers, differences = (
+        sample(comparison.ours, comparison.residuals),
+        measure(comparison.ours, queued),
+        {},
+        [],
+    )
+    for name, work in comparison.peers.items():
         torch.cuda.empty_cache()
         try:
-            found = list(map(contest.difference or median_error, expected, sample(work, contest.residuals)))
-            if not all(difference <= contest.most_error for difference in found):
-                sys.exit(f"{contest.name} at {contest.tokens} tokens: {name} differs from ours by {found}.")
+            found = list(map(comparison.difference or median_error, expected, sample(work, comparison.residuals)))
+            if not all(difference <= comparison.most_error for difference in found):
+                sys.exit(f"{comparison.name} at {comparison.tokens} tokens: {name} differs from ours by {found}.")
             peers[name], differences = measure(work, queued), differences + found
         except torch.OutOfMemoryError:
-            print(f"{contest.name} at {contest.tokens} tokens: {name} ran out of memory.", file=sys.stderr)
-    return Outcome(contest.name, contest.tokens, contest.target, ours, peers, max(differences))
+            print(f"{comparison.name} at {comparison.tokens} tokens: {name} ran out of memory.", file=sys.stderr)
+    return Outcome(comparison.name, comparison.tokens, comparison.target, ours, peers, max(differences))
 
 
 def kernel_times(work: Work, most: int = 16) -> str:

@@ -80,7 +80,7 @@ def _config(layers: Layers) -> MLATransformerConfig:
 def _weights(layers: Layers) -> dict[str, Tensor]:
     """Ours, under Megatron's names. The router's bias is zero, and is left out."""
     layer, shape = layers.ours, layers.shape.attention
-    attention, indexer, mixture = layer.self_attn, layer.self_attn.indexer, layer.mlp
+    attention, indexer, moe = layer.self_attn, layer.self_attn.indexer, layer.mlp
     modules = {
         "input_layernorm": layer.attention_norm,
         "self_attention.q_layernorm": attention.q_a_layernorm,
@@ -93,16 +93,16 @@ def _weights(layers: Layers) -> dict[str, Tensor]:
         "self_attention.core_attention.indexer.k_norm": indexer.k_norm,
         "self_attention.core_attention.indexer.linear_weights_proj": indexer.weights_proj,
         "pre_mlp_layernorm": layer.mlp_norm,
-        "mlp.router": mixture.gate,
-        "mlp.shared_experts.linear_fc1": mixture.shared_experts.gate_up_proj,
-        "mlp.shared_experts.linear_fc2": mixture.shared_experts.down_proj,
+        "mlp.router": moe.gate,
+        "mlp.shared_experts.linear_fc1": moe.shared_experts.gate_up_proj,
+        "mlp.shared_experts.linear_fc2": moe.shared_experts.down_proj,
     }
     return {f"{name}.weight": module.weight for name, module in modules.items()} | {
         "self_attention.linear_q_down_proj.weight": attention.down_proj.weight[: shape.q_rank],
         "self_attention.linear_kv_down_proj.weight": attention.down_proj.weight[shape.q_rank :],
         "self_attention.core_attention.indexer.k_norm.bias": indexer.k_norm.bias,
-        "mlp.experts.gate_up": mixture.experts.gate_up_proj.weight,
-        "mlp.experts.down": mixture.experts.down_proj.weight,
+        "mlp.experts.gate_up": moe.experts.gate_up_proj.weight,
+        "mlp.experts.down": moe.experts.down_proj.weight,
     }
 
 

@@ -1,1 +1,1 @@
-"""The model being trained, on megatron-core."""
+"""The policy, which is the model being trained, on megatron-core."""

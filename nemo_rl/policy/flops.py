@@ -1,4 +1,4 @@
-"""The arithmetic that a training pass needs, for the utilisation metric."""
+"""The FLOPs of a training pass, for model FLOPs utilisation (MFU)."""
 
 from collections import Counter
 
@@ -19,15 +19,17 @@ def peak_flops(device_name: str) -> float | None:
 
 
 class FlopCounter:
-    """Forward plus backward over the rows that are really computed, without recompute, indexer or recurrence."""
+    """Counts forward and backward over the computed tokens, without recomputation, the indexer or recurrences."""
 
     def __init__(self, model: Model) -> None:
         architecture, attention = model.architecture, model.architecture.attention
         used = architecture.experts.per_token if architecture.experts else 0
         layers = [w for w in model.weights if w.name not in (EMBEDDING, HEAD) and ".indexer." not in w.name]
-        passes = 4 if model.lora else 6  # a frozen matrix has no gradient of its own
-        self._per_row = passes * sum(weight.size for weight in layers if weight.expert is None or weight.expert < used)
-        self._per_target = passes * architecture.vocab_size * architecture.hidden_size
+        passes = 4 if model.lora else 6  # a frozen matrix needs no weight gradient
+        self._per_token = passes * sum(
+            weight.size for weight in layers if weight.expert is None or weight.expert < used
+        )
+        self._per_label = passes * architecture.vocab_size * architecture.hidden_size
         if isinstance(attention, GroupedAttention):
             width = 2 * attention.head_dim
         else:
@@ -40,4 +42,4 @@ class FlopCounter:
     def count(self, batch: MicroBatch) -> float:
         seen = batch.positions.astype(np.int64) + 1
         keys = sum(layers * float(np.minimum(seen, most).sum()) for most, layers in self._layers_by_keys.items())
-        return self._per_row * len(batch.tokens) + self._per_target * len(batch.labels) + self._per_key * keys
+        return self._per_token * len(batch.tokens) + self._per_label * len(batch.labels) + self._per_key * keys

@@ -1,4 +1,4 @@
-"""This rank's part of each tensor in the weight table, as a view into the parameter that holds it."""
+"""This rank's shard of each tensor in the weight table, as a view into the parameter that holds it."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from nemo_rl.models.table import EMBEDDING, Weight
-from nemo_rl.policy.layers.mesh import Axis
+from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.plan import ShardIndex
 
@@ -16,10 +16,9 @@ _BOUND = "shards_in_weight_table"
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ShardLayout:
     weight: Weight
-    parameter: nn.Parameter
-    start: int  # in the flattened parameter, where the shard is contiguous
+    start: int  # in the flattened tensor that holds the shard contiguously
     shape: tuple[int, ...]
     part: ShardIndex
 
@@ -29,69 +28,79 @@ class Shard:
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        """Of its first element, in the whole tensor."""
+        """The position of the shard's first element in the whole tensor."""
         return tuple(self.part.index * size if axis == self.weight.split else 0 for axis, size in enumerate(self.shape))
 
     @property
     def region(self) -> tuple[slice, ...]:
         return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.shape, strict=True))
 
-    @property
-    def data(self) -> Tensor:
-        return self.within(self.parameter.data)
-
-    def within(self, like_parameter: Tensor) -> Tensor:
-        return like_parameter.view(-1)[self.start : self.start + self.size].view(self.shape)
+    def within(self, holder: Tensor) -> Tensor:
+        return holder.view(-1)[self.start : self.start + self.size].view(self.shape)
 
     def overlap(self, span: range) -> range:
         """The elements of the flattened shard that lie in this span of the flattened parameter."""
         return range(max(span.start - self.start, 0), min(span.stop - self.start, self.size))
 
-    def places(self, elements: Tensor) -> Tensor:
-        """Where these elements of the flattened shard are in the flattened whole tensor."""
-        unbroken = math.prod(self.shape[self.weight.split or 0 :])
-        return elements + (elements // unbroken * (self.part.count - 1) + self.part.index) * unbroken
+    def indices_in_whole(self, elements: Tensor) -> Tensor:
+        """Turns indices into the flattened shard into indices into the flattened whole tensor."""
+        contiguous = math.prod(self.shape[self.weight.split or 0 :])
+        return elements + (elements // contiguous * (self.part.count - 1) + self.part.index) * contiguous
 
 
-def shards_of(parameter: nn.Parameter) -> list[Shard]:
-    return [Shard(weight, parameter, *place) for weight, *place in vars(parameter)[_BOUND]]
+@dataclass(frozen=True, eq=False)
+class Shard(ShardLayout):
+    parameter: nn.Parameter
+
+    @property
+    def data(self) -> Tensor:
+        return self.within(self.parameter.data)
+
+    def is_duplicate(self, mesh: Mesh) -> bool:
+        """Whether the shard repeats the first stage's embedding, or a tensor that the first tensor rank has whole."""
+        axis = mesh.tensor if self.weight.expert is None else mesh.expert_tensor
+        return bool(vars(self.parameter).get("shared") or (self.weight.split is None and axis.rank))
+
+
+def shards_of(parameter: nn.Parameter) -> list[ShardLayout]:
+    return vars(parameter)[_BOUND]
 
 
 def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
-    """Also marks each parameter for Megatron's gradient reductions, and freezes what the table freezes."""
-    mesh, filled, shards = model.blueprint.mesh, Counter[nn.Parameter](), []
-    contents = defaultdict[nn.Parameter, list[tuple[object, ...]]](list)
-    for weight, parameter in _placed(model, weights):
+    """Finds each weight's shard in the model. Also freezes parameters, and marks them for Megatron's reductions."""
+    mesh, filled, shards = model.builder.mesh, Counter[nn.Parameter](), []
+    contents = defaultdict[nn.Parameter, list[ShardLayout]](list)
+    for weight, parameter in _local_weights(model, weights):
         axis = Axis() if weight.split is None else mesh.tensor if weight.expert is None else mesh.expert_tensor
         shape = tuple(size // axis.size if index == weight.split else size for index, size in enumerate(weight.shape))
-        shards.append(Shard(weight, parameter, filled[parameter], shape, ShardIndex(axis.rank, axis.size)))
-        # Not the shard itself: in a cycle, the parameter's memory would wait for the garbage collector.
-        contents[parameter].append((weight, filled[parameter], shape, shards[-1].part))
-        filled[parameter] += shards[-1].size
+        layout = ShardLayout(weight, filled[parameter], shape, ShardIndex(axis.rank, axis.size))
+        shards.append(Shard(**vars(layout), parameter=parameter))
+        contents[parameter].append(layout)  # a Shard would make a cycle, which delays freeing the parameter
+        filled[parameter] += layout.size
 
-        parameter.requires_grad_(weight.is_trained(model.blueprint.config.freeze_moe_router))
+        parameter.requires_grad_(weight.is_trained(model.builder.config.freeze_moe_router))
         vars(parameter).update(
             {_BOUND: contents[parameter]},
             tensor_model_parallel=weight.split is not None,
-            sequence_parallel=weight.split is None,  # each tensor rank has the gradient of its own rows only
-            allreduce=weight.expert is None,  # an expert's replicas are in a group of their own
+            sequence_parallel=weight.split is None,  # each tensor rank has the gradient of only its tokens
+            allreduce=weight.expert is None,  # an expert's replicas have a separate process group
         )
     # An adapter is bound after its base, whose parameters then have their marks.
-    unbound = (own for own in model.named_parameters() if own[1] in filled or _BOUND not in vars(own[1]))
+    unbound = ((name, p) for name, p in model.named_parameters() if p in filled or _BOUND not in vars(p))
     uncovered = [name for name, parameter in unbound if filled[parameter] != parameter.numel()]
     assert not uncovered, f"the weight table and the layers disagree on {uncovered}"
     return shards
 
 
-def _placed(model: Transformer, weights: Sequence[Weight]) -> Iterator[tuple[Weight, nn.Parameter]]:
-    experts, axis = model.blueprint.model.experts, model.blueprint.mesh.expert
-    own = dict(model.named_parameters())
+def _local_weights(model: Transformer, weights: Sequence[Weight]) -> Iterator[tuple[Weight, nn.Parameter]]:
+    experts, axis = model.builder.model.experts, model.builder.mesh.expert
+    parameters = dict(model.named_parameters())
     for weight in weights:
         if weight.layer is None:
             # On a later stage, a tied head is a copy of the embedding.
-            is_tied = weight.name == EMBEDDING and model.blueprint.model.tied_head
+            is_tied = weight.name == EMBEDDING and model.builder.model.tied_head
             names = [weight.parameter, *["output_layer.weight"] * is_tied]
-            yield from ((weight, own[name]) for name in names if name in own)
+            yield from ((weight, parameters[name]) for name in names if name in parameters)
         elif weight.layer in model.layers and (
             experts is None or weight.expert is None or weight.expert * axis.size // experts.count == axis.rank
         ):

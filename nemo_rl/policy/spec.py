@@ -1,4 +1,4 @@
-"""What a policy rank is told, and what it answers. The driver imports this, and never Megatron."""
+"""The arguments and results of a policy rank. The driver imports this module, so it must not import Megatron."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.records.trajectory import Floats, TeacherLogprobs
 from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
 
-# Statistics of a pass that replays routes: of its tokens in layers with experts, those it would route otherwise.
+# Routing replay's statistics, summed over MoE layers: the tokens that the router would send elsewhere, and all tokens.
 REPLAY_COUNTS = ("rerouted_tokens", "replayed_tokens")
 
 
@@ -30,7 +30,7 @@ class PolicySpec:
     seed: int
     keeps_reference: bool
     resumes: bool = False  # a checkpoint will replace the starting weights
-    adapter_file: Path | None = None  # of the PEFT adapter to start from
+    adapter_file: Path | None = None  # the PEFT adapter to start from
     teaching: "TeachersSpec | None" = None
 
     @property
@@ -48,7 +48,7 @@ class PolicySpec:
         return draw(weight.name, weight.shape, self.seed, variances[method] ** 0.5, device)[region]
 
     @property
-    def carried(self) -> list[Weight]:
+    def unused_weights(self) -> list[Weight]:
         """Stored tensors that the policy does not hold. A tied head's copy would go stale, and is dropped."""
         held = {weight.name for weight in self.model.weights_with_mtp(self.config.megatron_cfg.mtp_num_layers)}
         return [w for w in self.model.table if w.name in (self.files or ()) and w.name not in held and w.name != HEAD]

@@ -18,23 +18,24 @@ from nemo_rl.refit.source import WeightSource
 
 class StoredWeights(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec, checkpoint: Path | None) -> None:
-        """What the checkpoint's folder of tensors lacks comes from the starting weights."""
+        """A tensor that the checkpoint lacks comes from the starting weights."""
         super().__init__(member, join_process_group(member))
         wanted = {weight.name: weight for weights in spec.weight_sets.values() for weight in weights}
-        self._own = dict(list(wanted.items())[member.rank :: member.ranks])
-        factors = spec.model.lora.factors(self._own.values()) if spec.model.lora else []
-        keys = {WITNESS, *self._own, *(factor.name for factor in factors)}
-        self._spec, self._stored = spec, StoredTensors(checkpoint, keys) if checkpoint else None
+        self._local = dict(list(wanted.items())[member.rank :: member.ranks])
+        factors = spec.model.lora.factors(self._local.values()) if spec.model.lora else []
+        keys = {WITNESS, *self._local, *(factor.name for factor in factors)}
+        self._spec = spec
+        self._stored = StoredTensors(checkpoint, keys) if checkpoint else None
         self._base = Base(spec.model, spec.files, spec.seed, self.device)
         self._adapted = Adapted(self._base, self._read, getattr(torch, spec.config.precision))
         if self._stored and WITNESS in self._stored.blocks:
             check_witness(self._stored, self._base.read(witness_of(spec.model))[0])
 
     def shard_indices(self) -> dict[str, ShardIndex]:
-        return dict.fromkeys(self._own, ShardIndex(0, 1))
+        return dict.fromkeys(self._local, ShardIndex(0, 1))
 
     def tensor(self, name: str) -> Tensor:
-        weight, lora = self._own[name], self._spec.model.lora
+        weight, lora = self._local[name], self._spec.model.lora
         return self._adapted.merged(weight) if lora and lora.merges(weight) else self._read(weight)
 
     def _read(self, weight: Weight) -> Tensor:

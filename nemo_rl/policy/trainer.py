@@ -12,13 +12,15 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nemo_rl.checkpointing.tensors import Piece
+from nemo_rl.checkpointing.whole import WITNESS, witness_of
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss
 from nemo_rl.models.table import Role
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
-from nemo_rl.policy.layers.decoder import Blueprint
+from nemo_rl.policy.layers.decoder import LayerBuilder
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
@@ -31,15 +33,17 @@ from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
 
+_Finish = Callable[[TokenBatch, Tensor], Tensor | None]  # from the last stage's hidden states to the loss, if any
+
 
 class Trainer:
-    """torch.distributed is already up."""
+    """torch.distributed must be initialised first."""
 
     def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
         config = spec.config.megatron_cfg
-        self.device, self._config = device, config
+        self.device, self._spec = device, spec
         backend.references = set(config.reference_kernels)
-        self._mesh = start_megatron(spec, device, timeout)
+        start_megatron(spec, device, timeout)
         self.model = build_model(spec, device)
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
         self.base = bind(self.model, [replace(weight, role=Role.FROZEN) for weight in weights] if lora else weights)
@@ -48,11 +52,7 @@ class Trainer:
         if lora or spec.keeps_reference or not spec.resumes:
             for shard in dict.fromkeys([*self.base, *self.shards]):
                 shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
-        self.optimizer: Optimizer = (
-            AdapterOptimizer(self.model, self.shards, config)
-            if lora
-            else FullOptimizer(self.model, self.shards, config)
-        )
+        self.optimizer: Optimizer = (AdapterOptimizer if lora else FullOptimizer)(self.model, self.shards, config)
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if spec.keeps_reference and not lora}
@@ -69,53 +69,54 @@ class Trainer:
         return self._run(batches, sampling, loss)
 
     def step(self, training_step: int) -> Update:
-        """Every rank's parameters are whole when this returns."""
+        """Updates the weights. They are gathered on every rank when this returns."""
         self.optimizer.reduce_gradients()
         update = self.optimizer.step(training_step)
-        if self.device.type == "cuda":  # or the optimizer's kernels would be timed as a part of the refit
+        if self.device.type == "cuda":  # otherwise the optimizer's kernels would be timed as a part of the refit
             torch.cuda.current_stream().synchronize()
         self._release_memory(level=1)
         return update
 
     def offload(self, offload: Offload, for_refit: bool = False) -> None:
-        """Between steps only, and nothing but that refit may run until `reload`."""
+        """Runs between steps. With `for_refit`, the weights stay for one refit. Nothing else may run until `reload`."""
         self.optimizer.resident.park(offload.optimizer)
-        for parking in self._weights * offload.weights:
-            parking.start_copy() if for_refit else parking.park()
+        for weights in self._weights * offload.weights:
+            weights.start_copy() if for_refit else weights.park()
         self._release_memory(level=0)
 
     def reload(self) -> None:
-        """The optimizer's state travels during the passes, which do not need it."""
-        for parking in self._weights:
-            parking.fetch()
+        """The optimizer's state is copied back during the passes, which do not need it."""
+        for weights in self._weights:
+            weights.fetch()
         self.optimizer.resident.start_fetch()
 
+    def base_row_pieces(self) -> list[Piece]:
+        """The row of the base model by which a LoRA checkpoint recognises its base. Only the first rank has it."""
+        if not self.adapters or torch.distributed.get_rank():
+            return []
+        name = witness_of(self._spec.model).name
+        (row,) = (shard.data[0] for shard in self.base if shard.weight.name == name)
+        return [Piece(WITNESS, tuple(row.shape), (0,), row.to("cpu", copy=True))]
+
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
-        result, rerouted = PassResult(), list[Tensor]()
+        result = PassResult()
 
-        def finish(rows: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
-            targets = self.model.score(hidden, rows, sampling)
-            value, statistics = loss(targets) if loss else (hidden.new_zeros(()), {})
-            if self._mesh.tensor.rank == self._mesh.context.rank == 0:
-                logprobs = rows.batch.split(targets.logprobs.detach().cpu().numpy())
+        def finish(batch: TokenBatch, hidden: Tensor) -> Tensor | None:
+            scored = self.model.score(hidden, batch, sampling)
+            value, statistics = loss(scored) if loss else (None, {})
+            if batch.mesh.tensor.rank == batch.mesh.context.rank == 0:
+                logprobs = batch.micro_batch.split(scored.logprobs.detach().cpu().numpy())
                 result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
-            return value, torch.tensor(0, dtype=torch.int), None
+            return value
 
-        def start(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-            rows = TokenBatch(next(queue), self.model.blueprint.model.rope, self._mesh, self.device)
-            hidden = model(rows)
-            rerouted.extend(self.model.replay_counts() if rows.batch.routed_experts is not None else ())
-            return hidden, partial(finish, rows)
-
-        run_schedule(start, batches, self.optimizer.module, forward_only=loss is None)
-        if rerouted:
-            result.statistics |= zip(REPLAY_COUNTS, torch.stack(rerouted).sum(0).tolist(), strict=True)
+        if counts := run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not loss):
+            result.statistics |= zip(REPLAY_COUNTS, torch.stack(counts).sum(0).tolist(), strict=True)
         self._release_memory(level=2 if loss else 1)
         return result
 
     @contextlib.contextmanager
     def _starting_weights(self) -> Iterator[None]:
-        """The starting weights wait on the host, and trade places with the current ones."""
+        """Swaps the current weights with the reference model's, which are kept on the host."""
 
         def swap() -> None:
             for parameter, stored in self._reference.items():
@@ -129,21 +130,36 @@ class Trainer:
             swap()
 
     def _release_memory(self, level: int) -> None:
-        if self.device.type == "cuda" and self._config.empty_unused_memory_level >= level:
+        if self.device.type == "cuda" and self._spec.config.megatron_cfg.empty_unused_memory_level >= level:
             torch.cuda.empty_cache()
 
 
 def build_model(spec: PolicySpec, device: torch.device) -> Transformer:
     """This rank's stage, in Megatron's current process groups. Its weights have no values yet."""
     config, mesh = spec.config, Mesh.from_megatron()
-    blueprint = Blueprint(spec.model.architecture, config.megatron_cfg, mesh, getattr(torch, config.precision), device)
+    builder = LayerBuilder(spec.model.architecture, config.megatron_cfg, mesh, getattr(torch, config.precision), device)
     stage = parallel_state.get_pipeline_model_parallel_rank()
-    return Transformer(blueprint, spec.layout, stage, config.logprob_chunk_size)
+    return Transformer(builder, spec.layout, stage, config.logprob_chunk_size)
 
 
-def run_schedule(start: Callable[..., Any], batches: Sequence[MicroBatch], module: Any, forward_only: bool) -> None:
+def run_pipeline(
+    module: Any, builder: LayerBuilder, batches: Sequence[MicroBatch], finish: _Finish, forward_only: bool
+) -> list[Tensor]:
+    """Runs Megatron's pipeline schedule. Returns routing replay's counts for each micro-batch and MoE layer."""
+    replay_counts: list[Tensor] = []
+
+    def loss_func(batch: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+        loss = finish(batch, hidden)
+        return hidden.new_zeros(()) if loss is None else loss, torch.tensor(0, dtype=torch.int), None
+
+    def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
+        batch = TokenBatch(next(queue), builder.model.rope, builder.mesh, builder.device)
+        hidden = model(batch)
+        replay_counts.extend(batch.replay_counts.values())
+        return hidden, partial(loss_func, batch)
+
     get_forward_backward_func()(
-        forward_step_func=start,
+        forward_step_func=forward_step,
         data_iterator=iter(batches),
         model=[module],
         num_microbatches=len(batches),
@@ -151,9 +167,10 @@ def run_schedule(start: Callable[..., Any], batches: Sequence[MicroBatch], modul
         micro_batch_size=1,
         forward_only=forward_only,
     )
+    return replay_counts
 
 
-def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> Mesh:
+def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
     if device.type == "cpu":
         run_megatron_on_cpu()
     layout = spec.layout
@@ -167,4 +184,3 @@ def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -
         distributed_timeout_minutes=timeout.total_seconds() / 60,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(spec.seed)
-    return Mesh.from_megatron()

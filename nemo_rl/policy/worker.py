@@ -35,18 +35,19 @@ class PolicyWorker(WeightSource):
         if member.on_gpu:
             use_expandable_segments()
         super().__init__(member, join_process_group(member))
-        self._spec, self._trainer = spec, Trainer(spec, self.device, member.timeout)
+        self._spec = spec
+        self._trainer = Trainer(spec, self.device, member.timeout)
         self._flops = FlopCounter(spec.model)
         self._shards = {shard.weight.name: shard for shard in (*self._trainer.base, *self._trainer.shards)}
-        # An MTP layer that only drafts takes no room here: it is read as a refit asks for it.
+        # An MTP layer that only drafts takes no memory here: it is read as a refit asks for it.
         untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.weight_sets.get(WeightSet.DRAFT, ())
-        self._unheld = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
+        self._draft_only = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
 
-    def forward(self, share: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
-        return self._trainer.forward(share.micro_batches(), sampling, reference)
+    def forward(self, data: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
+        return self._trainer.forward(data.micro_batches(), sampling, reference)
 
-    def forward_backward(self, share: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
-        result = self._trainer.forward_backward(batches := share.micro_batches(), sampling, loss)
+    def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+        result = self._trainer.forward_backward(batches := data.micro_batches(), sampling, loss)
         layout = self._spec.layout
         flops = sum(map(self._flops.count, batches)) * layout.data / layout.ranks  # the ranks' statistics are summed
         return PassResult(statistics=result.statistics | {"flops": flops})
@@ -73,13 +74,12 @@ class PolicyWorker(WeightSource):
         return torch.cuda.get_device_name() if self.member.on_gpu else "CPU"
 
     def shard_indices(self) -> dict[str, ShardIndex]:
-        return {name: shard.part for name, shard in self._shards.items()} | dict.fromkeys(
-            self._unheld, ShardIndex(0, 1)
-        )
+        whole = dict.fromkeys(self._draft_only, ShardIndex(0, 1))
+        return {name: shard.part for name, shard in self._shards.items()} | whole
 
     def tensor(self, name: str) -> Tensor:
-        if name in self._unheld:
-            return self._spec.first_value(self._unheld[name], self.device)
+        if name in self._draft_only:
+            return self._spec.first_value(self._draft_only[name], self.device)
         shard, adapters = self._shards[name], self._trainer.adapters
         return adapters.merged(shard) if adapters else shard.data
 
@@ -98,7 +98,7 @@ class PolicyWorker(WeightSource):
         return await asyncio.wrap_future(self._saving)
 
     def load(self, folder: Path, updates: int) -> str | None:
-        """What is damaged, if anything."""
+        """Loads a checkpoint. Returns what is damaged, if anything."""
         from nemo_rl.policy.checkpoint import restore
 
         try:

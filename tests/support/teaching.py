@@ -43,7 +43,7 @@ def taught_by(letters, more):
     return [*TWO_ENVIRONMENTS, *settings]
 
 
-def lesson_samples(groups=3):
+def distillation_samples(groups=3):
     """Every third has the second teacher, so that micro-batches and even groups mix the two."""
     samples = random_samples(1, groups=groups)
     columns = ({"advantage": own.columns["weight"][0], "sampler": -5.0, "positive": 0} for own in samples)
@@ -56,25 +56,25 @@ def lesson_samples(groups=3):
 def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
     """By name, the statistics and this rank's gradients under each variant's changes to the recipe."""
     rank, results = Rank(device, [*overrides, *megatron(**{"optimizer.lr": 0})]), {}
-    teaching = find_teachers(rank.config, make_plan(rank.config), Tokenizer(rank.config.policy.tokenizer, VOCAB))
-    teachers = Teachers(replace(rank.spec, teaching=teaching), rank.trainer.model, TIMEOUT)
+    found = find_teachers(rank.config, make_plan(rank.config), Tokenizer(rank.config.policy.tokenizer, VOCAB))
+    teachers = Teachers(replace(rank.spec, teaching=found), rank.trainer.model, TIMEOUT)
     for name, changes in variants.items():
-        config, samples, trainer = rank.config.changed(changes), lesson_samples(groups), rank.trainer
-        teachers.teach_by(config.on_policy_distillation)
-        for teacher, spec in enumerate(teaching.teachers):
+        config, samples, trainer = rank.config.changed(changes), distillation_samples(groups), rank.trainer
+        teachers.configure(config.on_policy_distillation)
+        for teacher, spec in enumerate(found.teachers):
             own = [index for index, sample in enumerate(samples) if sample.columns["environment"] == teacher]
             shares = pack(
                 [samples[i] for i in own], packing_of(spec.config, False, spec.layout.row_multiple), spec.layout.data
             )
             result = teachers.score(teacher, shares[spec.layout.data_rank(dist.get_rank())], sampling.temperature)
             dist.all_gather_object(everyone := [None] * dist.get_world_size(), result)
-            for place, teacher_logprobs in total(everyone).teacher_logprobs.items():
-                samples[own[place]] = replace(samples[own[place]], teacher_logprobs=teacher_logprobs)
+            for index, teacher_logprobs in total(everyone).teacher_logprobs.items():
+                samples[own[index]] = replace(samples[own[index]], teacher_logprobs=teacher_logprobs)
         tokens = sum(int(sample.loss_mask.sum()) for sample in samples)
         loss = DistillationObjective(
             config.loss_fn, tokens, len(samples), 0, distillation=config.on_policy_distillation
         )
-        with teachers.attending():
+        with teachers.heads_on_device():
             result = trainer.forward_backward(rank.share(samples), sampling, loss)
         trainer.optimizer.reduce_gradients()
         results[name] = result, rank.gradients()

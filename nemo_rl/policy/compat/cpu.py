@@ -5,31 +5,35 @@ torch's own factories are left alone: wrapping them breaks transformers' loading
 
 import importlib
 import sys
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 from unittest.mock import Mock
 
 import torch
 
-_NAME_THE_GPU = ("pipeline_parallel.schedules", "optimizer.optimizer", "optimizer.clip_grads", "utils")
+_HARD_CODE_CUDA = ("pipeline_parallel.schedules", "optimizer.optimizer", "optimizer.clip_grads", "utils")
 
 
 class _TorchWithoutGpu:
-    """`torch` as the modules that spell out `device="cuda"` see it."""
+    """Stands in for `torch` in the Megatron modules that hard-code `device="cuda"`."""
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(torch, name)
-        return _on_the_cpu(real) if name in ("zeros", "tensor") else real
+        if name in ("zeros", "tensor"):
+            return lambda *args, **kwargs: real(*args, **kwargs | {"device": "cpu"})
+        return real
 
 
-def _on_the_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda *args, **kwargs: factory(*args, **kwargs | {"device": "cpu"})
+def _type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's optimizers tell a precision by comparing `type()` with "torch.cuda.FloatTensor" and the like."""
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    from_optimizer = sys._getframe(1).f_globals["__name__"].startswith("megatron.core.optimizer")
+    return result.replace("torch.", "torch.cuda.") if from_optimizer and isinstance(result, str) else result
 
 
 @cache
 def run_megatron_on_cpu() -> None:
-    for name in _NAME_THE_GPU:
+    for name in _HARD_CODE_CUDA:
         vars(importlib.import_module(f"megatron.core.{name}"))["torch"] = _TorchWithoutGpu()
 
     # Megatron forks the GPU's generator around sequence-parallel regions. Nothing draws from it: dropout is 0.
@@ -46,14 +50,5 @@ def run_megatron_on_cpu() -> None:
         manual_seed=generator.manual_seed,
         get_rng_state=lambda device=None: generator.get_state(),
     )
-
-    real_type = torch.Tensor.type
-
-    def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """The optimizers tell a parameter's precision by comparing this with `torch.cuda.FloatTensor`."""
-        result = real_type(tensor, *args, **kwargs)
-        from_optimizer = sys._getframe(1).f_globals["__name__"].startswith("megatron.core.optimizer")
-        return result.replace("torch.", "torch.cuda.") if from_optimizer and isinstance(result, str) else result
-
-    torch.Tensor.type = type_name  # type: ignore[method-assign, assignment]
+    torch.Tensor.type = _type_name  # type: ignore[method-assign, assignment]
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]

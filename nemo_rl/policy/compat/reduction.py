@@ -1,4 +1,4 @@
-"""Megatron's sums of gradients, over micro-batches and over data-parallel replicas, which take no function of ours."""
+"""Hooks into Megatron's gradient accumulation and data-parallel reduction, which have no extension points."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,18 +9,18 @@ from nemo_rl.policy.layers.mesh import Axis
 
 
 def gradient_buckets(module: Any) -> list[tuple[Tensor, Axis]]:
-    """Each with its replicas. The distributed optimizer gives those equal slices of it, in their order."""
+    """Each gradient bucket with its replicas, among which the distributed optimizer slices it evenly, in order."""
     buffers = module.buffers + module.expert_parallel_buffers
     return [(bucket.grad_data, Axis.of(buffer.data_parallel_group)) for buffer in buffers for bucket in buffer.buckets]
 
 
 def replace_sum_over_replicas(module: Any, function: Callable[[], None]) -> None:
-    """`finalize_model_grads` calls it, and then sums over tensor ranks and over the embedding's stages."""
+    """`finalize_model_grads` calls `function`, and then sums over tensor ranks and over the embedding's stages."""
     vars(module)["finish_grad_sync"] = lambda force_all_reduce: function()
 
 
 def fuse_sum_over_micro_batches(module: Any) -> None:
-    """On a GPU. Megatron's own hook runs after ours, and finds nothing left to add."""
+    """Accumulates gradients with our GPU kernel. Megatron's hook runs after ours, and finds nothing left to add."""
     from nemo_rl.kernels.accumulation_triton import accumulate
 
     def add(parameter: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a teacher hands to the policy about each target, and how the policy measures its distance from that."""
+"""Teacher log-probabilities: what a teacher computes for each label, and the policy's KL divergence from that."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,82 +10,85 @@ from torch import Tensor
 
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.losses.distillation import divergences
-from nemo_rl.policy.layers.head import Readout
+from nemo_rl.policy.layers.head import HeadInputs
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import TeacherLogprobs
 
-Parts = tuple[Tensor, ...]  # each [this context rank's targets, ...]
+Parts = tuple[Tensor, ...]  # each [this context rank's labels, ...]
 
 
 @dataclass(frozen=True)
-class Method(ABC):
-    config: DistillationConfig
-    heads: Sequence[Tensor]  # by teacher, divided as the policy's is; only `Vocabulary` has them
+class KlEstimator(ABC):
+    """One for each value of `on_policy_distillation.kl_over`."""
 
-    def write(self, readout: Readout, teacher: int, temperature: float) -> dict[int, TeacherLogprobs]:
-        """On a teacher's last stage: by sample."""
-        batch = readout.rows.batch
-        parts = [batch.split(_to_numpy(readout.whole(part))) for part in self._parts(readout, temperature)]
+    config: DistillationConfig
+    heads: Sequence[Tensor]  # by teacher, sharded like the policy's head; only `Vocabulary` has them
+
+    def teacher_logprobs(self, inputs: HeadInputs, teacher: int, temperature: float) -> dict[int, TeacherLogprobs]:
+        """Runs on a teacher's last stage. The result is by sample."""
+        batch = inputs.batch.micro_batch
+        parts = [batch.split(_to_numpy(inputs.all_gather(part))) for part in self._parts(inputs, temperature)]
         return {sample: TeacherLogprobs(teacher, tuple(part[sample] for part in parts)) for sample in batch.samples}
 
-    def read(self, readout: Readout, temperature: float, logprobs: Tensor) -> Tensor:
-        """On the policy's: [targets], the divergence at each. `logprobs` are those of the targets themselves."""
-        batch, result = readout.rows.batch, torch.zeros_like(logprobs)
+    def teacher_kl(self, inputs: HeadInputs, temperature: float, logprobs: Tensor) -> Tensor:
+        """Runs on the policy's last stage. Returns the divergence at each label, given the policy's `logprobs`."""
+        batch, result = inputs.batch.micro_batch, torch.zeros_like(logprobs)
         teachers = np.array([sample.teacher for sample in batch.teacher_logprobs])[batch.sample_index]
         for teacher in np.unique(teachers).tolist():
-            is_taught, own = teachers == teacher, readout.only(teachers == teacher)
-            places = (is_taught.cumsum() - 1)[own.ours]
-            columns = zip(
-                *(sample.parts for sample in batch.teacher_logprobs if sample.teacher == teacher), strict=True
-            )
-            parts = tuple(own.rows.tensor(np.concatenate(column)[places]) for column in columns)
-            chosen = logprobs.detach()[own.rows.tensor(own.ours)]
-            result = result + own.whole(self._divergence(own, temperature, teacher, parts, chosen))
+            mask = teachers == teacher
+            selected, to_device = inputs.select(mask), inputs.batch.tensor
+            indices = (mask.cumsum() - 1)[selected.local]  # among this teacher's labels
+            by_sample = (sample.parts for sample in batch.teacher_logprobs if sample.teacher == teacher)
+            parts = tuple(to_device(np.concatenate(part)[indices]) for part in zip(*by_sample, strict=True))
+            student = logprobs.detach()[to_device(selected.local)]
+            result = result + selected.all_gather(self._kl(selected, temperature, teacher, parts, student))
         return result
 
     @abstractmethod
-    def _parts(self, readout: Readout, temperature: float) -> Parts: ...
+    def _parts(self, inputs: HeadInputs, temperature: float) -> Parts: ...
 
     @abstractmethod
-    def _divergence(self, own: Readout, temperature: float, teacher: int, parts: Parts, chosen: Tensor) -> Tensor: ...
+    def _kl(self, inputs: HeadInputs, temperature: float, teacher: int, parts: Parts, student: Tensor) -> Tensor: ...
 
     def _mixed(self, forward: Tensor, reverse: Tensor) -> Tensor:
         return torch.lerp(reverse, forward, self.config.forward_share)
 
 
-class SampledToken(Method):
-    """An estimate without a gradient: the loss makes an advantage of it."""
+class SampledToken(KlEstimator):
+    """The reverse KL's estimate log(student / teacher). It has no gradient: the loss uses it as an advantage."""
 
-    def _parts(self, readout: Readout, temperature: float) -> Parts:
-        return (readout.logprobs(readout.rows.batch.labels, Sampling(temperature))[:, 0],)
+    def _parts(self, inputs: HeadInputs, temperature: float) -> Parts:
+        return (inputs.logprobs(inputs.batch.micro_batch.labels, Sampling(temperature))[:, 0],)
 
-    def _divergence(self, own: Readout, temperature: float, teacher: int, parts: Parts, chosen: Tensor) -> Tensor:
-        return chosen - parts[0]
+    def _kl(self, inputs: HeadInputs, temperature: float, teacher: int, parts: Parts, student: Tensor) -> Tensor:
+        return student - parts[0]
 
 
-class TopK(Method):
-    def _parts(self, readout: Readout, temperature: float) -> Parts:
-        distributions = readout.distributions(temperature)
-        tokens = distributions.likeliest(self.config.topk_logits_k).int()
-        return tokens, distributions.coarse(tokens)
+class TopK(KlEstimator):
+    """The KL divergence over the teacher's top k tokens, with all other tokens as one more outcome."""
 
-    def _divergence(self, own: Readout, temperature: float, teacher: int, parts: Parts, chosen: Tensor) -> Tensor:
+    def _parts(self, inputs: HeadInputs, temperature: float) -> Parts:
+        distributions = inputs.distributions(temperature)
+        tokens = distributions.top_k(self.config.topk_logits_k).int()
+        return tokens, distributions.top_k_logprobs(tokens)
+
+    def _kl(self, inputs: HeadInputs, temperature: float, teacher: int, parts: Parts, student: Tensor) -> Tensor:
         tokens, logprobs = parts
-        return self._mixed(*divergences(own.distributions(temperature).coarse(tokens), logprobs))
+        return self._mixed(*divergences(inputs.distributions(temperature).top_k_logprobs(tokens), logprobs))
 
 
-class Vocabulary(Method):
-    """A teacher's final states are far smaller than its logits, which the policy makes from them with its head."""
+class Vocabulary(KlEstimator):
+    """The exact KL divergence. A teacher sends its final hidden states, which are far smaller than its logits."""
 
-    def _parts(self, readout: Readout, temperature: float) -> Parts:
-        return (readout.states,)
+    def _parts(self, inputs: HeadInputs, temperature: float) -> Parts:
+        return (inputs.states,)
 
-    def _divergence(self, own: Readout, temperature: float, teacher: int, parts: Parts, chosen: Tensor) -> Tensor:
+    def _kl(self, inputs: HeadInputs, temperature: float, teacher: int, parts: Parts, student: Tensor) -> Tensor:
         head = self.heads[teacher]
-        return self._mixed(*own.distributions(temperature).divergences(parts[0].view(head.dtype), head))
+        return self._mixed(*inputs.distributions(temperature).divergences(parts[0].view(head.dtype), head))
 
 
-METHODS: dict[str, type[Method]] = {"sampled_token": SampledToken, "top_k": TopK, "vocabulary": Vocabulary}
+ESTIMATORS: dict[str, type[KlEstimator]] = {"sampled_token": SampledToken, "top_k": TopK, "vocabulary": Vocabulary}
 
 
 def _to_numpy(values: Tensor) -> np.ndarray:

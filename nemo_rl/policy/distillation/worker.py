@@ -1,4 +1,4 @@
-"""A policy rank that also holds its part of the teachers."""
+"""A policy rank that also holds its shards of the teachers."""
 
 from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.process_group import Membership
@@ -15,9 +15,9 @@ class StudentWorker(PolicyWorker):
 
         self._teachers = Teachers(spec, self._trainer.model, member.timeout)
 
-    def teacher_forward(self, share: DataParallelShard, teacher: int, temperature: float) -> PassResult:
-        return self._teachers.score(teacher, share.micro_batches(), temperature)
+    def teacher_forward(self, data: DataParallelShard, teacher: int, temperature: float) -> PassResult:
+        return self._teachers.score(teacher, data.micro_batches(), temperature)
 
-    def forward_backward(self, share: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
-        with self._teachers.attending():
-            return super().forward_backward(share, sampling, loss)
+    def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+        with self._teachers.heads_on_device():
+            return super().forward_backward(data, sampling, loss)

@@ -1,1 +1,1 @@
-"""What fills the slots of Megatron's GPTModel. Between layers a tensor is [rows, hidden], sharded by rows."""
+"""The layers inside Megatron's GPTModel. Between layers a tensor is [tokens, hidden], sequence-parallel."""

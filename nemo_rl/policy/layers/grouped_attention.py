@@ -1,4 +1,4 @@
-"""Grouped-query attention."""
+"""Grouped-query attention (GQA), with optional sliding window, attention sinks, QK norm and output gate."""
 
 import torch
 from torch import Tensor, nn
@@ -14,40 +14,41 @@ from nemo_rl.policy.layers.tokens import TokenBatch
 class GroupedAttentionLayer(nn.Module):
     def __init__(self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.shape, self.mesh, self._window, hidden = shape, mesh, model.window_in(layer), model.hidden_size
+        self.shape, self.mesh = shape, mesh
+        self._window = model.window_in(layer)
         width, kv_width = (heads * shape.head_dim // mesh.tensor.size for heads in (shape.heads, shape.kv_heads))
         self._widths = [width * (1 + shape.gated), kv_width, kv_width]
         self.sinks = nn.Parameter(torch.empty(shape.heads // mesh.tensor.size)) if shape.sinks else None
-        self.qkv_proj = Linear(hidden, sum(self._widths), bias=shape.qkv_bias)
+        self.qkv_proj = Linear(model.hidden_size, sum(self._widths), bias=shape.qkv_bias)
         self.q_norm, self.k_norm = (self._norm(model, heads) for heads in (shape.heads, shape.kv_heads))
-        self.o_proj = Linear(width, hidden)
+        self.o_proj = Linear(width, model.hidden_size)
         if shape.output_bias:
-            self.o_proj.bias_of_sum = nn.Parameter(torch.empty(hidden))
+            self.o_proj.bias_of_sum = nn.Parameter(torch.empty(model.hidden_size))
 
     def _norm(self, model: Architecture, heads: int) -> nn.Module:
         if self.shape.norms_span_heads:
             return SpanningNorm(heads * self.shape.head_dim, model.norm_eps, self.mesh.tensor)
         return norm_of(model, self.shape.head_dim) if self.shape.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rows: TokenBatch) -> Tensor:
+    def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
         shape, tensor = self.shape, self.mesh.tensor
-        query, key, value = self.qkv_proj(tensor.gather(x)).split(self._widths, 1)
+        query, key, value = self.qkv_proj(tensor.all_gather(x)).split(self._widths, 1)
         if shape.norms_span_heads:
             query, key = self.q_norm(query), self.k_norm(key)
         query, gate = query.unflatten(1, (-1, shape.head_dim * (1 + shape.gated))).tensor_split([shape.head_dim], 2)
-        key, value = self._own_heads(key), self._own_heads(value)  # [rows, heads, dim]
+        key, value = self._local_heads(key), self._local_heads(value)  # [tokens, heads, dim]
         if not shape.norms_span_heads:
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = rows.rotate(query), rows.rotate(key)
+        query, key = batch.rotate(query), batch.rotate(key)
         if self.mesh.context.size > 1:
-            key, value = rows.all_keys(torch.cat([key, value], 1)).chunk(2, 1)
-        out = attend(query, key, value, rows.visible_within(self._window), sinks=self.sinks)
-        out = tensor.scatter_sum(self.o_proj((out * gate.sigmoid() if shape.gated else out).flatten(1)))
+            key, value = batch.all_keys(torch.cat([key, value], 1)).chunk(2, 1)
+        out = attend(query, key, value, batch.mask(self._window), sinks=self.sinks)
+        out = tensor.reduce_scatter(self.o_proj((out * gate.sigmoid() if shape.gated else out).flatten(1)))
         return out + self.o_proj.bias_of_sum if shape.output_bias else out  # type: ignore[operator]
 
-    def _own_heads(self, columns: Tensor) -> Tensor:
-        """With fewer key-value heads than tensor ranks, each rank projects a part of the one that it needs whole."""
+    def _local_heads(self, columns: Tensor) -> Tensor:
+        """With fewer key-value heads than tensor ranks, each rank projects a part of its head and gathers the rest."""
         tensor, count = self.mesh.tensor, self.shape.kv_heads
         if count < tensor.size:
-            columns = tensor.gather(columns.T).chunk(count)[tensor.rank * count // tensor.size].T.contiguous()
+            columns = tensor.all_gather(columns.T).chunk(count)[tensor.rank * count // tensor.size].T.contiguous()
         return columns.unflatten(1, (-1, self.shape.head_dim))

@@ -1,76 +1,72 @@
-"""Log-probabilities of chosen tokens. Logits are made a chunk at a time, of one rank's vocabulary."""
+"""The language-model head: log-probabilities of labels. Logits exist for one chunk of a rank's vocabulary at once."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.kernels.logprobs import logprob_terms
-from nemo_rl.planning.activations import LOGITS_AT_ONCE
-from nemo_rl.policy.layers.distributions import Distributions
-from nemo_rl.policy.layers.mesh import Axis, Mesh
+from nemo_rl.kernels.tuning import LOGITS_AT_ONCE
+from nemo_rl.policy.layers.distributions import Distributions, recomputed
+from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.sampling import Sampling
 
 
 @dataclass(frozen=True)
-class Readout:
-    """The final states at those of `count` targets that this context rank has, and this tensor rank's head."""
+class HeadInputs:
+    """The final hidden states at this context rank's labels, and this tensor rank's shard of the head."""
 
-    states: Tensor  # [ours, hidden]
-    head: Tensor
-    ours: np.ndarray
+    states: Tensor  # [local labels, hidden]
+    head: Tensor  # [this rank's vocabulary, hidden]
+    local: np.ndarray  # [local labels]: their indices among all `count` labels
     count: int
-    rows: TokenBatch
-    mesh: Mesh
+    batch: TokenBatch
     chunk: int | None
 
-    def only(self, wanted: np.ndarray) -> "Readout":
-        """`wanted` is a mask over all targets."""
-        kept = np.flatnonzero(wanted[self.ours])
-        return replace(self, states=self.states[self.rows.tensor(kept)], ours=self.ours[kept])
+    def select(self, mask: np.ndarray) -> "HeadInputs":
+        """Keeps the labels in `mask`, which is [count]."""
+        kept = np.flatnonzero(mask[self.local])
+        return replace(self, states=self.states[self.batch.tensor(kept)], local=self.local[kept])
 
-    def logprobs(self, targets: np.ndarray, sampling: Sampling) -> Tensor:
-        """[ours, 2]"""
-        own = self.rows.tensor(targets[self.ours])
-        return target_logprobs(self.states, self.head, own, sampling, self.mesh.tensor, self.chunk)
+    def logprobs(self, labels: np.ndarray, sampling: Sampling) -> Tensor:
+        """Returns [local labels, 2], as `target_logprobs` does. `labels` is [count]."""
+        local_labels = self.batch.tensor(labels[self.local])
+        return target_logprobs(self.states, self.head, local_labels, sampling, self.batch.mesh.tensor, self.chunk)
 
     def distributions(self, temperature: float) -> Distributions:
-        return Distributions(self.states, self.head, temperature, self.mesh.tensor, self.chunk)
+        return Distributions(self.states, self.head, temperature, self.batch.mesh.tensor, self.chunk)
 
-    def whole(self, own: Tensor) -> Tensor:
-        """[count, ...], from every context rank's [ours, ...]."""
-        spread = own.new_zeros(self.count, *own.shape[1:]).index_copy(0, self.rows.tensor(self.ours), own)
-        return self.mesh.context.sum(spread)
+    def all_gather(self, values: Tensor) -> Tensor:
+        """Joins every context rank's [local labels, ...] into [count, ...]."""
+        padded = values.new_zeros(self.count, *values.shape[1:]).index_copy(0, self.batch.tensor(self.local), values)
+        return self.batch.mesh.context.sum(padded)
 
 
 def target_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, sampling: Sampling, vocabulary: Axis, chunk: int | None
+    hidden: Tensor, weight: Tensor, labels: Tensor, sampling: Sampling, vocabulary: Axis, chunk: int | None
 ) -> Tensor:
-    """[targets, 2]: under the distribution that is sampled, and under that without top-k and top-p."""
+    """Returns [labels, 2]: log-probabilities under the sampled distribution, and without its top-k and top-p."""
     chunk = chunk or max(1, LOGITS_AT_ONCE // (len(weight) * (vocabulary.size if sampling.filters else 1)))
-    columns = targets.long() - vocabulary.rank * len(weight)
+    columns = labels.long() - vocabulary.rank * len(weight)
     if not sampling.filters:
         chosen, log_sum = logprob_terms(hidden, weight, columns, sampling.temperature, chunk * len(weight))[..., None]
         return (vocabulary.sum(chosen) - _over_ranks(log_sum, vocabulary)).expand(-1, 2)
-    if len(targets) <= chunk:
+    if len(labels) <= chunk:
         return _filtered(hidden, weight, columns, sampling, vocabulary)
-    again = partial(checkpoint, _filtered, use_reentrant=False, preserve_rng_state=False)
     chunks = zip(hidden.split(chunk), columns.split(chunk), strict=True)
-    return torch.cat([again(rows, weight, own, sampling, vocabulary) for rows, own in chunks])
+    return torch.cat([recomputed(_filtered, states, weight, ids, sampling, vocabulary) for states, ids in chunks])
 
 
 def _filtered(hidden: Tensor, weight: Tensor, columns: Tensor, sampling: Sampling, vocabulary: Axis) -> Tensor:
-    """The cut needs whole rows of logits."""
+    """Log-probabilities under top-k or top-p, whose cut needs a token's logits over the whole vocabulary."""
     logits = F.linear(hidden, weight).float()
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
-    places = columns.clamp(0, len(weight) - 1)[:, None]
-    chosen = vocabulary.sum(logits.gather(1, places) * (places == columns[:, None]))
+    clamped = columns.clamp(0, len(weight) - 1)[:, None]
+    chosen = vocabulary.sum(logits.gather(1, clamped) * (clamped == columns[:, None]))
     unfiltered = chosen - _over_ranks(logits.logsumexp(1, keepdim=True), vocabulary)
     # Rounding may put a sampled token just outside the trainer's nucleus, so the cut is never above it.
     cut = torch.minimum(_lowest_kept(logits.detach(), sampling, vocabulary), chosen.detach())
@@ -84,8 +80,8 @@ def _over_ranks(log_sum: Tensor, vocabulary: Axis) -> Tensor:
 
 
 def _lowest_kept(logits: Tensor, sampling: Sampling, vocabulary: Axis) -> Tensor:
-    """Top-k comes first, and top-p applies to what it leaves."""
-    logits = vocabulary.gather(logits.T).T
+    """The lowest logit that sampling keeps. Top-k comes first, and top-p applies to what it leaves."""
+    logits = vocabulary.all_gather(logits.T).T
     ranked = logits.sort(descending=True).values
     if sampling.top_k is not None and sampling.top_k < ranked.shape[1]:
         ranked = ranked.masked_fill(ranked < ranked[:, sampling.top_k - 1, None], -torch.inf)

@@ -1,4 +1,4 @@
-"""A matrix product, of one matrix or of one for each expert, with a place for a low-rank adapter."""
+"""A linear layer, with one matrix or one for each expert, and an optional LoRA adapter."""
 
 from collections.abc import Sequence
 
@@ -6,35 +6,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_RANK_MULTIPLE = 8  # a grouped product wants rows of whole 16 bytes
+_RANK_MULTIPLE = 8  # a grouped GEMM needs rows of a multiple of 16 bytes
 
 
 class LoraFactors(nn.Module):
-    """The factors of the targets in one fused matrix, stacked by rows. They are float32, and rounded as they are used.
+    """LoRA's A and B for the targets in one fused matrix, stacked by rows. They are float32, and are rounded in use.
 
-    A factor without the experts' axis is shared by all of them.
+    A factor without the experts' axis is shared by all experts.
     """
 
     def __init__(self, a: Tensor, b: Tensor, spans: Sequence[range], outputs: int, scale: float, merged: bool) -> None:
-        """`spans` has the rows of the fused matrix that each target is."""
+        """`spans` has each target's rows in the fused matrix."""
         super().__init__()
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
         self._spans, self._outputs, self._scale = spans, outputs, scale
         self.merged, self.enabled = merged, True
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """[.., ranks, inputs] and [.., outputs, ranks]: one pair for all targets, the second block-diagonal."""
+        """Returns one pair for all targets: A is [.., ranks, inputs], and B is block-diagonal, [.., outputs, ranks]."""
         a, b, rank = self.lora_A.to(dtype), self.lora_B.to(dtype) * self._scale, self.lora_B.shape[-1]
         padding = -a.shape[-2] % _RANK_MULTIPLE
         if not padding and self._spans == [range(self._outputs)]:
             return a, b
         blocks = b.new_zeros(*b.shape[:-2], self._outputs, a.shape[-2] + padding)
-        for index, (span, own) in enumerate(zip(self._spans, b.split(list(map(len, self._spans)), -2), strict=True)):
-            blocks[..., span.start : span.stop, index * rank : (index + 1) * rank] = own
+        for index, (span, part) in enumerate(zip(self._spans, b.split(list(map(len, self._spans)), -2), strict=True)):
+            blocks[..., span.start : span.stop, index * rank : (index + 1) * rank] = part
         return F.pad(a, (0, 0, 0, padding)) if padding else a, blocks
 
     def added_to(self, weight: Tensor) -> Tensor:
-        """Added in float32 and rounded once. An engine that cannot adapt the matrix is sent this very result."""
+        """Returns `weight + B @ A`, added in float32. An engine that cannot adapt the matrix is sent this result."""
         if not self.enabled:
             return weight
         a, b = self.factors(torch.float32)
@@ -49,12 +49,12 @@ class Linear(nn.Module):
         self.adapter: LoraFactors | None = None
 
     def matrix(self) -> Tensor:
-        """For code that computes with the matrix itself. Only a module that is always merged may be used so."""
+        """The weight with its adapter merged in. Only a module that is always merged may be used this way."""
         assert self.adapter is None or self.adapter.merged
         return self.adapter.added_to(self.weight) if self.adapter else self.weight
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """With experts, the rows are sorted by expert, and `ends` says where each one's stop."""
+        """With experts, the tokens are sorted by expert, and `ends` says where each expert's tokens stop."""
         if self.adapter is None or self.adapter.merged:
             return _product(x, self.matrix(), ends, self.bias)
         if not self.adapter.enabled:

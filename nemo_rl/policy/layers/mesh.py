@@ -1,4 +1,4 @@
-"""The parallel axes that a layer sees, with collectives that carry gradients."""
+"""The device mesh: each parallel axis with its process group, and collectives that carry gradients."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,23 +18,23 @@ class Axis:
     def of(cls, group: dist.ProcessGroup) -> "Axis":
         return cls(group, group.rank(), group.size())
 
-    def own(self, rows: Tensor) -> Tensor:
-        return rows if self.size == 1 else rows.unflatten(0, (self.size, -1))[self.rank]
+    def shard(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else x.unflatten(0, (self.size, -1))[self.rank]
 
-    def gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows. The gradient is summed over ranks."""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Joins all ranks' tensors along dimension 0. The gradient is summed over ranks."""
         if self.size == 1:
-            return rows
-        return tensor_parallel.gather_from_sequence_parallel_region(rows.contiguous(), group=self.group)
+            return x
+        return tensor_parallel.gather_from_sequence_parallel_region(x.contiguous(), group=self.group)
 
-    def scatter_sum(self, rows: Tensor) -> Tensor:
-        """This rank's rows of the sum over ranks."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """Sums over ranks, and returns this rank's shard of dimension 0."""
         if self.size == 1:
-            return rows
-        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=self.group)
+            return x
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region(x, group=self.group)
 
     def sum(self, values: Tensor) -> Tensor:
-        """For a result that every rank goes on to use alike, so that each already has its whole gradient."""
+        """An all-reduce whose result every rank uses alike, so the backward pass needs no communication."""
         if self.size == 1:
             return values
         return tensor_parallel.reduce_from_tensor_model_parallel_region(values.clone(), group=self.group)
@@ -45,8 +45,8 @@ class Axis:
             dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
         return values
 
-    def exchange(self, rows: Tensor, send: list[int] | None = None, receive: list[int] | None = None) -> Tensor:
-        return tensor_parallel.all_to_all(self.group, rows, receive, send)
+    def all_to_all(self, x: Tensor, send: list[int] | None = None, receive: list[int] | None = None) -> Tensor:
+        return tensor_parallel.all_to_all(self.group, x, receive, send)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Mesh:
     context: Axis = Axis()
     expert: Axis = Axis()
     expert_tensor: Axis = Axis()
-    mixture: Axis = Axis()  # both expert axes, the tensor one counting fastest
+    moe: Axis = Axis()  # expert and expert-tensor together; the expert-tensor rank varies fastest
 
     @classmethod
     def from_megatron(cls) -> "Mesh":

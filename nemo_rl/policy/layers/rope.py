@@ -1,4 +1,4 @@
-"""Rotary position embedding, from explicit positions."""
+"""Rotary position embedding (RoPE) at explicit positions, with YaRN and Llama 3 scaling."""
 
 import math
 from dataclasses import dataclass
@@ -13,46 +13,42 @@ from nemo_rl.models.architecture import Rope, Yarn
 
 @dataclass(frozen=True)
 class Rotation:
-    cos: Tensor  # [rows, 1, dim / 2], float32
+    cos: Tensor  # [tokens, 1, dim / 2], float32
     sin: Tensor
     interleaved: bool
 
     @classmethod
     def at(cls, positions: Tensor, rope: Rope) -> "Rotation":
-        angles = positions.view(-1, 1, 1) * _frequencies_on(positions.device, rope)
+        angles = positions.view(-1, 1, 1) * _frequencies(rope, positions.device)
         cos, sin = angles.cos(), angles.sin()
         if isinstance(rope.scaling, Yarn):
             cos, sin = cos * rope.scaling.magnitude, sin * rope.scaling.magnitude
         return cls(cos, sin, rope.interleaved)
 
     def __call__(self, x: Tensor, start: int = 0) -> Tensor:
-        """[rows, heads, dim], of which the rotary columns begin at `start`."""
+        """Rotates [tokens, heads, dim], whose rotary columns begin at `start`."""
         return rotate(x, self.cos, self.sin, start, self.interleaved)
 
 
 @cache
-def _frequencies_on(device: torch.device, rope: Rope) -> Tensor:
-    """Computed on the host, so that every device has the same."""
-    return _frequencies(rope).to(device)
-
-
-def _frequencies(rope: Rope) -> Tensor:
+def _frequencies(rope: Rope, device: torch.device) -> Tensor:
+    """The frequencies are computed on the host, so that every device has the same values."""
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     if (scaling := rope.scaling) is None:
-        return frequencies
+        return frequencies.to(device)
     # Pairs that turn often within the original context keep their speed; slow ones are slowed by the factor.
     if isinstance(scaling, Yarn):
-        return torch.lerp(frequencies, frequencies / scaling.factor, _yarn_ramp(rope, scaling))
-    turns = frequencies * scaling.original_context / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-    return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+        return torch.lerp(frequencies, frequencies / scaling.factor, _yarn_ramp(rope, scaling)).to(device)
+    rotations = frequencies * scaling.original_context / (2 * math.pi)
+    kept = ((rotations - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    return torch.lerp(frequencies / scaling.factor, frequencies, kept).to(device)
 
 
 def _yarn_ramp(rope: Rope, yarn: Yarn) -> Tensor:
-    """From 0 to 1, evenly over the pairs between the fast ones and the slow ones."""
+    """YaRN's interpolation weight, which rises from 0 at the fast pairs to 1 at the slow ones."""
     first, last = (
-        rope.dim / 2 * math.log(yarn.original_context / (2 * math.pi * turns), rope.theta)
-        for turns in (yarn.fast_turns, yarn.slow_turns)
+        rope.dim / 2 * math.log(yarn.original_context / (2 * math.pi * rotations), rope.theta)
+        for rotations in (yarn.fast_turns, yarn.slow_turns)
     )
     first, last = (math.floor(first), math.ceil(last)) if yarn.whole_pairs else (first, last)
     first, last = max(first, 0), min(last, rope.dim - 1)

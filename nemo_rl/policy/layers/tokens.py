@@ -15,55 +15,58 @@ from nemo_rl.records.micro_batch import MicroBatch, Segment
 
 
 @dataclass(frozen=True)
-class Wave:
-    """Segments whose recurrences can run side by side."""
+class SegmentGroup:
+    """Segments that do not depend on each other, so one call of a recurrent kernel takes them all."""
 
-    rows: Tensor
+    tokens: Tensor  # their indices in the micro-batch
     lengths: list[int]
-    parents: Tensor  # each one's number in the wave before, counted from 1; 0 for none
+    parents: Tensor  # each segment's parent in the previous group, counted from 1; 0 for none
 
 
 class TokenBatch:
-    """The rows of this context rank: an early run and a late one, so that ranks see equally many keys.
+    """The tokens of this context-parallel rank, with their masks and positions.
 
-    Between layers they are divided again among the tensor ranks; that part is called the shard.
+    A rank takes an early chunk and a late one (zigzag order), so that all ranks see equally many keys. Between layers
+    its tokens are divided again among the tensor ranks (sequence parallelism), and that part is called the shard.
     """
 
-    def __init__(self, batch: MicroBatch, rope: Rope, mesh: Mesh, device: torch.device) -> None:
-        self.batch, self._rope, self._mesh, self._device = batch, rope, mesh, device
-        by_rank = np.arange(len(batch.tokens))[None]
+    def __init__(self, micro_batch: MicroBatch, rope: Rope, mesh: Mesh, device: torch.device) -> None:
+        self.micro_batch, self.mesh, self._rope, self._device = micro_batch, mesh, rope, device
+        by_rank = np.arange(len(micro_batch.tokens))[None]
         if (ranks := mesh.context.size) > 1:
-            runs = by_rank.reshape(2 * ranks, -1)
-            by_rank = np.concatenate([runs[:ranks], runs[::-1][:ranks]], 1)
-        self._own, self._gathered_at = by_rank[mesh.context.rank], by_rank.flatten().argsort()
-        self._spans = batch.visible_spans()
+            chunks = by_rank.reshape(2 * ranks, -1)
+            by_rank = np.concatenate([chunks[:ranks], chunks[::-1][:ranks]], 1)
+        self._local = by_rank[mesh.context.rank]
+        self._gathered_at = by_rank.flatten().argsort()
+        self._spans = micro_batch.visible_spans()
         seen = (self._spans[:, 1::2] - self._spans[:, ::2]).sum(1)
-        self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # of the keys that a row sees
-        self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's, by the layer that chose them
-        self._windows: dict[int, KeyMask] = {}
+        self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # numbers of keys that a token sees
+        self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's keys, by the layer that chose them
+        self.replay_counts: dict[int, Tensor] = {}  # by MoE layer, the two counts that `REPLAY_COUNTS` names
+        self._masks: dict[int, KeyMask] = {}  # by window
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        """A copy from pinned memory does not wait for the device."""
+        """Copies an array to the device, through pinned memory so that the host does not wait."""
         host = torch.tensor(values)
         return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host
 
-    def own(self, values: np.ndarray) -> Tensor:
-        """This rank's entries of an array with one for each row."""
-        return self.tensor(values[self._own])
+    def local(self, values: np.ndarray) -> Tensor:
+        """This context rank's entries of an array that has one for each token."""
+        return self.tensor(values[self._local])
 
     def shard(self, values: np.ndarray) -> Tensor:
-        """The same for this tensor rank."""
-        return self._mesh.tensor.own(self.own(values))
+        """This tensor rank's shard of `local(values)`."""
+        return self.mesh.tensor.shard(self.local(values))
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `rows` are this rank's, and where they are here."""
-        rank, place = np.divmod(self._gathered_at[rows], len(self._own))
-        ours = np.flatnonzero(rank == self._mesh.context.rank)
-        return ours, place[ours]
+    def locate(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns which entries of `tokens`, a list of token indices, are on this context rank, and where they are."""
+        rank, position = np.divmod(self._gathered_at[tokens], len(self._local))
+        local = np.flatnonzero(rank == self.mesh.context.rank)
+        return local, position[local]
 
-    def all_keys(self, own: Tensor) -> Tensor:
-        """The rows of every context rank, in the micro-batch's order."""
-        return own if self._mesh.context.size == 1 else self._mesh.context.gather(own)[self._key_order]
+    def all_keys(self, keys: Tensor) -> Tensor:
+        """Gathers the keys of every context rank, in the micro-batch's order."""
+        return keys if self.mesh.context.size == 1 else self.mesh.context.all_gather(keys)[self._key_order]
 
     @cached_property
     def _key_order(self) -> Tensor:
@@ -71,48 +74,45 @@ class TokenBatch:
 
     @cached_property
     def spans(self) -> Tensor:
-        return self.own(self._spans)
+        return self.local(self._spans)
 
-    @cached_property
-    def visible(self) -> KeyMask:
-        return KeyMask.from_spans(self.spans, len(self.batch.tokens))
-
-    def visible_within(self, window: int) -> KeyMask:
-        """A row's last `window` keys, or with 0, all."""
-        if window and window not in self._windows:
+    def mask(self, window: int = 0) -> KeyMask:
+        """The causal attention mask, within a sliding window of `window` keys unless that is 0."""
+        if window not in self._masks:
             spans = self._spans.copy()
-            spans[:, 2] = np.maximum(spans[:, 2], spans[:, 3] - window)
-            spans[:, 0] = np.maximum(spans[:, 0], spans[:, 1] - (window - (spans[:, 3] - spans[:, 2])))
-            self._windows[window] = KeyMask.from_spans(self.own(spans), len(spans))
-        return self._windows[window] if window else self.visible
+            if window:
+                spans[:, 2] = np.maximum(spans[:, 2], spans[:, 3] - window)
+                spans[:, 0] = np.maximum(spans[:, 0], spans[:, 1] - (window - (spans[:, 3] - spans[:, 2])))
+            self._masks[window] = KeyMask.from_spans(self.local(spans), len(spans))
+        return self._masks[window]
 
     def earlier(self, count: int) -> list[Tensor]:
-        """The rows of the tokens 1 to `count` before each. Where there is none, the number of rows."""
-        previous, found = np.append(self.batch.previous_tokens(), -1), [np.arange(len(self._spans))]
+        """The indices of the tokens 1 to `count` steps before each token, or the number of tokens if there is none."""
+        previous, found = np.append(self.micro_batch.previous_tokens(), -1), [np.arange(len(self._spans))]
         for _ in range(count):
             found.append(previous[found[-1]])
-        return [self.tensor(own % len(previous)) for own in found[1:]]
+        return [self.tensor(indices % len(previous)) for indices in found[1:]]
 
     @cached_property
-    def waves(self) -> list[Wave]:
-        """First the segments that have nothing before them, and then the others."""
-        filled = [segment for segment in self.batch.segments if segment.stop > segment.start]
-        first = [own for own in filled if not own.parent or own.parent.stop == own.parent.start]
+    def segment_groups(self) -> list[SegmentGroup]:
+        """The segments that start a sequence, and then those that continue a shared prompt."""
+        filled = [s for s in self.micro_batch.segments if s.stop > s.start]
+        first = [s for s in filled if not s.parent or s.parent.stop == s.parent.start]
         numbers: dict[Segment | None, int] = {segment: number for number, segment in enumerate(first, start=1)}
         return [
-            Wave(
-                self.tensor(np.concatenate([np.arange(own.start, own.stop) for own in wave])),
-                [own.stop - own.start for own in wave],
-                self.tensor(np.array([numbers.get(own.parent, 0) for own in wave])),
+            SegmentGroup(
+                tokens=self.tensor(np.concatenate([np.arange(s.start, s.stop) for s in group])),
+                lengths=[s.stop - s.start for s in group],
+                parents=self.tensor(np.array([numbers.get(s.parent, 0) for s in group])),
             )
-            for wave in filter(None, (first, [own for own in filled if own not in numbers]))
+            for group in filter(None, (first, [s for s in filled if s not in numbers]))
         ]
 
     @cached_property
     def rotate(self) -> Rotation:
-        return Rotation.at(self.own(self.batch.positions), self._rope)
+        return Rotation.at(self.local(self.micro_batch.positions), self._rope)
 
     @cached_property
     def rotate_shard(self) -> Rotation:
-        own = self._mesh.tensor.own
-        return Rotation(own(self.rotate.cos), own(self.rotate.sin), self.rotate.interleaved)
+        shard = self.mesh.tensor.shard
+        return Rotation(shard(self.rotate.cos), shard(self.rotate.sin), self.rotate.interleaved)

@@ -1,4 +1,4 @@
-"""This rank's part of the LoRA adapter: its first values, its switch, and the probes that test an engine."""
+"""This rank's shards of the LoRA adapter, and the random probes that test whether an engine applies it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,15 @@ from nemo_rl.policy.shards import Shard, bind
 
 class Adapters:
     def __init__(self, model: Transformer, base: Sequence[Shard], lora: Lora) -> None:
-        self._lora, self._targets = lora, [shard for shard in base if lora.adapts(shard.weight)]
-        self._adapters = _attach(model, self._targets, lora)
-        self.shards = bind(model, lora.factors(shard.weight for shard in self._targets))
-        self._kept: list[Tensor] | None = None
+        targets = [shard for shard in base if lora.adapts(shard.weight)]
+        self._lora = lora
+        self._adapters = _attach(model, targets, lora)
+        self.shards = bind(model, lora.factors(shard.weight for shard in targets))
+        self._saved: list[Tensor] | None = None  # the real factors, during probes
 
     @torch.no_grad()
     def merged(self, shard: Shard) -> Tensor:
-        """The shard as the forward pass computes with it."""
+        """The shard's values as the forward pass uses them, with the adapter added if it is a merged one."""
         adapter = self._adapters.get(shard.parameter)
         if not (adapter and adapter.merged):
             return shard.data
@@ -39,12 +40,13 @@ class Adapters:
             adapter.enabled = True
 
     def set_probe(self, kind: str | None, strength: float) -> None:
-        """Random factors on one kind of target, with a gain of about `strength`. None ends the probes."""
-        self._kept = self._kept or [shard.data.to("cpu", copy=True) for shard in self.shards]
-        for shard, kept in zip(self.shards, self._kept, strict=True):
-            factor, (module, _, side) = shard.weight, shard.weight.module.rpartition(".")
+        """Puts random factors, with a gain of about `strength`, on one kind of target. None restores the real ones."""
+        self._saved = self._saved or [shard.data.to("cpu", copy=True) for shard in self.shards]
+        for shard, saved in zip(self.shards, self._saved, strict=True):
+            factor = shard.weight
+            module, _, side = factor.module.rpartition(".")
             if kind is None:
-                shard.data.copy_(kept)
+                shard.data.copy_(saved)
             elif kind_of(module) != kind:
                 shard.data.zero_()
             else:
@@ -52,11 +54,11 @@ class Adapters:
                 values = draw(factor.name, factor.shape, 0, gain / math.sqrt(factor.shape[1]), shard.data.device)
                 shard.data.copy_(values[shard.region])
         if kind is None:
-            self._kept = None
+            self._saved = None
 
 
 def _attach(model: Transformer, targets: Sequence[Shard], lora: Lora) -> dict[nn.Parameter, LoraFactors]:
-    """One adapter for each fused matrix that holds a target."""
+    """Attaches one pair of factors to each fused matrix that holds a target."""
     spans: dict[nn.Parameter, dict[range, Weight]] = {}
     for shard in targets:
         outputs, inputs = shard.parameter.shape[-2:]
@@ -65,13 +67,13 @@ def _attach(model: Transformer, targets: Sequence[Shard], lora: Lora) -> dict[nn
 
     adapters = {}
     for module in list(model.modules()):
-        if own := spans.get(matrix := dict(module.named_parameters(recurse=False)).get("weight")):  # type: ignore[arg-type]
-            assert matrix is not None
-            (*experts, outputs, inputs), weight = matrix.shape, next(iter(own.values()))
-            shapes = (lora.rank * len(own), inputs), (sum(map(len, own)), lora.rank)
+        if (matrix := dict(module.named_parameters(recurse=False)).get("weight")) in spans:
+            *experts, outputs, inputs = matrix.shape
+            rows, weight = list(spans[matrix]), next(iter(spans[matrix].values()))
+            shapes = (lora.rank * len(rows), inputs), (sum(map(len, rows)), lora.rank)
             a, b = (
                 matrix.new_empty((*(experts if factor.expert is not None else ()), *shape), dtype=torch.float32)
                 for factor, shape in zip(lora.factors_of(weight), shapes, strict=True)
             )
-            adapters[matrix] = module.adapter = LoraFactors(a, b, list(own), outputs, lora.scale, lora.merges(weight))
+            adapters[matrix] = module.adapter = LoraFactors(a, b, rows, outputs, lora.scale, lora.merges(weight))
     return adapters

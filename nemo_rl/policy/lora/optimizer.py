@@ -1,83 +1,64 @@
-"""An adapter's gradients and AdamW. They are outside Megatron's buffers, which the frozen base therefore lacks."""
+"""LoRA's optimizer. Its gradients are outside Megatron's buffers, so the frozen base needs no buffers."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.offloading import Offloader
-from nemo_rl.policy.compat.adam import Ownership
+from nemo_rl.policy.compat.optimizer import ParameterSlice
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.layers.transformer import Transformer
+from nemo_rl.policy.optim.clipping import clip, global_norm
 from nemo_rl.policy.optim.optimizer import Optimizer
 from nemo_rl.policy.shards import Shard
 
 
-@dataclass(frozen=True)
-class _Bucket:
-    """The gradients of factors that have their replicas along the same axes."""
-
-    gradients: Tensor
-    axes: list[Axis]
-
-    @property
-    def is_counted(self) -> bool:
-        return not any(axis.rank for axis in self.axes)
-
-
 class AdapterOptimizer(Optimizer):
     def __init__(self, model: Transformer, factors: Sequence[Shard], config: MegatronConfig) -> None:
-        mesh, settings, self._device = model.blueprint.mesh, config.optimizer, model.blueprint.device
-        self.module, self._clip = model, settings.clip_grad or math.inf
+        mesh, settings = model.builder.mesh, config.optimizer
+        self.module, self._max_norm = model, settings.clip_grad
         kinds = {s.parameter: (s.weight.expert is not None, s.weight.split is None) for s in factors}
         replicas = {
             False: (parallel_state.get_data_parallel_group(with_context_parallel=True), mesh.tensor),
             True: (parallel_state.get_expert_data_parallel_group(), mesh.expert_tensor),
         }
-        self._buckets = []
-        self.counted = set[nn.Parameter]()  # this rank is their first replica, so they enter its part of a norm
-        for of_experts, is_whole in sorted(set(kinds.values())):
-            data, tensor = replicas[of_experts]
-            own = [parameter for parameter, kind in kinds.items() if kind == (of_experts, is_whole)]
-            self._buckets.append(_Bucket(_flat_gradients(own), [Axis.of(data), *[tensor] * is_whole]))
-            self.counted.update(own if self._buckets[-1].is_counted else ())
-        self._adam = torch.optim.AdamW(
-            [{"params": list(kinds)}], betas=(settings.adam_beta1, settings.adam_beta2), eps=settings.adam_eps
-        )
-        owned = [Ownership(parameter, range(parameter.numel()), parameter, self._adam) for parameter in kinds]
-        super().__init__(self._adam, owned, config, is_sharded=False)
+        self._buckets: list[tuple[Tensor, list[Axis]]] = []  # flat gradients, and the axes of their replicas
+        self.first_replicas = set[nn.Parameter]()  # the parameters that this rank counts in a norm, and saves
+        for is_expert, is_whole in sorted(set(kinds.values())):
+            data, tensor = replicas[is_expert]
+            parameters = [parameter for parameter, kind in kinds.items() if kind == (is_expert, is_whole)]
+            axes = [Axis.of(data), *[tensor] * is_whole]
+            self._buckets.append((_flat_gradients(parameters), axes))
+            self.first_replicas.update(() if any(axis.rank for axis in axes) else parameters)
+        group = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_eps}
+        slices = [ParameterSlice(parameter, range(parameter.numel()), parameter, group) for parameter in kinds]
+        super().__init__([group], slices, config, is_sharded=False)
 
     def reduce_gradients(self) -> None:
-        for bucket in self._buckets:
-            for axis in (own for own in bucket.axes if own.size > 1):
-                dist.all_reduce(bucket.gradients, group=axis.group)
+        for gradients, axes in self._buckets:
+            for axis in (a for a in axes if a.size > 1):
+                dist.all_reduce(gradients, group=axis.group)
 
     def clear_gradients(self) -> None:
-        for bucket in self._buckets:
-            bucket.gradients.zero_()
+        for gradients, _ in self._buckets:
+            gradients.zero_()
 
     def discard_moments(self) -> None:
-        """For a caller that takes the gradients away, and never steps."""
-        self._adam.state.clear()
+        """Frees the optimizer's state, for a caller that takes the gradients and never calls `step`."""
         self.state.clear()
         self.resident = Offloader(())
 
     def _apply(self) -> float:
-        squares = torch.zeros(1, dtype=torch.float64, device=self._device)
-        for bucket in self._buckets:
-            if bucket.is_counted:
-                squares += torch.linalg.vector_norm(bucket.gradients, dtype=torch.float64).square()
-        dist.all_reduce(squares)
-        norm = float(squares.sqrt())
-        for bucket in self._buckets if norm > self._clip else ():
-            bucket.gradients.mul_(self._clip / (norm + 1e-6))
+        counted = (gradients for gradients, axes in self._buckets if not any(axis.rank for axis in axes))
+        norm = global_norm(counted, self.module.builder.device)
         if math.isfinite(norm):
-            self._adam.step()
+            for gradients, _ in self._buckets:
+                clip(gradients, norm, self._max_norm)
+            self._update_weights()
         self.clear_gradients()
         return norm
 
@@ -85,6 +66,6 @@ class AdapterOptimizer(Optimizer):
 def _flat_gradients(parameters: list[nn.Parameter]) -> Tensor:
     sizes = [parameter.numel() for parameter in parameters]
     flat = parameters[0].new_zeros(sum(sizes))
-    for parameter, own in zip(parameters, flat.split(sizes), strict=True):
-        parameter.grad = own.view_as(parameter)
+    for parameter, gradient in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = gradient.view_as(parameter)
     return flat

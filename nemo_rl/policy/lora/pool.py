@@ -1,4 +1,4 @@
-"""Many adapters on one policy, as the driver sees them. Calls that raise UserError have changed no adapter."""
+"""The driver's handle on many adapters on one policy. A call that raises UserError has changed no adapter."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from nemo_rl.policy.lora.pool_worker import Adam, Pooled, PoolWorker
 
 @dataclass(frozen=True)
 class Pool:
-    policy: Policy  # its passes and refits use the adapter that was installed last
+    policy: Policy  # the policy's passes and refits use the adapter that was installed last
 
     async def create(self, adapter: Pooled, seed: int) -> None:
         await self._add(PoolWorker.create_adapter, adapter, seed)
@@ -28,31 +28,28 @@ class Pool:
         await self._add(PoolWorker.copy_adapter, adapter, source)
 
     async def drop(self, adapter: Pooled) -> None:
-        """It needs neither a collective nor the device, so it may come between any other calls."""
+        """Dropping needs neither a collective nor the device, so it may come between any other calls."""
         await self._call(PoolWorker.drop_adapter, adapter)
 
     async def install(self, adapter: Pooled | None) -> None:
-        """None is the base alone."""
+        """Makes the policy compute with `adapter`, or with the base model alone if that is None."""
         if adapter:
             await self._call(PoolWorker.fetch_adapter, adapter)
         await self._call(PoolWorker.install_adapter, adapter)
 
     async def keep_gradient(self, adapter: Pooled) -> bool:
-        """Adds that of the latest backward pass to the adapter's, if it is finite."""
-        return bool((await self._call(PoolWorker.keep_gradient, adapter))[0])
+        """Adds the latest backward pass's gradient to the adapter's, if it is finite. Returns whether it was."""
+        return (await self._call(PoolWorker.keep_gradient, adapter))[0]
 
     async def update(self, adapter: Pooled, adam: Adam, earlier_updates: int) -> float:
-        """Clips, updates and clears. The result is the gradient's norm; unless that is finite, it only clears."""
+        """Clips, updates and clears, and returns the gradient's norm. If that is not finite, it only clears."""
         await self._call(PoolWorker.fetch_adapter, adapter)
-        return float((await self._call(PoolWorker.update_adapter, adapter, adam, earlier_updates))[0])
+        return (await self._call(PoolWorker.update_adapter, adapter, adam, earlier_updates))[0]
 
     async def write(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Written]:
         await self._call(PoolWorker.fetch_adapter, adapter)
-        return [
-            block
-            for own in await self._call(PoolWorker.write_adapter, adapter, folder, with_optimizer)
-            for block in own
-        ]
+        by_rank = await self._call(PoolWorker.write_adapter, adapter, folder, with_optimizer)
+        return [block for blocks in by_rank for block in blocks]
 
     async def _add[*Args](
         self, method: Callable[[PoolWorker, Pooled, *Args], None], adapter: Pooled, *args: *Args
@@ -64,7 +61,7 @@ class Pool:
             raise
 
     async def _call[*Args, R](self, method: Callable[[PoolWorker, *Args], R], *args: *Args) -> list[R]:
-        """A file may fail one rank alone. So files are kept out of calls with a collective, and all ranks end first."""
+        """Raises only once all ranks have ended. A file may fail one rank, so no call mixes files and collectives."""
 
         async def attempt(worker: RemoteWorker[PoolWorker]) -> Any:
             try:

@@ -1,1 +1,1 @@
-"""Every update but plain AdamW's, and the other ways to combine replicas' gradients."""
+"""Optimizers: AdamW, Muon, SGD and SignSGD, their state, and the reduction of gradients over replicas."""

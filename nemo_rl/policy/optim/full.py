@@ -11,8 +11,7 @@ from torch import nn
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
-from nemo_rl.policy.compat.adam import ownerships
-from nemo_rl.policy.compat.gradient_norm import batch_gradient_clipping, skip_updates_that_are_not_finite
+from nemo_rl.policy.compat.optimizer import batch_gradient_clipping, parameter_slices, replace_update
 from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches, gradient_buckets, replace_sum_over_replicas
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.optim.optimizer import Optimizer
@@ -25,8 +24,8 @@ class FullOptimizer(Optimizer):
         whole = [s.weight.name for s in shards if s.weight.expert is not None and s.weight.split is None]
         assert not whole, f"Megatron would sum {whole} over tensor ranks, which hold other experts"
         batch_gradient_clipping()
-        adam = config.optimizer  # Megatron is always asked for Adam, which `Optimizer` replaces as need be
-        self._shards, self._mesh, self._votes = shards, model.blueprint.mesh, adam.votes
+        adam = config.optimizer  # Megatron is always asked for Adam, which our update then replaces
+        self._shards, self._mesh, self._votes = shards, model.builder.mesh, adam.votes
         self.module = DistributedDataParallel(
             model.config,
             DistributedDataParallelConfig(
@@ -51,11 +50,11 @@ class FullOptimizer(Optimizer):
             [self.module],
             {ParamKey(predicate=ParamPredicate("norms_and_biases", _holds_vectors)): {"wd_mult": 0.0}},
         )
-        owned = list(ownerships(self._megatron, list(model.parameters())))
-        super().__init__(self._megatron, owned, config, adam.use_distributed_optimizer)
-        skip_updates_that_are_not_finite(self._megatron)
+        slices = list(parameter_slices(self._megatron, list(model.parameters())))
+        super().__init__(self._megatron.param_groups, slices, config, adam.use_distributed_optimizer)
+        replace_update(self._megatron, self._update_weights)
         self._buckets = gradient_buckets(self.module)
-        if backend.is_fused("gradient_sums", model.blueprint.device):
+        if backend.is_fused("gradient_sums", model.builder.device):
             fuse_sum_over_micro_batches(self.module)
         if self._votes:
             replace_sum_over_replicas(self.module, lambda: None)  # a replica votes once its other sums are made
@@ -64,7 +63,7 @@ class FullOptimizer(Optimizer):
                 self.module, lambda: sum_in_bfloat16(self._buckets, self.is_sharded, self.updates)
             )
         self._gradients = Offloader((gradients for gradients, _ in self._buckets), discards=True)
-        self._gradients.park()  # they have memory only from a backward pass to its update
+        self._gradients.park()  # the gradients have memory only from a backward pass to its update
 
     def prepare_backward(self) -> None:
         if self._gradients.is_parked:
@@ -92,5 +91,5 @@ class FullOptimizer(Optimizer):
 
 
 def _holds_vectors(parameter: nn.Parameter) -> bool:
-    """By the table: experts' biases are stacked into a parameter of two dimensions."""
+    """Asks the weight table, because experts' biases are stacked into a parameter of two dimensions."""
     return all(len(shard.weight.shape) == 1 for shard in shards_of(parameter))

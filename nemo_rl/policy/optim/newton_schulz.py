@@ -1,4 +1,4 @@
-"""Muon's update: a batch of matrices with their singular values driven towards 1, and scaled."""
+"""Muon's update: the Newton-Schulz iteration drives a batch of matrices' singular values towards 1."""
 
 from collections.abc import Sequence
 from itertools import batched
@@ -41,7 +41,7 @@ def polynomials(kind: str, steps: int) -> list[Polynomial]:
 
 
 def muon_update(momenta: Tensor, config: OptimizerConfig) -> Tensor:
-    """[matrices, rows, columns], in float32."""
+    """Orthogonalises and scales `momenta`, which is [matrices, rows, columns] in float32."""
     rows, columns = momenta.shape[1:]
     ratio = rows / columns
     square = {"spectral": max(rows, columns), "shape_scaling": max(1, ratio), "unit_rms_norm": ratio}
@@ -53,19 +53,19 @@ def muon_update(momenta: Tensor, config: OptimizerConfig) -> Tensor:
 def orthogonalise(matrices: Tensor, steps: Sequence[Polynomial], dtype: torch.dtype) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT, steps, dtype).mT
-    # Row by row, since torch's CPU norm loses digits over long float32 runs.
+    # Row by row, since torch's CPU norm loses digits over long float32 vectors.
     norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
     x = (matrices / norms.clamp(min=_LEAST_NORM)).to(dtype)
     # Rounding gives the Gram matrix negative eigenvalues, which each step multiplies, so it is formed afresh: after
     # the two steepest steps, then after every three. Near a square it saves no work, and every step is a plain one.
     is_wide = 2 * x.shape[2] > 3 * x.shape[1]
-    for run in [steps[:2], *batched(steps[2:], 3)] if is_wide else batched(steps, 1):
-        x = _factor(x @ x.mT, run) @ x
+    for group in [steps[:2], *batched(steps[2:], 3)] if is_wide else batched(steps, 1):
+        x = _factor(x @ x.mT, group) @ x
     return x
 
 
 def _factor(gram: Tensor, steps: Sequence[Polynomial]) -> Tensor:
-    """The small square matrix by which these steps, together, multiply one whose Gram matrix this is."""
+    """The small square matrix that `steps` together multiply x by, given the Gram matrix of x."""
     product = gram
     for index, (a, b, c) in enumerate(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)

@@ -1,11 +1,11 @@
-"""The optimizer's state, wherever it is kept, and the schedule of its learning rate and weight decay."""
+"""The optimizer's base class: its state, on the device or offloaded, and its learning-rate schedule."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,18 +16,18 @@ from nemo_rl.checkpointing.checkpoint import MASTER, MOMENTS
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.distributed.offloading import Offloader
-from nemo_rl.policy.compat.adam import Ownership, replace_update, step_wherever_the_moments_are
-from nemo_rl.policy.optim.rules import Rules, holds_matrices
+from nemo_rl.policy.compat.optimizer import ParameterSlice
+from nemo_rl.policy.optim.adamw import adamw_step
+from nemo_rl.policy.optim.rules import UpdateRules, holds_matrices
 from nemo_rl.policy.spec import Update
 
 
 @dataclass(frozen=True, eq=False)
-class State:
-    """For elements `span` of a flattened parameter: its moments, and its master weights if it is not float32."""
+class OptimizerState:
+    """The moments of elements `span` of a flattened parameter, and their master weights if it is not float32."""
 
     span: range
     tensors: dict[str, Tensor]
-    step: Tensor  # for torch's fused AdamW
 
     @property
     def moments(self) -> list[Tensor]:
@@ -35,25 +35,20 @@ class State:
 
 
 class Optimizer(ABC):
-    module: Any  # the model as the pipeline's schedule is to call it
+    module: Any  # the model, wrapped as the pipeline schedule must call it
 
-    def __init__(self, scheduled: Any, owned: list[Ownership], config: MegatronConfig, is_sharded: bool) -> None:
-        """`scheduled` is torch's AdamW, or Megatron's optimizer. From here on its `step` follows the config's rule."""
+    def __init__(
+        self, groups: list[dict[str, Any]], slices: list[ParameterSlice], config: MegatronConfig, is_sharded: bool
+    ) -> None:
         settings, schedule = config.optimizer, config.scheduler
         self.is_sharded, self.updates = is_sharded, 0
-        self.state: dict[nn.Parameter, State] = {}
-        self._create_state(owned, settings)
-        if settings.is_plain_adamw:
-            for own in owned:
-                state = self.state[own.parameter]
-                first, second = state.moments
-                own.adam.state[own.main] = {"step": state.step, "exp_avg": first, "exp_avg_sq": second}
-                vars(own.adam)["step"] = partial(step_wherever_the_moments_are, own.adam)
-        else:
-            rules = Rules(owned, [self.state[own.parameter].moments for own in owned], settings)
-            replace_update(scheduled, lambda: rules.apply(self.updates + 1))
+        self._groups, self._slices = groups, slices
+        self.state: dict[nn.Parameter, OptimizerState] = {}
+        self._create_state(settings)
+        moments = {part: self.state[part.parameter].moments for part in slices}
+        self._rules = None if settings.is_plain_adamw else UpdateRules(moments, settings)
         self._schedule = OptimizerParamScheduler(
-            scheduled,
+            SimpleNamespace(param_groups=groups),
             init_lr=min(schedule.lr_warmup_init, settings.lr),
             max_lr=settings.lr,
             min_lr=min(settings.min_lr, settings.lr),
@@ -71,11 +66,11 @@ class Optimizer(ABC):
 
     @abstractmethod
     def reduce_gradients(self) -> None:
-        """Sums them over each parameter's replicas."""
+        """Sums the gradients over each parameter's replicas."""
 
     @abstractmethod
     def _apply(self) -> float:
-        """Clips, updates and clears. The result is the gradient's norm; unless that is finite, it only clears."""
+        """Clips, updates and clears, and returns the gradient's norm. If that is not finite, it only clears."""
 
     def step(self, training_step: int) -> Update:
         """The schedule is a function of the step, counted from 1, however many updates that step has."""
@@ -86,16 +81,15 @@ class Optimizer(ABC):
         return Update(grad_norm, self._schedule.get_lr({}), self._schedule.get_wd())
 
     def restart(self, updates: int) -> None:
-        """From the model's current weights, with empty moments, as if after so many updates."""
+        """Starts from the model's current weights with zero moments, as if after `updates` updates."""
         self.updates = updates
         for state in self.state.values():
-            state.step.fill_(updates)
             for moment in state.moments:
                 moment.zero_()
 
     @contextmanager
     def state_on_device(self) -> Iterator[None]:
-        """Around every use of `state`, which may still be on its way back. Offloaded moments stay on the host."""
+        """Wraps every use of `state`, which may still be in transit. Offloaded moments stay on the host."""
         self.resident.fetch()
         self._offloaded_masters.fetch()
         try:
@@ -103,24 +97,33 @@ class Optimizer(ABC):
         finally:
             self._offloaded_masters.park()
 
-    def _create_state(self, owned: list[Ownership], config: OptimizerConfig) -> None:
-        """Now and not at the first update, so that a checkpoint has somewhere to load into."""
-        masters = [{} if own.parameter.dtype == torch.float32 else {MASTER: own.main.detach()} for own in owned]
-        for_muon = [config.optimizer == "muon" and holds_matrices(own) for own in owned]
+    def _update_weights(self) -> None:
+        """Applies the config's update rule to the reduced and clipped gradients."""
+        if self._rules:
+            self._rules.apply(self.updates + 1)
+            return
+        for group in self._groups:
+            parts = (part for part in self._slices if part.group is group)
+            adamw_step(((p.main, p.gradient, *self.state[p.parameter].moments) for p in parts), group, self.updates)
+
+    def _create_state(self, config: OptimizerConfig) -> None:
+        """The state exists before the first update, so that a checkpoint has somewhere to load into."""
+        masters = [{} if p.parameter.dtype == torch.float32 else {MASTER: p.main.detach()} for p in self._slices]
+        for_muon = [config.optimizer == "muon" and holds_matrices(part) for part in self._slices]
         sizes = [
-            len(own.span) * (4 * len(master) + config.moment_bytes(is_matrix))
-            for own, master, is_matrix in zip(owned, masters, for_muon, strict=True)
+            len(part.span) * (4 * len(master) + config.moment_bytes(is_matrix))
+            for part, master, is_matrix in zip(self._slices, masters, for_muon, strict=True)
         ]
-        room = config.optimizer_offload_fraction * sum(sizes)
+        to_offload = config.optimizer_offload_fraction * sum(sizes)
         offloaded: list[Tensor] = []
         resident: list[Tensor] = []
-        for own, master, is_matrix, size in zip(owned, masters, for_muon, sizes, strict=True):
-            on_host, room = room > 0, room - size
+        for part, master, is_matrix, size in zip(self._slices, masters, for_muon, sizes, strict=True):
+            on_host, to_offload = to_offload > 0, to_offload - size
             moments = {
-                name: torch.zeros_like(own.main, dtype=getattr(torch, dtype), device="cpu" if on_host else None)
+                name: torch.zeros_like(part.main, dtype=getattr(torch, dtype), device="cpu" if on_host else None)
                 for name, dtype in zip(MOMENTS, config.moments(is_matrix), strict=False)
             }
-            self.state[own.parameter] = State(own.span, master | moments, torch.zeros((), device=own.main.device))
+            self.state[part.parameter] = OptimizerState(part.span, master | moments)
             (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else moments.values())])
         self._offloaded_masters, self.resident = Offloader(offloaded), Offloader(resident)
         self._offloaded_masters.park()

@@ -1,4 +1,4 @@
-"""Combining replicas' gradients with fewer bytes on the wire: bfloat16 with a float32 sum, or a vote of signs."""
+"""Gradient reductions that send fewer bytes: bfloat16 with a float32 sum, or SignSGD's majority vote."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nemo_rl.planning.memory import REDUCED_AT_ONCE
 from nemo_rl.policy.layers.mesh import Axis, Mesh
+from nemo_rl.policy.optim.clipping import global_norm
 from nemo_rl.policy.optim.rounding import NOISE_RANGE, round_stochastically, seed_of
 from nemo_rl.policy.shards import Shard
 
@@ -32,15 +33,10 @@ def vote(buckets: Sequence[Bucket], is_sharded: bool) -> None:
 
 
 def norm_of_voters(shards: Sequence[Shard], mesh: Mesh) -> float:
-    """Of all replicas' gradients side by side. Their sum is never formed, and a sign would hide a NaN."""
-    squares = torch.zeros(1, dtype=torch.float64, device=shards[0].parameter.device)
-    for parameter, weight in {shard.parameter: shard.weight for shard in shards}.items():
-        axis, marks = mesh.tensor if weight.expert is None else mesh.expert_tensor, vars(parameter)
-        is_copy = marks.get("shared") or (weight.split is None and axis.rank)
-        if parameter.requires_grad and not is_copy:
-            squares += torch.linalg.vector_norm(marks["main_grad"], dim=-1, dtype=torch.float32).double().square().sum()
-    dist.all_reduce(squares)
-    return float(squares.sqrt())
+    """The norm of all replicas' gradients side by side. Their sum is never formed, and a sign would hide a NaN."""
+    parameters = dict.fromkeys(s.parameter for s in shards if s.parameter.requires_grad and not s.is_duplicate(mesh))
+    rows = (torch.linalg.vector_norm(vars(p)["main_grad"], dim=-1, dtype=torch.float32) for p in parameters)
+    return global_norm(rows, shards[0].parameter.device)
 
 
 def _rounded(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -51,22 +47,22 @@ def _rounded(values: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _combine(gradients: Tensor, replicas: Axis, is_sharded: bool, encode: _Coding, finish: _Coding | None) -> None:
-    """Replica `i` gets everyone's `i`th share and adds them up. Unless the optimizer is sharded, all get the sums."""
+    """Replica `i` gets everyone's `i`th slice and adds them up. Unless the optimizer is sharded, all get the sums."""
     if replicas.size == 1:
         return
 
-    def own_sum(shares: Tensor) -> Tensor:  # [replicas, width] -> [width]
-        sent = encode(shares).contiguous()
+    def local_sum(slices: Tensor) -> Tensor:  # [replicas, width] -> [width]
+        sent = encode(slices).contiguous()
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=replicas.group)
         total = received.sum(0, dtype=torch.float32)
-        return (finish(total) if finish else total).to(shares.dtype)
+        return (finish(total) if finish else total).to(slices.dtype)
 
     if is_sharded:
-        for shares in gradients.view(replicas.size, -1).split(REDUCED_AT_ONCE // replicas.size, dim=1):
-            shares[replicas.rank] = own_sum(shares)
+        for slices in gradients.view(replicas.size, -1).split(REDUCED_AT_ONCE // replicas.size, dim=1):
+            slices[replicas.rank] = local_sum(slices)
         return
     for chunk in gradients.split(REDUCED_AT_ONCE):
         padded = F.pad(chunk, (0, -len(chunk) % replicas.size))
-        dist.all_gather_into_tensor(padded, own_sum(padded.view(replicas.size, -1)), group=replicas.group)
+        dist.all_gather_into_tensor(padded, local_sum(padded.view(replicas.size, -1)), group=replicas.group)
         chunk.copy_(padded[: len(chunk)])

@@ -1,4 +1,4 @@
-"""Stochastic rounding to bfloat16. Its noise has no state, so a resumed run draws what an unbroken one does."""
+"""Stochastic rounding to bfloat16. The noise is stateless, so a resumed run rounds as an uninterrupted one does."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from nemo_rl.policy.shards import Shard
+from nemo_rl.policy.shards import ShardLayout
 
-NOISE_RANGE = 1 << 16  # of the bits that bfloat16 lacks
+NOISE_RANGE = 1 << 16  # bfloat16 lacks the low 16 bits of a float32
 # SplitMix64's multipliers, as signed integers, each with the shift that follows it.
 _MIXING = ((0x9E3779B97F4A7C15 - 2**64, 30), (0xBF58476D1CE4E5B9 - 2**64, 27), (0x94D049BB133111EB - 2**64, 31))
 
@@ -23,17 +23,17 @@ def seed_of(*labels: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(labels).encode()) >> 2
 
 
-def noise_for(shards: Sequence[Shard], span: range, update: int) -> Tensor:
-    """[2, elements], for the two moments of a span of the parameter that the shards fill.
+def noise_for(shards: Sequence[ShardLayout], span: range, update: int, device: torch.device) -> Tensor:
+    """Returns [2, elements] of noise, for the two moments of a span of the parameter that the shards fill.
 
-    It is a hash of the update's number, the weight's name and the place in the whole weight. So replicas round alike,
-    and the layout does not matter.
+    The noise is a hash of the update's number, the weight's name and the index in the whole weight. So replicas round
+    alike, and the layout does not matter.
     """
     counters = []
     for shard in shards:
-        if own := shard.overlap(span):
-            seed = seed_of(shard.weight.name, update)
-            counters.append(shard.places(torch.arange(own.start, own.stop, device=shard.parameter.device)) + seed)
+        if overlap := shard.overlap(span):
+            elements = torch.arange(overlap.start, overlap.stop, device=device)
+            counters.append(shard.indices_in_whole(elements) + seed_of(shard.weight.name, update))
     bits = torch.cat(counters)
     for multiplier, shift in _MIXING:
         bits *= multiplier

@@ -14,7 +14,7 @@ from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe
 from nemo_rl.policy.layers import latent_attention
-from nemo_rl.policy.layers.decoder import Blueprint, DecoderLayer
+from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.tokens import TokenBatch
 from tests.support.recipes import megatron
@@ -34,11 +34,11 @@ def layer_pass(device, dtype, kernel="triton", sizes=TINY):
     config = load_config("grpo-glm5.2-mini-1n1g-megatron", megatron(sparse_attention_kernel=kernel))
     config = config.policy.megatron_cfg  # which recomputes
     longest = model.indexer.top_k + 6
-    blueprint, batch = (
-        Blueprint(model, config, Mesh(), dtype, torch.device(device)),
+    builder, batch = (
+        LayerBuilder(model, config, Mesh(), dtype, torch.device(device)),
         packed_batch(generator(0), longest),
     )
-    layer = blueprint.build(DecoderLayer, blueprint, 1)
+    layer = builder.build(DecoderLayer, builder, 1)
     for parameter in layer.parameters():
         parameter.data.normal_(1 if parameter.dim() == 1 else 0, 0.2)
     x, upstream = torch.randn(2, len(batch.tokens), 64, device=device, dtype=dtype)
@@ -46,9 +46,9 @@ def layer_pass(device, dtype, kernel="triton", sizes=TINY):
     leaves.append(x.requires_grad_())
 
     def run():
-        rows = TokenBatch(batch, model.rope, Mesh(), blueprint.device)
-        out = layer.transform(x, rows)
-        return rows.selections[1], [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+        tokens = TokenBatch(batch, model.rope, Mesh(), builder.device)
+        out = layer.transform(x, tokens)
+        return tokens.selections[1], [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
 
     return run
 

@@ -8,34 +8,34 @@ VALUES = {"a": torch.randn(4, 5), "b": torch.randn(1, 7), "c": torch.randn(4, 0)
 
 
 def filled(folder):
-    shelves = AdapterStore(StoreCapacity(1, 1, folder), torch.device("cpu"))
+    store = AdapterStore(StoreCapacity(1, 1, folder), torch.device("cpu"))
     for name, values in VALUES.items():
-        shelves.put(name, values.clone())
-    return shelves
+        store.put(name, values.clone())
+    return store
 
 
 def test_with_room_for_two_the_third_waits_on_disk_and_comes_back_unchanged(tmp_path):
-    shelves = filled(tmp_path)
+    store = filled(tmp_path)
     for name in "abccbaacb":
-        shelves.fetch(name)
-        assert torch.equal(shelves[name], VALUES[name]) and len(list(tmp_path.iterdir())) == 1
+        store.fetch(name)
+        assert torch.equal(store[name], VALUES[name]) and len(list(tmp_path.iterdir())) == 1
     for name in VALUES:
-        shelves.drop(name)
+        store.drop(name)
     assert not any(tmp_path.iterdir())
 
 
 def test_a_changed_file_is_noticed(tmp_path):
-    shelves, (file,) = filled(tmp_path), tmp_path.iterdir()
+    store, (file,) = filled(tmp_path), tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[::-1])
     with pytest.raises(DamagedCheckpoint):
-        shelves.fetch("a")
+        store.fetch("a")
 
 
 def test_a_disk_that_refuses_loses_no_adapter(tmp_path):
-    shelves = AdapterStore(StoreCapacity(1, 0, tmp_path / "absent"), torch.device("cpu"))
-    shelves.put("a", VALUES["a"].clone())
+    store = AdapterStore(StoreCapacity(1, 0, tmp_path / "absent"), torch.device("cpu"))
+    store.put("a", VALUES["a"].clone())
     with pytest.raises(OSError):
-        shelves.put("b", VALUES["b"].clone())
+        store.put("b", VALUES["b"].clone())
     for name in "ab":
-        shelves.fetch(name)
-        assert torch.equal(shelves[name], VALUES[name])
+        store.fetch(name)
+        assert torch.equal(store[name], VALUES[name])

@@ -11,7 +11,7 @@ from nemo_rl.records.sampling import Sampling
 from tests.support.models import FAMILIES, gradients_by_stored_name, write_checkpoint
 from tests.support.ranks import on_ranks
 from tests.support.recipes import lora, megatron, on_checkpoint
-from tests.support.teaching import distil, layout_of, lesson_samples, taught_by
+from tests.support.teaching import distil, distillation_samples, layout_of, taught_by
 from tests.support.training import SAMPLING, total, whole, worst_error
 
 K, WEIGHT, SHARE = 5, 3.0, 0.3
@@ -77,7 +77,7 @@ def reference(folders):
         AutoModelForCausalLM.from_pretrained(own, dtype=torch.float64, experts_implementation="eager")
         for own in folders
     )
-    samples = lesson_samples()
+    samples = distillation_samples()
     with torch.no_grad():
         theirs = [distribution(teachers[sample.columns["environment"]], sample) for sample in samples]
     return student, [(own, distribution(student, own), other) for own, other in zip(samples, theirs, strict=True)]
@@ -145,7 +145,7 @@ def test_a_layout_matches_one_rank(one_rank, recipe, layout):
 
 @pytest.mark.slow
 def test_an_adapted_head_matches_one_rank_when_some_ranks_have_no_targets(recipe):
-    """Three short samples leave data ranks with empty micro-batches, and context ranks without a teacher's rows."""
+    """Three short samples leave data ranks with empty micro-batches, and context ranks without a teacher's tokens."""
     adapted = [*recipe, *lora(target_modules="[lm_head,o_proj]", lora_B_init_method="normal")]
     single = on_ranks(1, {"": job(adapted, EACH_METHOD, 1)})[""]
     layouts = [[*megatron(tp=2, cp=2), *layout_of("more", tp=2, cp=2)], []]
@@ -161,7 +161,7 @@ def test_confident_models_that_disagree_keep_exact_divergences():
     exact = [own.double().log_softmax(1) for own in (logits, logits.flip(0))]
     full = ours.divergences(theirs.states, identity)
     torch.testing.assert_close(full, divergences(*exact), check_dtype=False, rtol=1e-5, atol=0)
-    tokens = theirs.likeliest(5)  # with one token left over, nothing is merged
-    coarse = divergences(ours.coarse(tokens), theirs.coarse(tokens))
+    tokens = theirs.top_k(5)  # with one token left over, nothing is merged
+    coarse = divergences(ours.top_k_logprobs(tokens), theirs.top_k_logprobs(tokens))
     torch.testing.assert_close(coarse, full)
     torch.testing.assert_close(*(torch.autograd.grad(sum(own).sum(), states) for own in (coarse, full)))

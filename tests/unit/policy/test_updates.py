@@ -4,23 +4,22 @@ import math
 
 import pytest
 import torch
-from torch import nn
 
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
 from nemo_rl.policy.optim.newton_schulz import orthogonalise, polynomials
 from nemo_rl.policy.optim.rounding import NOISE_RANGE, noise_for, round_stochastically
-from nemo_rl.policy.shards import Shard
+from nemo_rl.policy.shards import ShardLayout
 from nemo_rl.refit.plan import ShardIndex
 from tests.support.optimizers import newton_schulz
 
 
 def shard(shape, split=None, part=0, parts=1, name="w"):
     own = tuple(size // parts if axis == split else size for axis, size in enumerate(shape))
-    return Shard(Weight(name, shape, name, split), nn.Parameter(torch.empty(own)), 0, own, ShardIndex(part, parts))
+    return ShardLayout(Weight(name, shape, name, split), 0, own, ShardIndex(part, parts))
 
 
 def noise(own, update=1):
-    return noise_for([own], range(own.size), update)
+    return noise_for([own], range(own.size), update, "cpu")
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-3), (torch.float16, 0.1)])
@@ -75,7 +74,7 @@ def test_noise_is_uniform_and_unrelated_between_neighbours_moments_updates_and_w
 @pytest.mark.parametrize("split", [ROWS, COLUMNS])
 def test_noise_does_not_depend_on_the_layout(split):
     part, whole = shard((6, 12), split, 1, 3), noise(shard((6, 12))).view(2, 6, 12)
-    assert torch.equal(noise_for([part], range(5, 19), 1), whole[:, *part.region].flatten(1)[:, 5:19])
+    assert torch.equal(noise_for([part], range(5, 19), 1, "cpu"), whole[:, *part.region].flatten(1)[:, 5:19])
 
 
 def test_a_second_moment_in_bfloat16_decays_where_rounding_to_nearest_would_hold_it_still():

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from glm5.layers import DEVICE, Layers
-from glm5.measure import Contest, Work, backward_of
+from glm5.measure import Comparison, Work, backward_of
 from megatron.core.transformer.experimental_attention_variant.ops import tilelang_dsa
 from torch import Tensor, nn
 
@@ -24,7 +24,7 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
 
-def layer(layers: Layers, megatron: nn.Module, tokens: int) -> Contest:
+def layer(layers: Layers, megatron: nn.Module, tokens: int) -> Comparison:
     x, upstream = random(2, tokens, layers.shape.hidden_size)
 
     def work(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Work:
@@ -40,19 +40,19 @@ def layer(layers: Layers, megatron: nn.Module, tokens: int) -> Contest:
     }
     for experts in ("grouped_mm", "eager"):
         peers[f"transformers, {experts}"] = work(layers.transformers, partial(transformers, experts))
-    ours = work(layers.ours, lambda x: layers.ours.transform(x, layers.rows(tokens)))
-    return Contest("One layer", tokens, 1.7, ours, peers, residuals=[x, upstream])
+    ours = work(layers.ours, lambda x: layers.ours.transform(x, layers.batch(tokens)))
+    return Comparison("One layer", tokens, 1.7, ours, peers, residuals=[x, upstream])
 
 
-def experts(layers: Layers, megatron: nn.Module, tokens: int) -> Contest:
-    (x, upstream), rows = random(2, tokens, layers.shape.hidden_size), layers.rows(tokens)
-    ours = backward_of(lambda x: layers.ours.mlp(x, rows), [x], list(layers.ours.mlp.parameters()), upstream)
+def experts(layers: Layers, megatron: nn.Module, tokens: int) -> Comparison:
+    (x, upstream), batch = random(2, tokens, layers.shape.hidden_size), layers.batch(tokens)
+    ours = backward_of(lambda x: layers.ours.mlp(x, batch), [x], list(layers.ours.mlp.parameters()), upstream)
     peer = backward_of(lambda x: megatron.mlp(x[:, None])[0].squeeze(1), [x], list(megatron.mlp.parameters()), upstream)
-    return Contest("MoE block", tokens, 1.3, ours, {"Megatron": peer})
+    return Comparison("MoE block", tokens, 1.3, ours, {"Megatron": peer})
 
 
-def indexer(layers: Layers, tokens: int) -> Contest:
-    shape, spans = layers.shape.indexer, layers.rows(tokens).spans
+def indexer(layers: Layers, tokens: int) -> Comparison:
+    shape, spans = layers.shape.indexer, layers.batch(tokens).spans
     query, key, weights = (
         random(tokens, shape.heads, shape.head_dim),
         random(tokens, shape.head_dim),
@@ -64,7 +64,7 @@ def indexer(layers: Layers, tokens: int) -> Contest:
         ours, theirs = (KeyMask.from_indices(indices, tokens).dense() for indices in (ours, theirs))
         return float((ours != theirs).sum() / ours.sum())
 
-    return Contest(
+    return Comparison(
         "Indexer and top-k",
         tokens,
         4,
@@ -75,12 +75,12 @@ def indexer(layers: Layers, tokens: int) -> Contest:
     )
 
 
-def attention(layers: Layers, heads: int, tokens: int, target: float | None) -> Contest:
+def attention(layers: Layers, heads: int, tokens: int, target: float | None) -> Comparison:
     """From queries, latents and indices to each head's output, so both sides apply `kv_b_proj`.
 
     With no target, our gather kernel meets our masked one.
     """
-    shape, rows = replace(layers.shape.attention, heads=heads), layers.rows(tokens)
+    shape, batch = replace(layers.shape.attention, heads=heads), layers.batch(tokens)
     with torch.device("meta"):
         module = LatentAttentionLayer(shape, layers.shape.hidden_size, 0, Mesh())
     weight = module.kv_b_proj.weight = nn.Parameter(random(*module.kv_b_proj.weight.shape) * shape.kv_rank**-0.5)
@@ -99,23 +99,23 @@ def attention(layers: Layers, heads: int, tokens: int, target: float | None) -> 
 
     if target is None:
         masked = work(lambda *pair: module.attend(*pair, KeyMask.from_indices(indices, tokens)))
-        return Contest(
+        return Comparison(
             f"Gathering, {heads} heads", tokens, None, work(partial(module.attend, seen=indices)), {"Our mask": masked}
         )
-    ours = work(lambda *pair: module.attend(*pair, module.share(indices, rows)))
-    return Contest(f"Sparse attention, {heads} heads", tokens, target, ours, {"TileLang": work(tilelang)})
+    ours = work(lambda *pair: module.attend(*pair, module.gather_selection(indices, batch)))
+    return Comparison(f"Sparse attention, {heads} heads", tokens, target, ours, {"TileLang": work(tilelang)})
 
 
-def head(layers: Layers, tokens: int) -> Contest:
+def head(layers: Layers, tokens: int) -> Comparison:
     hidden, targets = layers.shape.hidden_size, torch.randint(VOCABULARY, (tokens,), device=DEVICE)
     inputs = random(tokens, hidden), random(VOCABULARY, hidden) * 0.02
     work = partial(backward_of, inputs=inputs, weights=[], upstream=random(tokens).float())
     ours = work(lambda *pair: target_logprobs(*pair, targets, Sampling(), Axis(), None)[:, 0])
     plain = work(lambda x, weight: (x @ weight.T).float().log_softmax(1).gather(1, targets[:, None])[:, 0])
-    return Contest("Log-probabilities", tokens, 1, ours, {"The plain head": plain})
+    return Comparison("Log-probabilities", tokens, 1, ours, {"The plain head": plain})
 
 
-def contests(part: str, layers: Layers, megatron: nn.Module) -> Iterator[Contest]:
+def comparisons(part: str, layers: Layers, megatron: nn.Module) -> Iterator[Comparison]:
     """One at a time, since each holds its inputs."""
     match part:
         case "layer":
