@@ -151,14 +151,6 @@ def _run(kernel: Any, arguments: tuple[Any, ...], query: Tensor, latents: Tensor
     )
 
 
-def _run_stack(query: Tensor, query_rope: Tensor, d_out: Tensor, out: Tensor, vectors: Tensor, delta: Tensor) -> None:
-    (rows, heads, dim), rope = query.shape, query_rope.shape[2]
-    _stack[rows, triton.cdiv(heads, _STACKED)](
-        query, query_rope, d_out, out, vectors, delta, *query.stride()[:2], *query_rope.stride()[:2],
-        *d_out.stride()[:2], heads, dim, padded(dim), rope, padded(rope), _STACKED,
-    )  # fmt: skip
-
-
 class _GatheredAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, query_rope: Tensor, latents: Tensor, indices: Tensor, scale: float) -> Tensor:
@@ -183,7 +175,11 @@ class _GatheredAttention(torch.autograd.Function):
             rows = slice(start, start + step)
             indices = ctx.indices[rows]
             vectors, coeffs = all_vectors[: len(indices)], all_coeffs[: len(indices)]
-            _run_stack(query[rows], query_rope[rows], d_out[rows], out[rows], vectors, delta)
+            _stack[len(indices), triton.cdiv(heads, _STACKED)](
+                query[rows], query_rope[rows], d_out[rows], out[rows], vectors, delta, *query.stride()[:2],
+                *query_rope.stride()[:2], *d_out.stride()[:2], heads, dim, padded(dim), width - dim,
+                padded(width - dim), _STACKED,
+            )  # fmt: skip
             _run(
                 _coefficients,
                 (vectors, latents, indices, log_sum[rows], delta, coeffs, ctx.scale),

@@ -22,7 +22,7 @@ from nemo_rl.policy.trainer import Trainer
 def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Written]]:
     """Training may go on once this returns: this rank's pieces are written by then, or copied to the host."""
     in_background = spec.config.megatron_cfg.checkpoint.async_save
-    untrained = trainer.base_row_pieces() if trainer.adapters else _unused_pieces(spec)
+    untrained = trainer.base_fingerprint() if trainer.adapters else _unused_pieces(spec)
     with trainer.optimizer.state_on_device():
         pieces = _local_pieces(trainer, with_optimizer)
         trained = staged(pieces) if in_background else pieces
@@ -57,7 +57,7 @@ def _unused_pieces(spec: PolicySpec) -> Iterator[Piece]:
 def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> None:
     keys = {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
     stored = StoredTensors(folder, keys | {WITNESS})
-    for piece in trainer.base_row_pieces():
+    for piece in trainer.base_fingerprint():
         check_witness(stored, piece.data)
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))

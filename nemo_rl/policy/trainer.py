@@ -90,7 +90,7 @@ class Trainer:
             weights.fetch()
         self.optimizer.resident.start_fetch()
 
-    def base_row_pieces(self) -> list[Piece]:
+    def base_fingerprint(self) -> list[Piece]:
         """The row of the base model by which a LoRA checkpoint recognises its base. Only the first rank has it."""
         if not self.adapters or torch.distributed.get_rank():
             return []

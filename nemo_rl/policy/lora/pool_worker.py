@@ -94,7 +94,7 @@ class PoolWorker(PolicyWorker):
         values = self._zeros(adapter)
         pieces = list(_pieces(self._slot.factors(adapter.lora), values, with_optimizer))
         stored = StoredTensors(folder, {WITNESS, *(piece.key for piece in pieces)})
-        for piece in self._trainer.base_row_pieces():
+        for piece in self._trainer.base_fingerprint():
             check_witness(stored, piece.data)
         for piece in pieces:
             stored.read_into(piece)
@@ -103,7 +103,7 @@ class PoolWorker(PolicyWorker):
     @_file_errors()
     def write_adapter(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Written]:
         pieces = _pieces(self._first_replicas(adapter), self._adapters[adapter.name], with_optimizer)
-        return write_pieces(folder, self.member.rank, [*pieces, *self._trainer.base_row_pieces()])
+        return write_pieces(folder, self.member.rank, [*pieces, *self._trainer.base_fingerprint()])
 
     @_file_errors()
     def copy_adapter(self, adapter: Pooled, source: Pooled) -> None:

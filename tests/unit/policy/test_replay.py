@@ -1,4 +1,4 @@
-"""Replayed routes against transformers with the same routes forced on it. test_layouts.py has the layouts."""
+"""Routing replay against transformers with the same routed experts forced on it. test_layouts.py has the layouts."""
 
 from functools import partial
 
