@@ -80,9 +80,11 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
         if recipe.config.at(f"{vllm}.{name}"):
             yield Problem(f"{vllm}.{name}", f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
     generation = recipe.config.policy.generation
-    for_vllm = {f"{vllm}.kv_cache_dtype": generation.vllm_cfg.kv_cache_dtype != "auto"}
-    for_vllm["policy.generation.vllm_kwargs"] = bool(generation.vllm_kwargs)
-    for key in (key for key, is_set in for_vllm.items() if is_set and generation.backend != "vllm"):
+    ignored = {
+        f"{vllm}.kv_cache_dtype": generation.vllm_cfg.kv_cache_dtype != "auto" and not generation.has_fp8_cache,
+        "policy.generation.vllm_kwargs": generation.vllm_kwargs and not generation.engine_kwargs,
+    }
+    for key in filter(ignored.get, ignored):
         yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
     for key in () if generation.colocated.enabled else _ONLY_COLOCATED:
         if recipe.config.at(key):
@@ -104,7 +106,7 @@ def _lengths(config: Config) -> Iterator[Problem]:
 def _determinism(config: Config) -> Iterator[Problem]:
     """A response's rounding depends on its batch, and these fill batches as requests happen to arrive."""
     reasons = {
-        "vLLM": config.policy.generation.backend == "vllm",
+        "vLLM": config.policy.generation.engine.paged_cache,
         "asynchronous rollouts": config.asynchrony.max_age or config.asynchrony.max_generating,
         "several turns": config.grpo.max_rollout_turns > 1,
     }
@@ -142,7 +144,7 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
         yield Problem("policy.precision", "In float32, Gated DeltaNet runs as plain torch: slowly.", "Use bfloat16.")
     if (kernel := policy.megatron_cfg.sparse_attention_kernel) != "triton":
         yield Problem(SPARSE_KERNEL, f"{_KERNELS[kernel]} The predicted memory is that of ours.", "Remove it.")
-    differs = policy.engine_precision == "bfloat16" and policy.generation.backend == "vllm"
+    differs = policy.engine_precision == "bfloat16" and policy.generation.engine.sets_precision
     is_uncorrected = config.has_policy_gradient and not config.loss_fn.use_importance_sampling_correction
     if model.experts and differs and is_uncorrected and not config.loss_fn.sequence_level_importance_ratios:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."

@@ -41,12 +41,12 @@ class Subject:
             recipe = read_despite_mistakes(self.name, [*self.overrides, *more])
         except RecipeError as error:
             return Diagnosis(error.problems, dict(error.origins))
-        config, errors, unavailable = recipe.config, list(recipe.problems), list[Problem]()
+        config, of_models, unavailable = recipe.config, list[Problem](), list[Problem]()
 
         def read(policy: PolicyConfig, reworded: Callable[[Problem], Problem] = lambda own: own) -> Model | None:
             if isinstance(found := self._model(policy), Model):
                 return found
-            (unavailable if isinstance(found, Unavailable) else errors).extend(map(reworded, found.problems))
+            (unavailable if isinstance(found, Unavailable) else of_models).extend(map(reworded, found.problems))
             return None
 
         model = None if recipe.doubts("policy.model_name") else read(config.policy)
@@ -55,22 +55,17 @@ class Subject:
             own.alias: found for own in wanted if not recipe.doubts(TEACHERS) and (found := read(own.config, own.own))
         }
         of_layout = list(plan_problems(config, model, self.trains, teachers))
-        errors += recipe.real([*of_layout, *path_problems(config, self.trains)])
+        of_paths = recipe.real(path_problems(config, self.trains))
+        missing = {problem.key for problem in of_paths}  # a family's missing file would be reported twice
+        errors = [*recipe.problems, *(p for p in of_models if p.key not in missing), *recipe.real(of_layout), *of_paths]
         has_models = model and len(teachers) == len(wanted)
         plan = make_plan(config, self.trains, model, teachers) if has_models and not of_layout else None
         return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers)
 
     def _model(self, policy: PolicyConfig) -> Model | RecipeError:
         """Kept, so that trying a fix does not ask the Hub again."""
-        key = repr(
-            (
-                policy.model_name,
-                policy.hf_config_overrides,
-                policy.generation.backend,
-                policy.megatron_cfg.peft,
-                policy.megatron_bridge,
-            )
-        )
+        described_by = policy.model_name, policy.hf_config_overrides, policy.model_family, policy.megatron_bridge
+        key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft))
         if key not in self._models:
             try:
                 self._models[key] = read_model(policy, self.from_memory)

@@ -72,16 +72,13 @@ class Resources:
             remedy = "Offload less, turn off policy.megatron_cfg.checkpoint.async_save, or add nodes."
             yield Problem("cluster", cause, remedy)
         generation = config.policy.generation
-        if (
-            plan.on_gpus
-            and generation.backend == "vllm"
-            and memory.engine.cache_tokens < generation.vllm_cfg.max_model_len
-        ):
+        is_too_small = memory.engine.cache_tokens < generation.vllm_cfg.max_model_len
+        if plan.on_gpus and generation.engine.paged_cache and is_too_small:
             cause = (
                 f"On the {gpu.name}, {size(memory.engine.parts['engine weights'])} of weights leave a cache of about "
                 f"{memory.engine.cache_tokens:,} tokens. vLLM does not start unless one sequence fits."
             )
-            is_given = (generation.vllm_kwargs or {}).get("kv_cache_memory_bytes")
+            is_given = generation.engine_kwargs.get("kv_cache_memory_bytes")
             key = "vllm_kwargs.kv_cache_memory_bytes" if is_given else "vllm_cfg.gpu_memory_utilization"
             yield Problem(f"policy.generation.{key}", cause, f"Raise it. {_SUGGEST}")
 

@@ -80,7 +80,7 @@ class Search:
         shapes = sorted(product(sizes, sizes), key=lambda shape: (max(shape), -shape[1], shape[0] > 8, -shape[0]))
         share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
-        for change in ({}, *others) if generation.backend == "vllm" else [{}]:
+        for change in ({}, *others) if generation.engine.shards else [{}]:
             own, per_node = config.changed(change), config.cluster.ranks_per_node
             is_valid = not any(engines.engine_problems(own.policy.generation, self.model, gpus, per_node))
             if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:

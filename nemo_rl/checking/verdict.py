@@ -103,7 +103,7 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
         verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {cause}")
     elif diagnosis.errors or not plan:
         verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are mended.")
-    if config.policy.generation.backend == "vllm" and config.policy.generation.vllm_kwargs and not vllms_arguments():
+    if config.policy.generation.engine_kwargs and not vllms_arguments():
         verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
     if subject.trains:
         verdict.warnings += recipe.real(advice(recipe, None if diagnosis.errors else plan))

@@ -12,6 +12,7 @@ from importlib.metadata import distributions
 from typing import Any
 
 from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, Experts, GroupedAttention
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.hf_config import HfConfig
@@ -52,7 +53,7 @@ def ask_bridge(config: dict[str, Any]) -> dict[str, Any]:
         return dict(json.load(answer))
 
 
-def read(config: HfConfig, engine: str) -> Architecture:
+def read(config: HfConfig, engine: EngineType) -> Architecture:
     settings, tensors = dict(config.get(KEY)["settings"]), config.get(KEY)["tensors"]
     if other := [name for name, value in _REQUIRED.items() if settings.pop(name, None) != value]:
         raise _refusal(f"Our layers have only {other[0]} = {_REQUIRED[other[0]]}.")

@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, Experts, Indexer, LatentAttention, Yarn
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.rope import read_rope
 
 
-def v3(config: HfConfig, engine: str, indexer: Indexer | None = None) -> Architecture:
-    config.fixed("model_type", "deepseek_v32" if indexer else "deepseek_v3")  # transformers knows no kimi_k2
+def v3(config: HfConfig, engine: EngineType) -> Architecture:
+    config.fixed("model_type", "deepseek_v3")  # transformers knows no kimi_k2
+    return _deepseek(config, engine, None)
+
+
+def v32(config: HfConfig, engine: EngineType) -> Architecture:
+    config.require(indexer_rope_interleave=False)
+    return _deepseek(config, engine, read_indexer(config, ["full"] * config.size("num_hidden_layers"), False))
+
+
+def _deepseek(config: HfConfig, engine: EngineType, indexer: Indexer | None) -> Architecture:
     experts = read_sigmoid_experts(config, default_scale=2.5, default_groups=(8, 4))
     return read_latent_decoder(config, engine, experts, indexer, default_norm_eps=1e-6)
-
-
-def v32(config: HfConfig, engine: str) -> Architecture:
-    config.require(indexer_rope_interleave=False)
-    return v3(config, engine, read_indexer(config, ["full"] * config.size("num_hidden_layers"), interleaved=False))
 
 
 def read_indexer(config: HfConfig, kinds: list[str], interleaved: bool) -> Indexer:
@@ -26,14 +31,14 @@ def read_indexer(config: HfConfig, kinds: list[str], interleaved: bool) -> Index
 
 
 def read_latent_decoder(
-    config: HfConfig, engine: str, experts: Experts, indexer: Indexer | None, default_norm_eps: float
+    config: HfConfig, engine: EngineType, experts: Experts, indexer: Indexer | None, default_norm_eps: float
 ) -> Architecture:
     config.require(attention_bias=False, rope_interleave=True)
     config.fixed("rope_interleave", True)
     rope = read_rope(config, config.size("qk_rope_head_dim"), interleaved=True)
-    turned, whole = (config.values["rope_parameters"].get(name) for name in ("mscale", "mscale_all_dim"))
-    is_plain = (turned and whole) or (not whole and turned in (None, 1))
-    if engine == "vllm" and isinstance(rope.scaling, Yarn) and not (is_plain and rope.scaling.whole_pairs):
+    mscale, all_dim = (config.values["rope_parameters"].get(name) for name in ("mscale", "mscale_all_dim"))
+    is_plain = (mscale and all_dim) or (not all_dim and mscale in (None, 1))
+    if isinstance(rope.scaling, Yarn) and not (engine.latent_yarn_variants or (is_plain and rope.scaling.whole_pairs)):
         cause = "under latent attention, vLLM reads YaRN's truncate, or an mscale without the other, in its own way."
         raise config.lacks("rope_scaling", cause)
     attention = LatentAttention(
@@ -43,9 +48,8 @@ def read_latent_decoder(
         nope_dim=config.size("qk_nope_head_dim"),
         rope_dim=rope.dim,
         value_dim=config.size("v_head_dim"),
-        # transformers fixes the latents' epsilon, vLLM takes the config's; the trainer matches the engine in use.
-        norm_eps=1e-6 if engine == "transformers" else config.number("rms_norm_eps", default_norm_eps),
-        indexer=indexer and replace(indexer, in_fp8=engine == "vllm"),
+        norm_eps=engine.latent_norm_eps or config.number("rms_norm_eps", default_norm_eps),
+        indexer=indexer and replace(indexer, in_fp8=engine.fp8_kernels),
         softmax_factor=rope.scaling.softmax_factor if isinstance(rope.scaling, Yarn) else 1,
     )
     config.known.add("num_key_value_heads")

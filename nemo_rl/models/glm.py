@@ -1,23 +1,24 @@
 """GLM-4.5 to 4.7 have grouped attention and 4.7-Flash latent attention. GLM-5, 5.1 and 5.2 make that sparse."""
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.deepseek import mtp_layers, read_indexer, read_latent_decoder, read_sigmoid_experts
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.llama import read_grouped_attention
 
 
-def glm45(config: HfConfig, engine: str) -> Architecture:
+def glm45(config: HfConfig, engine: EngineType) -> Architecture:
     qkv_bias, qk_norm = (config.fixed(name, bool(config.get(name))) for name in ("attention_bias", "use_qk_norm"))
     attention = read_grouped_attention(config, turned_share=0.5, qkv_bias=qkv_bias, qk_norm=qk_norm)
     experts = read_sigmoid_experts(config, default_scale=1)
     return read_decoder(config, 1e-5, experts=experts, mtp_layers=mtp_layers(config), **attention)
 
 
-def glm47_flash(config: HfConfig, engine: str) -> Architecture:
+def glm47_flash(config: HfConfig, engine: EngineType) -> Architecture:
     return read_latent_decoder(config, engine, read_sigmoid_experts(config, default_scale=1.8), None, 1e-5)
 
 
-def glm5(config: HfConfig, engine: str) -> Architecture:
+def glm5(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(indexer_rope_interleave=True)
     config.fixed("indexer_rope_interleave", True)
     kinds = config.per_layer("indexer_types", ["full", "shared"], lambda layer: _indexer_type(config, layer))

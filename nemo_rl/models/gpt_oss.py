@@ -1,11 +1,12 @@
 """gpt-oss: attention with sinks and, in every other layer, a window; experts with biases and a clamped gate."""
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, ClampedGate, Experts
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.llama import read_grouped_attention
 
 
-def gpt_oss(config: HfConfig, engine: str) -> Architecture:
+def gpt_oss(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(attention_bias=True, swiglu_limit=7, swiglu_alpha=1.702)  # vLLM reads neither number
     config.values.pop("experts_per_token", None)  # a second name for num_experts_per_tok
     windowed = config.layers_of("layer_types", ["sliding_attention", "full_attention"], lambda layer: layer % 2 == 0)

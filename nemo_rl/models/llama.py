@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.rope import read_rope
 
 
-def llama(config: HfConfig, engine: str) -> Architecture:
+def llama(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(attention_bias=False)
     return read_decoder(config, 1e-6, **read_grouped_attention(config))
 

@@ -1,7 +1,7 @@
 """From a recipe's `model_name` to the model's architecture and table."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +9,15 @@ from typing import Any
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
+from nemo_rl.config.schema.engines import ENGINE_TYPES
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.tree import merged
 from nemo_rl.errors import closest, did_you_mean
-from nemo_rl.models import bridged, deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
+from nemo_rl.models import bridged
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.blocks import weight_table
+from nemo_rl.models.families import MULTIMODAL, read_architecture
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.locations import QUANTISATIONS, is_readable
@@ -25,23 +27,6 @@ from nemo_rl.models.table import Role, Weight
 from nemo_rl.models.targets import choose_targets
 
 MAX_CONFIG_BYTES = 4 << 20
-FAMILIES: dict[str, tuple[str, Callable[[HfConfig, str], Architecture]]] = {
-    "llama": ("LlamaForCausalLM", llama.llama),
-    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
-    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
-    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.dense),
-    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.with_experts),
-    "olmo2": ("Olmo2ForCausalLM", olmo.olmo2),
-    "gpt_oss": ("GptOssForCausalLM", gpt_oss.gpt_oss),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.v3),
-    "deepseek_v32": ("DeepseekV32ForCausalLM", deepseek.v32),
-    "kimi_k2": ("DeepseekV3ForCausalLM", deepseek.v3),
-    "glm4_moe": ("Glm4MoeForCausalLM", glm.glm45),
-    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm47_flash),
-    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", glm.glm5),
-}
-WITH_A_TEXT_MODEL = ("qwen3_5", "qwen3_5_moe", "kimi_k25")  # which is all that is read of them
 
 
 @dataclass(frozen=True)
@@ -52,6 +37,7 @@ class Model:
     cut_short: bool  # the recipe keeps only a checkpoint's first layers
     lora: Lora | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)  # the base's, which an export keeps
+    family: str | None = None  # the import path of the user's function, if one described the model
 
     @cached_property
     def table(self) -> list[Weight]:
@@ -115,9 +101,11 @@ def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
         generation = _read_json(file) if file.exists() else {}
     overrides = policy.hf_config_overrides or {}
     stored = {key: value for key, value in stored.items() if key != bridged.KEY}  # an export's may be out of date
+    if policy.megatron_bridge and policy.model_family:
+        raise refuse("policy.megatron_bridge", "policy.model_family describes the model too.", "Remove one of the two.")
     if policy.megatron_bridge:
         stored[bridged.KEY] = bridged.ask_bridge(merged(stored, overrides))
-    model = describe(HfConfig(stored, overrides), policy.generation.backend, generation)
+    model = describe(HfConfig(stored, overrides), policy.generation.backend, generation, policy.model_family)
     return _adapted(model, policy.megatron_cfg.peft) if policy.megatron_cfg.peft.enabled else model
 
 
@@ -133,12 +121,11 @@ def is_remembered(name: str) -> bool:
     return name in PUBLISHED and not locate(name).exists()
 
 
-def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -> Model:
-    if config.get("model_type") in WITH_A_TEXT_MODEL and "text_config" in config.stored:
+def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], family: str | None = None) -> Model:
+    if config.get("model_type") in MULTIMODAL and "text_config" in config.stored:
         config = config.text_model()
-    class_name, family = _family_of(config)
     _read_quantization(config)
-    architecture = family(config, engine)
+    class_name, architecture = read_architecture(config, ENGINE_TYPES[backend], family)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
     end_tokens = [token for entry in ends for token in (entry if isinstance(entry, list) else [entry])]
     if any(type(token) is not int for token in end_tokens):
@@ -150,17 +137,8 @@ def describe(config: HfConfig, engine: str, generation_config: dict[str, Any]) -
         tuple(dict.fromkeys(end_tokens)),
         cut_short=architecture.num_layers < config.stored.get("num_hidden_layers", 0),
         generation_config=generation_config,
+        family=family,
     )
-
-
-def _family_of(config: HfConfig) -> tuple[str, Callable[[HfConfig, str], Architecture]]:
-    if description := config.stored.get(bridged.KEY):
-        return description["class"], bridged.read
-    if (kind := str(config.get("model_type"))) not in FAMILIES:
-        known = ", ".join([*FAMILIES, *WITH_A_TEXT_MODEL])
-        cause = f"the family {kind} is not implemented, only {known}. policy.megatron_bridge reaches a few more."
-        raise config.lacks("model_type", cause)
-    return FAMILIES[kind]
 
 
 def _read_quantization(config: HfConfig) -> None:

@@ -1,23 +1,24 @@
 """Qwen2.5, and Qwen3 with and without experts."""
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, Experts
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.llama import read_grouped_attention
 
 
-def qwen2(config: HfConfig, engine: str) -> Architecture:
+def qwen2(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(use_sliding_window=False)
     config.per_layer("layer_types", ["full_attention"], lambda layer: "full_attention")
     return read_decoder(config, 1e-6, **read_grouped_attention(config, qkv_bias=True))
 
 
-def qwen3(config: HfConfig, engine: str) -> Architecture:
+def qwen3(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(use_sliding_window=False, attention_bias=False)
     config.per_layer("layer_types", ["full_attention"], lambda layer: "full_attention")
     return read_decoder(config, 1e-6, **read_grouped_attention(config, head_dim=128, qk_norm=True))
 
 
-def qwen3_moe(config: HfConfig, engine: str) -> Architecture:
+def qwen3_moe(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(use_sliding_window=False, attention_bias=False)
     normalize = config.fixed("norm_topk_prob", bool(config.get("norm_topk_prob", False)))
     experts = read_softmax_experts(config, normalize)

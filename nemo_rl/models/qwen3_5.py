@@ -1,23 +1,29 @@
 """The text model of Qwen3.5 and 3.6: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts
 from nemo_rl.models.hf_config import HfConfig, read_decoder
 from nemo_rl.models.llama import read_grouped_attention
 from nemo_rl.models.qwen import read_softmax_experts
 
 
-def dense(config: HfConfig, engine: str, experts: Experts | None = None) -> Architecture:
+def dense(config: HfConfig, engine: EngineType) -> Architecture:
+    return _decoder(config, None)
+
+
+def moe(config: HfConfig, engine: EngineType) -> Architecture:
+    config.require(norm_topk_prob=True)
+    shared_size = config.size("shared_expert_intermediate_size")
+    return _decoder(config, read_softmax_experts(config, normalize=True, shared_size=shared_size))
+
+
+def _decoder(config: HfConfig, experts: Experts | None) -> Architecture:
     config.require(attention_bias=False, attn_output_gate=True)
     if config.get("output_gate_type") != "swish":  # another name for it
         config.require(output_gate_type="silu")
     config.values.pop("mtp_num_hidden_layers", None)  # that layer is not read
     attention = read_grouped_attention(config, head_dim=256, turned_share=0.25, qk_norm=True, gated=True)
     return read_decoder(config, 1e-6, experts=experts, delta_net=_delta_net(config), centred_norms=True, **attention)
-
-
-def with_experts(config: HfConfig, engine: str) -> Architecture:
-    config.require(norm_topk_prob=True)
-    return dense(config, engine, read_softmax_experts(config, True, config.size("shared_expert_intermediate_size")))
 
 
 def _delta_net(config: HfConfig) -> DeltaNet:

@@ -31,7 +31,7 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
 
     served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.speculation else [])
     served = [weight for weight in served if weight.role is not Role.CARRIED]
-    in_fp8 = fp8_modules(generation, model) if generation.backend == "vllm" else ()  # the embedded one only rounds
+    in_fp8 = fp8_modules(generation, model) if generation.engine.fp8_kernels else ()  # otherwise it only rounds
     factors, merged = [], served
     if lora := model.lora:
         factors, merged = lora.factors(w for w in served if not lora.merges(w)), list(filter(lora.merges, served))
@@ -46,21 +46,20 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
     bucket = max(generation.refit_bucket_mb * 2**20, item * max(weight.size for weight in served))
 
     length = policy.max_total_sequence_length
-    if generation.backend == "vllm":
-        per_token = _compressed_cache(model.architecture, tensor, item if vllm.kv_cache_dtype == "auto" else 1) / stages
+    if generation.engine.paged_cache:
+        per_token = _compressed_cache(model.architecture, tensor, 1 if generation.has_fp8_cache else item) / stages
         workspace = vllm_workspace(config, model)
         limits, cache = vllm_limits(config, model.architecture, gpu, per_token, weights + workspace)
+        loading = layerwise_bytes(config, model) if model.lora else 0
     else:
-        limits = None
+        limits, loading = None, 0
         per_token, attention = _expanded_cache(model.architecture, item), model.architecture.attention
         prompts = max(1, PREFILL_TOKENS // max(1, length - generation.max_new_tokens))  # that it decodes together
         cache = per_token * length * min(policy.generation_batch_size, prompts * config.grpo.num_generations_per_prompt)
         workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
     parts = {"engine weights": weights, "KV cache": cache, "engine work": workspace}
-    first, later = (received_bytes(config, model, own) for own in (served, factors + merged))
-    return EngineMemory(
-        parts, int(cache // per_token), min(bucket, first), later, layerwise_bytes(config, model), limits
-    )
+    first, later = received_bytes(config, model, served), received_bytes(config, model, factors + merged)
+    return EngineMemory(parts, int(cache // per_token), min(bucket, first), later, loading, limits)
 
 
 def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:

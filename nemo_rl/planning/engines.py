@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nemo_rl.config.problems import Problem
+from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
@@ -29,16 +30,12 @@ class EngineLayout:
 
 
 def engine_layout(generation: GenerationConfig, gpus: int) -> EngineLayout:
-    data_parallel_size = engine_ranks = 1
-    if generation.backend == "vllm":
-        vllm = generation.vllm_cfg
-        data_parallel_size = max(vllm.expert_parallel_size // vllm.tensor_parallel_size, 1)
-        engine_ranks = vllm.tensor_parallel_size * vllm.pipeline_parallel_size
-    return EngineLayout(
-        gpus // (data_parallel_size * engine_ranks) if gpus else generation.cpu_replicas,
-        data_parallel_size,
-        engine_ranks,
-    )
+    if not generation.engine.shards:
+        return EngineLayout(gpus or generation.cpu_replicas)
+    vllm = generation.vllm_cfg
+    engines = max(vllm.expert_parallel_size // vllm.tensor_parallel_size, 1)
+    ranks = vllm.tensor_parallel_size * vllm.pipeline_parallel_size
+    return EngineLayout(gpus // (engines * ranks) if gpus else generation.cpu_replicas, engines, ranks)
 
 
 def fp8_cache_of(vllm: VllmConfig, model: Architecture) -> str | None:
@@ -52,30 +49,26 @@ def fp8_cache_of(vllm: VllmConfig, model: Architecture) -> str | None:
 def engine_problems(
     generation: GenerationConfig, model: Model | None, gpus: int, gpus_per_node: int
 ) -> Iterator[Problem]:
-    """Without a model, those that do not depend on it."""
+    """Without a model, only the problems that do not depend on it."""
     vllm = generation.vllm_cfg
     yield from fp8_problems(generation, model) if model else ()
-    if generation.backend != "vllm":
-        for name in _SIZES:
-            if getattr(vllm, name) > 1:
-                yield Problem(f"{_VLLM}.{name}", "The embedded engine runs on one device.", "Set it to 1, or use vllm.")
+    yield from argument_problems(generation.engine_kwargs)
+    yield from limit_problems(generation.engine_kwargs, vllm.max_model_len)
+    if model and (indexer := model.architecture.indexer) and indexer.in_fp8 and not gpus:
+        key, cause = "policy.generation.backend", "vLLM has no sparse attention on a CPU."
+        yield Problem(key, cause, f"Set {key} to {EMBEDDED.backend}.", fixes=({key: EMBEDDED.backend},))
+    if model and generation.has_fp8_cache and not fp8_cache_of(vllm, model.architecture):
+        key, other = f"{_VLLM}.kv_cache_dtype", "auto"
+        cause = "Refused: for this model vLLM has that cache only with fixed scales, which no refit calibrates."
+        if isinstance(model.architecture.attention, GroupedAttention):
+            cause, other = "It is the cache of sparse attention, which the model lacks.", "fp8"
+        yield Problem(key, cause, f"Set it to {other}.", fixes=({key: other},))
+    if not generation.engine.shards:
+        for name in (name for name in _SIZES if getattr(vllm, name) > 1):
+            yield Problem(f"{_VLLM}.{name}", "The embedded engine runs on one device.", "Set it to 1, or use vllm.")
         return
 
-    yield from argument_problems(generation.vllm_kwargs or {})
-    yield from limit_problems(generation.vllm_kwargs or {}, generation.vllm_cfg.max_model_len)
-    if model and model.architecture.indexer and not gpus:
-        key, remedy = "policy.generation.backend", "Set policy.generation.backend to transformers."
-        yield Problem(key, "vLLM has no sparse attention on a CPU.", remedy, fixes=({key: "transformers"},))
     yield from _size_problems(vllm, model.architecture) if model else ()
-    if model and vllm.kv_cache_dtype != "auto" and not fp8_cache_of(vllm, model.architecture):
-        key, other = (
-            f"{_VLLM}.kv_cache_dtype",
-            "fp8" if isinstance(model.architecture.attention, GroupedAttention) else "auto",
-        )
-        cause = "Refused: for this model vLLM has that cache only with fixed scales, which no refit calibrates."
-        cause = "It is the cache of sparse attention, which the model lacks." if other == "fp8" else cause
-        yield Problem(key, cause, f"Set it to {other}.", fixes=({key: other},))
-
     layout = engine_layout(generation, gpus)
     if vllm.expert_parallel_size > 1 and vllm.expert_parallel_size % vllm.tensor_parallel_size:
         yield Problem(EXPERT, f"It is not a multiple of {TENSOR}.", "Use 1, or a multiple.", (TENSOR,))

@@ -21,10 +21,9 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
             yield Problem(SPARSE_KERNEL, cause, "Use triton.", fixes=({SPARSE_KERNEL: "triton"},))
     yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
-    if policy.generation.backend == "vllm":
-        yield from _lora_problems(policy, model) if model else ()
-        yield from _beyond_vllm(policy, model)
-        yield from _switched_off_in_vllm(policy)
+    yield from _lora_problems(policy, model) if model and policy.generation.engine.shards else ()
+    yield from _engine_limits(policy, model)
+    yield from _switched_off_in_vllm(policy)
 
 
 def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[str]:
@@ -42,21 +41,21 @@ def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus
             yield "Megatron's kernels need latents of 512 + 64, and an index_topk that 64 divides."
 
 
-def _beyond_vllm(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
-    generation = policy.generation
-    if len(generation.stop_strings or ()) > 4:
-        yield Problem("policy.generation.stop_strings", "vLLM takes at most 4.", "Give fewer.")
-    for name in ("temperature", "val_temperature") if generation.temperature <= 2 else ("temperature",):
-        if getattr(generation, name) > 2:
-            yield Problem(f"policy.generation.{name}", "vLLM samples at 2 or below.", "Lower it.")
-    if model and model.architecture.delta_net and policy.engine_precision == "float32":
+def _engine_limits(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
+    generation, engine = policy.generation, policy.generation.engine
+    if (most := engine.max_stop_strings) and len(generation.stop_strings or ()) > most:
+        yield Problem("policy.generation.stop_strings", f"The engine takes at most {most}.", "Give fewer.")
+    if (hottest := engine.max_temperature) and max(generation.temperature, generation.val_temperature) > hottest:
+        name = "temperature" if generation.temperature > hottest else "val_temperature"  # which follows the first
+        yield Problem(f"policy.generation.{name}", f"The engine samples at {hottest} or below.", "Lower it.")
+    if model and model.architecture.delta_net and engine.sets_precision and policy.engine_precision == "float32":
         key, cause = f"{_VLLM}.precision", "vLLM's Gated DeltaNet has no float32."
         yield Problem(key, cause, "Set it to bfloat16.", ("policy.precision",), ({key: "bfloat16"},))
 
 
 def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
     """Switching these on in `vllm_kwargs` is always refused, with the other arguments."""
-    peft, kwargs = policy.megatron_cfg.peft, policy.generation.vllm_kwargs or {}
+    peft, kwargs = policy.megatron_cfg.peft, policy.generation.engine_kwargs
     needed = {
         "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
         "enable_lora": (f"{PEFT}.enabled", peft.enabled),
@@ -72,14 +71,14 @@ def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
 def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
     if model and not model.architecture.route_shape:
         yield Problem(_REPLAY, "The model has no experts.", "Turn it off.", fixes=({_REPLAY: False},))
-    vllm, kwargs = policy.generation.vllm_cfg, policy.generation.vllm_kwargs or {}
+    vllm, engine, kwargs = policy.generation.vllm_cfg, policy.generation.engine, policy.generation.engine_kwargs
     obstacles = {
-        f"{_VLLM}.pipeline_parallel_size": (vllm.pipeline_parallel_size > 1, 1),
-        f"{_VLLM}.enable_prefix_caching": (vllm.enable_prefix_caching is False, True),
+        f"{_VLLM}.pipeline_parallel_size": (engine.shards and vllm.pipeline_parallel_size > 1, 1),
+        f"{_VLLM}.enable_prefix_caching": (engine.paged_cache and vllm.enable_prefix_caching is False, True),
     }
     for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
         obstacles[f"{_KWARGS}.{name}"] = kwargs.get(name, 1) != 1, 1
-    for key, (is_set, value) in obstacles.items() if policy.generation.backend == "vllm" else ():
+    for key, (is_set, value) in obstacles.items():
         if is_set:
             cause = "Refused: with this setting vLLM cannot return the routes that are to be replayed."
             yield Problem(key, cause, f"Remove it, or turn off {_REPLAY}.", (_REPLAY,), ({key: value},))
@@ -107,7 +106,7 @@ def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator
 
 
 def _lora_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
-    lora, vllm, kwargs = model.lora, policy.generation.vllm_cfg, policy.generation.vllm_kwargs or {}
+    lora, vllm, kwargs = model.lora, policy.generation.vllm_cfg, policy.generation.engine_kwargs
     adapted = [weight for weight in model.served_outline if lora and lora.adapts(weight) and not lora.merges(weight)]
     tensor, expert, peft = f"{_VLLM}.tensor_parallel_size", f"{_VLLM}.expert_parallel_size", f"{PEFT}.enabled"
     if adapted and 1 < vllm.tensor_parallel_size < vllm.expert_parallel_size:

@@ -33,7 +33,7 @@ def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem
     quantised = [weight for weight in matrices if weight.module in modules]
     if not quantised:
         yield Problem(precision, "Every matrix is kept out of FP8.", "Keep fewer in bf16, or remove it.")
-    tensor = vllm.tensor_parallel_size if generation.backend == "vllm" else 1
+    tensor = vllm.tensor_parallel_size if generation.engine.shards else 1
     divided = (w for w in quantised if tensor > 1 and (w.expert is None or vllm.expert_parallel_size == 1))
     if uneven := [size for w in divided if w.split is not None and (size := w.shape[w.split]) % (tensor * BLOCK)]:
         cause = (

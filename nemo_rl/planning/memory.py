@@ -150,7 +150,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         "reference weights": stage.trained * item * keeps_reference,
         "offloaded activations": on_host,
         "copy for a save": (saved + state) * saves_in_background,
-        "processes": _PROCESS * (1 + plan.colocated * (2 if generation.backend == "vllm" else 1)),
+        "processes": _PROCESS * (1 + plan.colocated * (1 + generation.engine.has_subprocesses)),
     }
     if not plan.on_gpus:
         host["tensors"] = sum(phases["training"].values()) + engine.bucket + engine.parts["engine weights"]

@@ -27,8 +27,6 @@ def layerwise_bytes(config: Config, model: Model) -> float:
     """
     generation = config.policy.generation
     served = [weight for weight in model.served_outline if weight.role is not Role.CARRIED]
-    if generation.backend != "vllm" or not model.lora:
-        return 0
     units: Counter[str] = Counter()
     sizes = _sizes(config, model, served)
     for weight, size in sizes.items():

@@ -130,6 +130,7 @@ def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> Poli
     changes: dict[str, object] = {
         "model_name": name,
         "hf_config_overrides": settings.hf_config_overrides,
+        "model_family": None,
         "megatron_bridge": False,
         "random_init": settings.random_init,
         "precision": settings.precision or policy.precision,

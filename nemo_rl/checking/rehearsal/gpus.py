@@ -71,7 +71,7 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         yield "NCCL", "over sockets" if shared else f"over {links}"
     yield "Precision", policy.precision + ", FP8 weights in the engine" * generation.in_fp8
     yield "Kernels", "Triton" + "".join(f", plain {name}" for name in megatron.reference_kernels)
-    if generation.backend == "vllm":
+    if generation.engine.shards:
         axes = {"TP": vllm.tensor_parallel_size, "PP": vllm.pipeline_parallel_size, "EP": vllm.expert_parallel_size}
         layout = " x ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
         yield (
@@ -85,7 +85,7 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         "Sparse attention": indexer and policy.max_total_sequence_length > indexer.top_k,
         "LoRA": plan.model.lora,
         "Routing replay": policy.router_replay.enabled,
-        "FP8 cache": generation.backend == "vllm" and vllm.kv_cache_dtype != "auto",
+        "FP8 cache": generation.has_fp8_cache,
         "MTP training": megatron.mtp_num_layers,
         "MTP drafts": generation.speculation,
         "Recompute": megatron.activation_checkpointing,

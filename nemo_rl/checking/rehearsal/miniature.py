@@ -11,10 +11,12 @@ from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
+from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.data.files import read_text
 from nemo_rl.data.sources import format_of
 from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.models.architecture import Yarn
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
@@ -90,7 +92,7 @@ def _write_config(miniature: Miniature, model: Model, vocabulary: int, ends: lis
     """The result describes it."""
     config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary], miniature.on_gpus)
     config["max_position_embeddings"] = max(model.architecture.context, _CONTEXT)
-    if model.architecture.context < _CONTEXT and config["rope_parameters"]["rope_type"] == "yarn":
+    if model.architecture.context < _CONTEXT and isinstance(model.architecture.rope.scaling, Yarn):
         config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": _CONTEXT}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -235,7 +237,7 @@ def _fit_to_gpus(miniature: Miniature, plan: Plan, folder: Path) -> None:
 
 def _move_to_the_cpu(miniature: Miniature) -> None:
     embedded = {f"{_GENERATION}.vllm_cfg.{axis}_parallel_size": 1 for axis in ("tensor", "pipeline", "expert")}
-    miniature.replace("vLLM: the embedded engine.", embedded | {f"{_GENERATION}.backend": "transformers"})
+    miniature.replace("vLLM: the embedded engine.", embedded | {f"{_GENERATION}.backend": EMBEDDED.backend})
     limits = {f"{_GENERATION}.guard.{name}": None for name in ("max_logprob_error", "max_probe_error")}
     miniature.replace("Precision: float32, with the guard's limits for it.", limits | {"policy.precision": "float32"})
     miniature.replace("Megatron's kernel for sparse attention: plain torch.", {SPARSE_KERNEL: "triton"})

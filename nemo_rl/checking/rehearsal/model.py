@@ -3,7 +3,9 @@
 from itertools import groupby
 from typing import Any
 
+from nemo_rl.config.problems import refuse
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.families import MODEL_FAMILY
 from nemo_rl.models.model import Model
 
 # Each is applied where the config has the key. Few index heads would make ties, which engines break differently.
@@ -25,6 +27,9 @@ _NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_f
 
 
 def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: bool = False) -> dict[str, Any]:
+    if missing := [name for name in ("hidden_size", "num_hidden_layers", "vocab_size") if name not in model.hf_config]:
+        cause = f"A rehearsal shrinks a model by the usual keys of config.json, and this one has no {missing[0]}."
+        raise refuse(MODEL_FAMILY, cause, "Train a small config of your own, with policy.random_init.")
     real, layers = model.architecture, kept_layers(model.architecture)
     sizes = _SIZES_ON_GPUS if on_gpus else _SIZES
     config: dict[str, Any] = {

@@ -1,7 +1,7 @@
 """Spreading a recipe's parallel axes, each at 2, over launches that a laptop can hold."""
 
 from collections.abc import Iterator
-from itertools import batched, zip_longest
+from itertools import batched, product, zip_longest
 from typing import Any
 
 from nemo_rl.config.schema.distillation import DISTILLATION
@@ -30,10 +30,10 @@ def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -
             layout_keys(axes, own, is_uneven=len(set(map(len, layout.stages))) > 1)
             for axes, own, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
         )
-        for own, theirs in zip(plan.teachers, others, strict=True):
-            keys[RANKS] = max(keys[RANKS], theirs.pop(RANKS))
-            settings = {key.rpartition(".")[2]: value for key, value in theirs.items()}
-            keys |= {f"{DISTILLATION}.teacher_overrides.{name}": settings for name in own.teacher.environments}
+        for planned, layout in zip(plan.teachers, others, strict=True):
+            keys[RANKS] = max(keys[RANKS], layout.pop(RANKS))
+            for name, (key, value) in product(planned.teacher.environments, layout.items()):
+                keys[f"{DISTILLATION}.teacher_overrides.{name}.{key.rpartition('.')[2]}"] = value
         yield keys
 
 

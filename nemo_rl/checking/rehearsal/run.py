@@ -72,12 +72,11 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         find_adapter(str(folder / "adapter"), model)
     exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
+    unproved = "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show"
     sections = {
         "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model, of_teachers)],
         "Replaced": miniature.replaced,
-        "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show": list(
-            _unproved(config, plan, bool(gpus))
-        ),
+        unproved: list(_unproved(config, tiny, plan, bool(gpus))),
     }
     parts = ("\n  - ".join([f"{title}:", *lines]) for title, lines in sections.items())
     table = [exercised((config, plan), launches)] if gpus else []
@@ -135,7 +134,7 @@ def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) 
         yield "Rollouts from weights that are rounded to FP8, with importance correction."
 
 
-def _unproved(config: Config, plan: Plan, ran_on_gpus: bool) -> Iterator[str]:
+def _unproved(config: Config, tiny: Config, plan: Plan, ran_on_gpus: bool) -> Iterator[str]:
     yield "That the real weights load, and that the model learns."
     if plan.on_gpus:
         yield "Memory, which `nemo-rl check` estimates, and speed."
@@ -146,7 +145,7 @@ def _unproved(config: Config, plan: Plan, ran_on_gpus: bool) -> Iterator[str]:
         yield f"The Triton kernels, and the sampler-trainer error in {config.policy.precision}."
     if plan.on_gpus and plan.devices > 1:
         yield "NCCL, the network, and the axes together at their real sizes."
-    if config.policy.generation.backend == "vllm":
+    if config.policy.generation.engine != tiny.policy.generation.engine:
         yield "vLLM: its model, its layout, its arguments' values, its sleep and its cache."
     if config.policy.generation.speculation:
         yield "Speculative decoding, which the embedded engine lacks."

@@ -2,6 +2,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from nemo_rl.config.schema.engines import ENGINE_TYPES, EngineType
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
 _PORTS = "free ports are chosen by the system"
@@ -107,18 +108,30 @@ class GenerationConfig(Section):
     real_quant_export_cpu_offload: Any = inert("ModelOpt is not used")
 
     @property
+    def engine(self) -> EngineType:
+        return ENGINE_TYPES[self.backend]
+
+    @property
+    def engine_kwargs(self) -> dict[str, Any]:
+        """`vllm_kwargs`, if the engine takes them."""
+        return (self.vllm_kwargs or {}) if self.engine.takes_kwargs else {}
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.engine.fp8_kernels and self.vllm_cfg.kv_cache_dtype != "auto"
+
+    @property
     def in_fp8(self) -> bool:
         return self.vllm_cfg.precision == "fp8"
 
     @property
     def rounds_to_fp8(self) -> bool:
-        """Its weights, or its cache."""
-        return self.in_fp8 or (self.backend == "vllm" and self.vllm_cfg.kv_cache_dtype != "auto")
+        return self.in_fp8 or self.has_fp8_cache
 
     @property
     def speculation(self) -> Any:
         """vLLM's `speculative_config`."""
-        return (self.vllm_kwargs or {}).get("speculative_config") if self.backend == "vllm" else None
+        return self.engine_kwargs.get("speculative_config")
 
     @field_validator("top_k", "val_top_k", mode="before")
     @classmethod

@@ -51,6 +51,8 @@ class PolicyConfig(Section):
     """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
     hf_config_overrides: dict[str, Any] | None = Field(default_factory=dict)
     """Merged into the model's `config.json`, for the trainer and the engine alike."""
+    model_family: str | None = None
+    """Your function from `config.json` to the architecture, as `module.function` or `file.py:function`."""
     megatron_bridge: bool = False
     """Take the architecture from Megatron-Bridge's description of it, for a family that is not built in."""
     random_init: bool = False
@@ -96,7 +98,7 @@ class PolicyConfig(Section):
     @property
     def engine_precision(self) -> str:
         """Of its activations, and of the weights as they travel."""
-        if self.generation.backend != "vllm":
+        if not self.generation.engine.sets_precision:
             return self.precision
         return "bfloat16" if self.generation.in_fp8 else self.generation.vllm_cfg.precision
 
