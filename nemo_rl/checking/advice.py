@@ -1,19 +1,23 @@
 """Warnings about a recipe that will run, but perhaps not as its author expects."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from nemo_rl.checking.distillation import distillation_advice
 from nemo_rl.checking.paths import unseen_files
+from nemo_rl.checking.resources import decimal_size
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema import schema_keys
+from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
+from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
 from nemo_rl.planning.memory import micro_batch_tokens
 from nemo_rl.planning.plan import Plan, segment_problems
 from nemo_rl.planning.policy import PIPELINE
+from nemo_rl.planning.teacher_memory import teacher_bytes_per_step
+from nemo_rl.planning.teachers import teachers_of
 
 _MEGATRON, _LENGTH = "policy.megatron_cfg", "policy.max_total_sequence_length"
 _KERNELS = {
@@ -21,17 +25,15 @@ _KERNELS = {
     "cudnn": "cuDNN's needs FlashMLA, and has been neither run nor timed with these layers.",
 }
 _CLIPPING = ("ratio_clip_min", "ratio_clip_max", "ratio_clip_c", "use_cispo", "disable_ppo_ratio")
-_READ_BY_GRPO = {
-    "loss_fn.custom": [f"loss_fn.{name}" for name in _CLIPPING],
-    "grpo.adv_estimator.custom": ["grpo.normalize_rewards", "grpo.use_leave_one_out_baseline"],
-}
+_OF_BASELINES = ("grpo.normalize_rewards", "grpo.use_leave_one_out_baseline")
+_OF_THE_RATIO = tuple(f"loss_fn.{name}" for name in _CLIPPING)
+_OF_REWARDS = (*_OF_BASELINES, "grpo.reward_scaling.enabled", "grpo.reward_shaping.enabled")
+_OF_ADVANTAGES = ("grpo.advantage_clip_low", "grpo.advantage_clip_high", *_OF_THE_RATIO)
+_OF_ADVANTAGES += ("loss_fn.sequence_level_importance_ratios", "loss_fn.use_importance_sampling_correction")
+_READ_BY_GRPO = {"loss_fn.custom": _OF_THE_RATIO, "grpo.adv_estimator.custom": _OF_BASELINES}
+_MANY_BYTES = 20e9
 _ONLY_COLOCATED = ("policy.generation.colocated.offload_policy", "policy.generation.colocated.offload_engine")
-_ONLY_IN_FP8 = (
-    "num_first_layers_in_bf16",
-    "num_last_layers_in_bf16",
-    "quantization_ignored_layer_kws",
-    "pow2_weight_scaling_factors",
-)
+_ONLY_IN_FP8 = (*LAYERS_IN_BF16, "quantization_ignored_layer_kws", "pow2_weight_scaling_factors")
 
 
 def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
@@ -40,7 +42,7 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _determinism(recipe.config)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
-    yield from distillation_advice(recipe, plan)
+    yield from _distillation(recipe.config, plan) if recipe.config.on_policy_distillation.enabled else ()
     if plan:
         yield from _idle_ranks(recipe.config, plan)
         yield from _model(recipe.config, plan)
@@ -51,12 +53,8 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     data = recipe.config.data
     used = {"math", *(source.env_name for _, source in data.sources("train") + data.sources("validation"))}
     for key in written:
-        if (
-            (name := key.removeprefix("env.")) != key
-            and "." not in name
-            and name not in used
-            and "nemo_gym" not in name
-        ):
+        section, _, name = key.rpartition(".")
+        if section == "env" and name not in used and "nemo_gym" not in name:
             yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
     switches = {
         "recompute_modules": "activation_checkpointing",
@@ -70,28 +68,49 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     if is_inherited and not recipe.config.checkpointing.enabled:
         yield Problem(folder, f"Nothing is saved, since the parent recipe turns {switch} off.", "Set that to true.")
     for custom, names in _READ_BY_GRPO.items():
-        for key in names if recipe.config.at(custom) else ():
-            if recipe.config.at(key) != schema_keys()[key].default:
-                yield Problem(
-                    key, f"It has an effect only if {custom} reads it from batch.config.", "Check that it does."
-                )
+        for key in _changed(recipe.config, names if recipe.config.at(custom) else ()):
+            yield Problem(key, f"It has an effect only if {custom} reads it from batch.config.", "Check that it does.")
     vllm = "policy.generation.vllm_cfg"
-    for name in () if recipe.config.policy.generation.in_fp8 else _ONLY_IN_FP8:
-        if recipe.config.at(f"{vllm}.{name}"):
-            yield Problem(f"{vllm}.{name}", f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
     generation = recipe.config.policy.generation
+    for key in () if generation.in_fp8 else filter(recipe.config.at, (f"{vllm}.{name}" for name in _ONLY_IN_FP8)):
+        yield Problem(key, f"It has no effect while {vllm}.precision is not fp8.", "Remove it.")
     ignored = {
         f"{vllm}.kv_cache_dtype": generation.vllm_cfg.kv_cache_dtype != "auto" and not generation.has_fp8_cache,
         "policy.generation.vllm_kwargs": generation.vllm_kwargs and not generation.engine_kwargs,
     }
     for key in filter(ignored.get, ignored):
         yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
-    for key in () if generation.colocated.enabled else _ONLY_COLOCATED:
-        if recipe.config.at(key):
-            yield Problem(key, "It frees nothing that is needed, as the engines are not colocated.", "Remove it.")
+    for key in () if generation.colocated.enabled else filter(recipe.config.at, _ONLY_COLOCATED):
+        yield Problem(key, "It frees nothing that is needed, as the engines are not colocated.", "Remove it.")
     if (asynchrony := recipe.config.asynchrony).recomputes_cache and asynchrony.max_age and not asynchrony.in_flight:
         key = "grpo.async_grpo.recompute_kv_cache_after_weight_updates"
         yield Problem(key, "It has no effect while in_flight_weight_updates is off.", "Turn that on, or remove it.")
+
+
+def _changed(config: Config, keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if config.at(key) != schema_keys()[key].default]
+
+
+def _distillation(config: Config, plan: Plan | None) -> Iterator[Problem]:
+    section = config.on_policy_distillation
+    idle: dict[str, str] = {}  # the reason, by key
+    if section.kl_over != "top_k":
+        idle[f"{DISTILLATION}.topk_logits_k"] = "kl_over is not top_k"
+    if section.kl_type != "mixed":
+        idle[f"{DISTILLATION}.mixed_kl_weight"] = "kl_type is not mixed"
+    if not config.grpo.learns_from_rewards:
+        idle |= dict.fromkeys(_OF_REWARDS, "grpo.adv_estimator.name is opd")
+    if not config.has_policy_gradient:
+        idle |= dict.fromkeys(_OF_ADVANTAGES, f"the KL over {section.kl_over} is the only objective")
+    for key in _changed(config, idle):
+        yield Problem(key, f"It has no effect on the update while {idle[key]}.", "Remove it.")
+    for teacher in (t for t in teachers_of(config) if t.config.random_init):
+        cause = f"The teacher for {', '.join(teacher.environments)} has random weights, and nothing to teach."
+        remedy = f"Name a trained one with ++{TEACHERS}.{teacher.environments[0]}=FOLDER."
+        yield Problem(teacher.renamed("policy.random_init"), cause, remedy)
+    if plan and (size := teacher_bytes_per_step(config, plan)) > _MANY_BYTES:
+        cause = f"Up to {decimal_size(size)} of the teachers' scores pass through the driver in each step."
+        yield Problem(f"{DISTILLATION}.kl_over", cause, "Compare fewer tokens with top_k, or take smaller steps.")
 
 
 def _lengths(config: Config) -> Iterator[Problem]:
@@ -104,7 +123,7 @@ def _lengths(config: Config) -> Iterator[Problem]:
 
 
 def _determinism(config: Config) -> Iterator[Problem]:
-    """A response's rounding depends on its batch, and these fill batches as requests happen to arrive."""
+    """A response's rounding depends on its batch, and these features fill batches as requests happen to arrive."""
     reasons = {
         "vLLM": config.policy.generation.engine.paged_cache,
         "asynchronous rollouts": config.asynchrony.max_age or config.asynchrony.max_generating,
@@ -120,16 +139,15 @@ def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:
     samples, data, stages = config.policy.train_global_batch_size, plan.policy.data, len(plan.policy.stages)
     key = "policy.train_global_batch_size"
     if samples < data:
-        yield Problem(key, f"An update's {samples} samples leave some of {data} data ranks idle.", "Raise it.")
+        yield Problem(key, f"An update's {samples} samples leave some of {data} data-parallel ranks idle.", "Raise it.")
     elif plan.on_gpus and (count := micro_batch_tokens(config, plan, training=True)[1]) < stages - 1:
         idle = (stages - 1) / (count + stages - 1)
         cause = f"With {count} micro-batches for {stages} stages, the pipeline is idle {idle:.0%} of an update."
         yield Problem(PIPELINE, cause, f"Raise {key}, or use smaller micro-batches.")
     engines = plan.engines.replicas * plan.engines.data_parallel_size
     if (prompts := math.ceil(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier)) < engines:
-        cause = (
-            f"A group stays on one engine, so {prompts} prompts leave {engines - prompts} of {engines} engines idle."
-        )
+        idle = engines - prompts
+        cause = f"A group stays on one engine, so {prompts} prompts leave {idle} of {engines} engines idle."
         yield Problem("grpo.num_prompts_per_step", cause, "Raise it, or use fewer and larger engines.")
 
 
@@ -149,14 +167,8 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     if model.experts and differs and is_uncorrected and not config.loss_fn.sequence_level_importance_ratios:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
         yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")
-    if plan.model.lora and any(map(is_experts_output, plan.model.lora.targets)):
-        cause = (
-            "With the routed experts' down_proj, published runs drifted from 0.005 to 0.058 in log-probability error."
-        )
+    if (lora := plan.model.lora) and any(map(is_experts_output, lora.targets)):
+        cause = "With routed experts' down_proj, published runs drifted from 0.005 to 0.058 in log-probability error."
         yield Problem(f"{PEFT}.target_modules", cause, f"Add experts.down_proj to {PEFT}.exclude_modules.")
-    if (
-        plan.model.lora
-        and policy.megatron_cfg.peft.expert_layout == "shared_outer"
-        and not plan.model.lora.shared_outer
-    ):
+    if lora and policy.megatron_cfg.peft.expert_layout == "shared_outer" and not lora.shared_outer:
         yield Problem(f"{PEFT}.expert_layout", "It has no effect, as no routed expert is a target.", "Remove it.")

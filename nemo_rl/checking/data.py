@@ -30,8 +30,7 @@ def check_data(config: Config, model: Model | None) -> DataReport:
         report.figures = {"training_rows": len(splits.train), "validation_rows": len(splits.validation)}
         report.figures |= {name: len(rows) for name, rows in splits.faults.items()}
         report.warnings += splits.warnings()
-        _measure_prompts(config, model, splits, report)
-        _compare_tokenizers(config, model)
+        _tokenise(config, model and model.architecture.vocab_size, splits, report)
     except Unavailable as error:
         if report.figures:
             what = "The teachers' tokenizers" if "prompts_tokenised" in report.figures else "Prompt lengths"
@@ -46,30 +45,23 @@ def check_data(config: Config, model: Model | None) -> DataReport:
     return report
 
 
-def _compare_tokenizers(config: Config, model: Model | None) -> None:
-    from nemo_rl.data.tokenizer import Tokenizer
-
-    size = model.architecture.vocab_size if model else None
-    for teacher in teachers_of(config):
-        Tokenizer(config.policy.tokenizer, size).require_same_as(teacher, size)
-
-
-def _measure_prompts(config: Config, model: Model | None, splits: Splits, report: DataReport) -> None:
+def _tokenise(config: Config, vocab_size: int | None, splits: Splits, report: DataReport) -> None:
+    """Measures the prompts, then compares the teachers' tokenizers. The imports are too slow for every `check`."""
     from nemo_rl.data.tokenizer import Tokenizer
     from nemo_rl.environments.tool_calls import reader_for
     from nemo_rl.environments.tools import Toolbox
 
     toolboxes = {name: Toolbox(name, config.env[name]) for name in config.data.environments}
     tools = {name: toolbox.schemas for name, toolbox in toolboxes.items()}
-    limit, train, validation = config.longest_prompt, splits.train, splits.validation
-    tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size if model else None, tools, limit)
+    limit = config.longest_prompt
+    tokenizer = Tokenizer(config.policy.tokenizer, vocab_size, tools, limit)
     for toolbox in toolboxes.values():
         reader_for(tokenizer, toolbox)  # it refuses a template that writes no tool calls
     tokenizer.require_shown(splits.one_of_each_form())
-    examples = Examples(train.parts + validation.parts)
+    examples = Examples(splits.train.parts + splits.validation.parts)
     chosen = sorted(random.Random(0).sample(range(len(examples)), min(len(examples), MAX_TOKENISED)))
     lengths = [len(tokenizer.encode(examples[index])) for index in chosen]
-    ordered, too_long = sorted(lengths), [index for index, own in zip(chosen, lengths, strict=True) if own > limit]
+    ordered, too_long = sorted(lengths), [index for index, n in zip(chosen, lengths, strict=True) if n > limit]
     report.figures |= {
         "prompts_tokenised": len(chosen),
         "median_prompt_tokens": ordered[len(ordered) // 2],
@@ -79,9 +71,10 @@ def _measure_prompts(config: Config, model: Model | None, splits: Splits, report
     }
     if too_long:
         key = "data.max_input_seq_length" if limit == config.data.max_input_seq_length else _LENGTH
-        cause = (
-            f"{len(too_long)} of {len(chosen)} prompts have over {limit} tokens, such as {examples[too_long[0]].place}."
-        )
+        example = examples[too_long[0]].place
+        cause = f"{len(too_long)} of {len(chosen)} prompts have over {limit} tokens, such as {example}."
         outcome = "Training drops them, and validation counts them as unsolved."
         problem = Problem(key, cause, f"{outcome} The longest has {ordered[-1]} tokens or more.")
         (report.errors if len(too_long) == len(chosen) else report.warnings).append(problem)
+    for teacher in teachers_of(config):
+        Tokenizer(config.policy.tokenizer, vocab_size).require_same_as(teacher, vocab_size)

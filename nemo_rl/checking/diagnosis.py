@@ -22,7 +22,7 @@ class Diagnosis:
     model: Model | None = None
     plan: Plan | None = None  # when the layout is valid
     unavailable: Problem | None = None  # why a model is missing, when it may yet be where the job runs
-    teachers: dict[str, Model] = field(default_factory=dict)  # those that could be read
+    teachers: dict[str, Model] = field(default_factory=dict)  # the teachers that could be read
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Subject:
             return Diagnosis(error.problems, dict(error.origins))
         config, of_models, unavailable = recipe.config, list[Problem](), list[Problem]()
 
-        def read(policy: PolicyConfig, reworded: Callable[[Problem], Problem] = lambda own: own) -> Model | None:
+        def read(policy: PolicyConfig, reworded: Callable[[Problem], Problem] = lambda p: p) -> Model | None:
             if isinstance(found := self._model(policy), Model):
                 return found
             (unavailable if isinstance(found, Unavailable) else of_models).extend(map(reworded, found.problems))
@@ -51,9 +51,8 @@ class Subject:
 
         model = None if recipe.doubts("policy.model_name") else read(config.policy)
         wanted = teachers_of(config) if self.trains else []
-        teachers = {
-            own.alias: found for own in wanted if not recipe.doubts(TEACHERS) and (found := read(own.config, own.own))
-        }
+        readable = [] if recipe.doubts(TEACHERS) else wanted
+        teachers = {t.alias: found for t in readable if (found := read(t.config, t.reworded))}
         of_layout = list(plan_problems(config, model, self.trains, teachers))
         of_paths = recipe.real(path_problems(config, self.trains))
         missing = {problem.key for problem in of_paths}  # a family's missing file would be reported twice
@@ -63,7 +62,7 @@ class Subject:
         return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers)
 
     def _model(self, policy: PolicyConfig) -> Model | RecipeError:
-        """Kept, so that trying a fix does not ask the Hub again."""
+        """The result is cached, so that trying a fix does not ask the Hub again."""
         described_by = policy.model_name, policy.hf_config_overrides, policy.model_family, policy.megatron_bridge
         key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft))
         if key not in self._models:

@@ -1,7 +1,7 @@
-"""Finding overrides that mend an error, by trying them: one counts if that error goes and no other comes.
+"""Finding overrides that fix an error, by trying them: one counts if that error goes and no other comes.
 
 Each fix leaves fewer errors, so no series of them leads back to an earlier one. What only reading the data would show
-is not tried, so no fix changes how the data is read or rewarded, beyond mending a spelling.
+is not tried, so no fix changes how the data is read or rewarded, beyond correcting a spelling.
 """
 
 import math
@@ -29,8 +29,8 @@ _THE_TASK = (
 
 
 def with_fixes(subject: Subject, diagnosis: Diagnosis) -> Diagnosis:
-    mended = [replace(error, verified=_fix(subject, diagnosis, error)) for error in diagnosis.errors[:MAX_ERRORS]]
-    return replace(diagnosis, errors=mended + diagnosis.errors[MAX_ERRORS:])
+    fixed = [replace(error, verified=_fix(subject, diagnosis, error)) for error in diagnosis.errors[:MAX_ERRORS]]
+    return replace(diagnosis, errors=fixed + diagnosis.errors[MAX_ERRORS:])
 
 
 def fix_for_all(subject: Subject, diagnosis: Diagnosis) -> tuple[str, ...]:
@@ -39,21 +39,21 @@ def fix_for_all(subject: Subject, diagnosis: Diagnosis) -> tuple[str, ...]:
     for _ in range(3):  # a fix may uncover an error, or two may set the same key
         if not all(error.verified for error in diagnosis.errors):
             break
-        wanted = [*overrides, *(own for error in diagnosis.errors for own in error.verified)]
-        overrides = tuple({own.partition("=")[0]: own for own in wanted}.values())  # one for each key
-        mended = replace(subject, overrides=[*subject.overrides, *overrides])
-        if not (diagnosis := mended.diagnose()).errors:
+        wanted = [*overrides, *(override for error in diagnosis.errors for override in error.verified)]
+        overrides = tuple({override.partition("=")[0]: override for override in wanted}.values())  # one for each key
+        fixed = replace(subject, overrides=[*subject.overrides, *overrides])
+        if not (diagnosis := fixed.diagnose()).errors:
             return overrides
-        diagnosis = with_fixes(mended, diagnosis)
+        diagnosis = with_fixes(fixed, diagnosis)
     return ()
 
 
 def _fix(subject: Subject, diagnosis: Diagnosis, error: Problem) -> tuple[str, ...]:
-    others = Counter(own.key for own in diagnosis.errors if own != error)
+    others = Counter(problem.key for problem in diagnosis.errors if problem != error)
     for change in islice(_candidates(subject, error, diagnosis), MAX_TRIES):
         overrides = as_overrides(change)
         left = subject.diagnose(*overrides).errors
-        if error not in left and Counter(own.key for own in left) <= others:
+        if error not in left and Counter(problem.key for problem in left) <= others:
             return overrides
     return ()
 
@@ -91,14 +91,12 @@ def _value(config: Config, key: str) -> Any:
 
 
 def _valid_sizes(key: str, size: int, error: Problem, diagnosis: Diagnosis) -> Iterator[Change]:
-    """The nearest first. The layout's rules are asked directly, since loading the recipe for each would be slow."""
+    """Valid sizes, the nearest first. The rules are asked directly, as loading the recipe for each would be slow."""
     assert diagnosis.recipe
     config, model = diagnosis.recipe.config, diagnosis.model
-    allowed = {own.key for own in diagnosis.errors if own != error}
+    allowed = {problem.key for problem in diagnosis.errors if problem != error}
     devices = config.cluster.num_nodes * config.cluster.ranks_per_node or config.cluster.cpu_ranks
     sizes = {n for n in range(1, 1025) if devices % n == 0 or not n & (n - 1)} - {size}
     for other in sorted(sizes, key=lambda other: (abs(math.log(other / size)), other)):
-        if all(
-            own.key in allowed for own in plan_problems(config.changed({key: other}), model, True, diagnosis.teachers)
-        ):
+        if {p.key for p in plan_problems(config.changed({key: other}), model, teachers=diagnosis.teachers)} <= allowed:
             yield {key: other}

@@ -15,11 +15,8 @@ from nemo_rl.models.hub import may_be_on_the_hub
 def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
     for key, name in _missing_files(config, trains):
         if not _may_be_elsewhere(name):
-            yield Problem(
-                key,
-                f"There is no {'folder' if key.endswith(('_from', '_dir')) else 'file'} {name}.",
-                "Give a path from the folder that you run in.",
-            )
+            kind = "folder" if key.endswith(("_from", "_dir")) else "file"
+            yield Problem(key, f"There is no {kind} {name}.", "Give a path from the folder that you run in.")
     saves = trains and config.checkpointing.enabled
     for key in ["logger.log_dir", *["checkpointing.checkpoint_dir"] * saves]:
         if not (found := nearest_existing(Path(config.at(key)).expanduser().resolve())).is_dir():
@@ -39,11 +36,11 @@ def unseen_files(config: Config) -> Iterator[Problem]:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(own for own in (path, *path.parents) if own.exists())
+    return next(filter(Path.exists, (path, *path.parents)))
 
 
 def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, str]]:
-    names = {f"{key}.data_path": own.data_path for key, own in config.data.sources_in_use(trains)}
+    names = {f"{key}.data_path": source.data_path for key, source in config.data.sources_in_use(trains)}
     names |= {key: path.rpartition(":")[0] for key, path in config.functions().items()}
     names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template
     for key, name in names.items():

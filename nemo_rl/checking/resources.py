@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from nemo_rl.checking.paths import nearest_existing
 from nemo_rl.checkpointing.store import Store
 from nemo_rl.config import Config
@@ -27,7 +29,7 @@ _TOO_FULL = {
 @dataclass(frozen=True)
 class Disk:
     checkpoint: int  # bytes
-    at_once: int  # those that are kept, and one being written
+    at_once: int  # the checkpoints that are kept, and one being written
     present: int
     free: int
 
@@ -43,8 +45,6 @@ class Resources:
     @classmethod
     def of(cls, config: Config, plan: Plan, gpu: Gpu, host_memory: float | None = None) -> "Resources":
         if host_memory is None and not plan.on_gpus:
-            import psutil
-
             host_memory = psutil.virtual_memory().total
         return cls(
             gpu,
@@ -58,9 +58,7 @@ class Resources:
         memory, gpu = self.memory, self.gpu
         ranks = {f"stage {index}": rank for index, rank in enumerate(memory.stages)}
         ranks |= {"an engine": memory.engine_rank} if memory.engine_rank else {}
-        needs = [
-            (sum(parts.values()), name, phase) for name, rank in ranks.items() for phase, parts in rank.phases.items()
-        ]
+        needs = ((sum(r.phases[phase].values()), name, phase) for name, r in ranks.items() for phase in r.phases)
         need, name, phase = max(needs)
         need *= config.cluster.ranks_per_gpu
         if plan.on_gpus and need > gpu.memory:
@@ -88,9 +86,8 @@ class Resources:
                 f"{disk.at_once} checkpoints of {decimal_size(disk.checkpoint)} will exist at once, and this "
                 f"machine has {decimal_size(disk.free)} free there."
             )
-            yield Problem(
-                "checkpointing.checkpoint_dir", cause, "Use a larger disk, or lower checkpointing.keep_top_k."
-            )
+            remedy = "Use a larger disk, or lower checkpointing.keep_top_k."
+            yield Problem("checkpointing.checkpoint_dir", cause, remedy)
 
 
 def _chosen_crowding(config: Config) -> tuple[str, str] | None:
@@ -123,7 +120,7 @@ def checkpoint_bytes(config: Config, plan: Plan) -> int:
     for layer, weights in model.outline.items():
         is_held = layer is None or layer < held
         if is_held or not (policy.random_init or model.cut_short):  # an MTP layer is carried along
-            for weight in (own for own in weights if own.role is not Role.CARRIED):
+            for weight in (w for w in weights if w.role is not Role.CARRIED):
                 trained = is_held and weight.is_trained(policy.megatron_cfg.freeze_moe_router)
                 state = (optimizer.moment_bytes(is_matrix(weight)) + 4 * (policy.item_bytes < 4)) * with_state
                 each = (4 if weight.float32 else policy.item_bytes) + state * trained
@@ -136,7 +133,5 @@ def _disk(config: Config, plan: Plan) -> Disk:
     saves = math.ceil(config.grpo.max_num_steps / settings.save_period)
     # The latest is kept beside the best, and nothing is pruned before the next is whole.
     kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves
-    existing = nearest_existing(store.root)
-    return Disk(
-        checkpoint_bytes(config, plan), min(saves, kept), len(store.newest_first()), shutil.disk_usage(existing).free
-    )
+    free = shutil.disk_usage(nearest_existing(store.root)).free
+    return Disk(checkpoint_bytes(config, plan), min(saves, kept), len(store.newest_first()), free)

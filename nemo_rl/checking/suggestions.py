@@ -21,7 +21,7 @@ from nemo_rl.planning.plan import Plan, devices_of
 from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
 SHOWN = 8
-_LEAST_ROWS = 512  # of a sequence, on a context rank
+_LEAST_TOKENS = 512  # of a sequence, on each context-parallel rank
 _PREFIX = "policy.megatron_cfg."
 _RECOMPUTE, _GRANULARITY = f"{_PREFIX}activation_checkpointing", f"{_PREFIX}recompute_granularity"
 _OFFLOAD, _SHARE = f"{_PREFIX}optimizer.optimizer_cpu_offload", f"{_PREFIX}optimizer.optimizer_offload_fraction"
@@ -45,29 +45,28 @@ class Search:
     host_memory: float | None
 
     def best(self) -> list[Suggestion]:
-        """Each is checked as the user would check it, with its overrides on the command line."""
+        """Each suggestion is checked as the user would check it, with its overrides on the command line."""
         engine, teachers = next(self._engines(), None), self._teachers()
         return [] if engine is None or teachers is None else list(islice(self._policies(engine, teachers), SHOWN))
 
     def current_cost(self) -> float | None:
-        """Of the recipe as it is, if that is valid."""
+        """The cost of the recipe as it is, if its layout is valid."""
         if not (plan := self.subject.diagnose().plan):
             return None
         megatron = self.config.policy.megatron_cfg
-        return self._cost(
-            self.config, plan, megatron.activation_checkpointing, megatron.optimizer.optimizer_cpu_offload
-        )
+        recomputes, offloads = megatron.activation_checkpointing, megatron.optimizer.optimizer_cpu_offload
+        return self._cost(self.config, plan, recomputes, offloads)
 
     def _cost(self, config: Config, plan: Plan, recomputes: bool, offloads: bool) -> float:
         return self._costs.seconds(plan.policy, *micro_batch_tokens(config, plan, True), recomputes, offloads)
 
     @cached_property
     def _costs(self) -> CostModel:
-        config = self.config
-        return CostModel(self.model, config.policy.max_total_sequence_length, self.gpu, config.cluster.ranks_per_node)
+        length, per_node = self.config.policy.max_total_sequence_length, self.config.cluster.ranks_per_node
+        return CostModel(self.model, length, self.gpu, per_node)
 
     def _teachers(self) -> tuple[TeacherPlan, ...] | None:
-        """They keep the recipe's layouts. None: one of those is not valid."""
+        """The teachers in the recipe's layouts, or None if one of those is not valid."""
         config, models, ranks = self.config, self.subject.diagnose().teachers, devices_of(self.config)[0]
         if len(models) < len(teachers_of(config)) or any(teacher_problems(config, self.model, models, ranks)):
             return None
@@ -75,20 +74,21 @@ class Search:
 
     def _engines(self) -> Iterator[Change]:
         """The recipe's own layout if it will do, and otherwise the smallest replica."""
-        config, gpus = self.config, devices_of(self.config)[1]
+        config, gpus, per_node = self.config, devices_of(self.config)[1], self.config.cluster.ranks_per_node
         generation, sizes = config.policy.generation, _divisors(gpus)
         shapes = sorted(product(sizes, sizes), key=lambda shape: (max(shape), -shape[1], shape[0] > 8, -shape[0]))
         share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
         for change in ({}, *others) if generation.engine.shards else [{}]:
-            own, per_node = config.changed(change), config.cluster.ranks_per_node
-            is_valid = not any(engines.engine_problems(own.policy.generation, self.model, gpus, per_node))
-            if is_valid and engine_memory(own, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
+            tried = config.changed(change)
+            if any(engines.engine_problems(tried.policy.generation, self.model, gpus, per_node)):
+                continue
+            if engine_memory(tried, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
                 yield change
 
     def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
-        own_engine, sharers = engine_memory(base, self.model, self.gpu), base.cluster.ranks_per_gpu
+        of_engine, sharers = engine_memory(base, self.model, self.gpu), base.cluster.ranks_per_gpu
         room = USABLE * self.gpu.memory / sharers  # routing is uneven
         for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
             layout = plan.policy
@@ -96,7 +96,7 @@ class Search:
             config = base.changed(change)
             # Most do not fit, and the longest stage shows that quickly.
             longest = max(range(len(layout.stages)), key=lambda stage: len(layout.stages[stage]))
-            if axes in taken or estimate_stage(config, plan, longest, own_engine).peak > room:
+            if axes in taken or estimate_stage(config, plan, longest, of_engine).peak > room:
                 continue
             resources = Resources.of(config, plan, self.gpu, self.host_memory)
             overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
@@ -114,13 +114,14 @@ class Search:
         generation = config.policy.generation
         engine_layout = engines.engine_layout(generation, engine_gpus)
         for stages in _divisors(ranks):
-            split = min(policy.valid_splits(model, stages), key=lambda own: (max(own), own[-1], own[0]), default=None)
+            split = min(policy.valid_splits(model, stages), key=lambda s: (max(s), s[-1], s[0]), default=None)
             sizes = _divisors(ranks // stages) if split else []
             for tensor, context, expert in product(_divisors(per_node), sizes, sizes if model.experts else [1]):
                 change: dict[str, Any] = {policy.TENSOR: tensor, policy.CONTEXT: context, policy.PIPELINE: stages}
                 change |= policy.split_keys(split or []) | {policy.EXPERT: expert, policy.EXPERT_TENSOR: 1}
-                megatron = config.policy.megatron_cfg.model_copy(update=_names(change))
-                if context * _LEAST_ROWS > max(config.policy.max_total_sequence_length, _LEAST_ROWS):
+                fields = {key.removeprefix(_PREFIX): value for key, value in change.items()}
+                megatron = config.policy.megatron_cfg.model_copy(update=fields)
+                if context * _LEAST_TOKENS > max(config.policy.max_total_sequence_length, _LEAST_TOKENS):
                     continue
                 if any(policy.policy_problems(megatron, model, ranks, per_node)):
                     continue
@@ -136,7 +137,3 @@ class Search:
 
 def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _names(change: Change) -> dict[str, Any]:
-    return {key.removeprefix(_PREFIX): value for key, value in change.items()}

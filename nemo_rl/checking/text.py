@@ -13,7 +13,7 @@ from nemo_rl.config.problems import RecipeError
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.secrets import concealed
 from nemo_rl.models.lora import Lora, kind_of
-from nemo_rl.models.model import Model, is_remembered
+from nemo_rl.models.model import Model, has_published_sizes
 from nemo_rl.planning import cost
 from nemo_rl.planning.hardware import GIB
 from nemo_rl.planning.memory import RankMemory
@@ -21,10 +21,12 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teachers import TeacherPlan
 
 _WIDTH = 116
+_POLICY_PARTS = ("weights", "optimizer", "gradients", "teacher", "activations")
+_PARTS = (*_POLICY_PARTS, "engine weights", "engine work", "KV cache", "buffers", "overhead")
 
 
 def paragraphs(verdict: Verdict) -> Iterator[str]:
-    """The errors come last, where a terminal shows them."""
+    """The report's paragraphs. The errors come last, where a terminal shows them."""
     found = verdict.diagnosis
     if found.recipe and found.plan and verdict.resources:
         config = found.recipe.config
@@ -38,8 +40,8 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
     if found.recipe and (inert := found.recipe.inert):
         yield _wrapped(f"Keys with no effect here (--json says why): {', '.join(inert)}")
     yield from (_wrapped(concealed(f"Skipped: {text}")) for text in verdict.skipped)
-    yield from (f"warning: {RecipeError([own], found.origins)}" for own in verdict.warnings)
-    yield from (f"error: {RecipeError([own], found.origins)}" for own in found.errors)
+    yield from (f"warning: {RecipeError([problem], found.origins)}" for problem in verdict.warnings)
+    yield from (f"error: {RecipeError([problem], found.origins)}" for problem in found.errors)
     if len(found.errors) > 1 and verdict.fix_for_all:
         yield f"With these overrides the recipe has no error:\n  {shlex.join(verdict.fix_for_all)}"
     counts = {"error": len(found.errors), "warning": len(verdict.warnings), "skipped check": len(verdict.skipped)}
@@ -60,14 +62,14 @@ def _adapter(model: Model, lora: Lora) -> str:
     return f"{model.adapter_parameters:,} parameters of rank {lora.rank}, on {', '.join(kinds)}"
 
 
-def _teacher(own: TeacherPlan) -> str:
-    name, environments = own.teacher.config.model_name, ", ".join(own.teacher.environments)
-    return f"{name} for {environments}: {own.model.parameters:,} parameters; {own.layout.summary()}"
+def _teacher(planned: TeacherPlan) -> str:
+    name, environments = planned.teacher.config.model_name, ", ".join(planned.teacher.environments)
+    return f"{name} for {environments}: {planned.model.parameters:,} parameters; {planned.layout.summary()}"
 
 
 def _overview(config: Config, plan: Plan, resources: Resources) -> str:
     policy, engines, engine, disk = config.policy, plan.engines, resources.memory.engine, resources.disk
-    source = " (sizes that ship with nemo-rl)" * is_remembered(policy.model_name)
+    source = " (sizes that ship with nemo-rl)" * has_published_sizes(policy.model_name)
     stages = ", ".join(str(len(stage)) for stage in plan.policy.stages)
     kind = "GPU" if plan.on_gpus else "CPU"
     samples = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
@@ -103,33 +105,17 @@ def _gpu_memory(plan: Plan, resources: Resources) -> str:
         name = f"stages {indices[0]}-{indices[-1]}" if indices[1:] else f"stage {indices[0]}"
         groups.append((name, max(ranks, key=lambda rank: sum(rank.phases["training"].values()))))
     groups += [("engine", memory.engine_rank)] if memory.engine_rank else []
-    parts = [part for part in _PARTS if any(own.get(part) for _, rank in groups for own in rank.phases.values())]
+    parts = [part for part in _PARTS if any(p.get(part) for _, rank in groups for p in rank.phases.values())]
     rows = [("", *parts, "total", "")]
     rows += [row for name, rank in groups for row in _phases(name, rank, parts, resources.gpu.memory)]
-    return (
-        f"GPU memory in GiB, on the fullest rank. The {resources.gpu.name} has {size(resources.gpu.memory)}.\n"
-        + _table(rows)
-    )
-
-
-_PARTS = (
-    "weights",
-    "optimizer",
-    "gradients",
-    "teacher",
-    "activations",
-    "engine weights",
-    "engine work",
-    "KV cache",
-    "buffers",
-    "overhead",
-)
+    title = f"GPU memory in GiB, on the fullest rank. The {resources.gpu.name} has {size(resources.gpu.memory)}."
+    return f"{title}\n{_table(rows)}"
 
 
 def _phases(name: str, rank: RankMemory, parts: Sequence[str], limit: float) -> Iterator[tuple[str, ...]]:
-    for index, (phase, own) in enumerate(rank.phases.items()):
-        cells = (f"{own[part] / GIB:.1f}" if own.get(part) else "-" for part in parts)
-        total = sum(own.values())
+    for index, (phase, sizes) in enumerate(rank.phases.items()):
+        cells = (f"{sizes[part] / GIB:.1f}" if sizes.get(part) else "-" for part in parts)
+        total = sum(sizes.values())
         yield f"{name * (index == 0):<12} {phase}", *cells, f"{total / GIB:.1f}", "too much" * (total > limit)
 
 
@@ -146,9 +132,9 @@ def _suggestions(suggestions: list[Suggestion], current: float | None) -> Iterat
     yield _wrapped(f"Layouts that fit, best first. The cost is {cost.DESCRIPTION}")
     if current is not None:
         yield f"The recipe as it is: cost {current:.3g}"
-    for number, own in enumerate(suggestions, start=1):
-        overrides = shlex.join(own.overrides) or "(the recipe as it is)"
-        yield f"{number}. {own.layout}: cost {own.seconds:.3g}, {size(own.peak_memory)} a GPU\n   {overrides}"
+    for number, entry in enumerate(suggestions, start=1):
+        overrides = shlex.join(entry.overrides) or "(the recipe as it is)"
+        yield f"{number}. {entry.layout}: cost {entry.seconds:.3g}, {size(entry.peak_memory)} a GPU\n   {overrides}"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -37,11 +37,9 @@ class Verdict:
         self.diagnosis = replace(self.diagnosis, errors=self.diagnosis.errors + data.errors)
         self.is_incomplete |= bool(data.skipped)
         self.fix_for_all = () if data.errors else self.fix_for_all
-        self.warnings, self.skipped, self.data = (
-            self.warnings + data.warnings,
-            self.skipped + data.skipped,
-            data.figures,
-        )
+        self.warnings += data.warnings
+        self.skipped += data.skipped
+        self.data = data.figures
 
     def as_json(self) -> dict[str, Any]:
         found, resources, suggestions = self.diagnosis, self.resources, self.suggestions
@@ -57,12 +55,8 @@ class Verdict:
             "inert": found.recipe.inert if found.recipe else {},
             "layout": found.plan and found.plan.policy.summary(),
             "teachers": [
-                {
-                    "environments": own.teacher.environments,
-                    "parameters": own.model.parameters,
-                    "layout": own.layout.summary(),
-                }
-                for own in (found.plan.teachers if found.plan else ())
+                {"environments": t.teacher.environments, "parameters": t.model.parameters, "layout": t.layout.summary()}
+                for t in (found.plan.teachers if found.plan else ())
             ],
             "resources": resources and asdict(resources),
             "data": self.data,
@@ -71,18 +65,8 @@ class Verdict:
         }
 
     def _entry(self, problem: Problem) -> dict[str, Any]:
-        where = RecipeError([], self.diagnosis.origins).heading(problem)
-        return {
-            "key": problem.key,
-            "where": where,
-            "cause": problem.cause,
-            "remedy": problem.remedy,
-            "fix": problem.verified,
-        }
-
-
-def _why(unavailable: Problem) -> str:
-    return f"{unavailable.cause} {unavailable.remedy} A copy of the config.json is enough for this check."
+        key, where = problem.key, RecipeError([], self.diagnosis.origins).heading(problem)
+        return {"key": key, "where": where, "cause": problem.cause, "remedy": problem.remedy, "fix": problem.verified}
 
 
 def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdict:
@@ -91,18 +75,20 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
     if diagnosis.errors:
         verdict.fix_for_all = fix_for_all(subject, diagnosis)
     if recipe is None:
-        verdict.skipped.append("Everything beyond the keys, until they are mended.")
+        verdict.skipped.append("Everything beyond the keys, until they are fixed.")
         return verdict
 
-    config, verdict.is_incomplete = recipe.config, diagnosis.unavailable is not None
+    config = recipe.config
+    verdict.is_incomplete = diagnosis.unavailable is not None
+    why = "It has an error."
+    if missing := diagnosis.unavailable:
+        why = f"{missing.cause} {missing.remedy} A copy of the config.json is enough for this check."
     if diagnosis.model is None:
-        why = _why(diagnosis.unavailable) if diagnosis.unavailable else "It has an error."
         verdict.skipped.append(f"What needs the model's config.json: {_NEEDS_THE_MODEL}. {why}")
-    elif diagnosis.unavailable:
-        cause = _why(diagnosis.unavailable)
-        verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {cause}")
+    elif missing:
+        verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {why}")
     elif diagnosis.errors or not plan:
-        verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are mended.")
+        verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are fixed.")
     if config.policy.generation.engine_kwargs and not vllms_arguments():
         verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
     if subject.trains:

@@ -15,23 +15,25 @@ class Llama3Scaling:
 class Yarn:
     factor: float
     original_context: int
-    fast_turns: float  # pairs that turn more often within the original context keep their speed
-    slow_turns: float  # and those that turn less often are slowed by the whole factor
-    whole_pairs: bool  # the ramp between them starts and ends on a pair
-    magnitude: float  # of the turned values
-    softmax_factor: float  # which only latent attention heeds
+    fast_turns: float  # pairs that rotate more often within the original context keep their frequency
+    slow_turns: float  # pairs that rotate less often are slowed by the whole factor
+    whole_pairs: bool  # the ramp between the two starts and ends on a pair
+    magnitude: float  # scales the rotated values; transformers' attention_factor
+    softmax_factor: float  # scales the scores, in latent attention only
 
 
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    dim: int  # of a head's values, these many are turned
+    dim: int  # how many of a head's values are rotated
     interleaved: bool = False  # rotate neighbours (0, 1), (2, 3), ... rather than the two halves
     scaling: Llama3Scaling | Yarn | None = None
 
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Grouped-query attention (GQA), which includes multi-head attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -41,7 +43,7 @@ class GroupedAttention:
     output_bias: bool = False
     gated: bool = False  # each head's query is followed by a gate for its output
     sinks: bool = False  # a learned score for each head, which takes a share of the softmax and has no value
-    window: int = 0  # the keys that a row sees in `windowed_layers`, its own included
+    window: int = 0  # sliding window: the keys that a token sees in `windowed_layers`, itself included
     windowed_layers: frozenset[int] = frozenset()
 
     @property
@@ -50,24 +52,26 @@ class GroupedAttention:
 
     @property
     def key_value_width(self) -> int:
-        """Of what attention keeps of a token."""
+        """The values that the KV cache holds for a token."""
         return 2 * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Sparse attention: a token attends to the `top_k` keys that the indexer scores highest."""
+    """DeepSeek sparse attention (DSA): a token attends to the `top_k` keys that the indexer scores highest."""
 
     heads: int
     head_dim: int
     top_k: int
-    layers: frozenset[int]  # the others reuse the nearest selection below them
-    interleaved: bool = True  # its RoPE
-    in_fp8: bool = False  # its queries and keys, as vLLM rounds them
+    layers: frozenset[int]  # other layers reuse the nearest selection below them
+    interleaved: bool = True  # as `Rope.interleaved`
+    in_fp8: bool = False  # queries and keys are rounded as vLLM rounds them
 
 
 @dataclass(frozen=True)
 class LatentAttention:
+    """Multi-head latent attention (MLA)."""
+
     heads: int
     q_rank: int  # 0: queries are projected directly
     kv_rank: int
@@ -96,13 +100,13 @@ class DeltaNet:
 
     @property
     def widths(self) -> list[int]:
-        """Of queries, keys and values."""
+        """The widths of the queries, the keys and the values."""
         return [self.key_heads * self.key_dim] * 2 + [self.value_heads * self.value_dim]
 
 
 @dataclass(frozen=True)
 class ClampedGate:
-    """gpt-oss's experts and router. Each has a bias, and gate and up alternate in one matrix."""
+    """gpt-oss's clamped SwiGLU. Its experts and router have biases, and gate and up alternate in one matrix."""
 
     limit: float
     sharpness: float
@@ -110,13 +114,15 @@ class ClampedGate:
 
 @dataclass(frozen=True)
 class Experts:
+    """The MoE layers: their routed experts, their router and their shared expert."""
+
     count: int
     per_token: int
     size: int
-    shared_size: int  # 0: there is no shared expert
-    scale: float
-    normalize: bool
     layers: frozenset[int]
+    shared_size: int = 0  # 0: there is no shared expert
+    scale: float = 1
+    normalize: bool = True
     softmax: bool = False  # otherwise sigmoid scores, with a correction bias that only selects
     groups: int = 1
     groups_per_token: int = 1
@@ -148,12 +154,12 @@ class Architecture:
 
     @property
     def routed_layers(self) -> list[int]:
-        """Without an MTP layer."""
+        """The MoE layers, without an MTP layer."""
         return [layer for layer in range(self.num_layers) if self.experts_in(layer)]
 
     @property
     def route_shape(self) -> list[int] | None:
-        """Of one token's choices of experts."""
+        """The shape of one token's routed experts: [MoE layers, top-k]."""
         return [len(self.routed_layers), self.experts.per_token] if self.experts and self.routed_layers else None
 
     def experts_in(self, layer: int) -> Experts | None:
@@ -163,6 +169,6 @@ class Architecture:
         return self.delta_net if self.delta_net and layer in self.delta_net.layers else None
 
     def window_in(self, layer: int) -> int:
-        """0: a row sees all that is before it."""
+        """The layer's sliding window, or 0 for full attention."""
         shape = self.attention
         return shape.window if isinstance(shape, GroupedAttention) and layer in shape.windowed_layers else 0

@@ -8,7 +8,7 @@ from nemo_rl.models.table import COLUMNS, CONVOLUTION, EMBEDDING, HEAD, ROWS, Ro
 
 
 def weight_table(model: Architecture, every_expert: bool = True) -> list[Weight]:
-    """Without `every_expert`, the first stands for all. A layer's weights are in the order of its parameters."""
+    """Without `every_expert`, the first expert stands for all. A layer's weights are in the order of its parameters."""
     matrix = (model.vocab_size, model.hidden_size)
     table = [Weight(EMBEDDING, matrix, "embedding.word_embeddings.weight", ROWS)]
     for layer in range(model.num_layers):
@@ -24,10 +24,8 @@ def _in_layer(layer: int, weights: Iterator[Weight]) -> Iterator[Weight]:
     return (replace(weight, name=f"model.layers.{layer}.{weight.name}", layer=layer) for weight in weights)
 
 
-def _norm(module: str, size: int, trainer_module: str | None = None, centred: bool = False) -> Weight:
-    return Weight(
-        f"{module}.weight", (size,), f"{trainer_module or module}.weight", init="zeros" if centred else "ones"
-    )
+def _norm(module: str, size: int, parameter: str | None = None, centred: bool = False) -> Weight:
+    return Weight(f"{module}.weight", (size,), f"{parameter or module}.weight", init="zeros" if centred else "ones")
 
 
 def _vector(name: str, size: int, split: int | None = None, parameter: str | None = None) -> Weight:
@@ -39,7 +37,8 @@ def _linear(module: str, rows: int, columns: int, split: int | None = None, fuse
 
 
 def _decoder_layer(model: Architecture, layer: int, every_expert: bool) -> Iterator[Weight]:
-    hidden, norms = model.hidden_size, ["input_layernorm", "post_attention_layernorm", "post_feedforward_layernorm"]
+    hidden = model.hidden_size
+    norms = ["input_layernorm", "post_attention_layernorm", "post_feedforward_layernorm"]
     yield _norm(norms[model.post_norm], hidden, "attention_norm", model.centred_norms)
     if delta_net := model.delta_net_in(layer):
         yield from _delta_net(delta_net, hidden)
@@ -51,7 +50,7 @@ def _decoder_layer(model: Architecture, layer: int, every_expert: bool) -> Itera
             yield from (replace(w, role=Role.FROZEN) for w in _indexer(model.indexer, hidden, model.attention.q_rank))
     yield _norm(norms[model.post_norm + 1], hidden, "mlp_norm", model.centred_norms)
     experts = model.experts_in(layer)
-    yield from _mixture(experts, hidden, every_expert) if experts else _mlp("mlp", hidden, model.mlp_size)
+    yield from _moe(experts, hidden, every_expert) if experts else _mlp("mlp", hidden, model.mlp_size)
 
 
 def _mtp_layer(model: Architecture, layer: int, every_expert: bool) -> Iterator[Weight]:
@@ -59,7 +58,7 @@ def _mtp_layer(model: Architecture, layer: int, every_expert: bool) -> Iterator[
     yield from _decoder_layer(model, layer, every_expert)
     yield from (_norm("enorm", hidden), _norm("hnorm", hidden), _norm("shared_head.norm", hidden, "final_layernorm"))
     yield _linear("eh_proj", hidden, 2 * hidden)
-    for copy in ("embed_tokens", "shared_head.head"):  # some checkpoints repeat the model's own here
+    for copy in ("embed_tokens", "shared_head.head"):  # some checkpoints repeat the embedding and the head here
         yield replace(_linear(copy, model.vocab_size, hidden), role=Role.CARRIED)
 
 
@@ -119,7 +118,7 @@ def _mlp(module: str, hidden: int, size: int, trainer_module: str | None = None)
     yield _linear(f"{module}.down_proj", hidden, size, COLUMNS, fused=f"{trainer_module}.down_proj")
 
 
-def _mixture(experts: Experts, hidden: int, every_expert: bool) -> Iterator[Weight]:
+def _moe(experts: Experts, hidden: int, every_expert: bool) -> Iterator[Weight]:
     yield _linear("mlp.router" if experts.clamped else "mlp.gate", experts.count, hidden, fused="mlp.gate")
     if experts.clamped:
         yield _vector("mlp.router.bias", experts.count, parameter="mlp.gate.bias")
@@ -137,7 +136,7 @@ def _mixture(experts: Experts, hidden: int, every_expert: bool) -> Iterator[Weig
 
 
 def _clamped_mlp(module: str, hidden: int, size: int, trainer_module: str) -> Iterator[Weight]:
-    """Each part of an expert adds its own slice of the output's bias."""
+    """Each shard of an expert adds a slice of the output's bias."""
     yield _linear(f"{module}.gate_up_proj", 2 * size, hidden, ROWS, fused=f"{trainer_module}.gate_up_proj")
     yield _linear(f"{module}.down_proj", hidden, size, COLUMNS, fused=f"{trainer_module}.down_proj")
     yield _vector(f"{module}.gate_up_proj.bias", 2 * size, ROWS, f"{trainer_module}.inner.bias")

@@ -20,6 +20,7 @@ from nemo_rl.models.rope import read_rope
 from nemo_rl.models.table import Role
 
 KEY = "megatron_bridge"
+_DESCRIBER = "nemo_rl.policy.compat.bridge"
 _SECONDS = 600
 # A description has the settings that differ from Megatron's defaults.
 _REQUIRED = {
@@ -30,22 +31,14 @@ _HARMLESS = re.compile(
     r".*(_dropout|_dtype|_fusion|_backend)|bf16|fp16|cp_comm_type|persist_layer_norm|make_vocab_size_divisible_by"
     r"|moe_(grouped_gemm|aux_loss_coeff|token_dispatcher_type|router_load_balancing_type)"
 )
-_SPANNING_NORMS = "olmoe_layer_spec"  # the one layer of Bridge's own that is known here
+_SPANNING_NORMS = "olmoe_layer_spec"  # the only one of Bridge's custom layers that is implemented here
 
 
 def ask_bridge(config: dict[str, Any]) -> dict[str, Any]:
     if not any(distributions(name="megatron-bridge")):
         raise refuse(f"policy.{KEY}", "Megatron-Bridge is not installed.", "Run `uv sync --extra bridge`.")
     with tempfile.NamedTemporaryFile() as answer:
-        command = [
-            "timeout",
-            "--verbose",
-            str(_SECONDS),
-            sys.executable,
-            "-m",
-            "nemo_rl.policy.compat.bridge",
-            answer.name,
-        ]
+        command = ["timeout", "--verbose", str(_SECONDS), sys.executable, "-m", _DESCRIBER, answer.name]
         done = subprocess.run(command, input=json.dumps(config), capture_output=True, text=True)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2]
@@ -91,13 +84,10 @@ def read(config: HfConfig, engine: EngineType) -> Architecture:
 def _experts(config: HfConfig, settings: dict[str, Any], layers: frozenset[int]) -> Experts:
     take = settings.pop
     config.require(norm_topk_prob=(normalize := not take("moe_router_pre_softmax", False)))
-    sizes = (
-        take("num_moe_experts"),
-        take("moe_router_topk", 2),
-        take("moe_ffn_hidden_size", settings["ffn_hidden_size"]),
-    )
-    return Experts(*sizes, 0, 1, normalize, layers, softmax=True)
+    count, per_token = take("num_moe_experts"), take("moe_router_topk", 2)
+    size = take("moe_ffn_hidden_size", settings["ffn_hidden_size"])
+    return Experts(count, per_token, size, layers, normalize=normalize, softmax=True)
 
 
 def _refusal(cause: str) -> RecipeError:
-    return refuse(f"policy.{KEY}", f"Refused: {cause}", "Use another model; docs/models.md says how a family is added.")
+    return refuse(f"policy.{KEY}", f"Refused: {cause}", "Use another model, or policy.model_family (docs/models.md).")

@@ -24,7 +24,7 @@ def _deepseek(config: HfConfig, engine: EngineType, indexer: Indexer | None) -> 
 
 
 def read_indexer(config: HfConfig, kinds: list[str], interleaved: bool) -> Indexer:
-    config.size("q_lora_rank")  # its queries come from that latent
+    config.size("q_lora_rank")  # the indexer's queries come from that latent
     config.values.pop("layer_types", None)  # transformers derives it, under a name that changes between versions
     heads, head_dim = config.size("index_n_heads"), config.size("index_head_dim", least=config.size("qk_rope_head_dim"))
     return Indexer(heads, head_dim, config.size("index_topk"), _layers_of_kind(config, kinds, "full"), interleaved)
@@ -59,6 +59,7 @@ def read_latent_decoder(
 
 
 def read_sigmoid_experts(config: HfConfig, default_scale: float, default_groups: tuple[int, int] = (1, 1)) -> Experts:
+    """DeepSeek's MoE: sigmoid scores, a correction bias, group-limited routing and shared experts."""
     routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     config.require(moe_layer_freq=1, **routing)
     config.values |= routing
@@ -100,5 +101,5 @@ def _sparse_layers(config: HfConfig) -> frozenset[int]:
 
 
 def _layers_of_kind(config: HfConfig, kinds: list[str], kind: str) -> frozenset[int]:
-    """An MTP layer always has experts, and an indexer of its own."""
+    """An MTP layer is always an MoE layer, and has its own indexer."""
     return frozenset(layer for layer, entry in enumerate(kinds + [kind] * mtp_layers(config)) if entry == kind)

@@ -13,7 +13,7 @@ _NEVER = (".indexer.weights_proj", ".eh_proj", ".in_proj_a", ".in_proj_b")
 
 
 def can_be_fp8(weight: Weight) -> bool:
-    """As in GLM's and DeepSeek's published checkpoints."""
+    """Whether GLM's and DeepSeek's published FP8 checkpoints would quantise this weight."""
     is_matrix = weight.is_projection and weight.layer is not None and weight.role is not Role.CARRIED
     return is_matrix and not weight.module.endswith(_NEVER)
 
@@ -23,7 +23,7 @@ def has_keyword(weight: Weight, keyword: str) -> bool:
 
 
 def rollout_modules(weights: Sequence[Weight], config: VllmConfig, layers: int) -> frozenset[str]:
-    """What an engine fuses has one precision. vLLM fuses the indexer's `wk` with a matrix that is never FP8."""
+    """The modules in FP8. Fused matrices share a precision, and vLLM fuses the indexer's `wk` with a bfloat16 one."""
 
     def is_kept(weight: Weight) -> bool:
         layer, keywords = weight.layer or 0, (*(config.quantization_ignored_layer_kws or ()), ".indexer.wk.")

@@ -9,7 +9,7 @@ from nemo_rl.models.llama import read_grouped_attention
 
 def glm45(config: HfConfig, engine: EngineType) -> Architecture:
     qkv_bias, qk_norm = (config.fixed(name, bool(config.get(name))) for name in ("attention_bias", "use_qk_norm"))
-    attention = read_grouped_attention(config, turned_share=0.5, qkv_bias=qkv_bias, qk_norm=qk_norm)
+    attention = read_grouped_attention(config, rotary_fraction=0.5, qkv_bias=qkv_bias, qk_norm=qk_norm)
     experts = read_sigmoid_experts(config, default_scale=1)
     return read_decoder(config, 1e-5, experts=experts, mtp_layers=mtp_layers(config), **attention)
 

@@ -17,7 +17,7 @@ def gpt_oss(config: HfConfig, engine: EngineType) -> Architecture:
     rope = config.values["rope_parameters"]
     if rope["rope_type"] != "yarn" or rope.keys() & {"mscale", "mscale_all_dim"}:
         raise config.lacks("rope_scaling", "vLLM's gpt-oss always has YaRN, and no mscale.")
-    per_token, layers = config.size("num_experts_per_tok"), frozenset(range(config.size("num_hidden_layers")))
-    count, size = config.size("num_local_experts", least=max(per_token, 2)), config.size("intermediate_size")
-    experts = Experts(count, per_token, size, 0, 1, True, layers, softmax=True, clamped=ClampedGate(7, 1.702))
+    per_token, size = config.size("num_experts_per_tok"), config.size("intermediate_size")
+    count, gate = config.size("num_local_experts", least=max(per_token, 2)), ClampedGate(limit=7, sharpness=1.702)
+    experts = Experts(count, per_token, size, config.all_layers, softmax=True, clamped=gate)
     return read_decoder(config, 1e-5, experts=experts, **attention)

@@ -7,15 +7,15 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.models.architecture import Architecture
 
-_OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config")
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
 _LIMITS = {"num_hidden_layers": 1024, "num_nextn_predict_layers": 16, "n_routed_experts": 4096}
 _LIMITS |= {"num_experts": 4096, "num_local_experts": 4096}
 
 
 class HfConfig:
-    """A family reads it, and writes into `values` what an engine might otherwise default differently.
+    """A config with the recipe's overrides. A family writes into `values` what an engine might default differently.
 
-    It remembers which keys were read, so that an override of any other can be refused.
+    `known` collects the keys that were stored or read, so that an override of any other can be refused.
     """
 
     def __init__(self, stored: dict[str, Any], overrides: dict[str, Any]) -> None:
@@ -40,8 +40,12 @@ class HfConfig:
             raise self.error(name, f"{name} is {value}, and should be a positive number.")
         return float(value)
 
+    @property
+    def all_layers(self) -> frozenset[int]:
+        return frozenset(range(self.size("num_hidden_layers")))
+
     def require(self, **supported: Any) -> None:
-        """Features that the layers implement in one way only."""
+        """Refuses other values of these keys, for features that the layers implement in one way only."""
         for name, value in supported.items():
             if self.get(name, value) != value:
                 raise self.lacks(name, f"{name} is {self.values[name]}, and only {value} is implemented.")
@@ -56,21 +60,21 @@ class HfConfig:
         return entries[:layers]
 
     def layers_of(self, name: str, kinds: list[str], rule: Callable[[int], bool]) -> frozenset[int]:
-        """Those of the first of two kinds."""
+        """The layers of the first of two kinds."""
         entries = self.per_layer(name, kinds, lambda layer: kinds[not rule(layer)])
         return frozenset(layer for layer, entry in enumerate(entries) if entry == kinds[0])
 
     def fixed[Value](self, name: str, value: Value) -> Value:
-        """Writes it down, so that no engine takes a default of its own."""
+        """Writes the value into the config, so that no engine applies another default."""
         self.values[name] = value
         return value
 
     def text_model(self) -> "HfConfig":
-        """Of a model that also sees. An override may name its keys with or without `text_config`."""
+        """The text model's part of a multimodal config. An override may name its keys with or without `text_config`."""
         text, nested = self.stored["text_config"], self.overrides.get("text_config", {})
         if not (isinstance(text, dict) and isinstance(nested, dict)):
             raise self.error("text_config", "text_config should be a mapping.")
-        outer = {name: self.stored[name] for name in _OF_THE_WHOLE if self.stored.get(name) is not None}
+        outer = {name: self.stored[name] for name in _OUTER_KEYS if self.stored.get(name) is not None}
         return HfConfig(text | outer, {k: v for k, v in self.overrides.items() if k != "text_config"} | nested)
 
     def lacks(self, name: str, cause: str) -> RecipeError:
@@ -85,10 +89,10 @@ class HfConfig:
 
 
 def read_decoder(config: HfConfig, default_norm_eps: float, **parts: Any) -> Architecture:
-    """The keys that all families share."""
+    """Reads the keys that all families share. `parts` are the other fields of `Architecture`."""
     config.require(hidden_act="silu", attention_dropout=0, mlp_bias=False)
     experts = parts.get("experts")
-    has_mlp = not (experts and experts.layers.issuperset(range(config.size("num_hidden_layers"))))
+    has_mlp = not (experts and experts.layers.issuperset(config.all_layers))
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),

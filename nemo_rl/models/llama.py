@@ -1,4 +1,4 @@
-"""Llama, and SmolLM2 with it."""
+"""Llama, which includes SmolLM2."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ def llama(config: HfConfig, engine: EngineType) -> Architecture:
 
 
 def read_grouped_attention(
-    config: HfConfig, head_dim: int | None = None, turned_share: float | None = None, **features: Any
+    config: HfConfig, head_dim: int | None = None, rotary_fraction: float | None = None, **features: Any
 ) -> dict[str, Any]:
-    """The attention and its RoPE, as parts of a decoder."""
+    """The attention and its RoPE, as arguments for `read_decoder`. `features` are fields of `GroupedAttention`."""
     heads = config.size("num_attention_heads")
     kv_heads = config.fixed("num_key_value_heads", config.size("num_key_value_heads", heads))
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"{kv_heads} key-value heads do not divide {heads} heads.")
     head_dim = config.size("head_dim", head_dim or config.size("hidden_size") // heads)
     attention = GroupedAttention(heads, kv_heads, head_dim, **features)
-    return {"attention": attention, "rope": read_rope(config, head_dim, share=turned_share)}
+    return {"attention": attention, "rope": read_rope(config, head_dim, fraction=rotary_fraction)}

@@ -25,7 +25,7 @@ class Location:
     encoding: str = ""
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of what is stored for it."""
+        """The names and shapes of the tensors that store the weight."""
         if self.encoding == INT4:
             rows, columns = self.shape
             shapes = {INT4: (rows, columns // 8), "_scale": (rows, columns // GROUP), "_shape": (2,)}
@@ -38,7 +38,7 @@ class Location:
 
 
 def in_transformers(weight: Weight, model: Architecture) -> Location:
-    """It stacks a layer's experts, with each one's gate above its up projection."""
+    """transformers stacks a layer's experts, with each one's gate above its up projection."""
     if weight.name.endswith(CONVOLUTION):
         return Location(weight.name, (weight.shape[0], 1, weight.shape[1]), (slice(None), 0))
     if weight.expert is None or model.experts is None:
@@ -55,24 +55,24 @@ def in_transformers(weight: Weight, model: Architecture) -> Location:
 
 
 def exported(weight: Weight, model: Architecture) -> Location:
-    """Experts go one by one, wherever transformers and vLLM read them so."""
+    """An export has a tensor for each expert, wherever transformers and vLLM can read that."""
     is_alone = weight.expert is not None and not (model.experts and model.experts.clamped)
     return Location(weight.name, weight.shape) if is_alone else in_transformers(weight, model)
 
 
 def stored(weight: Weight, model: Architecture, names: Container[str]) -> Location | None:
-    """In a checkpoint that holds `names`."""
+    """Where the weight is in a checkpoint that holds `names`."""
     for layout in (exported, in_transformers):
-        place = layout(weight, model)
-        packed = [MXFP4] if place.transposed else [INT4] if len(place.shape) == 2 else []
-        for name in spellings(place.name):
-            for encoding in (own for own in ("", *packed) if name + own in names):
-                return replace(place, name=name, encoding=encoding)
+        location = layout(weight, model)
+        packed = [MXFP4] if location.transposed else [INT4] if len(location.shape) == 2 else []
+        for name in spellings(location.name):
+            for encoding in (ending for ending in ("", *packed) if name + ending in names):
+                return replace(location, name=name, encoding=encoding)
     return None
 
 
 def spellings(name: str) -> Iterator[str]:
-    """A model that also sees keeps its text model a level down."""
+    """A multimodal checkpoint nests the text model's names."""
     yield name
     yield name.replace("model.", "model.language_model.", 1)
     yield f"language_model.{name}"
@@ -84,7 +84,7 @@ def is_readable(quantization: Any) -> bool:
 
     if has(quantization, {"quant_method": "compressed-tensors", "format": "pack-quantized"}):
         groups = quantization.get("config_groups")
-        schemes = [own.get("weights") for own in groups.values() if isinstance(own, dict)] if has(groups, {}) else []
-        return bool(schemes) and all(has(own, _INT4_WEIGHTS) for own in schemes)
+        schemes = [group.get("weights") for group in groups.values() if has(group, {})] if has(groups, {}) else []
+        return bool(schemes) and all(has(scheme, _INT4_WEIGHTS) for scheme in schemes)
     fp8 = {name: LAYOUT[name] for name in ("quant_method", "weight_block_size")}
     return has(quantization, fp8) or has(quantization, {"quant_method": "mxfp4"})

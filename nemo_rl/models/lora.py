@@ -55,5 +55,5 @@ def is_factor(name: str) -> bool:
 
 
 def kind_of(module: str) -> str:
-    """Without its layer, such as `self_attn.o_proj`."""
+    """A module's name without its layer, such as `self_attn.o_proj`."""
     return module.split(".", 3)[3] if module.startswith("model.layers.") else module

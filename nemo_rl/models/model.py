@@ -53,11 +53,11 @@ class Model:
 
     @property
     def served_outline(self) -> list[Weight]:
-        """Without an MTP layer."""
+        """The entries of `outline` that an engine serves, which leaves out an MTP layer."""
         return [weight for layer in [None, *range(self.architecture.num_layers)] for weight in self.outline[layer]]
 
     def with_factors(self, weights: Iterable[Weight]) -> list[Weight]:
-        """As the trainer holds them: under LoRA they are frozen, and their adapters' factors follow."""
+        """The weights as the trainer holds them. Under LoRA they are frozen, and their A and B factors follow."""
         weights = list(weights)
         if self.lora is None:
             return weights
@@ -69,9 +69,9 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        """As transformers counts them: without an MTP layer or the routers' biases."""
-        own = (weight for weight in self.served_outline if weight.role is not Role.CARRIED and not weight.float32)
-        return sum(weight.size * self.copies(weight) for weight in own)
+        """The number of parameters as transformers counts it, without an MTP layer or the routers' biases."""
+        counted = (w for w in self.served_outline if w.role is not Role.CARRIED and not w.float32)
+        return sum(weight.size * self.copies(weight) for weight in counted)
 
     @property
     def adapter_parameters(self) -> int:
@@ -93,7 +93,7 @@ def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
     name, generation = policy.model_name, {}
     if locate(name).is_file():
         stored = _read_json(locate(name))
-    elif from_memory and is_remembered(name):
+    elif from_memory and has_published_sizes(name):
         stored = PUBLISHED[name]
     else:
         folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])
@@ -117,20 +117,24 @@ def _adapted(model: Model, config: PeftConfig) -> Model:
     return replace(model, lora=lora)
 
 
-def is_remembered(name: str) -> bool:
+def has_published_sizes(name: str) -> bool:
     return name in PUBLISHED and not locate(name).exists()
 
 
 def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], family: str | None = None) -> Model:
     if config.get("model_type") in MULTIMODAL and "text_config" in config.stored:
         config = config.text_model()
-    _read_quantization(config)
+    if (quantization := config.get("quantization_config")) and not is_readable(quantization):
+        raise config.lacks("quantization_config", f"the weights are quantised, and only {QUANTISATIONS} can be read.")
+    config.values.pop("quantization_config", None)  # the trainer dequantises as it reads, so engines never see it
     class_name, architecture = read_architecture(config, ENGINE_TYPES[backend], family)
     ends = [config.get("eos_token_id", []), generation_config.get("eos_token_id") or []]
     end_tokens = [token for entry in ends for token in (entry if isinstance(entry, list) else [entry])]
     if any(type(token) is not int for token in end_tokens):
         raise config.error("eos_token_id", "eos_token_id should be a token's number, or a list of them.")
-    _refuse_unknown_overrides(config)
+    if unknown := sorted(config.overrides.keys() - config.known):
+        section, cause = "policy.hf_config_overrides", "This is an unknown key for this model."
+        raise RecipeError(unknown_key(section, name, config.overrides[name], config.known, cause) for name in unknown)
     return Model(
         architecture,
         {name: value for name, value in config.values.items() if name != "auto_map"} | {"architectures": [class_name]},
@@ -141,24 +145,11 @@ def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], 
     )
 
 
-def _read_quantization(config: HfConfig) -> None:
-    """The trainer dequantises as it reads, so the engines never see how the model was stored."""
-    stored = config.get("quantization_config")
-    config.values.pop("quantization_config", None)
-    if stored and not is_readable(stored):
-        raise config.lacks("quantization_config", f"the weights are quantised, and only {QUANTISATIONS} can be read.")
-
-
-def _refuse_unknown_overrides(config: HfConfig) -> None:
-    problems = []
-    for name in sorted(config.overrides.keys() - config.known):
-        near = closest(name, config.known)
-        remedy = did_you_mean(near, "Remove it.")
-        key = f"policy.hf_config_overrides.{name}"
-        fixes = tuple({key: ..., f"policy.hf_config_overrides.{meant}": config.overrides[name]} for meant in near)
-        problems.append(Problem(key, "This is an unknown key for this model.", remedy, fixes=fixes))
-    if problems:
-        raise RecipeError(problems)
+def unknown_key(section: str, name: str, value: Any, known: Iterable[str], cause: str) -> Problem:
+    """A problem with a key of a free-form section, whose fix moves the value to the likeliest known key."""
+    key, near = f"{section}.{name}", closest(name, known)
+    fixes = tuple({key: ..., f"{section}.{meant}": value} for meant in near)
+    return Problem(key, cause, did_you_mean(near, "Remove it."), fixes=fixes)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Qwen2.5, and Qwen3 with and without experts."""
 
+from dataclasses import replace
+
 from nemo_rl.config.schema.engines import EngineType
 from nemo_rl.models.architecture import Architecture, Experts
 from nemo_rl.models.hf_config import HfConfig, read_decoder
@@ -26,9 +28,11 @@ def qwen3_moe(config: HfConfig, engine: EngineType) -> Architecture:
 
 
 def read_softmax_experts(config: HfConfig, normalize: bool, shared_size: int = 0) -> Experts:
+    """Qwen's MoE: softmax scores, in every layer. A shared expert has a gate."""
     config.require(decoder_sparse_step=1, mlp_only_layers=[])
     if "num_local_experts" in config.values:  # as transformers saves it
         config.values.setdefault("num_experts", config.values.pop("num_local_experts"))
-    per_token, layers = config.size("num_experts_per_tok"), frozenset(range(config.size("num_hidden_layers")))
-    count, size = config.size("num_experts", least=max(per_token, 2)), config.size("moe_intermediate_size")
-    return Experts(count, per_token, size, shared_size, 1, normalize, layers, True, gated_shared=bool(shared_size))
+    per_token, size = config.size("num_experts_per_tok"), config.size("moe_intermediate_size")
+    count = config.size("num_experts", least=max(per_token, 2))
+    experts = Experts(count, per_token, size, config.all_layers, normalize=normalize, softmax=True)
+    return replace(experts, shared_size=shared_size, gated_shared=shared_size > 0)

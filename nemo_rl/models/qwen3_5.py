@@ -22,7 +22,7 @@ def _decoder(config: HfConfig, experts: Experts | None) -> Architecture:
     if config.get("output_gate_type") != "swish":  # another name for it
         config.require(output_gate_type="silu")
     config.values.pop("mtp_num_hidden_layers", None)  # that layer is not read
-    attention = read_grouped_attention(config, head_dim=256, turned_share=0.25, qk_norm=True, gated=True)
+    attention = read_grouped_attention(config, head_dim=256, rotary_fraction=0.25, qk_norm=True, gated=True)
     return read_decoder(config, 1e-6, experts=experts, delta_net=_delta_net(config), centred_norms=True, **attention)
 
 

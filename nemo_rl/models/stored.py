@@ -36,16 +36,16 @@ def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str
         except (SafetensorError, OSError) as error:
             raise _error(f"{path} cannot be read: {error}.", "Download or copy it again.") from None
 
-    places = {weight.name: stored(weight, model.architecture, files) for weight in model.table}
-    expected = {name: shape for place in places.values() if place for name, shape in place.tensors().items()}
+    locations = {weight.name: stored(weight, model.architecture, files) for weight in model.table}
+    expected = {name: shape for at in locations.values() if at for name, shape in at.tensors().items()}
     expected |= {name + SCALE: scale_shape(shapes[name]) for name in in_fp8}
     needed = [weight.name for weight in model.weights_with_mtp(mtp_layers)]
     needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
     remedy = "Check that config.json and policy.hf_config_overrides describe these weights."
-    if missing := [name for name in needed if not places[name]] + [name for name in expected if name not in files]:
+    if missing := [name for name in needed if not locations[name]] + [name for name in expected if name not in files]:
         raise _error(f"The checkpoint lacks {_some(missing)}.", remedy)
     if unknown := [name for name in files if name not in expected]:
-        raise _error(f"The checkpoint holds {_some(unknown)}, which the model has no place for.", remedy)
+        raise _error(f"The checkpoint holds {_some(unknown)}, which the model does not have.", remedy)
     if wrong := [f"{name} as {shapes[name]}, not {expected[name]}" for name in files if shapes[name] != expected[name]]:
         raise _error(f"The checkpoint holds {_some(wrong)}.", remedy)
     if stacked := [name for name in in_fp8 if len(shapes[name]) != 2]:

@@ -42,7 +42,7 @@ class Weight:
 
     @property
     def unit(self) -> str:
-        """What an engine fuses, and can load only whole."""
+        """The name of the group of weights that an engine fuses, and can load only whole."""
         return f"{self.layer}/{'experts' if self.expert is not None else self.parameter.rpartition('.')[0]}"
 
     def is_trained(self, frozen_router: bool) -> bool:

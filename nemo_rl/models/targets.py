@@ -30,8 +30,8 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
 
     def select(key: str, patterns: Sequence[str], among: Sequence[Weight], what: str) -> list[Weight]:
         found = {pattern: [weight for weight in among if _matches(pattern, weight)] for pattern in patterns}
-        problems.extend(_no_match(key, patterns, own, among, what) for own in patterns if not found[own])
-        return list({weight.name: weight for own in found.values() for weight in own}.values())
+        problems.extend(_no_match(key, patterns, name, among, what) for name in patterns if not found[name])
+        return list({weight.name: weight for matches in found.values() for weight in matches}.values())
 
     named = select("target_modules", config.target_modules or [ALL_LINEAR], linear, "module that can be adapted")
     excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, named, "target")}
@@ -57,7 +57,7 @@ def merged_units(patterns: Sequence[str], targets: Sequence[Weight], served: Seq
 
 
 def has_interleaved_experts(weights: Sequence[Weight]) -> bool:
-    """As gpt-oss does. Adapters on them have a format of their own in vLLM and in PEFT."""
+    """Whether gate and up alternate in one matrix, as in gpt-oss. vLLM and PEFT have a special format for that."""
     return any(weight.module.endswith(".experts.gate_up_proj") for weight in weights)
 
 
@@ -84,7 +84,7 @@ def _names(weight: Weight) -> set[str]:
 def _no_match(key: str, patterns: Sequence[str], pattern: str, among: Sequence[Weight], what: str) -> Problem:
     known = sorted({name.rpartition(".")[2] for weight in among for name in _names(weight)})
     near = closest(pattern, [*known, ALL_LINEAR], cutoff=0.75)
-    fixes = tuple({f"{PEFT}.{key}": [meant if own == pattern else own for own in patterns]} for meant in near)
+    fixes = tuple({f"{PEFT}.{key}": [meant if name == pattern else name for name in patterns]} for meant in near)
     remedy = did_you_mean(near, f"The names are {', '.join(known)}.")
     return Problem(f"{PEFT}.{key}", f"{pattern} matches no {what}.", remedy, fixes=fixes)
 

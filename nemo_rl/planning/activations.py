@@ -1,6 +1,6 @@
-"""The bytes that a pass needs on one policy rank, beside its weights. It follows policy/layers, tensor by tensor.
+"""The bytes that a pass needs on one policy rank, beside its weights. This follows policy/layers, tensor by tensor.
 
-Micro-batches are taken to be full, every token to be a target, and experts to be evenly loaded.
+Micro-batches are taken to be full, every token to be in the loss mask, and experts to be evenly loaded.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ PAIRS_AT_ONCE = 1 << 20  # of a row and a key that it gathers
 
 
 def gathers(heads: int, top_k: int, mean_seen: float, keys: int) -> bool:
-    """Whether sparse attention gathers each row's keys, or passes over all that it sees under a mask.
+    """Whether sparse attention gathers each token's keys, or passes over all that it sees under a mask.
 
     The costs are fitted to an H100 (docs/performance.md). A mask never grows beyond twice the size of the indices.
     """
@@ -31,16 +31,22 @@ class Cost:
     forward: float  # at the peak of a pass without gradients
 
 
-@dataclass(frozen=True)
 class Pass:
-    """One micro-batch of `tokens` through a stage."""
+    """One micro-batch of `tokens` through a stage. `filters` says whether sampling has top-k or top-p."""
 
-    model: Architecture
-    config: PolicyConfig
-    layout: PolicyLayout
-    stage: int
-    tokens: int
-    filters: bool  # top-k or top-p
+    def __init__(
+        self, model: Architecture, config: PolicyConfig, layout: PolicyLayout, stage: int, tokens: int, filters: bool
+    ) -> None:
+        self.model, self.config, self.layout = model, config, layout
+        self.stage, self.tokens, self.filters = stage, tokens, filters
+        self._item = config.item_bytes
+        self._trains_base = not config.megatron_cfg.peft.enabled
+        self._local_tokens = tokens / layout.context
+        # Between layers, each tensor-parallel rank has a shard of the local tokens' hidden states.
+        self._state = self._item * model.hidden_size * self._local_tokens / layout.tensor
+        self._vocabulary = model.vocab_size // layout.tensor
+        self._is_last = stage == len(layout.stages) - 1
+        self._is_sparse = bool(model.indexer and config.max_total_sequence_length > model.indexer.top_k)
 
     def without_gradients(self) -> float:
         blocks = [cost.forward for layer in self._layers() for cost in self._blocks(layer).values()]
@@ -54,40 +60,10 @@ class Pass:
             kept, offloaded = kept + cost.kept, offloaded + on_host
             peak = max(peak, kept + cost.backward, kept + self._selecting())
         head = self._head()
-        embedding = (
-            self._item * self._vocabulary * self.model.hidden_size * (1 + self.model.tied_head) * self._trains_base
-        )
+        gradient = self._item * self._vocabulary * self.model.hidden_size * self._trains_base
+        embedding = gradient * (1 + self.model.tied_head)
         peak = max(peak, kept + head.kept + head.backward, embedding if self.stage == 0 else 0)
         return peak + (in_flight - 1) * kept, offloaded * in_flight
-
-    @property
-    def _item(self) -> int:
-        return self.config.item_bytes
-
-    @property
-    def _trains_base(self) -> bool:
-        return not self.config.megatron_cfg.peft.enabled
-
-    @property
-    def _rows(self) -> float:
-        """Of a context rank. Between layers, each tensor rank has a shard of them."""
-        return self.tokens / self.layout.context
-
-    @property
-    def _state(self) -> float:
-        return self._item * self.model.hidden_size * self._rows / self.layout.tensor
-
-    @property
-    def _vocabulary(self) -> int:
-        return self.model.vocab_size // self.layout.tensor
-
-    @property
-    def _is_last(self) -> bool:
-        return self.stage == len(self.layout.stages) - 1
-
-    @property
-    def _is_sparse(self) -> bool:
-        return bool(self.model.indexer and self.config.max_total_sequence_length > self.model.indexer.top_k)
 
     @property
     def _gathers(self) -> bool:
@@ -101,9 +77,9 @@ class Pass:
         return [*self.layout.stages[self.stage], *[self.model.num_layers] * mtp]
 
     def _layer(self, layer: int) -> tuple[Cost, float]:
-        """With recompute and offload applied, and the bytes on the host."""
-        megatron, kept, backward, on_host = self.config.megatron_cfg, 0.0, 0.0, 0.0
-        blocks = self._blocks(layer)
+        """A layer's cost with recompute and offload applied, and its bytes on the host."""
+        megatron, blocks = self.config.megatron_cfg, self._blocks(layer)
+        kept = backward = on_host = 0.0
         if megatron.recomputes("layer"):
             attention, mlp = blocks.values()
             extra = max(attention.backward, mlp.kept + mlp.backward) - mlp.kept
@@ -121,32 +97,32 @@ class Pass:
         experts, delta_net = self.model.experts_in(layer), self.model.delta_net_in(layer)
         attention = self._delta_net(delta_net) if delta_net else self._attention()
         if experts:
-            return {"core_attn": attention, "moe": self._mixture(experts)}
+            return {"core_attn": attention, "moe": self._moe(experts)}
         return {"core_attn": attention, "mlp": self._mlp(self.model.mlp_size)}
 
     def _delta_net(self, shape: DeltaNet) -> Cost:
-        """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 rows."""
-        unit = self._item * self._rows / self.layout.tensor
+        """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 tokens."""
+        unit = self._item * self._local_tokens / self.layout.tensor
         channels, values = unit * sum(shape.widths), unit * shape.widths[2]
         kept = self._state * (1 + self.layout.tensor) + channels * (shape.kernel + 3) + 10 * values
         return Cost(kept, 2 * values * shape.key_dim / 64 + 4 * channels, 6 * channels + 6 * values)
 
     def _attention(self) -> Cost:
-        shape, item, rows, tensor = self.model.attention, self._item, self._rows, self.layout.tensor
+        shape, item, local, tensor = self.model.attention, self._item, self._local_tokens, self.layout.tensor
         heads, state = shape.heads / tensor, self._state
-        out = item * rows * heads * shape.value_dim
+        out = item * local * heads * shape.value_dim
         if isinstance(shape, GroupedAttention):
             key = item * self.tokens * max(1, shape.kv_heads / tensor) * shape.head_dim
             projected = out + 2 * key / self.layout.context
             kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
             kept += 3 * out * shape.gated
             return Cost(kept + projected * shape.qk_norm, 2 * out + 2 * key, 2 * projected + out)
-        query = item * rows * heads * (shape.nope_dim + shape.rope_dim)
-        latents = item * (shape.q_rank * rows * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + rows / tensor))
+        query = item * local * heads * (shape.nope_dim + shape.rope_dim)
+        latents = item * (shape.q_rank * local * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + local / tensor))
         kept = 2 * state + latents + query + out
         if shape.indexer and self._gathers:
-            absorbed, width = item * rows * heads * shape.kv_rank, shape.key_value_width
-            terms = item * min(rows * shape.indexer.top_k, PAIRS_AT_ONCE) * (width + 2 * heads)
+            absorbed, width = item * local * heads * shape.kv_rank, shape.key_value_width
+            terms = item * min(local * shape.indexer.top_k, PAIRS_AT_ONCE) * (width + 2 * heads)
             gradients = absorbed * (1 + width / shape.kv_rank) + 4 * self.tokens * width
             return Cost(kept + 2 * absorbed, gradients + terms - out, kept + 2 * absorbed - out)
         key = query * self.layout.context
@@ -155,11 +131,11 @@ class Pass:
         return Cost(kept + key + expanded, out + query + key + value, kept + key + expanded)
 
     def _mlp(self, size: int) -> Cost:
-        units, gathered = self._item * self._rows * size / self.layout.tensor, self._state * self.layout.tensor
+        units, gathered = self._item * self._local_tokens * size / self.layout.tensor, self._state * self.layout.tensor
         gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size * self._trains_base
         return Cost(self._state + gathered + 3 * units, max(2 * units, gradient - units), gathered + 3 * units)
 
-    def _mixture(self, experts: Experts) -> Cost:
+    def _moe(self, experts: Experts) -> Cost:
         megatron, layout, hidden = self.config.megatron_cfg, self.layout, self.model.hidden_size
         routed = self._state * experts.per_token * layout.expert_tensor
         units = routed / hidden * experts.size / layout.expert_tensor
@@ -168,7 +144,7 @@ class Pass:
         gradient *= self._trains_base
         ranks, moving = layout.expert * layout.expert_tensor, routed
         if ranks > 1 and megatron.moe_token_dispatcher_type == "allgather":
-            moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's rows, and float32 sums
+            moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's tokens, and float32 sums
         elif ranks > 1:
             moving += 2 * routed
         shared = self._mlp(experts.shared_size) if experts.shared_size else Cost(self._state, 0, 0)
@@ -178,26 +154,26 @@ class Pass:
         return Cost(kept + shared.kept, max(backward, shared.backward - kept), forward)
 
     def _masks(self) -> float:
-        """What is visible, or each indexer's selection: one bit for each row and key, or a row's indices."""
-        indexer, bits = self.model.indexer, self._rows * self.tokens / 8
+        """The attention mask, or each indexer's selection: a bit for each query and key, or each query's indices."""
+        indexer, bits = self.model.indexer, self._local_tokens * self.tokens / 8
         if not (indexer and self._is_sparse):
             return bits
         selections = sum(layer in indexer.layers for layer in self._layers())
-        return selections * (4 * self._rows * indexer.top_k if self._gathers else bits)
+        return selections * (4 * self._local_tokens * indexer.top_k if self._gathers else bits)
 
     def _selecting(self) -> float:
         if not (self.model.indexer and self._is_sparse):
             return 0
-        rows, indexer = self._rows / self.layout.tensor, self.model.indexer
-        query = self._item * rows * indexer.heads * indexer.head_dim
-        scores = min(rows * self.config.max_total_sequence_length, INDEX_SCORES_AT_ONCE)
-        return query + max(query, 4 * scores + 4 * rows * indexer.top_k)
+        local, indexer = self._local_tokens / self.layout.tensor, self.model.indexer
+        query = self._item * local * indexer.heads * indexer.head_dim
+        scores = min(local * self.config.max_total_sequence_length, INDEX_SCORES_AT_ONCE)
+        return query + max(query, 4 * scores + 4 * local * indexer.top_k)
 
     def _head(self) -> Cost:
         if not self._is_last:
             return Cost(0, 0, 0)
         width = self.model.vocab_size if self.filters else self._vocabulary
-        chunk = min(self._rows, self.config.logprob_chunk_size or LOGITS_AT_ONCE // width)
+        chunk = min(self._local_tokens, self.config.logprob_chunk_size or LOGITS_AT_ONCE // width)
         gradient = self._item * self._vocabulary * self.model.hidden_size  # its space keeps logits until it is written
         states, logits = self._state * (1 + self.layout.tensor), chunk * self._vocabulary
         kept = states + (states + gradient) * self.config.megatron_cfg.mtp_num_layers
@@ -205,5 +181,5 @@ class Pass:
             summed = self._state * self.layout.tensor * (1 + 4 / self._item)  # the states' gradient, in float32 first
             return Cost(kept + gradient, self._item * logits + summed, states + self._item * logits)
         ranking = 4 * chunk * width * 8  # a sort keeps 64-bit indices, twice
-        backward = max(4 * logits + ranking, self._item * logits + gradient) + gradient * (self._rows > chunk)
+        backward = max(4 * logits + ranking, self._item * logits + gradient) + gradient * (self._local_tokens > chunk)
         return Cost(kept, backward + states, states + 8 * logits + ranking)

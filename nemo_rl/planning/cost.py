@@ -1,4 +1,4 @@
-"""A rough time for a step's training, by which layouts are ranked. It has not been compared with any multi-GPU run."""
+"""A rough time for a step's training, by which layouts are ranked. No multi-GPU run has been compared with it."""
 
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import HEAD, Role
@@ -16,26 +16,26 @@ DESCRIPTION = (
 
 class CostModel:
     def __init__(self, model: Model, length: int, gpu: Gpu, gpus_per_node: int) -> None:
-        self._model, self._gpu, self._gpus_per_node = model.architecture, gpu, gpus_per_node
+        self._model = architecture = model.architecture
+        self._gpu, self._gpus_per_node = gpu, gpus_per_node
         self._trains_all = model.lora is None
-        architecture, attention = model.architecture, model.architecture.attention
         used = architecture.experts.per_token if architecture.experts else 0
         layers = [model.outline[layer] for layer in range(architecture.num_layers)]
-        self._dense = [sum(w.size for w in own if w.expert is None and w.role is Role.TRAINED) for own in layers]
-        self._expert = [sum(w.size for w in own if w.expert is not None) for own in layers]
+        self._dense = [sum(w.size for w in ws if w.expert is None and w.role is Role.TRAINED) for ws in layers]
+        self._expert = [sum(w.size for w in ws if w.expert is not None) for ws in layers]
         self._head = next(weight.size for weight in model.outline[None] if weight.name == HEAD)
-        attending = attention.heads * attention.value_dim * length  # half the keys, through two products
+        attending = architecture.attention.heads * architecture.attention.value_dim * length  # half the keys, twice
         self._flops = [6 * (a + b * used + attending) for a, b in zip(self._dense, self._expert, strict=True)]
 
     def seconds(self, layout: PolicyLayout, tokens: int, micro_batches: int, recomputes: bool, offloads: bool) -> float:
-        """Of `micro_batches` with `tokens` each, on every data rank."""
+        """The time for an update of `micro_batches` with `tokens` each, on every data-parallel rank."""
         last = len(layout.stages) - 1
         per_token = max(self._per_token(layout, stage, index == last) for index, stage in enumerate(layout.stages))
         passes = per_token * tokens * (micro_batches + last) * (4 / 3 if recomputes else 1)
         return passes + self._trains_all * self._update(layout, max(layout.stages, key=len), offloads)
 
     def _rate(self, span: int) -> float:
-        """Of a group whose ranks lie within `span` neighbours."""
+        """The bandwidth of a group whose ranks lie within `span` neighbours."""
         return self._gpu.link if span <= self._gpus_per_node else self._gpu.network
 
     def _per_token(self, layout: PolicyLayout, stage: range, has_head: bool) -> float:
@@ -45,9 +45,9 @@ class CostModel:
         traffic = 8 * state * (layout.tensor - 1) / self._gpu.link
         traffic += 2 * model.attention.key_value_width * 2 * (1 - 1 / layout.context) / self._rate(sharing)
         routed = 4 * state * model.experts.per_token * (1 - 1 / layout.expert) if model.experts else 0
-        mixtures = sum(map(bool, self._expert[stage.start : stage.stop]))
+        moe_layers = sum(map(bool, self._expert[stage.start : stage.stop]))
         computing = flops / sharing / (EFFICIENCY * self._gpu.flops)
-        return computing + traffic * len(stage) + routed * mixtures / self._rate(layout.expert)
+        return computing + traffic * len(stage) + routed * moe_layers / self._rate(layout.expert)
 
     def _update(self, layout: PolicyLayout, stage: range, offloads: bool) -> float:
         ranks, seconds = layout.ranks // len(layout.stages), 0.0

@@ -8,10 +8,10 @@ from nemo_rl.models.model import Model
 from nemo_rl.models.table import Role, Weight
 from nemo_rl.planning.fp8 import fp8_modules
 from nemo_rl.planning.hardware import Gpu
-from nemo_rl.planning.refit_sizes import layerwise_bytes, received_bytes
+from nemo_rl.planning.refit_sizes import bucket_bytes, layerwise_bytes, received_bytes
 from nemo_rl.planning.vllm_limits import VllmLimits, vllm_limits, vllm_workspace
 
-PREFILL_TOKENS = 4096  # of the embedded engine, padding included: transformers' attention is quadratic in memory
+PREFILL_TOKENS = 4096  # at once in the embedded engine, with padding: transformers' attention is quadratic in memory
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class EngineMemory:
     cache_tokens: int  # of one engine
     bucket: float
     refit_bytes: float  # that each worker receives
-    loading: float  # what it holds besides, while the first refit comes in
+    loading: float  # the further bytes that it holds while the first refit comes in
     limits: VllmLimits | None
 
 
@@ -38,12 +38,12 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
 
     def share(weight: Weight) -> float:
         is_owned = weight.expert is not None and expert > 1
-        # Engines in lockstep divide an MLP's rows among their tensor ranks, each of which has its whole weights.
+        # Data-parallel engines divide an MLP's tokens among their tensor ranks, so each rank has its whole weights.
         is_whole = weight.split is None or (1 < tensor < expert and ".mlp." in weight.name)
         return model.copies(weight) / (expert if is_owned else 1 if is_whole else tensor) / stages
 
     weights = sum(w.size * share(w) * (1 if w.module in in_fp8 else item) for w in served + factors)
-    bucket = max(generation.refit_bucket_mb * 2**20, item * max(weight.size for weight in served))
+    bucket = bucket_bytes(config, served)
 
     length = policy.max_total_sequence_length
     if generation.engine.paged_cache:
@@ -68,8 +68,8 @@ def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:
     if isinstance(shape, GroupedAttention):
         attending = sum(not model.delta_net_in(layer) for layer in range(model.num_layers))
         return max(1, attending) * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
-    indexed = sum(layer < model.num_layers for layer in shape.indexer.layers) if shape.indexer else 0
-    index = indexed * (shape.indexer.head_dim + 4) if shape.indexer else 0
+    indexer = shape.indexer
+    index = sum(layer < model.num_layers for layer in indexer.layers) * (indexer.head_dim + 4) if indexer else 0
     return model.num_layers * item * shape.key_value_width + index
 
 

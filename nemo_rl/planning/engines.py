@@ -18,7 +18,7 @@ TENSOR, PIPELINE, EXPERT = (f"{_VLLM}.{name}" for name in _SIZES)
 
 @dataclass(frozen=True)
 class EngineLayout:
-    """A replica is `lockstep` engines that share their experts, each of `engine_ranks` devices."""
+    """A replica is `data_parallel_size` engines that share their experts, each on `engine_ranks` devices."""
 
     replicas: int
     data_parallel_size: int = 1

@@ -54,7 +54,7 @@ def _engine_limits(policy: PolicyConfig, model: Model | None) -> Iterator[Proble
 
 
 def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
-    """Switching these on in `vllm_kwargs` is always refused, with the other arguments."""
+    """Arguments that a feature needs, and `vllm_kwargs` turns off. `argument_problems` refuses turning them on."""
     peft, kwargs = policy.megatron_cfg.peft, policy.generation.engine_kwargs
     needed = {
         "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
@@ -80,7 +80,7 @@ def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Prob
         obstacles[f"{_KWARGS}.{name}"] = kwargs.get(name, 1) != 1, 1
     for key, (is_set, value) in obstacles.items():
         if is_set:
-            cause = "Refused: with this setting vLLM cannot return the routes that are to be replayed."
+            cause = "Refused: with this setting vLLM cannot return the routed experts that are to be replayed."
             yield Problem(key, cause, f"Remove it, or turn off {_REPLAY}.", (_REPLAY,), ({key: value},))
 
 
@@ -110,7 +110,7 @@ def _lora_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
     adapted = [weight for weight in model.served_outline if lora and lora.adapts(weight) and not lora.merges(weight)]
     tensor, expert, peft = f"{_VLLM}.tensor_parallel_size", f"{_VLLM}.expert_parallel_size", f"{PEFT}.enabled"
     if adapted and 1 < vllm.tensor_parallel_size < vllm.expert_parallel_size:
-        cause = "Tensor ranks of engines in lockstep divide their rows, and vLLM's adapters cannot follow that."
+        cause = "The tensor ranks of data-parallel engines divide their tokens, and vLLM's adapters cannot follow that."
         fixes = {tensor: vllm.expert_parallel_size}, {expert: vllm.tensor_parallel_size}
         yield Problem(expert, cause, f"Make it equal to {tensor}.", (tensor, peft), fixes)
     if vllm.expert_parallel_size > 1 and any(weight.expert is not None for weight in adapted):

@@ -15,7 +15,7 @@ def fp8_modules(generation: GenerationConfig, model: Model) -> frozenset[str]:
     """A merged weight stays out of FP8, whose rounding would swallow its adapter."""
     if not generation.in_fp8:
         return frozenset()
-    weights = [w for own in model.outline.values() for w in own if not (model.lora and model.lora.merges(w))]
+    weights = [w for layer in model.outline.values() for w in layer if not (model.lora and model.lora.merges(w))]
     return rollout_modules(weights, generation.vllm_cfg, model.architecture.num_layers)
 
 

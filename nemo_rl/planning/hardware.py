@@ -17,10 +17,10 @@ class Gpu:
     memory: float
     flops: float  # dense bfloat16
     link: float  # bytes each way, within a node
-    network: float  # and between nodes
+    network: float  # bytes each way, between nodes
     host_memory: float = 256 * GIB
     host_link: float = 25e9
-    taken: float = 0  # of its memory, by the driver and other programs
+    taken: float = 0  # the bytes that the driver and other programs hold
 
     @property
     def free(self) -> float:
@@ -28,14 +28,11 @@ class Gpu:
 
 
 GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9),
-        Gpu("H100", 79 * GIB, 989e12, 450e9, 50e9),
-        Gpu("H200", 139 * GIB, 989e12, 450e9, 50e9),
-        Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, 240 * GIB, 200e9),
-        Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9),
-    )
+    "A100": Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9),
+    "H100": Gpu("H100", 79 * GIB, 989e12, 450e9, 50e9),
+    "H200": Gpu("H200", 139 * GIB, 989e12, 450e9, 50e9),
+    "GB200": Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, host_memory=240 * GIB, host_link=200e9),
+    "B200": Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9),
 }
 
 
@@ -48,16 +45,13 @@ def gpu_named(text: str) -> Gpu:
 
 
 def gpu_here(which: str = "0") -> Gpu | None:
-    """`which` is an entry of CUDA_VISIBLE_DEVICES."""
+    """This machine's GPU, if it has one. `which` is an entry of CUDA_VISIBLE_DEVICES."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
-        card = (
-            pynvml.nvmlDeviceGetHandleByIndex(int(which))
-            if which.isdigit()
-            else pynvml.nvmlDeviceGetHandleByUUID(which)
-        )
+        by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
+        card = by_index(int(which)) if which.isdigit() else by_uuid(which)
         name, memory = pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetMemoryInfo(card)
     except pynvml.NVMLError:
         return None

@@ -1,10 +1,11 @@
 """The memory that a run needs: on the fullest GPU of each stage in each phase, and on each node's host.
 
-Here policy and engine make all the room for each other that they can. `offload.py` adds what need not leave.
+These estimates assume that the policy and the engine offload all they can. `offload.py` adds back what may stay.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from nemo_rl.config import Config
 from nemo_rl.config.schema.generation import EngineOffload
@@ -22,8 +23,8 @@ UPDATED_AT_ONCE = 1 << 23  # elements, by any rule but plain AdamW
 ORTHOGONALISED_AT_ONCE = 1 << 26  # elements of a batch of Muon's matrices, unless one alone has more
 REDUCED_AT_ONCE = 1 << 25  # elements of gradients that travel as bfloat16 or as signs
 # What torch does not count as tensors: a process's CUDA context, a communicator's buffers, and its imports on the host.
-CONTEXT, _COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
-_FRAGMENTATION = 0.05  # of the tensors
+CONTEXT, COMMUNICATOR, _PROCESS = 0.8 * GIB, 0.4 * GIB, 1.5 * GIB
+FRAGMENTATION = 0.05  # of the tensors
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,9 @@ class Memory:
 def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     engine = engine_memory(config, plan.model, gpu)
     stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
-    own = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
-    own["refit"] = own["generation"] | {"buffers": engine.bucket + engine.loading}
-    engine_rank = None if plan.colocated else RankMemory(own, {"processes": 2 * _PROCESS})
+    phases = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
+    phases["refit"] = phases["generation"] | {"buffers": engine.bucket + engine.loading}
+    engine_rank = None if plan.colocated else RankMemory(phases, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
     per_node = policy_ranks_per_node(config, plan)
@@ -93,17 +94,14 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
 
 
 def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
-    """The tokens in a full micro-batch, and the number of those that one data rank runs for an update."""
+    """The tokens in a full micro-batch, and the micro-batches that one data-parallel rank runs for an update."""
     policy, length = config.policy, config.policy.max_total_sequence_length
-    samples = math.ceil(policy.train_global_batch_size / plan.policy.data)
+    in_a_step = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
+    samples = math.ceil((policy.train_global_batch_size if training else in_a_step) / plan.policy.data)
     if by_tokens := policy.batching_by_tokens:
         tokens = max(length, by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens)
     else:
         tokens = length * (policy.train_micro_batch_size if training else policy.logprob_batch_size)
-    if not training:
-        samples = math.ceil(
-            config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt / plan.policy.data
-        )
     return min(tokens, samples * length), math.ceil(samples / (tokens // length))
 
 
@@ -114,24 +112,22 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     ranks = layout.ranks // len(layout.stages)
     optimized, moments = map(max, zip(*(stage.optimized(rank) for rank in {0, ranks // 2, ranks - 1}), strict=True))
 
-    weights = sum(parameter.size * (4 if parameter.float32 else item) for parameter in stage.parameters)
+    weights = stage.weight_bytes(item)
     trained_item = 4 if plan.model.lora else item
     masters, offloaded = 4 * optimized * (trained_item < 4), megatron.optimizer.optimizer_offload_fraction
     state = masters + moments
     in_fp32 = trained_item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
     gradients = stage.trained * (4 if in_fp32 else item)
 
-    def pass_of(tokens: int) -> Pass:
-        filters = generation.top_p < 1 or generation.top_k is not None
-        return Pass(plan.model.architecture, policy, layout, index, tokens, filters)
-
+    filters = generation.top_p < 1 or generation.top_k is not None
+    pass_of = partial(Pass, plan.model.architecture, policy, layout, index, filters=filters)
     tokens, count = micro_batch_tokens(config, plan, training=True)
     activations, on_host = pass_of(tokens).with_gradients(in_flight=min(count, len(layout.stages) - index))
     updating = offloaded * masters + 4 * optimized * (not in_fp32) + _workspace(megatron, stage, optimized)
     scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
 
     axes = sum(size > 1 for size in (layout.tensor, layout.context, layout.data, layout.expert, len(layout.stages)))
-    overhead = CONTEXT * (1 + plan.colocated) + _COMMUNICATOR * axes
+    overhead = CONTEXT * (1 + plan.colocated) + COMMUNICATOR * axes
     held = {"weights": weights, "optimizer": state * (1 - offloaded)}
     beside = engine.parts if plan.colocated else {}
     phases = {
@@ -157,7 +153,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     if not config.checkpointing.enabled:
         del phases["save"]
     for phase, parts in phases.items():
-        slack = _FRAGMENTATION * sum(parts.values()) * (phase != "generation")
+        slack = FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
     phases["refit"]["buffers"] += engine.loading * plan.colocated
     return RankMemory(phases, host)

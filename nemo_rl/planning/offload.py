@@ -10,40 +10,42 @@ from nemo_rl.planning.memory import Memory, Offload, Parts, RankMemory, estimate
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.teacher_memory import with_teachers
 
+_POLICY, _ENGINE = "offloaded policy", "offloaded engine"
+
 
 def plan_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
-    least = with_teachers(estimate_memory(config, plan, gpu), config, plan)
-    offload = _choose(least, config, plan, USABLE * gpu.free / config.cluster.ranks_per_gpu)
-    stages = [_under(offload, stage, least, plan) for stage in least.stages]
+    minimum = with_teachers(estimate_memory(config, plan, gpu), config, plan)
+    offload = _choose(minimum, config, plan, USABLE * gpu.free / config.cluster.ranks_per_gpu)
+    stages = [_under(offload, stage, minimum, plan) for stage in minimum.stages]
     per_node = policy_ranks_per_node(config, plan)
-    parked = {part: per_node * max(own.host[part] for own in stages) for part in ("parked policy", "parked engine")}
-    return replace(least, stages=stages, node=parked | least.node, offload=offload)
+    on_host = {part: per_node * max(stage.host[part] for stage in stages) for part in (_POLICY, _ENGINE)}
+    return replace(minimum, stages=stages, node=on_host | minimum.node, offload=offload)
 
 
-def _choose(least: Memory, config: Config, plan: Plan, room: float) -> Offload:
-    """`least` has each side alone. A cache is dropped before weights move, and the optimizer moves before them."""
+def _choose(minimum: Memory, config: Config, plan: Plan, room: float) -> Offload:
+    """`minimum` assumes full offload. An engine drops its cache, and the policy its optimizer, before any weights."""
     asked = config.policy.generation.colocated
     if not (plan.on_gpus and plan.colocated):
-        engine = asked.offload_engine or "everything"
-        return Offload(
-            float(bool(asked.offload_policy)), bool(asked.offload_policy), engine if plan.colocated else None
-        )
+        moves = bool(asked.offload_policy)
+        return Offload(float(moves), moves, (asked.offload_engine or "everything") if plan.colocated else None)
 
     def excess(offload: Offload, stage: RankMemory) -> Parts:
-        return {name: sum(parts.values()) - room for name, parts in _under(offload, stage, least, plan).phases.items()}
+        return {
+            name: sum(parts.values()) - room for name, parts in _under(offload, stage, minimum, plan).phases.items()
+        }
 
     def fits(engine: EngineOffload) -> bool:
         """The engine has all of its memory as it generates, whatever it gives up."""
-        needs = (excess(Offload(1, True, engine), stage) | {"generation": 0} for stage in least.stages)
-        return all(max(own.values()) <= 0 for own in needs)
+        needs = (excess(Offload(1, True, engine), stage) | {"generation": 0} for stage in minimum.stages)
+        return all(max(phases.values()) <= 0 for phases in needs)
 
     levels: tuple[EngineOffload, ...] = ("nothing", "cache", "everything")
-    engine = asked.offload_engine or next((own for own in levels if fits(own)), levels[-1])
+    engine = asked.offload_engine or next(filter(fits, levels), levels[-1])
     if asked.offload_policy is not None:
         return Offload(float(asked.offload_policy), asked.offload_policy, engine)
-    over = [(excess(Offload(engine=engine), stage), _held(stage)["optimizer"]) for stage in least.stages]
-    share = max(max(own["generation"], own["refit"]) / (state or 1) for own, state in over)
-    weights = any(own["generation"] > state for own, state in over)
+    over = [(excess(Offload(engine=engine), stage), _held(stage)["optimizer"]) for stage in minimum.stages]
+    share = max(max(phases["generation"], phases["refit"]) / (state or 1) for phases, state in over)
+    weights = any(phases["generation"] > state for phases, state in over)
     return Offload(min(max(math.ceil(share * 100) / 100, 0), 1), weights, engine)
 
 
@@ -51,8 +53,8 @@ def _held(stage: RankMemory) -> Parts:
     return {part: stage.phases["log-probabilities"][part] for part in ("weights", "optimizer")}
 
 
-def _under(offload: Offload, stage: RankMemory, least: Memory, plan: Plan) -> RankMemory:
-    held, engine = _held(stage), least.engine.parts
+def _under(offload: Offload, stage: RankMemory, minimum: Memory, plan: Plan) -> RankMemory:
+    held, engine = _held(stage), minimum.engine.parts
     of_policy = {"weights": held["weights"] * (not offload.weights)}
     of_policy["optimizer"] = held["optimizer"] * (1 - offload.optimizer)
     of_engine: Parts = {"nothing": engine, "cache": engine | {"KV cache": 0}}.get(offload.engine or "", {})
@@ -60,5 +62,5 @@ def _under(offload: Offload, stage: RankMemory, least: Memory, plan: Plan) -> Ra
     phases["refit"] |= {"optimizer": of_policy["optimizer"]}
     phases["generation"] = stage.phases["generation"] | of_policy
     keeps_a_base = plan.on_gpus and plan.model.lora and offload.engine == "everything"
-    parked = {"parked policy": sum(held.values()) - sum(of_policy.values())}
-    return RankMemory(phases, stage.host | parked | {"parked engine": engine["engine weights"] * bool(keeps_a_base)})
+    moved = sum(held.values()) - sum(of_policy.values())
+    return RankMemory(phases, stage.host | {_POLICY: moved, _ENGINE: engine["engine weights"] * bool(keeps_a_base)})

@@ -1,7 +1,6 @@
 """What each policy rank holds, in elements, exactly."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT = 64, 128
 
 
 def is_matrix(weight: Weight) -> bool:
-    """Whether it is a linear map between hidden features, or an adapter's factor of one. Muon updates those."""
+    """Whether the weight is a linear map between hidden features, or a LoRA factor of one. Muon updates those."""
     is_at_an_end = weight.name.startswith((EMBEDDING.removesuffix("weight"), HEAD.removesuffix("weight")))
     return len(weight.shape) == 2 and min(weight.shape) > 1 and not is_at_an_end and "conv1d" not in weight.name
 
@@ -26,10 +25,10 @@ class Parameter:
     size: int
     trained: bool
     of_experts: bool
-    own_bucket: bool  # an embedding that another stage has too
+    has_a_bucket: bool  # true of an embedding that another stage has too
     float32: bool
     moment_bytes: int  # for each element
-    largest_matrix: int  # of those that it has a part of, whole; 0 unless it holds only matrices
+    largest_matrix: int  # the unsharded size; 0 unless the parameter holds only matrices
 
 
 @dataclass(frozen=True)
@@ -42,28 +41,21 @@ class Stage:
 
     @classmethod
     def of(cls, model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> "Stage":
-        sizes = Counter[tuple[int | None, str]]()
-        contents: dict[tuple[int | None, str], list[Weight]] = {}
+        fused: dict[tuple[int | None, str], list[Weight]] = {}
         for weight in model.with_factors(_weights(model, config, layout, stage)):
-            if weight.expert is None:
-                size = weight.size // (1 if weight.split is None else layout.tensor)
-            else:
-                size = weight.size * model.copies(weight) // layout.expert
-                size //= 1 if weight.split is None else layout.expert_tensor
-            sizes[weight.layer, weight.parameter] += size
-            contents.setdefault((weight.layer, weight.parameter), []).append(weight)
+            fused.setdefault((weight.layer, weight.parameter), []).append(weight)
         shared = len(layout.stages) > 1 and (model.architecture.tied_head or config.mtp_num_layers > 0)
         parameters = []
-        for place, weights in contents.items():
+        for weights in fused.values():
             weight, are_matrices = weights[-1], all(map(is_matrix, weights))
             parameter = Parameter(
-                sizes[place],
-                weight.is_trained(config.freeze_moe_router),
-                weight.expert is not None,
-                shared and weight.name == EMBEDDING,
-                weight.float32 or is_factor(weight.name),
-                config.optimizer.moment_bytes(are_matrices),
-                max(own.size for own in weights) * are_matrices,
+                size=sum(_shard_size(w, model, layout) for w in weights),
+                trained=weight.is_trained(config.freeze_moe_router),
+                of_experts=weight.expert is not None,
+                has_a_bucket=shared and weight.name == EMBEDDING,
+                float32=weight.float32 or is_factor(weight.name),
+                moment_bytes=config.optimizer.moment_bytes(are_matrices),
+                largest_matrix=max(w.size for w in weights) * are_matrices,
             )
             parameters.append(parameter)
         return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora)
@@ -76,6 +68,9 @@ class Stage:
     def trained(self) -> int:
         return sum(parameter.size for parameter in self.parameters if parameter.trained)
 
+    def weight_bytes(self, item: int) -> int:
+        return sum(parameter.size * (4 if parameter.float32 else item) for parameter in self.parameters)
+
     def optimized(self, rank: int) -> tuple[int, int]:
         """The elements for which this rank keeps the optimizer's state, and the bytes of their moments."""
         shares = list(self._shares(rank))
@@ -85,10 +80,15 @@ class Stage:
         layout = self.layout
         ranks = layout.ranks // len(layout.stages)
         for of_experts, parts in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
-            own = [p for p in reversed(self.parameters) if p.trained and p.of_experts == of_experts]
+            trained = [p for p in reversed(self.parameters) if p.trained and p.of_experts == of_experts]
             replica, replicas = (rank % ranks // parts, ranks // parts) if self.shards_optimizer else (0, 1)
-            for bucket in _buckets(own):
+            for bucket in _buckets(trained):
                 yield from zip(bucket, _share(bucket, replica, replicas), strict=True)
+
+
+def _shard_size(weight: Weight, model: Model, layout: PolicyLayout) -> int:
+    expert, tensor = (1, layout.tensor) if weight.expert is None else (layout.expert, layout.expert_tensor)
+    return weight.size * model.copies(weight) // expert // (1 if weight.split is None else tensor)
 
 
 def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> Iterator[Weight]:
@@ -112,8 +112,10 @@ def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: 
 def _buckets(parameters: list[Parameter]) -> list[list[Parameter]]:
     buckets: list[list[Parameter]] = [[]]
     for parameter in parameters:
-        buckets += [[parameter], []] if parameter.own_bucket else []
-        buckets[-1] += [] if parameter.own_bucket else [parameter]
+        if parameter.has_a_bucket:
+            buckets += [[parameter], []]
+        else:
+            buckets[-1].append(parameter)
     return buckets
 
 

@@ -36,15 +36,13 @@ class Plan:
         parameters, layout = self.model.parameters, self.policy.summary()
         engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
         adapter = f" and an adapter of {self.model.adapter_parameters:,}" if self.model.lora else ""
-        teachers = "".join(
-            f" and a teacher of {own.model.parameters:,} ({own.layout.summary()})" for own in self.teachers
-        )
+        teachers = "".join(f" and a teacher of {t.model.parameters:,} ({t.layout.summary()})" for t in self.teachers)
         devices = "GPUs" if self.on_gpus else "the CPU"
         return f"{parameters:,} parameters{adapter} on {devices} ({layout}), with {engines}{teachers}"
 
 
 def policy_ranks_per_node(config: Config, plan: Plan) -> int:
-    """On the fullest node."""
+    """The policy's ranks on the fullest node."""
     return config.cluster.ranks_per_node or max(1, plan.policy.ranks // config.cluster.num_nodes)
 
 
@@ -53,7 +51,7 @@ def make_plan(
 ) -> Plan:
     """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
     model = model or read_model(config.policy)
-    teachers = teachers or {own.alias: own.read() for own in teachers_of(config) if trains}
+    teachers = teachers or {teacher.alias: teacher.read() for teacher in teachers_of(config) if trains}
     if problems := list(plan_problems(config, model, trains, teachers)):
         raise RecipeError(problems)
     ranks, engine_gpus = devices_of(config)
@@ -67,16 +65,12 @@ def make_plan(
 def plan_problems(
     config: Config, model: Model | None, trains: bool = True, teachers: TeacherModels | None = None
 ) -> Iterator[Problem]:
-    """Without a model, those that do not depend on it."""
+    """Without a model, only the problems that do not depend on it."""
     of_cluster, per_node = list(_cluster_problems(config)), config.cluster.ranks_per_node
     ranks, engine_gpus = devices_of(config)
     problems = [
         *(_context_problems(config, model.architecture) if model else ()),
-        *(
-            policy_problems(config.policy.megatron_cfg, model.architecture if model else None, ranks, per_node)
-            if trains
-            else ()
-        ),
+        *(policy_problems(config.policy.megatron_cfg, model and model.architecture, ranks, per_node) if trains else ()),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
@@ -87,7 +81,7 @@ def plan_problems(
 
 
 def segment_problems(cluster: ClusterConfig) -> Iterator[Problem]:
-    """Only Slurm minds, so they stop `submit` and nothing else."""
+    """These problems matter only to Slurm, so they stop `submit` and nothing else."""
     if cluster.segment_size and cluster.num_nodes % cluster.segment_size:
         cause = f"It does not divide {cluster.num_nodes} nodes, so Slurm cannot place the job."
         yield Problem("cluster.segment_size", cause, "Use a divisor.")
@@ -95,19 +89,11 @@ def segment_problems(cluster: ClusterConfig) -> Iterator[Problem]:
 
 def devices_of(config: Config) -> tuple[int, int]:
     """The policy's ranks, and the engines' GPUs."""
-    gpus = config.cluster.num_nodes * config.cluster.ranks_per_node
-    apart = 0 if config.policy.generation.colocated.enabled else _engine_gpus(config)
-    apart = apart if apart < gpus else 0
-    return gpus - apart or config.cluster.cpu_ranks, apart or gpus
-
-
-def _engine_gpus(config: Config) -> int:
-    resources, cluster = config.policy.generation.colocated.resources, config.cluster
-    return (
-        (resources.gpus_per_node or 0)
-        if cluster.num_nodes == 1
-        else (resources.num_nodes or 0) * cluster.ranks_per_node
-    )
+    cluster, colocated = config.cluster, config.policy.generation.colocated
+    gpus, given = cluster.num_nodes * cluster.ranks_per_node, colocated.resources
+    apart = (given.gpus_per_node or 0) if cluster.num_nodes == 1 else (given.num_nodes or 0) * cluster.ranks_per_node
+    apart = 0 if colocated.enabled or apart >= gpus else apart
+    return gpus - apart or cluster.cpu_ranks, apart or gpus
 
 
 def _cluster_problems(config: Config) -> Iterator[Problem]:

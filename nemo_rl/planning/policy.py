@@ -1,5 +1,6 @@
 """How the policy is laid out, and the rules that a layout must keep."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -13,6 +14,7 @@ TENSOR, PIPELINE, CONTEXT, EXPERT, EXPERT_TENSOR = (
     f"{_PREFIX}{axis}_parallel_size"
     for axis in ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 )
+AXIS_KEYS = {"TP": TENSOR, "PP": PIPELINE, "CP": CONTEXT, "EP": EXPERT, "ETP": EXPERT_TENSOR}
 FIRST, LAST = (f"{_PREFIX}num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
 
 
@@ -25,7 +27,7 @@ class PolicyLayout:
     context: int
     expert: int
     expert_tensor: int
-    stages: tuple[range, ...]  # the layers of each
+    stages: tuple[range, ...]  # the layers of each pipeline stage
 
     @property
     def data(self) -> int:
@@ -64,21 +66,18 @@ def policy_layout(config: MegatronConfig, model: Architecture, ranks: int) -> Po
 def policy_problems(
     config: MegatronConfig, model: Architecture | None, ranks: int, gpus_per_node: int
 ) -> Iterator[Problem]:
-    """Without a model, those that do not depend on it."""
+    """Without a model, only the problems that do not depend on it."""
     yield from _rank_problems(config, model, ranks, gpus_per_node)
     if model is None:
         return
     yield from _size_problems(config, model)
     yield from _stage_problems(config, model)
     mtp, scale = f"{_PREFIX}mtp_num_layers", f"{_PREFIX}mtp_loss_scaling_factor"
+    off = ({mtp: 0, scale: 0},)
     if config.mtp_num_layers > model.mtp_layers:
-        yield Problem(
-            mtp, "The model has no multi-token prediction layer.", "Set it to 0.", fixes=({mtp: 0, scale: 0},)
-        )
+        yield Problem(mtp, "The model has no multi-token prediction layer.", "Set it to 0.", fixes=off)
     elif config.mtp_num_layers and model.tied_head:
-        yield Problem(
-            mtp, "An MTP layer cannot be trained with a tied head.", "Set it to 0.", fixes=({mtp: 0, scale: 0},)
-        )
+        yield Problem(mtp, "An MTP layer cannot be trained with a tied head.", "Set it to 0.", fixes=off)
     elif bool(config.mtp_num_layers) != bool(config.mtp_loss_scaling_factor):
         cause = "Training the MTP layer takes both the layer and a weight for its loss."
         fix = {mtp: 1, scale: config.mtp_loss_scaling_factor or 0.1}
@@ -88,19 +87,15 @@ def policy_problems(
 def _rank_problems(
     config: MegatronConfig, model: Architecture | None, ranks: int, gpus_per_node: int
 ) -> Iterator[Problem]:
-    tensor, pipeline, context = (
-        config.tensor_model_parallel_size,
-        config.pipeline_model_parallel_size,
-        config.context_parallel_size,
-    )
+    tensor, pipeline = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+    context = config.context_parallel_size
     expert, expert_tensor = config.expert_model_parallel_size, config.expert_tensor_parallel_size
     grow = "Change the sizes, or " + ("the cluster." if gpus_per_node else "cluster.cpu_ranks.")
     cluster = ("cluster.num_nodes", "cluster.gpus_per_node") if gpus_per_node else ("cluster.cpu_ranks",)
     if ranks % (tensor * pipeline * context):
         cause = f"TP {tensor} x PP {pipeline} x CP {context} does not divide the policy's {ranks} ranks."
-        yield Problem(
-            TENSOR if tensor > 1 else PIPELINE if pipeline > 1 else CONTEXT, cause, grow, (CONTEXT, PIPELINE, *cluster)
-        )
+        key = TENSOR if tensor > 1 else PIPELINE if pipeline > 1 else CONTEXT
+        yield Problem(key, cause, grow, (CONTEXT, PIPELINE, *cluster))
     if (model is None or model.experts) and expert * expert_tensor > 1 and ranks % (expert * expert_tensor * pipeline):
         cause = f"EP {expert} x ETP {expert_tensor} x PP {pipeline} does not divide the policy's {ranks} ranks."
         yield Problem(EXPERT if expert > 1 else EXPERT_TENSOR, cause, grow, (EXPERT_TENSOR, PIPELINE, *cluster))
@@ -136,9 +131,8 @@ def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Prob
         axes.append((EXPERT_TENSOR, config.expert_tensor_parallel_size, by_part))
     for key, parts, sizes in axes:
         if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parts]:
-            valid = max(
-                n for n in range(1, min(parts, *sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())
-            )
+            common = math.gcd(*sizes.values())
+            valid = next(n for n in range(min(parts, common), 0, -1) if common % n == 0)
             cause = f"It does not divide the model's {' or '.join(uneven)}."
             yield Problem(key, cause, f"The next size that does is {valid}.", fixes=({key: valid},))
 
@@ -159,27 +153,17 @@ def _split(layers: int, stages: int, first: int | None, last: int | None) -> tup
     return tuple(range(start, stop) for start, stop in pairwise(bounds))
 
 
-def _unindexed_stage(model: Architecture, stages: tuple[range, ...]) -> int | None:
-    starts = (index for index, stage in enumerate(stages) if model.indexer and stage.start not in model.indexer.layers)
-    return next(starts, None)
-
-
 def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
     count, first, last = _stage_keys(config)
     key = FIRST if first else LAST if last else PIPELINE
     if count == 1 and (first or last):
-        yield Problem(
-            key,
-            "There is only one stage.",
-            f"Remove it, or raise {PIPELINE}.",
-            (PIPELINE,),
-            ({FIRST: None, LAST: None},),
-        )
+        fixes = ({FIRST: None, LAST: None},)
+        yield Problem(key, "There is only one stage.", f"Remove it, or raise {PIPELINE}.", (PIPELINE,), fixes)
     elif (stages := _split(model.num_layers, count, first, last)) is None:
         cause = f"{model.num_layers} layers do not divide into {count} stages in this way."
         yield _with_nearest_split(key, cause, model, config)
-    elif model.indexer and (stage := _unindexed_stage(model, stages)):
-        start = stages[stage].start
+    elif model.indexer and (unindexed := [stage for stage in stages if stage.start not in model.indexer.layers]):
+        stage, start = stages.index(unindexed[0]), unindexed[0].start
         owner = max(layer for layer in model.indexer.layers if layer < start)
         cause = (
             f"Stage {stage} would start at layer {start}, which reuses layer {owner}'s sparse-attention index.\n"
@@ -198,7 +182,7 @@ def valid_splits(model: Architecture, count: int) -> list[list[int]]:
         for middle in range(1, layers // inner + 1 if inner else 2)
         for first in range(1, layers - middle * inner)
     )
-    return [own for own in splits if not model.indexer or model.indexer.layers.issuperset(accumulate(own[:-1]))]
+    return [sizes for sizes in splits if not model.indexer or model.indexer.layers.issuperset(accumulate(sizes[:-1]))]
 
 
 def split_keys(sizes: list[int]) -> dict[str, int | None]:

@@ -14,33 +14,34 @@ _VOCABULARY_MULTIPLE = 64  # vLLM pads to it
 
 
 def received_bytes(config: Config, model: Model, weights: Iterable[Weight]) -> float:
-    """For entries of the outline, or their factors. It is the mean over an engine's pipeline stages."""
+    """The bytes of these outline entries or LoRA factors, as a mean over an engine's pipeline stages."""
     stages, layers = config.policy.generation.vllm_cfg.pipeline_parallel_size, range(model.architecture.num_layers)
     sizes = _sizes(config, model, weights)
     return sum(size / (stages if w.layer in layers and not is_factor(w.name) else 1) for w, size in sizes.items())
 
 
+def bucket_bytes(config: Config, weights: Iterable[Weight]) -> float:
+    largest = config.policy.engine_item_bytes * max(weight.size for weight in weights)
+    return max(config.policy.generation.refit_bucket_mb * 2**20, largest)
+
+
 def layerwise_bytes(config: Config, model: Model) -> float:
     """The most that vLLM adds to its weights and the bucket in the first refit, if it has an adapter.
 
-    It keeps copies of a bucket's tensors until their module is whole, and then builds that module anew.
+    vLLM keeps copies of a bucket's tensors until their module is whole, and then builds that module anew.
     """
-    generation = config.policy.generation
     served = [weight for weight in model.served_outline if weight.role is not Role.CARRIED]
     units: Counter[str] = Counter()
     sizes = _sizes(config, model, served)
     for weight, size in sizes.items():
         units[weight.unit] += size
-    bucket = max(
-        generation.refit_bucket_mb * 2**20, config.policy.engine_item_bytes * max(weight.size for weight in served)
-    )
     # A padded vocabulary never counts as whole, so its copies stay to the end.
     padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
-    return min(bucket, units.total()) + 2 * max(units.values()) + padded
+    return min(bucket_bytes(config, served), units.total()) + 2 * max(units.values()) + padded
 
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:
-    """On a worker that has the weight's layer."""
+    """The bytes of each weight on a worker that has its layer."""
     owners, item = config.policy.generation.vllm_cfg.expert_parallel_size, config.policy.engine_item_bytes
     is_gpt_oss = has_interleaved_experts(model.served_outline)
     return {
@@ -62,7 +63,7 @@ def _shards(config: Config, model: Model, weight: Weight) -> int:
     if weight.expert is not None:
         return tensor if owners == 1 else 1
     if ".mlp." in weight.name:
-        return 1 if owners > tensor else tensor  # engines in lockstep divide the tokens there instead
+        return 1 if owners > tensor else tensor  # data-parallel engines divide the tokens there instead
     if isinstance(attention, GroupedAttention) and weight.module.endswith((".k_proj", ".v_proj")):
         return min(tensor, attention.kv_heads)
     return 1 if ".linear_attn." in weight.name else tensor

@@ -35,9 +35,9 @@ class Teacher:
         try:
             yield
         except RecipeError as error:
-            raise type(error)(map(self.own, error.problems)) from None
+            raise type(error)(map(self.reworded, error.problems)) from None
 
-    def own(self, problem: Problem) -> Problem:
+    def reworded(self, problem: Problem) -> Problem:
         return Problem(
             self.renamed(problem.key),
             self.renamed(problem.cause),
@@ -47,7 +47,7 @@ class Teacher:
         )
 
     def renamed(self, text: str) -> str:
-        """With this teacher's keys in place of the policy's."""
+        """The text with this teacher's keys in place of the policy's."""
 
         def key(found: re.Match[str]) -> str:
             name = found[1].replace(".", "_")
@@ -67,36 +67,34 @@ class TeacherPlan:
 
 
 def teachers_of(config: Config) -> list[Teacher]:
-    """Those that some training data needs. Entries with the same model and settings are one."""
+    """The teachers that some training data needs. Entries with the same model and settings are one."""
     section, found = config.on_policy_distillation, dict[str, Teacher]()
     for environment in config.training_environments if section.enabled else ():
         if (alias := section.alias_for(environment)) is not None:
             overrides = section.overrides_of(alias)
             settings = section.default_teacher_cfg.model_copy(update=overrides)
-            own = _as_policy(config.policy, section.teacher_model_by_agent_name[alias], settings)
-            same = found.get(repr(own)) or Teacher(alias, (), own, frozenset(overrides))
-            found[repr(own)] = replace(same, environments=(*same.environments, environment))
+            policy = _as_policy(config.policy, section.teacher_model_by_agent_name[alias], settings)
+            same = found.get(repr(policy)) or Teacher(alias, (), policy, frozenset(overrides))
+            found[repr(policy)] = replace(same, environments=(*same.environments, environment))
     return list(found.values())
 
 
 def plan_teachers(config: Config, models: TeacherModels, ranks: int) -> tuple[TeacherPlan, ...]:
-    return tuple(
-        TeacherPlan(own, model := models[own.alias], policy_layout(own.config.megatron_cfg, model.architecture, ranks))
-        for own in teachers_of(config)
-    )
+    found = ((teacher, models[teacher.alias]) for teacher in teachers_of(config))
+    return tuple(TeacherPlan(t, m, policy_layout(t.config.megatron_cfg, m.architecture, ranks)) for t, m in found)
 
 
 def teacher_problems(config: Config, student: Model | None, models: TeacherModels, ranks: int) -> Iterator[Problem]:
-    """For a teacher without a model, those that do not depend on it."""
+    """A teacher without a model gets only the problems that do not depend on it."""
     section, problems = config.on_policy_distillation, list[Problem]()
     for teacher in teachers_of(config):
         model, megatron = models.get(teacher.alias), teacher.config.megatron_cfg
         found = [
-            *policy_problems(megatron, model.architecture if model else None, ranks, config.cluster.ranks_per_node),
+            *policy_problems(megatron, model and model.architecture, ranks, config.cluster.ranks_per_node),
             *(_pairing_problems(config, student, model) if model else ()),
         ]
-        problems += map(teacher.own, found)
-    yield from {(own.key, own.cause): own for own in problems}.values()  # teachers may share a bad default
+        problems += map(teacher.reworded, found)
+    yield from {(p.key, p.cause): p for p in problems}.values()  # teachers may share a bad default
     size = student.architecture.vocab_size if student else None
     if section.enabled and section.kl_over == "top_k" and size and section.topk_logits_k >= size:
         over, cause = f"{DISTILLATION}.kl_over", f"The top {section.topk_logits_k} would be all {size} tokens."
@@ -118,7 +116,7 @@ def _pairing_problems(config: Config, student: Model | None, teacher: Model) -> 
 
 
 def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> PolicyConfig:
-    """It batches as the policy does, and has none of what only training needs."""
+    """A teacher's config. A teacher batches as the policy does, and has none of what only training needs."""
     plain = {
         "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False}),
         "mtp_num_layers": 0,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.problems import Problem
-from nemo_rl.errors import closest, did_you_mean
+from nemo_rl.models.model import unknown_key
 
 _KWARGS, _VLLM = "policy.generation.vllm_kwargs", "policy.generation.vllm_cfg"
 _SAME_NAME = """
@@ -46,9 +46,9 @@ _LIMITS = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
 
 
 def given_limits(kwargs: dict[str, Any]) -> dict[str, int]:
-    """Those that are valid. YAML reads 2e10 as a float."""
-    numbers = {name: own for name in _LIMITS if type(own := kwargs.get(name)) in (int, float)}
-    return {name: int(own) for name, own in numbers.items() if own and own > 0 and own % 1 == 0}
+    """The valid limits among the arguments. YAML reads 2e10 as a float."""
+    numbers = {name: value for name in _LIMITS if type(value := kwargs.get(name)) in (int, float)}
+    return {name: int(value) for name, value in numbers.items() if value and value > 0 and value % 1 == 0}
 
 
 def limit_problems(kwargs: dict[str, Any], max_model_len: int) -> Iterator[Problem]:
@@ -76,19 +76,14 @@ def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
         elif name.startswith("mamba_") and name not in vllms_arguments():
             yield Problem(key, "Refused: Mamba models are not implemented.", "Remove it.")
         elif (known := vllms_arguments()) and name not in known:
-            near = closest(name, known)
-            fixes = tuple({key: ..., f"{_KWARGS}.{meant}": value} for meant in near)
-            remedy = did_you_mean(near, "Remove it.")
-            yield Problem(key, "This is an unknown key to vLLM.", remedy, fixes=fixes)
+            yield unknown_key(_KWARGS, name, value, known, "This is an unknown key to vLLM.")
 
 
 @cache
 def vllms_arguments() -> frozenset[str]:
-    """From its source, since importing it would import torch. Empty if it is not installed."""
+    """The names, from vLLM's source, since importing vLLM would import torch. Empty if it is not installed."""
     if (package := find_spec("vllm")) is None:
         return frozenset()
     source = ast.parse((Path(str(package.origin)).parent / "engine" / "arg_utils.py").read_bytes())
     classes = (node for node in source.body if isinstance(node, ast.ClassDef) and node.name.endswith("EngineArgs"))
-    return frozenset(
-        ast.unparse(node.target) for own in classes for node in own.body if isinstance(node, ast.AnnAssign)
-    )
+    return frozenset(ast.unparse(node.target) for c in classes for node in c.body if isinstance(node, ast.AnnAssign))

@@ -30,7 +30,7 @@ class VllmLimits:
 def vllm_limits(
     config: Config, model: Architecture, gpu: Gpu, per_token: float, taken: float
 ) -> tuple[VllmLimits, float]:
-    """And the cache's size. A cache that no step can fill would only push the policy off the GPU."""
+    """vLLM's limits, and the cache's size. A cache that no step can fill would only push the policy off the GPU."""
     generation, ranks_per_gpu = config.policy.generation, config.cluster.ranks_per_gpu
     sequences, tokens = _batch(config)
     vllm, given = generation.vllm_cfg, _given(config)
@@ -47,13 +47,13 @@ def vllm_limits(
 
 
 def vllm_workspace(config: Config, model: Model) -> float:
-    """The parts add up, since its allocator keeps what each has used."""
+    """vLLM's working memory. The parts add up, since its allocator keeps what each has used."""
     vllm, shape, (sequences, tokens) = config.policy.generation.vllm_cfg, model.architecture, _batch(config)
     tensor, attention, indexer = vllm.tensor_parallel_size, shape.attention, shape.indexer
     values = tokens * (4 * shape.hidden_size + 3 * shape.mlp_size / tensor)
-    if experts := shape.experts:  # engines in lockstep gather each other's tokens
-        rows = tokens * experts.per_token * max(1, vllm.expert_parallel_size // tensor)
-        values += rows * (shape.hidden_size + 2 * experts.size / (tensor if vllm.expert_parallel_size == 1 else 1))
+    if experts := shape.experts:  # data-parallel engines gather each other's tokens
+        routed = tokens * experts.per_token * max(1, vllm.expert_parallel_size // tensor)
+        values += routed * (shape.hidden_size + 2 * experts.size / (tensor if vllm.expert_parallel_size == 1 else 1))
     if isinstance(attention, GroupedAttention):
         values += attention.heads / tensor * tokens * 4 * attention.head_dim
     else:
@@ -63,10 +63,8 @@ def vllm_workspace(config: Config, model: Model) -> float:
         values += attention.heads / tensor * (expanded * (attention.nope_dim + attention.value_dim) + tokens * width)
     scored = min(_SCORED_TOKENS, vllm.max_model_len) if indexer else 0  # of the refit's probe, where it is long
     logits = shape.vocab_size * (16 * sequences + 10 * scored)
-    fixed = (
-        _LIBRARIES + _GRAPHS * (not vllm.enforce_eager) + _ADAPTERS * bool(model.lora) + _INDEX_SCORES * bool(indexer)
-    )
-    return fixed + logits + values * config.policy.engine_item_bytes
+    optional = _GRAPHS * (not vllm.enforce_eager) + _ADAPTERS * bool(model.lora) + _INDEX_SCORES * bool(indexer)
+    return _LIBRARIES + optional + logits + values * config.policy.engine_item_bytes
 
 
 def _batch(config: Config) -> tuple[int, int]:
@@ -79,20 +77,19 @@ def _batch(config: Config) -> tuple[int, int]:
 
 
 def _given(config: Config) -> dict[str, int]:
-    kwargs = config.policy.generation.vllm_kwargs or {}
-    return {name: own for name, own in kwargs.items() if isinstance(own, bool)} | given_limits(kwargs)
+    kwargs = config.policy.generation.engine_kwargs
+    return {name: value for name, value in kwargs.items() if isinstance(value, bool)} | given_limits(kwargs)
 
 
 def _in_flight(config: Config) -> int:
     """The sequences that training asks of one engine at once. A group stays on one engine."""
     layout = engine_layout(config.policy.generation, devices_of(config)[1])
     groups = config.grpo.prompts_per_round * (config.asynchrony.max_age + 1)
-    return (
-        math.ceil(groups / max(1, layout.replicas * layout.data_parallel_size)) * config.grpo.num_generations_per_prompt
-    )
+    engines = max(1, layout.replicas * layout.data_parallel_size)
+    return math.ceil(groups / engines) * config.grpo.num_generations_per_prompt
 
 
 def _recurrent_state(model: Architecture) -> float:
-    """Bytes for a sequence, at most."""
-    own = model.delta_net
-    return 4 * len(own.layers) * own.value_heads * own.key_dim * own.value_dim if own else 0
+    """The most bytes of Gated DeltaNet's state for one sequence."""
+    shape = model.delta_net
+    return 4 * len(shape.layers) * shape.value_heads * shape.key_dim * shape.value_dim if shape else 0

@@ -15,7 +15,7 @@ Launch = tuple[Config, Plan]
 
 
 def gpus_at_hand(plan: Plan) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """This machine's GPUs, as CUDA_VISIBLE_DEVICES names them."""
     if not plan.on_gpus:
         raise refuse("cluster.gpus_per_node", "This recipe runs on CPU ranks.", "Rehearse it without --device cuda.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(128))))
@@ -25,18 +25,16 @@ def gpus_at_hand(plan: Plan) -> list[str]:
 
 
 def engine_keys(config: Config) -> dict[str, int]:
-    """Each axis at 2. Engines in lockstep stay so, as two."""
+    """The engines' layout with each axis that the recipe uses at 2, data parallelism included."""
     vllm = config.policy.generation.vllm_cfg
-    tensor, data_parallel_size = (
-        min(2, vllm.tensor_parallel_size),
-        min(2, vllm.expert_parallel_size // vllm.tensor_parallel_size),
-    )
+    tensor = min(2, vllm.tensor_parallel_size)
+    data_parallel_size = min(2, vllm.expert_parallel_size // vllm.tensor_parallel_size)
     expert = tensor * data_parallel_size if vllm.expert_parallel_size > 1 else 1
     return {engines.TENSOR: tensor, engines.EXPERT: expert, engines.PIPELINE: min(2, vllm.pipeline_parallel_size)}
 
 
 def cluster_keys(miniature: Config, ranks: int, gpus: int) -> dict[str, Any]:
-    """For a policy of at least `ranks`, and at least one replica. They share GPUs only where there are too few."""
+    """A cluster for at least `ranks` policy ranks and one replica, which share GPUs only if there are too few."""
     generation = miniature.policy.generation
     layout = engines.engine_layout(generation, 0)
     replica = layout.data_parallel_size * layout.engine_ranks
@@ -54,7 +52,7 @@ def exercised(real: Launch, launches: Sequence[Launch]) -> str:
     rehearsed = [dict(_parts(*launch)) for launch in launches]
     rows = [("Exercised", "The recipe", "The rehearsal")]
     for part, theirs in _parts(*real):
-        ours = dict.fromkeys(own.get(part, "no") for own in rehearsed)
+        ours = dict.fromkeys(parts.get(part, "no") for parts in rehearsed)
         rows.append((part, theirs, ", then ".join(ours)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -74,12 +72,8 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
     if generation.engine.shards:
         axes = {"TP": vllm.tensor_parallel_size, "PP": vllm.pipeline_parallel_size, "EP": vllm.expert_parallel_size}
         layout = " x ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
-        yield (
-            "vLLM",
-            layout
-            + " in lockstep" * (plan.engines.data_parallel_size > 1)
-            + ", CUDA graphs" * (not vllm.enforce_eager),
-        )
+        layout += ", data-parallel" * (plan.engines.data_parallel_size > 1)
+        yield "vLLM", layout + ", CUDA graphs" * (not vllm.enforce_eager)
     yield "Refits", ("CUDA IPC" if plan.colocated else "NCCL") + ", in flight" * config.asynchrony.in_flight
     features = {
         "Sparse attention": indexer and policy.max_total_sequence_length > indexer.top_k,

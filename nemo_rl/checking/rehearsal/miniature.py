@@ -9,9 +9,9 @@ from nemo_rl.checking.rehearsal.gpus import engine_keys
 from nemo_rl.checking.rehearsal.model import kept_layers, tiny_config
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
-from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.config.schema.engines import EMBEDDED
+from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.data.files import read_text
 from nemo_rl.data.sources import format_of
@@ -39,7 +39,7 @@ class Miniature:
     replaced: list[str] = field(default_factory=list)
 
     def replace(self, what: str, changes: dict[str, Any]) -> None:
-        """Told only if it changes something."""
+        """Applies the changes. The report lists `what` only if they differ from the recipe."""
         if self.real.changed(changes) != self.real:
             self.replaced.append(what)
         self.changes |= changes
@@ -60,23 +60,23 @@ def shrink(config: Config, plan: Plan, folder: Path, offline: bool, on_gpus: boo
 
 
 def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool) -> int:
-    """The result is the size of its vocabulary."""
-    own, real, ends = miniature.real.policy.tokenizer, plan.model.architecture, list(plan.model.end_tokens)
-    vocabulary: int | None = real.vocab_size
-    if offline and own.name != "bytes" and not locate(own.name).is_dir():
-        kwargs = own.chat_template_kwargs if own.chat_template else None
-        own = own.model_copy(update={"name": "bytes", "chat_template_kwargs": kwargs})
-        template = "with the recipe's chat template" if own.chat_template else "with a plain chat template"
+    """Returns the size of the miniature's vocabulary."""
+    settings, ends = miniature.real.policy.tokenizer, list(plan.model.end_tokens)
+    vocabulary: int | None = plan.model.architecture.vocab_size
+    if offline and settings.name != "bytes" and not locate(settings.name).is_dir():
+        kwargs = settings.chat_template_kwargs if settings.chat_template else None
+        settings = settings.model_copy(update={"name": "bytes", "chat_template_kwargs": kwargs})
+        template = "with the recipe's chat template" if settings.chat_template else "with a plain chat template"
         miniature.replaced.append(f"The tokenizer: a built-in one {template}.")
         miniature.changes |= {"policy.tokenizer.chat_template_kwargs": kwargs}
         room = {_LENGTH: _CONTEXT, "data.max_input_seq_length": LONGEST_PROMPT}
         miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} bytes, as that has a token for each.", room)
     elif miniature.real.longest_prompt > LONGEST_PROMPT:
         miniature.replace(f"Prompts: of up to {LONGEST_PROMPT} tokens.", {"data.max_input_seq_length": LONGEST_PROMPT})
-    if own.name == "bytes":
+    if settings.name == "bytes":
         vocabulary, ends = None, [0]
         miniature.changes[f"{_GENERATION}.stop_token_ids"] = None
-    tokenizer = Tokenizer(own, vocabulary).hf
+    tokenizer = Tokenizer(settings, vocabulary).hf
     # Random weights sample every id, so the vocabulary has no padding; tensor ranks need it even.
     tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
     tokenizer.save_pretrained(folder / "tokenizer")  # beside a config.json, it would load as that family's
@@ -89,7 +89,7 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
 
 
 def _write_config(miniature: Miniature, model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
-    """The result describes it."""
+    """Returns a description of the tiny model, for the report."""
     config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary], miniature.on_gpus)
     config["max_position_embeddings"] = max(model.architecture.context, _CONTEXT)
     if model.architecture.context < _CONTEXT and isinstance(model.architecture.rope.scaling, Yarn):
@@ -102,26 +102,26 @@ def _write_config(miniature: Miniature, model: Model, vocabulary: int, ends: lis
 
 def _shrink_teachers(miniature: Miniature, plan: Plan, folder: Path, vocabulary: int, offline: bool) -> None:
     """Each environment gets an entry of its own. The real tokenizers are compared first, if they can be had."""
-    real, size, entries = miniature.real, plan.model.architecture.vocab_size, dict[str, str]()
-    for number, own in enumerate(plan.teachers, start=1):
-        names = real.policy.tokenizer.name, own.teacher.config.tokenizer.name
-        if offline and not all(name == "bytes" or locate(name).is_dir() for name in names):
-            miniature.replaced.append(
-                f"The tokenizer of {names[1]}: the miniature's; `check --data` compares the real."
-            )
+    real, size = miniature.real, plan.model.architecture.vocab_size
+    folders, families = dict[str, str](), dict[str, Any]()
+    for number, planned in enumerate(plan.teachers, start=1):
+        teacher, tiny = planned.teacher, folder / f"teacher_{number}"
+        ours, theirs = real.policy.tokenizer.name, teacher.config.tokenizer.name
+        if offline and not all(name == "bytes" or locate(name).is_dir() for name in (ours, theirs)):
+            miniature.replaced.append(f"The tokenizer of {theirs}: the miniature's; `check --data` compares the real.")
         else:
-            Tokenizer(real.policy.tokenizer, size).require_same_as(own.teacher, size)
-        place = folder / f"teacher_{number}"
-        miniature.replaced.append(
-            f"{own.teacher.config.model_name}: {_write_config(miniature, own.model, vocabulary, [], place)}."
-        )
-        entries |= dict.fromkeys(own.teacher.environments, str(place))
+            Tokenizer(real.policy.tokenizer, size).require_same_as(teacher, size)
+        description = _write_config(miniature, planned.model, vocabulary, [], tiny)
+        miniature.replaced.append(f"{teacher.config.model_name}: {description}.")
+        for name in teacher.environments:
+            folders[name] = str(tiny)
+            families[name] = teacher.config.model_dump(include={"model_family"}, exclude_none=True)
     shared = {"random_init": True, "tokenizer_name": miniature.changes["policy.tokenizer.name"]}
     miniature.changes |= {
-        TEACHERS: entries,
+        TEACHERS: folders,
         f"{DISTILLATION}.default_teacher_alias": None,
         f"{DISTILLATION}.default_teacher_cfg": shared,
-        f"{DISTILLATION}.teacher_overrides": {name: {} for name in entries},
+        f"{DISTILLATION}.teacher_overrides": families,
     }
     section = real.on_policy_distillation
     if section.kl_over == "top_k" and section.topk_logits_k >= vocabulary:
@@ -130,17 +130,14 @@ def _shrink_teachers(miniature: Miniature, plan: Plan, folder: Path, vocabulary:
 
 
 def _fit_names_to_the_model(miniature: Miniature, plan: Plan) -> None:
-    """A name may count layers that the miniature lacks."""
+    """LoRA targets and FP8 exclusions may name layers that the miniature lacks."""
     if lora := plan.model.lora:
         merged = {weight.module for weight in plan.model.served_outline if lora.adapts(weight) and lora.merges(weight)}
         lists = {"target_modules": lora.targets, "merged_modules": merged, "exclude_modules": set[str]()}
-        miniature.changes |= {f"{PEFT}.{key}": sorted(set(map(kind_of, own))) for key, own in lists.items()}
+        miniature.changes |= {f"{PEFT}.{key}": sorted(set(map(kind_of, names))) for key, names in lists.items()}
         miniature.replace("The adapter to start from: a new one.", {f"{PEFT}.restore_from": None})
     vllm, prefix = miniature.real.policy.generation.vllm_cfg, f"{_GENERATION}.vllm_cfg"
-    kept = {
-        f"{prefix}.{name}": min(1, getattr(vllm, name))
-        for name in ("num_first_layers_in_bf16", "num_last_layers_in_bf16")
-    }
+    kept = {f"{prefix}.{name}": min(1, getattr(vllm, name)) for name in LAYERS_IN_BF16}
     kept_out = kept | {f"{prefix}.quantization_ignored_layer_kws": None}
     miniature.replace("Kept out of FP8: at most a layer at each end.", kept_out)
 
@@ -151,7 +148,8 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
         entries = []
         for key, source in data.sources(use):
             rows = min(source.max_samples or ROWS + source.num_shots, ROWS + source.num_shots)
-            if offline and not _is_here(source):
+            is_here = locate(source.data_path).is_file() if source.data_path else format_of(source).generate
+            if offline and not is_here:
                 miniature.replaced.append(f"{key}, {source.data_path or source.dataset_name}: generated sums.")
                 fresh = dict.fromkeys(["data_path", "split", "subset"]) | {"input_key": "input", "output_key": "output"}
                 # Training leaves out validation's prompts, so the two need different ones.
@@ -159,10 +157,6 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
             entries.append(source.model_dump() | {"max_samples": rows})
         miniature.changes[f"data.{use}"] = entries
     miniature.replaced.append(f"Only the first {ROWS} rows of a data set are read; `check --data` reads all.")
-
-
-def _is_here(source: DatasetConfig) -> bool:
-    return locate(source.data_path).is_file() if source.data_path else format_of(source).generate is not None
 
 
 def _shrink_step(miniature: Miniature) -> None:
@@ -217,18 +211,16 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
 
 def _fit_to_gpus(miniature: Miniature, plan: Plan, folder: Path) -> None:
     real, changes, indexer = miniature.real, miniature.changes, plan.model.architecture.indexer
-    kwargs = {name: own for name, own in (real.policy.generation.vllm_kwargs or {}).items() if name not in _VLLM_SIZES}
+    kwargs = {k: v for k, v in (real.policy.generation.vllm_kwargs or {}).items() if k not in _VLLM_SIZES}
     changes |= engine_keys(real) | {f"{_GENERATION}.vllm_kwargs": kwargs | {"max_num_seqs": PROMPTS * GROUP}}
     length = changes.get(_LENGTH, real.policy.max_total_sequence_length)
     if indexer and real.policy.max_total_sequence_length > indexer.top_k:
-        tokenizer, length = (
-            Tokenizer(real.changed(changes).policy.tokenizer, None).hf,
-            min(length + indexer.top_k, plan.model.architecture.context),
-        )
+        tokenizer = Tokenizer(real.changed(changes).policy.tokenizer, None).hf
+        length = min(length + indexer.top_k, plan.model.architecture.context)
         filler = tokenizer.decode(tokenizer.encode(" ".join(map(str, range(indexer.top_k))))[: indexer.top_k])
         for number, source in enumerate(changes["data.train"]):
-            own = read_text(locate(source["system_prompt_file"])) if source["system_prompt_file"] else ""
-            (file := folder / f"system_{number}.txt").write_text(f"{filler}\n{own}")
+            prompt = read_text(locate(source["system_prompt_file"])) if source["system_prompt_file"] else ""
+            (file := folder / f"system_{number}.txt").write_text(f"{filler}\n{prompt}")
             source["system_prompt_file"] = str(file)
         changes["data.max_input_seq_length"] = length
         miniature.replaced.append("Training prompts: after a system message of numbers, so that attention is sparse.")
@@ -251,10 +243,8 @@ def _move_to_this_machine(miniature: Miniature, plan: Plan, folder: Path) -> Non
     miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
     dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
-    miniature.replace(
-        "Rollout dumps: the run generates and trains, and writes any into its own folder.",
-        {"grpo.rollout_dumps": dumps},
-    )
+    what = "Rollout dumps: the run generates and trains, and writes any into its own folder."
+    miniature.replace(what, {"grpo.rollout_dumps": dumps})
     miniature.changes |= {
         "cluster.num_nodes": 1,
         "cluster.segment_size": None,

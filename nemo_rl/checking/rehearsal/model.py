@@ -8,7 +8,7 @@ from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.families import MODEL_FAMILY
 from nemo_rl.models.model import Model
 
-# Each is applied where the config has the key. Few index heads would make ties, which engines break differently.
+# Each size is applied where the config has the key. Few index heads would make ties, which engines break differently.
 _SIZES = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16, "q_lora_rank": 32,
     "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 16,
@@ -60,9 +60,8 @@ def kept_layers(model: Architecture) -> list[int]:
 
     def kind(layer: int) -> tuple[bool, ...]:
         is_indexed = model.indexer and layer in model.indexer.layers
-        return tuple(
-            map(bool, (model.experts_in(layer), is_indexed, model.delta_net_in(layer), model.window_in(layer)))
-        )
+        features = model.experts_in(layer), is_indexed, model.delta_net_in(layer), model.window_in(layer)
+        return tuple(map(bool, features))
 
     runs = [list(run) for _, run in groupby(range(model.num_layers), kind)]
     changes = [(kind(run[0] - 1) if run[0] else None, kind(run[0])) for run in runs]

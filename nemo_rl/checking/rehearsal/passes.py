@@ -7,28 +7,18 @@ from typing import Any
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.planning.plan import Plan
-from nemo_rl.planning.policy import (
-    CONTEXT,
-    EXPERT,
-    EXPERT_TENSOR,
-    PIPELINE,
-    TENSOR,
-    PolicyLayout,
-    split_keys,
-    valid_splits,
-)
+from nemo_rl.planning.policy import AXIS_KEYS, PolicyLayout, split_keys, valid_splits
 
-_KEYS = {"TP": TENSOR, "PP": PIPELINE, "CP": CONTEXT, "EP": EXPERT, "ETP": EXPERT_TENSOR}
 RANKS = "cluster.cpu_ranks"
 
 
 def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -> Iterator[dict[str, Any]]:
-    """For each launch of these miniatures: the layouts of the policy and its teachers, on the most ranks of any."""
-    layouts = [plan.policy, *(own.layout for own in plan.teachers)]
+    """Each launch's keys: the layouts of the tiny policy and its teachers, on the most ranks that any needs."""
+    layouts = [plan.policy, *(teacher.layout for teacher in plan.teachers)]
     for all_axes in zip_longest(*map(passes, layouts), fillvalue=()):
         keys, *others = (
-            layout_keys(axes, own, is_uneven=len(set(map(len, layout.stages))) > 1)
-            for axes, own, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
+            layout_keys(axes, tiny, is_uneven=len(set(map(len, layout.stages))) > 1)
+            for axes, tiny, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
         )
         for planned, layout in zip(plan.teachers, others, strict=True):
             keys[RANKS] = max(keys[RANKS], layout.pop(RANKS))
@@ -52,8 +42,8 @@ def passes(layout: PolicyLayout) -> list[tuple[str, ...]]:
 
 
 def layout_keys(axes: tuple[str, ...], model: Architecture, is_uneven: bool) -> dict[str, Any]:
-    """The stages are uneven if the recipe's are, where the miniature's layers allow it."""
+    """The keys for these axes. Stages are uneven if the recipe's are, where the miniature's layers allow it."""
     splits = valid_splits(model, 2 if "PP" in axes else 1)
     split = min(splits, key=lambda sizes: ((len(set(sizes)) > 1) != is_uneven, max(sizes)))
     ranks = 2 ** sum(name not in ("EP", "ETP") for name in axes)
-    return {key: 1 + (name in axes) for name, key in _KEYS.items()} | split_keys(split) | {RANKS: ranks}
+    return {key: 1 + (name in axes) for name, key in AXIS_KEYS.items()} | split_keys(split) | {RANKS: ranks}

@@ -45,7 +45,7 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gp
         is_kept = True
         raise RunError(f"The rehearsal failed. {error}\n  Its files are in {folder}") from None
     except Unavailable as error:
-        raise RecipeError(replace(own, remedy=f"{own.remedy} Or use --offline.") for own in error.problems) from None
+        raise RecipeError(replace(p, remedy=f"{p.remedy} Or use --offline.") for p in error.problems) from None
     finally:
         if not is_kept:
             shutil.rmtree(folder)
@@ -55,13 +55,14 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
     miniature = shrink(config, plan, folder, offline, bool(gpus))
     tiny = config.changed(miniature.changes)
     launches = list(launches_of(plan, tiny, len(gpus)))
-    model, layouts = launches[0][1].model, [own.policy.summary() for _, own in launches]
-    of_teachers = [teacher.layout.summary() for _, own in launches for teacher in own.teachers]
-    for number, (own, own_plan) in enumerate(launches, start=1):
-        logger.info("\nPass %d of %d: %s", number, len(launches), own_plan.policy.summary())
+    model = launches[0][1].model
+    layouts = [launched.policy.summary() for _, launched in launches]
+    of_teachers = [teacher.layout.summary() for _, launched in launches for teacher in launched.teachers]
+    for number, (settings, launched) in enumerate(launches, start=1):
+        logger.info("\nPass %d of %d: %s", number, len(launches), launched.policy.summary())
         if gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: own.cluster.gpus_per_node])
-        train(own, own_plan)
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: settings.cluster.gpus_per_node])
+        train(settings, launched)
         steps = _checked_steps(folder / "logs", number * STEPS)
 
     checkpoint = find_checkpoint(folder / "checkpoints")
@@ -84,16 +85,16 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
 
 
 def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
-    """Of the miniature of that plan. Each goes on where the last has stopped."""
-    model, teachers = read_model(tiny.policy), [own.read().architecture for own in teachers_of(tiny)]
+    """The miniature's launches. Each resumes where the last has stopped."""
+    model, teachers = read_model(tiny.policy), [teacher.read().architecture for teacher in teachers_of(tiny)]
     for number, keys in enumerate(launch_keys(plan, model.architecture, teachers), start=1):
         keys |= cluster_keys(tiny, keys[RANKS], gpus) if gpus else {}
-        own = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
-        yield own, make_plan(own, model=model)
+        config = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
+        yield config, make_plan(config, model=model)
 
 
 def _checked_steps(logs: Path, count: int) -> list[dict[str, Any]]:
-    """The run itself has stopped on any refit or log-probability that was wrong."""
+    """The steps' metrics. The run itself would have stopped on any refit or log-probability that was wrong."""
     rows = map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())
     steps = [row for row in rows if row["step"]]
     if [row["step"] for row in steps] != list(range(1, count + 1)) or any(logs.glob("exp_*/earlier_metrics.jsonl")):
@@ -129,7 +130,7 @@ def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) 
         kinds = len(set(map(kind_of, model.lora.targets)))
         yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the adapter exports to PEFT."
     if config.policy.router_replay.enabled:
-        yield "Routing replay, of the engine's routes."
+        yield "Routing replay, of the experts that the engine chose."
     if config.policy.generation.in_fp8:
         yield "Rollouts from weights that are rounded to FP8, with importance correction."
 

@@ -9,6 +9,7 @@ _PORTS = "free ports are chosen by the system"
 _NO_HTTP = "weights never travel over HTTP"
 _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
 
+LAYERS_IN_BF16 = ("num_first_layers_in_bf16", "num_last_layers_in_bf16")
 EngineOffload = Literal["nothing", "cache", "everything"]
 
 
@@ -20,21 +21,21 @@ class VllmConfig(Section):
     quantization_ignored_layer_kws: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     """Matrices whose name holds one of these stay out of FP8. `*` is any text."""
     pow2_weight_scaling_factors: bool = False
-    """Round FP8's scales up to powers of two. They always are where vLLM uses DeepGEMM, which would do it again."""
+    """Round FP8's scales up to powers of two. Always on where vLLM uses DeepGEMM, which would round again."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_ds_mla"] = "auto"
     """In FP8, each token has scales of its own. Latent attention has such a cache only if it is sparse."""
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
     expert_parallel_size: PositiveInt = 1
-    """1, or a multiple of `tensor_parallel_size`: that many ranks share the experts, in lockstep."""
+    """1, or a multiple of `tensor_parallel_size`: that many ranks share the experts, as data-parallel engines."""
     gpu_memory_utilization: float = Field(default=0.6, gt=0, le=1)
     """The most of a GPU that an engine takes. Its cache is no larger than a step can fill."""
     max_model_len: PositiveInt = follows("policy.max_total_sequence_length")
     enforce_eager: bool = False
     enable_prefix_caching: bool | None = None
-    """Null leaves it to vLLM. Every refit empties the cache."""
+    """Null leaves the choice to vLLM. Every refit empties the cache."""
     env_vars: dict[str, str] | None = None
-    """Set in every vLLM worker."""
+    """Environment variables for every vLLM worker."""
 
     logprobs_mode: Any = only("processed_logprobs", "the loss needs the distribution that was really sampled")
     use_deep_gemm: Any = inert("vLLM chooses its kernels; `env_vars` can set VLLM_USE_DEEP_GEMM")
@@ -55,11 +56,11 @@ class EngineResources(Section):
     """Nodes of a larger cluster that go to generation."""
 
 
-class WorkerGroups(Section):
+class ColocationConfig(Section):
     enabled: bool = True
-    """The engines share the policy's devices, and the two take turns."""
+    """The engines share the policy's devices, so generation and training alternate."""
     offload_policy: bool | None = None
-    """Move the policy to the host while they generate. Null: as much of it as the memory plan asks for."""
+    """Move the policy to the host while the engines generate. Null: as much of it as the memory plan asks for."""
     offload_engine: EngineOffload | None = None
     """What an engine gives up while the policy trains. Null: as little as the memory plan allows."""
     resources: EngineResources
@@ -73,7 +74,7 @@ class GuardConfig(Section):
     max_probe_error: PositiveFloat | None = None
     """The limit for the probe sequence after a refit."""
     max_adapter_error: PositiveFloat = 0.5
-    """Under LoRA, for the probe adapters at start-up, as a share of their effect. An ignored one gives 1."""
+    """The limit for LoRA's probe adapters at start-up, as a share of their effect. An ignored adapter gives 1."""
 
 
 class GenerationConfig(Section):
@@ -85,7 +86,7 @@ class GenerationConfig(Section):
     top_k: PositiveInt | None = None
     val_temperature: NonNegativeFloat = follows(".temperature")
     """0 is greedy."""
-    val_top_p: float = follows(".top_p")
+    val_top_p: Annotated[float, Field(gt=0, le=1)] = follows(".top_p")
     val_top_k: PositiveInt | None = follows(".top_k")
     stop_token_ids: tuple[NonNegativeInt, ...] | None = None
     """Null: the end-of-text tokens of the model, its generation config and its tokenizer."""
@@ -94,7 +95,7 @@ class GenerationConfig(Section):
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512
     """Weights move in buckets of this size, or of the largest tensor's."""
-    colocated: WorkerGroups
+    colocated: ColocationConfig
     guard: GuardConfig
     vllm_cfg: VllmConfig
     vllm_kwargs: dict[str, Any] | None = Field(default_factory=dict)
@@ -137,10 +138,3 @@ class GenerationConfig(Section):
     @classmethod
     def _minus_one_is_off(cls, value: Any) -> Any:
         return None if value == -1 else value
-
-    @field_validator("val_top_p")
-    @classmethod
-    def _is_a_probability(cls, value: float) -> float:
-        if not 0 < value <= 1:
-            raise ValueError("It should be above 0 and at most 1")
-        return value

@@ -59,7 +59,7 @@ class PolicyConfig(Section):
     """Start from seeded random weights. The model needs only its `config.json`."""
     tokenizer: TokenizerConfig
     precision: Literal["bfloat16", "float32"] = "bfloat16"
-    """Of weights and activations. The optimizer keeps float32 master weights."""
+    """The precision of weights and activations. The optimizer keeps float32 master weights."""
 
     max_total_sequence_length: int = Field(default=512, ge=3)
     """Prompt plus response, in tokens."""
@@ -70,11 +70,11 @@ class PolicyConfig(Section):
     train_micro_batch_size: PositiveInt = 4
     """Samples in one pass on one rank, when packing is off."""
     logprob_batch_size: PositiveInt = follows("policy.train_micro_batch_size")
-    """The same for passes without gradients."""
+    """Samples in one pass without gradients on one rank, when packing is off."""
     generation_batch_size: PositiveInt = 32
     """Responses that the embedded engine decodes at once."""
     logprob_chunk_size: PositiveInt | None = None
-    """Bounds the logits that are worked on at once to this many tokens'; null for 2^28 logits."""
+    """The tokens whose logits are computed at once. Null: as many as give 2^28 logits."""
     max_grad_norm: NonNegativeFloat | None = 1.0
     """Null or 0 turns clipping off."""
 
@@ -97,14 +97,14 @@ class PolicyConfig(Section):
 
     @property
     def engine_precision(self) -> str:
-        """Of its activations, and of the weights as they travel."""
+        """The precision of the engine's activations, and of the weights in a refit."""
         if not self.generation.engine.sets_precision:
             return self.precision
         return "bfloat16" if self.generation.in_fp8 else self.generation.vllm_cfg.precision
 
     @property
     def mtp_layers_needed(self) -> int:
-        """To be trained, or to draft."""
+        """The MTP layers that are trained, or that draft tokens."""
         return max(self.megatron_cfg.mtp_num_layers, bool(self.generation.speculation))
 
     @property
@@ -113,4 +113,4 @@ class PolicyConfig(Section):
 
     @property
     def batching_by_tokens(self) -> DynamicBatching | None:
-        return next((own for own in (self.sequence_packing, self.dynamic_batching) if own.enabled), None)
+        return next((section for section in (self.sequence_packing, self.dynamic_batching) if section.enabled), None)
