@@ -29,8 +29,9 @@ _OF_BASELINES = ("grpo.normalize_rewards", "grpo.use_leave_one_out_baseline")
 _OF_THE_RATIO = tuple(f"loss_fn.{name}" for name in _CLIPPING)
 _OF_REWARDS = (*_OF_BASELINES, "grpo.reward_scaling.enabled", "grpo.reward_shaping.enabled")
 _OF_ADVANTAGES = ("grpo.advantage_clip_low", "grpo.advantage_clip_high", *_OF_THE_RATIO)
-_OF_ADVANTAGES += ("loss_fn.sequence_level_importance_ratios", "loss_fn.use_importance_sampling_correction")
+_OF_ADVANTAGES += ("loss_fn.sequence_level_importance_ratios",)
 _READ_BY_GRPO = {"loss_fn.custom": _OF_THE_RATIO, "grpo.adv_estimator.custom": _OF_BASELINES}
+_CORRECTION = "loss_fn.use_importance_sampling_correction"
 _MANY_BYTES = 20e9
 _ONLY_COLOCATED = ("policy.generation.colocated.offload_policy", "policy.generation.colocated.offload_engine")
 _ONLY_IN_FP8 = (*LAYERS_IN_BF16, "quantization_ignored_layer_kws", "pow2_weight_scaling_factors")
@@ -101,7 +102,8 @@ def _distillation(config: Config, plan: Plan | None) -> Iterator[Problem]:
     if not config.grpo.learns_from_rewards:
         idle |= dict.fromkeys(_OF_REWARDS, "grpo.adv_estimator.name is opd")
     if not config.has_policy_gradient:
-        idle |= dict.fromkeys(_OF_ADVANTAGES, f"the KL over {section.kl_over} is the only objective")
+        keys = [*_OF_ADVANTAGES, *filter(config.at, [_CORRECTION])]  # a correction that is unset has become false
+        idle |= dict.fromkeys(keys, f"the KL over {section.kl_over} is the only objective")
     for key in _changed(config, idle):
         yield Problem(key, f"It has no effect on the update while {idle[key]}.", "Remove it.")
     for teacher in (t for t in teachers_of(config) if t.config.random_init):
@@ -166,7 +168,7 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     is_uncorrected = config.has_policy_gradient and not config.loss_fn.use_importance_sampling_correction
     if model.experts and differs and is_uncorrected and not config.loss_fn.sequence_level_importance_ratios:
         cause = "In bfloat16, engine and trainer choose other experts for some tokens, and nothing corrects for it."
-        yield Problem("loss_fn.use_importance_sampling_correction", cause, "Turn it on.")
+        yield Problem(_CORRECTION, cause, "Turn it on.")
     if (lora := plan.model.lora) and any(map(is_experts_output, lora.targets)):
         cause = "With routed experts' down_proj, published runs drifted from 0.005 to 0.058 in log-probability error."
         yield Problem(f"{PEFT}.target_modules", cause, f"Add experts.down_proj to {PEFT}.exclude_modules.")

@@ -5,6 +5,7 @@ import random
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,11 +69,31 @@ def test_an_unreadable_file_still_gives_json(tmp_path):
     assert status == 2 and "inherit from each other" in json.loads(output)["errors"][0]["cause"]
 
 
+NEED_H200S = """
+dapo-glm5.1-8n8g-megatron-lora dapo-glm5.2-16n8g-megatron-lora-cp dapo-glm5.2-8n8g-megatron-lora
+dapo-glm5.2-8n8g-megatron-lora-fp8 grpo-glm5.1-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora
+grpo-glm5.2-8n8g-megatron-lora-calculator
+"""
+NEVER_SPARSE = "policy.max_total_sequence_length"
+WARNINGS = {
+    FLAGSHIP: ["grpo.num_prompts_per_step", NEVER_SPARSE],
+    "grpo-glm5.1-8n8g-megatron-lora": [NEVER_SPARSE],
+    "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
+    f"{TINY}-tool": ["env.letters"],
+    "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
+}
+
+
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_a_shipped_recipe_passes_and_fits_its_gpu(path):
-    verdict = verdict_on(path, gpu="H200" if "H200s" in path.read_text() else "H100")
-    assert verdict.ok and not verdict.skipped and "A GPU of" not in warned(verdict) and "cache" not in warned(verdict)
-    assert list(paragraphs(verdict))[-1].startswith("Passed")
+def test_a_shipped_recipe_passes_and_fits_its_gpu(path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=10**15))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * GIB))
+    needs_h200s = path.stem in NEED_H200S.split()
+    verdict = verdict_on(path, gpu="H200" if needs_h200s else "H100")
+    assert verdict.ok and not verdict.skipped and list(paragraphs(verdict))[-1].startswith("Passed")
+    assert [warning.key for warning in verdict.warnings] == WARNINGS.get(path.stem, [])
+    if verdict.diagnosis.plan.on_gpus:
+        assert (verdict.resources.memory.peak > GPUS["H100"].memory) == needs_h200s == ("H200s" in path.read_text())
 
 
 def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
@@ -118,15 +139,15 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, lora() + megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.1), "adapting the MTP layer"),
         (TINY, ["grpo.rollout_dumps.generate_only=true"], "would go nowhere"),
         ("grpo_math_1B", REPLAY, "has no experts"),
-        (FLAGSHIP, [*REPLAY, f"{VLLM}.enable_prefix_caching=false"], "cannot return the routes"),
-        (FLAGSHIP, [*REPLAY, f"{VLLM}.pipeline_parallel_size=2"], "cannot return the routes"),
-        (FLAGSHIP, [*REPLAY, f"+{KWARGS}.decode_context_parallel_size=2"], "cannot return the routes"),
+        (FLAGSHIP, [*REPLAY, f"{VLLM}.enable_prefix_caching=false"], "cannot return the routed"),
+        (FLAGSHIP, [*REPLAY, f"{VLLM}.pipeline_parallel_size=2"], "cannot return the routed"),
+        (FLAGSHIP, [*REPLAY, f"+{KWARGS}.decode_context_parallel_size=2"], "cannot return the routed"),
         (FLAGSHIP, [f"+{KWARGS}.speculative_config={{method:eagle3}}"], "Refused: drafts other than"),
         (FLAGSHIP, [f"+{KWARGS}.enable_lora=true"], "refits depend on"),
         (FLAGSHIP, [f"+{KWARGS}.master_port=1234"], "refits depend on"),
         (FLAGSHIP, [*REPLAY, f"+{KWARGS}.enable_return_routed_experts=false"], "router_replay.enabled needs this"),
         ("grpo_math_1B", [*lora(), f"+{KWARGS}.enable_lora=false"], "peft.enabled needs this"),
-        (FLAGSHIP, lora(), "divide their rows"),
+        (FLAGSHIP, lora(), "divide their tokens"),
         (FLAGSHIP, [f"+{KWARGS}.fully_sharded_loras=true"], "refits depend on"),
         (FLAGSHIP, [*lora(), f"+{KWARGS}.all2all_backend=deepep_low_latency"], "adapts parallel experts only"),
         ("grpo_math_1B", [f"+{KWARGS}.speculative_config={{method:mtp,num_speculative_tokens:1}}"], "the model has 0"),

@@ -22,6 +22,7 @@ from tests.support.recipes import ROOT, SHORT, TINY, on_checkpoint, tiny
 from tests.support.teaching import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 
 LARGE, SECTION = "distillation-glm4.7-flash-8n8g-megatron", "on_policy_distillation"
+CORRECTION = "loss_fn.use_importance_sampling_correction"
 SAMPLED = distillation(kl_over="sampled_token", kl_type="reverse")
 SECOND = [*TWO_ENVIRONMENTS, f"+{TEACHERS}.more=examples/models/glm5.2-tiny"]
 
@@ -85,6 +86,7 @@ def test_a_section_that_is_off_brings_no_teacher(section):
     [
         (DISTILLING, f"{SECTION}={{kl_over:vocabulary,topk_logits_k:3}}", f"{SECTION}.topk_logits_k"),
         (DISTILLING, "loss_fn.ratio_clip_max=0.3", "loss_fn.ratio_clip_max"),
+        (DISTILLING, f"{CORRECTION}=true", CORRECTION),
         (DISTILLING, "grpo.reward_scaling.enabled=true", "grpo.reward_scaling.enabled"),
     ],
 )
@@ -118,7 +120,7 @@ def test_memory_has_the_teachers_weights_and_nothing_to_train_them():
     assert 1 < weights * 64 / (2 * teacher.model.parameters) < 1.4  # what is not an expert has 8 replicas
     for part in ("weights", "optimizer", "gradients"):
         assert stage.phases["training"][part] == alone.resources.memory.stages[0].phases["training"][part]
-    assert verdict.resources.memory.node["parked teachers"] == pytest.approx(8 * weights)
+    assert verdict.resources.memory.node["offloaded teachers"] == pytest.approx(8 * weights)
 
     whole = verdict_on(LARGE, f"{SECTION}.kl_over=vocabulary")
     assert whole.resources.memory.stages[0].phases["training"]["teacher"] == 154_880 // 2 * 6144 * 2

@@ -52,7 +52,7 @@ def test_with_less_room_more_moves_and_the_plan_fits_whenever_any_would(seed):
         assert LEVELS.index(own.offload.engine) >= LEVELS.index(before.engine)
         if 0 < own.offload.optimizer < 1:  # and no more of it than is needed
             assert sum(own.stages[0].phases["generation"].values()) > USABLE * free * GIB - 0.5 * GIB
-        assert (own.node["parked policy"] > 0) == own.offload.moves_policy
+        assert (own.node["offloaded policy"] > 0) == own.offload.moves_policy
         before = own.offload
 
 
@@ -73,11 +73,11 @@ def test_the_recipes_own_limits_stand():
     assert (limits.sequences, limits.batched_tokens, limits.cache_bytes) == (64, 64, 999_999)
 
 
-def test_engines_in_lockstep_hold_their_dense_and_shared_mlps_whole():
+def test_data_parallel_engines_hold_their_dense_and_shared_mlps_whole():
     """75 shared experts and 3 dense MLPs, of which TP 32 would keep a 32nd."""
-    alone, in_lockstep = (
+    alone, data_parallel = (
         memory(FLAGSHIP, f"policy.generation.vllm_cfg.expert_parallel_size={size}").engine.parts["engine weights"]
         for size in (32, 64)
     )
     experts, mlps = 75 * 256 * 3 * 6144 * 2048 * 2, 3 * 6144 * (75 * 2048 + 3 * 12_288) * 2
-    assert in_lockstep - alone == pytest.approx(mlps * 31 / 32 - experts / 64)
+    assert data_parallel - alone == pytest.approx(mlps * 31 / 32 - experts / 64)

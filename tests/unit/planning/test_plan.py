@@ -36,7 +36,7 @@ def test_the_suggested_split_is_valid(glm52):
     assert glm52(64, *megatron(pp=8), *(word.rstrip(".") for word in str(caught.value).split() if "=" in word))
 
 
-def test_the_flagships_replica_is_four_engines_in_lockstep(glm52):
+def test_the_flagships_replica_is_four_data_parallel_engines(glm52):
     plan = glm52(64, f"{VLLM}.tensor_parallel_size=32", f"{VLLM}.expert_parallel_size=128")
     assert plan.engines == EngineLayout(replicas=4, data_parallel_size=4, engine_ranks=32)
 
