@@ -30,7 +30,7 @@ def check_data(config: Config, model: Model | None) -> DataReport:
         report.figures = {"training_rows": len(splits.train), "validation_rows": len(splits.validation)}
         report.figures |= {name: len(rows) for name, rows in splits.faults.items()}
         report.warnings += splits.warnings()
-        _tokenise(config, model and model.architecture.vocab_size, splits, report)
+        _tokenise(config, model.architecture.vocab_size if model else None, splits, report)
     except Unavailable as error:
         if report.figures:
             what = "The teachers' tokenizers" if "prompts_tokenised" in report.figures else "Prompt lengths"

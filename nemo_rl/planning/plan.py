@@ -68,9 +68,10 @@ def plan_problems(
     """Without a model, only the problems that do not depend on it."""
     of_cluster, per_node = list(_cluster_problems(config)), config.cluster.ranks_per_node
     ranks, engine_gpus = devices_of(config)
+    architecture = model.architecture if model else None
     problems = [
-        *(_context_problems(config, model.architecture) if model else ()),
-        *(policy_problems(config.policy.megatron_cfg, model and model.architecture, ranks, per_node) if trains else ()),
+        *(_context_problems(config, architecture) if architecture else ()),
+        *(policy_problems(config.policy.megatron_cfg, architecture, ranks, per_node) if trains else ()),
         *engine_problems(config.policy.generation, model, engine_gpus, per_node),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),

@@ -90,7 +90,7 @@ def teacher_problems(config: Config, student: Model | None, models: TeacherModel
     for teacher in teachers_of(config):
         model, megatron = models.get(teacher.alias), teacher.config.megatron_cfg
         found = [
-            *policy_problems(megatron, model and model.architecture, ranks, config.cluster.ranks_per_node),
+            *policy_problems(megatron, model.architecture if model else None, ranks, config.cluster.ranks_per_node),
             *(_pairing_problems(config, student, model) if model else ()),
         ]
         problems += map(teacher.reworded, found)

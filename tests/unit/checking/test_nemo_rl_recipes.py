@@ -12,6 +12,7 @@ from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.planning.hardware import GPUS
+from nemo_rl.planning.plan import plan_problems
 from tests.support.model_configs import config_file
 from tests.support.recipes import TINY
 
@@ -44,14 +45,7 @@ FAILING = {
 
 
 @pytest.fixture
-def theirs(shared_data, tmp_path, monkeypatch):
-    """Their paths. A model's config comes from ../shared or from model_configs.py, in place of the Hub."""
-
-    def read_known_model(policy, *options):
-        file = config_file(policy.model_name, shared_data, tmp_path)
-        return read_model(policy.model_copy(update={"model_name": str(file)}) if file else policy, *options)
-
-    monkeypatch.setattr("nemo_rl.checking.diagnosis.read_model", read_known_model)
+def theirs(shared_data, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("HF_HOME", "/lustre/cache")
     root = shared_data / "nemo_rl_recipes"
@@ -65,23 +59,32 @@ def results(found):
     return {key: own for key, own in walk(config) if not isinstance(own, dict | tuple) and not key.endswith(ignored)}
 
 
+def problems_with_its_model(found, shared_data, folder):
+    """None if the model's config is not known. The recipe is not loaded again, as that takes most of the time."""
+    config = found.recipe.config
+    if not (file := config_file(config.policy.model_name, shared_data, folder)):
+        return None
+    model = read_model(config.policy.model_copy(update={"model_name": str(file)}))
+    return found.recipe.real(plan_problems(config, model))
+
+
 @pytest.mark.slow
-def test_each_gets_the_expected_verdict_in_its_checkout_and_in_ours(theirs, tmp_path):
+def test_each_gets_the_expected_verdict_in_its_checkout_and_in_ours(theirs, shared_data, tmp_path):
     home = theirs[0].parents[2]
     shutil.copytree(home, tmp_path, dirs_exist_ok=True)
     for parent in CONFIGS.glob("*.yaml"):
         shutil.copy(parent, tmp_path)
-    failing, mistakes = {}, []
+    failing, offline = {}, []
     for path in theirs:
         in_place, dropped_in = (Subject(str(own)).diagnose() for own in (path, tmp_path / path.relative_to(home)))
-        mistakes += [(path.stem, error.cause) for error in in_place.errors if not error.cause.startswith("Refused: ")]
+        assert [error for error in in_place.errors if not error.cause.startswith("Refused: ")] == [], path
         assert {error.key for error in in_place.errors} == {error.key for error in dropped_in.errors}, path
         assert results(in_place) == results(dropped_in), path
-        if in_place.errors or not in_place.plan:
-            failing[path.stem] = in_place.errors[0].key.rpartition(".")[2] if in_place.errors else None
+        if (errors := in_place.errors or problems_with_its_model(in_place, shared_data, tmp_path)) != []:
+            failing[path.stem] = errors and errors[0].key.rpartition(".")[2]
+        offline += [path.stem] if in_place.plan and not in_place.errors else []
     assert failing == {name: key for key, names in FAILING.items() for name in names.split()}
-    assert mistakes == [("grpo-qwen3.5-9b-1n8g-megatron-fp8", "No tensor's name holds visual.")]
-    assert len(theirs) - len(failing) == 45
+    assert (len(theirs), len(failing), sum("glm5" in name for name in offline)) == (72, 27, 3)
 
 
 def test_a_recipe_that_would_get_our_prompt_for_its_own_is_refused(tmp_path):

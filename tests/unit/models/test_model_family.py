@@ -77,9 +77,9 @@ def test_a_teacher_has_a_family_of_its_own_in_a_rehearsal_and_a_snapshot(tmp_pat
     assert windows == {16} and [function.key for function in find_functions(config)] == [key]
 
 
-def test_it_trains_resumes_from_a_moved_file_and_exports(checkpoints, tmp_path):
+def test_it_trains_resumes_from_a_moved_file_evaluates_and_exports(checkpoints, tmp_path):
     """The embedded engine is transformers' Mistral, so the mismatch compares our log-probabilities with theirs."""
-    first, moved = (shutil.copytree(EXAMPLE.parent, tmp_path / name) / EXAMPLE.name for name in ("first", "moved"))
+    first, moved = (shutil.copy(EXAMPLE, tmp_path / f"{name}.py") for name in ("first", "moved"))
     saving = f"checkpointing={{enabled:true,checkpoint_dir:'{tmp_path}/saved'}}"
     run = one_process.training(tmp_path, *SHORT, *on_checkpoint(checkpoints["mistral"]), *TASK, saving)
     one_process.run(*run, f"{KEY}='{first}:mistral'", "grpo.max_num_steps=1")
@@ -89,6 +89,9 @@ def test_it_trains_resumes_from_a_moved_file_and_exports(checkpoints, tmp_path):
     errors = series(read_metrics(tmp_path), "train/token_mult_prob_error")
     assert len(errors) == 2 and max(errors) < 1.0001
 
+    one_process.run(
+        "eval", *run[1:], f"{KEY}='{moved}:mistral'", "--checkpoint", tmp_path / "saved", "grpo.max_val_samples=2"
+    )
     one_process.run("export", tmp_path / "saved", tmp_path / "model")
     assert read_tensors(tmp_path / "model").keys() == read_tensors(checkpoints["mistral"]).keys()
     models = load_reference(tmp_path / "model"), load_reference(checkpoints["mistral"])
@@ -99,7 +102,7 @@ def test_it_trains_resumes_from_a_moved_file_and_exports(checkpoints, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "family", "status", "expected"),
     [
-        ({}, f"{KEY}=nemo_rl.models.llama.llama", 1, "differ"),  # which has no sliding window
+        ({}, f"{KEY}=nemo_rl.models.llama.llama", 1, "disagree on the probe"),  # which has no sliding window
         ({"model_type": "novel"}, MISTRAL, 2, "transformers, which has no novel"),
     ],
 )
