@@ -29,7 +29,7 @@ from safetensors import safe_open
 
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, Progress
 from nemo_rl.checkpointing.export import export
-from nemo_rl.checkpointing.tensors import Piece, StoredTensors, Written, write_index
+from nemo_rl.checkpointing.tensors import Piece, RankFile, StoredTensors, write_index
 from nemo_rl.config import load_config
 from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.models.model import Model, read_model
@@ -160,7 +160,7 @@ def pieces_of(model: Model, layout: PolicyLayout, stage: int) -> Iterator[tuple[
 
 def largest_index(folder: Path) -> None:
     config = load_config(LARGEST)
-    plan = make_plan(config, model=read_model(config.policy, from_memory=True))
+    plan = make_plan(config, model=read_model(config.policy, use_published_sizes=True))
     ranks, answers, costs, count = plan.policy.ranks // len(plan.policy.stages), [], {}, 0
     for stage in range(len(plan.policy.stages)):
         shares = defaultdict[int, list[Piece]](list)
@@ -174,12 +174,12 @@ def largest_index(folder: Path) -> None:
             blocks = [own.as_block(name, at, own.data.nbytes, "0" * 16) for own, at in zip(share, starts, strict=False)]
             with (folder / name).open("wb") as file:
                 file.truncate(starts[-1])  # a hole, which takes no room
-            answers.append(pickle.dumps(Written.of(blocks)))
+            answers.append(pickle.dumps(RankFile.of(blocks)))
             count += len(blocks)
     # The last rank reads its own experts, and all else that its stage holds.
     keys = {own.key for rank, share in shares.items() for own in share if ".experts." not in own.key}
     keys |= {block.key for block in blocks}
-    costs["A rank describes its blocks"], _ = measure(lambda: pickle.dumps(Written.of(blocks)))
+    costs["A rank describes its blocks"], _ = measure(lambda: pickle.dumps(RankFile.of(blocks)))
     costs["The driver, at a save"], _ = measure(lambda: write_index(folder, list(map(pickle.loads, answers))))
     costs["The driver, before a resume"], _ = measure(lambda: StoredTensors(folder))
     costs["A rank finds its blocks"], stored = measure(lambda: StoredTensors(folder, keys))

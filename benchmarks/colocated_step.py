@@ -68,7 +68,9 @@ def measure(name: str, free: int | None, recipe: str, *overrides: str) -> None:
     torch.cuda.empty_cache()
     ballast = free and torch.empty(int(gpu_here().free) - free * GIB, dtype=torch.uint8, device="cuda")
     config = load_config(recipe, overrides)
-    memory = plan_memory(config, make_plan(config, model=read_model(config.policy, from_memory=True)), gpu_here())
+    memory = plan_memory(
+        config, make_plan(config, model=read_model(config.policy, use_published_sizes=True)), gpu_here()
+    )
     with watching_memory() as readings:
         rows = train(recipe, *overrides)
     del ballast

@@ -18,7 +18,7 @@ from playwright.sync_api import sync_playwright
 from nemo_rl.suites.dashboard.page import write_page
 from nemo_rl.suites.dashboard.sources import read_recipes
 from nemo_rl.tracking import history
-from nemo_rl.tracking.digest import Digest, Response, SampledStep, Series
+from nemo_rl.tracking.digest import Digest, MetricSeries, Response, SampledStep
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.unit.dashboard.browser import launch
@@ -51,7 +51,9 @@ def made_up_samples(random: np.random.Generator) -> list[SampledStep]:
     return [SampledStep(kind=k, step=s, responses=[r for n in range(4) for r in group(n)]) for k, s in steps]
 
 
-def made_up_series(random: np.random.Generator, scale: float, learning: float, slowdown: float) -> dict[str, Series]:
+def made_up_series(
+    random: np.random.Generator, scale: float, learning: float, slowdown: float
+) -> dict[str, MetricSeries]:
     def noisy(values: np.ndarray | float, spread: float) -> np.ndarray:
         return values * np.exp(random.normal(0, spread, len(STEPS)) + random.normal(0, spread / 3))
 
@@ -67,9 +69,9 @@ def made_up_series(random: np.random.Generator, scale: float, learning: float, s
         "train/grad_norm": noisy(0.3, 0.2),
         "performance/gpu_memory_gb": noisy(60 + STEPS / 50, 0.005),
     }
-    series = {name: Series(steps=STEPS.tolist(), values=own.round(7).tolist()) for name, own in values.items()}
+    series = {name: MetricSeries(steps=STEPS.tolist(), values=own.round(7).tolist()) for name, own in values.items()}
     accuracy = noisy(curve, 0.02)[9::10].round(4).tolist()
-    return series | {"validation/accuracy": Series(steps=STEPS[9::10].tolist(), values=accuracy)}
+    return series | {"validation/accuracy": MetricSeries(steps=STEPS[9::10].tolist(), values=accuracy)}
 
 
 def write_history(folder: Path, recipes: int, nights: int) -> None:

@@ -26,7 +26,7 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from nemo_rl.config import load_config
-from nemo_rl.data.packing import pack
+from nemo_rl.data.packing import pack_sequences
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.distributed.network import restrict_connections
@@ -94,7 +94,9 @@ def ours(folder: str, samples: list[Sample], recompute: bool) -> Result:
     trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
     loss, clock, norms = Objective(config.loss_fn, len(samples) * RESPONSE, len(samples), 0), [now()], []
     for step in range(1, UPDATES + 1):
-        trainer.forward_backward(pack(samples, packing_of(config.policy, True, 1), 1)[0], Sampling(), loss)
+        trainer.forward_backward(
+            pack_sequences(samples, packing_of(config.policy, True, 1), 1)[0].micro_batches(), Sampling(), loss
+        )
         norms.append(trainer.step(step).grad_norm)
         clock.append(now())
     return result_of(clock, norms)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config import load_config
-from nemo_rl.data.packing import pack
+from nemo_rl.data.packing import pack_sequences
 from nemo_rl.planning.hardware import GIB, GPUS
 from nemo_rl.planning.memory import estimate_memory
 from nemo_rl.planning.plan import make_plan
@@ -50,7 +50,9 @@ def measure(recipe: str, overrides: list[str]) -> dict:
     config = load_config(recipe, overrides)
     spec = policy_spec(config, plan := make_plan(config))
     trainer, packing = Trainer(spec, torch.device("cuda", 0), timedelta(minutes=5)), packing_of(config.policy, True, 1)
-    batches = {name: pack(samples_of(*shape), packing, 1)[0] for name, shape in SHAPES.items()}
+    batches = {
+        name: pack_sequences(samples_of(*shape), packing, 1)[0].micro_batches() for name, shape in SHAPES.items()
+    }
     result = {"logprobs": np.concatenate(list(trainer.forward(batches["the recipe's"], Sampling()).logprobs.values()))}
     torch.cuda.reset_peak_memory_stats()
     for name, own in batches.items():

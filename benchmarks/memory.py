@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.config import load_config
-from nemo_rl.data.packing import pack
+from nemo_rl.data.packing import pack_sequences
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.network import LOOPBACK
 from nemo_rl.models.model import read_model
@@ -81,7 +81,7 @@ def measure(name: str, rank: int, store: str) -> list[float]:
     length, overrides = SETTINGS[name]
     overrides = [f"policy.max_total_sequence_length={length}", *overrides]
     config = load_config("grpo-glm5.2-mini-1n1g-megatron", overrides)
-    plan = make_plan(config, model=read_model(config.policy, from_memory=True))
+    plan = make_plan(config, model=read_model(config.policy, use_published_sizes=True))
     policy, layout = config.policy, plan.policy
     predicted = estimate_memory(config, plan, GPUS["H100"]).stages[rank * len(layout.stages) // layout.ranks].phases
 
@@ -90,7 +90,7 @@ def measure(name: str, rank: int, store: str) -> list[float]:
     trainer = Trainer(spec, torch.device("cuda", 0), timedelta(minutes=5))
     tokens = np.random.default_rng(0).integers(plan.model.architecture.vocab_size, size=length, dtype=np.int32)
     samples = [Sample.scoring(tokens[:1].copy(), tokens[1:]) for _ in layout.stages]  # so many are in flight
-    (batches,) = pack(samples, packing_of(policy, True, layout.row_multiple), 1)
+    batches = pack_sequences(samples, packing_of(policy, True, layout.token_multiple), 1)[0].micro_batches()
     sampling = Sampling(top_p=policy.generation.top_p)
 
     def update() -> None:

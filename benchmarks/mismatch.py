@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 
 from nemo_rl.config import load_config
 from nemo_rl.data.examples import load_examples
-from nemo_rl.data.packing import pack
+from nemo_rl.data.packing import pack_sequences
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.planning.plan import make_plan
@@ -60,7 +60,9 @@ def in_vllm(prompts: list[np.ndarray]) -> list[Record]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SPEC.model.hf_config))
         kinds = {True: torch.float32, False: torch.bfloat16}
-        tensors = {own.name: SPEC.first_value(own, DEVICE).to("cpu", kinds[own.float32]) for own in SPEC.model.weights}
+        tensors = {
+            own.name: SPEC.initial_value(own, DEVICE).to("cpu", kinds[own.float32]) for own in SPEC.model.weights
+        }
         save_file(tensors, f"{folder}/model.safetensors")
         sizes = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "max_num_seqs": 4}
         sizes |= {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05}
@@ -120,7 +122,7 @@ def in_trainer(trainer, record: Record, indexer: str, routed_experts: bool) -> s
             module.self_attn.indexer.shape = replace(MODEL.indexer, in_fp8=indexer != "bfloat16")
             hooks.append(module.self_attn.indexer.register_forward_hook(partial(select, layer)))
     sample = record.sample if routed_experts else replace(record.sample, routed_experts=None)
-    (batches,) = pack([sample], packing_of(CONFIG.policy, False, 1), 1)
+    batches = pack_sequences([sample], packing_of(CONFIG.policy, False, 1), 1)[0].micro_batches()
     error = np.abs(trainer.forward(batches, Sampling()).logprobs[0] - record.scored).mean()
     for hook in hooks:
         hook.remove()

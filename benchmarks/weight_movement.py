@@ -75,7 +75,7 @@ def save(trainer: Trainer, spec: PolicySpec, checkpoint: Checkpoint) -> None:
 
 def load(trainer: Trainer, spec: PolicySpec) -> None:
     for shard in trainer.shards:
-        shard.data.copy_(spec.first_value(shard.weight, CPU, shard.region))
+        shard.data.copy_(spec.initial_value(shard.weight, CPU, shard.region))
 
 
 def refit(trainer: Trainer, spec: PolicySpec) -> None:
@@ -86,7 +86,7 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     plan = make_refit_plan(spec.model.weights, holders, workers, range(RANKS), RANKS, "float32", BUCKET)
     buffer, shared = SharedBuffer.create(buffer_bytes(plan.deliveries[name].buckets), CPU)
     assembler, receiver = (
-        Assembler(holders, plan.senders),
+        Assembler(holders, plan.buckets_by_rank),
         Receiver(name, Connection({WeightSet.MODEL: plan.deliveries[name].buckets}, shared), CPU),
     )
     receiver._buffer = buffer  # a second mapping in one process would be counted twice
@@ -94,7 +94,7 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     for round_ in range(plan.rounds):
         assembler.assemble(round_, tensors.__getitem__, buffer)
         receiver.receive(round_, lambda name, tensor: None, lambda tensors: None)
-    assert dict(receiver.receipt([]).seen) == {
+    assert dict(receiver.receipt([]).received) == {
         k: [sent[ranks[0]][k] for ranks in parts] for k, parts in holders.items()
     }
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nemo_rl.kernels.indexer import select_keys
 from nemo_rl.kernels.key_mask import KeyMask
-from nemo_rl.policy.layers.head import target_logprobs
+from nemo_rl.policy.layers.head import label_logprobs
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.records.sampling import Sampling
@@ -110,7 +110,7 @@ def head(layers: Layers, tokens: int) -> Comparison:
     hidden, targets = layers.shape.hidden_size, torch.randint(VOCABULARY, (tokens,), device=DEVICE)
     inputs = random(tokens, hidden), random(VOCABULARY, hidden) * 0.02
     work = partial(backward_of, inputs=inputs, weights=[], upstream=random(tokens).float())
-    ours = work(lambda *pair: target_logprobs(*pair, targets, Sampling(), Axis(), None)[:, 0])
+    ours = work(lambda *pair: label_logprobs(*pair, targets, Sampling(), Axis(), None)[:, 0])
     plain = work(lambda x, weight: (x @ weight.T).float().log_softmax(1).gather(1, targets[:, None])[:, 0])
     return Comparison("Log-probabilities", tokens, 1, ours, {"The plain head": plain})
 

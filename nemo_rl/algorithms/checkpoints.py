@@ -17,13 +17,13 @@ from nemo_rl.algorithms.resuming import ResumeCandidates, run_id_in
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
 from nemo_rl.checkpointing.model_files import write_model_files
-from nemo_rl.checkpointing.tensors import Written, write_index
+from nemo_rl.checkpointing.tensors import RankFile, write_index
 from nemo_rl.config import Config
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import Model
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.runtime.recovery import Recovery
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.status import StatusFile
 
 logger = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ class Checkpointer:
         return replace(self._progress, optimizer_updates=updates * self._config.save_optimizer)
 
     async def _commit(self, draft: Checkpoint, copying: asyncio.Task[Progress]) -> None:
-        def describe_and_rename(progress: Progress, blocks: list[Written]) -> None:
+        def describe_and_rename(progress: Progress, blocks: list[RankFile]) -> None:
             write_index(draft.tensors, blocks)
             write_model_files(draft, self._model, self._precision, self._inputs.tokenizer.hf, self._inputs.stop_tokens)
             draft.write_state(progress, self._settings)

@@ -13,22 +13,22 @@ from nemo_rl.losses.objective import Objective
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teachers import teachers_of
-from nemo_rl.policy.spec import PolicySpec, TeachersSpec
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.policy.spec import DistillationSpec, PolicySpec
+from nemo_rl.tracking.metrics import Metrics
 
 
-def find_teachers(config: Config, plan: Plan, tokenizer: Tokenizer) -> TeachersSpec | None:
+def find_teachers(config: Config, plan: Plan, tokenizer: Tokenizer) -> DistillationSpec | None:
     """Checks the teachers' tokenizers and tensors before a worker starts."""
     for planned in plan.teachers:  # first, since weights may take hours to come
         tokenizer.require_same_as(planned.teacher, planned.model.architecture.vocab_size)
     specs = []
     for number, planned in enumerate(plan.teachers, start=1):
         settings = planned.teacher.config
-        with planned.teacher.answering():
+        with planned.teacher.naming_its_keys():
             files = None if settings.random_init else find_tensors(settings.model_name, planned.model)
         # With the run's own seed, a random teacher would be a random policy's twin.
         specs.append(PolicySpec(settings, planned.model, planned.layout, files, config.grpo.seed + number, False))
-    return TeachersSpec(config.on_policy_distillation, tuple(specs)) if specs else None
+    return DistillationSpec(config.on_policy_distillation, tuple(specs)) if specs else None
 
 
 class Distiller(Updater):

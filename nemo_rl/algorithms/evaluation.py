@@ -19,7 +19,7 @@ from nemo_rl.rollout.rollouts import questions_and_answers
 from nemo_rl.rollout.validation import Validation, Validator
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.start import Runtime, run
-from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics
+from nemo_rl.tracking.metrics import FORMAT_VERSION, Metrics
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder, write_samples
 
@@ -32,7 +32,7 @@ def evaluate(config: Config, plan: Plan, checkpoint: Checkpoint | None) -> tuple
         StoredTensors(checkpoint.tensors)
         check_model_files(checkpoint)
         check_adapter(checkpoint, plan.model, "Use the recipe that trained it.")
-        stored = stored_model(checkpoint, config.policy.generation.backend)
+        stored = stored_model(checkpoint, config.policy.generation.backend, plan.model.family)
         if stored.weights != plan.model.weights:
             raise refuse(
                 "policy.model_name", f"{checkpoint.folder} holds another model.", "Use the recipe that trained it."

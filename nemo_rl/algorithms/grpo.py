@@ -14,7 +14,7 @@ from nemo_rl.rollout.batches import Batches, RolloutBatch
 from nemo_rl.rollout.dumps import DumpedBatches, Dumps
 from nemo_rl.rollout.validation import Validation, Validator
 from nemo_rl.runtime.recovery import Recovery
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.status import StatusFile
 
 

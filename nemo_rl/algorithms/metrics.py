@@ -14,7 +14,7 @@ from nemo_rl.rollout.rollouts import Group, by_environment, questions_and_answer
 from nemo_rl.rollout.scores import mean_reward, named_rewards, worst
 from nemo_rl.rollout.validation import Validation, validation_metrics
 from nemo_rl.runtime.recovery import Restarts
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 

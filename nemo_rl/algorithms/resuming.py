@@ -11,7 +11,7 @@ from pathlib import Path
 from nemo_rl.checkpointing.changes import check_changes
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.experiment import check_experiment
-from nemo_rl.checkpointing.store import Store
+from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, StoredTensors
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
@@ -47,7 +47,7 @@ class ResumeCandidates:
     model: Model
     data: str
     validation: str | None
-    store: Store
+    store: CheckpointStore
     whole: list[Checkpoint]
     damaged: list[Checkpoint] = field(default_factory=list)
     start: Progress = field(default_factory=Progress)  # where the run goes on
@@ -56,7 +56,7 @@ class ResumeCandidates:
     def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "ResumeCandidates":
         """`data` and `validation` are fingerprints."""
         start = Progress(data=data, validation=validation)
-        found = cls(config, model, data, validation, Store(config.checkpointing), [], start=start)
+        found = cls(config, model, data, validation, CheckpointStore(config.checkpointing), [], start=start)
         if config.checkpointing.enabled:
             found.whole = found.store.newest_first()
             found._choose()

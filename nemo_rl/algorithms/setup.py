@@ -70,8 +70,8 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
             closing.enter_context(claim_folder(candidates.store.root, "checkpointing.checkpoint_dir"))
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
-        teaching = find_teachers(config, plan, inputs.tokenizer)
-        spec = replace(policy_spec(config, plan, resumes=bool(candidates.whole)), teaching=teaching)
+        distillation = find_teachers(config, plan, inputs.tokenizer)
+        spec = replace(policy_spec(config, plan, resumes=bool(candidates.whole)), distillation=distillation)
         set_other_logs_aside(log_dir, start)
         tracker = Tracker(config.logger, config.settings(), last_step)
         closing.callback(tracker.close)

@@ -21,7 +21,7 @@ from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.worker_groups import WorkerGroups
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)

@@ -32,7 +32,7 @@ class Subject:
     name: str
     overrides: Sequence[str] = ()
     trains: bool = True
-    from_memory: bool = True  # see `read_model`
+    use_published_sizes: bool = True  # see `read_model`
     _models: dict[str, Model | RecipeError] = field(default_factory=dict)
 
     def diagnose(self, *more: str) -> Diagnosis:
@@ -49,14 +49,19 @@ class Subject:
             (unavailable if isinstance(found, Unavailable) else of_models).extend(map(reworded, found.problems))
             return None
 
-        model = None if recipe.doubts("policy.model_name") else read(config.policy)
+        model = None if recipe.is_invalid("policy.model_name") else read(config.policy)
         wanted = teachers_of(config) if self.trains else []
-        readable = [] if recipe.doubts(TEACHERS) else wanted
+        readable = [] if recipe.is_invalid(TEACHERS) else wanted
         teachers = {t.alias: found for t in readable if (found := read(t.config, t.reworded))}
         of_layout = list(plan_problems(config, model, self.trains, teachers))
-        of_paths = recipe.real(path_problems(config, self.trains))
+        of_paths = recipe.without_consequences(path_problems(config, self.trains))
         missing = {problem.key for problem in of_paths}  # a family's missing file would be reported twice
-        errors = [*recipe.problems, *(p for p in of_models if p.key not in missing), *recipe.real(of_layout), *of_paths]
+        errors = [
+            *recipe.problems,
+            *(p for p in of_models if p.key not in missing),
+            *recipe.without_consequences(of_layout),
+            *of_paths,
+        ]
         has_models = model and len(teachers) == len(wanted)
         plan = make_plan(config, self.trains, model, teachers) if has_models and not of_layout else None
         return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers)
@@ -67,7 +72,7 @@ class Subject:
         key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft))
         if key not in self._models:
             try:
-                self._models[key] = read_model(policy, self.from_memory)
+                self._models[key] = read_model(policy, self.use_published_sizes)
             except RecipeError as error:
                 self._models[key] = error
         return self._models[key]

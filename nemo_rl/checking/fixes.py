@@ -76,9 +76,9 @@ def _candidates(subject: Subject, error: Problem, diagnosis: Diagnosis) -> Itera
             yield from [{key: ...}] if origin and is_leaf and key == error.key else ()
         elif section_in(field.annotation) or key.endswith(_THE_TASK) or (was_typed and key != error.key):
             continue
-        elif key.endswith("parallel_size") and not recipe.doubts(key):
+        elif key.endswith("parallel_size") and not recipe.is_invalid(key):
             yield from islice(_valid_sizes(key, recipe.config.at(key), error, diagnosis), 2)
-        elif isinstance(value := _value(recipe.config, key), bool) and not recipe.doubts(key):
+        elif isinstance(value := _value(recipe.config, key), bool) and not recipe.is_invalid(key):
             yield {key: not value}
         elif origin and not key.startswith("cluster.num"):
             # What the files say, or else the default.

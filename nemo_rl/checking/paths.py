@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
-from nemo_rl.checkpointing.store import Store
+from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
@@ -21,9 +21,9 @@ def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
     for key in ["logger.log_dir", *["checkpointing.checkpoint_dir"] * saves]:
         if not (found := nearest_existing(Path(config.at(key)).expanduser().resolve())).is_dir():
             yield Problem(key, f"{found} is a file, not a folder.", "Choose another folder.")
-    store, key = Store(config.checkpointing), "checkpointing.checkpoint_dir"
+    store, key = CheckpointStore(config.checkpointing), "checkpointing.checkpoint_dir"
     root = store.root
-    yield from store.place_problems() if saves else ()
+    yield from store.folder_problems() if saves else ()
     if saves and any(Checkpoint(folder).is_foreign() for folder in root.glob("*step_*")):
         cause = f"Refused: NVIDIA's NeMo-RL wrote {root}, and its checkpoints cannot be read. It is left as it is."
         yield Problem(key, cause, HOW_TO_CARRY_OVER, fixes=({key: f"{root}-new"},))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from nemo_rl.checking.paths import nearest_existing
-from nemo_rl.checkpointing.store import Store
+from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.distillation import DISTILLATION
@@ -129,7 +129,7 @@ def checkpoint_bytes(config: Config, plan: Plan) -> int:
 
 
 def _disk(config: Config, plan: Plan) -> Disk:
-    settings, store = config.checkpointing, Store(config.checkpointing)
+    settings, store = config.checkpointing, CheckpointStore(config.checkpointing)
     saves = math.ceil(config.grpo.max_num_steps / settings.save_period)
     # The latest is kept beside the best, and nothing is pruned before the next is whole.
     kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves

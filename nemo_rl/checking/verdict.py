@@ -92,7 +92,7 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
     if config.policy.generation.engine_kwargs and not vllms_arguments():
         verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
     if subject.trains:
-        verdict.warnings += recipe.real(advice(recipe, None if diagnosis.errors else plan))
+        verdict.warnings += recipe.without_consequences(advice(recipe, None if diagnosis.errors else plan))
     if subject.trains and plan and not diagnosis.errors:
         verdict.resources = resources = Resources.of(config, plan, gpu, host_memory)
         verdict.warnings += [*resources.memory_warnings(config, plan), *resources.disk_warnings()]

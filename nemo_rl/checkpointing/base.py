@@ -19,7 +19,7 @@ Region = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseWeights:
     """Reads the starting weights one tensor at a time, or only a rank's region of one."""
 
     model: Model
@@ -36,10 +36,12 @@ class Base:
             return _read_location(self.files, location, region)
         if weight.init != "normal":
             return torch.full(weight.shape, float(weight.init == "ones"), device=self.device)[region]
-        return draw(weight.name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[region]
+        return random_tensor(weight.name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[
+            region
+        ]
 
 
-def draw(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch.device) -> Tensor:
+def random_tensor(name: str, shape: tuple[int, ...], seed: int, std: float, device: torch.device) -> Tensor:
     """Normal random values that depend only on the seed and the name, and so are the same at every layout."""
     digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
     generator = torch.Generator(device).manual_seed(int.from_bytes(digest[:7]))

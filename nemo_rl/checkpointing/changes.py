@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
 from nemo_rl.config.schema import default_values
+from nemo_rl.config.schema.engines import EMBEDDED
+from nemo_rl.config.secrets import revealed
 from nemo_rl.config.tree import walk
+from nemo_rl.errors import UserError
+from nemo_rl.models.families import MODEL_FAMILY
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model, describe
@@ -52,7 +56,7 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     if before.get("checkpointing.save_optimizer", True):
         _check_optimizer(checkpoint, before, now)
     check_adapter(checkpoint, model, f"Change it back, {_NEW_RUN}")
-    if stored_model(checkpoint, now["policy.generation.backend"]).architecture != model.architecture:
+    if stored_model(checkpoint, now["policy.generation.backend"], model.family).architecture != model.architecture:
         raise refuse(
             "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
         )
@@ -79,8 +83,21 @@ def check_adapter(checkpoint: Checkpoint, model: Model, remedy: str) -> None:
     raise refuse(PEFT, f"It does not fit {checkpoint.folder}, which holds {held}.", remedy)
 
 
-def stored_model(checkpoint: Checkpoint, engine: str) -> Model:
-    return replace(describe(HfConfig(checkpoint.hf_config(), {}), engine, {}), lora=checkpoint.lora())
+def stored_model(checkpoint: Checkpoint, backend: str, family: str | None) -> Model:
+    return replace(describe(HfConfig(checkpoint.hf_config(), {}), backend, {}, family), lora=checkpoint.lora())
+
+
+def model_without_recipe(checkpoint: Checkpoint) -> Model:
+    """The model as its checkpoint alone gives it, by the user's family if the saved recipe names one."""
+    file, family = checkpoint.folder / "config.yaml", checkpoint.settings().get("policy", {}).get("model_family")
+    family = family and revealed(family, f"{file}: {MODEL_FAMILY}", "write the path there")
+    try:
+        return stored_model(checkpoint, EMBEDDED.backend, family)
+    except RecipeError as error:
+        if (problem := error.problems[0]).key != MODEL_FAMILY:
+            raise
+        remedy = "Run this in the folder where the training ran, or correct the path in that file."
+        raise UserError(f"{file}: {MODEL_FAMILY} = {family}\n  {problem.cause}\n  {remedy}") from None
 
 
 def _leaves(settings: dict[str, Any]) -> dict[str, Any]:

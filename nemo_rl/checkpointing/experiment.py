@@ -16,7 +16,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     r"""grpo\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
     | grpo\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
     | loss_fn\.(?!use_importance_sampling_correction).+  # that key follows the engines' precision
-    | policy\.(train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
+    | policy\.(model_family|train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
@@ -69,4 +69,7 @@ def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
 def _is_a_move(key: str, change: Change) -> bool:
     """Whether only a function's path changed, as it does when `submit` copies the user's code to a new folder."""
     names = {re.split("[.:]", str(path))[-1] for path in change}
-    return bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.custom", key)) and len(names) == 1
+    return (
+        bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.(custom|model_family)", key))
+        and len(names) == 1
+    )

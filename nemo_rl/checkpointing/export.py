@@ -9,7 +9,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from nemo_rl.checkpointing.changes import stored_model
+from nemo_rl.checkpointing.adapted import AdaptedWeights
+from nemo_rl.checkpointing.changes import model_without_recipe
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, DamagedCheckpoint
 from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.checkpointing.merging import AdapterBase, share_kept
@@ -17,7 +18,6 @@ from nemo_rl.checkpointing.model_files import check_model_files
 from nemo_rl.checkpointing.output import Tensors, new_folder, write_safetensors
 from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.tensors import StoredTensors
-from nemo_rl.checkpointing.whole import Adapted
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
 from nemo_rl.models.locations import exported
@@ -87,7 +87,7 @@ def export_as_trained(
 
 def _open(checkpoint: Checkpoint, fp8: bool = False) -> tuple[StoredTensors, Model]:
     check_model_files(checkpoint)
-    stored, model = StoredTensors(checkpoint.tensors), stored_model(checkpoint, "transformers")
+    stored, model = StoredTensors(checkpoint.tensors), model_without_recipe(checkpoint)
     if fp8 and has_interleaved_experts(model.served_outline):
         raise UserError("Neither transformers nor vLLM reads gpt-oss in FP8.\n  Leave out --fp8.")
     return stored, model
@@ -138,7 +138,7 @@ def _trained(checkpoint: Checkpoint, stored: StoredTensors, model: Model) -> Ten
     return ((name, stored.read(_source_of(name, HEAD in held))) for name in names)
 
 
-def _merged(adapted: Adapted, modules: frozenset[str]) -> Tensors:
+def _merged(adapted: AdaptedWeights, modules: frozenset[str]) -> Tensors:
     """The base's tensors, with the adapters of `modules` merged in."""
     model, files = adapted.base.model, adapted.base.files
     weights = {weight.name: weight for weight in model.table}

@@ -23,7 +23,7 @@ _SUMMARY = "summary.json"  # the index's checksum and the files' sizes. Format 1
 
 
 @dataclass(frozen=True)
-class Written:
+class RankFile:
     """A rank's file, as the rank describes it to the driver."""
 
     file: str
@@ -33,7 +33,7 @@ class Written:
     missing: dict[str, int]  # by key, the elements that other ranks must supply; negative if it supplies others'
 
     @classmethod
-    def of(cls, blocks: Sequence[Block]) -> "Written":
+    def of(cls, blocks: Sequence[Block]) -> "RankFile":
         from nemo_rl.checkpointing import torch_dist  # the import takes seconds, and only a run that saves needs it
 
         missing = Counter[str]()
@@ -45,7 +45,7 @@ class Written:
         return cls(last.file, last.start + last.length, lines, torch_dist.describe(blocks), unsettled)
 
 
-def write_index(folder: Path, files: Sequence[Written]) -> None:
+def write_index(folder: Path, files: Sequence[RankFile]) -> None:
     """Runs on the driver, once every rank has written its file."""
     from nemo_rl.checkpointing import torch_dist
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.adapted import AdaptedWeights, check_base_fingerprint, fingerprinted_weight
+from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.checkpointing.tensors import StoredTensors
-from nemo_rl.checkpointing.whole import Adapted, check_witness, witness_of
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import can_be_fp8
@@ -51,15 +51,15 @@ class AdapterBase:
         units = merged_units(self._settings.get(f"{PEFT}.merged_modules") or (), targets, model.served_outline)
         return frozenset(weight.module for weight in targets if weight.unit in units)
 
-    def open(self, model: Model, stored: StoredTensors) -> Adapted:
+    def open(self, model: Model, stored: StoredTensors) -> AdaptedWeights:
         model = replace(model, cut_short="num_hidden_layers" in self.overrides)
         if self.is_random:
             on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
-            base = Base(model, None, int(self._settings["grpo.seed"]), torch.device("cuda" if on_gpu else "cpu"))
+            base = BaseWeights(model, None, int(self._settings["grpo.seed"]), torch.device("cuda" if on_gpu else "cpu"))
         else:
-            base = Base(model, self._files(model), 0, torch.device("cpu"))
-        check_witness(stored, base.read(witness_of(model))[0])
-        return Adapted(
+            base = BaseWeights(model, self._files(model), 0, torch.device("cpu"))
+        check_base_fingerprint(stored, base.read(fingerprinted_weight(model))[0])
+        return AdaptedWeights(
             base, lambda factor: stored.read(factor.name), getattr(torch, self._settings["policy.precision"])
         )
 
@@ -77,7 +77,7 @@ class AdapterBase:
             ) from None
 
 
-def share_kept(adapted: Adapted, fp8: bool, rounded_in_training: frozenset[str]) -> float:
+def share_kept(adapted: AdaptedWeights, fp8: bool, rounded_in_training: frozenset[str]) -> float:
     """The share of an adapter's change that survives merging. A small change rounds back to the base's value."""
     model = adapted.base.model
     assert model.lora

@@ -23,12 +23,12 @@ logger = logging.getLogger(__name__)
 _STATUS = "latest_checkpoint_status.json"
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, config: CheckpointingConfig) -> None:
         self._config = config
         self.root = Path(config.checkpoint_dir).expanduser().resolve()
 
-    def place_problems(self) -> Iterator[Problem]:
+    def folder_problems(self) -> Iterator[Problem]:
         """A run inside a checkpoint would start from scratch, and be deleted along with it."""
         for folder in (self.root, *self.root.parents):
             is_named_so = re.fullmatch(r"(tmp_)?step_\d+", folder.name) and (folder.parent / _STATUS).exists()

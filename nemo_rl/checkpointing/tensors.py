@@ -14,9 +14,9 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.block import Block, BlockReader, write_values
 from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
-from nemo_rl.checkpointing.index import Written, read_index, write_index
+from nemo_rl.checkpointing.index import RankFile, read_index, write_index
 
-__all__ = ["DamagedCheckpoint", "Piece", "StoredTensors", "Written", "staged", "write_index", "write_pieces"]
+__all__ = ["DamagedCheckpoint", "Piece", "RankFile", "StoredTensors", "staged", "write_index", "write_pieces"]
 
 BLOCK_BYTES = 64 << 20  # a reader holds one block. One of GLM-5's experts' matrices fits, in float32.
 _ALIGNMENT = 64
@@ -53,7 +53,7 @@ def staged(pieces: Iterable[Piece]) -> list[Piece]:
     return copies
 
 
-def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Written]:
+def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[RankFile]:
     """Writes a rank's file. Returns its description, or an empty list if the rank had no pieces."""
     blocks, name = [], f"__{rank}_0.distcp"
     with (folder / name).open("wb") as file:
@@ -62,7 +62,7 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> list[Writt
             blocks.append(piece.as_block(name, start, file.tell() - start, checksum))
         file.flush()
         os.fsync(file.fileno())
-    return [Written.of(blocks)] if blocks else []
+    return [RankFile.of(blocks)] if blocks else []
 
 
 class StoredTensors:

@@ -46,7 +46,7 @@ def check(
         verdict = Verdict(Diagnosis([Problem("", cause, remedy.strip())], {}))
 
     recipe, model = verdict.diagnosis.recipe, verdict.diagnosis.model
-    if data and recipe and not any(map(recipe.doubts, ("data", "policy.tokenizer"))):
+    if data and recipe and not any(map(recipe.is_invalid, ("data", "policy.tokenizer"))):
         verdict.add(check_data(recipe.config, model))
     elif data:
         verdict.skipped.append("The data, until its keys are mended.")

@@ -9,10 +9,7 @@ from nemo_rl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-app = typer.Typer()
 
-
-@app.command()
 def dashboard(
     folders: Annotated[list[Path], typer.Argument(help="Histories, runs' log folders, or folders above those.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("dashboard.html"),

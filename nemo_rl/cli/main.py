@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import typer
 
-from nemo_rl.cli import dashboard, suite
+from nemo_rl.cli import suite
 from nemo_rl.cli.check import check
+from nemo_rl.cli.dashboard import dashboard
 from nemo_rl.cli.diagnose import diagnose
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
@@ -25,9 +26,8 @@ from nemo_rl.tracking.terminal import printable
 
 _ABOUT = "Reinforcement-learning post-training for very large sparse language models."
 app = typer.Typer(help=_ABOUT, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (check, rehearse, train, evaluate, export, diagnose, serve, prepare, submit, status):
+for _command in (check, rehearse, train, evaluate, export, diagnose, serve, prepare, submit, status, dashboard):
     app.command("eval" if _command is evaluate else None)(_command)
-app.add_typer(dashboard.app)
 app.add_typer(suite.app, name="suite")
 
 

@@ -26,11 +26,11 @@ Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1
 
 @contextmanager
 def planned_recipe(
-    name: str, overrides: Sequence[str], trains: bool = True, from_memory: bool = False
+    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False
 ) -> Iterator[tuple[Config, Plan]]:
     """Runs the checks of `nemo-rl check`. Problems that are raised inside get the recipe's file and line too."""
     os.environ.update(NO_REPORTING)
-    verdict = judge(Subject(name, overrides, trains, from_memory), gpu_here() or GPUS["H100"])
+    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu_here() or GPUS["H100"])
     found = verdict.diagnosis
     if found.errors or found.unavailable:
         raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)

@@ -27,7 +27,7 @@ def rehearse(
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("RAY_ADDRESS", None)
-    with planned_recipe(config, overrides or (), from_memory=True) as (settings, plan):
+    with planned_recipe(config, overrides or (), use_published_sizes=True) as (settings, plan):
         restrict_connections(ClusterConfig())
         from nemo_rl.checking.rehearsal.run import rehearse as run  # torch comes with it
 

@@ -46,7 +46,7 @@ def submit(
         points = kept_apart(points, [load_config(config, point.overrides) for point in points])
     trainings = []
     for point in points:  # all are checked before any is sent
-        with planned_recipe(config, point.overrides, from_memory=True) as (settings, plan):
+        with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, job_name, Chain(runs, requeues))
         trainings.append((training, script(job := training.job, profile)))

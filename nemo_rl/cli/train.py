@@ -16,7 +16,7 @@ def train(
     """Train with GRPO or by distillation, or resume."""
     with planned_recipe(config, overrides or ()) as (settings, plan):
         if needs_teacher and not plan.teachers:
-            remedy = "Turn it on and name a teacher, as docs/distillation.md shows, or use run_grpo.py."
+            remedy = "Turn it on and name a teacher, as docs/algorithm.md shows, or use run_grpo.py."
             raise refuse(f"{DISTILLATION}.enabled", "This recipe has no teacher to distil from.", remedy)
         from nemo_rl.algorithms import generate_only, setup  # with torch, so only once the recipe is sound
 

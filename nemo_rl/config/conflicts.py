@@ -10,6 +10,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.data import DatasetConfig
+from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.loss import LossConfig
 
 
@@ -75,7 +76,7 @@ def _batches(config: Config) -> Iterator[Problem]:
 def _lengths(config: Config) -> Iterator[Problem]:
     key, other = "policy.generation.vllm_cfg.max_model_len", "policy.max_total_sequence_length"
     length = config.at(other)
-    if config.policy.generation.backend == "vllm" and config.at(key) < length:
+    if config.policy.generation.engine.paged_cache and config.at(key) < length:
         cause = f"{config.at(key)} tokens cannot hold one sequence of {length}."
         yield Problem(key, cause, f"Raise {key} to {length}, or lower {other}.", (other,), ({key: length},))
     if (wanted := config.at(key := "policy.generation.max_new_tokens")) > length:
@@ -173,7 +174,7 @@ def _custom_functions(config: Config) -> Iterator[Problem]:
 
 def _in_process(config: Config) -> Iterator[Problem]:
     cluster = {"cluster.gpus_per_node": 0, "cluster.num_nodes": 1, "cluster.cpu_ranks": 1}
-    needs = cluster | {"policy.generation.backend": "transformers"}
+    needs = cluster | {"policy.generation.backend": EMBEDDED.backend}
     wrong = {key: value for key, value in needs.items() if config.at(key) != value}
     if config.cluster.in_process and wrong:
         cause = "One process runs one policy rank and the embedded engine, on the CPU."

@@ -41,5 +41,5 @@ def metric_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
     if use == "train" and not name.startswith(("reward/", "custom/")) and name not in training_metrics(config):
         near = [f"train:{known}" for known in closest(name, training_metrics(config), cutoff=0.7)]
-        remedy = did_you_mean(near, "docs/algorithm.md lists the metrics.")
+        remedy = did_you_mean(near, "docs/metrics.md lists the metrics.")
         yield Problem(_KEY, f"This run logs no train/{name}.", remedy, fixes=tuple({_KEY: meant} for meant in near))

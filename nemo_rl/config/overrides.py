@@ -43,7 +43,7 @@ def spelled(value: Any) -> str:
 def apply_overrides(tree: Tree, texts: Sequence[str]) -> Iterator[tuple[Problem, Origin]]:
     """Applies the valid overrides to `tree`, and yields a problem for each of the others."""
     for text in texts:
-        from nemo_rl.config.grammar import parse_override  # slow, and often not needed
+        from nemo_rl.config.override_parser import parse_override  # slow, and often not needed
 
         override = parse_override(text)
         if mistake := _apply(tree, override) if override else _NO_OVERRIDE:

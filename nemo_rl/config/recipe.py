@@ -38,11 +38,11 @@ class Recipe:
         except RecipeError as error:
             raise RecipeError(error.problems, self.origins) from None
 
-    def real(self, problems: Iterable[Problem]) -> list[Problem]:
+    def without_consequences(self, problems: Iterable[Problem]) -> list[Problem]:
         """Leaves out the problems that may only be a consequence of an invalid key."""
-        return [problem for problem in problems if not any(map(self.doubts, (problem.key, *problem.involves)))]
+        return [problem for problem in problems if not any(map(self.is_invalid, (problem.key, *problem.involves)))]
 
-    def doubts(self, key: str) -> bool:
+    def is_invalid(self, key: str) -> bool:
         """Whether the key, a key inside it or a section around it is invalid."""
         return any(is_within(key, bad) or is_within(bad, key) for bad in self.invalid_keys)
 
@@ -77,7 +77,7 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     # A misspelt key leaves the one that was meant at its default too.
     invalid_keys = [key for problem in invalid for key in chain([problem.key], *problem.fixes)]
     recipe = Recipe(config, origins, {key: inert[key] for key in origins if key in inert}, [], invalid_keys)
-    conflicts = recipe.real([*find_conflicts(config), *ineffective_settings(config, tree)])
+    conflicts = recipe.without_consequences([*find_conflicts(config), *ineffective_settings(config, tree)])
     return replace(recipe, problems=in_order([*bad_overrides, *invalid, *conflicts]))
 
 

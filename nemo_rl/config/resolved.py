@@ -51,7 +51,7 @@ def _scalar(value: Any) -> str:
 def _source(key: str, recipe: Recipe) -> str:
     unindexed = key.replace(".0.", ".", 1)  # one data set is written without a list
     origin = recipe.origins.get(key) or recipe.origins.get(unindexed)
-    if origin and not recipe.doubts(unindexed):
+    if origin and not recipe.is_invalid(unindexed):
         return origin.place + (concealed(f", as {origin.text}") if "${" in (origin.text or "") else "")
     follows = mark_of(schema_keys()[key], Follows) if key in schema_keys() else None
     return f"default, ${{{follows.expression}}}" if follows else "default"

@@ -93,11 +93,7 @@ class DataParallelShard:
         )
 
 
-def pack(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[list[MicroBatch]]:
-    return [shard.micro_batches() for shard in divide(samples, packing, ranks)]
-
-
-def divide(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[DataParallelShard]:
+def pack_sequences(samples: Sequence[Sample], packing: Packing, ranks: int) -> list[DataParallelShard]:
     by_rank: list[list[_PrefixGroup]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for group in sorted(_prefix_groups(samples, packing, ranks), key=lambda group: -group.tokens):

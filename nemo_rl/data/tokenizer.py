@@ -59,7 +59,7 @@ class Tokenizer:
 
     def require_same_as(self, teacher: Teacher, model_vocab_size: int | None) -> None:
         """Each id must be the same token for both. Their templates may differ, as the teacher is given ids."""
-        with teacher.answering():
+        with teacher.naming_its_keys():
             tokenizers = self.hf, _load(teacher.config.tokenizer, model_vocab_size)
             ours, theirs = ({index: token for token, index in hf.get_vocab().items()} for hf in tokenizers)
             if differing := sorted(index for index in ours | theirs if ours.get(index) != theirs.get(index)):

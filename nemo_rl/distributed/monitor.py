@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.distributed.network import joins_a_cluster
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.usage import MAX_READINGS, Reading, UsageSampler, usage_metrics
 
 logger = logging.getLogger(__name__)

@@ -34,7 +34,7 @@ class Offloader:
         self._pending: list[Future[None]] = []
 
     @property
-    def is_parked(self) -> bool:
+    def is_offloaded(self) -> bool:
         return self._offloaded > 0
 
     def start_copy(self, share: float = 1) -> None:
@@ -48,7 +48,7 @@ class Offloader:
         self._send(self._copies[:count], list(map(_bytes_of, self._storages[:count])))
         self._copied = count
 
-    def park(self, share: float = 1) -> None:
+    def offload(self, share: float = 1) -> None:
         """Frees at least that share of the bytes on the device."""
         self.start_copy(share)
         self._wait()
@@ -56,7 +56,7 @@ class Offloader:
         for storage in self._storages[: self._offloaded]:
             storage.resize_(0)
 
-    def start_fetch(self) -> None:
+    def start_reload(self) -> None:
         """Starts the copy for a later `reload`. Until then the tensors must not be used."""
         for index, storage in enumerate(self._storages[: self._offloaded]):
             storage.resize_(self._sizes[index])
@@ -64,8 +64,8 @@ class Offloader:
                 self._send([_bytes_of(storage)], [self._copies[index]])
         self._offloaded, self._copied = 0, self._copied * self._constant
 
-    def fetch(self) -> None:
-        self.start_fetch()
+    def reload(self) -> None:
+        self.start_reload()
         self._wait()
 
     def _count(self, share: float) -> int:

@@ -117,6 +117,6 @@ def _check_nodes(cluster: ClusterConfig) -> None:
         raise refuse("cluster.num_nodes", cause, "Add nodes, or lower it.")
 
 
-def neighbours(devices: list[Device], busy_too: Sequence[Device] = ()) -> int:
+def workers_on_node(devices: list[Device], busy_too: Sequence[Device] = ()) -> int:
     """How many workers share the cores of the first device's node."""
     return sum(device.node_id == devices[0].node_id for device in (*devices, *busy_too))

@@ -51,7 +51,7 @@ class RayNode:
 
 
 @contextlib.contextmanager
-def joined(spec: NodeSpec) -> Iterator[RayNode]:
+def running_ray_node(spec: NodeSpec) -> Iterator[RayNode]:
     assert not ray_constants.ENABLE_RAY_CLUSTER, "NO_ADDRESS_PROBE must be set before Ray's import"
     if spec.gpus and (found := NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()) < spec.gpus:
         raise UserError(f"it has {found} GPUs, and the job wants {spec.gpus} a node.")

@@ -22,7 +22,7 @@ from nemo_rl.refit.target import WeightTarget
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadSpec:
     """How an engine loads the tensors that a refit sends."""
 
     lora: Lora | None = None
@@ -44,7 +44,7 @@ class EngineSpec:
     batch_size: int
     stop_tokens: tuple[int, ...]
     tokenizer: Any
-    loading: Loading = Loading()
+    loading: LoadSpec = LoadSpec()
     returns_routed_experts: bool = False
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
     may_stop_at_strings: bool = False  # the recipe or an environment has stop strings

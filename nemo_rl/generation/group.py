@@ -58,7 +58,7 @@ class Engines:
             with contextlib.suppress(WorkerLost):
                 return await affinity.client.generate(request)
 
-    async def ask_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
+    async def generate_on_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
         results = await asyncio.gather(*(asyncio.gather(*map(client.generate, requests)) for client in self._clients))
         return dict(zip((worker.name for worker in self.workers), results, strict=True))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
+from nemo_rl.config.schema.engines import ENGINE_TYPES
 from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker
@@ -13,10 +14,7 @@ from nemo_rl.generation.client import EngineClient
 from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.variables import vllm_variables
 
-ENGINES = {
-    "transformers": "nemo_rl.generation.embedded.engine:EmbeddedEngine",
-    "vllm": "nemo_rl.generation.vllm.engine:VllmEngine",
-}
+ENGINES = {backend: engine.class_path for backend, engine in ENGINE_TYPES.items()}
 _FOLLOWER = "nemo_rl.generation.vllm.engine:VllmFollower"
 
 
@@ -41,7 +39,7 @@ class Replica:
     @property
     def notice_seconds(self) -> float:
         """vLLM computes in processes of its own, whose death an engine takes a moment to report."""
-        return 5 if self._spec.config.backend == "vllm" else 0
+        return 5 if self._spec.config.engine.has_subprocesses else 0
 
     async def start(self) -> None:
         """Starts or restarts the engines. Each has a process on each of its nodes, and the first takes the requests."""
@@ -71,7 +69,7 @@ class Replica:
 
     def _spawn(self, engine: int, devices: Sequence[Device]) -> list[RemoteWorker[Any]]:
         config, name = self._spec.config, f"engine {self._index * len(self._engines) + engine}"
-        env_vars = vllm_variables(self._spec) if config.backend == "vllm" else {}
+        env_vars = vllm_variables(self._spec) if config.engine.takes_kwargs else {}
         nodes = [list(group) for _, group in groupby(devices, key=lambda device: device.host)]
         names = [name, *(f"{name} node {node}" for node in range(1, len(nodes)))]
         workers = [self._supervisor.spawn(n, node, self._peers, env_vars) for n, node in zip(names, nodes, strict=True)]

@@ -1,8 +1,5 @@
 """Gradient accumulation in float32. With mixed dtypes, torch's `add_` moves one element at a time."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import triton
 import triton.language as tl
 from torch import Tensor

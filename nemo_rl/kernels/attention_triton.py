@@ -1,8 +1,5 @@
 """Flash attention that reads its mask as bits and skips empty tiles. It uses no atomics, so it is deterministic."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import math
 from typing import Any
 

@@ -3,9 +3,6 @@
 The latents' gradient is computed in chunks of tokens: one term for each (token, key) pair, and then each key's sum.
 """
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 from typing import Any
 
 import torch

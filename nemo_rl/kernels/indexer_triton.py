@@ -1,8 +1,5 @@
 """The indexer's scores, summed over heads in registers."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """Packs ranges of keys, or lists of keys, into the words of a `KeyMask`."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """`keys_and_values` in one pass each way. torch joins strided tensors at a fifth of the memory's speed."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 from typing import Any
 
 import torch

@@ -1,8 +1,5 @@
 """The log-probability terms of a slice of logits, and their gradient, with no float32 copy of the logits."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """MoE token permutation, which writes or sums a token's copies with one read of each."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import triton
 import triton.language as tl
 from torch import Tensor

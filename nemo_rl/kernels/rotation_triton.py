@@ -1,8 +1,5 @@
 """RoPE, and the copy of the columns around the rotary ones, in one pass."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 from typing import Any
 
 import torch

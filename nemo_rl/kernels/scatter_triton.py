@@ -1,8 +1,5 @@
 """A deterministic `index_add_`: each row of the total sums its terms in order, without atomics."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """SwiGLU and the router's weights in one pass, which saves only its inputs for the backward pass."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 from typing import Any
 
 import torch

@@ -1,8 +1,5 @@
 """Loads and stores of some rows of a matrix, padded to the widths that Triton takes."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 from dataclasses import dataclass
 
 import triton

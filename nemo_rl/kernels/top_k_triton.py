@@ -1,8 +1,5 @@
 """Top-k of each row by radix select: find the k-th score, two bits a pass, and then list the keys that reach it."""
 
-# mypy: disable-error-code="no-untyped-def"
-# Triton reads a kernel's annotations as types of its own.
-
 import triton
 import triton.language as tl
 from torch import Tensor

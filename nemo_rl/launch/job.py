@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nemo_rl.config.grammar import parse_override
+from nemo_rl.config.override_parser import parse_override
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.site import Site, refuse_secret

@@ -82,11 +82,11 @@ class NodeAgent:
                 return status
 
     def _serve(self) -> int:
-        from nemo_rl.distributed.ray_node import joined
+        from nemo_rl.distributed.ray_node import running_ray_node
 
         if self._rank and self._wait_for("head", "broken", "status") != "head":
             return 1
-        with joined(self._node_spec()) as ray_node:
+        with running_ray_node(self._node_spec()) as ray_node:
             self._ray = ray_node
             status = 1
             try:

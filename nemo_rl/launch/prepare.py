@@ -44,10 +44,9 @@ def check_environment(config: Config, site: Site) -> None:
         raise UserError(f"The site's jobs run {site.python}, and this is {sys.executable}.\n  Run that one's nemo-rl.")
     if wrong := unmet(metadata.requires("nemo-rl") or ()):
         raise UserError(f"The environment in {sys.prefix} lacks {', '.join(wrong)}.\n{_REINSTALL}")
-    from nemo_rl.generation.replica import ENGINES
     from nemo_rl.policy.compat.imports import import_megatron
 
-    for worker in ("nemo_rl.policy.trainer:Trainer", ENGINES[config.policy.generation.backend]):
+    for worker in ("nemo_rl.policy.trainer:Trainer", config.policy.generation.engine.class_path):
         try:
             import_megatron()
             pkgutil.resolve_name(worker)
@@ -76,9 +75,9 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
     if model.lora and (name := config.policy.megatron_cfg.peft.restore_from):
         logger.info("adapter      %s", find_adapter(name, model).parent)
     plan, policy = make_plan(config, model=model), config.policy
-    teaching = find_teachers(config, plan, inputs.tokenizer)
-    for planned, spec in zip(plan.teachers, teaching.teachers if teaching else (), strict=True):
-        with planned.teacher.answering():
+    distillation = find_teachers(config, plan, inputs.tokenizer)
+    for planned, spec in zip(plan.teachers, distillation.teachers if distillation else (), strict=True):
+        with planned.teacher.naming_its_keys():
             weights = _verified(spec.files, checksums) if spec.files else "random weights"
         logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
     if policy.random_init:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from nemo_rl.config import Config
-from nemo_rl.config.grammar import parse_override
+from nemo_rl.config.override_parser import parse_override
 from nemo_rl.config.overrides import spelled
 from nemo_rl.config.secrets import with_references
 from nemo_rl.errors import UserError

@@ -1,4 +1,4 @@
-"""The objective of a training update, plus the KL divergence from a teacher. docs/distillation.md has the formulas.
+"""The objective of a training update, plus the KL divergence from a teacher. docs/algorithm.md has the formulas.
 
 It also reads the column `environment`, an index into `environments`.
 """

@@ -15,9 +15,9 @@ class Llama3Scaling:
 class Yarn:
     factor: float
     original_context: int
-    fast_turns: float  # pairs that rotate more often within the original context keep their frequency
-    slow_turns: float  # pairs that rotate less often are slowed by the whole factor
-    whole_pairs: bool  # the ramp between the two starts and ends on a pair
+    beta_fast: float  # pairs that rotate more often within the original context keep their frequency
+    beta_slow: float  # pairs that rotate less often are slowed by the whole factor
+    truncate: bool  # the ramp between the two starts and ends on a pair
     magnitude: float  # scales the rotated values; transformers' attention_factor
     softmax_factor: float  # scales the scores, in latent attention only
 

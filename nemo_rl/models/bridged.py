@@ -90,4 +90,6 @@ def _experts(config: HfConfig, settings: dict[str, Any], layers: frozenset[int])
 
 
 def _refusal(cause: str) -> RecipeError:
-    return refuse(f"policy.{KEY}", f"Refused: {cause}", "Use another model, or policy.model_family (docs/models.md).")
+    return refuse(
+        f"policy.{KEY}", f"Refused: {cause}", "Use another model, or policy.model_family (docs/extending.md)."
+    )

@@ -38,7 +38,7 @@ def read_latent_decoder(
     rope = read_rope(config, config.size("qk_rope_head_dim"), interleaved=True)
     mscale, all_dim = (config.values["rope_parameters"].get(name) for name in ("mscale", "mscale_all_dim"))
     is_plain = (mscale and all_dim) or (not all_dim and mscale in (None, 1))
-    if isinstance(rope.scaling, Yarn) and not (engine.latent_yarn_variants or (is_plain and rope.scaling.whole_pairs)):
+    if isinstance(rope.scaling, Yarn) and not (engine.latent_yarn_variants or (is_plain and rope.scaling.truncate)):
         cause = "under latent attention, vLLM reads YaRN's truncate, or an mscale without the other, in its own way."
         raise config.lacks("rope_scaling", cause)
     attention = LatentAttention(

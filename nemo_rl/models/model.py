@@ -88,12 +88,12 @@ class Model:
         return [weight for weight in self.table if weight.role is not Role.CARRIED and (weight.layer or 0) < layers]
 
 
-def read_model(policy: PolicyConfig, from_memory: bool = False) -> Model:
-    """With `from_memory`, a model whose sizes ship with the package is not looked up."""
+def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model:
+    """With `use_published_sizes`, a model whose sizes ship with the package is not looked up."""
     name, generation = policy.model_name, {}
     if locate(name).is_file():
         stored = _read_json(locate(name))
-    elif from_memory and has_published_sizes(name):
+    elif use_published_sizes and has_published_sizes(name):
         stored = PUBLISHED[name]
     else:
         folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])

@@ -8,20 +8,9 @@ from dataclasses import dataclass
 
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.kernels.tuning import INDEX_SCORES_AT_ONCE, LOGITS_AT_ONCE, PAIRS_AT_ONCE, gathers
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
 from nemo_rl.planning.policy import PolicyLayout
-
-LOGITS_AT_ONCE = 1 << 28
-INDEX_SCORES_AT_ONCE = 1 << 26
-PAIRS_AT_ONCE = 1 << 20  # of a row and a key that it gathers
-
-
-def gathers(heads: int, top_k: int, mean_seen: float, keys: int) -> bool:
-    """Whether sparse attention gathers each token's keys, or passes over all that it sees under a mask.
-
-    The costs are fitted to an H100 (docs/performance.md). A mask never grows beyond twice the size of the indices.
-    """
-    return heads * mean_seen > (86 + 0.75 * heads) * top_k or keys > 64 * top_k
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class PolicyLayout:
         return rank // (self.tensor * self.context) % self.data
 
     @property
-    def row_multiple(self) -> int:
+    def token_multiple(self) -> int:
         """Each context rank takes two runs of a micro-batch's rows, and divides them among its tensor ranks."""
         return self.tensor * (2 * self.context if self.context > 1 else 1)
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from nemo_rl.config import Config
-from nemo_rl.planning.activations import LOGITS_AT_ONCE, Pass
+from nemo_rl.kernels.tuning import LOGITS_AT_ONCE
+from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.memory import COMMUNICATOR, FRAGMENTATION, Memory, Parts, RankMemory, micro_batch_tokens
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node

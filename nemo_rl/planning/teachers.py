@@ -25,12 +25,12 @@ class Teacher:
     config: PolicyConfig
     overridden: frozenset[str]  # its keys in `teacher_overrides`
 
-    def read(self, from_memory: bool = False) -> Model:
-        with self.answering():
-            return read_model(self.config, from_memory)
+    def read(self, use_published_sizes: bool = False) -> Model:
+        with self.naming_its_keys():
+            return read_model(self.config, use_published_sizes)
 
     @contextmanager
-    def answering(self) -> Iterator[None]:
+    def naming_its_keys(self) -> Iterator[None]:
         """Problems that are found inside name this teacher's keys, and not the policy's."""
         try:
             yield
@@ -128,7 +128,7 @@ def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> Poli
     changes: dict[str, object] = {
         "model_name": name,
         "hf_config_overrides": settings.hf_config_overrides,
-        "model_family": None,
+        "model_family": settings.model_family,
         "megatron_bridge": False,
         "random_init": settings.random_init,
         "precision": settings.precision or policy.precision,

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, check_base_fingerprint
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE
-from nemo_rl.checkpointing.tensors import Piece, StoredTensors, Written, staged, write_pieces
-from nemo_rl.checkpointing.whole import WITNESS, check_witness
+from nemo_rl.checkpointing.tensors import Piece, RankFile, StoredTensors, staged, write_pieces
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.policy.shards import Shard
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 
 
-def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[Written]]:
+def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[RankFile]]:
     """Training may go on once this returns: this rank's pieces are written by then, or copied to the host."""
     in_background = spec.config.megatron_cfg.checkpoint.async_save
     untrained = trainer.base_fingerprint() if trainer.adapters else _unused_pieces(spec)
@@ -48,7 +48,7 @@ def _local_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
 def _unused_pieces(spec: PolicySpec) -> Iterator[Piece]:
     """Tensors that nothing computes with, such as an untrained MTP layer, come straight from the model's files."""
     for weight in spec.unused_weights[dist.get_rank() :: dist.get_world_size()]:
-        tensor = spec.first_value(weight, torch.device("cpu"))
+        tensor = spec.initial_value(weight, torch.device("cpu"))
         is_dequantised = weight.name + SCALE in (spec.files or ())
         tensor = tensor.to(getattr(torch, spec.config.precision)) if is_dequantised else tensor
         yield Piece(weight.name, weight.shape, (0,) * tensor.dim(), tensor)
@@ -56,9 +56,9 @@ def _unused_pieces(spec: PolicySpec) -> Iterator[Piece]:
 
 def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> None:
     keys = {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
-    stored = StoredTensors(folder, keys | {WITNESS})
+    stored = StoredTensors(folder, keys | {BASE_FINGERPRINT})
     for piece in trainer.base_fingerprint():
-        check_witness(stored, piece.data)
+        check_base_fingerprint(stored, piece.data)
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
     has_state = any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
+from nemo_rl.checkpointing.tensors import DamagedCheckpoint, RankFile
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.data.packing import DataParallelShard, Packing, divide
+from nemo_rl.data.packing import DataParallelShard, Packing, pack_sequences
 from nemo_rl.distributed.actor import Worker
 from nemo_rl.distributed.pickling import pickled, stored_once
 from nemo_rl.distributed.placement import Device
@@ -37,7 +37,7 @@ class Policy:
         cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int, pool: StoreCapacity | None
     ) -> "Policy":
         """With `pool`, the ranks hold the server's many adapters."""
-        worker_class = PoolWorker if pool else StudentWorker if spec.teaching else PolicyWorker
+        worker_class = PoolWorker if pool else StudentWorker if spec.distillation else PolicyWorker
         arguments, env_vars = (spec, pool) if pool else (spec,), spec.config.megatron_cfg.env_vars or {}
         workers, store = await start_ranks(supervisor, "policy rank", worker_class, arguments, devices, peers, env_vars)
         return cls(workers, spec, store, await workers[0].call(PolicyWorker.device_name))
@@ -55,11 +55,11 @@ class Policy:
 
     async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
         """The teacher's log-probabilities of each sample. A teacher chooses its own experts."""
-        assert self.spec.teaching
+        assert self.spec.distillation
         if not samples:
             return []
         plain = [replace(sample, routed_experts=None, columns={}) for sample in samples]
-        spec = self.spec.teaching.teachers[teacher]
+        spec = self.spec.distillation.teachers[teacher]
         result = await self._pass(spec, plain, False, StudentWorker.teacher_forward, teacher, temperature)
         return [result.teacher_logprobs[index] for index in range(len(samples))]
 
@@ -94,7 +94,7 @@ class Policy:
         """Training may go on once this returns. The result is the number of updates so far."""
         return (await call_all(self.workers, PolicyWorker.start_save, folder, with_optimizer))[0]
 
-    async def finish_save(self) -> list[Written]:
+    async def finish_save(self) -> list[RankFile]:
         return [block for blocks in await call_all(self.workers, PolicyWorker.finish_save) for block in blocks]
 
     async def load(self, folder: Path, updates: int) -> None:
@@ -111,7 +111,7 @@ class Policy:
     ) -> PassResult:
         """Divides the samples among the data-parallel ranks of `spec`, which is the policy's or a teacher's."""
         layout, total = spec.layout, PassResult()
-        shards = divide(samples, packing_of(spec.config, training, layout.row_multiple), layout.data)
+        shards = pack_sequences(samples, packing_of(spec.config, training, layout.token_multiple), layout.data)
         shards = [stored_once(pickled(shard)) for shard in shards]
         calls = (worker.call(method, shards[layout.data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):

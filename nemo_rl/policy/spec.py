@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.base import Base, Region, draw
+from nemo_rl.checkpointing.base import BaseWeights, Region, random_tensor
 from nemo_rl.checkpointing.peft import read_factor
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -31,21 +31,21 @@ class PolicySpec:
     keeps_reference: bool
     resumes: bool = False  # a checkpoint will replace the starting weights
     adapter_file: Path | None = None  # the PEFT adapter to start from
-    teaching: "TeachersSpec | None" = None
+    distillation: "DistillationSpec | None" = None
 
     @property
     def weight_sets(self) -> dict[WeightSet, list[Weight]]:
         return weight_sets_of(self.model, drafts=bool(self.config.generation.speculation))
 
-    def first_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
+    def initial_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
         if not is_factor(weight.name):
-            return Base(self.model, self.files, self.seed, device).read(weight, region)
+            return BaseWeights(self.model, self.files, self.seed, device).read(weight, region)
         if self.adapter_file:
             return read_factor(self.adapter_file, weight)[region]
         peft, (outputs, inputs) = self.config.megatron_cfg.peft, weight.shape
         variances = {"zero": 0, "normal": 0.02**2, "xavier": 2 / (inputs + outputs), "kaiming": 1 / (3 * inputs)}
         method = peft.lora_A_init_method if ".lora_A." in weight.name else peft.lora_B_init_method
-        return draw(weight.name, weight.shape, self.seed, variances[method] ** 0.5, device)[region]
+        return random_tensor(weight.name, weight.shape, self.seed, variances[method] ** 0.5, device)[region]
 
     @property
     def unused_weights(self) -> list[Weight]:
@@ -55,7 +55,7 @@ class PolicySpec:
 
 
 @dataclass(frozen=True)
-class TeachersSpec:
+class DistillationSpec:
     config: DistillationConfig
     teachers: tuple[PolicySpec, ...]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, AdaptedWeights, check_base_fingerprint, fingerprinted_weight
+from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.checkpointing.tensors import StoredTensors
-from nemo_rl.checkpointing.whole import WITNESS, Adapted, check_witness, witness_of
 from nemo_rl.distributed.process_group import Membership, join_process_group
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
@@ -23,13 +23,13 @@ class StoredWeights(WeightSource):
         wanted = {weight.name: weight for weights in spec.weight_sets.values() for weight in weights}
         self._local = dict(list(wanted.items())[member.rank :: member.ranks])
         factors = spec.model.lora.factors(self._local.values()) if spec.model.lora else []
-        keys = {WITNESS, *self._local, *(factor.name for factor in factors)}
+        keys = {BASE_FINGERPRINT, *self._local, *(factor.name for factor in factors)}
         self._spec = spec
         self._stored = StoredTensors(checkpoint, keys) if checkpoint else None
-        self._base = Base(spec.model, spec.files, spec.seed, self.device)
-        self._adapted = Adapted(self._base, self._read, getattr(torch, spec.config.precision))
-        if self._stored and WITNESS in self._stored.blocks:
-            check_witness(self._stored, self._base.read(witness_of(spec.model))[0])
+        self._base = BaseWeights(spec.model, spec.files, spec.seed, self.device)
+        self._adapted = AdaptedWeights(self._base, self._read, getattr(torch, spec.config.precision))
+        if self._stored and BASE_FINGERPRINT in self._stored.blocks:
+            check_base_fingerprint(self._stored, self._base.read(fingerprinted_weight(spec.model))[0])
 
     def shard_indices(self) -> dict[str, ShardIndex]:
         return dict.fromkeys(self._local, ShardIndex(0, 1))
@@ -41,4 +41,4 @@ class StoredWeights(WeightSource):
     def _read(self, weight: Weight) -> Tensor:
         if self._stored and (is_factor(weight.name) or not self._spec.model.lora):
             return self._stored.read(weight.name)
-        return self._spec.first_value(weight, self.device)
+        return self._spec.initial_value(weight, self.device)

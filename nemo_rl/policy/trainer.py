@@ -12,8 +12,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, fingerprinted_weight
 from nemo_rl.checkpointing.tensors import Piece
-from nemo_rl.checkpointing.whole import WITNESS, witness_of
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss
@@ -51,7 +51,7 @@ class Trainer:
         self.shards = self.adapters.shards if self.adapters else self.base  # what a checkpoint holds
         if lora or spec.keeps_reference or not spec.resumes:
             for shard in dict.fromkeys([*self.base, *self.shards]):
-                shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
+                shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
         self.optimizer: Optimizer = (AdapterOptimizer if lora else FullOptimizer)(self.model, self.shards, config)
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
@@ -79,24 +79,24 @@ class Trainer:
 
     def offload(self, offload: Offload, for_refit: bool = False) -> None:
         """Runs between steps. With `for_refit`, the weights stay for one refit. Nothing else may run until `reload`."""
-        self.optimizer.resident.park(offload.optimizer)
+        self.optimizer.resident.offload(offload.optimizer)
         for weights in self._weights * offload.weights:
-            weights.start_copy() if for_refit else weights.park()
+            weights.start_copy() if for_refit else weights.offload()
         self._release_memory(level=0)
 
     def reload(self) -> None:
         """The optimizer's state is copied back during the passes, which do not need it."""
         for weights in self._weights:
-            weights.fetch()
-        self.optimizer.resident.start_fetch()
+            weights.reload()
+        self.optimizer.resident.start_reload()
 
     def base_fingerprint(self) -> list[Piece]:
         """The row of the base model by which a LoRA checkpoint recognises its base. Only the first rank has it."""
         if not self.adapters or torch.distributed.get_rank():
             return []
-        name = witness_of(self._spec.model).name
+        name = fingerprinted_weight(self._spec.model).name
         (row,) = (shard.data[0] for shard in self.base if shard.weight.name == name)
-        return [Piece(WITNESS, tuple(row.shape), (0,), row.to("cpu", copy=True))]
+        return [Piece(BASE_FINGERPRINT, tuple(row.shape), (0,), row.to("cpu", copy=True))]
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
         result = PassResult()

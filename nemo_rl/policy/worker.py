@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint, Written
+from nemo_rl.checkpointing.tensors import DamagedCheckpoint, RankFile
 from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
@@ -79,7 +79,7 @@ class PolicyWorker(WeightSource):
 
     def tensor(self, name: str) -> Tensor:
         if name in self._draft_only:
-            return self._spec.first_value(self._draft_only[name], self.device)
+            return self._spec.initial_value(self._draft_only[name], self.device)
         shard, adapters = self._shards[name], self._trainer.adapters
         return adapters.merged(shard) if adapters else shard.data
 
@@ -94,7 +94,7 @@ class PolicyWorker(WeightSource):
         self._saving = start_save(self._trainer, self._spec, folder, with_optimizer)
         return self._trainer.optimizer.updates
 
-    async def finish_save(self) -> list[Written]:
+    async def finish_save(self) -> list[RankFile]:
         return await asyncio.wrap_future(self._saving)
 
     def load(self, folder: Path, updates: int) -> str | None:

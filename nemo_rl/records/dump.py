@@ -1,4 +1,4 @@
-"""A step's rollouts as one Parquet file, a row for each trajectory. docs/mismatch.md describes the format."""
+"""A step's rollouts as one Parquet file, a row for each trajectory. docs/generation.md describes the format."""
 
 import json
 from collections.abc import Sequence

@@ -85,12 +85,12 @@ class Delivery:
 @dataclass(frozen=True)
 class RefitPlan:
     holders: Holders
-    senders: list[list[Bucket]]  # for each trainer rank, one for each round
+    buckets_by_rank: list[list[Bucket]]  # for each trainer rank, one bucket for each round
     deliveries: dict[str, Delivery]  # by destination
 
     @property
     def rounds(self) -> int:
-        return len(self.senders[0])
+        return len(self.buckets_by_rank[0])
 
 
 def shards_by_layout(weights: Sequence[Weight], workers: list[Destination]) -> dict[Hashable, dict[str, ShardIndex]]:

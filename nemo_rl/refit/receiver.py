@@ -27,7 +27,7 @@ class Connection:
 @dataclass(frozen=True)
 class Receipt:
     destination: str
-    seen: list[tuple[str, list[int]]]  # each tensor that arrived, with the checksum of each piece
+    received: list[tuple[str, list[int]]]  # each tensor that arrived, with the checksum of each piece
     loaded: Digests  # what the loader was given, after quantisation
     parameters: Digests  # the model's parameters and its adapter afterwards
 

@@ -32,8 +32,8 @@ class WeightSource(Worker, ABC):
     def plan_refit(self, plans: dict[WeightSet, RefitPlan]) -> None:
         rank = self.member.rank
         self._plans = plans
-        self._assemblers = {key: Assembler(plan.holders, plan.senders) for key, plan in plans.items()}
-        self._buffer_bytes = max(buffer_bytes(plan.senders[rank]) for plan in plans.values())
+        self._assemblers = {key: Assembler(plan.holders, plan.buckets_by_rank) for key, plan in plans.items()}
+        self._buffer_bytes = max(buffer_bytes(plan.buckets_by_rank[rank]) for plan in plans.values())
         self._served = [name for name, d in plans[WeightSet.MODEL].deliveries.items() if d.sender == rank]
         self._links: dict[str, Link] = {}
 

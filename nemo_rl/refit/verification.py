@@ -48,8 +48,8 @@ class ChecksumVerifier:
         return {name: [n for ranks in parts for n in by_rank[ranks[0]][name]] for name, parts in self._holders.items()}
 
     def _check_receipt(self, version: int, receipt: Receipt, sent: Checksums) -> None:
-        counts, expected = Counter(name for name, _ in receipt.seen), self._expected[receipt.destination]
-        damaged = [n for n, sums in receipt.seen if n in expected and sums != _of_shard(sent[n], expected[n])]
+        counts, expected = Counter(name for name, _ in receipt.received), self._expected[receipt.destination]
+        damaged = [n for n, sums in receipt.received if n in expected and sums != _of_shard(sent[n], expected[n])]
         faults = {
             "never received": sorted(expected.keys() - counts.keys()),
             "should not have received": sorted(counts.keys() - expected.keys()),

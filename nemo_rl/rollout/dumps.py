@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from nemo_rl.data.prompts import Prompt
 from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
-from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, write_dump
+from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, sampling_to_json, write_dump
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
 from nemo_rl.rollout.batches import RolloutBatch
@@ -54,7 +54,7 @@ class DumpWriter:
         header = DumpHeader(
             step,
             self.config.settings()["policy"]["model_name"],
-            asdict(Sampling.of(self.config.policy.generation)),
+            sampling_to_json(Sampling.of(self.config.policy.generation)),
             indexer.top_k if indexer else None,
             None if routed_experts is None else list(routed_experts.shape[1:]),
             batch.rounds,
@@ -166,7 +166,7 @@ class DumpedBatches:
     def _read(self, step: int) -> tuple[DumpHeader, list[DumpRow]]:
         path, policy, model = dump_path(self._folder, step), self._config.policy, self._model
         header, rows = read_dump(path)
-        if header.sampling != asdict(Sampling.of(policy.generation)):
+        if header.sampling != sampling_to_json(Sampling.of(policy.generation)):
             raise refuse(_READ_DIR, f"{path} was sampled with {header.sampling}.", "Set policy.generation to that.")
         largest = max(max(t.prompt.max(), t.response.max(initial=0)) for t in (row.trajectory for row in rows))
         if largest >= model.vocab_size:

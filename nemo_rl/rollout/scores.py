@@ -35,8 +35,8 @@ def solved(groups: Sequence[Group]) -> list[list[bool]] | None:
     for episodes in _episodes_by_environment(groups):
         scored = [t for t in episodes if t.reward is not None]
         names = {name for t in scored for name in t.components} - {"noise"}
-        if CORRECT in names:
-            values = [t.components.get(CORRECT, 0) for t in scored]
+        if verdict := max((name for name in names if name.lower() == CORRECT), default=None):  # lower case wins
+            values = [t.components.get(verdict, 0) for t in scored]
             is_right_or_wrong = len({value for value in values if value > 0}) <= 1  # it may have any weight
         else:
             values = [round((t.reward or 0) - t.components.get("noise", 0), 9) for t in scored]

@@ -16,7 +16,7 @@ from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.rollout.rollouts import Group, Rollouts
 from nemo_rl.rollout.scores import CORRECT, mean_reward, solved
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)

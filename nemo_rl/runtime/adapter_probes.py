@@ -72,7 +72,7 @@ class AdapterProbes:
         engines, start = self.workers.engines, self.text[: max(1, len(self.text) // 2)]
         on_prompt = {name: (self._prompt, probe.logprobs) for name, probe in (await engines.probe(self.text)).items()}
         request = Request(start, 0, len(self.text) - len(start), _HOT, ignores_stops=True)
-        answers = (await engines.ask_each([request])).items()
+        answers = (await engines.generate_on_each([request])).items()
         return on_prompt, {name: (Sample.scoring(start, c.tokens), c.logprobs) for name, (c,) in answers}
 
     async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling, noise: float) -> float:

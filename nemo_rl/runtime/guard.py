@@ -37,7 +37,7 @@ class Guard:
         config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
         if policy.generation.rounds_to_fp8:
             step = probe = 0.3
-        elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/generation.md
+        elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/performance.md
             step, probe = (0.2, 0.2) if model.delta_net else (0.1, 0.15)  # a recurrent state carries its rounding on
         else:  # rounding still flips the odd choice of expert or key, and one flip moves a token far
             step = probe = 0.05 if model.experts or model.indexer else 0.005

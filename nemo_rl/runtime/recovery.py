@@ -11,7 +11,7 @@ from nemo_rl.config import Config
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.runtime.refit import Refit
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from nemo_rl.refit.source import WeightSource
 from nemo_rl.runtime.adapter_probes import AdapterProbes
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.worker_groups import WorkerGroups
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 
 _PROBE_TOKENS, _ADAPTER_PROBE_TOKENS = 48, 64
@@ -118,7 +118,7 @@ class Refit:
             return {}
         prompt, seeds = self._audited_prompt, range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
         request = Request(prompt, 0, len(self.probe) - len(prompt), self.audited, ignores_stops=True, is_urgent=True)
-        return await self.workers.engines.ask_each([replace(request, seed=seed) for seed in seeds])
+        return await self.workers.engines.generate_on_each([replace(request, seed=seed) for seed in seeds])
 
     async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:
         samples = [

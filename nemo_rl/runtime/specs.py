@@ -3,7 +3,7 @@
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.data.tokenizer import Tokenizer
-from nemo_rl.generation.engine import EngineSpec, Loading
+from nemo_rl.generation.engine import EngineSpec, LoadSpec
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.fp8 import fp8_modules
@@ -30,7 +30,7 @@ def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_
         batch_size=policy.generation_batch_size,
         stop_tokens=stop_tokens_of(config, model, tokenizer),
         tokenizer=tokenizer.hf,
-        loading=Loading(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
+        loading=LoadSpec(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
         returns_routed_experts=policy.router_replay.enabled,
         asynchrony=config.asynchrony,
         may_stop_at_strings=bool(generation.stop_strings) or requests_have_stop_strings,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nemo_rl.config import Config
 from nemo_rl.distributed.network import joins_a_cluster
-from nemo_rl.distributed.placement import Placement, neighbours, place, reserve
+from nemo_rl.distributed.placement import Placement, place, reserve, workers_on_node
 from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
 from nemo_rl.distributed.ray_cluster import ray_cluster
 from nemo_rl.distributed.supervisor import Supervisor
@@ -41,7 +41,7 @@ class Runtime:
         """On a cluster, every node must first show that it can write `folders`, read `files` and import `functions`."""
         placement = await place(self.config, self.plan)
         if joins_a_cluster(self.config.cluster):
-            models = (spec, *(spec.teaching.teachers if spec.teaching else ()))
+            models = (spec, *(spec.distillation.teachers if spec.distillation else ()))
             weights = sorted({file for model in models for file in (model.files or {}).values()})
             paths = [*files, *weights, *filter(None, [spec.adapter_file])]
             env_vars = self.config.policy.megatron_cfg.env_vars or {}
@@ -56,7 +56,7 @@ class Runtime:
         """A run that trains on dumps has no `engine`. The server has a `pool` of adapters."""
         # Groups that take turns each get all of a node's cores.
         overlap = engine is not None and (not self.plan.colocated if pool else engine.asynchrony.max_age > 0)
-        peers = neighbours(placement.policy, placement.engines * overlap)
+        peers = workers_on_node(placement.policy, placement.engines * overlap)
         if engine is None:
             return WorkerGroups(await Policy.start(self.supervisor, policy, placement.policy, peers, pool), Engines([]))
 
@@ -65,7 +65,7 @@ class Runtime:
         memory = plan_memory(self.config, self.plan, gpu)
         offload, limits = memory.offload, memory.engine.limits if engine.on_gpus else None
         engine = replace(engine, limits=limits, offload=offload.engine)
-        engine_peers = neighbours(placement.engines, placement.policy * overlap)
+        engine_peers = workers_on_node(placement.engines, placement.policy * overlap)
         engines = asyncio.ensure_future(
             Engines.start(self.supervisor, engine, self.plan.engines, placement.engines, engine_peers)
         )
@@ -80,7 +80,7 @@ class Runtime:
         """Engines with the policy's starting weights, or with those in a checkpoint's folder of tensors."""
         config, plan = self.config, self.plan
         devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
-        peers = neighbours(devices)
+        peers = workers_on_node(devices)
         limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits if plan.on_gpus else None
         engines = await Engines.start(self.supervisor, replace(engine, limits=limits), plan.engines, devices, peers)
         weights = (policy, checkpoint)

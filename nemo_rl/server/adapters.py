@@ -13,13 +13,13 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from nemo_rl.checkpointing.peft import write_adapter
-from nemo_rl.checkpointing.tensors import StoredTensors, Written, write_index
-from nemo_rl.policy.lora.pool_worker import Adam, Pooled
+from nemo_rl.checkpointing.tensors import RankFile, StoredTensors, write_index
+from nemo_rl.policy.lora.pool_worker import AdamSettings, PooledAdapter
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.server import limits
-from nemo_rl.server.checkpoints import EXTERNAL, STATE, AdapterCheckpoints, Address, Record, Saved
+from nemo_rl.server.checkpoints import EXTERNAL, STATE, AdapterCheckpoints, AdapterRecord, Address, SavedAdapter
+from nemo_rl.server.errors import ApiError
 from nemo_rl.server.futures import Result, Work
-from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.samplers import ClientSampler
 from nemo_rl.server.scheduler import DeviceScheduler, SamplerWeights
 from nemo_rl.server.served_model import ServedModel
@@ -46,13 +46,13 @@ class SaveRequest:
 
     def __post_init__(self) -> None:
         if self.ttl_seconds is not None and self.ttl_seconds not in limits.TTL_SECONDS:
-            raise Refusal(f"ttl_seconds is {self.ttl_seconds}.", "Use from an hour to 10 years, or None to keep it.")
+            raise ApiError(f"ttl_seconds is {self.ttl_seconds}.", "Use from an hour to 10 years, or None to keep it.")
         if len(str(self.user_metadata)) > limits.LABEL_CHARACTERS:
-            raise Refusal("user_metadata is too large.", f"Keep it within {limits.LABEL_CHARACTERS} characters.")
+            raise ApiError("user_metadata is too large.", f"Keep it within {limits.LABEL_CHARACTERS} characters.")
 
 
 class ClientAdapter:
-    def __init__(self, owner: str, pooled: Pooled, shared: SharedState) -> None:
+    def __init__(self, owner: str, pooled: PooledAdapter, shared: SharedState) -> None:
         self.pooled = pooled
         self._owner = owner
         self._shared = shared
@@ -60,19 +60,19 @@ class ClientAdapter:
         self._last_number = -1
         self._exists = self.has_failed = False
         self._updates = self._datums = 0  # optimizer steps so far, and datums in the accumulated gradient
-        self._snapshots: dict[ClientSampler, Pooled] = {}
+        self._snapshots: dict[ClientSampler, PooledAdapter] = {}
 
     def queued(self, number: int, work: Work) -> Work:
         """The SDK sends a request once the one before it is accepted or refused, so numbers rise, with gaps."""
         if number <= self._last_number:
             cause = f"Request {number} of {self.pooled.name} comes after request {self._last_number}."
-            raise Refusal(cause, "It was not applied now. Send requests in their order.")
+            raise ApiError(cause, "It was not applied now. Send requests in their order.")
         self._last_number = number
 
         async def run() -> Result:
             async with self._in_order:
                 if number and not self._exists:
-                    raise Refusal(f"{self.pooled.name} could not be made.", "Create another training client.")
+                    raise ApiError(f"{self.pooled.name} could not be made.", "Create another training client.")
                 try:
                     return await work()
                 finally:
@@ -86,7 +86,7 @@ class ClientAdapter:
         self._exists = True
         return {"type": "create_model", "model_id": self.pooled.name}
 
-    async def load(self, saved: Saved, with_optimizer: bool) -> Result:
+    async def load(self, saved: SavedAdapter, with_optimizer: bool) -> Result:
         async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.read(self.pooled, saved.folder, with_optimizer)
         self._exists, self._updates = True, saved.record.updates * with_optimizer
@@ -102,25 +102,25 @@ class ClientAdapter:
             loss = request.loss_of(logprobs := [result.logprobs[index] for index in range(len(request.samples))])
             if not (math.isfinite(loss) and await pool.keep_gradient(self.pooled)):
                 cause = f"This request's gradient is not finite (its loss is {loss:g}), and was left out."
-                raise Refusal(cause, "Look for extreme weights, advantages or log-probabilities.")
+                raise ApiError(cause, "Look for extreme weights, advantages or log-probabilities.")
         self._datums += len(request.samples)
         return forward_response(logprobs, loss)
 
-    async def step(self, adam: Adam) -> Result:
+    async def step(self, adam: AdamSettings) -> Result:
         if not self._datums:  # Adam's momentum would move the weights all the same
-            raise Refusal("There is no gradient to apply.", "A forward_backward must succeed before each optim_step.")
+            raise ApiError("There is no gradient to apply.", "A forward_backward must succeed before each optim_step.")
         async with self._shared.scheduler.for_training(self._owner) as pool:
             norm = await pool.update(self.pooled, adam, self._updates)
         datums, self._datums = self._datums, 0
         if not math.isfinite(norm):
-            raise Refusal("The sum of the gradients is not finite, and was discarded.", "Scale the loss down.")
+            raise ApiError("The sum of the gradients is not finite, and was discarded.", "Scale the loss down.")
         self._updates += 1
         return {"metrics": {"grad_norm": norm, "updates": self._updates, "datums": datums}}
 
     async def save(self, request: SaveRequest) -> Result:
         shared, now = self._shared, time.time()
         expires = request.ttl_seconds and now + request.ttl_seconds
-        record = Record(shared.served.name, self.pooled.lora, self._updates, now, expires, request.user_metadata)
+        record = AdapterRecord(shared.served.name, self.pooled.lora, self._updates, now, expires, request.user_metadata)
         try:
             async with contextlib.AsyncExitStack() as cleanup:
                 draft = await asyncio.to_thread(shared.checkpoints.draft, request.address, request.overwrites)
@@ -129,12 +129,12 @@ class ClientAdapter:
                     blocks = await pool.write(self.pooled, draft, with_optimizer=request.address.kind == STATE)
                 await asyncio.to_thread(self._finish_save, draft, blocks, request.address, record)
         except (OSError, SafetensorError) as error:
-            raise Refusal(f"The server's disk failed: {error}.", "Tell its operator, and save again.") from None
+            raise ApiError(f"The server's disk failed: {error}.", "Tell its operator, and save again.") from None
         return {"path": request.address.path}
 
     async def snapshot(self, name: str) -> ClientSampler:
         """A sampler of the weights as they are now. At the limit, the least recently used snapshot is dropped."""
-        copy = Pooled(name, self.pooled.lora, is_trained=False)
+        copy = PooledAdapter(name, self.pooled.lora, is_trained=False)
         async with self._shared.scheduler.for_training(self._owner) as pool:
             await pool.copy(copy, self.pooled)
         if len(self._snapshots) == limits.SNAPSHOTS:
@@ -152,7 +152,7 @@ class ClientAdapter:
                 sampler.retire(snapshot)
             await self._shared.scheduler.pool.drop(self.pooled)
 
-    def _finish_save(self, draft: Path, blocks: list[Written], address: Address, record: Record) -> None:
+    def _finish_save(self, draft: Path, blocks: list[RankFile], address: Address, record: AdapterRecord) -> None:
         write_index(draft, blocks)
         if address.kind == EXTERNAL:
             stored, files = StoredTensors(draft), list(draft.iterdir())

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import SharedState
+from nemo_rl.server.errors import ApiError
 from nemo_rl.server.futures import Futures, Work
 from nemo_rl.server.keys import owner_of
-from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.sessions import Sessions
 
 
@@ -33,7 +33,7 @@ class RequestContext:
         try:
             encoded = content if isinstance(content, bytes) else content.model_dump_json().encode()
         except ValueError:
-            raise Refusal("The request has text that is not valid Unicode.", "Remove lone surrogates.") from None
+            raise ApiError("The request has text that is not valid Unicode.", "Remove lone surrogates.") from None
         self.futures.submit(self.owner, request_id, xxhash.xxh3_128_digest(encoded), self.size, queue, accept)
         return request_id
 
@@ -46,7 +46,7 @@ Context = Annotated[RequestContext, Depends(_context)]
 
 
 def make_app(owners: frozenset[str], sessions: Sessions, futures: Futures, routers: list[APIRouter]) -> ASGIApp:
-    handlers = {Refusal: _refused, RequestValidationError: _malformed, 404: _unknown, 405: _unknown}
+    handlers = {ApiError: _refused, RequestValidationError: _malformed, 404: _unknown, 405: _unknown}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)  # type: ignore[arg-type]
     app.state.parts = sessions.shared, sessions, futures
     for router in routers:
@@ -69,7 +69,7 @@ def make_app(owners: frozenset[str], sessions: Sessions, futures: Futures, route
     return guarded
 
 
-async def _refused(request: Request, error: Refusal) -> JSONResponse:
+async def _refused(request: Request, error: ApiError) -> JSONResponse:
     return _error(error.status, str(error))
 
 
@@ -80,7 +80,7 @@ async def _malformed(request: Request, error: RequestValidationError) -> JSONRes
 
 async def _unknown(request: Request, error: Exception) -> JSONResponse:
     what = f"{request.method} {request.url.path[:200]}"
-    return _error(404, f"This server does not implement {what}. docs/server.md lists what it does.")
+    return _error(404, f"This server does not implement {what}. docs/lora.md lists what it does.")
 
 
 def _error(status: int, detail: str) -> JSONResponse:

@@ -22,7 +22,7 @@ from nemo_rl.checkpointing.checkpoint import lora_from_json, lora_to_json
 from nemo_rl.checkpointing.store import fsync
 from nemo_rl.models.lora import Lora
 from nemo_rl.server import limits
-from nemo_rl.server.refusals import NotFound, Refusal
+from nemo_rl.server.errors import ApiError, NotFound
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Address:
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
             remedy = "Use up to 128 letters, digits and characters of _.=+-, and start with a letter or a digit."
-            raise Refusal(f"{self.name[:200]!r} is not a checkpoint's name.", remedy)
+            raise ApiError(f"{self.name[:200]!r} is not a checkpoint's name.", remedy)
         if self.kind not in KINDS or not _RUN.fullmatch(self.run):
             raise _not_a_path(self.path)
 
@@ -61,7 +61,7 @@ class Address:
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config={"extra": "forbid"})
-class Record:
+class AdapterRecord:
     """The stored format of checkpoint.json. `lora_to_json` is the format of `lora`."""
 
     base_model: str
@@ -77,10 +77,10 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedAdapter:
     address: Address
     folder: Path
-    record: Record
+    record: AdapterRecord
     size: int  # in bytes
 
 
@@ -94,18 +94,20 @@ class AdapterCheckpoints:
             shutil.rmtree(self.scratch)  # an earlier server's unfinished saves and idle adapters
         self.scratch.mkdir()
 
-    def find(self, address: Address) -> Saved:
+    def find(self, address: Address) -> SavedAdapter:
         with self._lock:
             folders = self._versions(address)
             if not folders or (record := _read_record(folders[-1], address)).has_expired:
                 raise _absent(address)
-            return Saved(address, folders[-1], record, sum(file.stat().st_size for file in folders[-1].iterdir()))
+            return SavedAdapter(
+                address, folders[-1], record, sum(file.stat().st_size for file in folders[-1].iterdir())
+            )
 
-    def of(self, owner: str) -> list[Saved]:
+    def of(self, owner: str) -> list[SavedAdapter]:
         """An owner's checkpoints, newest first. One with an unreadable record is left out; loading it says why."""
         found = []
         for address in self._addresses(owner):
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(ApiError):
                 found.append(self.find(address))
         return sorted(found, key=lambda saved: -saved.record.time)
 
@@ -113,13 +115,13 @@ class AdapterCheckpoints:
         """Checks that the save is allowed, and returns a folder for its files."""
         with contextlib.suppress(NotFound):
             if not overwrites and self.find(address):
-                raise Refusal(f"{address.path} exists already.", "Choose another name, or delete that one.")
+                raise ApiError(f"{address.path} exists already.", "Choose another name, or delete that one.")
         if not self._versions(address) and len(list(self._addresses(address.owner))) >= limits.CHECKPOINTS:
-            raise Refusal(f"This key has {limits.CHECKPOINTS} checkpoints, which is the limit.", "Delete some.")
+            raise ApiError(f"This key has {limits.CHECKPOINTS} checkpoints, which is the limit.", "Delete some.")
         (folder := self.scratch / uuid.uuid4().hex).mkdir()
         return folder
 
-    def commit(self, draft: Path, address: Address, record: Record) -> None:
+    def commit(self, draft: Path, address: Address, record: AdapterRecord) -> None:
         """When this returns, the checkpoint would outlast a loss of power."""
         fields = {"format_version": FORMAT_VERSION, **vars(record), "lora": lora_to_json(record.lora)}
         (draft / RECORD).write_text(json.dumps(fields, indent=2))
@@ -143,14 +145,14 @@ class AdapterCheckpoints:
 
     def delete_expired(self) -> None:
         for address in self._addresses("*"):
-            with self._lock, contextlib.suppress(Refusal):
+            with self._lock, contextlib.suppress(ApiError):
                 if (folders := self._versions(address)) and _read_record(folders[-1], address).has_expired:
                     shutil.rmtree(self._set_aside(self._folder(address)))
                     logger.info("%s has expired, and is deleted.", address.path)
 
     def _addresses(self, owner: str) -> Iterator[Address]:
         for folder in self._root.glob(f"{owner}/*/*/*/"):
-            with contextlib.suppress(Refusal):  # not a folder of ours
+            with contextlib.suppress(ApiError):  # not a folder of ours
                 yield Address(*folder.parts[-4:])
 
     def _folder(self, address: Address) -> Path:
@@ -164,21 +166,21 @@ class AdapterCheckpoints:
         return folder.rename(self.scratch / uuid.uuid4().hex)
 
 
-def _read_record(folder: Path, address: Address) -> Record:
+def _read_record(folder: Path, address: Address) -> AdapterRecord:
     try:
         fields = json.loads((folder / RECORD).read_bytes())
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             cause = f"{address.path} has format {version}, and this server reads {FORMAT_VERSION}."
-            raise Refusal(cause, "Upgrade it.")
-        return Record(**fields | {"lora": lora_from_json(fields["lora"])})
+            raise ApiError(cause, "Upgrade it.")
+        return AdapterRecord(**fields | {"lora": lora_from_json(fields["lora"])})
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        raise Refusal(f"The {RECORD} of {address.path} cannot be read.", "Use another checkpoint.") from None
+        raise ApiError(f"The {RECORD} of {address.path} cannot be read.", "Use another checkpoint.") from None
 
 
 def _absent(address: Address) -> NotFound:
     return NotFound(f"This key has no checkpoint {address.path}.", "list_user_checkpoints gives those that it has.")
 
 
-def _not_a_path(path: str) -> Refusal:
+def _not_a_path(path: str) -> ApiError:
     remedy = "Use the tinker://RUN/KIND/NAME that a save returned."
-    return Refusal(f"{path[:200]!r} is not a checkpoint's path.", remedy)
+    return ApiError(f"{path[:200]!r} is not a checkpoint's path.", remedy)

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_rl.errors import UserError
 from nemo_rl.server import limits
-from nemo_rl.server.refusals import NotFound, Refusal, TooManyRequests
+from nemo_rl.server.errors import ApiError, NotFound, TooManyRequests
 from nemo_rl.server.tasks import Tasks
 
 Json = dict[str, Any]
@@ -29,7 +29,7 @@ class Futures:
         """`accept` is called only for a new request that there is room for, and may still refuse it."""
         if known := self._known.get(key := (owner, request_id)):
             if known[0] != digest:
-                raise Refusal(f"Another request was accepted as {request_id}.", "Give each its own number.")
+                raise ApiError(f"Another request was accepted as {request_id}.", "Give each its own number.")
             return
         sizes = self._sizes[owner, queue]
         if len(sizes) >= limits.QUEUED_REQUESTS or sum(sizes.values()) + size > limits.QUEUED_BYTES:

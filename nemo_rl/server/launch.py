@@ -114,5 +114,5 @@ def _served_model(config: Config, plan: Plan) -> ServedModel:
     policy, generation = config.policy, config.policy.generation
     tokenizer = str(found.resolve()) if (found := locate(policy.tokenizer.name)).exists() else policy.tokenizer.name
     context = policy.max_total_sequence_length
-    context = min(context, generation.vllm_cfg.max_model_len) if generation.backend == "vllm" else context
+    context = min(context, generation.vllm_cfg.max_model_len) if generation.engine.paged_cache else context
     return ServedModel(policy.model_name, tokenizer, plan.model, context)

@@ -1,4 +1,4 @@
-"""What one key, or one request, may ask for. docs/server.md states these; the recipe limits rank and tokens."""
+"""What one key, or one request, may ask for. docs/lora.md states these; the recipe limits rank and tokens."""
 
 REQUEST_BYTES = 16 << 20
 QUEUED_REQUESTS, QUEUED_BYTES = 4096, 256 << 20  # per key, for training and for sampling each

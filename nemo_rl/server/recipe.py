@@ -17,7 +17,7 @@ def check_recipe(config: Config) -> None:
         raise refuse(f"{PEFT}.restore_from", "Each client of a server starts its own adapter.", "Remove it.")
     logger.info(
         "Clients run their own loops, so the recipe's data, rewards, loss, optimizer, sampling, loggers and restarts "
-        "have no effect here (docs/server.md says which keys do)."
+        "have no effect here (docs/lora.md says which keys do)."
     )
     if config.policy.router_replay.enabled:
         logger.warning("policy.router_replay has no effect here: the SDK carries no routed experts to the trainer.")

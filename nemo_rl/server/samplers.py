@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from nemo_rl.errors import UserError
-from nemo_rl.policy.lora.pool_worker import Pooled
+from nemo_rl.policy.lora.pool_worker import PooledAdapter
 from nemo_rl.server import limits
 from nemo_rl.server.sampling_requests import SamplingRequest
 from nemo_rl.server.scheduler import DeviceScheduler, SamplerWeights
@@ -37,7 +37,7 @@ class ClientSampler:
         self._changed.set()
         return response
 
-    def retire(self, snapshot: Pooled) -> None:
+    def retire(self, snapshot: PooledAdapter) -> None:
         """Drops the sampler's weights, once the requests that were accepted are answered."""
 
         async def drop() -> None:

@@ -11,7 +11,7 @@ from tinker.proto import tinker_public_pb2 as wire
 from nemo_rl.generation.group import Affinity, Engines
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.server import limits
-from nemo_rl.server.refusals import Refusal, unsupported
+from nemo_rl.server.errors import ApiError, unsupported
 from nemo_rl.server.served_model import ServedModel
 
 _UNSUPPORTED = """
@@ -46,12 +46,12 @@ def read_sampling_request(request: types.SampleRequest, served: ServedModel) -> 
     if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in request.prompt.chunks):
         raise unsupported("inputs other than text")
     if not 1 <= request.num_samples <= limits.SAMPLES_AT_ONCE:
-        raise Refusal(f"num_samples is {request.num_samples}.", f"Ask for 1 to {limits.SAMPLES_AT_ONCE}.")
+        raise ApiError(f"num_samples is {request.num_samples}.", f"Ask for 1 to {limits.SAMPLES_AT_ONCE}.")
     prompt, params = served.tokens(request.prompt.to_ints(), "The prompt"), request.sampling_params
     room = served.context - len(prompt)
     if not 1 <= (length := room if params.max_tokens is None else params.max_tokens) <= room:
         remedy = f"Leave room for 1 new token, as compute_logprobs must too, within {served.context} in all."
-        raise Refusal(f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}.", remedy)
+        raise ApiError(f"The prompt has {len(prompt)} tokens, and max_tokens is {params.max_tokens}.", remedy)
     seeds = np.random.SeedSequence(params.seed and params.seed % 2**64).generate_state(request.num_samples)
     sampling, stops = _sampling(params, served), _stops(params.stop, served)
     requests = [Request(prompt, seed, length, sampling, **stops) for seed in seeds.tolist()]
@@ -61,11 +61,11 @@ def read_sampling_request(request: types.SampleRequest, served: ServedModel) -> 
 def _sampling(params: types.SamplingParams, served: ServedModel) -> Sampling:
     if not (params.temperature == 0 or 0.01 <= params.temperature <= limits.TEMPERATURE):
         remedy = f"Use 0.01 to {limits.TEMPERATURE}, or 0 to be greedy."
-        raise Refusal(f"temperature is {params.temperature:g}.", remedy)
+        raise ApiError(f"temperature is {params.temperature:g}.", remedy)
     if not 1e-6 <= params.top_p <= 1:
-        raise Refusal(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
+        raise ApiError(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
     if params.top_k < 1 and params.top_k != -1:
-        raise Refusal(f"top_k is {params.top_k}.", "Use 1 or more, or -1 for no limit.")
+        raise ApiError(f"top_k is {params.top_k}.", "Use 1 or more, or -1 for no limit.")
     cuts = 1 <= params.top_k < served.model.architecture.vocab_size
     return Sampling(params.temperature, params.top_p, params.top_k if cuts else None)
 
@@ -77,11 +77,11 @@ def _stops(stop: Any, served: ServedModel) -> dict[str, Any]:
         return {"ignores_stops": True}
     if len(stops) > (limits.STOP_TOKENS if isinstance(stops[0], int) else limits.STOP_STRINGS):
         remedy = f"Give at most {limits.STOP_STRINGS} strings, or {limits.STOP_TOKENS} tokens."
-        raise Refusal(f"stop has {len(stops)} entries.", remedy)
+        raise ApiError(f"stop has {len(stops)} entries.", remedy)
     if isinstance(stops[0], int):
         return {"stop_tokens": tuple(served.tokens(stops, "stop").tolist()), "stop_strings": ()}
     if not all(1 <= len(string) <= limits.STOP_CHARACTERS for string in stops):
-        raise Refusal("A stop string is empty, or too long.", f"Give each 1 to {limits.STOP_CHARACTERS} characters.")
+        raise ApiError("A stop string is empty, or too long.", f"Give each 1 to {limits.STOP_CHARACTERS} characters.")
     return {"stop_strings": stops}
 
 
@@ -90,5 +90,5 @@ def _scored(request: types.SampleRequest) -> int | None:
     if last is None:
         return most if request.prompt_logprobs else None
     if not (request.prompt_logprobs and 1 <= last <= most):
-        raise Refusal(f"prompt_logprobs_last_n is {last}.", f"Ask for prompt log-probabilities, and for 1 to {most}.")
+        raise ApiError(f"prompt_logprobs_last_n is {last}.", f"Ask for prompt log-probabilities, and for 1 to {most}.")
     return last

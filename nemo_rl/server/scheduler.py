@@ -13,8 +13,8 @@ from nemo_rl.generation.group import Affinity
 from nemo_rl.policy.lora.pool import Pool
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.runtime.refit import Refit
+from nemo_rl.server.errors import ApiError
 from nemo_rl.server.fair_lock import FairLock
-from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class DeviceScheduler:
         await self._give_to_policy()
         await weights.install()
         if not np.isfinite(expected := await self._refit.score_probe()).all():
-            raise Refusal("These weights give log-probabilities that are not finite.", "Go back to an earlier state.")
+            raise ApiError("These weights give log-probabilities that are not finite.", "Go back to an earlier state.")
         version = await self._transfer()
         for engine, probe in (await self.engines.probe(self._refit.probe)).items():
             try:
@@ -89,7 +89,7 @@ class DeviceScheduler:
                 if probe.cached_tokens:
                     raise
                 logger.warning("%s is not sampled. %s", weights.name, cause := str(error).splitlines()[0])
-                raise Refusal(cause, "If this adapter has diverged, go back to an earlier state.") from None
+                raise ApiError(cause, "If this adapter has diverged, go back to an earlier state.") from None
         self._serving = weights.name
 
     async def _transfer(self) -> int:

@@ -10,7 +10,7 @@ from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 from nemo_rl.records.trajectory import Tokens
-from nemo_rl.server.refusals import Refusal, unsupported
+from nemo_rl.server.errors import ApiError, unsupported
 
 # The SDK's flags, each with the prefixes of the kinds of LoRA target that it selects.
 TARGET_FLAGS = {"train_attn": ("self_attn", "linear_attn"), "train_mlp": ("mlp",), "train_unembed": ("lm_head",)}
@@ -31,20 +31,20 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name != self.name:
-            raise Refusal(f"This server's base model is not {name[:200]}.", f"Use base_model={self.name!r}.")
+            raise ApiError(f"This server's base model is not {name[:200]}.", f"Use base_model={self.name!r}.")
 
     def adapter(self, config: types.LoraConfig | None) -> Lora:
         if config is None:
             raise unsupported("training without LoRA", "Use create_lora_training_client.")
         if not 1 <= config.rank <= self.lora.rank:
             remedy = f"Use one from 1 to {self.lora.rank}, which is the server's {PEFT}.dim."
-            raise Refusal(f"A rank of {config.rank} is not possible here.", remedy)
+            raise ApiError(f"A rank of {config.rank} is not possible here.", remedy)
         chosen = {flag: targets_of(self.lora, flag) for flag in TARGET_FLAGS if getattr(config, flag)}
         if not chosen:
-            raise Refusal("The adapter has no target.", f"Set one of {', '.join(TARGET_FLAGS)}.")
+            raise ApiError("The adapter has no target.", f"Set one of {', '.join(TARGET_FLAGS)}.")
         if absent := next((flag for flag, targets in chosen.items() if not targets), None):
             cause = f"This server's {PEFT}.target_modules has no {TARGET_FLAGS[absent][0]}."
-            raise Refusal(cause, f"Pass {absent}=False, or ask its operator to add that.")
+            raise ApiError(cause, f"Pass {absent}=False, or ask its operator to add that.")
         return replace(self.lora, rank=config.rank, targets=frozenset().union(*chosen.values()))
 
     def check_fits(self, lora: Lora) -> None:
@@ -55,15 +55,15 @@ class ServedModel:
             "expert_layout as it was then": lora.shared_outer == self.lora.shared_outer,
         }
         if unmet := next((need for need, is_met in needs.items() if not is_met), None):
-            raise Refusal("That adapter was saved under another recipe.", f"It needs a server with {PEFT}.{unmet}.")
+            raise ApiError("That adapter was saved under another recipe.", f"It needs a server with {PEFT}.{unmet}.")
 
     def tokens(self, values: Sequence[int] | np.ndarray, what: str) -> Tokens:
         if not 1 <= len(values) <= self.context:
             remedy = f"Send from 1 to {self.context}, which is the server's policy.max_total_sequence_length."
-            raise Refusal(f"{what} has {len(values)} tokens.", remedy)
+            raise ApiError(f"{what} has {len(values)} tokens.", remedy)
         array, size = np.asarray(values), self.model.architecture.vocab_size
         if array.min() < 0 or array.max() >= size:
-            raise Refusal(f"{what} has a token outside 0 to {size - 1}.", "Use this model's tokenizer.")
+            raise ApiError(f"{what} has a token outside 0 to {size - 1}.", "Use this model's tokenizer.")
         return array.astype(np.int32)
 
 

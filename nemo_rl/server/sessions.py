@@ -8,11 +8,11 @@ from functools import partial
 
 from nemo_rl.models.lora import Lora
 from nemo_rl.policy.lora.pool import Pool
-from nemo_rl.policy.lora.pool_worker import Pooled
+from nemo_rl.policy.lora.pool_worker import PooledAdapter
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import ClientAdapter, SharedState
-from nemo_rl.server.checkpoints import Saved
-from nemo_rl.server.refusals import NotFound, Refusal
+from nemo_rl.server.checkpoints import SavedAdapter
+from nemo_rl.server.errors import ApiError, NotFound
 from nemo_rl.server.samplers import ClientSampler
 from nemo_rl.server.scheduler import SamplerWeights
 
@@ -30,14 +30,14 @@ class Session:
 
     def child(self, kind: str, number: int | None) -> str:
         if number is None or not 0 <= number < 10**18:
-            raise Refusal(f"A client's number in its session is {number}.", "Count from 0.")
+            raise ApiError(f"A client's number in its session is {number}.", "Count from 0.")
         return f"{self.name}:{kind}:{number}"
 
     def check_new_sampler(self, name: str) -> None:
         if name in self.samplers:
-            raise Refusal(f"{name} exists already.", "Give each sampling client its own number.")
+            raise ApiError(f"{name} exists already.", "Give each sampling client its own number.")
         if len(self.samplers) >= limits.SAMPLERS:
-            raise Refusal(f"This session has made {limits.SAMPLERS} sampling clients.", "Start another ServiceClient.")
+            raise ApiError(f"This session has made {limits.SAMPLERS} sampling clients.", "Start another ServiceClient.")
 
 
 class Sessions:
@@ -47,7 +47,7 @@ class Sessions:
 
     def open(self, owner: str) -> Session:
         if len(self._of(owner)) >= limits.SESSIONS:
-            raise Refusal(f"This key has {limits.SESSIONS} open sessions, which is the limit.", _HOW_TO_END)
+            raise ApiError(f"This key has {limits.SESSIONS} open sessions, which is the limit.", _HOW_TO_END)
         session = Session(uuid.uuid4().hex, owner)
         return self._open.setdefault(session.name, session)
 
@@ -75,14 +75,14 @@ class Sessions:
 
     def add_adapter(self, session: Session, name: str, lora: Lora) -> ClientAdapter:
         if name in session.adapters:
-            raise Refusal(f"{name} exists already.", "Create another training client.")
+            raise ApiError(f"{name} exists already.", "Create another training client.")
         adapters = (adapter for other in self._of(session.owner) for adapter in other.adapters.values())
         if sum(not adapter.has_failed for adapter in adapters) >= limits.ADAPTERS:
-            raise Refusal(f"This key has {limits.ADAPTERS} adapters in training, which is the limit.", _HOW_TO_END)
+            raise ApiError(f"This key has {limits.ADAPTERS} adapters in training, which is the limit.", _HOW_TO_END)
         logger.info("Key %s starts %s, of rank %d.", session.owner[:8], name, lora.rank)
-        return session.adapters.setdefault(name, ClientAdapter(session.owner, Pooled(name, lora), self.shared))
+        return session.adapters.setdefault(name, ClientAdapter(session.owner, PooledAdapter(name, lora), self.shared))
 
-    def add_sampler(self, session: Session, name: str, saved: Saved | None) -> None:
+    def add_sampler(self, session: Session, name: str, saved: SavedAdapter | None) -> None:
         """Adds a sampler of the base model, or of a checkpoint, which is read for each refit and not kept in memory."""
         session.check_new_sampler(name)
         scheduler = self.shared.scheduler
@@ -107,10 +107,10 @@ class Sessions:
         return [session for session in self._open.values() if session.owner == owner]
 
 
-async def _install(pool: Pool, saved: Saved) -> None:
+async def _install(pool: Pool, saved: SavedAdapter) -> None:
     if not saved.folder.exists():
         raise NotFound(f"{saved.address.path} has been deleted or replaced.", "Create another sampling client.")
-    adapter = Pooled(str(saved.folder), saved.record.lora, is_trained=False)
+    adapter = PooledAdapter(str(saved.folder), saved.record.lora, is_trained=False)
     await pool.read(adapter, saved.folder, with_optimizer=False)
     await pool.install(adapter)
     await pool.drop(adapter)

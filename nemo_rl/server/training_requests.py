@@ -10,10 +10,10 @@ from google.protobuf.message import DecodeError
 from tinker import types
 from tinker.proto import tinker_public_pb2 as wire
 
-from nemo_rl.policy.lora.pool_worker import Adam
+from nemo_rl.policy.lora.pool_worker import AdamSettings
 from nemo_rl.records.trajectory import Floats, Sample
+from nemo_rl.server.errors import ApiError, unsupported
 from nemo_rl.server.losses import INPUTS, TokenLoss
-from nemo_rl.server.refusals import Refusal, unsupported
 from nemo_rl.server.served_model import ServedModel
 
 _LABELS = "target_tokens"
@@ -48,14 +48,14 @@ def parse_forward_request(body: bytes) -> wire.ForwardBackwardRequest:
     try:
         return wire.ForwardBackwardRequest.FromString(body)
     except DecodeError:
-        raise Refusal("The body is not a ForwardBackwardRequest in protobuf.", "Use tinker 0.43.") from None
+        raise ApiError("The body is not a ForwardBackwardRequest in protobuf.", "Use tinker 0.43.") from None
 
 
 def read_forward_request(request: wire.ForwardBackwardRequest, served: ServedModel) -> ForwardRequest:
     if request.head_losses or any(datum.head_loss_fn_inputs for datum in request.data):
         raise unsupported("losses on further heads")
     if not request.data:
-        raise Refusal("The request has no data.", "Send at least one datum.")
+        raise ApiError("The request has no data.", "Send at least one datum.")
     loss = _loss(request)
     samples = [_sample(datum, f"Datum {index}", loss, served) for index, datum in enumerate(request.data)]
     return ForwardRequest(samples, loss, not request.forward_only)
@@ -70,13 +70,13 @@ def forward_response(logprobs: Sequence[Floats], loss: float) -> bytes:
     return bytes(response.SerializeToString())
 
 
-def read_adam(params: object) -> Adam:
+def read_adam(params: object) -> AdamSettings:
     if not isinstance(params, types.AdamParams):
         raise unsupported("optimizers other than AdamW", "Pass AdamParams.")
     for name, (least, most) in _ADAM_RANGES.items():
         if not least <= getattr(params, name) <= most:
-            raise Refusal(f"{name} is {getattr(params, name):g}.", f"Use a value from {least:g} to {most:.7g}.")
-    return Adam(*(getattr(params, name) for name in _ADAM_RANGES))
+            raise ApiError(f"{name} is {getattr(params, name):g}.", f"Use a value from {least:g} to {most:.7g}.")
+    return AdamSettings(*(getattr(params, name) for name in _ADAM_RANGES))
 
 
 def check_optimizer(config: types.OptimizerConfig | None) -> None:
@@ -92,10 +92,10 @@ def _loss(request: wire.ForwardBackwardRequest) -> TokenLoss:
     known = _PPO_SETTINGS if request.loss_fn == "ppo" else ()
     if unknown := settings.keys() - known:
         cause = f"loss_fn_config has {min(unknown)[:80]}, which {request.loss_fn} does not take."
-        raise Refusal(cause, f"It takes {' and '.join(known) or 'no setting'}.")
+        raise ApiError(cause, f"It takes {' and '.join(known) or 'no setting'}.")
     loss = TokenLoss(request.loss_fn, **settings)
     if not 0 <= loss.clip_low_threshold <= 1 <= loss.clip_high_threshold <= 1e30:
-        raise Refusal("PPO's thresholds are bounds on the ratio itself.", "Put them around 1, such as 0.8 and 1.2.")
+        raise ApiError("PPO's thresholds are bounds on the ratio itself.", "Put them around 1, such as 0.8 and 1.2.")
     return loss
 
 
@@ -105,13 +105,13 @@ def _sample(datum: wire.Datum, where: str, loss: TokenLoss, served: ServedModel)
     text = b"".join(chunk.encoded_text.tokens for chunk in datum.model_input)
     tokens = served.tokens(np.frombuffer(text, np.int32, len(text) // 4), where)
     if len(text) != tokens.nbytes:
-        raise Refusal(f"{where} ends in the middle of a token.", "Send int32 values.")
+        raise ApiError(f"{where} ends in the middle of a token.", "Send int32 values.")
     wanted = sorted([_LABELS, *INPUTS[loss.name]])
     if (given := sorted(datum.loss_fn_inputs)) != wanted:
-        raise Refusal(f"{where} has the loss_fn_inputs {str(given)[:200]}.", f"{loss.name} takes exactly {wanted}.")
+        raise ApiError(f"{where} has the loss_fn_inputs {str(given)[:200]}.", f"{loss.name} takes exactly {wanted}.")
     inputs = {name: _vector(datum.loss_fn_inputs[name], f"{where}'s {name}", len(tokens)) for name in wanted}
     if (labels := inputs.pop(_LABELS)).dtype.kind != "i":
-        raise Refusal(f"{where}'s {_LABELS} are not integers.", "Send them as int64.")
+        raise ApiError(f"{where}'s {_LABELS} are not integers.", "Send them as int64.")
     columns = {name: values.astype(np.float32) for name, values in inputs.items()}
     labels, loss_mask = served.tokens(labels, f"{where}'s {_LABELS}"), np.ones(len(tokens), bool)
     # A sample's last token is never an input, so anything can stand there.
@@ -125,7 +125,7 @@ def _vector(tensor: wire.Tensor, what: str, length: int) -> np.ndarray:
     dtype = np.dtype(_DTYPES[tensor.dtype])
     if len(tensor.dense) != length * dtype.itemsize or list(tensor.shape) not in ([], [length]):
         cause = f"{what} has {len(tensor.dense) // dtype.itemsize} values, and its model_input {length} tokens."
-        raise Refusal(cause, "Send one value for each token.")
+        raise ApiError(cause, "Send one value for each token.")
     if not np.isfinite(values := np.frombuffer(tensor.dense, dtype)).all():
-        raise Refusal(f"{what} has a value that is not finite.", "Give such tokens 0.")
+        raise ApiError(f"{what} has a value that is not finite.", "Give such tokens 0.")
     return values

@@ -14,7 +14,7 @@ from nemo_rl.suites.manifest import OUTPUT, Manifest
 from nemo_rl.suites.revision import Revision
 from nemo_rl.suites.slurm import active_jobs, wait_for
 from nemo_rl.suites.verdict import SuiteVerdict
-from nemo_rl.tracking.history import NEVER_STARTED, Check, Run, Status, entry_of, write
+from nemo_rl.tracking.history import NEVER_STARTED, Check, Run, RunOutcome, entry_of, write
 from nemo_rl.tracking.status import read_status
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def collect(folder: Path, history: Path, junit: Path | None, wait: bool) -> None
 
 
 def _run(manifest: Manifest, revision: Revision, folder: Path, verdict: SuiteVerdict) -> Run:
-    status: Status = "passed" if verdict.checks else "unchecked"
+    status: RunOutcome = "passed" if verdict.checks else "unchecked"
     error = verdict.failure or ""
     if error:
         status = "failed" if verdict.final else "unfinished"

@@ -16,7 +16,7 @@ from pydantic import BaseModel, model_validator
 from nemo_rl.config.problems import is_within
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
-from nemo_rl.tracking.sinks import FORMAT_VERSION, MetricsLine
+from nemo_rl.tracking.metrics import FORMAT_VERSION, MetricsLine
 from nemo_rl.tracking.stored import parse_line
 
 MAX_POINTS, MAX_CHARACTERS = 200, 2000
@@ -38,12 +38,12 @@ _CHANGES_NO_RESULT = ("logger", "checkpointing.checkpoint_dir")
 _REMEDY = "Remove that line, or leave this run out."
 
 
-class Series(BaseModel):
+class MetricSeries(BaseModel):
     steps: list[int]
     values: list[float | None]  # None is a value that was not finite
 
     @model_validator(mode="after")
-    def _one_value_a_step(self) -> "Series":
+    def _one_value_a_step(self) -> "MetricSeries":
         if not 0 < len(self.steps) == len(self.values):
             raise ValueError("a series needs as many values as steps")
         return self
@@ -68,7 +68,7 @@ class SampledStep(BaseModel):
 
 
 class Digest(BaseModel):
-    series: dict[str, Series] = {}
+    series: dict[str, MetricSeries] = {}
     samples: list[SampledStep] = []
     settings: dict[str, Any] = {}  # by dotted key
 
@@ -131,7 +131,7 @@ def _rows(path: Path) -> dict[int, dict[str, float | None]]:
     return rows
 
 
-def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
+def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, MetricSeries]:
     points = defaultdict(list)
     for step, row in rows.items():
         for name, value in row.items():
@@ -139,7 +139,7 @@ def _series(rows: dict[int, dict[str, float | None]]) -> dict[str, Series]:
     return {name: thinned(points[name], MAX_POINTS) for name in points if name.startswith(_KEPT)}
 
 
-def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> Series:
+def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> MetricSeries:
     """Downsamples to means of neighbouring steps, each under its last step. A non-finite value makes its mean None."""
     width = math.ceil(len(points) / limit)
     steps: list[int] = []
@@ -149,7 +149,7 @@ def thinned(points: Sequence[tuple[int, float | None]], limit: int) -> Series:
         finite = [value for _, value in part if value is not None and math.isfinite(value)]
         steps.append(part[-1][0])
         values.append(float(f"{fmean(finite):.9g}") if len(finite) == len(part) else None)
-    return Series(steps=steps, values=values)
+    return MetricSeries(steps=steps, values=values)
 
 
 def _spread(steps: list[int], count: int) -> list[int]:

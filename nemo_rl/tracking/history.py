@@ -31,7 +31,7 @@ _REMEDY = "Remove that file, and collect its run again if the logs are still the
 
 # "failed": a check failed. "unfinished": it crashed, stopped short or never started. "unchecked": it has no checks.
 # "running" is never stored: it is a log folder whose run is going on, or paused.
-Status = Literal["passed", "failed", "unfinished", "unchecked", "running"]
+RunOutcome = Literal["passed", "failed", "unfinished", "unchecked", "running"]
 
 
 class Check(BaseModel, extra="forbid"):
@@ -55,7 +55,7 @@ class Run(BaseModel, extra="forbid"):
     commit: str = ""
     subject: str = ""  # the commit's subject line
     config_hash: str = ""  # by default, that of the recipe in the log folder
-    status: Status
+    status: RunOutcome
     checks: list[Check] = []
     error: str = ""  # the run's first error
     gpu_hours: float = 0

@@ -23,8 +23,8 @@ from nemo_rl.config.secrets import concealer
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.console import Console, show_samples
 from nemo_rl.tracking.identity import Identity
+from nemo_rl.tracking.metrics import FORMAT_VERSION, Metrics, metrics_line
 from nemo_rl.tracking.relay import Relay
-from nemo_rl.tracking.sinks import FORMAT_VERSION, Metrics, metrics_line
 from nemo_rl.tracking.weights_and_biases import WeightsAndBiases, log_in
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 
 _GIB = 2**30
 MAX_READINGS = 100_000  # the most that wait to be taken, for each node

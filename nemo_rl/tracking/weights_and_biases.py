@@ -11,7 +11,7 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.logger import WandbConfig
 from nemo_rl.tracking import relay
 from nemo_rl.tracking.identity import Identity
-from nemo_rl.tracking.sinks import Metrics
+from nemo_rl.tracking.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 

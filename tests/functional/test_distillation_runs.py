@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import one_process
+from tests.support.distillation import DISTILLING, TEACHERS, distillation, layout_of, taught_by
 from tests.support.recipes import NEMO_RL, REPLAY, ROOT, command, failure, lora, on_checkpoint, run, series
-from tests.support.teaching import DISTILLING, TEACHERS, distillation, layout_of, taught_by
 
 
 def results(metrics):

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 
 from tests.support import one_process
+from tests.support.distillation import DISTILLING, TEACHERS
 from tests.support.recipes import ROOT, SHORT, TINY, command, megatron, read_metrics, run, series, train
-from tests.support.teaching import DISTILLING, TEACHERS
 
 slow = pytest.mark.slow
 # Several updates a step, a reference model, dynamic sampling, shaping, a nucleus and a warm-up, in small buckets.

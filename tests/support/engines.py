@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
 from nemo_rl.generation.engine import EngineRank, EngineSpec
@@ -14,7 +14,7 @@ from tests.support.recipes import on_checkpoint, tiny
 def embedded_engine(folder, *overrides, **changes):
     policy = tiny(*on_checkpoint(folder), *overrides).policy
     model = read_model(policy)
-    base = Base(model, find_tensors(str(folder), model), 0, torch.device("cpu"))
+    base = BaseWeights(model, find_tensors(str(folder), model), 0, torch.device("cpu"))
     spec = EngineSpec(
         policy.generation,
         model,

@@ -6,13 +6,13 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from nemo_rl.data.packing import pack
 from nemo_rl.kernels import backend
 from nemo_rl.policy.checkpoint import restore
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.optim import reductions, rules, whole_matrices
 from nemo_rl.policy.optim.newton_schulz import polynomials
+from tests.support.packing import pack
 from tests.support.saving import save, store_at
 from tests.support.training import SAMPLING, Rank, WeightedLoss
 
@@ -118,7 +118,7 @@ def _everything(trainer):
 
 
 def _backward(rank, voter):
-    packing = packing_of(rank.spec.config, True, rank.spec.layout.row_multiple)
+    packing = packing_of(rank.spec.config, True, rank.spec.layout.token_multiple)
     rank.trainer.forward_backward(pack(rank.samples(voter), packing, 1)[0], SAMPLING, WeightedLoss(100))
 
 

@@ -10,7 +10,7 @@ from megatron.core import dist_checkpointing
 
 from nemo_rl.checkpointing.checkpoint import Progress
 from nemo_rl.checkpointing.model_files import write_model_files
-from nemo_rl.checkpointing.store import Store
+from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.checkpointing.tensors import StoredTensors, write_index
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.data.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ from tests.support.training import Rank
 
 
 def store_at(folder, **settings):
-    return Store(CheckpointingConfig(checkpoint_dir=str(folder), **{"keep_top_k": None} | settings))
+    return CheckpointStore(CheckpointingConfig(checkpoint_dir=str(folder), **{"keep_top_k": None} | settings))
 
 
 def save(rank, store, step, meanwhile=lambda: None):

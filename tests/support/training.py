@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from nemo_rl.data.packing import pack
 from nemo_rl.planning.memory import Offload
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import make_plan
@@ -15,6 +14,7 @@ from nemo_rl.policy.trainer import Trainer
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.runtime.specs import policy_spec
 from tests.support.models import random_samples, with_routes
+from tests.support.packing import pack
 from tests.support.ranks import TIMEOUT
 from tests.support.recipes import megatron, tiny
 
@@ -47,7 +47,7 @@ class Rank:
 
     def share(self, samples):
         layout = self.spec.layout
-        shares = pack(samples, packing_of(self.spec.config, True, layout.row_multiple), layout.data)
+        shares = pack(samples, packing_of(self.spec.config, True, layout.token_multiple), layout.data)
         return shares[layout.data_rank(dist.get_rank())]
 
     def samples(self, seed, **shape):

@@ -49,6 +49,12 @@ class Config(Section):
     def functions(self) -> dict[str, str]:
         """The import path of every function of the user's that a run calls, by its key."""
         paths = {key: self.at(key) for key in ("loss_fn.custom", "grpo.adv_estimator.custom") if self.at(key)}
+        section = self.on_policy_distillation
+        teachers = {f"teacher_overrides.{alias}": teacher for alias, teacher in section.teacher_overrides.items()}
+        families = {"policy": self.policy.model_family}
+        for key, teacher in (teachers | {"default_teacher_cfg": section.default_teacher_cfg}).items():
+            families[f"on_policy_distillation.{key}"] = teacher.model_family if section.enabled else None
+        paths |= {f"{key}.model_family": path for key, path in families.items() if path}
         for name in filter(self.env.__contains__, self.data.environments):
             paths |= {f"env.{name}.{key}": path for key, path in self.env[name].functions().items()}
         return paths

@@ -28,6 +28,8 @@ class TeacherConfig(Section):
     """One forward pass on one rank holds this many full-length sequences. Null follows the policy's setting."""
     hf_config_overrides: dict[str, Any] | None = None
     """These values are merged into the teacher's `config.json`."""
+    model_family: str | None = None
+    """As `policy.model_family`, for the teacher."""
     tokenizer_name: ModelName | None = None
     """This names the teacher's tokenizer if its folder has none. It is only compared with the policy's tokenizer."""
     random_init: bool = False

@@ -23,7 +23,7 @@ def _current_name(name: Any) -> Any:
 
 class OptimizerConfig(Section):
     optimizer: Annotated[OptimizerName, BeforeValidator(_current_name)] = "adam"
-    """[optimizers.md](optimizers.md) describes each optimizer. Megatron's name `dist_muon` means `muon`."""
+    """[Optimizers](algorithm.md#optimizers) describes each optimizer. Megatron's name `dist_muon` means `muon`."""
     lr: NonNegativeFloat = 5e-6
     min_lr: NonNegativeFloat = 5e-7
     """A decaying schedule ends at this learning rate."""

@@ -8,7 +8,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
-_PATHS = ("_dir", "_file", "_path", "model_name", "reward", "step", "custom", "_runner")  # endings of path keys
+_PATHS = (
+    "_dir",
+    "_file",
+    "_path",
+    "model_name",
+    "reward",
+    "step",
+    "custom",
+    "_runner",
+    "_family",
+)  # endings of path keys
 
 
 @dataclass(frozen=True)

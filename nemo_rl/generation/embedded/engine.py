@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
 
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.distributed.determinism import make_deterministic
@@ -16,6 +17,7 @@ from nemo_rl.generation.embedded.adapter import TransformersLora
 from nemo_rl.generation.embedded.decoding import Decoder
 from nemo_rl.generation.embedded.queue import RequestQueue
 from nemo_rl.generation.engine import Engine, EngineRank, EngineSpec, Probe
+from nemo_rl.models.families import unknown_to
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.locations import in_transformers
 from nemo_rl.models.lora import is_factor
@@ -39,6 +41,8 @@ class EmbeddedEngine(Engine):
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         # transformers 5.17 would give CPU tensors to flash-linear-attention's GPU kernels.
         with self._device, no_init_weights(), hiding([] if spec.on_gpus else ["fla"]):
+            if spec.model.family and (kind := str(spec.model.hf_config.get("model_type"))) not in CAUSAL_MODELS:
+                raise unknown_to("transformers", kind)
             config = AutoConfig.for_model(**spec.model.hf_config)
             self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.precision))
         self._model.tie_weights()
@@ -69,7 +73,7 @@ class EmbeddedEngine(Engine):
     async def sleep(self) -> None:
         if self._device.type == "cuda" and self._spec.offload != "nothing":
             for offloader in self._offloaders:
-                offloader.park(self._spec.offload == "everything")
+                offloader.offload(self._spec.offload == "everything")
             torch.cuda.empty_cache()
 
     async def destinations(self) -> list[Destination]:
@@ -80,7 +84,7 @@ class EmbeddedEngine(Engine):
 
     async def begin_refit(self, weight_set: WeightSet) -> None:
         for offloader in self._offloaders:
-            offloader.fetch()
+            offloader.reload()
         if weight_set is WeightSet.MODEL:  # the host's copy of the base model is out of date
             self._offloaders = self._new_offloaders()
         if weight_set is WeightSet.MODEL and self._device.type == "cuda":

@@ -7,15 +7,17 @@ import tempfile
 from pathlib import Path
 from typing import Any, get_args
 
-from vllm import AsyncEngineArgs
+from vllm import AsyncEngineArgs, ModelRegistry
 from vllm.config.lora import MaxLoRARanks
 from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.distributed.caches import node_cache
 from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.extension import TRANSPORT
+from nemo_rl.models.families import unknown_to
 from nemo_rl.models.fp8 import quantization_config
 from nemo_rl.models.model import Model
 from nemo_rl.planning.engines import fp8_cache_of
@@ -35,6 +37,10 @@ def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
     if not spec.on_gpus and not current_platform.is_cpu():
         remedy = "Use transformers, or set vLLM up for a CPU as docs/generation.md describes."
         raise refuse("policy.generation.backend", "The installed vLLM cannot run on a CPU.", remedy)
+    if spec.model.family:
+        load_general_plugins()  # which may register the model
+        if (name := spec.model.hf_config["architectures"][0]) not in ModelRegistry.get_supported_archs():
+            raise unknown_to("vLLM", name)
     config, model = spec.config.vllm_cfg, spec.model.architecture
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     plain_cache = spec.precision if model.indexer else "auto"  # with an indexer, "auto" means FP8 on Blackwell

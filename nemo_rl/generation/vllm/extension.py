@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 from nemo_rl.errors import RunError
-from nemo_rl.generation.engine import Loading
+from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
 from nemo_rl.generation.vllm.experts import ExpertPlacementCheck
 from nemo_rl.generation.vllm.shards import ShardProxy, absent_layers, local_experts, local_shards
@@ -48,7 +48,7 @@ class VerifiedTransfer(WeightTransferEngine):
     worker: Any
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
-        self._loading: Loading
+        self._loading: LoadSpec
         connections, self._loading = pickle.loads(init_info.pickled)
         self.receiver = Receiver(self.name, connections[self.name], self.device)
         entries = (e for buckets in connections[self.name].buckets.values() for bucket in buckets for e in bucket)

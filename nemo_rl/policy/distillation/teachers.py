@@ -24,18 +24,18 @@ from nemo_rl.records.micro_batch import MicroBatch
 
 class Teachers:
     def __init__(self, spec: PolicySpec, student: Transformer, timeout: timedelta) -> None:
-        assert spec.teaching
+        assert spec.distillation
         self._student, self._device = student, student.builder.device
         self._teachers: list[_Teacher] = []
         # Models with the same axes share process groups, since NCCL keeps buffers on the device for each.
         groups = {spec.layout.summary(): current_groups()}
-        for teacher in spec.teaching.teachers:
+        for teacher in spec.distillation.teachers:
             if (axes := teacher.layout.summary()) not in groups:
                 with using_groups(None):
                     start_megatron(teacher, self._device, timeout)
                     groups[axes] = current_groups()
             self._teachers.append(_Teacher(teacher, self._device, groups[axes]))
-        self.configure(spec.teaching.config)
+        self.configure(spec.distillation.config)
 
     def configure(self, config: DistillationConfig) -> None:
         """Chooses the KL estimator, and gives it to the student."""
@@ -55,7 +55,7 @@ class Teachers:
             if batch.mesh.tensor.rank == batch.mesh.context.rank == 0:
                 result.teacher_logprobs |= logprobs
 
-        teacher.weights.fetch()
+        teacher.weights.reload()
         with torch.no_grad(), using_groups(teacher.groups):
             run_pipeline(teacher.model, teacher.model.builder, batches, finish, forward_only=True)
         self._move_to_host(teacher.weights)
@@ -64,9 +64,9 @@ class Teachers:
     @contextmanager
     def heads_on_device(self) -> Iterator[None]:
         """The policy's training passes need the teachers' heads."""
-        self._heads.fetch()
+        self._heads.reload()
         yield
-        self._heads.park()
+        self._heads.offload()
 
     def _head(self, spec: PolicySpec) -> Tensor:
         """Reads a teacher's head again from its files, sharded over the policy's tensor ranks."""
@@ -75,10 +75,10 @@ class Teachers:
         size = model.vocab_size // axis.size
         region = slice(axis.rank * size, (axis.rank + 1) * size), slice(0, model.hidden_size)
         dtype = getattr(torch, spec.config.precision)
-        return spec.first_value(weight, self._device, region).to(self._device, dtype, copy=True)
+        return spec.initial_value(weight, self._device, region).to(self._device, dtype, copy=True)
 
     def _move_to_host(self, tensors: Offloader) -> None:
-        tensors.park()
+        tensors.offload()
         if self._device.type == "cuda" and self._student.builder.config.empty_unused_memory_level:
             torch.cuda.empty_cache()
 
@@ -89,6 +89,6 @@ class _Teacher:
         with using_groups(groups):
             self.model = build_model(spec, device)
         for shard in bind(self.model, [replace(weight, role=Role.FROZEN) for weight in spec.model.weights]):
-            shard.data.copy_(spec.first_value(shard.weight, device, shard.region))
+            shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
         self.weights = Offloader(self.model.parameters(), constant=True)
-        self.weights.park()
+        self.weights.offload()

@@ -32,9 +32,9 @@ class HeadInputs:
         return replace(self, states=self.states[self.batch.tensor(kept)], local=self.local[kept])
 
     def logprobs(self, labels: np.ndarray, sampling: Sampling) -> Tensor:
-        """Returns [local labels, 2], as `target_logprobs` does. `labels` is [count]."""
+        """Returns [local labels, 2], as `label_logprobs` does. `labels` is [count]."""
         local_labels = self.batch.tensor(labels[self.local])
-        return target_logprobs(self.states, self.head, local_labels, sampling, self.batch.mesh.tensor, self.chunk)
+        return label_logprobs(self.states, self.head, local_labels, sampling, self.batch.mesh.tensor, self.chunk)
 
     def distributions(self, temperature: float) -> Distributions:
         return Distributions(self.states, self.head, temperature, self.batch.mesh.tensor, self.chunk)
@@ -45,7 +45,7 @@ class HeadInputs:
         return self.batch.mesh.context.sum(padded)
 
 
-def target_logprobs(
+def label_logprobs(
     hidden: Tensor, weight: Tensor, labels: Tensor, sampling: Sampling, vocabulary: Axis, chunk: int | None
 ) -> Tensor:
     """Returns [labels, 2]: log-probabilities under the sampled distribution, and without its top-k and top-p."""

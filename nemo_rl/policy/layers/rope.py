@@ -48,8 +48,8 @@ def _yarn_ramp(rope: Rope, yarn: Yarn) -> Tensor:
     """YaRN's interpolation weight, which rises from 0 at the fast pairs to 1 at the slow ones."""
     first, last = (
         rope.dim / 2 * math.log(yarn.original_context / (2 * math.pi * rotations), rope.theta)
-        for rotations in (yarn.fast_turns, yarn.slow_turns)
+        for rotations in (yarn.beta_fast, yarn.beta_slow)
     )
-    first, last = (math.floor(first), math.ceil(last)) if yarn.whole_pairs else (first, last)
+    first, last = (math.floor(first), math.ceil(last)) if yarn.truncate else (first, last)
     first, last = max(first, 0), min(last, rope.dim - 1)
     return ((torch.arange(rope.dim // 2) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.checkpointing.base import draw
+from nemo_rl.checkpointing.base import random_tensor
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.table import Weight
 from nemo_rl.policy.layers.linear import LoraFactors
@@ -51,7 +51,9 @@ class Adapters:
                 shard.data.zero_()
             else:
                 gain = strength / self._lora.scale if side == "lora_B" else 1
-                values = draw(factor.name, factor.shape, 0, gain / math.sqrt(factor.shape[1]), shard.data.device)
+                values = random_tensor(
+                    factor.name, factor.shape, 0, gain / math.sqrt(factor.shape[1]), shard.data.device
+                )
                 shard.data.copy_(values[shard.region])
         if kind is None:
             self._saved = None

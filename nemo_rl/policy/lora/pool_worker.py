@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, check_base_fingerprint
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, SECOND_MOMENT, DamagedCheckpoint
-from nemo_rl.checkpointing.tensors import Piece, StoredTensors, Written, write_pieces
-from nemo_rl.checkpointing.whole import WITNESS, check_witness
+from nemo_rl.checkpointing.tensors import Piece, RankFile, StoredTensors, write_pieces
 from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.process_group import Membership
 from nemo_rl.errors import UserError
@@ -34,14 +34,14 @@ _PREFIXES = {_WEIGHTS: "", _FIRST: FIRST_MOMENT, _SECOND: SECOND_MOMENT}
 
 
 @dataclass(frozen=True)
-class Pooled:
+class PooledAdapter:
     name: str
     lora: Lora
     is_trained: bool = True  # otherwise it has only weights
 
 
 @dataclass(frozen=True)
-class Adam:
+class AdamSettings:
     lr: float
     beta1: float
     beta2: float
@@ -83,47 +83,47 @@ class PoolWorker(PolicyWorker):
         super().offload(offload, for_refit)
 
     @_file_errors()
-    def create_adapter(self, adapter: Pooled, seed: int) -> None:
+    def create_adapter(self, adapter: PooledAdapter, seed: int) -> None:
         values, seeded = self._zeros(adapter), replace(self._spec, seed=seed)
         for factor in self._slot.factors(adapter.lora):
-            factor.within(values[_WEIGHTS]).copy_(seeded.first_value(factor.weight, values.device, factor.region))
+            factor.within(values[_WEIGHTS]).copy_(seeded.initial_value(factor.weight, values.device, factor.region))
         self._adapters.put(adapter.name, values)
 
     @_file_errors()
-    def read_adapter(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> None:
+    def read_adapter(self, adapter: PooledAdapter, folder: Path, with_optimizer: bool) -> None:
         values = self._zeros(adapter)
         pieces = list(_pieces(self._slot.factors(adapter.lora), values, with_optimizer))
-        stored = StoredTensors(folder, {WITNESS, *(piece.key for piece in pieces)})
+        stored = StoredTensors(folder, {BASE_FINGERPRINT, *(piece.key for piece in pieces)})
         for piece in self._trainer.base_fingerprint():
-            check_witness(stored, piece.data)
+            check_base_fingerprint(stored, piece.data)
         for piece in pieces:
             stored.read_into(piece)
         self._adapters.put(adapter.name, values)
 
     @_file_errors()
-    def write_adapter(self, adapter: Pooled, folder: Path, with_optimizer: bool) -> list[Written]:
+    def write_adapter(self, adapter: PooledAdapter, folder: Path, with_optimizer: bool) -> list[RankFile]:
         pieces = _pieces(self._first_replicas(adapter), self._adapters[adapter.name], with_optimizer)
         return write_pieces(folder, self.member.rank, [*pieces, *self._trainer.base_fingerprint()])
 
     @_file_errors()
-    def copy_adapter(self, adapter: Pooled, source: Pooled) -> None:
+    def copy_adapter(self, adapter: PooledAdapter, source: PooledAdapter) -> None:
         self._adapters.put(adapter.name, self._adapters[source.name][:1].clone())
 
     @_file_errors()
-    def fetch_adapter(self, adapter: Pooled) -> None:
+    def fetch_adapter(self, adapter: PooledAdapter) -> None:
         self._adapters.fetch(adapter.name)
 
     @_file_errors()
-    def drop_adapter(self, adapter: Pooled) -> None:
+    def drop_adapter(self, adapter: PooledAdapter) -> None:
         self._adapters.drop(adapter.name)
 
-    def install_adapter(self, adapter: Pooled | None) -> None:
+    def install_adapter(self, adapter: PooledAdapter | None) -> None:
         if adapter:
             self._slot.fill(adapter.lora, self._adapters[adapter.name][_WEIGHTS])
         else:
             self._slot.empty()
 
-    def keep_gradient(self, adapter: Pooled) -> bool:
+    def keep_gradient(self, adapter: PooledAdapter) -> bool:
         self._optimizer.reduce_gradients()
         total = self._adapters[adapter.name][_GRADIENT]
         gradient = self._slot.gradient(adapter.lora, total)
@@ -131,7 +131,7 @@ class PoolWorker(PolicyWorker):
             total += gradient
         return is_finite
 
-    def update_adapter(self, adapter: Pooled, adam: Adam, earlier_updates: int) -> float:
+    def update_adapter(self, adapter: PooledAdapter, adam: AdamSettings, earlier_updates: int) -> float:
         weights, first, second, gradient = self._adapters[adapter.name]
         norm = self._norm(adapter, gradient)
         if math.isfinite(norm) and len(weights):  # a pipeline stage may have none of the targets
@@ -141,16 +141,16 @@ class PoolWorker(PolicyWorker):
         gradient.zero_()
         return norm
 
-    def _zeros(self, adapter: Pooled) -> Tensor:
+    def _zeros(self, adapter: PooledAdapter) -> Tensor:
         """A new adapter starts on the host, where a seed gives the same values whatever the device is."""
         size = sum(factor.size for factor in self._slot.factors(adapter.lora))
         return torch.zeros(len(_ROWS) if adapter.is_trained else 1, size)
 
-    def _first_replicas(self, adapter: Pooled) -> list["Factor"]:
+    def _first_replicas(self, adapter: PooledAdapter) -> list["Factor"]:
         """The factors of which this rank has the first replica. Over all ranks, they cover each element once."""
         return [f for f in self._slot.factors(adapter.lora) if f.slot.parameter in self._optimizer.first_replicas]
 
-    def _norm(self, adapter: Pooled, gradient: Tensor) -> float:
+    def _norm(self, adapter: PooledAdapter, gradient: Tensor) -> float:
         return global_norm((factor.within(gradient) for factor in self._first_replicas(adapter)), self.device)
 
 

@@ -63,11 +63,11 @@ class FullOptimizer(Optimizer):
                 self.module, lambda: sum_in_bfloat16(self._buckets, self.is_sharded, self.updates)
             )
         self._gradients = Offloader((gradients for gradients, _ in self._buckets), discards=True)
-        self._gradients.park()  # the gradients have memory only from a backward pass to its update
+        self._gradients.offload()  # the gradients have memory only from a backward pass to its update
 
     def prepare_backward(self) -> None:
-        if self._gradients.is_parked:
-            self._gradients.fetch()
+        if self._gradients.is_offloaded:
+            self._gradients.reload()
             self.module.zero_grad_buffer()
 
     def reduce_gradients(self) -> None:
@@ -86,7 +86,7 @@ class FullOptimizer(Optimizer):
         elif math.isfinite(grad_norm := self._voters_norm):
             self._megatron.step()
         self._megatron.zero_grad()
-        self._gradients.park()
+        self._gradients.offload()
         return float(grad_norm)
 
 

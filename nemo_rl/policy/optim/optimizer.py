@@ -90,12 +90,12 @@ class Optimizer(ABC):
     @contextmanager
     def state_on_device(self) -> Iterator[None]:
         """Wraps every use of `state`, which may still be in transit. Offloaded moments stay on the host."""
-        self.resident.fetch()
-        self._offloaded_masters.fetch()
+        self.resident.reload()
+        self._offloaded_masters.reload()
         try:
             yield
         finally:
-            self._offloaded_masters.park()
+            self._offloaded_masters.offload()
 
     def _update_weights(self) -> None:
         """Applies the config's update rule to the reduced and clipped gradients."""
@@ -126,4 +126,4 @@ class Optimizer(ABC):
             self.state[part.parameter] = OptimizerState(part.span, master | moments)
             (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else moments.values())])
         self._offloaded_masters, self.resident = Offloader(offloaded), Offloader(resident)
-        self._offloaded_masters.park()
+        self._offloaded_masters.offload()

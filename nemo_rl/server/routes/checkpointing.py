@@ -8,9 +8,9 @@ from fastapi.responses import FileResponse
 
 from nemo_rl.checkpointing.peft import CONFIG, TENSORS
 from nemo_rl.server.app import Context
-from nemo_rl.server.checkpoints import EXTERNAL, SAMPLER, STATE, Address, Saved
+from nemo_rl.server.checkpoints import EXTERNAL, SAMPLER, STATE, Address, SavedAdapter
+from nemo_rl.server.errors import ApiError, NotFound
 from nemo_rl.server.futures import Json
-from nemo_rl.server.refusals import NotFound, Refusal
 from nemo_rl.server.served_model import TARGET_FLAGS, targets_of
 
 router = APIRouter()
@@ -21,10 +21,10 @@ _RUN_CHECKPOINTS = "/training_runs/{run}/checkpoints"
 Count = Annotated[int, Query(ge=0)]
 
 
-def loadable(ctx: Context, path: str) -> Saved:
+def loadable(ctx: Context, path: str) -> SavedAdapter:
     saved = ctx.shared.checkpoints.find(Address.parse(ctx.owner, path))
     if saved.address.kind == EXTERNAL:
-        raise Refusal(f"{path} is an export for PEFT.", "Use what save_state or save_weights_for_sampler wrote.")
+        raise ApiError(f"{path} is an export for PEFT.", "Use what save_state or save_weights_for_sampler wrote.")
     ctx.shared.served.check_fits(saved.record.lora)
     return saved
 
@@ -72,7 +72,7 @@ def download(run: str, name: str, file: str, ctx: Context) -> Response:
     return FileResponse(saved.folder / file)
 
 
-def _described(saved: Saved) -> Json:
+def _described(saved: SavedAdapter) -> Json:
     address, record = saved.address, saved.record
     return {
         "checkpoint_id": f"{address.kind}/{address.name}",

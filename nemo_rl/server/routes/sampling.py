@@ -6,8 +6,8 @@ from fastapi import APIRouter
 from tinker import types
 
 from nemo_rl.server.app import Context
+from nemo_rl.server.errors import ApiError
 from nemo_rl.server.futures import Json, Work
-from nemo_rl.server.refusals import Refusal
 from nemo_rl.server.routes.checkpointing import loadable
 from nemo_rl.server.sampling_requests import read_sampling_request
 
@@ -35,7 +35,7 @@ async def get_sampler(name: str, ctx: Context) -> Json:
 @router.post("/asample")
 async def sample(request: types.SampleRequest, ctx: Context) -> Json:
     if (name := request.sampling_session_id) is None or request.seq_id is None:
-        raise Refusal("The request lacks a sampling_session_id or a seq_id.", "Send it through a sampling client.")
+        raise ApiError("The request lacks a sampling_session_id or a seq_id.", "Send it through a sampling client.")
 
     def accept() -> Work:
         return partial(ctx.sessions.sampler(ctx.owner, name).sample, read_sampling_request(request, ctx.shared.served))

@@ -7,8 +7,8 @@ from fastapi.responses import JSONResponse
 from tinker import types
 
 from nemo_rl.server.app import Context
+from nemo_rl.server.errors import NotFound
 from nemo_rl.server.futures import Json
-from nemo_rl.server.refusals import NotFound
 
 router = APIRouter()
 

@@ -12,8 +12,8 @@ from tinker import types
 from nemo_rl.server.adapters import ClientAdapter, SaveRequest
 from nemo_rl.server.app import Context
 from nemo_rl.server.checkpoints import EXTERNAL, SAMPLER, STATE, Address
+from nemo_rl.server.errors import ApiError, unsupported
 from nemo_rl.server.futures import Json, Result, Work
-from nemo_rl.server.refusals import Refusal, unsupported
 from nemo_rl.server.routes.checkpointing import loadable
 from nemo_rl.server.training_requests import check_optimizer, parse_forward_request, read_adam, read_forward_request
 
@@ -47,7 +47,7 @@ async def load_weights(request: types.LoadWeightsRequest, ctx: Context) -> Json:
         check_optimizer(request.optimizer_config)
         saved = loadable(ctx, request.path)
         if request.optimizer and saved.address.kind != STATE:
-            raise Refusal(f"{request.path} has no optimizer state.", "Load it without, or load what save_state wrote.")
+            raise ApiError(f"{request.path} has no optimizer state.", "Load it without, or load what save_state wrote.")
         adapter = ctx.sessions.add_adapter(session, name, saved.record.lora)
         return adapter.queued(0, partial(adapter.load, saved, request.optimizer))
 
@@ -97,7 +97,7 @@ async def save_for_sampler(request: types.SaveWeightsForSamplerRequest, ctx: Con
     if request.path is not None:
         return _save(ctx, request, SAMPLER, request.user_metadata)
     if request.ttl_seconds is not None or request.user_metadata:
-        raise Refusal("Weights without a name take no ttl_seconds or user_metadata.", "Name them.")
+        raise ApiError("Weights without a name take no ttl_seconds or user_metadata.", "Name them.")
     session = ctx.sessions.find(ctx.owner, request.model_id)
     # The name comes from the request, since the SDK picks a new sampling_session_seq_id each time that it retries.
     name = f"{request.model_id}:snapshot:{request.seq_id}"
@@ -123,7 +123,7 @@ def _save(
 def _in_order(ctx: Context, request: Any, content: Content, make_work: Callable[[ClientAdapter], Work]) -> Json:
     adapter, number = ctx.sessions.adapter(ctx.owner, request.model_id), request.seq_id
     if number is None or number < 1:
-        raise Refusal(f"seq_id is {number}.", "Number a training client's requests from 1.")
+        raise ApiError(f"seq_id is {number}.", "Number a training client's requests from 1.")
     return _submit(ctx, request.model_id, number, content, lambda: adapter.queued(number, make_work(adapter)))
 
 

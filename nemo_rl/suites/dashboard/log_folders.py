@@ -35,7 +35,7 @@ def entry_of_folder(log_dir: Path) -> Entry:
     return entry
 
 
-def _outcome(status: Status | None) -> tuple[history.Status, str]:
+def _outcome(status: Status | None) -> tuple[history.RunOutcome, str]:
     if status is None or status.phase == FINISHED:
         return "unchecked", ""
     place = f"at step {status.step} of {status.last_step}"

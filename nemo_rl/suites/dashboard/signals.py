@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from nemo_rl.tracking.digest import Series, thinned
+from nemo_rl.tracking.digest import MetricSeries, thinned
 
 MAX_POINTS = 100
 _STEP_TIME = "timing/train/total_step_time"
@@ -24,11 +24,11 @@ class Signal:
     offset: float = 0
     is_cost: bool = False  # it means something even in a run that learned nothing
 
-    def curve(self, series: Mapping[str, Series]) -> Series | None:
+    def curve(self, series: Mapping[str, MetricSeries]) -> MetricSeries | None:
         found = next((series[name] for name in self.metrics if name in series), None)
         if found is None or not self.offset:
             return found
-        return Series(steps=found.steps, values=[None if v is None else v - self.offset for v in found.values])
+        return MetricSeries(steps=found.steps, values=[None if v is None else v - self.offset for v in found.values])
 
 
 SIGNALS = (
@@ -54,7 +54,7 @@ _OTHER_CURVES = {
 }
 
 
-def levels(series: Mapping[str, Series]) -> dict[str, float]:
+def levels(series: Mapping[str, MetricSeries]) -> dict[str, float]:
     """Each signal's level, which is NaN if the signal was not finite at some step."""
     found = {}
     for signal in SIGNALS:
@@ -64,7 +64,7 @@ def levels(series: Mapping[str, Series]) -> dict[str, float]:
     return found
 
 
-def first_nan(series: Mapping[str, Series]) -> str:
+def first_nan(series: Mapping[str, MetricSeries]) -> str:
     """A sentence on the first NaN, if any. A long run's points are means, so the NaN may be at an earlier step."""
     found = [
         (curve.steps[curve.values.index(None)], name)
@@ -74,13 +74,13 @@ def first_nan(series: Mapping[str, Series]) -> str:
     return "{1} is NaN or infinite by step {0}.".format(*min(found)) if found else ""
 
 
-def curves(series: Mapping[str, Series]) -> dict[str, Series]:
+def curves(series: Mapping[str, MetricSeries]) -> dict[str, MetricSeries]:
     found = {signal.name: signal.curve(series) for signal in SIGNALS}
     found |= {name: series.get(metric) for name, metric in _OTHER_CURVES.items()}
     return {name: thinned(list(zip(c.steps, c.values, strict=True)), MAX_POINTS) for name, c in found.items() if c}
 
 
-def phases(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
+def phases(series: Mapping[str, MetricSeries]) -> dict[str, list[float | None]]:
     """Each phase's seconds at each step of the `time` curve. The phases add up to that curve."""
     if not (total := series.get(_STEP_TIME)):
         return {}
@@ -92,5 +92,5 @@ def phases(series: Mapping[str, Series]) -> dict[str, list[float | None]]:
     return {phase: thinned(list(t.items()), MAX_POINTS).values for phase, t in (found | {"Other": rest}).items()}
 
 
-def _by_step(series: Series) -> dict[int, float]:
+def _by_step(series: MetricSeries) -> dict[int, float]:
     return {step: value or 0 for step, value in zip(series.steps, series.values, strict=True)}

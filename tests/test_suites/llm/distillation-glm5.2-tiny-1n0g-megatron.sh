@@ -1,6 +1,6 @@
 #!/bin/bash
 #SBATCH --nodes=1 --time=30 --exclusive
-# This script has never run. Its limits are set below what its commands reached on 2 CPU cores (docs/distillation.md).
+# This script has never run. Its limits are set below what its commands reached on 2 CPU cores (docs/performance.md).
 [[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 

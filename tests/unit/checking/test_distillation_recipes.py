@@ -18,8 +18,8 @@ from nemo_rl.launch.prepare import fetch_inputs
 from nemo_rl.planning.hardware import GPUS
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.teachers import teachers_of
+from tests.support.distillation import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 from tests.support.recipes import ROOT, SHORT, TINY, on_checkpoint, tiny
-from tests.support.teaching import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 
 LARGE, SECTION = "distillation-glm4.7-flash-8n8g-megatron", "on_policy_distillation"
 CORRECTION = "loss_fn.use_importance_sampling_correction"

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from nemo_rl.checkpointing import output
+from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, fingerprinted_weight
 from nemo_rl.checkpointing.checkpoint import Progress
 from nemo_rl.checkpointing.model_files import write_model_files
 from nemo_rl.checkpointing.tensors import Piece, write_index, write_pieces
-from nemo_rl.checkpointing.whole import WITNESS, witness_of
 from nemo_rl.cli.export import export
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import RunError, UserError
@@ -36,9 +36,9 @@ def saved(folder, base, *overrides, size=0.05):
     model, store, tensors = read_model(config.policy), store_at(folder), read_tensors(base)
     if model.lora:
         torch.manual_seed(0)
-        witness = tensors[witness_of(model).name][0].to(getattr(torch, config.policy.precision))
+        fingerprint = tensors[fingerprinted_weight(model).name][0].to(getattr(torch, config.policy.precision))
         tensors = {own.name: size * torch.randn(own.shape) for own in model.lora.factors(model.weights)}
-        tensors[WITNESS] = witness
+        tensors[BASE_FINGERPRINT] = fingerprint
     draft = store.draft(1)
     pieces = [Piece(name, tuple(own.shape), (0,) * own.dim(), own) for name, own in tensors.items()]
     write_index(draft.tensors, write_pieces(draft.tensors, 0, pieces))

@@ -101,9 +101,9 @@ def test_a_step_without_a_named_reward_ranks_last(tmp_path):
 @pytest.mark.parametrize("place", ["step_1", "step_1/policy/new", "step_99"])
 def test_a_run_inside_a_checkpoint_is_refused(tmp_path, place):
     commit(store_at(tmp_path), 1)
-    (problem,) = store_at(tmp_path / place).place_problems()
+    (problem,) = store_at(tmp_path / place).folder_problems()
     assert re.search(f"To resume that run, name {tmp_path}\\.", problem.cause + problem.remedy)
-    assert not list(store_at(tmp_path / "sweep" / "step_1").place_problems())
+    assert not list(store_at(tmp_path / "sweep" / "step_1").folder_problems())
 
 
 def with_changes(changes):

@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 
 from typer.testing import CliRunner
 
-from nemo_rl.cli.dashboard import app
+from nemo_rl.cli.main import app
 from nemo_rl.tracking import history
-from nemo_rl.tracking.digest import Digest, Response, SampledStep, Series
+from nemo_rl.tracking.digest import Digest, MetricSeries, Response, SampledStep
 
 NEVER_STARTED = {"status": "unfinished", "error": "It never started, or was killed."}
 FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
@@ -18,7 +18,7 @@ FIRST = datetime(2026, 1, 1, 2, tzinfo=UTC)
 
 def dashboard(output, *arguments):
     """What the command's page holds: the overview, and each recipe's view."""
-    CliRunner().invoke(app, [*map(str, arguments), "--output", str(output)], catch_exceptions=False)
+    CliRunner().invoke(app, ["dashboard", *map(str, arguments), "--output", str(output)], catch_exceptions=False)
     page = output.read_text()
     packed = re.findall(r'class="recipe-data" value="(.*?)"', page)
     overview = json.loads(re.search(r'id="overview">(.*?)</script>', page)[1])
@@ -36,11 +36,11 @@ def run(night, recipe="a", **fields):
 
 def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed=1, **fields):
     def series(*values):
-        return Series(steps=list(range(1, len(values) + 1)), values=list(values))
+        return MetricSeries(steps=list(range(1, len(values) + 1)), values=list(values))
 
     curves = {
         "train/reward": series(0.1, 0.4, 0.5, reward),
-        "validation/accuracy": Series(steps=[0, 4], values=[0.1, 0.7]),
+        "validation/accuracy": MetricSeries(steps=[0, 4], values=[0.1, 0.7]),
         "train/token_mult_prob_error": series(*[1.01] * 4),
         "timing/train/generation": series(*[generation] * 4),
         "timing/train/policy_training": series(*[3] * 4),

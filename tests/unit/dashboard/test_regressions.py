@@ -8,7 +8,7 @@ from nemo_rl.suites.dashboard.bands import Baseline
 from nemo_rl.suites.dashboard.recipes import judge_recipes
 from nemo_rl.suites.dashboard.signals import SIGNALS, levels, phases
 from nemo_rl.suites.dashboard.sources import Summary
-from nemo_rl.tracking.digest import Series
+from nemo_rl.tracking.digest import MetricSeries
 from tests.unit.dashboard.nights import checked, crashed, run
 
 USUAL = {"reward": 0.8, "accuracy": 0.7, "error": 0.01, "time": 100.0, "memory": 60.0}
@@ -146,7 +146,7 @@ def test_levels_and_phases_of_a_run():
         "performance/host_memory_gb": [500],
         "performance/gpu_memory_gb": [3, 7, 5],
     }
-    series = {name: Series(steps=list(range(len(own))), values=own) for name, own in values.items()}
+    series = {name: MetricSeries(steps=list(range(len(own))), values=own) for name, own in values.items()}
     expected = {"reward": 0.75, "accuracy": math.nan, "error": 0.5, "time": 11, "memory": 7}
     assert levels(series) == pytest.approx(expected, nan_ok=True)
     busy = {name: seconds for name, seconds in phases(series).items() if any(seconds)}

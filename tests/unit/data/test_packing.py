@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nemo_rl.data.packing import Packing, pack
+from nemo_rl.data.packing import Packing
 from nemo_rl.records.trajectory import Sample
 from tests.support.models import random_samples, with_routes
+from tests.support.packing import pack
 
 
 @pytest.mark.parametrize("seed", range(40))

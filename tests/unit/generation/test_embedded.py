@@ -9,7 +9,7 @@ from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.embedded import decoding
 from nemo_rl.generation.embedded.decoding import sample
-from nemo_rl.policy.layers.head import target_logprobs
+from nemo_rl.policy.layers.head import label_logprobs
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.records.trajectory import Sample
@@ -28,7 +28,7 @@ def generate(engine, requests=REQUESTS):
 
 
 def trainer_logprobs(logits, tokens, sampling):
-    return target_logprobs(logits, torch.eye(logits.shape[1]), tokens, sampling, Axis(), None)
+    return label_logprobs(logits, torch.eye(logits.shape[1]), tokens, sampling, Axis(), None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

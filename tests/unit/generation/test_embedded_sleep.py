@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import torch
 
 from nemo_rl.distributed import offloading
-from nemo_rl.generation.engine import Loading
+from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.engines import embedded_engine
@@ -13,7 +13,7 @@ from tests.support.recipes import lora, on_checkpoint, tiny
 
 def test_under_lora_the_base_goes_to_the_host_once_and_merged_weights_each_time(checkpoints, monkeypatch):
     adapter = read_model(tiny(*on_checkpoint(checkpoints["glm5.2"]), *lora()).policy).lora
-    engine = embedded_engine(checkpoints["glm5.2"], *lora(), loading=Loading(lora=adapter), offload="everything")
+    engine = embedded_engine(checkpoints["glm5.2"], *lora(), loading=LoadSpec(lora=adapter), offload="everything")
     engine._device, engine._receiver = SimpleNamespace(type="cuda"), SimpleNamespace(begin=lambda *arguments: None)
     parameters, copy, copied = dict(engine._model.named_parameters()), offloading._copy, []
     merged = [tensor for name, tensor in parameters.items() if "kv_b_proj" in name]

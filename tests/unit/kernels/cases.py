@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_rl.data.packing import Packing, pack
+from nemo_rl.data.packing import Packing
 from nemo_rl.records.trajectory import Sample
+from tests.support.packing import pack
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 interpreted = pytest.mark.skipif(not IS_INTERPRETED, reason="Triton compiles for the GPU here")

@@ -12,9 +12,9 @@ from nemo_rl.checking.rehearsal.run import launches_of
 from nemo_rl.launch.user_code import find_functions
 from nemo_rl.models.model import read_model
 from tests.support import one_process
+from tests.support.distillation import DISTILLING, TEACHERS
 from tests.support.models import BRIDGED, FAMILIES, load_reference, random_samples, read_tensors, reference_logprobs
 from tests.support.recipes import ROOT, SHORT, TINY, megatron, on_checkpoint, read_metrics, series, tiny
-from tests.support.teaching import DISTILLING, TEACHERS
 
 KEY, EXAMPLE = "policy.model_family", ROOT / "examples" / "custom" / "mistral_family.py"
 MISTRAL = f"{KEY}='{EXAMPLE}:mistral'"

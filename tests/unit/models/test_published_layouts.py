@@ -9,7 +9,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
@@ -29,7 +29,7 @@ def write(folder, config, tensors):
 def loaded(folder):
     """Each weight whole, and the second half that a tensor rank would read."""
     model = read_model(tiny(*on_checkpoint(folder)).policy)
-    base, tensors = Base(model, find_tensors(str(folder), model), 0, torch.device("cpu")), {}
+    base, tensors = BaseWeights(model, find_tensors(str(folder), model), 0, torch.device("cpu")), {}
     for weight in model.weights:
         half = tuple(slice(size // 2 * (axis == weight.split), size) for axis, size in enumerate(weight.shape))
         tensors[weight.name] = base.read(weight)

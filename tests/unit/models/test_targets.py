@@ -15,7 +15,7 @@ def mlps(*names, of=("mlp", "mlp.shared_experts", "mlp.experts")):
 
 
 def model_with(recipe=TINY, **settings):
-    return read_model(load_config(recipe, lora(**settings)).policy, from_memory=True)
+    return read_model(load_config(recipe, lora(**settings)).policy, use_published_sizes=True)
 
 
 DEFAULT = LATENT | mlps("gate", "up", "down") - {"mlp.experts.down_proj"}

@@ -8,10 +8,10 @@ from nemo_rl.losses.distillation import divergences
 from nemo_rl.policy.layers.distributions import Distributions
 from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.records.sampling import Sampling
+from tests.support.distillation import distil, distillation_samples, layout_of, taught_by
 from tests.support.models import FAMILIES, gradients_by_stored_name, write_checkpoint
 from tests.support.ranks import on_ranks
 from tests.support.recipes import lora, megatron, on_checkpoint
-from tests.support.teaching import distil, distillation_samples, layout_of, taught_by
 from tests.support.training import SAMPLING, total, whole, worst_error
 
 K, WEIGHT, SHARE = 5, 3.0, 0.3

@@ -189,7 +189,7 @@ def test_our_export_starts_a_run_in_either_layout_only_if_the_experts_share(chai
     overrides = [*on_checkpoint(checkpoints["glm4.7-flash"]), *trained_adapter(restore_from=tmp_path / "a")]
     spec, stored = spec_of(overrides + lora(**SHARED)), StoredTensors(checkpoint.tensors)
     for factor in spec.model.lora.factors(spec.model.weights):
-        assert torch.equal(spec.first_value(factor, torch.device("cpu")), stored.read(factor.name))
+        assert torch.equal(spec.initial_value(factor, torch.device("cpu")), stored.read(factor.name))
 
     tensors = load_file(tmp_path / "a" / "adapter_model.safetensors")
     tensors["base_model.model.model.layers.2.mlp.experts.5.up_proj.lora_A.weight"] += 1

@@ -77,7 +77,7 @@ def test_each_worker_gets_its_shards_once_in_bounded_buckets(seed):
         expected = [(w.name, w.size // worker.shards.get(w.module, ShardIndex(0, 1)).count) for w in own]
         assert sorted((entry.name, math.prod(entry.shape)) for entry in entries_of(plan, worker)) == sorted(expected)
         delivery = plan.deliveries[worker.name]
-        for bucket, staged in zip(delivery.buckets, plan.senders[delivery.sender], strict=True):
+        for bucket, staged in zip(delivery.buckets, plan.buckets_by_rank[delivery.sender], strict=True):
             assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
             assert all(a.end <= b.offset for a, b in pairwise(staged))
             assert all(entry.end - entry.offset == math.prod(entry.shape) * ITEM_BYTES[entry.dtype] for entry in staged)
@@ -97,7 +97,7 @@ def test_stages_and_expert_ranks_alternate(stages, owners):
     holders = holders_of(WEIGHTS.values(), stages, owners=owners)
     limit = 2 * sum(w.size for w in WEIGHTS.values() if w.unit == "1/experts") * 2 // 3
     plan = plan_for([engine(name=n)[0] for n in range(stages * owners)], holders, limit)
-    rounds = [[entry for bucket in buckets for entry in bucket] for buckets in zip(*plan.senders, strict=True)]
+    rounds = [[entry for bucket in buckets for entry in bucket] for buckets in zip(*plan.buckets_by_rank, strict=True)]
     senders = [{holders[entry.name][0][0] for entry in entries} for entries in rounds]
     assert len({rank // owners for rank in senders[0] | senders[1]}) == stages
     of_experts = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_rl.errors import RunError
-from nemo_rl.generation.engine import Loading
+from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.checksum import checksums, digests
 from nemo_rl.refit.checksum_triton import positional_sums
@@ -82,16 +82,16 @@ def verifier_and_truth(value):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda seen: seen[:-1], "w never received lm_head.weight"),
-        (lambda seen: [*seen, seen[-1]], "more than one copy of lm_head.weight"),
-        (lambda seen: [*seen, ("other", [1])], "should not have received other"),
-        (lambda seen: [(name, [2]) for name, _ in seen], r"another checksum .* and \d+ more"),
+        (lambda received: received[:-1], "w never received lm_head.weight"),
+        (lambda received: [*received, received[-1]], "more than one copy of lm_head.weight"),
+        (lambda received: [*received, ("other", [1])], "should not have received other"),
+        (lambda received: [(name, [2]) for name, _ in received], r"another checksum .* and \d+ more"),
     ],
 )
 def test_a_receipt_must_match_what_was_sent(change, expected):
     verifier, sent, receipt = verifier_and_truth(1)
     with pytest.raises(RunError, match=expected):
-        verifier.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, seen=change(receipt.seen))])])
+        verifier.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, received=change(receipt.received))])])
 
 
 def test_versions_replicas_and_silent_workers():
@@ -135,11 +135,11 @@ def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_paramete
 def test_a_change_that_fp8_rounds_away_was_never_handed_over():
     weight, cpu = next(w for w in WEIGHTS if w.name.endswith("o_proj.weight")), torch.device("cpu")
     plan = make_refit_plan([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
-    (buckets,), (buffer, shared) = plan.senders, SharedBuffer.create(2 * weight.size, cpu)
+    (buckets,), (buffer, shared) = plan.buckets_by_rank, SharedBuffer.create(2 * weight.size, cpu)
     receiver, receipts = Receiver("w", Connection({WeightSet.MODEL: buckets}, shared), cpu), []
     for value in (0.5, 0.5 + 2**-8, 0.75):
         view(buffer, buckets[0][0]).fill_(1)[0, 0] = value
-        receiver.receive(0, Loading(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)
+        receiver.receive(0, LoadSpec(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)
         receipts.append(receiver.receipt([]))
     first, rounded_away, changed = receipts
-    assert first.seen != rounded_away.seen and first.loaded == rounded_away.loaded != changed.loaded
+    assert first.received != rounded_away.received and first.loaded == rounded_away.loaded != changed.loaded

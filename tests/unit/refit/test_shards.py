@@ -71,7 +71,7 @@ def test_shards_arrive_and_are_verified_at_any_ratio_of_trainer_and_engine():
         verifier = ChecksumVerifier(list(WEIGHTS.values()), holders, workers_of(shards))
         verifier.verify(0, sent, [Acknowledgement("e", 0, list(receipts.values()))])
         if shards > 1:
-            receipts["0"].seen[:] = receipts["1"].seen
+            receipts["0"].received[:] = receipts["1"].received
             with pytest.raises(RunError, match="0 computed another checksum"):
                 verifier.verify(1, sent, [Acknowledgement("e", 1, list(receipts.values()))])
 

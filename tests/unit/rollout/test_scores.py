@@ -33,6 +33,7 @@ def group(*rewards, env="mine"):
     ("groups", "accuracy", "pass_k", "reward"),
     [
         ([group(WRONG, WRONG)], 0, 0, 0.1),
+        ([group({"format": 0.1, "Correct": 0.9}, {"format": 0.1, "Correct": 0})], 0.5, 1, 0.55),
         ([group(WRONG, RIGHT), group(WRONG, {"format": 0.1})], 0.25, 0.5, 0.325),
         ([group(1, None), group(None, None)], 0.25, 0.5, 0.25),
         ([group(1, -1, None, -1)], 0.25, 1, -0.5),

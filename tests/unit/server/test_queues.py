@@ -7,9 +7,9 @@ import pytest
 from nemo_rl.errors import RunError
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import ClientAdapter
+from nemo_rl.server.errors import ApiError, NotFound, TooManyRequests
 from nemo_rl.server.fair_lock import FairLock
 from nemo_rl.server.futures import Futures
-from nemo_rl.server.refusals import NotFound, Refusal, TooManyRequests
 from nemo_rl.server.samplers import ClientSampler
 from nemo_rl.server.sessions import Sessions
 from nemo_rl.server.tasks import Tasks
@@ -103,7 +103,7 @@ def test_a_full_queue_refuses_only_its_own_keys_new_requests_and_a_fault_ends_th
 def test_a_request_that_comes_after_a_later_one_is_refused():
     adapter = ClientAdapter("owner", SimpleNamespace(name="run"), None)
     adapter.queued(3, None)
-    with pytest.raises(Refusal, match="Request 2 of run comes after request 3"):
+    with pytest.raises(ApiError, match="Request 2 of run comes after request 3"):
         adapter.queued(2, None)
 
 
@@ -111,7 +111,7 @@ def test_a_silent_session_ends_and_makes_room(monkeypatch):
     monkeypatch.setattr(limits, "SESSIONS", 2)
     sessions = Sessions(None)
     silent, heard = sessions.open("a"), sessions.open("a")
-    with pytest.raises(Refusal, match="the limit"):
+    with pytest.raises(ApiError, match="the limit"):
         sessions.open("a")
     silent.last_heard = heard.last_heard = silent.last_heard - limits.IDLE_SECONDS - 1
     sessions.find("a", heard.name)

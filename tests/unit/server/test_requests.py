@@ -10,7 +10,7 @@ from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe, read_model
 from nemo_rl.models.targets import choose_targets
 from nemo_rl.server import limits
-from nemo_rl.server.refusals import Refusal
+from nemo_rl.server.errors import ApiError
 from nemo_rl.server.sampling_requests import read_sampling_request
 from nemo_rl.server.served_model import TARGET_FLAGS, ServedModel, targets_of
 from nemo_rl.server.training_requests import check_optimizer, read_adam, read_forward_request
@@ -47,7 +47,7 @@ def test_a_wrong_forward_request_is_refused(served, tokens, inputs, loss, settin
     data = [types.Datum(types.ModelInput.from_ints(tokens), inputs)]
     own = types.ForwardBackwardInput(data=data, loss_fn=loss, loss_fn_config=settings)
     request = types.ForwardBackwardRequest(forward_backward_input=own, model_id="run", seq_id=1)
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(ApiError, match=message):
         read_forward_request(forward_backward_request_to_proto(request), served)
 
 
@@ -74,7 +74,7 @@ def sampling_request(served, prompt=(1, 2), params=None, **fields):
     ],
 )
 def test_a_wrong_sampling_request_is_refused(served, fields, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(ApiError, match=message):
         sampling_request(served, **fields)
 
 
@@ -109,7 +109,7 @@ def test_an_adapter_or_optimizer_that_the_server_lacks_is_refused(served):
         (lambda: read_adam(types.DimuonParams(learning_rate=1)), "other than AdamW"),
         (lambda: check_optimizer(types.DimuonOptimizerConfig()), "other than AdamW"),
     ]:
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(ApiError, match=message):
             attempt()
 
 

@@ -9,12 +9,12 @@ import pytest
 
 from nemo_rl.models.lora import Lora
 from nemo_rl.server import limits
-from nemo_rl.server.checkpoints import AdapterCheckpoints, Address, Record
-from nemo_rl.server.refusals import NotFound, Refusal
+from nemo_rl.server.checkpoints import AdapterCheckpoints, AdapterRecord, Address
+from nemo_rl.server.errors import ApiError, NotFound
 
 RUN = "0" * 32 + ":train:0"
 ADDRESS = Address("owner", RUN, "weights", "a")
-RECORD = Record("base", Lora(2, 32, False, frozenset({"lm_head"})), 0, 0, None, None)
+RECORD = AdapterRecord("base", Lora(2, 32, False, frozenset({"lm_head"})), 0, 0, None, None)
 
 
 def save(store, updates=0, address=ADDRESS, **changes):
@@ -43,7 +43,7 @@ def test_a_save_over_a_name_that_ends_at_any_flush_leaves_a_whole_state(tmp_path
     + ["tinker://../weights/a", f"tinker://{RUN}/../a", f"{RUN}/weights/a", "/etc/a"],
 )
 def test_no_path_leads_out_of_its_folder(path):
-    with pytest.raises(Refusal, match="is not a checkpoint's"):
+    with pytest.raises(ApiError, match="is not a checkpoint's"):
         Address.parse("owner", path)
 
 
@@ -56,7 +56,7 @@ def test_format_1_is_read_and_a_later_or_damaged_record_is_refused(tmp_path):
     assert store.find(ADDRESS).record == RECORD
     for text, message in [(json.dumps(fields | {"format_version": 2}), "has format 2"), ("{", "cannot be read")]:
         file.write_text(text)
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(ApiError, match=message):
             store.find(ADDRESS)
         store.delete_expired()
         assert file.exists()
@@ -72,6 +72,6 @@ def test_checkpoints_expire_and_a_key_has_only_so_many(tmp_path, monkeypatch):
     save(store, address=other, expires=time.time() + 3600)
     store.delete_expired()
     save(store, address=replace(ADDRESS, owner="another"))
-    with pytest.raises(Refusal, match="the limit"):
+    with pytest.raises(ApiError, match="the limit"):
         save(store)
     assert [saved.address for saved in store.of("owner")] == [other]

@@ -1,5 +1,5 @@
 # A random, tiny GLM-5.2 learns from a teacher alone, with no reward. It needs no download.
-# As it stands the teacher is random too. docs/distillation.md trains a real one in a minute, to be named with
+# As it stands the teacher is random too. docs/algorithm.md trains a real one in a minute, to be named with
 #   +on_policy_distillation.teacher_model_by_agent_name.letters=FOLDER
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-glm5.2-tiny-1n0g-megatron.yaml

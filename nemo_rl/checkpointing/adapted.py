@@ -6,22 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.base import Base
+from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import ROWS, Weight
 
-WITNESS = "base.witness"  # the stored key of one row of the base, in an adapter's checkpoint
+BASE_FINGERPRINT = "base.witness"  # the stored key of one row of the base, in an adapter's checkpoint
 
 
-def witness_of(model: Model) -> Weight:
+def fingerprinted_weight(model: Model) -> Weight:
     """The weight whose first row is the fingerprint. That row is on the first rank at every layout."""
     return next(weight for weight in model.outline[0] if weight.split == ROWS and weight.is_projection)
 
 
-def check_witness(stored: StoredTensors, first_row: Tensor) -> None:
-    expected = stored.read(WITNESS)
+def check_base_fingerprint(stored: StoredTensors, first_row: Tensor) -> None:
+    expected = stored.read(BASE_FINGERPRINT)
     if not torch.equal(first_row.to("cpu", expected.dtype), expected):
         raise UserError(
             f"{stored.folder} holds an adapter for other base weights than these.\n"
@@ -30,8 +30,8 @@ def check_witness(stored: StoredTensors, first_row: Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class Adapted:
-    base: Base
+class AdaptedWeights:
+    base: BaseWeights
     read_factor: Callable[[Weight], Tensor]
     dtype: torch.dtype
 

@@ -3,22 +3,22 @@
 from nemo_rl.errors import UserError
 
 
-class Refusal(UserError):
+class ApiError(UserError):
     status = 400
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause} {remedy}")
 
 
-class NotFound(Refusal):
+class NotFound(ApiError):
     """What belongs to another key is not found either, so that a key cannot learn what exists."""
 
     status = 404
 
 
-class TooManyRequests(Refusal):
+class TooManyRequests(ApiError):
     status = 429
 
 
-def unsupported(what: str, remedy: str = "Leave it out.") -> Refusal:
-    return Refusal(f"This server does not implement {what}.", remedy)
+def unsupported(what: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(f"This server does not implement {what}.", remedy)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from nemo_rl.algorithms.distillation import find_teachers
-from nemo_rl.data.packing import pack
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.losses.distillation import DistillationObjective
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.distillation.teachers import Teachers
 from nemo_rl.policy.group import packing_of
 from tests.support.models import VOCAB, random_samples
+from tests.support.packing import pack
 from tests.support.ranks import TIMEOUT
 from tests.support.recipes import megatron
 from tests.support.training import SAMPLING, Rank, total
@@ -57,14 +57,14 @@ def distil(device, overrides, variants, groups=3, sampling=SAMPLING):
     """By name, the statistics and this rank's gradients under each variant's changes to the recipe."""
     rank, results = Rank(device, [*overrides, *megatron(**{"optimizer.lr": 0})]), {}
     found = find_teachers(rank.config, make_plan(rank.config), Tokenizer(rank.config.policy.tokenizer, VOCAB))
-    teachers = Teachers(replace(rank.spec, teaching=found), rank.trainer.model, TIMEOUT)
+    teachers = Teachers(replace(rank.spec, distillation=found), rank.trainer.model, TIMEOUT)
     for name, changes in variants.items():
         config, samples, trainer = rank.config.changed(changes), distillation_samples(groups), rank.trainer
         teachers.configure(config.on_policy_distillation)
         for teacher, spec in enumerate(found.teachers):
             own = [index for index, sample in enumerate(samples) if sample.columns["environment"] == teacher]
             shares = pack(
-                [samples[i] for i in own], packing_of(spec.config, False, spec.layout.row_multiple), spec.layout.data
+                [samples[i] for i in own], packing_of(spec.config, False, spec.layout.token_multiple), spec.layout.data
             )
             result = teachers.score(teacher, shares[spec.layout.data_rank(dist.get_rank())], sampling.temperature)
             dist.all_gather_object(everyone := [None] * dist.get_world_size(), result)
