@@ -13,6 +13,7 @@ restrict_connections(ClusterConfig())
 HAS_GPU = Path("/dev/nvidiactl").exists()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # as in a CPU rank
 gc.set_threshold(200_000)  # as the command line does
 import_megatron()
 

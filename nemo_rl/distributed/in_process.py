@@ -1,6 +1,5 @@
 """Workers in the driver's process, for `cluster.in_process`. No call has a time limit, so a debugger can wait."""
 
-import os
 import pickle
 import warnings
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from nemo_rl.distributed.workers import RemoteWorker
 class LocalWorker[W: Worker](RemoteWorker[W]):
     def __init__(self, name: str, device: Device, log: Path) -> None:
         keep_freed_memory()
-        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron would import the compiler, and a debugger cannot enter it
         warnings.filterwarnings("ignore", module="megatron|torch")  # about their own calls, and not the user's
         super().__init__(name, Actor(log), device, log, timeout=0)
 

@@ -4,6 +4,7 @@ The driver imports this module to name the methods that it calls, so Megatron is
 """
 
 import asyncio
+import os
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ from nemo_rl.refit.weight_sets import WeightSet
 
 class PolicyWorker(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec) -> None:
+        if not member.on_gpu:  # Megatron would import torch's compiler, which takes seconds and is not used
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"
         import_megatron()
         from nemo_rl.policy.trainer import Trainer
 

@@ -55,7 +55,7 @@ def command(log_dir, *overrides, recipe=TINY, script=ROOT / "examples" / "run_gr
 
 def environment():
     """As a user's shell has it: the product must set the network switches itself."""
-    ours = ("RAY_", "TRITON_INTERPRET", "VLLM_NO_USAGE_STATS", *LOOPBACK)
+    ours = ("RAY_", "TRITON_INTERPRET", "TORCHDYNAMO_DISABLE", "VLLM_NO_USAGE_STATS", *LOOPBACK)
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
