@@ -7,7 +7,6 @@ from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
 from nemo_rl.config.schema import default_values
 from nemo_rl.config.schema.engines import EMBEDDED
-from nemo_rl.config.secrets import revealed
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import MODEL_FAMILY
@@ -88,16 +87,11 @@ def stored_model(checkpoint: Checkpoint, backend: str, family: str | None) -> Mo
 
 
 def model_without_recipe(checkpoint: Checkpoint) -> Model:
-    """The model as its checkpoint alone gives it, by the user's family if the saved recipe names one."""
-    file, family = checkpoint.folder / "config.yaml", checkpoint.settings().get("policy", {}).get("model_family")
-    family = family and revealed(family, f"{file}: {MODEL_FAMILY}", "write the path there")
-    try:
-        return stored_model(checkpoint, EMBEDDED.backend, family)
-    except RecipeError as error:
-        if (problem := error.problems[0]).key != MODEL_FAMILY:
-            raise
-        remedy = "Run this in the folder where the training ran, or correct the path in that file."
-        raise UserError(f"{file}: {MODEL_FAMILY} = {family}\n  {problem.cause}\n  {remedy}") from None
+    """A checkpoint may be someone else's, so the function that its saved recipe names is never imported."""
+    if (saved := checkpoint.settings().get("policy", {}).get("model_family")) and not checkpoint.model_family:
+        cause = f"{checkpoint.folder} was trained with {MODEL_FAMILY} = {saved}."
+        raise UserError(f"{cause}\n  Name your copy of that function with --model-family.")
+    return stored_model(checkpoint, EMBEDDED.backend, checkpoint.model_family)
 
 
 def _leaves(settings: dict[str, Any]) -> dict[str, Any]:

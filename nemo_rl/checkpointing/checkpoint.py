@@ -61,6 +61,7 @@ def lora_from_json(keys: dict[str, Any]) -> Lora:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    model_family: str | None = None  # the user's function, for an export, which has no recipe
 
     @property
     def tensors(self) -> Path:

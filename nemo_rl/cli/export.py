@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ def export(
     lossy: Annotated[bool, typer.Option("--lossy", help="Merge even if rounding loses much of the adapter.")] = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write only PEFT's files, for the original base.")] = False,
     base: Annotated[str | None, typer.Option(help="Where an adapter's base is, if it has moved.")] = None,
+    model_family: Annotated[str | None, typer.Option(help="The run's policy.model_family, if it had one.")] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Write matrices in e4m3, in blocks of 128 x 128.")] = False,
     file_mb: Annotated[int, typer.Option(min=1, help="Each safetensors file's size, and so the memory used.")] = 2048,
 ) -> None:
@@ -23,7 +25,7 @@ def export(
     from nemo_rl.checkpointing import export as writers
     from nemo_rl.checkpointing.store import find_checkpoint
 
-    found = find_checkpoint(checkpoint)
+    found = replace(find_checkpoint(checkpoint), model_family=model_family)
     is_adapter = found.lora() is not None
     if not is_adapter and (merged or adapter or base):
         remedy = "Leave out --merged, --adapter and --base."

@@ -39,11 +39,11 @@ class DeviceCheck(Worker):
                 tempfile.TemporaryFile(dir=folder).close()
             except OSError as error:
                 faults.append(f"{folder} cannot be written: {error.strerror}.")
-        for reward in functions:
+        for function in functions:
             try:
-                import_function(reward)
+                import_function(function)
             except (Exception, SystemExit) as error:  # importing runs the user's code
-                faults.append(f"the reward {reward} cannot be imported: {type(error).__name__}: {error}")
+                faults.append(f"the function {function} cannot be imported: {type(error).__name__}: {error}")
         return faults
 
     def all_reduce(self, rank: int, ranks: int, store: StoreAddress) -> None:

@@ -42,7 +42,7 @@ class Preflight:
             await _end(workers)
         if failure:
             raise self._error(await self._blame(nodes, failure), len(nodes))
-        logger.info("Preflight passed on %d node(s): devices, paths, rewards and an all-reduce.", len(nodes))
+        logger.info("Preflight passed on %d node(s): devices, paths, functions and an all-reduce.", len(nodes))
 
     def _start(self, title: str, nodes: Sequence[Sequence[Device]]) -> dict[Device, RemoteWorker[DeviceCheck]]:
         timeout = 2 * self.timeout  # so that a check gives up before its call does

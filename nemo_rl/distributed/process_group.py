@@ -44,6 +44,8 @@ def join_process_group(member: Membership) -> torch.device:
     device = torch.device("cuda", 0) if member.on_gpu else torch.device("cpu")
     if member.on_gpu:
         torch.cuda.set_device(device)
+    if dist.is_initialized():  # by an earlier run in this process
+        dist.destroy_process_group()
     store = member.store.connect() if member.rank else member.store.serve()
     dist.init_process_group("nccl" if member.on_gpu else "gloo", None, member.timeout, member.ranks, member.rank, store)
     # NCCL makes its communicator in the first call, which every rank must join; a refit's sends would not do.

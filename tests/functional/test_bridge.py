@@ -5,8 +5,9 @@ import pytest
 
 from nemo_rl.errors import UserError
 from nemo_rl.models import bridged
+from nemo_rl.models.families import FAMILIES
 from nemo_rl.models.hf_config import HfConfig
-from nemo_rl.models.model import FAMILIES, describe, read_model
+from nemo_rl.models.model import describe, read_model
 from nemo_rl.records.dump import read_dump
 from nemo_rl.records.trajectory import Sample
 from tests.functional.test_family_runs import TASK

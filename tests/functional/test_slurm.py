@@ -226,7 +226,7 @@ def test_an_idle_cluster_takes_commands_names_a_bad_node_and_is_requeued_when_on
     ]
     result = cluster.run(attach, env={"COMMAND": shlex.join(train)}, check=False)
     assert result.returncode == 1 and "Preflight failed on 1 of 2" in result.stderr, result.stderr
-    assert "n2: the reward picky.reward cannot be imported: KeyError" in result.stderr
+    assert "n2: the function picky.reward cannot be imported: KeyError" in result.stderr
     assert "--exclude=n2" in result.stderr and not list(tmp_path.rglob("policy-rank-*"))
     stranger = cluster.run(attach, env={"COMMAND": "RAY_AUTH_TOKEN=wrong ray status"}, check=False)
     assert stranger.returncode and "uthenticat" in stranger.stderr, stranger.stderr

@@ -241,7 +241,8 @@ def _move_to_this_machine(miniature: Miniature, plan: Plan, folder: Path) -> Non
     real = miniature.real
     offload = plan_memory(real, plan, replace(gpu_here() or GPUS["H100"], taken=0)).offload
     miniature.replace("DeepEP: all-to-all.", {f"{_MEGATRON}.moe_enable_deepep": False})
-    miniature.replace("cluster.in_process: off, as each pass needs new processes.", {"cluster.in_process": False})
+    if real.cluster.in_process:
+        miniature.replaced.append("Ray and every parallel axis: one process.")
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
     dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
     what = "Rollout dumps: the run generates and trains, and writes any into its own folder."

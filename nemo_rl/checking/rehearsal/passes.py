@@ -12,10 +12,12 @@ from nemo_rl.planning.policy import AXIS_KEYS, PolicyLayout, split_keys, valid_s
 RANKS = "cluster.cpu_ranks"
 
 
-def launch_keys(plan: Plan, model: Architecture, teachers: list[Architecture]) -> Iterator[dict[str, Any]]:
+def launch_keys(
+    plan: Plan, model: Architecture, teachers: list[Architecture], one_rank: bool = False
+) -> Iterator[dict[str, Any]]:
     """Each launch's keys: the layouts of the tiny policy and its teachers, on the most ranks that any needs."""
     layouts = [plan.policy, *(teacher.layout for teacher in plan.teachers)]
-    for all_axes in zip_longest(*map(passes, layouts), fillvalue=()):
+    for all_axes in [[()] * len(layouts)] * 2 if one_rank else zip_longest(*map(passes, layouts), fillvalue=()):
         keys, *others = (
             layout_keys(axes, tiny, is_uneven=len(set(map(len, layout.stages))) > 1)
             for axes, tiny, layout in zip(all_axes, [model, *teachers], layouts, strict=True)

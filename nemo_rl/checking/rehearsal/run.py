@@ -65,7 +65,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         train(settings, launched)
         steps = _checked_steps(folder / "logs", number * STEPS)
 
-    checkpoint = find_checkpoint(folder / "checkpoints")
+    checkpoint = replace(find_checkpoint(folder / "checkpoints"), model_family=model.family)
     export(checkpoint, folder / "export", file_bytes=1 << 30, lossy=True)  # only its names and shapes are read back
     if model.lora:
         export_adapter(checkpoint, folder / "adapter")
@@ -87,7 +87,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
 def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
     """The miniature's launches. Each resumes where the last has stopped."""
     model, teachers = read_model(tiny.policy), [teacher.read().architecture for teacher in teachers_of(tiny)]
-    for number, keys in enumerate(launch_keys(plan, model.architecture, teachers), start=1):
+    for number, keys in enumerate(launch_keys(plan, model.architecture, teachers, tiny.cluster.in_process), start=1):
         keys |= cluster_keys(tiny, keys[RANKS], gpus) if gpus else {}
         config = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
         yield config, make_plan(config, model=model)
@@ -96,7 +96,7 @@ def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
 def _checked_steps(logs: Path, count: int) -> list[dict[str, Any]]:
     """The steps' metrics. The run itself would have stopped on any refit or log-probability that was wrong."""
     rows = map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())
-    steps = [row for row in rows if row["step"]]
+    steps = [row for row in rows if "train/loss" in row]
     if [row["step"] for row in steps] != list(range(1, count + 1)) or any(logs.glob("exp_*/earlier_metrics.jsonl")):
         raise RunError(f"The run did not go on from its checkpoint to step {count}.")
     if idle := [row["step"] for row in steps if not row["train/grad_norm"]]:
@@ -118,7 +118,7 @@ def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> It
         f"A verified refit after every step. Sampler and trainer agree: token_mult_prob_error is at most "
         f"{max(values('token_mult_prob_error')):.5f}."
     )
-    yield f"Saving, and resuming {len(layouts) - 1} time(s) in new processes."
+    yield f"Saving, and resuming {len(layouts) - 1} time(s)."
     yield f"Export: {tensors} tensors, with the names and shapes that the model's config asks for."
 
 

@@ -84,7 +84,7 @@ def test_it_trains_resumes_from_a_moved_file_evaluates_and_exports(checkpoints, 
     run = one_process.training(tmp_path, *SHORT, *on_checkpoint(checkpoints["mistral"]), *TASK, saving)
     one_process.run(*run, f"{KEY}='{first}:mistral'", "grpo.max_num_steps=1")
     first.unlink()
-    assert "config.yaml" in one_process.run("export", tmp_path / "saved", tmp_path / "model", status=2).stderr
+    assert "with --model-family" in one_process.run("export", tmp_path / "saved", tmp_path / "model", status=2).stderr
     assert "Resumed" in one_process.run(*run, f"{KEY}='{moved}:mistral'").stdout
     errors = series(read_metrics(tmp_path), "train/token_mult_prob_error")
     assert len(errors) == 2 and max(errors) < 1.0001
@@ -92,7 +92,7 @@ def test_it_trains_resumes_from_a_moved_file_evaluates_and_exports(checkpoints, 
     one_process.run(
         "eval", *run[1:], f"{KEY}='{moved}:mistral'", "--checkpoint", tmp_path / "saved", "grpo.max_val_samples=2"
     )
-    one_process.run("export", tmp_path / "saved", tmp_path / "model")
+    one_process.run("export", tmp_path / "saved", tmp_path / "model", "--model-family", f"{moved}:mistral")
     assert read_tensors(tmp_path / "model").keys() == read_tensors(checkpoints["mistral"]).keys()
     models = load_reference(tmp_path / "model"), load_reference(checkpoints["mistral"])
     trained, start = (reference_logprobs(model, random_samples(1)[-1]) for model in models)

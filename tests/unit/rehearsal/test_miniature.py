@@ -17,7 +17,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.policy import PolicyLayout
-from tests.support.recipes import FLAGSHIP, NEMO_RL, TINY, failure, run
+from tests.support import one_process
+from tests.support.recipes import FLAGSHIP, NEMO_RL, TINY, run
 
 
 def changes_of_kind(model):
@@ -114,8 +115,16 @@ def test_the_flagship_rehearses_offline(tmp_path):
 @pytest.mark.slow
 def test_a_reward_that_raises_fails(tmp_path):
     reward = "env.letters.reward=tests.support.rewards.always_raises"
-    arguments = [*NEMO_RL, "rehearse", "--config", TINY, "--keep", tmp_path / "kept", reward]
-    assert "ZeroDivisionError: no reward today" in failure(arguments)
+    result = one_process.run(
+        "rehearse", "--config", TINY, "--in-process", "--keep", tmp_path / "kept", reward, status=1
+    )
+    assert "ZeroDivisionError: no reward today" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_the_flagship_rehearses_in_one_process():
+    output = one_process.run("rehearse", "--config", FLAGSHIP, "--offline", "--in-process").stdout
+    assert "Training at one rank, then one rank" in output and "Resumed from" in output and "passed" in output
 
 
 def test_offline_training_and_validation_get_different_prompts(tmp_path):
