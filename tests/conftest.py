@@ -20,12 +20,12 @@ import_megatron()
 
 def pytest_addoption(parser):
     parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs")
-    parser.addoption("--thorough", action="store_true", help="also run the variants that CI has no time for")
+    parser.addoption("--nightly", action="store_true", help="also run the variants that CI has no time for")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
-        pytest.skip("needs --thorough")
+    if item.get_closest_marker("nightly") and not item.config.getoption("--nightly"):
+        pytest.skip("needs --nightly")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
 

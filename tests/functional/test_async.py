@@ -64,7 +64,7 @@ def test_drift_beyond_the_allowance_names_its_key(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", [pytest.param(ASYNC, marks=pytest.mark.thorough), TOOL])
+@pytest.mark.parametrize("recipe", [pytest.param(ASYNC, marks=pytest.mark.nightly), TOOL])
 def test_the_tiny_glm_learns(tmp_path, recipe):
     goal = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.85}"
     one_process.run(*one_process.training(tmp_path, goal, recipe=recipe))

@@ -47,7 +47,7 @@ def test_run_distillation_refuses_a_recipe_without_a_teacher(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_rehearsal_on_ray_has_the_teacher_in_a_layout_of_its_own():
     overrides = ["cluster.cpu_ranks=2", *layout_of("untrained", tp=2, ep=2)]
     result = run([*NEMO_RL, "rehearse", "--config", DISTILLING, *overrides])

@@ -68,7 +68,7 @@ def test_a_job_that_finds_the_run_finished_says_so_and_starts_no_worker(files, r
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_other_data_that_is_allowed_starts_at_its_first_row(files, run):
     train(run, *on(files / "b.jsonl", 3), "checkpointing.allowed_changes=[data]")
     samples = map(json.loads, (run / "exp_002/train_data_step3.jsonl").read_text().splitlines())
@@ -76,7 +76,7 @@ def test_other_data_that_is_allowed_starts_at_its_first_row(files, run):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_resumed_run_does_not_continue_the_metrics_of_another_in_its_log_folder(files, run):
     train(run, *on(files / "b.jsonl"), f"checkpointing.checkpoint_dir={run}/other")
     others = read_metrics(run)

@@ -32,7 +32,7 @@ def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
 
 
 @slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_engine_that_raises_is_named(tmp_path):
     expected = "engine 0 on 127.0.0.1 failed in collect: MemoryError: out of cache blocks"
     assert expected in failure(broken("faults:Raises", tmp_path))

@@ -20,7 +20,7 @@ from tests.support.processes import has_logged, running, survivors, wait_until, 
 from tests.support.recipes import ROOT, SHORT, command, read_metrics, series
 
 pytestmark = pytest.mark.xdist_group("finished work")
-THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
+NIGHTLY = [pytest.mark.slow, pytest.mark.nightly]
 UPDATES_A_STEP = 2
 SMALL = [
     "grpo={max_num_steps:3,num_prompts_per_step:2,num_generations_per_prompt:4,val_period:2,max_val_samples:2}",
@@ -74,7 +74,7 @@ def fail_and_resume(folder, unbroken, function, number, kind, period):
     return result
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=THOROUGH) for seed in range(2, 100))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=NIGHTLY) for seed in range(2, 100))])
 def test_any_exception_anywhere_in_a_step_leaves_the_last_finished_step_to_resume_from(tmp_path, unbroken, seed):
     """A reward's exceptions only mask an episode. The supervisor and the engines' queues carry the others."""
     rng, calls = random.Random(seed), Counter((unbroken / "calls").read_text().split())
@@ -87,7 +87,7 @@ def test_any_exception_anywhere_in_a_step_leaves_the_last_finished_step_to_resum
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("function", "number", "saved"),
     [("policy/trainer.py:Trainer._run", 2, [1]), ("policy/worker.py:PolicyWorker.forward_backward", 2, [])],
@@ -119,9 +119,9 @@ def test_a_reward_that_raises_only_in_validation_loses_no_step_and_is_validated_
     ("function", "number", "status", "step"),
     [
         (GENERATING, signal.SIGTERM, 0, 2),
-        pytest.param(VALIDATING, signal.SIGHUP, 0, 2, marks=THOROUGH),
-        pytest.param("policy/worker.py:PolicyWorker.step", signal.SIGINT, 130, 2, marks=THOROUGH),
-        pytest.param(GENERATING, signal.SIGINT, 130, 1, marks=THOROUGH),
+        pytest.param(VALIDATING, signal.SIGHUP, 0, 2, marks=NIGHTLY),
+        pytest.param("policy/worker.py:PolicyWorker.step", signal.SIGINT, 130, 2, marks=NIGHTLY),
+        pytest.param(GENERATING, signal.SIGINT, 130, 1, marks=NIGHTLY),
     ],
 )
 def test_a_signal_saves_and_leaves_the_validation_to_the_resumed_run(
@@ -135,7 +135,7 @@ def test_a_signal_saves_and_leaves_the_validation_to_the_resumed_run(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_written_checkpoint_is_committed_before_the_validation(tmp_path, unbroken):
     overrides = ["checkpointing={save_period:1,keep_top_k:1}", "policy.megatron_cfg.checkpoint.async_save=false"]
     train(tmp_path, *overrides, prepare=partial(mishaps.signal_at, 2, VALIDATING, signal.SIGKILL), status=-9)
@@ -146,7 +146,7 @@ def test_a_written_checkpoint_is_committed_before_the_validation(tmp_path, unbro
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_ranking_metric_that_a_step_lacks_does_not_end_the_run(tmp_path):
     output = train(tmp_path, "checkpointing={save_period:1,keep_top_k:1,metric_name:'train:reward/won'}").stdout
     assert saved_steps(tmp_path) == [3, 2, 1] and "No checkpoint has train:reward/won" in output
@@ -164,7 +164,7 @@ def test_only_test_recipes_never_save_and_no_two_others_share_a_folder(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGHUP, 0)])
 def test_a_signal_to_the_whole_process_group_saves_and_leaves_no_process(tmp_path, number, status):
     saving = f"checkpointing={{enabled:true,save_period:9999,checkpoint_dir:'{tmp_path}/saved'}}"
@@ -181,7 +181,7 @@ def test_a_signal_to_the_whole_process_group_saves_and_leaves_no_process(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_engine_that_is_lost_for_good_leaves_the_last_step_saved(tmp_path):
     saving = f"checkpointing={{enabled:true,save_period:9999,checkpoint_dir:'{tmp_path}/saved'}}"
     limits = ["grpo.max_num_steps=9999", "cluster.max_engine_restarts=0"]

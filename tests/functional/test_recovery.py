@@ -34,7 +34,7 @@ def test_after_faults_the_run_is_the_unbroken_one_until_the_restarts_are_used_up
         assert series(metrics, name) == pytest.approx(series(unbroken, name), rel=1e-3)
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_engine_that_dies_in_a_refit_is_replaced_and_gets_the_base_too(tmp_path):
     overrides = ["--config", f"{TINY}-async", "policy.generation.cpu_replicas=2", *lora(target_modules="[o_proj]")]
     with running(broken("faults:DiesInARefit", tmp_path, "grpo.max_num_steps=4", *overrides)) as driver:

@@ -71,7 +71,7 @@ def everything(folder):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_run_that_stops_and_resumes_is_the_unbroken_run_bit_for_bit(tmp_path, seed):
     rng = random.Random(seed)
     options = [override for option in rng.sample(OPTIONS, 4) for override in option]

@@ -209,7 +209,7 @@ def test_samplers_keep_their_own_weights_and_heed_their_settings(first):
     assert "keeps the 8 last used" in refusal(early.compute_logprobs(PROMPT), tinker.NotFoundError)
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_sixteen_clients_at_once_lose_no_request(first):
     def client(number):
         service = first.new_service(KEYS[number // 4])
@@ -385,7 +385,7 @@ def test_after_kill_9_every_acknowledged_state_loads_at_another_layout(killed, s
     assert stale.status_code == 404 and "restarted" in stale.text
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_three_adapters_end_as_each_does_alone_under_ep_2(second):
     check_three_adapters(second, 7)
 

@@ -174,7 +174,7 @@ def test_a_job_at_its_time_limit_saves_and_the_next_finishes_as_if_unbroken(clus
     assert status_of(cluster, run)["phase"] == "finished" and nothing_is_left(cluster, None)
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_sbatch_of_a_suite_script_passes_its_checks(cluster, tmp_path):
     script = ROOT / "tests" / "test_suites" / "llm" / "grpo-glm5.2-tiny-2n0g-megatron-short.sh"
     env = {"EXP_DIR": str(tmp_path), "UV_NO_SYNC": "1"}

@@ -74,7 +74,7 @@ def test_a_crash_and_a_rerun_of_an_older_commit_leave_a_failed_check_as_it_was(p
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_week_of_faults(project):
     scripts = dict.fromkeys(["crashes", "slows", "unstarted", "rerun", "edited", "doubled", "missing"], "")
     changes = [
@@ -126,7 +126,7 @@ def test_a_week_of_faults(project):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_script_is_filed_under_the_commit_that_it_ran_when_the_checkout_moves_during_a_suite(project):
     project.commit("start", first="", second="")
     project.commit("flatten", first="", second=FAILS)

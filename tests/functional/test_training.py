@@ -66,7 +66,7 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
     [
         pytest.param(
             ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
-            marks=pytest.mark.thorough,
+            marks=pytest.mark.nightly,
         ),
         ["cluster.cpu_ranks=4", *megatron(tp=2, pp=2, ep=2)],
     ],
@@ -159,7 +159,7 @@ def test_a_fresh_student_comes_within_a_tenth_of_a_teacher_that_grpo_trained(lea
 
 
 @slow
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.nightly)])
 def test_an_installed_package_runs_outside_the_checkout(tmp_path, source):
     """The dependencies are this environment's; the package and its recipes are the installed ones."""
     package = f"git+file://{ROOT}"

@@ -61,7 +61,7 @@ def test_parallel_experts_stay_exact_after_each_refit_until_vllms_process_dies(c
     assert driver.returncode == 1 and "engine 0 on 127.0.0.1 failed" in errors and survivors(family) == []
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_our_scheduler_gives_the_responses_of_vllms_own(checkpoints, tmp_path):
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "grpo.max_num_steps=1"]
     for name, own in {"ours": [], "theirs": ["+policy.generation.vllm_kwargs.scheduler_cls=null"]}.items():
@@ -73,14 +73,14 @@ def test_our_scheduler_gives_the_responses_of_vllms_own(checkpoints, tmp_path):
     assert max(len(row.trajectory.response) for row in ours) > 2
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_engine_that_cannot_start_names_the_cause(checkpoints, tmp_path):
     too_small = "policy.generation.vllm_kwargs.kv_cache_memory_bytes=1000"
     errors = failure(command(tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), too_small))
     assert re.search("vLLM did not start: ValueError: No available memory", errors) and "root cause" not in errors
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_adapter_whose_every_target_is_merged(checkpoints, tmp_path):
     merged = lora(target_modules="[o_proj]", merged_modules="[o_proj]") + megatron(**{"optimizer.lr": 1e-2})
     awake = "policy.generation.colocated.offload_engine=nothing"
@@ -88,7 +88,7 @@ def test_an_adapter_whose_every_target_is_merged(checkpoints, tmp_path):
     assert min(series(metrics, "train/grad_norm")) > 0 and max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize(("fault", "lost"), [("LosesAWorker", "engine"), ("KillsThePolicy", "policy")])
 def test_a_rank_that_is_killed_in_a_transfer_is_replaced(checkpoints, tmp_path, fault, lost):
     saving = f"checkpointing={{enabled:true,save_period:1,checkpoint_dir:'{tmp_path}/saved'}}"
@@ -98,7 +98,7 @@ def test_a_rank_that_is_killed_in_a_transfer_is_replaced(checkpoints, tmp_path, 
     assert result.returncode == 0 and read_metrics(tmp_path)[-1][f"train/{lost}_restarts"] == 1, result.stderr
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     # Not colocated, since going to sleep empties the cache as well.
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "policy.generation.colocated.enabled=false"]
@@ -108,7 +108,7 @@ def test_a_stale_prefix_cache_stops_the_run(checkpoints, tmp_path):
     assert "version 1 failed: engine 0 has a stale prefix cache" in errors
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("engine", "expected"),
     [
@@ -121,7 +121,7 @@ def test_a_loader_that_goes_wrong_later_stops_the_run(checkpoints, tmp_path, eng
     assert expected in errors
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is_replaced(checkpoints, tmp_path):
     turns = [
         "env.letters={reward:null,step:tests.support.rewards.chatter}",
@@ -138,7 +138,7 @@ def test_episodes_of_several_turns_stay_exact_and_a_core_that_freezes_or_dies_is
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_a_refit_in_the_middle_of_responses(checkpoints, tmp_path, recomputes):
     overrides = [
@@ -174,7 +174,7 @@ INTERPRETED = ["+policy.generation.vllm_cfg.env_vars.TRITON_INTERPRET='1'", "grp
     ],
     ids=["dense", "latent, shared outer", "latent, parallel experts"],
 )
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_adapter_on_every_linear_stays_exact(checkpoints, tmp_path, model, overrides):
     metrics = train(
         tmp_path, *SHORT, *VLLM, *on_checkpoint(checkpoints[model]), *overrides, *megatron(**{"optimizer.lr": 1e-2})
@@ -183,14 +183,14 @@ def test_an_adapter_on_every_linear_stays_exact(checkpoints, tmp_path, model, ov
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_an_ignored_target_is_caught_at_start_up(checkpoints, tmp_path):
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-moe"]), *lora(target_modules="[o_proj,q_b_proj]")]
     errors = failure(broken("vllm_faults:AdaptsNoQueries", tmp_path, *overrides))
     assert "does not apply the adapter of self_attn.q_b_proj" in errors and not has_logged(tmp_path)()
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_vllm_loads_our_fp8_blocks_under_an_adapter(checkpoints, tmp_path):
     adapter = lora(target_modules="[kv_b_proj,gate_up_proj]")
     kept = "policy.generation.vllm_cfg={num_last_layers_in_bf16:1,quantization_ignored_layer_kws:[0.self_attn.q_a]}"
@@ -213,7 +213,7 @@ SHARDED = {  # the model, the probe's limit, and overrides
 }
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize("case", SHARDED)
 def test_a_worker_is_sent_only_what_it_keeps(checkpoints, tmp_path, case):
     name, limit, own = SHARDED[case]
@@ -226,7 +226,7 @@ def test_a_worker_is_sent_only_what_it_keeps(checkpoints, tmp_path, case):
     assert f"{expected} bytes a worker" in (tmp_path / "exp_001/workers/engine-0.log").read_text()
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
     """In float32 the trainer would choose alike, so a route that is off by a token or a layer shows."""
     overrides = [*on_checkpoint(checkpoints["vllm-moe"]), *REPLAY, f"grpo.rollout_dumps.write_dir={tmp_path}/dumps"]
@@ -237,7 +237,7 @@ def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
     assert header.route_shape == [2, 2] and len(set(rows[0].trajectory.routed_experts.ravel())) > 4
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
     folder = as_token_pairs(shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model"))
     drafts = "+policy.generation.vllm_kwargs.speculative_config={method:mtp,num_speculative_tokens:1}"
@@ -250,7 +250,7 @@ def test_the_mtp_layer_drafts_once_it_is_refitted(checkpoints, tmp_path):
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe", "deepseek-v3", "qwen3-moe", "glm4.5", "olmo2"])
 def test_the_other_families_stay_exact_after_a_refit(checkpoints, tmp_path, family):
     """vLLM's Gated DeltaNet has no float32 on a CPU. In bfloat16, the embedded engine is at 1.18 on this model."""

@@ -167,7 +167,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_run_resumes_exports_scores_and_fails_with_no_secret_anywhere(tmp_path, monkeypatch):
     variables = {"my_token": "Zq-one-1", "JUDGE_API_KEY": "Zq-two-2", "WANDB_API_TOKEN": "Zq-three", "MODEL": MODEL}
     for name, value in (variables | {"WANDB_MODE": "offline"}).items():

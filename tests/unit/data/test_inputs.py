@@ -69,7 +69,7 @@ def test_a_child_that_names_its_own_file_trains_on_it(tmp_path, parent, header, 
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 def test_a_run_on_a_folder_of_chats_is_dumped_and_then_scored_without_it(tmp_path):
     (folder := tmp_path / "rows").mkdir()
     chats = [[{"role": "User", "content": f"ab{n}", "at": datetime(2020, 1, 2)}] for n in range(16)]

@@ -231,7 +231,7 @@ def test_published_golds_match_themselves_and_not_their_neighbours(shared_data):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.nightly
 @pytest.mark.parametrize("name", ["gsm8k/train", "gsm8k/test", "math500/test"])
 def test_published_solutions_earn_their_golds(shared_data, name):
     for row in map(json.loads, (shared_data / f"{name}.jsonl").read_text().splitlines()):
