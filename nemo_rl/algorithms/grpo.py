@@ -1,5 +1,7 @@
 """The training loop. Variants such as DAPO or distillation change what it is handed, not the loop."""
 
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,7 +9,6 @@ from nemo_rl.algorithms.advantages import ScoredSample, to_samples
 from nemo_rl.algorithms.checkpoints import Checkpointer
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.metrics import StepMetrics
-from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.rollout.batches import Batches, RolloutBatch
@@ -23,7 +24,7 @@ class Grpo:
     config: GrpoConfig
     batches: Batches | DumpedBatches
     dumps: Dumps
-    traces: Traces
+    tracing: Callable[[int], AbstractAsyncContextManager[None]]  # profiles the steps that the recipe names
     updater: Updater
     recovery: Recovery
     validator: Validator
@@ -72,7 +73,7 @@ class Grpo:
 
     async def train(self, step: int, batch: RolloutBatch, samples: list[ScoredSample]) -> Metrics:
         rollout = self.metrics.of_rollouts(step, batch, samples)
-        async with self.dumps.keeping(step, batch), self.traces.recording(step):
+        async with self.dumps.keeping(step, batch), self.tracing(step):
             with self.checkpoints.updating(step, batch.prompts_drawn):
                 keep_batch = partial(self.dumps.keep, step, batch)
                 return rollout | await self.updater.train(step, samples, batch.age(step), keep_batch)

@@ -11,7 +11,6 @@ from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint, limit_reached, set_other_logs_aside
-from nemo_rl.algorithms.traces import Traces
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.experiment import check_finished
 from nemo_rl.config import Config
@@ -152,7 +151,7 @@ class _TrainingRun:
             config=config.grpo,
             batches=self.dumped or Batches.of(config, inputs, workers.engines, metrics.timer),
             dumps=Dumps(DumpWriter(config, model.architecture, inputs), workers, self.tracker.folder, metrics.timer),
-            traces=Traces(workers.policy, config.logger.trace_steps, self.tracker.folder),
+            tracing=lambda step: workers.policy.tracing(step, config.logger.trace_steps, self.tracker.folder),
             updater=updater,
             recovery=recovery,
             validator=Validator.of(config, inputs, workers.engines, metrics.validation_timer),

@@ -1,7 +1,9 @@
 """The policy worker group, as the driver sees it."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample, TeacherLogprobs
+
+logger = logging.getLogger(__name__)
 
 
 class Policy:
@@ -70,15 +74,16 @@ class Policy:
         """Puts a random adapter on one kind of target in place of the real one, which None brings back."""
         await call_all(self.workers, PolicyWorker.set_probe, kind, strength)
 
-    async def start_trace(self) -> None:
-        await call_all(self._first_of_each_stage, PolicyWorker.start_trace)
-
-    async def finish_trace(self, folder: Path) -> None:
-        await call_all(self._first_of_each_stage, PolicyWorker.finish_trace, folder)
-
-    @property
-    def _first_of_each_stage(self) -> list[RemoteWorker[PolicyWorker]]:
-        return self.workers[:: len(self.workers) // len(self.spec.layout.stages)]
+    @asynccontextmanager
+    async def tracing(self, step: int, steps: Container[int], log_folder: Path) -> AsyncIterator[None]:
+        """Profiles the first rank of each pipeline stage, if `step` is one of `steps`."""
+        ranks = self.workers[:: len(self.workers) // len(self.spec.layout.stages)]
+        if step in steps:
+            await call_all(ranks, PolicyWorker.start_trace)
+        yield
+        if step in steps:
+            await call_all(ranks, PolicyWorker.finish_trace, folder := log_folder.resolve() / f"trace_step{step}")
+            logger.info("Step %d's traces are in %s.", step, folder)
 
     async def offload(self, offload: Offload, for_refit: bool) -> None:
         await call_all(self.workers, PolicyWorker.offload, offload, for_refit)
