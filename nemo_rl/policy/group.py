@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint, RankFile
+from nemo_rl.checkpointing.tensors import RankFile
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.packing import DataParallelShard, Packing, pack_sequences
 from nemo_rl.distributed.actor import Worker
@@ -17,6 +17,7 @@ from nemo_rl.distributed.placement import Device
 from nemo_rl.distributed.process_group import Membership, StoreAddress
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.distributed.workers import RemoteWorker, call_all
+from nemo_rl.errors import UserError
 from nemo_rl.losses.interface import Loss
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.distillation.worker import StudentWorker
@@ -103,8 +104,21 @@ class Policy:
         return [block for blocks in await call_all(self.workers, PolicyWorker.finish_save) for block in blocks]
 
     async def load(self, folder: Path, updates: int) -> None:
-        if damage := next(filter(None, await call_all(self.workers, PolicyWorker.load, folder, updates)), None):
-            raise DamagedCheckpoint(damage)
+        await self.call_to_the_end(PolicyWorker.load, folder, updates)
+
+    async def call_to_the_end[*Args, R](self, method: Callable[[Any, *Args], R], *args: *Args) -> list[R]:
+        """A UserError waits until all ranks end. A file may fail one rank, so no call mixes files and collectives."""
+
+        async def attempt(worker: RemoteWorker[Any]) -> Any:
+            try:
+                return await worker.call(method, *args)
+            except UserError as error:
+                return error
+
+        answers = await asyncio.gather(*map(attempt, self.workers))
+        if error := next((answer for answer in answers if isinstance(answer, UserError)), None):
+            raise error
+        return answers
 
     async def _pass[*Args](
         self,

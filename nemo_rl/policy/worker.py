@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nemo_rl.checkpointing.tensors import DamagedCheckpoint, RankFile
+from nemo_rl.checkpointing.tensors import RankFile
 from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
@@ -100,12 +100,7 @@ class PolicyWorker(WeightSource):
     async def finish_save(self) -> list[RankFile]:
         return await asyncio.wrap_future(self._saving)
 
-    def load(self, folder: Path, updates: int) -> str | None:
-        """Loads a checkpoint. Returns what is damaged, if anything."""
+    def load(self, folder: Path, updates: int) -> None:
         from nemo_rl.policy.checkpoint import restore
 
-        try:
-            restore(self._trainer, self._spec, folder, updates)
-        except DamagedCheckpoint as error:
-            return str(error)
-        return None
+        restore(self._trainer, self._spec, folder, updates)
