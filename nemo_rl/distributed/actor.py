@@ -35,11 +35,6 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Failure:
-    error: UserError | RunError
-
-
-@dataclass(frozen=True)
 class CallStack:
     calls: tuple[str, ...]
     stack: tuple[str, ...]  # of the call that is running; empty while all of them wait
@@ -67,7 +62,7 @@ class Actor:
         self._held_ports.append(hold_port(address))  # its server starts much later, after the imports
         return int(self._held_ports[-1].getsockname()[1])
 
-    async def build(self, class_path: str, *args: Any) -> Failure | None:
+    async def build(self, class_path: str, *args: Any) -> UserError | RunError | None:
         try:
             keep_compile_caches_on_this_node()
             with importing():
@@ -93,14 +88,14 @@ class Actor:
         finally:
             self._calls.remove(method)
 
-    def _report(self, error: BaseException) -> Failure:
-        """Only text crosses to the driver, which may not be able to unpickle an engine's exception."""
+    def _report(self, error: BaseException) -> UserError | RunError:
+        """The error to return. Only its text crosses to the driver, which may not be able to unpickle an engine's."""
         with contextlib.suppress(OSError), self._log.open("a") as log:  # the error may be a full disk
             traceback.print_exception(error, file=log)
         if isinstance(error, UserError | WorkerLost):
-            return Failure(error)
+            return error
         text = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"[:2000]
-        return Failure(RunError(text))
+        return RunError(text)
 
 
 class RayActor(Actor):

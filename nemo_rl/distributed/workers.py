@@ -14,10 +14,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_rl.config.secrets import concealed
-from nemo_rl.distributed.actor import HEARTBEAT, CallStack, Failure, RayActor, Worker, kill_group
+from nemo_rl.distributed.actor import HEARTBEAT, CallStack, RayActor, Worker, kill_group
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.distributed.placement import Device
-from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.errors import RunError, UserError, WorkerLost
 
 _LOG_LINES = 6
 _ANSWER_SECONDS, _KILL_SECONDS, _LONGEST_PAUSE = 5, 60, 10
@@ -99,12 +99,12 @@ class RemoteWorker[W: Worker]:
             raise self._fail(WorkerLost(self._about(cause))) from None
         except ray.exceptions.RayError as error:
             raise self._fail(self._death(error)) from None
-        if not isinstance(result, Failure):
-            return result
-        if not isinstance(result.error, RunError):
-            raise result.error
-        message = self._about(f"failed {doing}: {result.error}")
-        raise self._fail(WorkerLost(message)) if isinstance(result.error, WorkerLost) else RunError(message)
+        if isinstance(result, UserError):
+            raise result
+        if isinstance(result, RunError):
+            message = self._about(f"failed {doing}: {result}")
+            raise self._fail(WorkerLost(message)) if isinstance(result, WorkerLost) else RunError(message)
+        return result
 
     def _fail(self, error: RunError) -> RunError:
         """The first cause stands. A copy is raised, since a traceback would keep every caller's data alive."""
