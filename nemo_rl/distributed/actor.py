@@ -118,9 +118,3 @@ def keep_freed_memory() -> None:
     """Otherwise every large CPU tensor is paged in anew, which costs a quarter of a step."""
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def kill_group(pid: int) -> None:
-    """Kills even a frozen process, and the children of a dead one, which would keep its GPU's memory."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)

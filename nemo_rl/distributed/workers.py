@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemo_rl.config.secrets import concealed
-from nemo_rl.distributed.actor import HEARTBEAT, CallStack, RayActor, Worker, kill_group
+from nemo_rl.distributed.actor import HEARTBEAT, CallStack, RayActor, Worker
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.distributed.placement import Device
 from nemo_rl.errors import RunError, UserError, WorkerLost
@@ -128,6 +129,8 @@ class RemoteWorker[W: Worker]:
 
 
 def _kill_and_wait(group: int) -> None:
+    """Kills even a frozen process, and the children of a dead one, which would keep its GPU's memory."""
+
     def is_alive(process: psutil.Process) -> bool:
         try:
             is_gone = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
@@ -135,7 +138,8 @@ def _kill_and_wait(group: int) -> None:
         except (psutil.Error, ProcessLookupError):
             return False
 
-    kill_group(group)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
     left, end = list(psutil.process_iter()), time.monotonic() + _KILL_SECONDS
     while (left := list(filter(is_alive, left))) and time.monotonic() < end:
         time.sleep(0.05)
