@@ -1,6 +1,5 @@
 """What `nemo-rl status` shows of a run, from its status file, its jobs' folders and Slurm."""
 
-import json
 import socket
 import time
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import psutil
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.queue import JobState, job_states, submitted_jobs
 from nemo_rl.launch.training import FORMAT_VERSION, RECORD
-from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
+from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_state, read_status
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def find_runs(folder: Path) -> list[Path]:
 
 def overview(log_dir: Path) -> Overview:
     status = read_status(log_dir)
-    folder = _submitted_snapshot(log_dir)
+    folder = read_state(log_dir / RECORD, FORMAT_VERSION, "submission", lambda record: Path(record["folder"]))
     ids = submitted_jobs(folder) if folder else []
     ids += [status.slurm_job] if status and status.slurm_job and not ids else []
     try:
@@ -74,18 +73,6 @@ def overview(log_dir: Path) -> Overview:
         first_error=error or known.error,
         job_logs=str(folder) if folder else None,
     )
-
-
-def _submitted_snapshot(log_dir: Path) -> Path | None:
-    if not (path := log_dir / RECORD).exists():
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path}: written by a later release.\n  Upgrade nemo-rl.")
-        return Path(record["folder"])
-    except (ValueError, TypeError, KeyError):
-        raise UserError(f"{path}: damaged.\n  Delete it; the next submission writes it anew.") from None
 
 
 def _attempts(folder: Path, job: str) -> list[Path]:

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -39,16 +39,20 @@ class Status:
 
 
 def read_status(log_dir: Path) -> Status | None:
-    path = log_dir / "status.json"
+    return read_state(log_dir / "status.json", FORMAT_VERSION, "launch", lambda values: Status(**values))
+
+
+def read_state[State](path: Path, newest: int, writer: str, parse: Callable[[Any], State]) -> State | None:
+    """Reads a JSON file that each `writer`, a launch or a submission, replaces. None if there is no such file."""
     try:
         values = json.loads(path.read_bytes())
-        if values["format_version"] > FORMAT_VERSION:
+        if values["format_version"] > newest:
             raise UserError(f"{path}: written by a later release.\n  Upgrade nemo-rl.")
-        return Status(**values)
+        return parse(values)
     except FileNotFoundError:
         return None
     except (ValueError, TypeError, KeyError):
-        raise UserError(f"{path}: damaged.\n  Delete it; the next launch writes it anew.") from None
+        raise UserError(f"{path}: damaged.\n  Delete it; the next {writer} writes it anew.") from None
 
 
 def job_folder() -> Path | None:
