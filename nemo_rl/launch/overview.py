@@ -1,11 +1,8 @@
 """What `nemo-rl status` shows of a run, from its status file, its jobs' folders and Slurm."""
 
-import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.queue import JobState, job_states, submitted_jobs
@@ -104,4 +101,4 @@ def _first_error(folder: Path, ids: list[str]) -> str | None:
 def _is_gone(status: Status, ids: list[str], states: dict[str, JobState] | None) -> bool:
     if status.slurm_job in ids and states is not None:
         return status.slurm_job not in states or states[status.slurm_job].state not in ("RUNNING", "SUSPENDED")
-    return status.host == socket.gethostname() and not psutil.pid_exists(status.pid)
+    return status.is_gone_from_this_host

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pydantic
 
 from nemo_rl.config.secrets import concealed
@@ -36,6 +37,10 @@ class Status:
     pid: int = 0
     updated: float = 0
     format_version: int = FORMAT_VERSION
+
+    @property
+    def is_gone_from_this_host(self) -> bool:
+        return self.host == socket.gethostname() and not psutil.pid_exists(self.pid)
 
 
 def read_status(log_dir: Path) -> Status | None:

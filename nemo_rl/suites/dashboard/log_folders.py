@@ -1,12 +1,9 @@
 """Reading a log folder that no suite has judged as a run of the history."""
 
-import socket
 import time
 from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
-
-import psutil
 
 from nemo_rl.suites.dashboard.signals import first_nan
 from nemo_rl.tracking import history
@@ -41,8 +38,7 @@ def _outcome(status: Status | None) -> tuple[history.RunOutcome, str]:
     place = f"at step {status.step} of {status.last_step}"
     if status.phase == FAILED:
         return "unfinished", f"It stopped {place}.\n{status.error}"
-    is_gone = status.host == socket.gethostname() and not psutil.pid_exists(status.pid)
     is_silent = time.time() - status.updated > max(_LONGEST_SILENCE_S, 2 * status.longest_step_s)
-    if status.phase != PAUSED and (is_gone or is_silent):
+    if status.phase != PAUSED and (status.is_gone_from_this_host or is_silent):
         return "unfinished", f"It was killed, or hangs, {place}, during {status.phase}."
     return "running", ""
