@@ -1,7 +1,7 @@
 """The two ways in which a command fails. Both reach the user as a message, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(Exception):
@@ -23,3 +23,7 @@ def closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
 
 def did_you_mean(meant: list[str], otherwise: str) -> str:
     return f"Did you mean {meant[0]}?" if meant else otherwise
+
+
+def first_of(items: Sequence[object], most: int = 1) -> str:
+    return "; ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.distributed.actor import Worker
 from nemo_rl.distributed.process_group import Membership, StoreAddress, join_process_group
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, first_of
 
 _SIDE = 1024
 
@@ -32,8 +32,7 @@ class DeviceCheck(Worker):
     def try_files(self, paths: Sequence[Path], folders: Sequence[Path], functions: Sequence[str]) -> list[str]:
         faults = []
         if unread := [path for path in paths if not os.access(path, os.R_OK)]:
-            more = f" and {len(unread) - 1} more" * (len(unread) > 1)
-            faults.append(f"{unread[0]}{more} cannot be read. Is it on a shared file system, and mounted?")
+            faults.append(f"{first_of(unread)} cannot be read. Is it on a shared file system, and mounted?")
         for folder in folders:
             try:
                 tempfile.TemporaryFile(dir=folder).close()

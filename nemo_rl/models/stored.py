@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.errors import first_of
 from nemo_rl.models.fp8 import SCALE, scale_shape
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.locations import QUANTISATIONS, stored
@@ -43,11 +44,11 @@ def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str
     needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
     remedy = "Check that config.json and policy.hf_config_overrides describe these weights."
     if missing := [name for name in needed if not locations[name]] + [name for name in expected if name not in files]:
-        raise _error(f"The checkpoint lacks {_some(missing)}.", remedy)
+        raise _error(f"The checkpoint lacks {first_of(missing, 3)}.", remedy)
     if unknown := [name for name in files if name not in expected]:
-        raise _error(f"The checkpoint holds {_some(unknown)}, which the model does not have.", remedy)
+        raise _error(f"The checkpoint holds {first_of(unknown, 3)}, which the model does not have.", remedy)
     if wrong := [f"{name} as {shapes[name]}, not {expected[name]}" for name in files if shapes[name] != expected[name]]:
-        raise _error(f"The checkpoint holds {_some(wrong)}.", remedy)
+        raise _error(f"The checkpoint holds {first_of(wrong, 3)}.", remedy)
     if stacked := [name for name in in_fp8 if len(shapes[name]) != 2]:
         raise _error(f"{stacked[0]} is in FP8, and only single matrices can be read so.", "Use a bfloat16 checkpoint.")
     return files
@@ -69,10 +70,6 @@ def _is_left_out(name: str, model: Model) -> bool:
     beyond_the_cut = model.cut_short and layer is not None and int(layer[1]) >= model.architecture.num_layers
     is_implied = name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config says
     return beyond_the_cut or is_implied or name.startswith(_NOT_OF_THE_TEXT_MODEL)
-
-
-def _some(items: list[str]) -> str:
-    return "; ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def _error(cause: str, remedy: str) -> RecipeError:

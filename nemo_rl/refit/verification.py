@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nemo_rl.errors import RunError
+from nemo_rl.errors import RunError, first_of
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.plan import Destination, Holders, ShardIndex, shards_by_layout
 from nemo_rl.refit.receiver import Receipt
@@ -58,7 +58,7 @@ class ChecksumVerifier:
         }
         for fault, names in faults.items():
             if names:
-                raise refit_error(version, f"{receipt.destination} {fault} {_first_of(names)}.")
+                raise refit_error(version, f"{receipt.destination} {fault} {first_of(names)}.")
 
     def _check_applied(self, version: int, answer: Acknowledgement) -> None:
         """Finds stale weights. No probe could: one update moves log-probabilities less than bfloat16 rounding does.
@@ -76,17 +76,13 @@ class ChecksumVerifier:
                 stale.append(block)
             self._previous[answer.engine, block] = loaded, parameters
         if stale:
-            cause = f"{answer.engine} kept its old {_first_of(stale)}: it received new ones, and none changed."
+            cause = f"{answer.engine} kept its old {first_of(stale)}: it received new ones, and none changed."
             raise refit_error(version, cause)
 
 
 def _of_shard(pieces: list[int], shard: ShardIndex) -> list[int]:
     count = len(pieces) // shard.count
     return pieces[shard.index * count : (shard.index + 1) * count]
-
-
-def _first_of(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def refit_error(version: int, cause: str) -> RunError:
