@@ -35,7 +35,7 @@ def submit(
     from nemo_rl.launch.job import require_slurm, script
     from nemo_rl.launch.site import load_site
     from nemo_rl.launch.sweep import Point, expand, kept_apart
-    from nemo_rl.launch.training import Chain, plan_training
+    from nemo_rl.launch.training import plan_training
 
     options = {"time": time, "account": account, "partition": partition, "container": container}
     profile, shell = load_site(site, mounts=mounts, sbatch=sbatch, **options), dict(os.environ)
@@ -48,7 +48,7 @@ def submit(
     for point in points:  # all are checked before any is sent
         with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
-            training = plan_training(config, point.overrides, settings, profile, job_name, Chain(runs, requeues))
+            training = plan_training(config, point.overrides, settings, profile, job_name, runs, requeues)
         trainings.append((training, script(job := training.job, profile)))
         logger.info("%s: %s.", job.name, plan.summary())
         shape = job.runs, job.nodes, job.gpus_per_node, job.minutes

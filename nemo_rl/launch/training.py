@@ -31,12 +31,6 @@ RECORD, FORMAT_VERSION = "submission.json", 1
 
 
 @dataclass(frozen=True)
-class Chain:
-    runs: int
-    requeues: int | None  # None: the default if the recipe saves checkpoints, and otherwise 0
-
-
-@dataclass(frozen=True)
 class Training:
     job: Job
     recipe: Path
@@ -67,13 +61,13 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def plan_training(
-    recipe: str, overrides: Sequence[str], config: Config, site: Site, name: str | None, chain: Chain
+    recipe: str, overrides: Sequence[str], config: Config, site: Site, name: str | None, runs: int, requeues: int | None
 ) -> Training:
     """Checks the submission and describes it, without writing anything."""
     if not site.time:
         raise UserError("The job has no time limit.\n  Give --time, or set `time` in the site profile.")
     saves, cluster = config.checkpointing.enabled, config.cluster
-    if not saves and chain.runs > 1:
+    if not saves and runs > 1:
         raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
     if not saves:
         logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
@@ -101,8 +95,8 @@ def plan_training(
         folder=folder,
         workdir=Path.cwd(),
         snapshots=(folder, *functions),
-        runs=chain.runs,
-        requeues=(Job.requeues if saves else 0) if chain.requeues is None else chain.requeues,
+        runs=runs,
+        requeues=(Job.requeues if saves else 0) if requeues is None else requeues,
         segment_size=cluster.segment_size,
     )
     training = Training(job, path, log_dir, functions)
