@@ -82,15 +82,15 @@ class Checkpointer:
     @contextmanager
     def updating(self, step: int, prompts_drawn: int) -> Iterator[None]:
         """Surrounds a step's updates. Once the last is applied, this is the step that a failure saves."""
-        changes, epoch = self._updater.changes, prompts_drawn // len(self._inputs.examples)
+        updater, epoch = self._updater, prompts_drawn // len(self._inputs.examples)
         after = replace(self._progress, total_steps=step, consumed_samples=prompts_drawn, current_epoch=epoch)
         after, is_done = replace(after, metrics=None, is_complete=False), False
         try:
             yield
             is_done = True
         finally:
-            if is_done or (changes.have_begun and not changes.updates_left):
-                self._progress, changes.have_begun = after, False
+            if is_done or (updater.has_begun and not updater.updates_left):
+                self._progress, updater.has_begun = after, False
 
     def note_metrics(self, metrics: Metrics, is_complete: bool = False) -> None:
         """Until the step is complete, all of its metrics are kept, since a resumed run would log them again."""
@@ -135,7 +135,7 @@ class Checkpointer:
             logger.warning("%s", error)
         if not step or self._is_saved or any(worker.failure for worker in self._policy.workers):
             return
-        if self._updater.changes.have_begun:
+        if self._updater.has_begun:
             logger.warning("Step %d is not saved: the next had begun to change the weights.", step)
             return
         logger.info("Saving step %d before the run ends.", step)

@@ -59,18 +59,11 @@ class SkippedUpdates:
             raise self.repeat
 
 
-@dataclass
-class UpdateProgress:
-    """How far the step in progress has come. A policy between two of a step's updates belongs to no step."""
-
-    have_begun: bool = False
-    updates_left: int = 0
-
-
 class Updater:
     def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
         self.config, self.workers, self.guard, self.timer = config, workers, guard, timer
-        self.changes = UpdateProgress()
+        # How far the step in progress has come. A policy between two of a step's updates belongs to no step.
+        self.has_begun, self.updates_left = False, 0
         self._skipped = SkippedUpdates(config.grpo.nonfinite_gradient_window)
         self._sampling = Sampling.of(config.policy.generation)
         self._update_size = config.policy.train_global_batch_size
@@ -107,7 +100,7 @@ class Updater:
         with self.timer("training_prep"):
             updates = batched(range(len(scored)), self._update_size)
             parts = [[samples[index] for index in update if index in samples] for update in updates]
-        self.changes.updates_left = sum(map(bool, parts))
+        self.updates_left = sum(map(bool, parts))
         with self.timer("policy_training"):
             results = [await self._update(step, part, guard, keep_batch) for part in parts if part]
         applied = [result for result in results if result]
@@ -137,11 +130,11 @@ class Updater:
         if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
             guard.check_step(step, needed, await self.workers.policy.forward(needed, self._sampling))
 
-        had_begun, self.changes.have_begun = self.changes.have_begun, True
+        had_begun, self.has_begun = self.has_begun, True
         update = await self.workers.policy.step(step)
-        self.changes.updates_left -= 1
+        self.updates_left -= 1
         if not math.isfinite(update.grad_norm):
-            self.changes.have_begun = had_begun
+            self.has_begun = had_begun
             self._skipped.note(step, result.statistics["loss"], keep_batch())
             if not had_begun:  # otherwise the step has to end first, so that it can be saved
                 self._skipped.stop_if_repeated()
