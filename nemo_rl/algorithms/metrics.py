@@ -60,10 +60,6 @@ class StepMetrics:
         self._log(step, metrics, batch, validation)
         return metrics
 
-    def of_rollouts(self, step: int, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
-        ages = _ages(step, batch) if self._is_async else {}
-        return self._rollout(batch, scored) | self._by_environment(batch) | ages
-
     def _log(self, step: int, metrics: Metrics, batch: RolloutBatch | None, validation: Validation | None) -> None:
         self._tracker.log(step, metrics)
         if batch:
@@ -80,7 +76,7 @@ class StepMetrics:
             metrics |= _under(f"env/{name}", validation_metrics(groups))
         return _under("validation", metrics) | _under("timing/validation", self.validation_timer.take())
 
-    def _rollout(self, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
+    def of_rollouts(self, step: int, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
         trajectories = batch.trajectories
         advantages = [entry.advantage for entry in scored]
         prompts, responses = (fmean(len(getattr(t, part)) for t in trajectories) for part in ("prompt", "response"))
@@ -107,7 +103,7 @@ class StepMetrics:
         if any(trajectory.counts for trajectory in trajectories):
             for name in ("tool_calls", "invalid_tool_calls"):
                 metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
-        return metrics
+        return metrics | self._by_environment(batch) | (_ages(step, batch) if self._is_async else {})
 
     def _by_environment(self, batch: RolloutBatch) -> Metrics:
         metrics: Metrics = {}

@@ -62,7 +62,8 @@ class PromptStream:
         prompts: list[Prompt] = []
         too_long = []
         while self.remaining:
-            example = self._at(self.position)
+            epoch, index = divmod(self.position, len(self._examples))
+            example = self._examples[self._order(epoch)[index]]
             try:
                 tokens = self._encode(example)
             except RecipeError as error:  # the template took a row with these roles at the start, so this row is wrong
@@ -81,10 +82,6 @@ class PromptStream:
             message = "Dropped %d prompts of over %d tokens, such as %s."
             logger.warning(message, len(too_long), self._max_length, too_long[0])
         return prompts
-
-    def _at(self, position: int) -> Example:
-        epoch, index = divmod(position, len(self._examples))
-        return self._examples[self._order(epoch)[index]]
 
 
 def validation_prompts(

@@ -78,7 +78,8 @@ class AdapterProbes:
     async def _judge(self, kind: str, answers: Answers, when: str, sampling: Sampling, noise: float) -> float:
         """Where the probe is lost in noise, an engine fails only if it is much nearer the base than the adapter."""
         shares = []
-        scores = await self._with_and_without([sample for sample, _ in answers.values()], sampling)
+        policy, samples = self.workers.policy, [sample for sample, _ in answers.values()]
+        scores = await policy.forward(samples, sampling), await policy.forward(samples, sampling, reference=True)
         for (engine, (_, theirs)), adapted, base in zip(answers.items(), *scores, strict=True):
             effect, error = _distance(adapted, base), _distance(theirs, adapted)
             is_unclear = effect < _ABOVE_NOISE * noise and error < 1.5 * _distance(theirs, base)
@@ -91,10 +92,6 @@ class AdapterProbes:
                 )
             shares.append(error / effect if effect else math.inf)
         return max(shares)
-
-    async def _with_and_without(self, samples: list[Sample], sampling: Sampling) -> tuple[list[Floats], list[Floats]]:
-        policy = self.workers.policy
-        return await policy.forward(samples, sampling), await policy.forward(samples, sampling, reference=True)
 
 
 def _distance(ours: Floats, theirs: Floats) -> float:
