@@ -24,7 +24,8 @@ class StepMetrics:
         self._tracker, self._config, self._plan = tracker, config.grpo, plan
         self._peak_flops, self._restarts = peak_flops, restarts
         self._monitor = NodeMonitor(config.logger, config.cluster)
-        self._is_mixed = len(config.data.environments) > 1
+        # A dump does not say which environment a group had.
+        self._is_mixed = len(config.data.environments) > 1 and not config.grpo.rollout_dumps.read_dir
         self._is_async = config.asynchrony.max_age > 0
         self.timer, self.validation_timer = Timer(), Timer()
         self._step_started = time.perf_counter()

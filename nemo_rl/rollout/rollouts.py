@@ -35,8 +35,7 @@ class Group:
 
 
 def by_environment(groups: Sequence[Group]) -> dict[str, list[Group]]:
-    """A dump does not say which environment a group had."""
-    names = sorted({group.prompt.example.env_name for group in groups} - {""})
+    names = sorted({group.prompt.example.env_name for group in groups})
     return {name: [group for group in groups if group.prompt.example.env_name == name] for name in names}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from nemo_rl.records.trajectory import Trajectory
-from nemo_rl.rollout.rollouts import Group
+from nemo_rl.rollout.rollouts import Group, by_environment
 
 CORRECT = "correct"  # the named reward that says whether a response solved its prompt
 
@@ -23,7 +23,8 @@ def mean_reward(rewards: Sequence[float | None]) -> float:
 def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
     """Means over the environments that use a name. There, an episode without it counts as 0."""
     values = defaultdict[str, list[float | None]](list)
-    for episodes in _episodes_by_environment(groups):
+    for of_environment in by_environment(groups).values():
+        episodes = [t for group in of_environment for t in group.trajectories]
         for name in {name for t in episodes for name in t.components}:
             values[name] += [None if t.reward is None else t.components.get(name, 0) for t in episodes]
     return {name: mean_reward(values[name]) for name in sorted(values)}
@@ -32,8 +33,8 @@ def named_rewards(groups: Sequence[Group]) -> dict[str, float]:
 def solved(groups: Sequence[Group]) -> list[list[bool]] | None:
     """Whether each response of each group solved its prompt. None if the rewards of some environment do not say."""
     verdicts: dict[Trajectory, bool] = {}
-    for episodes in _episodes_by_environment(groups):
-        scored = [t for t in episodes if t.reward is not None]
+    for of_environment in by_environment(groups).values():
+        scored = [t for group in of_environment for t in group.trajectories if t.reward is not None]
         names = {name for t in scored for name in t.components} - {"noise"}
         if verdict := max((name for name in names if name.lower() == CORRECT), default=None):  # lower case wins
             values = [t.components.get(verdict, 0) for t in scored]
@@ -45,10 +46,3 @@ def solved(groups: Sequence[Group]) -> list[list[bool]] | None:
             return None
         verdicts |= {t: value > 0 for t, value in zip(scored, values, strict=True)}
     return [[verdicts.get(t, False) for t in group.trajectories] for group in groups]
-
-
-def _episodes_by_environment(groups: Sequence[Group]) -> Iterable[list[Trajectory]]:
-    episodes = defaultdict[str, list[Trajectory]](list)
-    for group in groups:
-        episodes[group.prompt.example.env_name] += group.trajectories
-    return episodes.values()
