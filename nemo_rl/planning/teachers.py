@@ -71,7 +71,7 @@ def teachers_of(config: Config) -> list[Teacher]:
     section, found = config.on_policy_distillation, dict[str, Teacher]()
     for environment in config.training_environments if section.enabled else ():
         if (alias := section.alias_for(environment)) is not None:
-            overrides = section.overrides_of(alias)
+            overrides = section.teacher_overrides.get(alias, TeacherConfig()).model_dump(exclude_unset=True)
             settings = section.default_teacher_cfg.model_copy(update=overrides)
             policy = _as_policy(config.policy, section.teacher_model_by_agent_name[alias], settings)
             same = found.get(repr(policy)) or Teacher(alias, (), policy, frozenset(overrides))

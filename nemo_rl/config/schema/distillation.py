@@ -73,7 +73,3 @@ class DistillationConfig(Section):
         """The entry of `teacher_model_by_agent_name` that teaches in an environment."""
         fallback = None if self.strict_agent_name_match else self.default_teacher_alias
         return next((name for name in (environment, fallback) if name in self.teacher_model_by_agent_name), None)
-
-    def overrides_of(self, alias: str) -> dict[str, Any]:
-        overrides = self.teacher_overrides.get(alias)
-        return overrides.model_dump(exclude_unset=True) if overrides else {}
