@@ -62,14 +62,14 @@ class Checkpointer:
     async def resume(self) -> Progress:
         """Loads the newest whole checkpoint. Without one, the result is step 0."""
         candidates = self._candidates
-        while candidates.whole:
+        while candidates.intact:
             try:
-                await self._policy.load(candidates.whole[0].tensors, candidates.start.optimizer_updates)
+                await self._policy.load(candidates.intact[0].tensors, candidates.start.optimizer_updates)
             except DamagedCheckpoint as error:
                 candidates.reject_newest(error)
                 continue
-            logger.info("Resumed from %s.", candidates.whole[0].folder)
-            self._status.update(checkpoint=str(candidates.whole[0].folder))
+            logger.info("Resumed from %s.", candidates.intact[0].folder)
+            self._status.update(checkpoint=str(candidates.intact[0].folder))
             break
         if self._config.enabled:
             self._store.discard_unfinished()

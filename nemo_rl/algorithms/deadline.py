@@ -35,7 +35,7 @@ class Deadline:
         self.longest_step, self.reached = 0.0, False
 
     @property
-    def exists(self) -> bool:
+    def has_time_limit(self) -> bool:
         return self._saves and min(self._save_by, _end_of_job()) < math.inf
 
     @property

@@ -33,9 +33,9 @@ def find_teachers(config: Config, plan: Plan, tokenizer: Tokenizer) -> Distillat
 
 class Distiller(Updater):
     async def train(
-        self, step: int, scored: Sequence[ScoredSample], age: int, keep_batch: Callable[[], Path]
+        self, step: int, scored: Sequence[ScoredSample], age: int, dump_batch: Callable[[], Path]
     ) -> Metrics:
-        metrics = await super().train(step, scored, age, keep_batch)
+        metrics = await super().train(step, scored, age, dump_batch)
         for name in self._reported:
             total, tokens = (metrics.pop(f"env/{name}/{statistic}", 0) for statistic in (KL, TOKENS))
             metrics |= {f"env/{name}/{KL}": total / tokens} if tokens else {}

@@ -35,29 +35,27 @@ class Grpo:
 
     async def run(self) -> None:
         step, logged = await self.resume()
-        is_last = self._is_last(step) or self.validator.is_good_enough(logged)
+        is_done = self._is_last(step) or self.validator.is_good_enough(logged)
         self.deadline.start_timing()
 
-        while not (is_last or self.deadline.reached):
+        while not (is_done or self.deadline.reached):
             batch = await self.generate(step + 1)
             if not batch.groups:  # the data ran out
                 await self._validate_at_end(step, logged)
                 break
             step += 1
-            is_last = self._is_last(step)
             samples = self.score(batch)
             metrics = await self.train(step, batch, samples)
             validation = None
             try:
-                self.checkpoints.note_metrics(self.metrics.so_far(metrics))
-                await self.checkpoints.start_if_due(is_last or self.deadline.reached, self.deadline.exists)
-                metrics |= await self.recovery.refit(version=step)
-                validation = await self.validate(step, is_last)
+                await self.start_saving(step, metrics)
+                metrics |= await self.recovery.refit(version=step)  # weight sync, which also replaces failed engines
+                validation = await self.validate(step)
             finally:  # the step has been trained, so it is logged whatever comes of the rest
                 logged = self.metrics.log_step(step, batch, metrics, validation)
-                self.checkpoints.note_metrics(logged, self._is_complete(step, is_last, logged))
-            is_last = is_last or self.validator.is_good_enough(logged)
-            is_last = is_last or self.deadline.is_near(self.checkpoints.save_seconds)
+                self.checkpoints.note_metrics(logged, self._is_validated(step, logged))
+            is_done = self._is_last(step) or self.validator.is_good_enough(logged)
+            is_done = is_done or self.deadline.is_near(self.checkpoints.save_seconds)
             self.status.update(step=step, longest_step_s=self.deadline.longest_step)
 
         with self.metrics.timer("checkpointing"):
@@ -65,23 +63,30 @@ class Grpo:
 
     async def generate(self, step: int) -> RolloutBatch:
         """Each episode gets its reward as soon as it ends, while the others are still being generated."""
-        return await self.recovery.during(self.batches.next(step))
+        return await self.recovery.replacing_failed_engines(self.batches.next(step))
 
     def score(self, batch: RolloutBatch) -> list[ScoredSample]:
+        """Turns rewards into advantages."""
         with self.metrics.timer("advantage_calculation"):
             return to_samples(batch.groups, self.config)
 
     async def train(self, step: int, batch: RolloutBatch, samples: list[ScoredSample]) -> Metrics:
+        """The updater computes the old and the reference log-probabilities, and then the step's updates."""
         rollout = self.metrics.of_rollouts(step, batch, samples)
-        async with self.dumps.keeping(step, batch), self.tracing(step):
+        async with self.dumps.dumping_if_needed(step, batch), self.tracing(step):
             with self.checkpoints.updating(step, batch.prompts_drawn):
-                keep_batch = partial(self.dumps.keep, step, batch)
-                return rollout | await self.updater.train(step, samples, batch.age(step), keep_batch)
+                dump_batch = partial(self.dumps.dump, step, batch)
+                return rollout | await self.updater.train(step, samples, batch.age(step), dump_batch)
 
-    async def validate(self, step: int, is_last: bool) -> Validation | None:
-        if not self.validator.is_due(step, is_last):
+    async def start_saving(self, step: int, metrics: Metrics) -> None:
+        """A save starts before the refit, while the policy has the devices. Validation's metrics are added later."""
+        self.checkpoints.note_metrics(self.metrics.before_refit(metrics))
+        await self.checkpoints.start_if_due(self._is_last(step) or self.deadline.reached, self.deadline.has_time_limit)
+
+    async def validate(self, step: int) -> Validation | None:
+        if not self.validator.is_due(step, self._is_last(step)):
             return None
-        return await self.recovery.during(self.deadline.unless_signalled(self.validator.for_training))
+        return await self.recovery.replacing_failed_engines(self.deadline.unless_signalled(self.validator.for_training))
 
     async def resume(self) -> tuple[int, Metrics]:
         """The step that the run goes on from, which is 0 at the start, and that step's metrics."""
@@ -91,21 +96,20 @@ class Grpo:
         await self.recovery.start(version=step)
         self.dumps.writer.continue_after(step)
         if progress.is_complete:
-            self.metrics.start(step, None if step else await self.validate(step, is_last=False))
+            self.metrics.start(step, None if step else await self.validate(step))
         else:  # the run stopped before this step was validated
-            validation = await self.validate(step, self._is_last(step))
-            logged = self.metrics.start(step, validation, unfinished=logged)
-            self.checkpoints.note_metrics(logged, self._is_complete(step, self._is_last(step), logged))
+            logged = self.metrics.start(step, await self.validate(step), unfinished=logged)
+            self.checkpoints.note_metrics(logged, self._is_validated(step, logged))
         return step, logged
 
     async def _validate_at_end(self, step: int, logged: Metrics) -> None:
         """Validates a step that turned out to be the last only after it was logged."""
-        if step and not self._is_complete(step, True, logged) and (validation := await self.validate(step, True)):
+        if step and not self._is_validated(step, logged) and (validation := await self.validate(step)):
             self.checkpoints.note_metrics(logged | self.metrics.log_validation(step, validation), is_complete=True)
 
     def _is_last(self, step: int) -> bool:
         return step >= self.config.max_num_steps or self.batches.exhausted
 
-    def _is_complete(self, step: int, is_last: bool, logged: Metrics) -> bool:
-        """Whether the step has had the validation that it is due, if any."""
-        return "validation/reward" in logged or not self.validator.is_due(step, is_last)
+    def _is_validated(self, step: int, logged: Metrics) -> bool:
+        """Also true of a step that is due no validation."""
+        return "validation/reward" in logged or not self.validator.is_due(step, self._is_last(step))

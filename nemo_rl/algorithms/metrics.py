@@ -44,14 +44,14 @@ class StepMetrics:
         self._step_started = time.perf_counter()
         return metrics
 
-    def so_far(self, train: Metrics) -> Metrics:
+    def before_refit(self, train: Metrics) -> Metrics:
         """The metrics that are known as soon as the update is done."""
         train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
         return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
     def log_step(self, step: int, batch: RolloutBatch, train: Metrics, validation: Validation | None) -> Metrics:
         validated, seconds = self._validation(validation), self.timer.take()
-        metrics = self.so_far(train) | validated
+        metrics = self.before_refit(train) | validated
         elapsed = metrics.pop("timing/train/total_step_time")
         seconds["total_step_time"] = elapsed - validated.get("timing/validation/total_validation_time", 0)
         performance = self._performance(train, seconds)

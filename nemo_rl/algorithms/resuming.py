@@ -48,7 +48,7 @@ class ResumeCandidates:
     data: str
     validation: str | None
     store: CheckpointStore
-    whole: list[Checkpoint]
+    intact: list[Checkpoint]
     damaged: list[Checkpoint] = field(default_factory=list)
     start: Progress = field(default_factory=Progress)  # where the run goes on
 
@@ -58,7 +58,7 @@ class ResumeCandidates:
         start = Progress(data=data, validation=validation)
         found = cls(config, model, data, validation, CheckpointStore(config.checkpointing), [], start=start)
         if config.checkpointing.enabled:
-            found.whole = found.store.newest_first()
+            found.intact = found.store.newest_first()
             found._choose()
         return found
 
@@ -67,9 +67,9 @@ class ResumeCandidates:
         self._choose()
 
     def _choose(self) -> None:
-        while self.whole:
+        while self.intact:
             try:
-                self.start = self._checked(self.whole[0])
+                self.start = self._checked(self.intact[0])
                 return
             except DamagedCheckpoint as error:
                 self._skip(error)
@@ -78,8 +78,8 @@ class ResumeCandidates:
             raise refuse("checkpointing.checkpoint_dir", cause, "Restore one, or name another folder to start afresh.")
 
     def _skip(self, error: DamagedCheckpoint) -> None:
-        logger.warning("%s is damaged and is skipped: %s.", self.whole[0].folder.name, error)
-        self.damaged.append(self.whole.pop(0))
+        logger.warning("%s is damaged and is skipped: %s.", self.intact[0].folder.name, error)
+        self.damaged.append(self.intact.pop(0))
 
     def _checked(self, checkpoint: Checkpoint) -> Progress:
         progress, settings = checkpoint.progress(), self.config.settings()

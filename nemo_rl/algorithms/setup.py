@@ -15,6 +15,7 @@ from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.experiment import check_finished
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
+from nemo_rl.distributed.network import joins_a_cluster
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.spec import PolicySpec
@@ -54,15 +55,15 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
         last_step = min(config.grpo.max_num_steps, start.total_steps + inputs.last_step(config))
         dumped = DumpedBatches(config, plan.model.architecture, start.total_steps + 1) if dumps.read_dir else None
         if limit := limit_reached(config, inputs, start, dumped):
-            check_finished(candidates.whole[0], config.settings(), limit)
+            check_finished(candidates.intact[0], config.settings(), limit)
 
         log_dir = Path(config.logger.log_dir).expanduser()
         closing.enter_context(claim_folder(log_dir, "logger.log_dir"))
         status = StatusFile(log_dir, last_step)
         closing.enter_context(status.recording_failure())
         if limit:
-            logger.info("Nothing to do: %s has reached %s.", candidates.whole[0].folder, limit)
-            status.update(step=start.total_steps, checkpoint=str(candidates.whole[0].folder))
+            logger.info("Nothing to do: %s has reached %s.", candidates.intact[0].folder, limit)
+            status.update(step=start.total_steps, checkpoint=str(candidates.intact[0].folder))
             status.enter(FINISHED)
             return True
         if saving.enabled:
@@ -70,7 +71,7 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
         distillation = find_teachers(config, plan, inputs.tokenizer)
-        spec = replace(policy_spec(config, plan, resumes=bool(candidates.whole)), distillation=distillation)
+        spec = replace(policy_spec(config, plan, resumes=bool(candidates.intact)), distillation=distillation)
         set_other_logs_aside(log_dir, start)
         tracker = Tracker(config.logger, config.settings(), last_step)
         closing.callback(tracker.close)
@@ -125,7 +126,7 @@ class _TrainingRun:
         names = [config.logger.log_dir, *[config.checkpointing.checkpoint_dir] * config.checkpointing.enabled]
         folders = [Path(name).expanduser().resolve() for name in names]
         locks = [folder / ".lock" for folder in folders]  # a node with another folder of that name does not see them
-        self.status.enter("preflight")
+        self.status.enter("preflight" if joins_a_cluster(config.cluster) else "loading")
         functions = [absolute(path) for path in config.functions().values()]
         placement = await runtime.reserve_devices(self.policy, folders, locks, functions)
         self.status.enter("loading")
@@ -142,7 +143,7 @@ class _TrainingRun:
 
         refit = Refit.of(config, workers, guard, metrics.timer)
         if not self.dumped:
-            refit.audited = Sampling.of(config.policy.generation) if config.asynchrony.max_age else None
+            refit.audit_sampling = Sampling.of(config.policy.generation) if config.asynchrony.max_age else None
             refit.probe = inputs.first_tokens(await refit.probe_length(config.policy.max_total_sequence_length))
         recovery = Recovery(refit, runtime.supervisor, self.restarts, config.max_engine_restarts)
         updater_class = Distiller if config.on_policy_distillation.enabled else Updater

@@ -72,16 +72,16 @@ class Updater:
         self._loss_config = config.loss_fn.model_copy(update={"custom": custom and absolute(custom)})
 
     async def train(
-        self, step: int, scored: Sequence[ScoredSample], age: int, keep_batch: Callable[[], Path]
+        self, step: int, scored: Sequence[ScoredSample], age: int, dump_batch: Callable[[], Path]
     ) -> Metrics:
         """Ctrl-C, or the failure of an engine, waits for it: a policy cannot be saved between two of its updates."""
         self._skipped.stop_if_repeated()
         with self.timer("logprob_inference_prep"):
             await self.workers.give_to_policy()
-        return await uninterrupted(self._train(step, scored, self.guard.at_age(age), keep_batch))
+        return await uninterrupted(self._train(step, scored, self.guard.at_age(age), dump_batch))
 
     async def _train(
-        self, step: int, scored: Sequence[ScoredSample], guard: Guard, keep_batch: Callable[[], Path]
+        self, step: int, scored: Sequence[ScoredSample], guard: Guard, dump_batch: Callable[[], Path]
     ) -> Metrics:
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
@@ -102,7 +102,7 @@ class Updater:
             parts = [[samples[index] for index in update if index in samples] for update in updates]
         self.updates_left = sum(map(bool, parts))
         with self.timer("policy_training"):
-            results = [await self._update(step, part, guard, keep_batch) for part in parts if part]
+            results = [await self._update(step, part, guard, dump_batch) for part in parts if part]
         applied = [result for result in results if result]
         skipped = {"skipped_updates": len(results) - len(applied)} if len(applied) < len(results) else {}
         return (_combined(applied) or _NO_UPDATE) | skipped
@@ -123,7 +123,7 @@ class Updater:
         error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()
         return self._sample_error_limit is None or bool(error <= self._sample_error_limit)
 
-    async def _update(self, step: int, samples: list[Sample], guard: Guard, keep_batch: Callable[[], Path]) -> Metrics:
+    async def _update(self, step: int, samples: list[Sample], guard: Guard, dump_batch: Callable[[], Path]) -> Metrics:
         """The result is empty if the update is skipped."""
         loss, needed = self._loss(samples)
         result = await self.workers.policy.forward_backward(needed, self._sampling, loss)
@@ -135,7 +135,7 @@ class Updater:
         self.updates_left -= 1
         if not math.isfinite(update.grad_norm):
             self.has_begun = had_begun
-            self._skipped.note(step, result.statistics["loss"], keep_batch())
+            self._skipped.note(step, result.statistics["loss"], dump_batch())
             if not had_begun:  # otherwise the step has to end first, so that it can be saved
                 self._skipped.stop_if_repeated()
             return {}

@@ -28,7 +28,7 @@ _OPTIMIZER = "policy.megatron_cfg.optimizer."
 _NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
 
 
-class Change(NamedTuple):
+class SettingChange(NamedTuple):
     before: Any
     now: Any
 
@@ -36,9 +36,11 @@ class Change(NamedTuple):
         return f"{self.before} -> {self.now}"
 
 
-def changes_since(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Change]:
+def changes_since(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
     before, now = _leaves(checkpoint.settings()), _leaves(settings)
-    return {key: Change(before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)}
+    return {
+        key: SettingChange(before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)
+    }
 
 
 def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_rl.checkpointing.changes import Change, changes_since
+from nemo_rl.checkpointing.changes import SettingChange, changes_since
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import is_within, refuse
 
@@ -57,7 +57,7 @@ def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str)
         raise refuse(_FOLDER, cause + "".join(found), f"{_NEW_FOLDERS} To train that checkpoint on, raise {limit}.")
 
 
-def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Change]:
+def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
     changes = changes_since(checkpoint, settings)
     if changes.get(_DECAY_STEPS) == changes.get(_STEPS):  # the schedule follows the run's length
         changes.pop(_DECAY_STEPS, None)
@@ -66,7 +66,7 @@ def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str,
     return {key: change for key, change in changes.items() if not _is_a_move(key, change)}
 
 
-def _is_a_move(key: str, change: Change) -> bool:
+def _is_a_move(key: str, change: SettingChange) -> bool:
     """Whether only a function's path changed, as it does when `submit` copies the user's code to a new folder."""
     names = {re.split("[.:]", str(path))[-1] for path in change}
     return (

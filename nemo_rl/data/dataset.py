@@ -1,4 +1,4 @@
-"""One data set: every row is checked once, and then built again whenever it is last_user for."""
+"""One data set: every row is checked once, and then built again whenever it is asked for."""
 
 import re
 from dataclasses import dataclass

@@ -50,7 +50,7 @@ class Offload:
         return self.optimizer > 0 or self.weights
 
     @property
-    def makes_room(self) -> bool:
+    def policy_frees_memory(self) -> bool:
         """Whether the policy gives up anything, if only the memory that it has freed."""
         return self.moves_policy or self.engine in ("cache", "everything")
 

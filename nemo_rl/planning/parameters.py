@@ -61,10 +61,6 @@ class Stage:
         return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora)
 
     @property
-    def size(self) -> int:
-        return sum(parameter.size for parameter in self.parameters)
-
-    @property
     def trained(self) -> int:
         return sum(parameter.size for parameter in self.parameters if parameter.trained)
 

@@ -83,7 +83,7 @@ class Dumps:
     timer: Timer
 
     @asynccontextmanager
-    async def keeping(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
+    async def dumping_if_needed(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
         """Surrounds a step's update. If the guard stops it, the step is dumped while its weights are still there."""
         settings, path = self.writer.config.grpo.rollout_dumps, None
         if settings.write_dir:
@@ -107,7 +107,7 @@ class Dumps:
                 f"  To see where they differ: nemo-rl diagnose {path}"
             ) from None
 
-    def keep(self, step: int, batch: RolloutBatch) -> Path:
+    def dump(self, step: int, batch: RolloutBatch) -> Path:
         return self.writer.write(self.log_folder, step, batch, rows_of(batch))
 
     async def _scored(self, batch: RolloutBatch) -> list[DumpRow]:

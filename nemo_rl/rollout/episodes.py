@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import Attempt, Reply
@@ -18,6 +16,7 @@ from nemo_rl.records.reasoning import opening_of
 from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Tokens, Trajectory
 from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.loss_mask import loss_mask
 
 
 async def run_episode(episode: "Episode") -> None:
@@ -115,7 +114,7 @@ class Episode:
         trajectory = Trajectory(
             prompt=self._prompt.tokens,
             response=last.tokens,
-            loss_mask=_full_mask(len(last.tokens)),
+            loss_mask=loss_mask([len(last.tokens)]),
             logprobs=last.logprobs,
             versions=last.versions,
             finish_reason="length" if self._is_out_of_room else last.finish_reason,
@@ -133,7 +132,6 @@ class Episode:
         return np.concatenate([self._prompt.tokens, *self._parts()]) if self._responses else self._prompt.tokens
 
     def _with_earlier_turns(self, trajectory: Trajectory) -> Trajectory:
-        """The loss mask covers the policy's responses, and leaves out the replies."""
         parts, experts = self._parts(), trajectory.routed_experts
         for earlier in reversed(self._responses[:-1]):  # a token keeps the experts that it was first routed to
             if experts is not None and earlier.routed_experts is not None:
@@ -141,7 +139,7 @@ class Episode:
         return replace(
             trajectory,
             response=np.concatenate(parts),
-            loss_mask=np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts))),
+            loss_mask=loss_mask(list(map(len, parts))),
             logprobs=np.concatenate([response.logprobs for response in self._responses]),
             versions=np.concatenate([response.versions for response in self._responses]),
             routed_experts=experts,
@@ -154,13 +152,3 @@ class Episode:
 
 def seeds(entropy: list[int], count: int) -> list[int]:
     return list((np.random.SeedSequence(entropy).generate_state(count, np.uint64) >> 1).tolist())
-
-
-def _full_mask(length: int) -> NDArray[np.bool_]:
-    """A view, since a separate loss mask for each response is a twentieth of the driver's work."""
-    return _trues(1 << length.bit_length())[:length]
-
-
-@cache
-def _trues(length: int) -> NDArray[np.bool_]:
-    return np.frombuffer(b"\1" * length, bool)  # which cannot be written to

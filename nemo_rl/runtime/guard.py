@@ -23,7 +23,7 @@ class Mismatch(RunError):
 
 @dataclass(frozen=True)
 class Guard:
-    """The limits are on the mean absolute difference."""
+    """Stops the run when the mean absolute difference of the two sides' log-probabilities is over a limit."""
 
     step_limit: float
     probe_limit: float

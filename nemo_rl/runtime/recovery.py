@@ -74,7 +74,7 @@ class Recovery:
                     replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
         return {}  # a run on dumps has no engines
 
-    async def during[Result](self, work: Awaitable[Result]) -> Result:
+    async def replacing_failed_engines[Result](self, work: Awaitable[Result]) -> Result:
         """Waits for work that needs only the engines, and replaces those that fail on the way."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         while not task.done():

@@ -43,7 +43,7 @@ class Refit:
     guard: Guard
     through_shared_memory: bool  # otherwise over NCCL or Gloo
     timer: Timer
-    audited: Sampling | None = None  # set where rollouts are too old for the guard to be strict with them
+    audit_sampling: Sampling | None = None  # set where rollouts are too old for the guard to be strict with them
     probe: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
     is_transferring: bool = False  # stays true if a transfer fails
     _transfer: WeightTransfer | None = None
@@ -57,7 +57,7 @@ class Refit:
         engines = self.workers.engines
         with self.timer("prepare_for_generation/total"):
             # The trainer scores the probe beside the engines, unless they are about to take its memory.
-            early = await self.score_probe() if self.workers.offload.makes_room else None
+            early = await self.score_probe() if self.workers.offload.policy_frees_memory else None
             size = await self.transfer(version)
             expected, answers, fresh, drafts = await asyncio.gather(
                 self.score_probe() if early is None else asyncio.sleep(0, early),
@@ -67,7 +67,11 @@ class Refit:
             )
             errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
             metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
-            metrics |= {"fresh_logprob_error": await self._audit(version, fresh, self.audited)} if self.audited else {}
+            metrics |= (
+                {"fresh_logprob_error": await self._audit(version, fresh, self.audit_sampling)}
+                if self.audit_sampling
+                else {}
+            )
         return metrics | drafts
 
     async def transfer(self, version: int) -> int:
@@ -114,10 +118,12 @@ class Refit:
 
     async def _sample_afresh(self, version: int) -> dict[str, list[Completion]]:
         """Each engine samples a little, beside its other work, while the trainer has the very same weights."""
-        if not self.audited:
+        if not self.audit_sampling:
             return {}
         prompt, seeds = self._audited_prompt, range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
-        request = Request(prompt, 0, len(self.probe) - len(prompt), self.audited, ignores_stops=True, is_urgent=True)
+        request = Request(
+            prompt, 0, len(self.probe) - len(prompt), self.audit_sampling, ignores_stops=True, is_urgent=True
+        )
         return await self.workers.engines.generate_on_each([replace(request, seed=seed) for seed in seeds])
 
     async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:

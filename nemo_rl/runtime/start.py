@@ -71,7 +71,7 @@ class Runtime:
         )
         if engine.on_gpus and offload.engine:
             logger.info("Sharing the GPUs: %s.", offload.summary())
-            if offload.makes_room or (limits and not limits.cache_bytes):  # vLLM then measures the free memory
+            if offload.policy_frees_memory or (limits and not limits.cache_bytes):  # vLLM then measures the free memory
                 await (await engines).make_room()
         ranks = Policy.start(self.supervisor, policy, placement.policy, peers, pool)
         return WorkerGroups(*await asyncio.gather(ranks, engines), offload)

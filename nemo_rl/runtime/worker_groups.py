@@ -24,11 +24,11 @@ class WorkerGroups:
     async def share_for_refit(self) -> None:
         """A refit needs only the policy's weights, which are copied to the host meanwhile if they are to leave."""
         await self.engines.hold()
-        if self.offload.makes_room:
+        if self.offload.policy_frees_memory:
             await self.policy.offload(self.offload, for_refit=True)
 
     async def offload_policy(self) -> None:
-        if self.offload.makes_room:
+        if self.offload.policy_frees_memory:
             await self.policy.offload(self.offload, for_refit=False)
 
     async def give_to_engines(self) -> None:

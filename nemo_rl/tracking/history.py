@@ -8,7 +8,6 @@ import math
 import re
 import sys
 import zlib
-from collections.abc import Iterator
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Literal
@@ -144,7 +143,3 @@ def load(path: Path) -> Entry:
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path}: it cannot be read.\n  {error}.\n  {_REMEDY}") from None
     return parse_line(Entry, text, str(path), FORMAT_VERSION, _REMEDY)
-
-
-def read(history: Path) -> Iterator[Entry]:
-    return map(load, files(history))

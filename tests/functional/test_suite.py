@@ -11,6 +11,7 @@ import pytest
 from nemo_rl.config import load_config
 from nemo_rl.suites.scripts import read_script
 from nemo_rl.tracking import history
+from tests.support.history import read_history
 from tests.support.recipes import TINY
 from tests.support.slurm import slurm  # noqa: F401
 from tests.unit.suites.checkouts import CHECK, add_script, call, commit, git, make_checkout
@@ -142,7 +143,7 @@ def test_a_suite_runs_here_and_each_kind_of_end_reaches_the_history_and_junit(ro
 
     folder = root / "results/suites/nightly-2031-02-03-1"
     (folder / "flat/logs/metrics.jsonl").write_text("damaged\n")
-    entries = {entry.run.recipe: entry for entry in history.read(root / "results/history")}
+    entries = {entry.run.recipe: entry for entry in read_history(root / "results/history")}
     runs = {name: entry.run for name, entry in entries.items()}
     assert {name: run.status for name, run in runs.items()} == {
         "chained": "passed",
@@ -246,7 +247,7 @@ def test_a_suite_runs_on_slurm_from_its_snapshot_and_a_refused_script_costs_no_o
     script.write_text("exit 9")
     assert call(root, "scontrol", "release", (folder / "good/jobs").read_text().strip(), **login_node)[0] == 0
     status, output = call(root, *SUITE, "collect", folder, "--wait", **login_node)
-    good, refused = (entry.run for entry in history.read(root / "results/history"))
+    good, refused = (entry.run for entry in read_history(root / "results/history"))
     assert (status, good.status, good.commit, refused.status) == (1, "passed", head, "unfinished"), output
     assert "sbatch: error" in refused.error and given(folder / "good")[-1] == ODD
 

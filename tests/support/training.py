@@ -82,7 +82,7 @@ class Rank:
             sum(len(state.span) for state in states),
             sum(moment.nbytes for state in states for moment in state.moments),
         ]
-        return actual, [stage.size, *stage.optimized(rank)]
+        return actual, [sum(parameter.size for parameter in stage.parameters), *stage.optimized(rank)]
 
     def weights(self):
         return [_piece(shard, shard.data) for shard in self.trainer.shards]

@@ -29,6 +29,7 @@ from nemo_rl.tracking.digest import read_digest
 from nemo_rl.tracking.identity import Identity
 from nemo_rl.tracking.status import read_status
 from tests.support import one_process
+from tests.support.history import read_history
 from tests.support.recipes import ROOT, read_metrics
 
 pytestmark = pytest.mark.xdist_group("stored formats")
@@ -204,7 +205,7 @@ def test_todays_dump_has_the_same_header(resumed):
 
 
 def test_a_log_folder_opens_as_its_release_read_it():
-    (entry,) = history.read(RUN / "history")
+    (entry,) = read_history(RUN / "history")
     digest, status = read_digest(RUN / "log_dir"), read_status(RUN / "log_dir")
     assert digest == entry.digest and digest.series["train/grad_norm"].values == [1.91831566, 1.16743911]
     assert [(s.kind, s.step) for s in digest.samples] == [("train", 1), ("train", 2), ("val", 0), ("val", 2)]

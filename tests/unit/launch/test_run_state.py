@@ -23,7 +23,7 @@ def test_a_60_minute_job_stops_by_its_measured_times(tmp_path, monkeypatch, save
     deadline = Deadline(None, earlier_step * 60, saves)
     while minute < 100 and not deadline.is_near(save * 60):
         minute += 4
-    assert (minute, deadline.reached, deadline.exists) == (stops_at, saves, saves)
+    assert (minute, deadline.reached, deadline.has_time_limit) == (stops_at, saves, saves)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from nemo_rl.suites.collect import collect
 from nemo_rl.suites.files import write_record
 from nemo_rl.suites.manifest import Manifest
 from nemo_rl.suites.verdict import SuiteVerdict
-from nemo_rl.tracking import history
 from nemo_rl.tracking.status import StatusFile
+from tests.support.history import read_history
 
 
 def test_a_crash_keeps_the_first_line_of_an_error_that_is_longer_than_the_kept_end_of_its_log(tmp_path):
@@ -19,5 +19,5 @@ def test_a_crash_keeps_the_first_line_of_an_error_that_is_longer_than_the_kept_e
     write_record(tmp_path / "suite.json", vars(manifest))
     with pytest.raises(RunError):
         collect(tmp_path, tmp_path / "history", None, wait=False)
-    (entry,) = history.read(tmp_path / "history")
+    (entry,) = read_history(tmp_path / "history")
     assert entry.run.error.startswith("It stopped.\nRank 3 ran out of memory.\n") and entry.run.commit == "abc"

@@ -12,6 +12,7 @@ from nemo_rl.tracking.digest import read_digest
 from nemo_rl.tracking.history import Check, Run
 from nemo_rl.tracking.tracker import Tracker
 from tests.support.groups import trajectory
+from tests.support.history import read_history
 from tests.support.recipes import tiny
 
 RUN = Run(recipe="../a <b>", suite="nightly", started=datetime(2026, 3, 1, 2, tzinfo=UTC), status="passed")
@@ -38,7 +39,7 @@ def test_a_run_comes_back_with_its_series_and_the_samples_of_its_last_launch(tmp
     train(tmp_path / "logs", (3, 4), question="again")
     run = RUN.model_copy(update={"checks": [Check(expression="x < 1", value=math.nan, passed=False)]})
     path = record(tmp_path / "history", run, tmp_path / "logs")
-    (entry,) = history.read(tmp_path / "history")
+    (entry,) = read_history(tmp_path / "history")
     assert path.parent.parent == tmp_path / "history" and entry.run.recipe == RUN.recipe
     assert entry.run.checks[0].value == "nan" and entry.digest.series["train/loss"].values == [0, 0, None, 0]
     assert entry.digest.series["timing/train/total_step_time"].steps == [1, 2, 3, 4]
@@ -83,7 +84,7 @@ def test_collecting_again_replaces_and_a_crash_leaves_the_earlier_record(tmp_pat
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(UserError, match="No space left"):
         record(tmp_path, RUN.model_copy(update={"status": "failed"}), tmp_path / "never started")
-    assert [entry.run.status for entry in history.read(tmp_path)] == ["passed"]
+    assert [entry.run.status for entry in read_history(tmp_path)] == ["passed"]
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_bad_record_is_named(tmp_path, damage, message):
     path = record(tmp_path, RUN, tmp_path / "never started")
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UserError, match=f"(?s){path.name}.*{message}"):
-        list(history.read(tmp_path))
+        list(read_history(tmp_path))
 
 
 def test_a_line_cut_short_is_left_out_and_a_damaged_one_is_named(tmp_path):

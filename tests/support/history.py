@@ -1,0 +1,5 @@
+from nemo_rl.tracking import history
+
+
+def read_history(folder):
+    return map(history.load, history.files(folder))
