@@ -27,14 +27,8 @@ from nemo_rl.tracking.timer import Timer
 logger = logging.getLogger(__name__)
 
 _LEAST_JUDGED = 16
-_NO_UPDATE: Metrics = {
-    "loss": 0.0,
-    "grad_norm": 0.0,
-    "num_valid_samples": 0,
-    "global_valid_seqs": 0,
-    "global_valid_toks": 0,
-}
 _COUNTS = ("flops", "num_valid_samples", "num_skipped_samples", "global_valid_seqs", "global_valid_toks")
+_NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(_COUNTS, 0)
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
 
@@ -139,12 +133,8 @@ class Updater:
             if not had_begun:  # otherwise the step has to end first, so that it can be saved
                 self._skipped.stop_if_repeated()
             return {}
-        counts = {
-            "num_valid_samples": len(samples),
-            "global_valid_seqs": len(samples),
-            "global_valid_toks": loss.tokens,
-        }
-        counts["num_skipped_samples"] = loss.skipped_samples
+        counts = {"num_valid_samples": len(samples), "num_skipped_samples": loss.skipped_samples}
+        counts |= {"global_valid_seqs": len(samples), "global_valid_toks": loss.tokens}
         rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
         replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
         return result.statistics | replay | asdict(update) | counts
