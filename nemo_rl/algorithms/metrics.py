@@ -81,44 +81,37 @@ class StepMetrics:
         trajectories = batch.trajectories
         advantages = [entry.advantage for entry in scored]
         prompts, responses = (fmean(len(getattr(t, part)) for t in trajectories) for part in ("prompt", "response"))
-        generated, truncated = fmean(len(t.logprobs) for t in trajectories), fmean(t.truncated for t in trajectories)
-        metrics = {
-            "reward": self._mean_reward(batch.generated),
+        metrics, truncated = self._of_episodes(batch.generated), fmean(t.truncated for t in trajectories)
+        metrics |= {
             "filtered_reward": self._mean_reward(batch.groups),
             "advantages/mean": fmean(advantages),
             "advantages/min": min(advantages),
             "advantages/max": max(advantages),
             "total_num_tokens": round((prompts + responses) * len(trajectories)),
             "mean_prompt_length": prompts,
-            "mean_gen_tokens_per_sample": generated,
-            "mean_env_tokens_per_sample": responses - generated,
+            "mean_env_tokens_per_sample": responses - metrics["mean_gen_tokens_per_sample"],
             "mean_total_tokens_per_sample": prompts + responses,
             "truncation_rate": truncated,
             "natural_termination_rate": 1 - truncated,
-            "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
             "num_gen_batches": batch.rounds,
             "dropped_prompts": batch.dropped_prompts,
-            "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
         }
         metrics |= _under("reward", named_rewards(batch.generated))
         if any(trajectory.counts for trajectory in trajectories):
             for name in ("tool_calls", "invalid_tool_calls"):
                 metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
-        return metrics | self._by_environment(batch) | (_ages(step, batch) if self._is_async else {})
-
-    def _by_environment(self, batch: RolloutBatch) -> Metrics:
-        metrics: Metrics = {}
         for name, groups in by_environment(batch.generated).items() if self._is_mixed else ():
-            trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-            of_environment = {
-                "reward": self._mean_reward(groups),
-                "share": len(groups) / len(batch.generated),
-                "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
-                "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
-                "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
-            }
-            metrics |= _under(f"env/{name}", of_environment)
-        return metrics
+            metrics |= _under(f"env/{name}", self._of_episodes(groups) | {"share": len(groups) / len(batch.generated)})
+        return metrics | (_ages(step, batch) if self._is_async else {})
+
+    def _of_episodes(self, groups: Sequence[Group]) -> Metrics:
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        return {
+            "reward": self._mean_reward(groups),
+            "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
+            "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
+            "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
+        }
 
     def _mean_reward(self, groups: Sequence[Group]) -> float:
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]

@@ -42,16 +42,10 @@ class RolloutBatch:
         return step - 1 - min(int(t.versions[0]) for group in self.groups for t in group.trajectories)
 
 
-@dataclass(frozen=True)
-class _StartedRound:
-    round: RolloutRound
-    dropped_prompts: int
-    prompts_drawn: int
-
-
 class Batches:
     def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: GrpoConfig, asynchrony: Asynchrony) -> None:
-        self._prompts, self._rollouts, self._config, self._started = prompts, rollouts, config, deque[_StartedRound]()
+        self._prompts, self._rollouts, self._config = prompts, rollouts, config
+        self._started = deque[tuple[RolloutRound, int, int]]()  # with its dropped prompts, and the next position
         held = asynchrony.max_held // config.prompts_per_round if asynchrony.max_held else asynchrony.max_age + 1
         self._most_started = min(asynchrony.max_age + 1, held)
         self._phase = "exposed_generation" if self._most_started > 1 else "generation"
@@ -77,11 +71,11 @@ class Batches:
             if rounds == config.dynamic_sampling_max_gen_batches:
                 raise _too_few(kept, generated, config)
             self._start_rounds(min(self._most_started, config.max_num_steps - step + 1))
-            started = self._started.popleft()
-            groups = await started.round.finish(self._rollouts.timer, self._phase)
+            round_, newly_dropped, drawn = self._started.popleft()
+            groups = await round_.finish(self._rollouts.timer, self._phase)
             kept += [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
             generated += groups
-            rounds, dropped, drawn = rounds + 1, dropped + started.dropped_prompts, started.prompts_drawn
+            rounds, dropped = rounds + 1, dropped + newly_dropped
         if generated and not kept and len(generated) + self._prompts.dropped == self._prompts.position:
             raise _too_few(kept, generated, config)  # the whole run would end without one update
         if not kept:
@@ -93,9 +87,7 @@ class Batches:
         while len(self._started) < count and stream.remaining:
             with self._rollouts.timer("data_processing"):
                 dropped, prompts = stream.dropped, stream.take(self._config.prompts_per_round)
-            self._started.append(
-                _StartedRound(self._rollouts.start(prompts), stream.dropped - dropped, stream.position)
-            )
+            self._started.append((self._rollouts.start(prompts), stream.dropped - dropped, stream.position))
 
 
 def _too_few(kept: list[Group], generated: list[Group], config: GrpoConfig) -> RunError:

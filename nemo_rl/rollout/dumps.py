@@ -98,10 +98,8 @@ class Dumps:
             remedy = _OTHER_WEIGHTS if settings.read_dir else "The engine is not sampling from the policy."
             key = "max_logprob_error"
             if not settings.read_dir and (age := batch.age(step)):
-                remedy, key = (
-                    f"The policy has moved far in the {age} step(s) since they were sampled.",
-                    "max_drift_per_step",
-                )
+                remedy = f"The policy has moved far in the {age} step(s) since they were sampled."
+                key = "max_drift_per_step"
             raise RunError(
                 f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.{key}.\n"
                 f"  To see where they differ: nemo-rl diagnose {path}"
