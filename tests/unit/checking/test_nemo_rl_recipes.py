@@ -65,7 +65,7 @@ def problems_with_its_model(found, shared_data, folder):
     if not (file := config_file(config.policy.model_name, shared_data, folder)):
         return None
     model = read_model(config.policy.model_copy(update={"model_name": str(file)}))
-    return found.recipe.real(plan_problems(config, model))
+    return found.recipe.without_consequences(plan_problems(config, model))
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def recipe(folder, *overrides):
 
 def candidates(folder, *overrides):
     config = recipe(folder, *overrides)
-    return [own.folder.name for own in ResumeCandidates.find(config, read_model(config.policy), "rows").whole]
+    return [own.folder.name for own in ResumeCandidates.find(config, read_model(config.policy), "rows").intact]
 
 
 @pytest.mark.parametrize(

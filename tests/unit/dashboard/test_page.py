@@ -29,7 +29,8 @@ def address(tmp_path_factory):
     for night in range(36, 39):
         record(folder, night, MARKUP)
     record(folder, 39, MARKUP, reward=0.1, text=MARKUP, status="failed", error=MARKUP, checks=[check], subject=MARKUP)
-    history.record(folder, run(39, "stillborn", status="unfinished", error="No node came up."), folder / "no logs")
+    stillborn = run(39, "stillborn", status="unfinished", error="No node came up.")
+    history.write(folder, history.entry_of(stillborn, folder / "no logs"))
     write_page(read_recipes([folder], None), folder / "page.html")
     return (folder / "page.html").as_uri()
 
