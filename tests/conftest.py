@@ -20,7 +20,22 @@ import_megatron()
 
 def pytest_addoption(parser):
     parser.addoption("--nccl", action="store_true", help="run the layout tests on this machine's GPUs")
-    parser.addoption("--nightly", action="store_true", help="also run the variants that CI has no time for")
+    parser.addoption("--nightly", action="store_true", help="also run the tests of the nightly tier")
+
+
+def pytest_configure(config):
+    """Without -m, it is the first tier, or all that the named files can run with nothing more installed."""
+    names_files = any(".py" in argument for argument in config.getoption("file_or_dir", []))
+    left_out = ["gpu", "vllm", "slurm", "browser", *["slow", "nightly"] * (not names_files)]
+    config.option.markexpr = config.option.markexpr or " and ".join(f"not {mark}" for mark in left_out)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures that are costly, so they go to one worker."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +47,7 @@ def pytest_runtest_setup(item):
 
 def pytest_xdist_auto_num_workers(config):
     """Two for the whole suite. Chosen files, and the GPU's tests, run in this process."""
-    return 0 if config.option.file_or_dir or config.option.markexpr == "gpu" else 2
+    return 0 if config.getoption("file_or_dir", None) or config.option.markexpr == "gpu" else 2
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ from tests.support.adapters import EVERYTHING
 from tests.support.one_process import failure, run, train
 from tests.support.recipes import FP8, REPLAY, TINY, lora, megatron, on_checkpoint, series
 
+pytestmark = pytest.mark.slow
+
 LORA = f"{TINY}-lora"
 
 
@@ -17,7 +19,7 @@ def saving(folder, *overrides, steps=4):
     return train(folder, saved, f"grpo.max_num_steps={steps}", *overrides, recipe=LORA)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_tiny_glm_learns_with_lora(tmp_path):
     stops = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.8}"
     run("train", "--config", LORA, f"logger.log_dir={tmp_path}", stops)
@@ -28,7 +30,11 @@ def test_the_tiny_glm_learns_with_lora(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"dim": 3}, {"expert_layout": "shared_outer"}, {"merged_modules": "[experts.down_proj,q_a_proj]"}],
+    [
+        pytest.param({"dim": 3}, marks=pytest.mark.nightly),
+        {"expert_layout": "shared_outer"},
+        {"merged_modules": "[experts.down_proj,q_a_proj]"},
+    ],
     ids=str,
 )
 def test_sampler_and_trainer_agree_as_the_adapter_grows_and_the_base_is_the_reference(tmp_path, settings):
@@ -54,6 +60,7 @@ def test_an_engine_that_mistreats_the_adapter_stops_the_run(tmp_path, engine, ex
 
 
 @pytest.mark.parametrize("seed", [42, 1])
+@pytest.mark.nightly
 def test_fp8s_noise_fails_no_healthy_engine_and_hides_no_broken_one(tmp_path, seed):
     overrides = [*FP8, "policy.precision=bfloat16", f"grpo={{seed:{seed},max_num_steps:1}}"]
     assert len(train(tmp_path, *overrides, recipe=LORA)) == 1
@@ -62,11 +69,13 @@ def test_fp8s_noise_fails_no_healthy_engine_and_hides_no_broken_one(tmp_path, se
     )
 
 
+@pytest.mark.nightly
 def test_a_merge_is_refused_when_rounding_loses_the_adapter(tmp_path):
     saving(tmp_path, "policy.precision=bfloat16", *megatron(**{"optimizer.lr": 1e-6}), steps=1)
     assert "rounding to bfloat16" in run("export", tmp_path / "saved", tmp_path / "small", "--merged", status=2).stderr
 
 
+@pytest.mark.nightly
 def test_a_merged_target_gets_past_an_engine_that_cannot_adapt_it(tmp_path):
     metrics = train(tmp_path, *lora(merged_modules="experts.up_proj"), recipe=LORA, engine="faults:IgnoresATarget")
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001

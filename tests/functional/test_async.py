@@ -10,6 +10,8 @@ from tests.support import one_process
 from tests.support.recipes import NEMO_RL, REPLAY, ROOT, TINY, lora, read_metrics, run, series
 from tests.support.rollouts import episodes
 
+pytestmark = pytest.mark.slow
+
 ASYNC, TOOL = f"{TINY}-async", f"{TINY}-tool"
 LONG = [
     "policy.generation={max_new_tokens:12,stop_token_ids:[]}",
@@ -35,7 +37,7 @@ def test_with_no_lead_the_run_is_the_synchronous_one(tmp_path):
 @pytest.mark.parametrize(
     ("age", "overrides"),
     [
-        (1, ["grpo.async_grpo.in_flight_weight_updates=false"]),
+        pytest.param(1, ["grpo.async_grpo.in_flight_weight_updates=false"], marks=pytest.mark.nightly),
         (2, ["grpo.async_grpo=null", "+async_rl={sampler:{max_lookahead_versions:2},max_inflight_prompts:6}", *lora()]),
     ],
 )
@@ -63,8 +65,8 @@ def test_drift_beyond_the_allowance_names_its_key(tmp_path):
     assert "moved far in the 1 step(s)" in errors and "guard.max_drift_per_step" in errors
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", [pytest.param(ASYNC, marks=pytest.mark.nightly), TOOL])
+@pytest.mark.parametrize("recipe", [ASYNC, TOOL])
+@pytest.mark.nightly
 def test_the_tiny_glm_learns(tmp_path, recipe):
     goal = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.85}"
     one_process.run(*one_process.training(tmp_path, goal, recipe=recipe))
@@ -85,7 +87,7 @@ def test_a_mix_of_a_plain_and_a_multi_turn_environment(tmp_path):
     assert last["train/token_mult_prob_error"] < 1.001 and last["train/router_replay/rerouted_share"] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_guides_files_and_commands_work(tmp_path):
     guide = (ROOT / "docs/environments.md").read_text()
     for name, text in re.findall(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", guide, re.S):

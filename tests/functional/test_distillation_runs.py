@@ -6,6 +6,8 @@ from tests.support import one_process
 from tests.support.distillation import DISTILLING, TEACHERS, distillation, layout_of, taught_by
 from tests.support.recipes import NEMO_RL, REPLAY, ROOT, command, failure, lora, on_checkpoint, run, series
 
+pytestmark = pytest.mark.slow
+
 
 def results(metrics):
     return [{name: value for name, value in row.items() if name.startswith("train/")} for row in metrics]
@@ -46,7 +48,6 @@ def test_run_distillation_refuses_a_recipe_without_a_teacher(tmp_path):
     assert "has no teacher" in failure(command(tmp_path, script=ROOT / "examples/run_distillation.py"), status=2)
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 def test_a_rehearsal_on_ray_has_the_teacher_in_a_layout_of_its_own():
     overrides = ["cluster.cpu_ranks=2", *layout_of("untrained", tp=2, ep=2)]
@@ -55,7 +56,7 @@ def test_a_rehearsal_on_ray_has_the_teacher_in_a_layout_of_its_own():
     assert "Training at DP 2" in result.stdout and "over vocabulary, from teachers at TP 2 x EP 2" in result.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_an_adapter_learns_the_same_from_asynchronous_rollouts_and_from_their_dumps(tmp_path):
     """The KL over the vocabulary has no ratio, so nothing asks for an importance correction."""
     recipe = [*lora(), "grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"]

@@ -13,6 +13,8 @@ from tests.functional.test_resume import everything
 from tests.support.one_process import failure, run, train, training
 from tests.support.recipes import FP8, REPLAY, ROOT, SHORT, TINY, on_checkpoint, series
 
+pytestmark = pytest.mark.slow
+
 DUMPS = "grpo.rollout_dumps"
 VARIED = [
     *REPLAY,

@@ -11,7 +11,6 @@ from nemo_rl.tracking.status import read_status
 from tests.functional.test_finished_work import saved_steps, train
 from tests.support.recipes import read_metrics, series
 
-pytestmark = pytest.mark.xdist_group("experiments")
 LR = "policy.megatron_cfg.optimizer.lr"
 
 

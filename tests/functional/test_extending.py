@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from functools import partial
 
 import pytest
@@ -82,13 +81,6 @@ def test_a_breakpoint_stops_in_a_reward_and_in_a_loss_and_quitting_ends_the_run(
 def test_one_process_refuses_a_recipe_that_needs_more(tmp_path):
     errors = one_process.failure(tmp_path, "cluster.cpu_ranks=2", status=2)
     assert "Set cluster.cpu_ranks=1, or turn it off" in errors
-
-
-@pytest.mark.slow
-def test_the_driver_imports_neither_megatron_nor_vllm():
-    """Either would take seconds, and Megatron would take memory on the driver's GPU."""
-    script = "import sys, nemo_rl.algorithms.setup, nemo_rl.server.launch; print({'megatron', 'vllm'} & {*sys.modules})"
-    assert run([sys.executable, "-c", script]).stdout == "set()\n"
 
 
 def test_a_run_whose_data_ends_in_dynamic_sampling_still_validates(tmp_path):

@@ -11,7 +11,8 @@ from tests.support import one_process
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
 from tests.support.recipes import SHORT, broken, command, failure, lora, read_metrics
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 O_PROJ = "model.layers.1.self_attn.o_proj.weight"
 
 
@@ -31,14 +32,12 @@ def test_a_broken_engine_stops_the_run(tmp_path, engine, expected):
     assert expected in one_process.failure(tmp_path, engine=f"faults:{engine}")
 
 
-@slow
 @pytest.mark.nightly
 def test_an_engine_that_raises_is_named(tmp_path):
     expected = "engine 0 on 127.0.0.1 failed in collect: MemoryError: out of cache blocks"
     assert expected in failure(broken("faults:Raises", tmp_path))
 
 
-@slow
 def test_an_engine_that_hangs_is_named_with_where_everyone_was(tmp_path):
     errors = failure(broken("faults:Hangs", tmp_path, "cluster={timeout_s:60,max_engine_restarts:0}"))
     assert "engine 0 on 127.0.0.1 gave no answer in collect" in errors and "policy rank 0: idle" in errors
@@ -62,13 +61,12 @@ def test_a_gradient_that_is_not_finite_is_skipped_once_and_stops_the_run_when_it
     assert max(row.trajectory.reward for row in read_dump(tmp_path / "exp_001/step_2.parquet")[1]) == 1e39
 
 
-@slow
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a GPU")  # noqa: PTH110
 def test_more_gpus_than_the_node_has_are_refused_with_both_numbers(tmp_path):
     assert "wants 2 GPUs a node, and 127.0.0.1 has 0" in failure(command(tmp_path, "cluster.gpus_per_node=2"), status=2)
 
 
-@pytest.mark.parametrize("victim", ["policy rank 1", pytest.param("Ctrl-C", marks=slow)])
+@pytest.mark.parametrize("victim", ["policy rank 1", pytest.param("Ctrl-C")])
 def test_a_death_ends_the_run_with_no_process_left(tmp_path, victim):
     ranks = 2 if "policy" in victim else 1
     with running(command(tmp_path, *SHORT, "grpo.max_num_steps=9999", f"cluster.cpu_ranks={ranks}")) as driver:

@@ -19,8 +19,8 @@ from tests.support import mishaps, one_process
 from tests.support.processes import has_logged, running, survivors, wait_until, writers_of
 from tests.support.recipes import ROOT, SHORT, command, read_metrics, series
 
-pytestmark = pytest.mark.xdist_group("finished work")
-NIGHTLY = [pytest.mark.slow, pytest.mark.nightly]
+pytestmark = pytest.mark.slow
+NIGHTLY = pytest.mark.nightly
 UPDATES_A_STEP = 2
 SMALL = [
     "grpo={max_num_steps:3,num_prompts_per_step:2,num_generations_per_prompt:4,val_period:2,max_val_samples:2}",
@@ -86,7 +86,6 @@ def test_any_exception_anywhere_in_a_step_leaves_the_last_finished_step_to_resum
     )
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 @pytest.mark.parametrize(
     ("function", "number", "saved"),
@@ -134,7 +133,6 @@ def test_a_signal_saves_and_leaves_the_validation_to_the_resumed_run(
     assert outcome(tmp_path) == outcome(unbroken)
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 def test_a_written_checkpoint_is_committed_before_the_validation(tmp_path, unbroken):
     overrides = ["checkpointing={save_period:1,keep_top_k:1}", "policy.megatron_cfg.checkpoint.async_save=false"]
@@ -145,7 +143,6 @@ def test_a_written_checkpoint_is_committed_before_the_validation(tmp_path, unbro
     assert series(read_metrics(tmp_path), "train/reward") == series(read_metrics(unbroken), "train/reward")
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 def test_a_ranking_metric_that_a_step_lacks_does_not_end_the_run(tmp_path):
     output = train(tmp_path, "checkpointing={save_period:1,keep_top_k:1,metric_name:'train:reward/won'}").stdout
@@ -163,7 +160,6 @@ def test_only_test_recipes_never_save_and_no_two_others_share_a_folder(tmp_path)
     assert len(set(folders)) == len(folders)
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGHUP, 0)])
 def test_a_signal_to_the_whole_process_group_saves_and_leaves_no_process(tmp_path, number, status):
@@ -180,7 +176,6 @@ def test_a_signal_to_the_whole_process_group_saves_and_leaves_no_process(tmp_pat
     assert survivors(family) == []
 
 
-@pytest.mark.slow
 @pytest.mark.nightly
 def test_an_engine_that_is_lost_for_good_leaves_the_last_step_saved(tmp_path):
     saving = f"checkpointing={{enabled:true,save_period:9999,checkpoint_dir:'{tmp_path}/saved'}}"

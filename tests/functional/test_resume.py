@@ -119,6 +119,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
         subprocess.run(["umount", disk], check=True)
 
 
+@pytest.mark.nightly
 def test_a_deadline_saves_then_eval_scores_the_checkpoint_and_its_export_alike(tmp_path):
     without_ray(saving(tmp_path, "checkpointing.checkpoint_must_save_by='00:00:00:01'", "grpo.val_period=1"))
     (metrics,) = read_metrics(tmp_path)

@@ -21,7 +21,7 @@ from tests.support.recipes import lora, megatron
 from tests.support.server import ALPHA, CONTEXT, KEYS, Server, are_equal, datum, examples, logprobs_of, returned
 from tests.support.training import worst_error
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("server")]
+pytestmark = pytest.mark.slow
 
 CE, PROMPT = "cross_entropy", ModelInput.from_ints(list(range(5, 17)))
 # An epsilon under which Adam does not magnify rounding in tiny gradients.
@@ -50,6 +50,7 @@ def refusal(future, error=tinker.BadRequestError):
     return str(caught.value)
 
 
+@pytest.mark.nightly
 def test_a_supervised_loop_learns_and_its_adapter_loads_in_peft(first):
     trainer, rng = first.trainer(rank=6, seed=0), np.random.default_rng(0)
 

@@ -153,6 +153,7 @@ def test_scancel_leaves_nothing_behind(cluster, cancelled):
     assert status_of(cluster, run)["phase"] == "killed during reward_calculation"
 
 
+@pytest.mark.nightly
 def test_a_job_at_its_time_limit_saves_and_the_next_finishes_as_if_unbroken(cluster, cancelled, tmp_path):
     (site := tmp_path / "site.yaml").write_text("env: {TIME_LIMIT_POLL: 1}")
     arguments = [f"grpo.max_num_steps={STEPS}", "--runs=3", f"--site={site}"]
@@ -184,6 +185,7 @@ def test_sbatch_of_a_suite_script_passes_its_checks(cluster, tmp_path):
     assert "Preflight passed on 2" in output and "Metric Checks" in output and "FAIL" not in output
 
 
+@pytest.mark.nightly
 def test_vllm_on_a_node_with_another_address_trains_until_that_nodes_ray_dies(checkpoints, tmp_path):
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "grpo.max_num_steps=9999"]
     overrides += ["cluster.num_nodes=2", "policy.generation.colocated={enabled:false,resources:{num_nodes:1}}"]

@@ -232,7 +232,6 @@ def login_node(slurm):  # noqa: F811
 
 
 @pytest.mark.slurm
-@pytest.mark.xdist_group("slurm")
 def test_a_suite_runs_on_slurm_from_its_snapshot_and_a_refused_script_costs_no_other(root, login_node):
     add_script(root, "needs-gpus", gpus=1)
     script = add_script(root, "good")
@@ -253,7 +252,6 @@ def test_a_suite_runs_on_slurm_from_its_snapshot_and_a_refused_script_costs_no_o
 
 
 @pytest.mark.slurm
-@pytest.mark.xdist_group("slurm")
 def test_launch_passes_on_its_extras_and_watches_the_job(root, login_node):
     script = add_script(root, "watched")
     commit(root, "Start")
@@ -265,7 +263,6 @@ def test_launch_passes_on_its_extras_and_watches_the_job(root, login_node):
 
 
 @pytest.mark.slurm
-@pytest.mark.xdist_group("slurm")
 def test_sbatch_finds_the_script_from_any_folder_and_returns_its_verdict(root, login_node):
     script = add_script(root, "flat")
     (root / "ray.sub").write_text('bash -c "$COMMAND"')  # the real one runs a shipped script in test_slurm.py

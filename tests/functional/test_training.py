@@ -44,6 +44,7 @@ def one_rank(tmp_path_factory):
     return train(tmp_path_factory.mktemp("one-rank"), *ALL_AT_ONCE)
 
 
+@pytest.mark.slow
 def test_a_step_has_nemo_rls_metrics(one_rank):
     names = {f"train/{name}" for name in METRICS.split()} | {f"timing/train/{name}" for name in TIMINGS.split()}
     names |= {f"validation/{name}" for name in ("accuracy", "avg_length", "pass_k")}
@@ -51,6 +52,14 @@ def test_a_step_has_nemo_rls_metrics(one_rank):
     assert series(one_rank, "step") == [1, 2, 3] and names - one_rank[-1].keys() == set()
 
 
+@pytest.mark.slow
+def test_one_process_gives_the_metrics_of_ray(one_rank, tmp_path):
+    for ours, expected in zip(one_process.train(tmp_path, *ALL_AT_ONCE), one_rank, strict=True):
+        results = {name: value for name, value in expected.items() if name.startswith(("train/", "validation/"))}
+        assert {name: ours[name] for name in results} == pytest.approx(results, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_the_metrics_show_the_recipe_at_work(one_rank):
     assert series(one_rank, "train/lr") == pytest.approx([1e-4, 2e-4, 3e-4])
     assert series(one_rank, "train/num_valid_samples") == [32] * 3
@@ -60,7 +69,6 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
 
 
 @slow
-@pytest.mark.xdist_group("one rank")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -79,6 +87,7 @@ def test_the_whole_loop_matches_one_rank(one_rank, tmp_path, layout):
 
 
 @slow
+@pytest.mark.nightly
 def test_a_users_file_and_reward_in_bfloat16_until_the_epochs_end(tmp_path):
     (tmp_path / "rows.csv").write_text("letters;bonus\n" + "".join(f"{'ab' * n};{n}\n" for n in (1, 9, 10, 11, 12, 99)))
     (tmp_path / "mine.py").write_text(
@@ -138,7 +147,6 @@ def learned(tmp_path_factory):
 
 
 @slow
-@pytest.mark.xdist_group("learned")
 def test_the_tiny_glm_learns_and_a_validation_threshold_ends_the_run(learned):
     metrics, _ = learned
     reward = series(metrics, "validation/reward")
@@ -147,7 +155,7 @@ def test_the_tiny_glm_learns_and_a_validation_threshold_ends_the_run(learned):
 
 
 @slow
-@pytest.mark.xdist_group("learned")
+@pytest.mark.nightly
 def test_a_fresh_student_comes_within_a_tenth_of_a_teacher_that_grpo_trained(learned, tmp_path):
     goal = series(learned[0], "validation/reward")[-1] - 0.1
     one_process.run("export", learned[1], tmp_path / "teacher")

@@ -32,7 +32,6 @@ from tests.support import one_process
 from tests.support.history import read_history
 from tests.support.recipes import ROOT, read_metrics
 
-pytestmark = pytest.mark.xdist_group("stored formats")
 RUN, ADAPTERS = ROOT / "tests/fixtures/run_format_1", ROOT / "tests/fixtures/adapters_format_1"
 CHECKPOINTS = {"full": RUN / "saved", "lora": ADAPTERS / "run"}
 O_PROJ, KV_B_PROJ = "model.layers.0.self_attn.o_proj", "model.layers.0.self_attn.kv_b_proj"

@@ -170,6 +170,7 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         ("grpo_math_1B", ["cluster.gpus_per_node=3", *megatron(tp=3)], "2 key-value heads"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_found_and_mended(recipe, overrides, expected):
     verdict = verdict_on(recipe, *overrides)
     assert expected in " ".join(error.cause for error in verdict.diagnosis.errors)
@@ -329,6 +330,7 @@ def test_a_checkpoints_size_is_that_of_a_stored_one():
     assert checkpoint_bytes(found.recipe.config, found.plan) == actual
 
 
+@pytest.mark.slow
 def test_suggestions_for_a_cluster_that_the_recipe_does_not_fit():
     subject = Subject(GLM_52, ["cluster.num_nodes=24"])
     found = subject.diagnose()

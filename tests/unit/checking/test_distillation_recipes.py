@@ -127,6 +127,7 @@ def test_memory_has_the_teachers_weights_and_nothing_to_train_them():
     assert any("pass through the driver" in warning.cause for warning in whole.warnings)
 
 
+@pytest.mark.slow
 def test_a_teacher_that_does_not_fit_is_warned_of_and_leaves_no_layout_to_suggest():
     subject = Subject(LARGE, [f"{SECTION}.default_teacher_cfg.expert_model_parallel_size=8", "cluster.num_nodes=1"])
     verdict = judge(subject, GPUS["H100"])

@@ -14,7 +14,7 @@ from tests.support.models import FAMILIES
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("drawn")]
+pytestmark = pytest.mark.slow
 
 RULES = {
     "ranks": "^TP .* does not divide the policy's",

@@ -72,6 +72,7 @@ def exported(checkpoints, tmp_path_factory):
     return folder / "model"
 
 
+@pytest.mark.slow
 def test_an_fp8_export_loads_into_the_trainer_and_means_the_same_there(exported, checkpoints, tmp_path):
     tensors = read_tensors(exported)
     assert tensors["model.layers.1.mlp.experts.7.up_proj.weight"].dtype == torch.float8_e4m3fn

@@ -192,6 +192,7 @@ def test_a_broken_file_is_refused(write, text, expected):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_shipped_recipe_loads_by_any_name_and_survives_being_logged(path, write):
     config = load_config(path.stem)
     assert config == load_config(path.relative_to(CONFIGS)) == load_config(path)

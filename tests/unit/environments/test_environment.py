@@ -38,6 +38,7 @@ def test_a_failure_is_counted_frees_its_worker_and_is_never_a_zero(function, mor
     assert f"failed on {len(bad)} of {len(bad) + 1}" in caplog.text and "KeyError: 'oops'" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_call_that_hangs_or_exits_among_many_quick_ones_fails_alone():
     responses = ["fine"] * 300
     responses[100], responses[200], responses[201] = "hang", "exit", "raise"
@@ -107,6 +108,7 @@ def test_an_async_reward_runs_as_many_at_once_as_the_recipe_says():
     assert max(own.reward for own in score(["a"] * 12, reward=f"{REWARDS}.concurrency", num_workers=4)) == 4
 
 
+@pytest.mark.slow
 def test_a_math_check_that_never_returns_times_out():
     responses = [r"\boxed{1 + x}", r"\boxed{x + 9^{9^{9^{9}}}}", r"\boxed{x}"]
     assert [own.reward for own in score(responses, "x+1", timeout_s=8, max_failure_rate=0.5)] == [1, None, 0]

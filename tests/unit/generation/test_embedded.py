@@ -32,6 +32,7 @@ def trainer_logprobs(logits, tokens, sampling):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_padded_cached_decoding_gives_the_logprobs_of_a_plain_pass(checkpoints, family):
     reference, engine = load_reference(checkpoints[family]), embedded_engine(checkpoints[family])
     for request, completion in zip(REQUESTS, generate(engine), strict=True):

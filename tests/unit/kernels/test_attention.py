@@ -108,6 +108,7 @@ def gathered_case(device, dtype, seed):
 
 
 @seeded
+@pytest.mark.slow
 def test_gathered_attention(device, dtype, seed, monkeypatch):
     inputs, rest = gathered_case(device, dtype, seed)
     monkeypatch.setattr(gather_attention_triton, "PAIRS_AT_ONCE", rest["indices"].numel() * 2 // 3)

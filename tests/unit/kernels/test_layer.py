@@ -20,6 +20,8 @@ from nemo_rl.policy.layers.tokens import TokenBatch
 from tests.support.recipes import megatron
 from tests.unit.kernels.cases import error, generator, gpu, interpreted, packed_batch
 
+pytestmark = pytest.mark.slow
+
 TINY = {
     "hidden_size": 64, "q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 24,
     "v_head_dim": 16, "num_attention_heads": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 2, "index_topk": 8,

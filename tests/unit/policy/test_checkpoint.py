@@ -15,6 +15,8 @@ from tests.support.recipes import megatron, on_checkpoint
 from tests.support.saving import go_on, read_with_megatron, save_for_ever, store_at, unbroken
 from tests.support.training import SAMPLING, Outcome, whole, worst_error
 
+pytestmark = pytest.mark.slow
+
 SYNC, ASYNC = (megatron(checkpoint=f"{{async_save:{value}}}") for value in ("false", "true"))
 MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
 PLAIN = megatron(optimizer="{use_distributed_optimizer:false}")
@@ -88,7 +90,6 @@ def test_an_export_gives_the_trainers_logprobs_in_transformers_and_keeps_the_mtp
         assert torch.equal(exported[projection], original[projection]) == (name == "untrained mtp")
 
 
-@pytest.mark.slow
 def test_kill_9_at_20_random_moments_never_loses_the_last_whole_checkpoint(checkpoints, tmp_path):
     context, rng, reached = multiprocessing.get_context("forkserver"), random.Random(0), 0
     for _ in range(20):

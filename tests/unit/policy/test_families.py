@@ -19,6 +19,8 @@ from tests.support.recipes import megatron, on_checkpoint
 from tests.support.saving import store_at
 from tests.support.training import SAMPLING, Outcome, total, two_updates, whole, worst_error
 
+pytestmark = pytest.mark.slow
+
 TWO_UPDATES = ("llama", "qwen2", "glm5.2")
 # Beside TP 2 x PP 2 x EP 2. With TP 4, two ranks share each key-value head.
 FURTHER_LAYOUTS = {

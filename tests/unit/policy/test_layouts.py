@@ -13,6 +13,8 @@ from tests.support.ranks import on_ranks
 from tests.support.recipes import REPLAY, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, two_updates, whole, worst_error
 
+pytestmark = pytest.mark.slow
+
 MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
 ALLGATHER = megatron(moe_token_dispatcher_type="allgather")
 RECOMPUTE = megatron(activation_checkpointing="true")
@@ -85,6 +87,9 @@ for model in ("lora", "shared lora"):
     CASES |= {f"{model} {axis}2": (2, model, megatron(**{axis: 2})) for axis in ("tp", "ep", "pp", "cp")}
     CASES[f"{model} tp2 dp2 ep2 etp2"] = (4, model, megatron(tp=2, ep=2, etp=2))
     CASES[f"{model} tp2 pp2 cp2 ep2"] = (8, model, megatron(tp=2, pp=2, cp=2, ep=2) + RECOMPUTE)
+each_case = pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[pytest.mark.nightly] * (ranks == 8)) for name, (ranks, *_) in CASES.items()]
+)
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +110,7 @@ def launch(request, checkpoints):
     return results
 
 
-@pytest.mark.parametrize("case", CASES)
+@each_case
 def test_matches_one_rank(launch, case):
     count, model, _ = CASES[case]
     ranks, alone = launch(count)[case], launch(1)["alone", model]
@@ -121,7 +126,7 @@ def test_matches_one_rank(launch, case):
         assert worst_error(actual.weights, expected.weights, start)[0] < 1e-3
 
 
-@pytest.mark.parametrize("case", CASES)
+@each_case
 def test_each_rank_holds_exactly_what_check_predicts(launch, case):
     actual, predicted = zip(*(rank["held"] for rank in launch(CASES[case][0])[case]), strict=True)
     assert actual == predicted

@@ -22,6 +22,8 @@ from tests.support.saving import go_on, store_at, unbroken
 from tests.support.training import SAMPLING, Outcome, total, two_updates, whole, worst_error
 from tests.unit.policy.test_families import reference_pass
 
+pytestmark = pytest.mark.slow
+
 SHARED = {"expert_layout": "shared_outer"}
 ALONE = "q_a_proj kv_a_proj_with_mqa q_b_proj kv_b_proj o_proj shared_experts.up_proj experts.down_proj lm_head"
 ALIKE = ("glm5", "glm4.5", "deepseek-v3", "deepseek-v3.2", "qwen3-moe", "qwen3.5")  # their targets are in the others

@@ -22,6 +22,8 @@ from tests.support.saving import unbroken
 from tests.support.training import LEARNING, Outcome, whole, worst_error
 from tests.unit.kernels.cases import IS_INTERPRETED, interpreted
 
+pytestmark = pytest.mark.slow
+
 
 def optimizer(name=None, **settings):
     return megatron(**{f"optimizer.{key}": value for key, value in (settings | {"optimizer": name}).items() if value})

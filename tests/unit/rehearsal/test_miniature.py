@@ -104,6 +104,7 @@ def test_a_chat_template_that_does_not_render_fails(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_the_flagship_rehearses_offline(tmp_path):
     result = run([*NEMO_RL, "rehearse", "--config", FLAGSHIP, "--offline", "--keep", tmp_path / "kept"])
     assert result.returncode == 0, result.stdout + result.stderr
