@@ -95,7 +95,7 @@ def _estimate(batch: AdvantageInputs) -> NDArray[np.float64]:
         with blaming(key := "grpo.adv_estimator.custom"):
             advantages = np.asarray(import_function(estimator.custom)(batch, **estimator.options), np.float64)
         if advantages.shape != batch.rewards.shape or not np.isfinite(advantages).all():
-            found = f"{advantages.shape} values, of which {np.count_nonzero(~np.isfinite(advantages))} are not finite"
+            found = f"an array of {list(advantages.shape)}" if np.isfinite(advantages).all() else "NaN or infinity"
             raise RunError(f"{key} returned {found}.\n  Return {len(batch.rewards)} finite numbers in one array.")
     return np.clip(advantages, config.advantage_clip_low, config.advantage_clip_high)
 

@@ -43,7 +43,7 @@ class SkippedUpdates:
         if step - self.last_step <= self.window:
             self.repeat = RunError(
                 f"{what}, and neither was the one at step {self.last_step}. No weight has changed by either.\n"
-                f"  Look for extreme rewards or log-probabilities in {batch}, or lower the learning rate."
+                f"  Look for extreme values in {batch}, check loss_fn.custom if it is set, or lower the learning rate."
             )
         logger.warning("%s, so that update is skipped. Its rollouts are in %s.", what, batch)
         self.last_step = step

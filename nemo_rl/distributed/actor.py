@@ -82,8 +82,8 @@ class Actor:
             result = getattr(self._worker, method)(*args)
             return await result if inspect.isawaitable(result) else result
         except BaseException as error:
-            if (task := asyncio.current_task()) and task.cancelling():  # by a caller in this process
-                raise
+            if isinstance(error, KeyboardInterrupt) or ((task := asyncio.current_task()) and task.cancelling()):
+                raise  # the driver is in this process, and is stopping
             return self._report(error)
         finally:
             self._calls.remove(method)

@@ -1,5 +1,6 @@
 """An error in a user's code, as text that can cross processes and be printed."""
 
+import os
 import sysconfig
 import textwrap
 import traceback
@@ -13,7 +14,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.terminal import printable
 
 _LONGEST_SUMMARY, _LONGEST_LINE, _MOST_LINES = 500, 2000, 60
-_LIBRARIES = ("<", sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1] / "rollout"))
 _CALLERS = {str(Path(__file__).with_name(name)) for name in ("calls.py", "functions.py", "interfaces.py")}
 
 
@@ -40,6 +41,7 @@ class CallFailed(Exception):
     @classmethod
     def of(cls, error: BaseException) -> "CallFailed":
         if isinstance(error, BdbQuit):  # the user quit the debugger, and does not want the call tried again
+            os.environ["PYTHONBREAKPOINT"] = "0"  # calls that are already queued would stop again
             raise KeyboardInterrupt
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [f for f in report.stack if f.filename not in _CALLERS and "importlib" not in f.filename]

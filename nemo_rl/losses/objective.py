@@ -4,7 +4,8 @@ It reads the columns `advantage`, `sampler` (log-probabilities), `positive` (1 o
 there is a KL penalty, and `old` unless this is the first update since sampling.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,15 +114,15 @@ class Objective:
 def _custom_loss(batch: LossInputs) -> LossOutputs:
     if not len(batch.logprobs):  # a micro-batch that only keeps its rank in step
         return LossOutputs(batch.logprobs)
-    with blaming("loss_fn.custom"):
-        outputs = import_function(str(batch.config.custom))(batch, **batch.config.options)
+    copies: dict[str, Any] = {name: value.clone() for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    with blaming("loss_fn.custom"):  # it gets copies, since our tensors share memory and it may change them in place
+        outputs = import_function(str(batch.config.custom))(replace(batch, **copies), **batch.config.options)
     if not isinstance(outputs, LossOutputs):
         raise RunError(f"loss_fn.custom returned a {type(outputs).__name__}.\n  Return LossOutputs(per_token=...).")
     for name, values in [("per_token", outputs.per_token), *outputs.metrics.items()]:
         if not isinstance(values, Tensor) or values.shape != batch.logprobs.shape:
-            raise RunError(
-                f"loss_fn.custom's {name} is not a tensor of [tokens].\n  The trainer takes the mean itself."
-            )
+            found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise RunError(f"loss_fn.custom's {name} is {found}.\n  Return a tensor of [{len(batch.logprobs)}] tokens.")
     if not outputs.per_token.requires_grad:
         raise RunError("loss_fn.custom has no gradient, so it would train nothing.\n  Compute it from batch.logprobs.")
     return LossOutputs(outputs.per_token, {f"custom/{name}": values for name, values in outputs.metrics.items()})

@@ -41,14 +41,14 @@ def test_our_own_functions_work_by_their_import_paths(tmp_path):
         ("loss", "def f(batch, clip): pass", 2, "missing a required argument: 'clip'"),
         ("loss", "def f(batch): return batch.advantage", 1, r"loss_fn.custom raised AttributeError.*mine.py:2"),
         ("loss", "def f(batch): return batch.logprobs", 1, "returned a Tensor"),
-        ("loss", "def f(batch): return LossOutputs(batch.logprobs.mean())", 1, "per_token is not a tensor of"),
+        ("loss", "def f(batch): return LossOutputs(batch.logprobs.mean())", 1, r"per_token is \[\]"),
         ("loss", "def f(batch): return LossOutputs(batch.advantages)", 1, "has no gradient"),
         ("estimator", "def f(batch): return batch.rewards[1:]", 1, "Return 32 finite numbers"),
-        ("estimator", "def f(batch): return batch.rewards * float('nan')", 1, "32 are not finite"),
+        ("estimator", "def f(batch): return batch.rewards * float('nan')", 1, "NaN or infinity"),
         ("estimator", "def g(batch): pass", 2, "cannot be imported"),
         ("runner", "def f(episode): pass", 2, "not an async function"),
         ("runner", "async def f(episode): pass", 1, "without a response"),
-        ("runner", "async def f(e): await e.generate(); await e.generate()", 1, r"must follow an append"),
+        ("runner", "async def f(e): await e.generate(); await e.generate()", 1, r"must follow an append.*mine.py:2"),
     ],
 )
 def test_a_mistake_in_a_users_function_gets_one_message(tmp_path, part, source, status, expected):
@@ -75,7 +75,31 @@ def test_a_breakpoint_stops_in_a_reward_and_in_a_loss_and_quitting_ends_the_run(
     typed = "p 'gold is ' + attempt.gold\nc\np batch.logprobs.requires_grad, len(seen)\nq\n"
     result = run(command("logs", *SHORT, *overrides), cwd=tmp_path, input=typed)
     assert re.search(r"'gold is [a-d]'.*\(True, 32\)", result.stdout, re.S), result.stdout + result.stderr
-    assert result.returncode and "step 1/" not in result.stdout and "Traceback" not in result.stderr
+    assert result.returncode == 130 and "step 1/" not in result.stdout and "Traceback" not in result.stderr
+
+
+def test_a_loss_that_changes_its_inputs_in_place_changes_nothing_else(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from nemo_rl.losses import LossOutputs\n"
+        "def plain(batch): return LossOutputs(-batch.advantages * batch.logprobs)\n"
+        "def in_place(batch):\n"
+        "    batch.old_logprobs.sub_(batch.sampler_logprobs), batch.sampler_logprobs.zero_()\n"
+        "    return plain(batch)\n"
+    )
+    plain, in_place = (
+        one_process.train(tmp_path / name, f"loss_fn.custom={tmp_path}/mine.py:{name}", "grpo.max_num_steps=1")[0]
+        for name in ("plain", "in_place")
+    )
+    for name in ("train/loss", "train/grad_norm", "train/token_mult_prob_error"):
+        assert in_place[name] == plain[name] != 0
+
+
+@pytest.mark.slow
+def test_quitting_the_debugger_in_a_reward_stops_no_second_time(tmp_path):
+    (tmp_path / "mine.py").write_text("def reward(attempt):\n    breakpoint()\n    return 1\n")
+    overrides = ["cluster.in_process=true", "env.letters.reward=mine.py:reward"]
+    result = run(command("logs", *SHORT, *overrides), cwd=tmp_path, input="q\n")
+    assert (result.returncode, result.stdout.count("(Pdb)")) == (130, 1), result.stdout + result.stderr
 
 
 def test_one_process_refuses_a_recipe_that_needs_more(tmp_path):

@@ -120,11 +120,19 @@ def test_skipping_samples_without_an_advantage_changes_no_update(tmp_path, by_to
         assert series(skipping, f"train/{name}") == pytest.approx(series(whole, f"train/{name}"), rel=1e-4, abs=1e-7)
 
 
-def test_a_named_step_leaves_a_trace_of_its_update(tmp_path):
-    one_process.train(tmp_path, "logger.trace_steps=[2]")
-    (trace,) = tmp_path.glob("exp_001/trace_step*/*")
-    names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
-    assert trace.parent.name == "trace_step2" and {"aten::_grouped_mm", "aten::_fused_adamw_"} <= names
+def test_each_named_step_leaves_a_trace_of_its_update_and_of_no_other(tmp_path):
+    metrics = one_process.train(tmp_path, "logger.trace_steps=[1,3]", "grpo.max_num_steps=3")
+    traces = sorted(tmp_path.glob("exp_001/trace_step*/*"))
+    assert [trace.parent.name for trace in traces] == ["trace_step1", "trace_step3"]
+    updates = []
+    for trace, row in zip(traces, metrics[::2], strict=True):
+        events = [e for e in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"] if e.get("cat") == "cpu_op"]
+        names = [event["name"] for event in events]
+        assert "aten::_grouped_mm" in names and "GroupedMmBackward0" in names
+        seconds = (max(event["ts"] for event in events) - min(event["ts"] for event in events)) / 1e6
+        assert seconds <= row["timing/train/total_step_time"]
+        updates.append(names.count("aten::_fused_adamw_"))
+    assert updates[0] == updates[1] > 0
 
 
 def test_a_step_with_everything_masked_has_zero_loss_and_a_warning(tmp_path):
