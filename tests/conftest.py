@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ HAS_GPU = Path("/dev/nvidiactl").exists()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # as in a CPU rank
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would the runs it starts
 gc.set_threshold(200_000)  # as the command line does
 import_megatron()
 
