@@ -9,6 +9,8 @@ import pytest
 
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import read_model
+from nemo_rl.planning.engine_memory import engine_memory
+from nemo_rl.planning.hardware import GPUS
 from nemo_rl.planning.refit_sizes import layerwise_bytes, received_bytes
 from nemo_rl.refit.plan import ITEM_BYTES, Destination, ShardIndex, choose_senders, find_holders, make_refit_plan
 from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
@@ -126,7 +128,7 @@ def test_planning_knows_what_a_worker_receives_and_holds(layout):
     peak = max(layerwise_peak(plan[WeightSet.MODEL].deliveries[worker.name].buckets) for worker in workers)
     assert peak <= layerwise_bytes(config, model) <= 2 * peak
     plain = tiny(LARGER, f"policy.generation={{{generation}}}")
-    assert layerwise_bytes(plain, read_model(plain.policy)) == 0
+    assert engine_memory(plain, read_model(plain.policy), GPUS["H100"]).loading == 0
 
 
 def layerwise_peak(buckets):
