@@ -38,10 +38,9 @@ class Supervisor:
 
     def spawn(self, name: str, devices: Sequence[Device], peers: int, env_vars: Mapping[str, str]) -> RemoteWorker:
         """A process that sees `devices`, which are on one node. It shares that node's cores among `peers`."""
-        worker: RemoteWorker[Any]
         if self._in_process:
             os.environ.update(env_vars)
-            worker = LocalWorker(name, devices[0], log_of(name, self.log_folder))
+            worker: RemoteWorker[Any] = LocalWorker(name, devices[0], log_of(name, self.log_folder))
         else:
             worker = start_process(name, devices, peers, env_vars, self.log_folder, self.timeout)
         worker.on_failure, worker.describe_hang = self.fail, self._describe_hang

@@ -2,7 +2,7 @@
 
 import asyncio
 import ctypes
-import multiprocessing
+import multiprocessing.resource_tracker
 import os
 import signal
 import threading
@@ -41,6 +41,9 @@ class _Process:
 
     async def _start(self) -> ProcessPoolExecutor:
         self.close()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGUSR1})
+        multiprocessing.resource_tracker.ensure_running()  # it inherits the mask, and so outlives a signal to the group
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         earlier = set(multiprocessing.active_children())
         self._pool = pool = ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), _die_with_driver, (os.getpid(),)

@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 import string
-import sys
 from urllib.parse import quote
 
 import pytest
@@ -153,17 +152,6 @@ def reward(attempt, key):
         raise ConnectionError(f"https://judge.invalid/?a={key}&b={os.environ['JUDGE_API_KEY']}")
     return random.random()
 """
-# In a new process, for this test's variables and command line.
-WITHOUT_RAY = """
-import sys, tempfile, pathlib
-from tests.support.one_process import _command
-
-with tempfile.TemporaryDirectory() as folder:
-    try:
-        _command(sys.argv[1:], None, pathlib.Path(folder))
-    finally:
-        print(*(file.read_text() for file in pathlib.Path(folder).iterdir()))
-"""
 
 
 @pytest.mark.slow
@@ -178,10 +166,10 @@ def test_a_run_resumes_exports_scores_and_fails_with_no_secret_anywhere(tmp_path
     recipe += [f"env.letters={{reward:'{tmp_path}/mine.py:reward',options:{{key:'${{oc.env:my_token}}'}}}}"]
     recipe += ["+policy.megatron_cfg.env_vars.FROM_THE_SHELL=Zq-three", "logger.tensorboard_enabled=true"]
     recipe += [f"logger.log_dir={out}", f"checkpointing={{enabled:true,checkpoint_dir:{out}/ck}}"]
-    recipe += [f"grpo.rollout_dumps.write_dir={out}/dumps", "grpo.max_val_samples=4"]
+    recipe += [f"grpo.rollout_dumps.write_dir={out}/dumps", "grpo.max_val_samples=4", "cluster.in_process=true"]
 
     def run(*arguments, status=0):
-        result = recipes.run([sys.executable, "-c", WITHOUT_RAY, *map(str, arguments)])
+        result = recipes.run([*recipes.NEMO_RL, *map(str, arguments)])
         assert result.returncode == status, result.stdout + result.stderr
         shown.append(result.stdout + result.stderr)
         return shown[-1]
@@ -191,7 +179,7 @@ def test_a_run_resumes_exports_scores_and_fails_with_no_secret_anywhere(tmp_path
     run("train", *recipe)
     logged = {name.removeprefix("train/") for name in read_metrics(out)[-1] if name.startswith("train/")}
     assert logged <= set(training_metrics(tiny()))
-    run("export", out / "ck", tmp_path / "adapter")
+    run("export", out / "ck", tmp_path / "adapter", "--adapter")
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == MODEL
     run("eval", *recipe, "--checkpoint", out / "ck")
     (tmp_path / "mine.py.fails").touch()
