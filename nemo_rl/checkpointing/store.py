@@ -78,21 +78,16 @@ class CheckpointStore:
 
     def _prune(self) -> None:
         """Applies keep_top_k. The newer checkpoint wins a tie, one without the metric is last, a damaged one stays."""
-        config, states = self._config, {}
-        for checkpoint in self.newest_first():
-            with contextlib.suppress(DamagedCheckpoint):
-                states[checkpoint] = checkpoint.progress()
+        config = self._config
+        states = _readable(self.newest_first())
         newest = next(iter(states), None)
         if newest is None or not states[newest].is_complete:  # it has no rank yet, and may not have passed its refit
             return
-        if (config.metric_name or "").startswith("val:"):  # scores on other prompts cannot be compared, so those stay
-            states = {c: state for c, state in states.items() if state.validation in (None, states[newest].validation)}
-        values = {checkpoint: config.score(state.metrics or {}) for checkpoint, state in states.items()}
+        values = _scores(states, config)
         if (config.metric_name or "").startswith("train:") and all(map(math.isnan, values.values())):
             logger.warning("No checkpoint has %s to rank it by, so none is deleted.", config.metric_name)
             return
-        sign = -1 if config.higher_is_better else 1
-        ranked = sorted(values, key=lambda c: math.inf if math.isnan(values[c]) else sign * values[c])
+        ranked = _best_first(values, config)
         for checkpoint in (c for c in ranked[config.keep_top_k or len(ranked) :] if c != newest):
             score = "none" if math.isnan(values[checkpoint]) else f"{values[checkpoint]:g}"
             rank = f" ({config.metric_name}: {score})" if config.metric_name else ""
@@ -107,13 +102,65 @@ def newest_first(root: Path) -> list[Checkpoint]:
     return [Checkpoint(steps[step]) for step in sorted(steps, reverse=True)]
 
 
-def find_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint at `path`, or the newest one if `path` is a run's checkpoint folder."""
-    found = [Checkpoint(path.resolve())] if (path / "training_info.json").exists() else newest_first(path.resolve())
-    if not found:
-        raise UserError(f"{path}: no checkpoint here.\n  Name a run's checkpoint_dir, or a step_N folder in it.")
-    found[0].progress()
-    return found[0]
+def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
+    """The checkpoint at `path`. If that is a run's checkpoint folder, its newest one, or its `best`."""
+    folder = path.resolve()
+    if (folder / "training_info.json").exists():
+        if best:
+            raise UserError(f"{path} is one checkpoint.\n  For the run's best one, name {folder.parent}.")
+        found = Checkpoint(folder)
+    elif checkpoints := newest_first(folder):
+        found = _best_of(checkpoints) if best else checkpoints[0]
+    else:
+        raise UserError(f"{path}: no checkpoint here.\n  {_where_to_look(folder)}")
+    found.progress()
+    return found
+
+
+def _where_to_look(folder: Path) -> str:
+    others = newest_first(folder.parent) if re.fullmatch(r"step_\d+", folder.name) else []
+    if not others:
+        return "Name a run's checkpoint_dir, or a step_N folder in it."
+    steps = ", ".join(checkpoint.folder.name for checkpoint in reversed(others))
+    return f"That step was never saved, or checkpointing.keep_top_k has deleted it. The run has {steps}."
+
+
+def _best_of(checkpoints: list[Checkpoint]) -> Checkpoint:
+    """Ranks as retention does, by the metric in the newest checkpoint's recipe."""
+    states = _readable(checkpoints)
+    if not states:
+        return checkpoints[0]  # reading it says what is wrong
+    root = checkpoints[0].folder.parent
+    saved = next(iter(states)).settings().get("checkpointing", {})
+    config = CheckpointingConfig(**{key: saved[key] for key in ("metric_name", "higher_is_better") if key in saved})
+    values = _scores(states, config)
+    best = _best_first(values, config)[0]
+    if math.isnan(values[best]):
+        cause = f"none has {config.metric_name}" if config.metric_name else "its checkpointing.metric_name is null"
+        steps = ", ".join(checkpoint.folder.name for checkpoint in reversed(checkpoints))
+        raise UserError(f"{root} has no best checkpoint, since {cause}.\n  Name one of its steps: {steps}.")
+    return best
+
+
+def _readable(checkpoints: list[Checkpoint]) -> dict[Checkpoint, Progress]:
+    states = {}
+    for checkpoint in checkpoints:
+        with contextlib.suppress(DamagedCheckpoint):
+            states[checkpoint] = checkpoint.progress()
+    return states
+
+
+def _scores(states: dict[Checkpoint, Progress], config: CheckpointingConfig) -> dict[Checkpoint, float]:
+    """Scores on other prompts than the newest checkpoint's cannot be compared, so those are left out."""
+    if (config.metric_name or "").startswith("val:"):
+        prompts = next(iter(states.values())).validation
+        states = {checkpoint: state for checkpoint, state in states.items() if state.validation in (None, prompts)}
+    return {checkpoint: config.score(state.metrics or {}) for checkpoint, state in states.items()}
+
+
+def _best_first(values: dict[Checkpoint, float], config: CheckpointingConfig) -> list[Checkpoint]:
+    sign = -1 if config.higher_is_better else 1
+    return sorted(values, key=lambda c: math.inf if math.isnan(values[c]) else sign * values[c])
 
 
 def fsync(*paths: Path) -> None:

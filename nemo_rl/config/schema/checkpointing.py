@@ -7,7 +7,6 @@ from pydantic import PositiveInt, field_validator
 
 from nemo_rl.config.schema.section import Section, inert
 
-_VAL_METRICS = ("accuracy", "reward", "pass_k", "avg_length")
 _MEANS = ("val:accuracy", "val:reward")
 _EXPORT = "`nemo-rl export` writes Hugging Face files"
 
@@ -42,9 +41,8 @@ class CheckpointingConfig(Section):
     @classmethod
     def _names_a_metric(cls, name: str | None) -> str | None:
         name = "val:reward" if name == "val_reward" else name  # its older name
-        if name is not None and not re.fullmatch(rf"train:.+|val:({'|'.join(_VAL_METRICS)})", name):
-            refusal = "Refused: validation has no other metrics, such as NeMo Gym's. " * ("/" in name)
-            raise ValueError(f"{refusal}It should be train:<metric>, or val: and one of {', '.join(_VAL_METRICS)}")
+        if name is not None and not re.fullmatch(r"(train|val):.+", name):
+            raise ValueError("It should be val:NAME or train:NAME")
         return name
 
     @field_validator("checkpoint_must_save_by")
