@@ -23,10 +23,13 @@ class Trajectory:
     finish_reason: FinishReason
     group: int
     text: str = ""
-    reward: float | None = None  # None: the reward function failed
-    components: dict[str, float] = field(default_factory=dict)
+    reward: float | None = None  # the weighted sum that is trained on; None if a part of it failed
+    components: dict[str, float] = field(default_factory=dict)  # the named rewards, unweighted
     routed_experts: RoutedExperts | None = None  # the engine's, for every token of prompt and response but the last
     counts: dict[str, int] = field(default_factory=dict)  # of an episode's events, for the metrics
+    error: str | None = None  # why a reward failed. If it has weight 0, `reward` is still there.
+    # What follows the prompt in an episode of several turns. Each assistant message has its turn's `reward`.
+    messages: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def turns(self) -> int:

@@ -1,8 +1,26 @@
+import re
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from nemo_rl.config.schema.section import Section
+
+
+class RewardConfig(Section):
+    function: str
+    """This is the reward function, as `module.function` or `file.py:function`."""
+    name: str |    rewards: tuple[RewardConfig, ...] = ()
+    """This lists [several rewards](environments.md#several-rewards) with weights, in place of `reward`."""
+ None = None
+    """Metrics and samples call the reward by this name. The default is the function's name."""
+    weight: float = 1
+    """The training reward is the sum of the rewards times their weights. With 0, the reward is only logged."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """These keyword arguments are passed to the function."""
+
+    @property
+    def label(self) -> str:
+        return self.name or re.split("[.:]", self.function)[-1]
 
 
 class EnvConfig(Section):
@@ -34,6 +52,15 @@ class EnvConfig(Section):
     @property
     def grades_math(self) -> bool:
         return self.reward is None and self.step is None
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The names that the recipe declares. A function that returns a mapping adds `<name>/<key>` to them.
+
+        The list is empty with `reward` or `step`, since only their code knows its names.
+        """
+        names = [entry.label for entry in self.rewards]
+        return names + ["noise"] * bool(self.reward_noise) if names and not self.step else []
 
     def functions(self) -> dict[str, str]:
         """The import paths that the recipe gives, by their keys in this section."""
