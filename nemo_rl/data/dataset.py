@@ -27,6 +27,7 @@ class Example:
     place: str  # the file and line
     env_name: str
     tools: Schemas | None = None  # from the row, besides the environment's
+    dataset: str = ""  # the data set's name
 
 
 class Dataset:
@@ -76,7 +77,8 @@ class Dataset:
             row_system, messages = _system_and_rest(messages)
             system = "\n\n".join([*(text.rstrip() if row_system else text for text in self._system), *row_system])
             messages = [*[{"role": "system", "content": system}] * bool(system), *self._shots, *messages]
-        return Example(messages, gold or None, values, batch.place(index), self.source.env_name, tools)
+        source = self.source
+        return Example(messages, gold or None, values, batch.place(index), source.env_name, tools, str(source.name))
 
     def _read(self, values: Row, columns: Columns) -> tuple[list[Message], str, Schemas | None]:
         written, solution, tools = columns.cleaned(

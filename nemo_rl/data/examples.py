@@ -57,7 +57,8 @@ class Examples(Sequence[Example]):
 
     def __init__(self, parts: Iterable[Subset]) -> None:
         self.parts = list(parts)
-        self._starts = list(accumulate((len(part.rows) for part in self.parts), initial=0))
+        self.sizes = [len(part.rows) for part in self.parts]
+        self._starts = list(accumulate(self.sizes, initial=0))
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -33,6 +33,21 @@ def epoch_order(epoch: int, rows: int, mix: Sequence[MixEntry], seed: int | None
     return np.concatenate(picks, 1)[1, order]
 
 
+def fair_sample(sizes: Sequence[int], most: int | None) -> list[tuple[int, int]]:
+    """Up to `most` rows of data sets that lie one after another, each with its position in one fixed shuffle.
+
+    The data sets get equal shares, and at least a row each. What a small one cannot use goes to the others.
+    """
+    order = epoch_order(0, sum(sizes), (), seed=0)
+    owners = np.searchsorted(np.cumsum(sizes), order, side="right")
+    positions, left = list[int](), most or len(order)
+    for done, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        share = min(sizes[index], max(1, left // (len(sizes) - done)))
+        positions += np.flatnonzero(owners == index)[:share].tolist()
+        left -= share
+    return [(position, int(order[position])) for position in sorted(positions)]
+
+
 def _rows_at(picks: NDArray[np.int64], rows: int, seed: int | None, index: int) -> NDArray[np.int64]:
     if seed is None:
         return picks % rows

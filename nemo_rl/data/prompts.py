@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from nemo_rl.config.problems import RecipeError, refuse
-from nemo_rl.data.examples import Example
-from nemo_rl.data.order import MixEntry, epoch_order
+from nemo_rl.data.examples import Example, Examples
+from nemo_rl.data.order import MixEntry, epoch_order, fair_sample
 from nemo_rl.records.trajectory import Tokens
 
 logger = logging.getLogger(__name__)
@@ -85,22 +85,22 @@ class PromptStream:
 
 
 def validation_prompts(
-    examples: Sequence[Example], encode: Callable[[Example], Tokens], max_length: int, most: int | None
-) -> tuple[list[Prompt], int]:
-    """The prompts that fit, and how many are too long. They are shuffled, so that `most` covers every data set."""
+    examples: Examples, encode: Callable[[Example], Tokens], max_length: int, most: int | None
+) -> tuple[list[Prompt], list[Example]]:
+    """The prompts that fit, and the examples that are too long. The data sets share `most` between them."""
     prompts, too_long = [], []
-    for serial, index in enumerate(epoch_order(0, len(examples), (), seed=0)[:most]):
+    for serial, index in fair_sample(examples.sizes, most):
         example = examples[index]
         if len(tokens := encode(example)) <= max_length:
             prompts.append(Prompt(example, tokens, serial))
         else:
-            too_long.append(index)
+            too_long.append(example)
     if too_long and not prompts:
-        raise _all_too_long("validation prompt", max_length, examples[too_long[0]])
+        raise _all_too_long("validation prompt", max_length, too_long[0])
     if too_long:
         message = "%d validation prompts have over %d tokens, such as %s. They count as unsolved."
-        logger.warning(message, len(too_long), max_length, examples[too_long[0]].place)
-    return prompts, len(too_long)
+        logger.warning(message, len(too_long), max_length, too_long[0].place)
+    return prompts, too_long
 
 
 def _all_too_long(what: str, max_length: int, example: Example) -> RecipeError:

@@ -69,7 +69,7 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
     with ExitStack() as closing:  # first, since weights take hours and a mistake here seconds
         inputs = read_inputs(config, model, closing)
     logger.info("tokenizer    %s", config.policy.tokenizer.name)
-    held_out = len(inputs.validation) + inputs.overlong_validation
+    held_out = len(inputs.validation) + len(inputs.overlong_validation)
     logger.info("data         %d prompts, and %d for validation", len(inputs.examples), held_out)
     logger.info("rewards      %s", ", ".join(inputs.environments))
     if model.lora and (name := config.policy.megatron_cfg.peft.restore_from):

@@ -35,7 +35,7 @@ class Inputs:
     examples: Sequence[Example]
     prompts: PromptStream
     validation: list[Prompt]
-    overlong_validation: int = 0  # validation prompts that are too long to be asked, beside those
+    overlong_validation: Sequence[Example] = ()  # too long to be asked, and not among `validation`
 
     def last_step(self, config: Config) -> int:
         """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
@@ -80,7 +80,7 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
     validation, overlong = validation_prompts(
         splits.validation, tokenizer.encode, longest, grpo.max_val_samples or None
     )
-    if (used := len(validation) + overlong) < len(splits.validation):
+    if (used := len(validation) + len(overlong)) < len(splits.validation):
         logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", used, len(splits.validation))
     stop_tokens = stop_tokens_of(config, model, tokenizer)
     return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong)

@@ -45,7 +45,7 @@ class Validator:
         rollouts = replace(rollouts, group_size=grpo.val_num_generations_per_prompt)
         ranks_by_pass_k = saving.enabled and saving.metric_name == "val:pass_k"
         prompts = inputs.validation if engines.workers else []
-        return cls(prompts, rollouts, grpo, inputs.overlong_validation, ranks_by_pass_k)
+        return cls(prompts, rollouts, grpo, len(inputs.overlong_validation), ranks_by_pass_k)
 
     async def run(self) -> Validation:
         parts = batched(self.prompts, self.config.val_batch_size or len(self.prompts))

@@ -2,6 +2,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 
+from nemo_rl.config.schema.data_names import MAX_NAME, distinct_names, fit_for_a_metric
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
 DatasetName = Literal[
@@ -12,6 +13,8 @@ GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
 
 
 class DatasetConfig(Section):
+    name: str | None = None
+    """Metrics and samples call the data set this. Null takes the stem of `data_path`, or else `dataset_name`."""
     dataset_name: DatasetName = "ResponseDataset"
     """This names a built-in data set. `ResponseDataset` reads your own data from `data_path`."""
     data_path: str | None = None
@@ -44,6 +47,13 @@ class DatasetConfig(Section):
 
     processor: Any = only("math_hf_data_processor", "prompts are shaped by `prompt_file` and the chat template")
 
+    @field_validator("name")
+    @classmethod
+    def _fit_for_a_metric(cls, name: str | None) -> str | None:
+        if name is not None and name != (fit := fit_for_a_metric(name) or "mine"):
+            raise ValueError(f"It names metrics, so it has up to {MAX_NAME} letters, digits, `_.-`, such as {fit}")
+        return name
+
 
 class DataConfig(Section):
     train: tuple[DatasetConfig, ...]
@@ -71,18 +81,30 @@ class DataConfig(Section):
     def environments(self) -> list[str]:
         return sorted({source.env_name for _, source in self.sources_in_use(trains=True)})
 
+    @property
+    def validation_names(self) -> list[str]:
+        """The validation sets' names, which are distinct. Those split off training data come first."""
+        return [str(source.name) for _, source in self.sources_in_use(trains=False)]
+
     def sources_in_use(self, trains: bool) -> list[tuple[str, DatasetConfig]]:
         """Scoring needs a training data set only if validation rows are split off it."""
         train = [(key, source) for key, source in self.sources("train") if trains or source.split_validation_size]
         return train + self.sources("validation")
 
     def sources(self, use: Literal["train", "validation"]) -> list[tuple[str, DatasetConfig]]:
-        """Each data set's key in the recipe, and its config with `data.default` filled in."""
+        """Each data set's key in the recipe, and its config with `data.default` and its name filled in."""
+        train = self._by_key("train")
+        split = {key: source for key, source in train.items() if source.split_validation_size}
+        names = distinct_names(split | self._by_key("validation"))
+        names |= distinct_names({key: train[key] for key in train if key not in split}, [names[key] for key in split])
+        return [(key, source.model_copy(update={"name": names[key]})) for key, source in self._by_key(use).items()]
+
+    def _by_key(self, use: str) -> dict[str, DatasetConfig]:
         sources, base = getattr(self, use), self.default or DatasetConfig()
-        return [
-            (f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}", _filled(source, base))
+        return {
+            f"data.{use}.{index}" if len(sources) > 1 else f"data.{use}": _filled(source, base)
             for index, source in enumerate(sources)
-        ]
+        }
 
 
 def _filled(source: DatasetConfig, base: DatasetConfig) -> DatasetConfig:

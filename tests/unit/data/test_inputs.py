@@ -33,10 +33,10 @@ def test_validation_prompts_that_are_too_long_are_counted_and_not_replaced(tmp_p
     held_out = rows_file(tmp_path / "v.jsonl", [f"{n}" + "x" * 200 * (n % 2) for n in range(20)])
     config = configured(rows_file(tmp_path / "t.jsonl", "ab"), validation={"data_path": held_out})
     whole = inputs_of(config.changed({"grpo.max_val_samples": None}))
-    assert (len(whole.validation), whole.overlong_validation) == (10, 10)
+    assert (len(whole.validation), len(whole.overlong_validation)) == (10, 10)
     sample = inputs_of(config.changed({"grpo.max_val_samples": 8}))
     assert [own.example for own in sample.validation] == [own.example for own in whole.validation if own.serial < 8]
-    assert 0 < sample.overlong_validation == 8 - len(sample.validation)
+    assert 0 < len(sample.overlong_validation) == 8 - len(sample.validation)
 
 
 def test_scoring_reads_training_data_only_for_its_validation_rows(tmp_path):
