@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import xxhash
 import yaml
@@ -16,16 +16,13 @@ from pydantic import BaseModel, model_validator
 from nemo_rl.config.problems import is_within
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
-from nemo_rl.tracking.metrics import FORMAT_VERSION, MetricsLine
-from nemo_rl.tracking.stored import parse_line
+from nemo_rl.tracking.metrics import read_metrics_lines
+from nemo_rl.tracking.samples import Kind, LoggedSample, read_samples, sample_files
+from nemo_rl.tracking.samples import launch_folders as launch_folders
 
 MAX_POINTS, MAX_CHARACTERS = 200, 2000
 _GROUPS, _LINES_READ = 4, 1024
-# By kind of sample: a metric that marks a step as having them, and how many such steps are kept.
-_SAMPLED: dict[Literal["train", "val"], tuple[str, int]] = {
-    "train": ("train/reward", 6),
-    "val": ("validation/avg_length", 2),
-}
+_STEPS_WITH_SAMPLES: dict[Kind, int] = {"train": 6, "val": 2}
 _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
@@ -35,7 +32,6 @@ _KEPT = (
     "performance/",
 )
 _CHANGES_NO_RESULT = ("logger", "checkpointing.checkpoint_dir")
-_REMEDY = "Remove that line, or leave this run out."
 
 
 class MetricSeries(BaseModel):
@@ -50,7 +46,7 @@ class MetricSeries(BaseModel):
 
 
 class Response(BaseModel):
-    """Also the stored format of a line of train_data_stepN.jsonl and val_data_stepN.jsonl."""
+    """What a history keeps of a logged sample."""
 
     group: int
     prompt: str
@@ -58,11 +54,11 @@ class Response(BaseModel):
     finish_reason: str
     reward: float | None
     components: dict[str, float | None] = {}
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
 
 class SampledStep(BaseModel):
-    kind: Literal["train", "val"]
+    kind: Kind
     step: int
     responses: list[Response]
 
@@ -75,22 +71,14 @@ class Digest(BaseModel):
 
 def read_digest(log_dir: Path) -> Digest:
     """Summarises a run at any stage. A run that died before its first step gives an empty digest."""
-    rows = _rows(log_dir / "metrics.jsonl")
-    launches = launch_folders(log_dir)
+    rows = _rows(log_dir)
     samples = []
-    for kind, (metric, count) in _SAMPLED.items():
-        # After a resume, a later launch's file replaces an earlier one's.
-        files = {path.name: path for launch in launches for path in launch.glob(f"{kind}_data_step*.jsonl")}
-        names = {step: f"{kind}_data_step{step}.jsonl" for step, row in rows.items() if metric in row}
-        for step in _spread([step for step, name in names.items() if name in files], count):
-            samples.append(SampledStep(kind=kind, step=step, responses=_responses(files[names[step]])))
-    recipes = [launch / "config.yaml" for launch in launches if (launch / "config.yaml").exists()]
+    for kind, count in _STEPS_WITH_SAMPLES.items():
+        files = sample_files(log_dir, kind)
+        for step in _spread(list(files), count):
+            samples.append(SampledStep(kind=kind, step=step, responses=_responses(files[step])))
+    recipes = [launch / "config.yaml" for launch in launch_folders(log_dir) if (launch / "config.yaml").exists()]
     return Digest(series=_series(rows), samples=samples, settings=_settings(recipes[-1]) if recipes else {})
-
-
-def launch_folders(log_dir: Path) -> list[Path]:
-    """The folders of a run's launches, oldest first."""
-    return sorted(log_dir.glob("exp_[0-9]*"), key=lambda path: (len(path.name), path.name))
 
 
 def config_hash(settings: dict[str, Any]) -> str:
@@ -113,20 +101,10 @@ def _settings(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: it is damaged.\n  {' '.join(str(error).split())}\n  Remove that file.") from None
 
 
-def _lines[Record: BaseModel](kind: type[Record], path: Path, limit: int | None = None) -> list[Record]:
-    """A last line that a crash cut short, or that is still being written, is left out."""
-    with path.open("rb") as file:
-        return [
-            parse_line(kind, line, f"{path}:{number}", FORMAT_VERSION, _REMEDY)
-            for number, line in enumerate(islice(file, limit), 1)
-            if line.endswith(b"\n")
-        ]
-
-
-def _rows(path: Path) -> dict[int, dict[str, float | None]]:
+def _rows(log_dir: Path) -> dict[int, dict[str, float | None]]:
     """Metrics by step, in order. Two lines of the same step are merged."""
     rows = defaultdict[int, dict[str, float | None]](dict)
-    for line in sorted(_lines(MetricsLine, path) if path.exists() else [], key=lambda line: line.step):
+    for line in sorted(read_metrics_lines(log_dir), key=lambda line: line.step):
         rows[line.step] |= line.model_extra or {}
     return rows
 
@@ -159,11 +137,17 @@ def _spread(steps: list[int], count: int) -> list[int]:
 def _responses(path: Path) -> list[Response]:
     """The best and the worst response in each of the first few groups. A verifier's failure counts as the worst."""
     kept = []
-    groups = groupby(_lines(Response, path, _LINES_READ), key=lambda response: response.group)
+    samples = (sample for sample in islice(read_samples(path), _LINES_READ) if not sample.passed_over)
+    groups = groupby(samples, key=lambda response: response.group)
     for _, group in islice(groups, _GROUPS):
         ranked = sorted(group, key=lambda response: math.inf if response.reward is None else -response.reward)
         kept += ranked[:1] + ranked[1:][-1:]
-    return [r.model_copy(update={"prompt": shortened(r.prompt), "response": shortened(r.response)}) for r in kept]
+    return list(map(_response, kept))
+
+
+def _response(sample: LoggedSample) -> Response:
+    kept = sample.model_dump(include={"group", "finish_reason", "reward", "components"})
+    return Response(prompt=shortened(sample.prompt), response=shortened(sample.response), **kept)
 
 
 def shortened(text: str) -> str:

@@ -5,10 +5,14 @@ A step has a second line, with only validation metrics, if it turned out to be t
 
 import json
 import math
+from collections.abc import Iterator
+from pathlib import Path
 
 from pydantic import BaseModel
 
-FORMAT_VERSION = 1  # of metrics.jsonl and of the samples' files
+from nemo_rl.tracking.stored import read_lines
+
+FORMAT_VERSION = 1
 Metrics = dict[str, float]
 
 
@@ -21,3 +25,9 @@ class MetricsLine(BaseModel, extra="allow"):
 def metrics_line(step: int, metrics: Metrics) -> str:
     values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     return json.dumps({"step": step, **values, "format_version": FORMAT_VERSION}) + "\n"
+
+
+def read_metrics_lines(log_dir: Path) -> Iterator[MetricsLine]:
+    """A run that died before its first step has none."""
+    if (path := log_dir / "metrics.jsonl").exists():
+        yield from read_lines(MetricsLine, path, FORMAT_VERSION, "Remove that line, or leave this run out.")

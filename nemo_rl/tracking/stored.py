@@ -1,5 +1,9 @@
 """Reading a stored record, with one clear message when it is damaged or too new."""
 
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+
 from pydantic import BaseModel, ValidationError
 
 from nemo_rl.errors import UserError
@@ -19,6 +23,23 @@ def parse_line[Record: BaseModel](kind: type[Record], line: bytes, where: str, n
     if vars(record)["format_version"] > newest:
         _refuse_newer(line, where, newest)
     return record
+
+
+def read_lines[Record: BaseModel](kind: type[Record], path: Path, newest: int, remedy: str) -> Iterator[Record]:
+    """Blank lines are left out, and so is a last line that a crash cut short, or that is still being written."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            line = line.removeprefix(codecs.BOM_UTF8)
+            if line.strip() and (line.endswith(b"\n") or _is_whole(line)):
+                yield parse_line(kind, line, f"{path}:{number}", newest, remedy)
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        _Versioned.model_validate_json(line)
+    except ValidationError:
+        return False
+    return True
 
 
 def first_problem(error: ValidationError) -> str:

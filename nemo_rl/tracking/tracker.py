@@ -25,6 +25,7 @@ from nemo_rl.tracking.console import Console, show_samples
 from nemo_rl.tracking.identity import Identity
 from nemo_rl.tracking.metrics import FORMAT_VERSION, Metrics, metrics_line
 from nemo_rl.tracking.relay import Relay
+from nemo_rl.tracking.samples import FIRST_LAUNCH
 from nemo_rl.tracking.weights_and_biases import WeightsAndBiases, log_in
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class Tracker:
             shutil.copy(root / "run.json", self.folder / "earlier_run.json")
         identity = self._earlier if step and self._earlier else Identity.new(self.folder)
         identity.save(root)
+        (self.folder / FIRST_LAUNCH).write_text(identity.first_launch)
         if config.tensorboard_enabled:
             from nemo_rl.tracking.tensorboard import TensorBoard  # only a run that uses it pays for the import
 
