@@ -30,6 +30,7 @@ class Trajectory:
     error: str | None = None  # why a reward failed. If it has weight 0, `reward` is still there.
     # What follows the prompt in an episode of several turns. Each assistant message has its turn's `reward`.
     messages: list[dict[str, Any]] = field(default_factory=list)
+    extras: dict[str, str] = field(default_factory=dict)  # texts that the rewards logged, such as the answer they read
 
     @property
     def turns(self) -> int:
