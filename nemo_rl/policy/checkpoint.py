@@ -54,14 +54,14 @@ def _unused_pieces(spec: PolicySpec) -> Iterator[Piece]:
         yield Piece(weight.name, weight.shape, (0,) * tensor.dim(), tensor)
 
 
-def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int) -> None:
+def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int, with_optimizer: bool = True) -> None:
     keys = {kind + shard.weight.name for shard in trainer.shards for kind in ("", *OPTIMIZER_STATE)}
     stored = StoredTensors(folder, keys | {BASE_FINGERPRINT})
     for piece in trainer.base_fingerprint():
         check_base_fingerprint(stored, piece.data)
     for shard in trainer.shards:
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
-    has_state = any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)
+    has_state = with_optimizer and any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)
     with trainer.optimizer.state_on_device():
         trainer.optimizer.restart(updates)
         for shard in trainer.shards:

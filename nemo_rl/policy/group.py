@@ -103,8 +103,8 @@ class Policy:
     async def finish_save(self) -> list[RankFile]:
         return [block for blocks in await call_all(self.workers, PolicyWorker.finish_save) for block in blocks]
 
-    async def load(self, folder: Path, updates: int) -> None:
-        await self.call_to_the_end(PolicyWorker.load, folder, updates)
+    async def load(self, folder: Path, updates: int, with_optimizer: bool = True) -> None:
+        await self.call_to_the_end(PolicyWorker.load, folder, updates, with_optimizer)
 
     async def call_to_the_end[*Args, R](self, method: Callable[[Any, *Args], R], *args: *Args) -> list[R]:
         """A UserError waits until all ranks end. A file may fail one rank, so no call mixes files and collectives."""

@@ -100,7 +100,7 @@ class PolicyWorker(WeightSource):
     async def finish_save(self) -> list[RankFile]:
         return await asyncio.wrap_future(self._saving)
 
-    def load(self, folder: Path, updates: int) -> None:
+    def load(self, folder: Path, updates: int, with_optimizer: bool) -> None:
         from nemo_rl.policy.checkpoint import restore
 
-        restore(self._trainer, self._spec, folder, updates)
+        restore(self._trainer, self._spec, folder, updates, with_optimizer)
