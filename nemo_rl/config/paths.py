@@ -1,5 +1,8 @@
 """Finding the recipes, prompts and model configs that ship with the package."""
 
+import glob
+import re
+from itertools import takewhile
 from pathlib import Path
 
 from nemo_rl.errors import UserError, closest, did_you_mean
@@ -8,6 +11,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds examples/ inside the package, a checkout beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent
 CONFIGS = _ROOT / "examples" / "configs"
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 def locate(name: str) -> Path:
@@ -16,6 +20,25 @@ def locate(name: str) -> Path:
     if not path.exists() and path.parts[:1] == ("examples",) and (_ROOT / path).exists():
         return _ROOT / path
     return path
+
+
+def is_glob(name: str) -> bool:
+    """A file whose own name has such characters is no glob."""
+    return bool(_WILDCARD.search(name)) and not locate(name).exists()
+
+
+def before_wildcards(name: str) -> str:
+    """The folder that holds all of a glob's files. Any other name is returned as it is."""
+    if not is_glob(name):
+        return name
+    return str(Path(*takewhile(lambda part: not _WILDCARD.search(part), Path(name).parts)))
+
+
+def files_at(name: str) -> list[str]:
+    """The file at a path, or the files that a glob matches, in no order. `**` matches any depth of folders."""
+    path = str(locate(name))
+    found = glob.glob(re.sub(r"\*\*(?=[^/*])", "**/*", path), recursive=True) if is_glob(name) else [path]  # noqa: PTH207  # this one skips hidden files
+    return [file for file in set(found) if Path(file).is_file()]
 
 
 def find_recipe(name: str, beside: Path = Path()) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nemo_rl.data.json_rows import flaw_in
+from nemo_rl.errors import UserError
 
 Message = dict[str, Any]
 Schemas = list[dict[str, Any]]
@@ -24,6 +25,9 @@ _EMPTY = "the prompt is empty", "Fill it in, or remove the row."
 
 class BadRow(Exception):
     """A row cannot be read. The arguments are a cause and a remedy, and the caller adds the file and line."""
+
+    def at(self, place: str) -> UserError:
+        return UserError("{}: {}.\n  {}".format(place, *self.args))
 
 
 def is_message(message: Any) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nemo_rl.data.chats import from_text, without_nulls
-from nemo_rl.data.rows import Batch, find_column, no_prompt_column
+from nemo_rl.data.rows import Batch, find_column, find_field, no_prompt_column
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,7 @@ class Columns:
         """Finds the columns in a batch. `prompts` and `golds` are their possible names, in order of preference."""
         if (prompt := find_column(prompts, names := batch.names)) is None:
             raise no_prompt_column(batch.place(0), prompts, names)
-        readings = [reading for name in golds for reading in ((name, "", ""), name.partition("."))]
-        found = ((column, field) for name, _, field in readings if (column := find_column([name], names)))
-        gold, field = next(found, (None, ""))
+        gold, field = next((found for name in golds if (found := find_field(name, names))), (None, ""))
         others = [name for name in names if name not in (prompt, gold)]
         messages, tools = find_column(["messages"], others), find_column(["tools"], others)
         return cls(prompt, messages, gold, field, tools, batch.pads_with_nulls)

@@ -80,11 +80,15 @@ class Splits:
         """A data set without any gold is no fault: its reward needs none."""
         among_golds = (p for p in self.faults["rows_without_gold"].parts if not p.dataset.gold_statuses.all())
         faults = self.faults | {"rows_without_gold": Examples(among_golds)}
-        return [_warning(rows, *_FAULTS[name]) for name, rows in faults.items() if rows]
+        of_templates = [warning for dataset in self._datasets for warning in dataset.warnings()]
+        return of_templates + [_warning(rows, *_FAULTS[name]) for name, rows in faults.items() if rows]
 
     def one_of_each_form(self) -> list[Example]:
-        datasets = dict.fromkeys(part.dataset for part in self.train.parts + self.validation.parts)
-        return [example for dataset in datasets for example in dataset.one_of_each_form()]
+        return [example for dataset in self._datasets for example in dataset.one_of_each_form()]
+
+    @property
+    def _datasets(self) -> list[Dataset]:
+        return list(dict.fromkeys(part.dataset for part in self.train.parts + self.validation.parts))
 
 
 def _warning(rows: Examples, fault: str, remedy: str) -> Problem:

@@ -1,5 +1,6 @@
 """Folders and Hub data sets. `datasets` says which files make a split, and they are read like any other file."""
 
+import glob
 import json
 import re
 import sys
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from nemo_rl.config.paths import locate
+from nemo_rl.config.paths import files_at, locate
 from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.data.files import is_data_file, read_batches
 from nemo_rl.data.rows import Batch, between, some
+from nemo_rl.data.shards import in_natural_order, readable, warn_unread
 from nemo_rl.errors import UserError
 from nemo_rl.files import write_whole
 from nemo_rl.models.hub import Unavailable
@@ -53,9 +55,9 @@ class HubDataset:
         return folder if (folder := locate(self.name)).is_dir() else None
 
     def _split(self, name: str, files: list[str]) -> Iterator[Batch]:
-        if not (readable := list(filter(is_data_file, files))):
+        if not (files := readable(files, self.name)):
             yield from self._prepared(name)
-        for file in readable:
+        for file in files:
             if folder := self._folder:
                 path, label = Path(file), file.replace(str(folder.resolve()), str(folder), 1)
             else:
@@ -114,7 +116,10 @@ def _list_folder(folder: Path, subset: str | None) -> _Listing:
     root, card = str(folder.resolve()), folder / "README.md"
     if subset not in (None, "default") or (card.is_file() and DatasetCard.load(card).data.get("configs")):
         return _as_listing(datasets.load_dataset_builder(root, subset).config.data_files.items())
-    return _as_listing(DataFilesDict.from_patterns(get_data_patterns(root), root).items())
+    listing = _as_listing(DataFilesDict.from_patterns(get_data_patterns(root), root).items())
+    unlisted = set(filter(is_data_file, files_at(f"{glob.escape(root)}/**"))).difference(*listing.values())
+    warn_unread(in_natural_order(unlisted), str(folder), f"their names put them in none of {some(list(listing))}")
+    return {split: in_natural_order(files) for split, files in listing.items()}
 
 
 def _list_hub(name: str, subset: str | None) -> _Listing:
@@ -137,5 +142,4 @@ def _list_hub(name: str, subset: str | None) -> _Listing:
 
 
 def _as_listing(files: Iterable[tuple[object, Iterable[object]]]) -> _Listing:
-    """Excel keeps a lock file `~$name.xlsx` beside a workbook that is open."""
-    return {str(split): [str(name) for name in names if "/~$" not in str(name)] for split, names in files}
+    return {str(split): list(map(str, names)) for split, names in files}

@@ -12,7 +12,6 @@ from nemo_rl.data.chats import USUAL_ROLES, BadRow, are_plain_texts, read_prompt
 from nemo_rl.data.columns import Columns
 from nemo_rl.data.golds import are_plain_golds, as_text, final_answer, math_gold_status
 from nemo_rl.data.rows import Batch
-from nemo_rl.errors import UserError
 
 MAX_FORMS = 64
 
@@ -24,8 +23,10 @@ class RowChecker:
         self.gold_statuses = bytearray()
         self.first_of_form: dict[Hashable, int] = {}  # a form is a row's roles, and whether it has tools
 
-    def add(self, batch: Batch, columns: Columns) -> None:
+    def add(self, batch: Batch, columns: Columns, filled: list[str] | None) -> None:
+        """`filled` has the prompts, if a template makes them from several columns."""
         prompts, stored_golds, tools = columns.values(batch.column)
+        prompts = filled or prompts
         commas = batch.has_decimal_commas
         if not any(tools) and (turns := _plain_turns(prompts)):
             golds: Sequence[Any] = columns.fields(stored_golds)
@@ -43,7 +44,7 @@ class RowChecker:
             try:
                 self._add_row(*columns.cleaned(*values), commas)
             except BadRow as error:
-                raise UserError("{}: {}.\n  {}".format(batch.place(index), *error.args)) from None
+                raise error.at(batch.place(index)) from None
 
     def _add_row(self, written: Any, solution: Any, tools: Any, decimal_commas: bool) -> None:
         messages, answer = read_prompt(written)

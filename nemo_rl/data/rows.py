@@ -110,10 +110,22 @@ def find_column(wanted: Iterable[str], names: Sequence[str]) -> str | None:
     return None
 
 
+def find_field(name: str, names: Sequence[str]) -> tuple[str, str] | None:
+    """The column, and the field in it, that a name such as `answer` or `reward_model.ground_truth` means."""
+    readings = (name, "", ""), name.partition(".")
+    return next(((column, field) for own, _, field in readings if (column := find_column([own], names))), None)
+
+
+def value_in(value: Any, field: str) -> Any:
+    for name in filter(None, field.split(".")):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
 def no_prompt_column(place: str, wanted: Sequence[str], names: Sequence[str]) -> UserError:
     return UserError(
         f"{place}: there is no column {wanted[0]}, only {some(names, 10) or 'none'}.\n"
-        "  Name the prompt's column with the data set's input_key."
+        "  Name the prompt's column with the data set's input_key, or in its prompt template."
     )
 
 

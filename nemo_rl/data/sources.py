@@ -1,10 +1,11 @@
 """The data sets that a recipe can name, and where their rows come from."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from nemo_rl.config.paths import locate
+from nemo_rl.config.paths import files_at, is_glob, locate
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data import generated
@@ -12,7 +13,8 @@ from nemo_rl.data.columns import Columns
 from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
 from nemo_rl.data.hub import HubDataset
 from nemo_rl.data.json_rows import batched_rows
-from nemo_rl.data.rows import Batch, Row, between
+from nemo_rl.data.rows import Batch, Row, between, find_column
+from nemo_rl.data.shards import in_natural_order, readable
 from nemo_rl.models.hub import may_be_on_the_hub
 
 
@@ -61,21 +63,22 @@ def gold_columns(source: DatasetConfig) -> list[str]:
     return list(dict.fromkeys(filter(None, [format_of(source).gold, "output" * (source.dataset_name in NAMED)])))
 
 
-def batches_of(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
-    """`key` is the data set's key in the recipe."""
-    batches = _stored(source, key, seed)
+def batches_of(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str]) -> Iterator[Batch]:
+    """`key` is the data set's key in the recipe. A header is known by one of the `wanted` columns."""
+    batches = _stored(source, key, seed, wanted)
     if key.split(".")[1] in format_of(source).deduplicated_in:
-        batches = _without_copies(batches, source)
+        batches = _without_copies(batches, source, wanted)
     return between(batches, 0, source.max_samples) if source.max_samples else batches
 
 
-def _without_copies(batches: Iterator[Batch], source: DatasetConfig) -> Iterator[Batch]:
+def _without_copies(batches: Iterator[Batch], source: DatasetConfig, wanted: Sequence[str]) -> Iterator[Batch]:
     """A copy has the same prompt and gold, whatever its id."""
     seen = set[int]()
     for batch in batches:
         new = []
-        columns = Columns.of(batch, prompt_columns(source), gold_columns(source))
-        for index, values in enumerate(zip(*columns.values(batch.column), strict=True)):
+        columns = Columns.of(batch, wanted, gold_columns(source))
+        others = [column for name in wanted[1:] if (column := find_column([name], batch.names))]
+        for index, values in enumerate(zip(*columns.values(batch.column), *map(batch.column, others), strict=True)):
             if (content := hash(repr(values))) not in seen:
                 seen.add(content)
                 new.append(index)
@@ -83,23 +86,24 @@ def _without_copies(batches: Iterator[Batch], source: DatasetConfig) -> Iterator
             yield batch.take(new)
 
 
-def _stored(source: DatasetConfig, key: str, seed: int) -> Iterator[Batch]:
+def _stored(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str]) -> Iterator[Batch]:
     form, name = format_of(source), source.data_path
     if name is None and form.generate:
         _refuse_hub_keys(source, key)
         return batched_rows(map(json.dumps, form.generate(seed)), source.dataset_name)
     if name is not None and not (path := locate(name)).is_dir():
-        if path.is_file() and is_data_file(name):
+        found = in_natural_order(files_at(name))
+        if files := readable(found, name):
             _refuse_hub_keys(source, key)
-            return read_batches(path, str(path), prompt_columns(source))
-        if path.exists():
+            return (batch for file in files for batch in read_batches(Path(file), file, wanted))
+        if found or path.exists():
             texts, compressions = ", ".join(TEXT_SUFFIXES), ", ".join(COMPRESSIONS)
             remedy = f"Save it as {texts}, .parquet or .xlsx. Text may be compressed, as {compressions}."
             raise refuse(f"{key}.data_path", "Its format is unknown.", remedy)
-        if is_data_file(name) or not may_be_on_the_hub(name):
+        if is_data_file(name) or is_glob(name) or not may_be_on_the_hub(name):
             raise refuse(f"{key}.data_path", f"There is no file {name}.", "Give a path from the folder you run in.")
     usual = form.validation_splits if key.startswith("data.validation") else (form.train_split,)
-    repository = HubDataset(name or str(form.hub_name), source.subset or form.subset, key, prompt_columns(source))
+    repository = HubDataset(name or str(form.hub_name), source.subset or form.subset, key, wanted)
     return repository.batches([source.split] if source.split else usual)
 
 

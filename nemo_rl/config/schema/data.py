@@ -10,6 +10,7 @@ DatasetName = Literal[
     "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products",
 ]  # fmt: skip
 GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
+_FILE_OF = {"prompt_template": "prompt_file", "system_prompt": "system_prompt_file"}
 
 
 class DatasetConfig(Section):
@@ -18,8 +19,8 @@ class DatasetConfig(Section):
     dataset_name: DatasetName = "ResponseDataset"
     """This names a built-in data set. `ResponseDataset` reads your own data from `data_path`."""
     data_path: str | None = None
-    """Read this JSONL, JSON, CSV, Parquet or Excel file, folder of such files, or Hub data set. With a built-in
-    `dataset_name`, the path names a copy of that data set."""
+    """Read this JSONL, JSON, CSV, Parquet or Excel file, glob or folder of such files, or Hub data set. With a
+    built-in `dataset_name`, the path names a copy of that data set."""
     split: str | None = None
     """Read this split of a folder or a Hub data set. Null takes its usual training or validation split."""
     subset: str | None = None
@@ -29,9 +30,14 @@ class DatasetConfig(Section):
     output_key: str | None = "output"
     """`ResponseDataset` reads the gold answer from this column. Null means that there is no gold answer."""
     prompt_file: str | None = None
-    """This text file wraps each prompt. It holds one `{}`, where the prompt goes."""
+    """This text file is the [prompt template](data.md#prompt-templates). It holds one `{}`, where the prompt goes, or
+    names columns, as in `{question}`."""
+    prompt_template: str | None = None
+    """This is the prompt template itself, in place of `prompt_file`."""
     system_prompt_file: str | None = None
     """The text of this file becomes the system message of each prompt."""
+    system_prompt: str | None = None
+    """This is the system message itself, in place of `system_prompt_file`."""
     max_samples: PositiveInt | None = None
     """Read only this many rows, from the start of the data set."""
     num_shots: NonNegativeInt = 0
@@ -46,6 +52,13 @@ class DatasetConfig(Section):
     """This seeds the validation split and generated tasks. Null means `grpo.seed`."""
 
     processor: Any = only("math_hf_data_processor", "prompts are shaped by `prompt_file` and the chat template")
+
+    @field_validator(*_FILE_OF)
+    @classmethod
+    def _text_or_file(cls, text: str | None, info: ValidationInfo) -> str | None:
+        if text is not None and (file := info.data.get(key := _FILE_OF[str(info.field_name)])):
+            raise ValueError(f"It takes the place of {key}, which is {file}. Set {key} to null beside it")
+        return text
 
     @field_validator("name")
     @classmethod
@@ -109,7 +122,11 @@ class DataConfig(Section):
 
 def _filled(source: DatasetConfig, base: DatasetConfig) -> DatasetConfig:
     """A recipe that names its own file may inherit a `dataset_name`, which says nothing about that file."""
-    filled = base.model_copy(update=source.model_dump(exclude_unset=True))
+    own = source.model_dump(exclude_unset=True)
+    for keys in _FILE_OF.items():  # a data set's own text replaces the default's file, and its file the default's text
+        if any(own.get(key) is not None for key in keys):
+            own = dict.fromkeys(keys) | own
+    filled = base.model_copy(update=own)
     names_columns = (source.input_key, source.output_key) != ("input", "output")
     is_users_file = filled.data_path is not None and (names_columns or filled.dataset_name in GENERATED)
     return filled.model_copy(update={"dataset_name": "ResponseDataset"}) if is_users_file else filled
