@@ -44,7 +44,7 @@ def read_prompt(value: Any) -> tuple[list[Message], str | None]:
     if isinstance(value, str):
         if not (start := value.lstrip()[:1]):
             raise BadRow(*_EMPTY)
-        if start != "[" or not _is_a_chat(value):
+        if start != "[" or not is_a_chat(value):
             return [{"role": "user", "content": value}], None
         value = from_text(value, "the chat")
     if not isinstance(value, list):
@@ -60,8 +60,12 @@ def read_prompt(value: Any) -> tuple[list[Message], str | None]:
     return messages, answer
 
 
-def _is_a_chat(text: str) -> bool:
-    return bool(_OBJECTS.match(text)) and text.rstrip().endswith("]") and all(key.search(text) for key in _CHAT_KEYS)
+def is_a_chat(value: Any) -> bool:
+    """Whether a cell holds a list of messages, as it is or written as text."""
+    if not isinstance(value, str):
+        return isinstance(value, list)
+    is_a_list = value.lstrip().startswith("[") and value.rstrip().endswith("]")
+    return is_a_list and bool(_OBJECTS.match(value)) and all(key.search(value) for key in _CHAT_KEYS)
 
 
 def _message(value: Any) -> Message:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.chats import Message, Schemas, read_prompt, read_tools
+from nemo_rl.data.chats import Message, Schemas, is_a_chat, read_prompt, read_tools
 from nemo_rl.data.columns import Columns
 from nemo_rl.data.golds import GoldStatus, as_text, final_answer, with_a_decimal_point
 from nemo_rl.data.row_checks import RowChecker
@@ -26,6 +26,7 @@ class Example:
     env_name: str
     tools: Schemas | None = None  # from the row, besides the environment's
     dataset: str = ""  # the data set's name
+    is_chat: bool = False  # whether the row has its prompt as messages, and not as plain text
 
 
 class Dataset:
@@ -74,24 +75,30 @@ class Dataset:
     def example(self, row: int) -> Example:
         (batch, columns), index = self._store.find(row)
         values = batch.row(index)
-        messages, solution, tools = self._read(values, columns)
+        messages, solution, tools, is_chat = self._read(values, columns)
         gold = final_answer(solution)
         if self._grades_math and batch.has_decimal_commas:
             gold = with_a_decimal_point(gold)
         messages = with_system_prompt(self._system, messages, self._shots)
-        source = self.source
-        return Example(messages, gold or None, values, batch.place(index), source.env_name, tools, str(source.name))
+        env_name, name = self.source.env_name, str(self.source.name)
+        return Example(messages, gold or None, values, batch.place(index), env_name, tools, name, is_chat)
 
-    def _read(self, values: Row, columns: Columns) -> tuple[list[Message], str, Schemas | None]:
+    def _read(self, values: Row, columns: Columns) -> tuple[list[Message], str, Schemas | None, bool]:
         written, solution, tools = columns.cleaned(
             *(value for (value,) in columns.values(lambda name: [values.get(name)]))
         )
-        messages, answer = read_prompt(self._template.fill(values) if self._template.columns else written)
-        return self._template.wrap(messages), as_text(solution) or as_text(answer), read_tools(tools)
+        written = self._template.fill(values) if self._template.columns else written
+        messages, answer = read_prompt(written)
+        return (
+            self._template.wrap(messages),
+            as_text(solution) or as_text(answer),
+            read_tools(tools),
+            is_a_chat(written),
+        )
 
     def _few_shot_messages(self, row: int) -> list[Message]:
         (batch, columns), index = self._store.find(row)
-        messages, solution, _ = self._read(batch.row(index), columns)
+        messages, solution, *_ = self._read(batch.row(index), columns)
         return [*system_and_rest(messages)[1], {"role": "assistant", "content": solution}]
 
     def _no_golds(self) -> UserError:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -80,7 +81,10 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
     validation, overlong = validation_prompts(
         splits.validation, tokenizer.encode, longest, grpo.max_val_samples or None
     )
-    if (used := len(validation) + len(overlong)) < len(splits.validation):
-        logger.info("Validation uses %d of %d prompts (grpo.max_val_samples).", used, len(splits.validation))
+    used = Counter(example.dataset for example in [*(prompt.example for prompt in validation), *overlong])
+    if used.total() < len(splits.validation):
+        sizes = zip(data.validation_names, splits.validation.sizes, strict=True)
+        shares = ", ".join(f"{used[name]} of {size} prompts of {name}" for name, size in sizes)
+        logger.info("Validation uses %s (grpo.max_val_samples).", shares)
     stop_tokens = stop_tokens_of(config, model, tokenizer)
     return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong)

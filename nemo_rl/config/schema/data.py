@@ -95,9 +95,13 @@ class DataConfig(Section):
         return sorted({source.env_name for _, source in self.sources_in_use(trains=True)})
 
     @property
+    def validation_sets(self) -> dict[str, DatasetConfig]:
+        """By their names, which are distinct. Those split off training data come first."""
+        return {str(source.name): source for _, source in self.sources_in_use(trains=False)}
+
+    @property
     def validation_names(self) -> list[str]:
-        """The validation sets' names, which are distinct. Those split off training data come first."""
-        return [str(source.name) for _, source in self.sources_in_use(trains=False)]
+        return list(self.validation_sets)
 
     def sources_in_use(self, trains: bool) -> list[tuple[str, DatasetConfig]]:
         """Scoring needs a training data set only if validation rows are split off it."""
