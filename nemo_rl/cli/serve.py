@@ -7,6 +7,7 @@ from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
 from nemo_rl.server.address import listening
 from nemo_rl.server.keys import read_keys
 from nemo_rl.server.recipe import check_recipe
+from nemo_rl.tracking.phases import phase
 
 
 def serve(
@@ -23,6 +24,7 @@ def serve(
     with planned_recipe(config, overrides or ()) as (settings, plan):
         check_recipe(settings)
         with listening(host, port) as listener:
-            from nemo_rl.server.launch import launch  # torch comes with it, so only once the input is sound
+            with phase("importing torch and Ray"):  # only once the input is sound
+                from nemo_rl.server.launch import launch
 
             launch(settings, plan, keys, listener, device_adapters, host_adapters)

@@ -8,15 +8,17 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import joins_a_cluster
 from nemo_rl.distributed.overrides import overriding
+from nemo_rl.tracking.phases import phase
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -28,10 +30,10 @@ def ray_cluster(cluster: ClusterConfig) -> Iterator[None]:
         return
     local = not joins_a_cluster(cluster)
     assert not (local and ray_constants.ENABLE_RAY_CLUSTER), "restrict_connections must come before Ray's import"
-    with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, reaping():
+    with tempfile.TemporaryDirectory(prefix="nemo-rl-home-") as home, reaping(), _no_reports_of_deaths():
         try:
             if local:
-                with scratch_home(Path(home)), new_sessions():
+                with phase("starting Ray"), scratch_home(Path(home)), new_sessions():
                     ray.init(
                         address="local",
                         _node_ip_address="127.0.0.1",
@@ -45,7 +47,7 @@ def ray_cluster(cluster: ClusterConfig) -> Iterator[None]:
             else:
                 try:
                     # Ray puts our working folder first on the workers' path, where a checkout would hide a snapshot.
-                    with contextlib.chdir(home):
+                    with phase("joining the Ray cluster"), contextlib.chdir(home):
                         ray.init(address="auto", log_to_driver=False, logging_level=logging.ERROR)
                 except ConnectionError:
                     cause = f"The recipe needs a running Ray cluster of {cluster.num_nodes} nodes, and none answers."
@@ -54,6 +56,17 @@ def ray_cluster(cluster: ClusterConfig) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _no_reports_of_deaths() -> contextlib.AbstractContextManager[None]:
+    """Ray would report the workers that we end as crashes. The supervisor reports those that really are."""
+    show = worker.print_to_stdstream
+
+    def unless_a_death(data: dict[str, Any], ignore_prefix: bool) -> None:
+        if not any(line.startswith("A worker died or was killed") for line in data["lines"]):
+            show(data, ignore_prefix)
+
+    return overriding(vars(worker), "print_to_stdstream", unless_a_death)
 
 
 def new_sessions() -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from nemo_rl.models.targets import PEFT
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.records.trajectory import Floats, Sample, Tokens
 from nemo_rl.runtime.worker_groups import WorkerGroups
+from nemo_rl.tracking.phases import phase
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +35,17 @@ class AdapterProbes:
         """`transfer` refits the engines, and gives them the devices."""
         await self.workers.give_to_policy()
         (base,), shares = await self.workers.policy.forward([self._prompt], Sampling(), reference=True), {}
-        for kind in sorted(set(map(kind_of, self.lora.targets))):
-            await self._choose_strength(kind, base, max(_LEAST_EFFECT, _ABOVE_NOISE * noise))
-            await transfer()
-            on_prompt, sampled = await self._ask_engines()
-            await self.workers.give_to_policy()
-            shares[kind] = max(
-                await self._judge(kind, on_prompt, "on a prompt", Sampling(), noise),
-                await self._judge(kind, sampled, "as it samples", _HOT, noise),
-            )
+        kinds = sorted(set(map(kind_of, self.lora.targets)))
+        for number, kind in enumerate(kinds, start=1):
+            with phase(f"checking LoRA target {number} of {len(kinds)}, {kind}"):
+                await self._choose_strength(kind, base, max(_LEAST_EFFECT, _ABOVE_NOISE * noise))
+                await transfer()
+                on_prompt, sampled = await self._ask_engines()
+                await self.workers.give_to_policy()
+                shares[kind] = max(
+                    await self._judge(kind, on_prompt, "on a prompt", Sampling(), noise),
+                    await self._judge(kind, sampled, "as it samples", _HOT, noise),
+                )
         await self.workers.policy.set_probe(None, 0)
         if weak := [kind for kind, share in shares.items() if share >= self.tolerated]:
             message = "The probes of %s are inconclusive: none stands out from the engines' usual error of %.2g."

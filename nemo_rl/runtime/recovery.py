@@ -12,6 +12,7 @@ from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.runtime.refit import Refit
 from nemo_rl.tracking.metrics import Metrics
+from nemo_rl.tracking.phases import in_phase
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +53,11 @@ class Recovery:
 
     async def start(self, version: int) -> None:
         """The first refit. An engine that fails before it is done ends the run."""
-        metrics = await self.refit(version)
-        if self._replicas and self._workers.policy.spec.model.lora:
-            await self._refit.check_adapters(version, metrics["refit_probe_error"])
-            await self.refit(version)
+        if self._replicas:
+            metrics = await in_phase("syncing the weights to the engines", self.refit(version))
+            if self._workers.policy.spec.model.lora:
+                await self._refit.check_adapters(version, metrics["refit_probe_error"])
+                await in_phase("syncing the adapter to the engines", self.refit(version))
         self._restarts.has_started = True
         for replica in self._replicas:
             replica.on_failure = self._note_failure

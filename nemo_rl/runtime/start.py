@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nemo_rl.config import Config
 from nemo_rl.distributed.network import joins_a_cluster
-from nemo_rl.distributed.placement import Placement, place, reserve, workers_on_node
+from nemo_rl.distributed.placement import Device, Placement, place, reserve, workers_on_node
 from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
 from nemo_rl.distributed.ray_cluster import ray_cluster
 from nemo_rl.distributed.supervisor import Supervisor
@@ -23,6 +23,7 @@ from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.stored_weights import StoredWeights
 from nemo_rl.runtime.refit import connect
 from nemo_rl.runtime.worker_groups import WorkerGroups
+from nemo_rl.tracking.phases import in_phase, phase
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Runtime:
             env_vars = self.config.policy.megatron_cfg.env_vars or {}
             timeout = min(self.supervisor.timeout, MAX_SECONDS)
             preflight = Preflight(paths, folders, functions, env_vars, self.supervisor.log_folder, timeout)
-            await preflight.run(placement.policy + placement.engines)
+            await in_phase("checking the nodes", preflight.run(placement.policy + placement.engines))
         return placement
 
     async def start(
@@ -57,8 +58,13 @@ class Runtime:
         # Groups that take turns each get all of a node's cores.
         overlap = engine is not None and (not self.plan.colocated if pool else engine.asynchrony.max_age > 0)
         peers = workers_on_node(placement.policy, placement.engines * overlap)
+
+        async def start_policy() -> Policy:
+            with phase("loading the policy"):
+                return await Policy.start(self.supervisor, policy, placement.policy, peers, pool)
+
         if engine is None:
-            return WorkerGroups(await Policy.start(self.supervisor, policy, placement.policy, peers, pool), Engines([]))
+            return WorkerGroups(await start_policy(), Engines([]))
 
         adapters = pool.on_device * _ADAPTER_BYTES * self.plan.model.adapter_parameters if pool else 0
         gpu = replace(placement.fullest_gpu, taken=placement.fullest_gpu.taken + adapters)
@@ -66,15 +72,16 @@ class Runtime:
         offload, limits = memory.offload, memory.engine.limits if engine.on_gpus else None
         engine = replace(engine, limits=limits, offload=offload.engine)
         engine_peers = workers_on_node(placement.engines, placement.policy * overlap)
-        engines = asyncio.ensure_future(
-            Engines.start(self.supervisor, engine, self.plan.engines, placement.engines, engine_peers)
-        )
+        engines = asyncio.ensure_future(self._start_engines(engine, placement.engines, engine_peers))
         if engine.on_gpus and offload.engine:
             logger.info("Sharing the GPUs: %s.", offload.summary())
             if offload.policy_frees_memory or (limits and not limits.cache_bytes):  # vLLM then measures the free memory
                 await (await engines).make_room()
-        ranks = Policy.start(self.supervisor, policy, placement.policy, peers, pool)
-        return WorkerGroups(*await asyncio.gather(ranks, engines), offload)
+        return WorkerGroups(*await asyncio.gather(start_policy(), engines), offload)
+
+    async def _start_engines(self, engine: EngineSpec, devices: Sequence[Device], peers: int) -> Engines:
+        with phase("starting the engines"):
+            return await Engines.start(self.supervisor, engine, self.plan.engines, devices, peers)
 
     async def start_engines(self, engine: EngineSpec, policy: PolicySpec, checkpoint: Path | None) -> Engines:
         """Engines with the policy's starting weights, or with those in a checkpoint's folder of tensors."""
@@ -82,7 +89,7 @@ class Runtime:
         devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
         peers = workers_on_node(devices)
         limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits if plan.on_gpus else None
-        engines = await Engines.start(self.supervisor, replace(engine, limits=limits), plan.engines, devices, peers)
+        engines = await self._start_engines(replace(engine, limits=limits), devices, peers)
         weights = (policy, checkpoint)
         readers, _ = await start_ranks(self.supervisor, "weight reader", StoredWeights, weights, devices, peers, {})
         await (await connect(policy, readers, engines, store=None)).send(version=0)

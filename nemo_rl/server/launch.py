@@ -32,6 +32,7 @@ from nemo_rl.server.scheduler import DeviceScheduler
 from nemo_rl.server.served_model import TARGET_FLAGS, ServedModel, targets_of
 from nemo_rl.server.sessions import Sessions
 from nemo_rl.server.tasks import Tasks
+from nemo_rl.tracking.phases import phase
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
 
@@ -47,7 +48,8 @@ def launch(
     root = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
     served = _served_model(config, plan)
     policy = policy_spec(config, plan)
-    tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
+    with phase("reading the tokenizer"):
+        tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
     engine = engine_spec(config, plan, tokenizer, requests_have_stop_strings=True)
     engine = replace(engine, returns_routed_experts=False, asynchrony=Asynchrony())  # clients run their own loops
     with claim_folder(root, "checkpointing.checkpoint_dir"):

@@ -16,6 +16,7 @@ from nemo_rl.runtime.refit import Refit
 from nemo_rl.server.errors import ApiError
 from nemo_rl.server.fair_lock import FairLock
 from nemo_rl.server.served_model import ServedModel
+from nemo_rl.tracking.phases import phase
 
 logger = logging.getLogger(__name__)
 
@@ -42,14 +43,15 @@ class DeviceScheduler:
         """Sends the engines the base model, and checks that they apply an adapter on each kind of target."""
         refit = self._refit
         await self.pool.install(None)
-        await self._transfer()
-        # The base model samples the probe: on random tokens, engine and trainer would differ by precision alone.
-        first = np.array([*served.model.end_tokens, 0][:1], np.int32)
-        request = Request(first, 0, await refit.probe_length(served.context) - 1, Sampling(), ignores_stops=True)
-        refit.probe = np.concatenate([first, (await self.engines.generate(request, Affinity())).tokens])
+        with phase("syncing the weights to the engines"):
+            await self._transfer()
+            # The base model samples the probe: on random tokens, engine and trainer would differ by precision alone.
+            first = np.array([*served.model.end_tokens, 0][:1], np.int32)
+            request = Request(first, 0, await refit.probe_length(served.context) - 1, Sampling(), ignores_stops=True)
+            refit.probe = np.concatenate([first, (await self.engines.generate(request, Affinity())).tokens])
 
-        await refit.workers.give_to_policy()
-        usual_error = (await refit(next(self._versions)))["refit_probe_error"]
+            await refit.workers.give_to_policy()
+            usual_error = (await refit(next(self._versions)))["refit_probe_error"]
         await refit.check_adapters(next(self._versions), usual_error)
 
     @property
