@@ -18,18 +18,21 @@ from nemo_rl.refit.source import WeightSource
 
 class StoredWeights(WeightSource):
     def __init__(self, member: Membership, spec: PolicySpec, checkpoint: Path | None) -> None:
-        """A tensor that the checkpoint lacks comes from the starting weights."""
         super().__init__(member, join_process_group(member))
         wanted = {weight.name: weight for weights in spec.weight_sets.values() for weight in weights}
         self._local = dict(list(wanted.items())[member.rank :: member.ranks])
         factors = spec.model.lora.factors(self._local.values()) if spec.model.lora else []
-        keys = {BASE_FINGERPRINT, *self._local, *(factor.name for factor in factors)}
+        self._keys = {BASE_FINGERPRINT, *self._local, *(factor.name for factor in factors)}
         self._spec = spec
-        self._stored = StoredTensors(checkpoint, keys) if checkpoint else None
         self._base = BaseWeights(spec.model, spec.files, spec.seed, self.device)
         self._adapted = AdaptedWeights(self._base, self._read, getattr(torch, spec.config.precision))
+        self.read_from(checkpoint)
+
+    def read_from(self, checkpoint: Path | None) -> None:
+        """A tensor that the checkpoint lacks comes from the starting weights."""
+        self._stored = StoredTensors(checkpoint, self._keys) if checkpoint else None
         if self._stored and BASE_FINGERPRINT in self._stored.blocks:
-            check_base_fingerprint(self._stored, self._base.read(fingerprinted_weight(spec.model))[0])
+            check_base_fingerprint(self._stored, self._base.read(fingerprinted_weight(self._spec.model))[0])
 
     def shard_indices(self) -> dict[str, ShardIndex]:
         return dict.fromkeys(self._local, ShardIndex(0, 1))

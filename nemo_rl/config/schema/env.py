@@ -98,7 +98,9 @@ class EnvConfig(Section):
         """The rewards that score an episode's last response, by the keys of their functions in this section."""
         if self.rewards or self.step:
             return {f"rewards.{n}.function": entry for n, entry in enumerate(self.rewards)}
-        return {"reward": RewardConfig(function=self.reward or f"{_MATH}.{self.math_verify_impl}", options=self.options)}
+        return {
+            "reward": RewardConfig(function=self.reward or f"{_MATH}.{self.math_verify_impl}", options=self.options)
+        }
 
     def functions(self) -> dict[str, str]:
         """The import paths that the recipe gives, by their keys in this section."""
