@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_rl.config.distillation_conflicts import distillation_conflicts
+from nemo_rl.config.env_conflicts import env_conflicts
 from nemo_rl.config.megatron_conflicts import megatron_conflicts
 from nemo_rl.config.metrics import metric_conflicts
 from nemo_rl.config.paths import locate
@@ -22,7 +23,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _loss(config.loss_fn)
     yield from megatron_conflicts(config.policy.megatron_cfg)
     yield from _data(config)
-    yield from _environments(config)
+    yield from env_conflicts(config)
     yield from _asynchrony(config)
     yield from _fp8(config)
     yield from _dumps(config)
@@ -209,24 +210,6 @@ def _data(config: Config) -> Iterator[Problem]:
     for key, source in data.sources("train"):
         if weighted and not source.weight:
             yield Problem(f"{key}.weight", f"{weighted[0]} has a weight, and this has none.", "Give each its own.")
-
-
-def _environments(config: Config) -> Iterator[Problem]:
-    turns = "grpo.max_rollout_turns"
-    for name, env in config.env.items():
-        key, scorer = f"env.{name}", f"env.{name}.{'step' if env.step else 'reward'}"
-        if env.grades_math and name != "math":
-            cause = "Refused: it has no reward, and NeMo-RL's environments other than math are not built in."
-            yield Problem(key, cause, f"Set {key}.reward to a function's import path.")
-        elif env.grades_math and env.options:
-            yield Problem(f"{key}.options", "The math reward takes none.", "Remove them.", (scorer,))
-        elif not env.grades_math and env.math_verify_impl != "hf_math_verify":
-            yield Problem(f"{key}.math_verify_impl", f"{scorer} replaces it.", "Remove one of the two.")
-        if env.reward and env.step:
-            yield Problem(f"{key}.reward", f"{scorer} gives the rewards.", "Remove one of the two.", (scorer,))
-        if env.tools and not env.step and config.at(turns) == 1:
-            cause = "With one turn, the model would never see a tool's reply."
-            yield Problem(turns, cause, "Raise it.", (f"{key}.tools",), ({turns: 4},))
 
 
 def _asynchrony(config: Config) -> Iterator[Problem]:

@@ -95,6 +95,6 @@ def _remove_unused_environments(values: dict[str, Any], found: UnsupportedKeys) 
         if isinstance(verdict := verdict_by_pattern(key := f"env.{name}"), Refused):
             _require_off(key, name in used or section is True, verdict, found)
             del environments[name]
-        elif name not in used and isinstance(section, dict) and not section.keys() & {"reward", "step"}:
+        elif name not in used and isinstance(section, dict) and not section.keys() & {"reward", "rewards", "step"}:
             found.inert[key] = "no data set uses it"
             del environments[name]

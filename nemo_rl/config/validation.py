@@ -88,7 +88,7 @@ def meant_keys(key: str, sure: bool = False) -> list[str]:
     """The keys that an unknown key may be a misspelt or misplaced form of. `sure` asks for a closer match."""
     section, _, name = key.rpartition(".")
     steps = [step for step in section.split(".") if not step.isdigit()]
-    pattern = "env.*" if steps[0] == "env" and len(steps) == 2 else ".".join(steps)
+    pattern = ".".join(["env", "*", *steps[2:]] if steps[0] == "env" and len(steps) > 1 else steps)
     known = [known.rpartition(".") for known in schema_keys()]
     siblings = [leaf for parent, _, leaf in known if parent == pattern]
     elsewhere = [join(parent, leaf) for parent, _, leaf in known if leaf == name]

@@ -15,7 +15,8 @@ from nemo_rl.tracking.terminal import printable
 
 _LONGEST_SUMMARY, _LONGEST_LINE, _MOST_LINES = 500, 2000, 60
 _LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1] / "rollout"))
-_CALLERS = {str(Path(__file__).with_name(name)) for name in ("calls.py", "functions.py", "interfaces.py")}
+_CALLING_FILES = ("calls.py", "functions.py", "interfaces.py", "values.py", "trl_rewards.py", "verl_rewards.py")
+_CALLERS = {str(Path(__file__).with_name(name)) for name in _CALLING_FILES}
 
 
 class ServiceBusy(ConnectionError):

@@ -1,37 +1,59 @@
-"""Checking that a user's function can be called, and reading what it returns."""
+"""Checking that a user's function can be imported and called."""
 
 import inspect
-import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import import_function
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.data.chats import is_message
-from nemo_rl.environments.attempt import Reply
 from nemo_rl.environments.errors import CallFailed
+from nemo_rl.errors import closest, did_you_mean
 
 
-def scorer_path(config: EnvConfig) -> str:
-    return config.step or config.reward or f"nemo_rl.environments.math.{config.math_verify_impl}"
+class ImportFailed(RecipeError):
+    def __init__(self, key: str, path: str, error: BaseException) -> None:
+        self.failure = CallFailed.of(error)
+        self.missing_package = _missing_package(path, error)  # which the function's own module imports
+        remedy = "Write module.function, or path/to/file.py:function."
+        if self.missing_package:
+            remedy = f"Install the package that has {self.missing_package}."
+        elif isinstance(error, AttributeError) and error.name == re.split("[.:]", path)[-1]:
+            remedy = did_you_mean(closest(str(error.name), dir(error.obj)), remedy)
+        elif self.failure.traceback and not isinstance(error, FileNotFoundError | ImportError):
+            remedy = "Mend that line."
+        super().__init__([Problem(key, f"It cannot be imported: {self.failure}.", remedy)])
+
+    def with_its_traceback(self) -> RecipeError:
+        (problem,) = self.problems
+        lines = [problem.cause, *self.failure.traceback.splitlines()]
+        return RecipeError([replace(problem, cause="\n  ".join(lines))])
+
+
+def _missing_package(path: str, error: BaseException) -> str | None:
+    name = error.name if isinstance(error, ModuleNotFoundError) else None
+    return name if name and "." not in name and (".py:" in path or name != re.split("[.:]", path)[0]) else None
 
 
 def checked_import(key: str, path: str) -> Callable[..., Any]:
     try:
-        return import_function(path)
+        function = import_function(path)
     except (Exception, SystemExit) as error:  # importing runs the user's code
-        cause = f"It cannot be imported: {CallFailed.of(error)}."
-        raise refuse(key, cause, "Write module.function, or path/to/file.py:function.") from None
+        raise ImportFailed(key, path, error) from None
+    if not callable(function):
+        raise refuse(key, f"It is a {type(function).__name__}, not a function.", "Name a function.")
+    return function
 
 
-def check_scorer(name: str, config: EnvConfig) -> None:
-    role = "step" if config.step else "reward"
-    function = checked_import(key := f"env.{name}.{role}", scorer_path(config))
-    if not (config.step and inspect.isclass(function)):
-        check_function(key, scorer_path(config), "attempt", config.options)
+def check_step(name: str, config: EnvConfig) -> None:
+    if not config.step:
+        return
+    function = checked_import(key := f"env.{name}.step", config.step)
+    if not inspect.isclass(function):
+        check_function(key, config.step, "attempt", config.options)
     elif not callable(getattr(function, "step", None)):
         raise refuse(key, "The class has no method step.", "Define step(self, message_logs, metadata).")
 
@@ -54,22 +76,3 @@ def check_custom_functions(config: Config) -> None:
             check_function(key, path, "episode", {})
             if not inspect.iscoroutinefunction(import_function(path)):
                 raise refuse(key, "It is not an async function.", "Define it with `async def`.")
-
-
-def as_reply(result: Any) -> Reply:
-    if not isinstance(result, Reply):
-        raise TypeError(f"the step returned {result!r:.80}, not a Reply")
-    if not isinstance(result.messages, list | tuple) or not all(map(is_message, result.messages)):
-        raise TypeError(f"the reply's messages are {result.messages!r:.80}, not a list with a role and text in each")
-    strings = result.stop_strings
-    if isinstance(strings, str) or not all(isinstance(text, str) and text for text in strings or ()):
-        raise TypeError(f"the reply's stop strings are {strings!r:.80}, not a list of texts")
-    return replace(result, reward=as_components(result.reward))
-
-
-def as_components(result: Any) -> dict[str, float]:
-    """A reward's result as named numbers. A lone number gets the empty name."""
-    named = result if isinstance(result, Mapping) else {"": result}
-    if not named or not all(hasattr(value, "__float__") and math.isfinite(value) for value in named.values()):
-        raise TypeError(f"the reward returned {result!r:.80}, not a finite number or a mapping of them")
-    return {str(name): float(value) for name, value in named.items()}

@@ -23,15 +23,16 @@ class Retries:
         self._given_up, self._has_warned = 0, False
 
     async def run(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """The result, or the last `CallFailed`."""
         retries, patience, pause = self._config.retries, self._config.max_wait_s, _FIRST_PAUSE
         while isinstance(outcome := await call(), CallFailed):
             seconds = max(pause, outcome.retry_after or 0) + random.uniform(0, pause)  # or all would return together
             if outcome.retry_after is None:
                 if (retries := retries - 1) < 0:
-                    raise outcome
+                    return outcome
             elif (patience := patience - seconds) < 0 or self._given_up >= _GIVEN_UP_WHEN_DOWN:
                 self._given_up += 1
-                raise outcome
+                return outcome
             elif not self._has_warned:
                 self._has_warned = True
                 logger.warning("env.%s waits and tries again after %s", self._name, outcome)

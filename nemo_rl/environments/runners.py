@@ -8,17 +8,23 @@ import signal
 import threading
 from collections import deque
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.calls import FunctionCall, run_all
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.functions import scorer_path
 
 _PR_SET_PDEATHSIG = 1
 _MAX_BATCH, _BATCH_SECONDS = 64, 0.05
 _Waiting = tuple[FunctionCall, asyncio.Future[Any]]
+
+
+class Runner(Protocol):
+    async def call(self, call: FunctionCall) -> Any:
+        """The call's result, or its `CallFailed`."""
+
+    def close(self) -> None: ...
 
 
 class _Process:
@@ -70,9 +76,10 @@ def _die_with_driver(driver: int) -> None:
 
 def _prepare(config: EnvConfig) -> None:
     """Imports happen here, so that they do not count against the first call's time."""
-    for path in (scorer_path(config), *config.tools):
+    rewards = config.reward_entries().values()
+    for path in filter(None, [config.step, *config.tools, *(reward.function for reward in rewards)]):
         import_function(path)
-    if config.grades_math:
+    if any(reward.is_math_grader for reward in rewards):
         import math_verify  # noqa: F401
 
 

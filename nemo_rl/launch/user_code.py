@@ -14,7 +14,8 @@ from pathlib import Path
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
-from nemo_rl.environments.functions import check_custom_functions, check_scorer, checked_import
+from nemo_rl.environments.functions import check_custom_functions, check_step, checked_import
+from nemo_rl.environments.rewards import rewards_of
 
 MAX_ENTRIES = 10_000
 
@@ -39,7 +40,8 @@ class UserFunction:
 def find_functions(config: Config) -> list[UserFunction]:
     """Checks the recipe's functions, and returns those that are not part of nemo_rl or another installed package."""
     for name in config.data.environments:
-        check_scorer(name, config.env[name])
+        check_step(name, config.env[name])
+        rewards_of(name, config.env[name])
     check_custom_functions(config)
     return [function for key, path in config.functions().items() if (function := _find(key, path))]
 

@@ -31,6 +31,10 @@ class Trajectory:
     # What follows the prompt in an episode of several turns. Each assistant message has its turn's `reward`.
     messages: list[dict[str, Any]] = field(default_factory=list)
     extras: dict[str, str] = field(default_factory=dict)  # texts that the rewards logged, such as the answer they read
+    solved: bool | None = None  # by `solved_by` or `solved_threshold`; None if the recipe sets neither
+    sole_reward: float | None = None  # unweighted, if training has one reward and that is a plain number
+    optional_rewards: tuple[str, ...] = ()  # the rewards whose names count only where `components` has them
+    failed_rewards: tuple[str, ...] = ()
 
     @property
     def turns(self) -> int:

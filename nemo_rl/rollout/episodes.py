@@ -10,7 +10,9 @@ import numpy as np
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import Attempt, Reply
-from nemo_rl.environments.functions import as_components, as_reply
+from nemo_rl.environments.rewards import Response
+from nemo_rl.environments.score import Score
+from nemo_rl.environments.values import as_components, as_reply
 from nemo_rl.errors import RunError
 from nemo_rl.records.reasoning import opening_of
 from nemo_rl.records.sampling import Completion, Request, Sampling
@@ -35,6 +37,12 @@ class EpisodeSettings:
     max_turns: int
 
 
+@dataclass(slots=True)
+class _Turn:
+    place: int  # of its response among the episode's messages
+    reward: float = 0
+
+
 class Episode:
     """An episode runner calls `generate`, `step` and `append`. The reward then scores the last attempt."""
 
@@ -53,6 +61,7 @@ class Episode:
         self._history: list[dict[str, Any]] = []
         self._last_reply = Reply()
         self._rewards, self._counts = Counter[str](), Counter[str]()
+        self._turns: list[_Turn] = []
         self._is_out_of_room = False
         self.attempt: Attempt | None = None  # the last
 
@@ -75,6 +84,7 @@ class Episode:
         if opening := opening_of(tokenizer.hf, context):
             response = replace(response, text=opening + response.text)
         self._responses.append(response)
+        self._turns.append(_Turn(len(self._history)))
         if calls := self._inputs.call_readers[example.env_name](response.text):
             mistakes = sum(self._environment.toolbox.mistake_in(call) is not None for call in calls)
             self._counts.update(tool_calls=len(calls), invalid_tool_calls=mistakes)
@@ -93,7 +103,9 @@ class Episode:
         if len(self._responses) == len(self._replies):
             raise ValueError("append() must follow a generate()")
         last = self._responses[-1]
-        self._rewards.update(as_components(as_reply(reply).reward))
+        rewards = as_components(as_reply(reply).reward)
+        self._rewards.update(rewards)
+        self._turns[-1].reward += sum(rewards.values())
         if not reply.messages or len(self._responses) == self._settings.max_turns:
             return False
         tokens = self._inputs.tokenizer.between_turns(int(last.tokens[-1]), reply.messages, self._environment.name)
@@ -104,13 +116,20 @@ class Episode:
             self._last_reply = reply
         return not self._is_out_of_room
 
-    def trajectory(self, final_rewards: dict[str, float] | None) -> Trajectory:
-        """`final_rewards` is None if the user's code failed."""
-        self._rewards.update(final_rewards)
-        last, is_scored = self._responses[-1], final_rewards is not None
-        if len(self._replies) == len(self._responses):  # a runner ended on a reply, which nothing is trained on
+    def finish(self) -> None:
+        """A runner may end on a reply, which nothing is trained on."""
+        if self._replies and len(self._replies) == len(self._responses):
             self._replies.pop()
-            del self._history[-1 - len(self._last_reply.messages) :]
+            del self._history[self._turns[-1].place :]
+
+    def response(self) -> Response:
+        assert self.attempt
+        last = self._responses[-1]
+        tokens = np.concatenate(self._parts()) if self._replies else last.tokens
+        return Response(self.attempt, self._rewards, tokens, int(last.versions[-1]))
+
+    def trajectory(self, score: Score) -> Trajectory:
+        last = self._responses[-1]
         trajectory = Trajectory(
             prompt=self._prompt.tokens,
             response=last.tokens,
@@ -120,10 +139,16 @@ class Episode:
             finish_reason="length" if self._is_out_of_room else last.finish_reason,
             group=self._prompt.serial,
             text="".join(f"{message['content']}\n" for message in self._history) + last.text,
-            reward=float(sum(self._rewards.values())) if is_scored else None,
-            components={name: value for name, value in self._rewards.items() if name and is_scored},
+            reward=score.reward,
+            components=score.components,
             routed_experts=last.routed_experts,
             counts=self._counts,
+            error=score.error,
+            extras=score.extras,
+            solved=score.solved,
+            sole_reward=score.sole_reward,
+            optional_rewards=score.optional_rewards,
+            failed_rewards=tuple(score.failures),
         )
         return self._with_earlier_turns(trajectory) if self._replies else trajectory
 
@@ -143,7 +168,16 @@ class Episode:
             logprobs=np.concatenate([response.logprobs for response in self._responses]),
             versions=np.concatenate([response.versions for response in self._responses]),
             routed_experts=experts,
+            messages=self._messages(trajectory.reward),
         )
+
+    def _messages(self, total: float | None) -> list[dict[str, Any]]:
+        """The last turn gets what the episode earned at its end too, so the turns' rewards add up to `total`."""
+        messages = [dict(message) for message in self._history]
+        for turn in self._turns[:-1]:
+            messages[turn.place]["reward"] = turn.reward
+        last = None if total is None else round(total - sum(turn.reward for turn in self._turns[:-1]), 12)
+        return [*messages, {"role": "assistant", "content": self._responses[-1].text, "reward": last}]
 
     def _parts(self) -> list[Tokens]:
         pairs = zip_longest((response.tokens for response in self._responses), self._replies)

@@ -11,9 +11,10 @@ from typing import Any
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.environments.attempt import Attempt
-from nemo_rl.environments.environment import Environment, Failures
+from nemo_rl.environments.environment import Environment
 from nemo_rl.environments.errors import CallFailed, blaming
+from nemo_rl.environments.failures import Failures
+from nemo_rl.environments.score import NONE_APPLIES, Score
 from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Affinity, Engines
 from nemo_rl.records.sampling import Sampling
@@ -67,13 +68,15 @@ class Rollouts:
     seed: tuple[int, int]  # the run's, and which stream of prompts this is
     timer: Timer
     slots: AbstractAsyncContextManager[None] = nullcontext()  # noqa: RUF009  # a group takes one while it runs
+    max_steps: int = 1  # of the run, which a reward may ask for
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Rollouts":
         policy, grpo = config.policy, config.grpo
         lengths = policy.generation.max_new_tokens, policy.max_total_sequence_length
         settings = EpisodeSettings(Sampling.of(policy.generation), *lengths, grpo.max_rollout_turns)
-        return cls(engines, inputs, settings, grpo.num_generations_per_prompt, (grpo.seed, 0), timer)
+        size = grpo.num_generations_per_prompt
+        return cls(engines, inputs, settings, size, (grpo.seed, 0), timer, max_steps=grpo.max_num_steps)
 
     async def collect(self, prompts: Sequence[Prompt]) -> list[Group]:
         return await self.start(prompts).finish(self.timer)
@@ -97,33 +100,55 @@ class Rollouts:
         groups = await asyncio.gather(*(self._group(prompt, failures, on_generated) for prompt in prompts))
         for of_environment in failures.values():
             of_environment.warn()
+        if groups and not any(group.rewards for group in groups):
+            cause = f"No response of a batch has a reward: where nothing failed, {NONE_APPLIES}."
+            raise RunError(f"{cause}\n  To see what the rewards return, run nemo-rl score.")
         return groups
 
     async def _group(self, prompt: Prompt, failures: Mapping[str, Failures], on_generated: Callable[[], None]) -> Group:
-        environment = self.inputs.environments[prompt.example.env_name]
+        example = prompt.example
+        environment = self.inputs.environments[example.env_name]
         engine = partial(self.engines.generate, affinity=Affinity())
+        episodes = [
+            Episode(prompt, seed, self.inputs, self.settings, engine)
+            for seed in seeds([*self.seed, prompt.serial], self.group_size)
+        ]
+        trajectories: dict[Episode, Trajectory] = {}
 
-        async def run(seed: int) -> Trajectory:
-            episode = Episode(prompt, seed, self.inputs, self.settings, engine)
-            try:
-                try:
-                    attempt = await _run_episode(episode, environment)
-                finally:
-                    on_generated()
-                return episode.trajectory(await environment.final_reward(attempt))
-            except CallFailed as error:
-                failures[environment.name].note(error, prompt.example.place)
-                return episode.trajectory(None)
+        def record(episode: Episode, score: Score) -> None:
+            failures[environment.name].note(score, example.place)
+            trajectories[episode] = episode.trajectory(score)
+
+        async def score(ended: list[Episode]) -> None:
+            scores = await environment.score(example, [episode.response() for episode in ended], self.max_steps)
+            for episode, of_episode in zip(ended, scores, strict=True):
+                record(episode, of_episode)
+
+        async def run(episode: Episode) -> None:
+            failure = await _run_episode(episode, environment)
+            on_generated()
+            if failure:
+                record(episode, Score(failures={"": failure}))
+            elif not environment.scores_groups:
+                await score([episode])
 
         async with self.slots:
-            return Group(prompt, await asyncio.gather(*map(run, seeds([*self.seed, prompt.serial], self.group_size))))
+            await asyncio.gather(*map(run, episodes))
+            if unscored := [episode for episode in episodes if episode not in trajectories]:
+                await score(unscored)
+        return Group(prompt, [trajectories[episode] for episode in episodes])
 
 
-async def _run_episode(episode: Episode, environment: Environment) -> Attempt:
-    """Returns the last attempt."""
+async def _run_episode(episode: Episode, environment: Environment) -> CallFailed | None:
+    """Returns the failure of a step or a tool, if one ended the episode."""
     key, path = f"env.{environment.name}.episode_runner", environment.config.episode_runner
-    with blaming(key) if path else nullcontext():
-        await (import_function(path) if path else run_episode)(episode)
+    try:
+        with blaming(key) if path else nullcontext():
+            await (import_function(path) if path else run_episode)(episode)
+    except CallFailed as failure:
+        return failure
+    finally:
+        episode.finish()
     if not episode.attempt:
         raise RunError(f"{key} returned without a response to train on.\n  It must await episode.generate().")
-    return episode.attempt
+    return None

@@ -36,12 +36,14 @@ class Speaker:
 def with_rollouts(work, engines, prompts, env, gold=None, row=None, template=None, vocabulary=None, **settings):
     """`engines` is made from the tokenizer, and `work` from the stream of prompts and the rollouts."""
     with ExitStack() as closing:
-        environment = Environment("mine", EnvConfig(**{"num_workers": 1} | env))
+        environment = Environment("mine", EnvConfig(**{"num_workers": 1} | env), inline=settings.pop("inline", False))
         closing.callback(environment.close)
         config = TokenizerConfig(name="bytes", chat_template=template)
         tokenizer = Tokenizer(config, vocabulary, {"mine": environment.toolbox.schemas})
+        is_chat = settings.pop("is_chat", False)
         examples = [
-            Example([{"role": "user", "content": text}], gold, row or {"level": 3}, text, "mine") for text in prompts
+            Example([{"role": "user", "content": text}], gold, row or {"level": 3}, text, "mine", None, "set", is_chat)
+            for text in prompts
         ]
         settings = {"group_size": 1, "max_new_tokens": 999, "max_total_tokens": 9999, "max_turns": 1} | settings
         stream = PromptStream(examples, tokenizer.encode, settings["max_total_tokens"] - 1)
@@ -60,3 +62,14 @@ def episodes(speak, prompts, env, **settings):
         return [group.trajectories[0] for group in groups], rollouts.engines
 
     return with_rollouts(work, lambda tokenizer: Speaker(speak, tokenizer), prompts, env, **settings)
+
+
+def group_of(responses, env, **settings):
+    """One prompt's group, whose turns are `responses`. The rewards run in this process unless `inline` is false."""
+
+    async def work(stream, rollouts):
+        return (await rollouts.collect(stream.take(1)))[0]
+
+    said = iter(responses)
+    settings = {"group_size": len(responses), "inline": True} | settings
+    return with_rollouts(work, lambda tokenizer: Speaker(lambda _: next(said), tokenizer), ["q"], env, **settings)

@@ -168,7 +168,7 @@ def is_free_form(key: str) -> bool:
     """Whether `key` lies in a mapping whose names the schema leaves to the user, such as `vllm_kwargs`."""
     steps = key.split(".")
     if steps[0] == "env" and len(steps) > 1:
-        steps[1] = "*"
+        steps = ["env", "*", *(step for step in steps[2:-1] if not step.isdigit()), *steps[2:][-1:]]
     fields = (schema_keys().get(".".join(steps[:depth])) for depth in range(1, len(steps)))
     annotations = [field.annotation for field in fields if field and not section_in(field.annotation)]
     return any(get_origin(member) is dict for annotation in annotations for member in _members(annotation))

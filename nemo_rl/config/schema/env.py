@@ -49,7 +49,7 @@ class EnvConfig(Section):
     options: dict[str, Any] = Field(default_factory=dict)
     """These keyword arguments are passed to `reward` or `step`."""
     solved_by: str | None = None
-    """The reward with this name says whether a response [is solved](environments.md#which-responses-count-as-solved)."""
+    """This reward, given by name, says what [counts as solved](environments.md#which-responses-count-as-solved)."""
     solved_threshold: float | None = None
     """A response is solved when `solved_by`, or without it the whole reward, is at least this. Null means above 0."""
     episode_runner: str | None = None

@@ -16,6 +16,7 @@ _PATHS = (
     "reward",
     "step",
     "custom",
+    "function",
     "_runner",
     "_family",
 )  # endings of path keys

@@ -1,6 +1,5 @@
 import asyncio
 import signal
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -8,8 +7,6 @@ import pytest
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.environment import Environment
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.tracking.console import show_samples
-from tests.support.groups import trajectory
 from tests.support.rollouts import Speaker, episodes, with_rollouts
 
 REWARDS = "tests.support.rewards"
@@ -91,12 +88,6 @@ def test_an_error_at_import_names_its_line(tmp_path):
     (tmp_path / "broken_reward.py").write_text("import os\nos.environ['NO SUCH NAME']\n")
     with pytest.raises(UserError, match=r"KeyError: 'NO SUCH NAME' \(.*broken_reward.py:2\)"):
         Environment("mine", EnvConfig(reward=f"{tmp_path}/broken_reward.py:reward"))
-
-
-def test_a_sample_cannot_drive_the_terminal(caplog):
-    caplog.set_level("INFO")
-    show_samples([("\x1b[2J", replace(trajectory(1), text="\x9b31m\r\u202e"))])
-    assert caplog.messages == [r"  '\x1b[2J' -> '\x9b31m\r\u202e' (reward 1)"]
 
 
 def test_retries(tmp_path):

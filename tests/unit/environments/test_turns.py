@@ -2,14 +2,15 @@
 
 import json
 import re
-from types import SimpleNamespace
 
 import jinja2
 import pytest
 
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.environments.environment import Failures
+from nemo_rl.environments.environment import Environment
 from nemo_rl.environments.errors import CallFailed
+from nemo_rl.environments.failures import Failures
+from nemo_rl.environments.score import Score
 from nemo_rl.errors import RunError, UserError
 from tests.support.rollouts import episodes
 
@@ -139,11 +140,11 @@ def test_an_optional_argument_may_be_null():
 
 
 def test_in_a_mix_one_failure_of_a_rare_environment_is_borne_and_all_of_them_are_not():
-    rare = SimpleNamespace(name="rare", config=EnvConfig(), kinds_shown=set())
+    rare = Environment("rare", EnvConfig(), inline=True)
     failures = Failures(rare, episodes=2, whole_batch=256)
-    failures.note(CallFailed("503"), "row 1")
+    failures.note(Score(failures={"": CallFailed("503")}), "row 1")
     with pytest.raises(RunError, match="2 of 2"):
-        failures.note(CallFailed("503"), "row 1")
+        failures.note(Score(failures={"": CallFailed("503")}), "row 1")
 
 
 def test_a_tool_or_a_step_that_fails_masks_its_episode_alone():
