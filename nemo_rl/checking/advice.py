@@ -53,9 +53,11 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     megatron, written = recipe.config.policy.megatron_cfg, recipe.origins
     data = recipe.config.data
     used = {"math", *(source.env_name for _, source in data.sources("train") + data.sources("validation"))}
+    chosen_in = max((origin.layer for key, origin in written.items() if key.endswith(".env_name")), default=0)
     for key in written:
         section, _, name = key.rpartition(".")
-        if section == "env" and name not in used and "nemo_gym" not in name:
+        is_inherited = written[key].layer < chosen_in
+        if section == "env" and name not in used and "nemo_gym" not in name and not is_inherited:
             yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
     switches = {
         "recompute_modules": "activation_checkpointing",

@@ -6,7 +6,7 @@ from pathlib import Path
 from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
 from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
-from nemo_rl.config.paths import locate
+from nemo_rl.config.paths import before_wildcards, files_at, is_glob, locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.data.files import SUFFIXES
 from nemo_rl.models.hub import may_be_on_the_hub
@@ -32,7 +32,7 @@ def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
 def unseen_files(config: Config) -> Iterator[Problem]:
     for key, name in _missing_files(config):
         if _may_be_elsewhere(name):
-            yield Problem(key, f"This machine has no {Path(name).parent}.", "Make sure that the job's nodes have it.")
+            yield Problem(key, f"This machine has no {_folder_of(name)}.", "Make sure that the job's nodes have it.")
 
 
 def nearest_existing(path: Path) -> Path:
@@ -44,7 +44,8 @@ def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, s
     names |= {key: path.rpartition(":")[0] for key, path in config.functions().items()}
     names["policy.tokenizer.chat_template"] = config.policy.tokenizer.chat_template
     for key, name in names.items():
-        if name and name.lower().endswith((*SUFFIXES, ".py", ".jinja")) and not locate(name).is_file():
+        is_a_glob = name and key.endswith("data_path") and is_glob(name)
+        if name and (is_a_glob or name.lower().endswith((*SUFFIXES, ".py", ".jinja"))) and not files_at(name):
             yield key, name
     peft, dumps = config.policy.megatron_cfg.peft, config.grpo.rollout_dumps.read_dir
     if peft.enabled and (name := peft.restore_from) and not may_be_on_the_hub(name) and not locate(name).is_dir():
@@ -55,4 +56,8 @@ def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, s
 
 def _may_be_elsewhere(name: str) -> bool:
     """A laptop lacks the cluster's folders. A file that is missing from a folder which it has is a mistake."""
-    return Path(name).is_absolute() and not Path(name).parent.exists()
+    return Path(name).is_absolute() and not _folder_of(name).exists()
+
+
+def _folder_of(name: str) -> Path:
+    return Path(before_wildcards(name)) if is_glob(name) else Path(name).parent

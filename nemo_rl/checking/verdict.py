@@ -7,6 +7,7 @@ from nemo_rl.checking.advice import advice
 from nemo_rl.checking.data import DataReport
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.checking.fixes import fix_for_all, with_fixes
+from nemo_rl.checking.functions import FunctionReport
 from nemo_rl.checking.resources import Resources
 from nemo_rl.checking.suggestions import Suggestion
 from nemo_rl.config.problems import Problem, RecipeError
@@ -33,11 +34,15 @@ class Verdict:
     def ok(self) -> bool:
         return not (self.diagnosis.errors or self.is_incomplete)
 
+    def add_problems(self, report: DataReport | FunctionReport) -> None:
+        new = [problem for problem in report.errors if problem not in self.diagnosis.errors]
+        self.diagnosis = replace(self.diagnosis, errors=self.diagnosis.errors + new)
+        self.fix_for_all = () if new else self.fix_for_all
+        self.warnings += report.warnings
+
     def add(self, data: DataReport) -> None:
-        self.diagnosis = replace(self.diagnosis, errors=self.diagnosis.errors + data.errors)
+        self.add_problems(data)
         self.is_incomplete |= bool(data.skipped)
-        self.fix_for_all = () if data.errors else self.fix_for_all
-        self.warnings += data.warnings
         self.skipped += data.skipped
         self.data = data.figures
 

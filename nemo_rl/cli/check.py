@@ -1,12 +1,15 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from nemo_rl.checking.data import check_data
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
+from nemo_rl.checking.functions import check_functions
 from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.text import paragraphs
 from nemo_rl.checking.verdict import Verdict, judge
@@ -32,13 +35,13 @@ def check(
 ) -> None:
     """Find a recipe's mistakes, and estimate what it needs, with no GPU and no weights."""
     os.environ.update(NO_REPORTING)
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or the tokenizer's library would import it
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it would report that torch is missing
     subject, card = Subject(config, overrides or ()), gpu_named(gpu)
     complaint = f"--host-memory {host_memory}: not a size.\n  Write it as 512GB or 2TB."
     host = gibibytes(host_memory, complaint) if host_memory else None
     try:
-        verdict = judge(subject, card, host)
+        with _without_torch():
+            verdict = judge(subject, card, host)
     except UserError as error:  # the file cannot be read
         if not as_json:
             raise
@@ -46,8 +49,11 @@ def check(
         verdict = Verdict(Diagnosis([Problem("", cause, remedy.strip())], {}))
 
     recipe, model = verdict.diagnosis.recipe, verdict.diagnosis.model
+    if recipe:
+        verdict.add_problems(check_functions(recipe))
     if data and recipe and not any(map(recipe.is_invalid, ("data", "policy.tokenizer"))):
-        verdict.add(check_data(recipe.config, model))
+        with _without_torch():
+            verdict.add(check_data(recipe.config, model))
     elif data:
         verdict.skipped.append("The data, until its keys are mended.")
     if suggest and recipe and model and recipe.config.cluster.gpus_per_node:
@@ -65,3 +71,14 @@ def check(
         print(printable("\n\n".join(paragraphs(verdict))), file=sys.stderr if resolved else sys.stdout, flush=True)
     if not verdict.ok:
         raise typer.Exit(2)
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers would import torch, which takes seconds. A user's reward may need it, outside of this."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
