@@ -53,7 +53,7 @@ def read_prompt(value: Any) -> tuple[list[Message], str | None]:
         if isinstance(value, int | float):
             return [{"role": "user", "content": str(value)}], None
         raise BadRow(*_NOT_A_PROMPT)
-    messages = list(map(_message, value))
+    messages = list(map(read_message, value))
     answer = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
     if not messages or not messages[-1]["content"].strip():
         raise BadRow(*_EMPTY)
@@ -68,7 +68,7 @@ def is_a_chat(value: Any) -> bool:
     return is_a_list and bool(_OBJECTS.match(value)) and all(key.search(value) for key in _CHAT_KEYS)
 
 
-def _message(value: Any) -> Message:
+def read_message(value: Any) -> Message:
     if not isinstance(value, dict) or not isinstance(role := value.get("role"), str):
         raise BadRow(*_NOT_A_PROMPT)
     if len(value) == 2 and role in USUAL_ROLES and isinstance(value.get("content"), str):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nemo_rl.config.data_conflicts import require_kind
 from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.data.chats import Message, Schemas, is_a_chat, read_prompt, read_tools
@@ -31,6 +32,7 @@ class Example:
 
 class Dataset:
     def __init__(self, source: DatasetConfig, key: str, seed: int, grades_math: bool) -> None:
+        require_kind(source, key, "prompts")
         self.source, self.key, self.seed = source, key, seed
         self._grades_math = grades_math
         self._template = template = PromptTemplate.of(source, key)

@@ -24,6 +24,15 @@ def commonest_letter(seed: int) -> Iterator[Row]:
         yield {"input": letters, "output": max("abcd", key=letters.count)}
 
 
+def commonest_letter_pairs(seed: int) -> Iterator[Row]:
+    """The same prompts, each with its answer and a letter that is less frequent."""
+    rng = random.Random(f"{seed} rejected")
+    for row in commonest_letter(seed):
+        letters, answer = row["input"], row["output"]
+        wrong = [letter for letter in "abcd" if letters.count(letter) < letters.count(answer)]
+        yield {"input": letters, "chosen": answer, "rejected": rng.choice(wrong or [answer])}
+
+
 def secret_letter(seed: int) -> Iterator[Row]:
     """The prompt says nothing about the answer, which the model can only get from the environment."""
     rng = random.Random(seed)

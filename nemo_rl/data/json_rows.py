@@ -38,6 +38,9 @@ class JsonRows(Batch):
         first = self._rows[0]
         return [*first, *sorted(set().union(*self._rows).difference(first))]
 
+    def rows(self) -> list[Row]:
+        return self._rows
+
     def column(self, name: str) -> list[Any]:
         return [row.get(name) for row in self._rows]
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TextIO
+from typing import Any, Protocol, Self, TextIO
 
 import msgspec
 
@@ -13,6 +13,12 @@ BATCH_BYTES = 32 << 10  # fetching a row reads its whole batch
 MAX_ROW_CHARACTERS = 64 << 20
 
 Row = dict[str, Any]
+
+
+class Placed(Protocol):
+    @property
+    def place(self) -> str:
+        """The file and line."""
 
 
 @dataclass
@@ -29,6 +35,10 @@ class Batch(ABC):
 
     def place(self, index: int) -> str:
         return f"{self.prefix}{self.numbers[index]}"
+
+    def rows(self) -> list[Row]:
+        names = self.names
+        return [dict(zip(names, values, strict=True)) for values in zip(*map(self.column, names), strict=True)]
 
     @property
     @abstractmethod

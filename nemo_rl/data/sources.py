@@ -28,6 +28,7 @@ class Format:
     validation_splits: tuple[str, ...] = ("validation", "test", "train")  # the first that exists is used
     generate: Callable[[int], Iterator[Row]] | None = None
     deduplicated_in: tuple[str, ...] = ()  # `train` or `validation`, where a row's copies are left out
+    generate_pairs: Callable[[int], Iterator[Row]] | None = None
 
 
 _GSM8K = Format("question", "answer", "openai/gsm8k", "main", validation_splits=("test",))
@@ -44,9 +45,15 @@ NAMED = {
     "DeepScaler": Format("problem", "answer", "agentica-org/DeepScaleR-Preview-Dataset"),
     "AIME2024": Format("problem", "answer", "HuggingFaceH4/aime_2024"),
     "Sums": Format("input", "output", generate=generated.sums),
-    "CommonestLetter": Format("input", "output", generate=generated.commonest_letter),
+    "CommonestLetter": Format(
+        "input", "output", generate=generated.commonest_letter, generate_pairs=generated.commonest_letter_pairs
+    ),
     "SecretLetter": Format("input", "output", generate=generated.secret_letter),
     "Products": Format("input", "output", generate=generated.products),
+    "squad": Format("question", "answers.text", "rajpurkar/squad"),
+    "tulu3_sft_mixture": Format("messages", None, "allenai/tulu-3-sft-mixture"),
+    "HelpSteer3": Format("context", None, "nvidia/HelpSteer3", "preference"),
+    "Tulu3Preference": Format("prompt", None, "allenai/llama-3.1-tulu-3-8b-preference-mixture"),
 }
 
 
@@ -63,9 +70,11 @@ def gold_columns(source: DatasetConfig) -> list[str]:
     return list(dict.fromkeys(filter(None, [format_of(source).gold, "output" * (source.dataset_name in NAMED)])))
 
 
-def batches_of(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str]) -> Iterator[Batch]:
+def batches_of(
+    source: DatasetConfig, key: str, seed: int, wanted: Sequence[str], pairs: bool = False
+) -> Iterator[Batch]:
     """`key` is the data set's key in the recipe. A header is known by one of the `wanted` columns."""
-    batches = _stored(source, key, seed, wanted)
+    batches = _stored(source, key, seed, wanted, pairs)
     if key.split(".")[1] in format_of(source).deduplicated_in:
         batches = _without_copies(batches, source, wanted)
     return between(batches, 0, source.max_samples) if source.max_samples else batches
@@ -86,11 +95,11 @@ def _without_copies(batches: Iterator[Batch], source: DatasetConfig, wanted: Seq
             yield batch.take(new)
 
 
-def _stored(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str]) -> Iterator[Batch]:
+def _stored(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str], pairs: bool) -> Iterator[Batch]:
     form, name = format_of(source), source.data_path
-    if name is None and form.generate:
+    if name is None and (generate := form.generate_pairs if pairs else form.generate):
         _refuse_hub_keys(source, key)
-        return batched_rows(map(json.dumps, form.generate(seed)), source.dataset_name)
+        return batched_rows(map(json.dumps, generate(seed)), source.dataset_name)
     if name is not None and not (path := locate(name)).is_dir():
         found = in_natural_order(files_at(name))
         if files := readable(found, name):

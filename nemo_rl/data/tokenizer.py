@@ -1,13 +1,12 @@
 """The tokenizer and its chat template."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import refuse
@@ -15,18 +14,15 @@ from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.chats import Message, Schemas, tool_name
 from nemo_rl.data.dataset import Example
 from nemo_rl.data.files import read_text
-from nemo_rl.models.hub import fetch
+from nemo_rl.data.tokenizer_files import load_tokenizer
 from nemo_rl.planning.teachers import Teacher
 from nemo_rl.records.trajectory import Tokens
 
-_FILES = ["config.json", "tokenizer*", "vocab.*", "merges.txt", "*_tokens*.json", "*.jinja"]
+logger = logging.getLogger(__name__)
+
 _KEY = "policy.tokenizer"
-_PLAIN_TEMPLATE = (
-    "{% if tools %}tools: {{ tools | tojson }}\n\n{% endif %}"
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-    "\n\n{% endfor %}assistant: "
-)
+PASSTHROUGH = "passthrough"
+_PASSTHROUGH_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _QUESTION, _ANSWER, _REPLY = "THE-QUESTION", "THE-ANSWER", "THE-REPLY"
 MAX_WHOLE_CHARACTERS = 1 << 18
 
@@ -38,29 +34,42 @@ class Tokenizer:
         model_vocab_size: int | None,
         tools: Mapping[str, Schemas] | None = None,
         longest_prompt: int | None = None,
+        needs_template: bool = True,  # otherwise, having none means passthrough
     ) -> None:
         """`tools` holds each environment's tool schemas, by its name."""
-        self._tools, self._longest_prompt = tools or {}, longest_prompt
-        self.hf = _load(config, model_vocab_size)
+        self._tools, self.longest_prompt = tools or {}, longest_prompt
+        self.hf = load_tokenizer(config, model_vocab_size)
         self.size = len(self.hf)
         self._added_tokens, self._shown_roles = set(self.hf.added_tokens_decoder), set[str]()
         if model_vocab_size and self.size > model_vocab_size:
             cause = f"It has {self.size} tokens, and the model only {model_vocab_size}."
             raise refuse(f"{_KEY}.name", cause, "Use the model's own tokenizer.")
-        if config.chat_template:
-            self.hf.chat_template = _read_template(config.chat_template)
-        if not self.hf.chat_template:
-            raise refuse(f"{_KEY}.name", "It has no chat template.", f"Give one as {_KEY}.chat_template.")
+        self.is_passthrough = config.chat_template == PASSTHROUGH
+        if config.chat_template not in (None, "", "default", PASSTHROUGH):
+            self.hf.chat_template = _read_template(str(config.chat_template))
+        if not self.hf.chat_template and not self.is_passthrough:
+            if needs_template:
+                remedy = f"Give one as {_KEY}.chat_template, or set that to {PASSTHROUGH} to join the messages' texts."
+                raise refuse(f"{_KEY}.name", "It has no chat template.", remedy)
+            logger.info("%s has no chat template, so the messages' texts are joined as they are.", config.name)
+            self.is_passthrough = True
+        if self.is_passthrough:
+            self.hf.chat_template = "{{ bos_token }}" * bool(self.usual_bos) + _PASSTHROUGH_TEMPLATE
         self._template_kwargs = config.chat_template_kwargs or {}
         for name in self._template_kwargs:
             if name not in str(self.hf.chat_template):
                 key = f"{_KEY}.chat_template_kwargs.{name}"
                 raise refuse(key, f"The chat template never uses {name}.", "Check its spelling, or remove it.")
 
+    @cached_property
+    def usual_bos(self) -> str:
+        """The BOS token, if the tokenizer starts plain text with it."""
+        return str(self.hf.bos_token) if self.hf.encode("a")[:1] == [self.hf.bos_token_id] else ""
+
     def require_same_as(self, teacher: Teacher, model_vocab_size: int | None) -> None:
         """Each id must be the same token for both. Their templates may differ, as the teacher is given ids."""
         with teacher.naming_its_keys():
-            tokenizers = self.hf, _load(teacher.config.tokenizer, model_vocab_size)
+            tokenizers = self.hf, load_tokenizer(teacher.config.tokenizer, model_vocab_size)
             ours, theirs = ({index: token for token, index in hf.get_vocab().items()} for hf in tokenizers)
             if differing := sorted(index for index in ours | theirs if ours.get(index) != theirs.get(index)):
                 first = differing[0]
@@ -72,30 +81,35 @@ class Tokenizer:
                 raise refuse("policy.model_name", cause, "Use a teacher with the policy's tokenizer.")
 
     def encode(self, example: Example) -> Tokens:
-        """The prompt's tokens. A huge prompt is cut short, at a length that is still too long to be used."""
-        text, size = self._render(example.messages, self._tools_of(example), example.place), MAX_WHOLE_CHARACTERS
-        while self._longest_prompt and size < len(text):
-            if len(tokens := self._tokens(text[:size], example.place)) > 2 * self._longest_prompt:
+        return self.tokens_of(self.render(example.messages, self._tools_of(example), example.place), example.place)
+
+    def tokens_of(self, text: str, place: str, may_be_empty: bool = False) -> Tokens:
+        """A huge text is cut short, at a length that is still too long to be used."""
+        size = MAX_WHOLE_CHARACTERS
+        while self.longest_prompt and size < len(text):
+            if len(tokens := self._tokens(text[:size], place)) > 2 * self.longest_prompt + 256:
                 return tokens
             size *= 2
-        tokens = self._tokens(text, example.place)
-        if not len(tokens):
-            raise refuse(f"{_KEY}.chat_template", f"It renders {example.place} as nothing.", "Correct the template.")
+        tokens = self._tokens(text, place)
+        if not len(tokens) and not may_be_empty:
+            raise refuse(f"{_KEY}.chat_template", f"It renders {place} as nothing.", "Correct the template.")
         return tokens
 
     def require_shown(self, examples: Iterable[Example]) -> None:
         """Refuses a chat template that silently leaves out one of the examples' roles, or their tools."""
         for example in examples:
             tools, place = self._tools_of(example), example.place
-            messages = [message | {"content": message["content"][:1000]} for message in example.messages]
-            text = self._render(messages, tools, place)
-            if example.tools and text == self._render(messages, None, place):
+            messages = [
+                message | {"content": (own := message["content"]) and own[:1000]} for message in example.messages
+            ]
+            text = self.render(messages, tools, place)
+            if example.tools and text == self.render(messages, None, place):
                 remedy = "Use a template that shows tools, or rename that column."
                 raise refuse(f"{_KEY}.chat_template", f"It leaves out the tools of {place}.", remedy)
             last = {message["role"]: index for index, message in enumerate(messages) if message["role"] != "assistant"}
             for role, index in last.items():
                 changed = [*messages[:index], messages[index] | {"content": _REPLY}, *messages[index + 1 :]]
-                if text == self._render(changed, tools, place):
+                if text == self.render(changed, tools, place):
                     cause = f"It leaves out the message of {place} whose role is {role!r}."
                     raise refuse(f"{_KEY}.chat_template", cause, "Use another role, or a template that shows that one.")
 
@@ -121,16 +135,18 @@ class Tokenizer:
         """The text that an engine would return for that call, with the template's words around it."""
         call = {"type": "function", "function": {"name": name, "arguments": arguments}}
         answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        chat = self._render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call")
+        chat = self.render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call")
         text = chat.rpartition(_QUESTION)[2]
         return str(self.hf.decode(self._tokens(text).tolist(), skip_special_tokens=True))
 
     def _after_a_response(self, messages: Sequence[Message], env_name: str) -> str:
         chat = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}, *messages]
-        return self._render(chat, self._tools.get(env_name), f"a reply of env.{env_name}").partition(_ANSWER)[2]
+        return self.render(chat, self._tools.get(env_name), f"a reply of env.{env_name}").partition(_ANSWER)[2]
 
-    def _render(self, messages: Sequence[Message], tools: Schemas | None, place: str) -> str:
-        settings = {"tools": tools or None, "add_generation_prompt": True, "tokenize": False}
+    def render(
+        self, messages: Sequence[Message], tools: Schemas | None, place: str, add_generation_prompt: bool = True
+    ) -> str:
+        settings = {"tools": tools or None, "add_generation_prompt": add_generation_prompt, "tokenize": False}
         with _failing_on(place):
             return str(self.hf.apply_chat_template(messages, **settings | self._template_kwargs))
 
@@ -149,38 +165,9 @@ def _failing_on(place: str) -> Iterator[None]:
         raise refuse(f"{_KEY}.chat_template", cause, "Correct the template, or that row.") from None
 
 
-def _load(config: TokenizerConfig, model_vocab_size: int | None) -> Any:
-    name, runs_its_code = config.name, config.trust_remote_code
-    if name == "bytes":
-        return _byte_tokenizer(model_vocab_size or 0)
-    folder = fetch(name, f"{_KEY}.name", _FILES + ["*.py", "*.model"] * runs_its_code)
-    remedy = f"Name a tokenizer with {_KEY}.name; `bytes` suits random weights."
-    if not any(folder.glob("tokenizer*")):  # transformers would make an empty one from config.json
-        raise refuse(f"{_KEY}.name", f"{name} has no tokenizer files.", remedy)
-    blank = {"config": PreTrainedConfig()} if runs_its_code else {}  # or the model's own config class would run too
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_its_code, **blank)
-    except (OSError, ValueError, KeyError, ImportError) as error:
-        if "trust_remote_code" in str(error):
-            remedy = f"Read that code, and set {_KEY}.trust_remote_code to true."
-        raise refuse(f"{_KEY}.name", f"It cannot be loaded: {str(error).splitlines()[0]}", remedy) from None
-
-
 def _read_template(text: str) -> str:
     if text.endswith(".jinja"):
         return read_text(locate(text))
     if "messages" not in text:
         raise refuse(f"{_KEY}.chat_template", "It never uses `messages`.", "Give a Jinja template or a .jinja file.")
     return text
-
-
-def _byte_tokenizer(size: int) -> Any:
-    """A token for each byte. Numbered words fill the rest, since random weights sample every id."""
-    vocabulary = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    vocabulary += [f"Ġ{number}" for number in range(len(vocabulary), size)]
-    backend = Backend(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<eos>", eos_token="<eos>", chat_template=_PLAIN_TEMPLATE
-    )

@@ -7,9 +7,24 @@ from nemo_rl.config.schema.section import Section, follows, inert, only
 
 DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
-    "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products",
+    "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products", "openai_format", "squad", "tulu3_sft_mixture",
+    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference",
 ]  # fmt: skip
 GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
+ANY_FILE = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
+
+Kind = Literal["prompts", "conversations", "pairs"]  # of the rows that an algorithm trains on
+# What a data set can be read as, unless that is prompts and conversations.
+KINDS: dict[str, tuple[Kind, ...]] = {
+    **dict.fromkeys(["ResponseDataset", "CommonestLetter"], ("prompts", "conversations", "pairs")),
+    **dict.fromkeys(["openai_format", "squad", "tulu3_sft_mixture"], ("conversations",)),
+    **dict.fromkeys(["BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference"], ("pairs",)),
+}
+PROCESSORS: dict[str, Kind] = {
+    "math_hf_data_processor": "prompts",
+    "sft_processor": "conversations",
+    "preference_preprocessor": "pairs",
+}
 _FILE_OF = {"prompt_template": "prompt_file", "system_prompt": "system_prompt_file"}
 
 
@@ -28,7 +43,19 @@ class DatasetConfig(Section):
     input_key: str = "input"
     """`ResponseDataset` reads the prompt from this column, as text or as chat messages."""
     output_key: str | None = "output"
-    """`ResponseDataset` reads the gold answer from this column. Null means that there is no gold answer."""
+    """`ResponseDataset` reads the gold answer, or SFT's response, from this column. Null means that there is none."""
+    chat_key: str = "messages"
+    """SFT reads a whole [conversation](conversations.md) from this column."""
+    tool_key: str | None = "tools"
+    """A conversation's or a pair's tool schemas are in this column. Null reads none."""
+    system_key: str | None = None
+    """A conversation's or a pair's system message is in this column. Null takes `system` or `system_prompt`, if any."""
+    prompt_key: str = "prompt"
+    """A [preference pair](conversations.md#preference-pairs)'s prompt is in this column."""
+    chosen_key: str = "chosen"
+    """A pair's preferred response is in this column."""
+    rejected_key: str = "rejected"
+    """A pair's other response is in this column."""
     prompt_file: str | None = None
     """This text file is the [prompt template](data.md#prompt-templates). It holds one `{}`, where the prompt goes, or
     names columns, as in `{question}`."""
@@ -49,9 +76,22 @@ class DatasetConfig(Section):
     split_validation_size: float = Field(default=0, ge=0, lt=1)
     """This fraction of the distinct prompts is held out for validation."""
     seed: NonNegativeInt | None = None
-    """This seeds the validation split and generated tasks. Null means `grpo.seed`."""
+    """This seeds the validation split and generated tasks. Null means the run's seed."""
+    processor: str | None = None
+    """NeMo-RL's `math_hf_data_processor`, `sft_processor` and `preference_preprocessor` are accepted where they suit
+    the algorithm, which decides how rows are read."""
 
-    processor: Any = only("math_hf_data_processor", "prompts are shaped by `prompt_file` and the chat template")
+    use_preserving_dataset: Any = inert("no row is ever filled with other rows' fields")
+
+    def has_changed(self, name: str) -> bool:
+        return bool(getattr(self, name) != DatasetConfig.model_fields[name].default)
+
+    @field_validator("processor")
+    @classmethod
+    def _known_processor(cls, name: str | None) -> str | None:
+        if name is not None and name not in PROCESSORS:
+            raise ValueError("Refused: prompts are shaped by `prompt_file` and the chat template")
+        return name
 
     @field_validator(*_FILE_OF)
     @classmethod
@@ -76,10 +116,17 @@ class DataConfig(Section):
     default: DatasetConfig | None = None
     """These values apply to every data set that does not set them itself."""
     max_input_seq_length: PositiveInt = follows("policy.max_total_sequence_length", null_too=True)
-    """A prompt with more tokens is dropped and counted, as is one that leaves no room for a response."""
+    """A prompt, conversation or pair with more tokens is dropped and counted, as is a prompt that leaves no room for a
+    response."""
     shuffle: bool = True
     """Shuffle the training prompts anew in each epoch."""
+    add_bos: bool | None = None
+    """True starts a conversation or a pair with the BOS token, if it has none. Null leaves that to the chat template,
+    or to the tokenizer where there is no template."""
+    add_eos: bool = True
+    """End a trained turn with the EOS token, if the chat template does not end it with a stop token."""
 
+    add_generation_prompt: Any = inert("the generation prompt is always context, and is never trained")
     num_workers: Any = inert("prompts are tokenised as they are drawn")
     use_multiple_dataloader: Any = only(False, "the data sets of `data.train` are shuffled together")
 
