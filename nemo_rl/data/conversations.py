@@ -92,7 +92,7 @@ def _message(written: Any, tools: Schemas) -> Message:
     if len(written) == 2 and written.get("role") in _ROLES and isinstance(written.get("content"), str):
         return written
     names = {"from": "role", "value": "content", "function_call": "tool_calls"}  # ShareGPT's, and OpenAI's older one
-    message = {names.get(name, name): value for name, value in written.items() if value is not None}
+    message: Message = {names.get(str(name), name): value for name, value in written.items() if value is not None}
     if not isinstance(role := message.get("role"), str):
         raise BadRow(f"there is no role, only {', '.join(map(str, written)):.200}", "Give it role, or from.")
     if role.strip().lower() in ("function_call", "tool_call"):
@@ -121,7 +121,7 @@ def _call(call: Any, tools: Schemas) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise BadRow(f"a tool call has no name: {call!r:.60}", _MEND)
-    arguments = next((function[key] for key in ("arguments", "parameters") if not is_blank(function.get(key))), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters") if not is_blank(function.get(key))), {})
     if isinstance(arguments, str):
         arguments = from_text(arguments, f"the arguments of {name}")
     elif isinstance(arguments, dict):  # a file that has been through Arrow has nulls for other calls' arguments
