@@ -15,7 +15,7 @@ from pathlib import Path
 
 from nemo_rl.algorithms.resuming import ResumeCandidates, run_id_in
 from nemo_rl.algorithms.update import Updater
-from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
+from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.model_files import write_model_files
 from nemo_rl.checkpointing.tensors import RankFile, write_index
 from nemo_rl.config import Config
@@ -42,7 +42,8 @@ class Checkpointer:
         recovery: Recovery,
         status: StatusFile,
     ) -> None:
-        self._config, self._settings, self._candidates = config.checkpointing, config.settings(), candidates
+        self._config = config.checkpointing
+        self._candidates = candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
         self._model, self._inputs, self._updater, self._recovery = model, inputs, updater, recovery
         self._precision = config.policy.precision
@@ -59,18 +60,18 @@ class Checkpointer:
         """The longest save of this job, from start to commit, or of the last job until this one has saved."""
         return self._longest_save or self._status.earlier.longest_save_s or None
 
+    @property
+    def is_new_run(self) -> bool:
+        """Whether the run has no checkpoint of its own to resume from. A branch is new at its parent's step."""
+        return not self._candidates.intact
+
     async def resume(self) -> Progress:
-        """Loads the newest whole checkpoint. Without one, the result is step 0."""
+        """Loads the newest whole checkpoint, or a new branch's parent. Without either, the result is step 0."""
         candidates = self._candidates
-        while candidates.intact:
-            try:
-                await self._policy.load(candidates.intact[0].tensors, candidates.start.optimizer_updates)
-            except DamagedCheckpoint as error:
-                candidates.reject_newest(error)
-                continue
+        await candidates.load_into(self._policy)
+        if not self.is_new_run:
             logger.info("Resumed from %s.", candidates.intact[0].folder)
             self._status.update(checkpoint=str(candidates.intact[0].folder))
-            break
         if self._config.enabled:
             self._store.discard_unfinished()
         for checkpoint in candidates.damaged:
@@ -121,7 +122,7 @@ class Checkpointer:
 
     async def save_last(self, in_a_hurry: bool = False) -> None:
         await self._wait()
-        if self._config.enabled and self._progress.total_steps and not self._is_saved:
+        if self._config.enabled and not self._is_saved:
             await (self._recovery.end_engines() if in_a_hurry else self._updater.workers.give_to_policy())
             await self._start()
             await self._wait()
@@ -133,7 +134,7 @@ class Checkpointer:
             await self._wait()
         except BaseException as error:
             logger.warning("%s", error)
-        if not step or self._is_saved or any(worker.failure for worker in self._policy.workers):
+        if self._is_saved or any(worker.failure for worker in self._policy.workers):
             return
         if self._updater.has_begun:
             logger.warning("Step %d is not saved: the next had begun to change the weights.", step)
@@ -146,7 +147,9 @@ class Checkpointer:
 
     @property
     def _is_saved(self) -> bool:
-        return self._store.at(self._progress.total_steps).folder.exists()
+        """Also true before this launch's first step, when there is nothing new to save."""
+        step = self._progress.total_steps
+        return step <= self._candidates.start.total_steps or self._store.at(step).folder.exists()
 
     async def _start(self) -> None:
         """The policy may change once this returns. A save is a task of its own, and outlives a cancelled loop."""
@@ -173,7 +176,7 @@ class Checkpointer:
         def describe_and_rename(progress: Progress, blocks: list[RankFile]) -> None:
             write_index(draft.tensors, blocks)
             write_model_files(draft, self._model, self._precision, self._inputs.tokenizer.hf, self._inputs.stop_tokens)
-            draft.write_state(progress, self._settings)
+            draft.write_state(progress, self._candidates.settings)
             self._store.commit(draft, progress.total_steps)
 
         step, started = self._progress.total_steps, time.time()

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
 from nemo_rl.planning.plan import Plan
 from nemo_rl.rollout.batches import Batches
 from nemo_rl.rollout.dumps import DumpWriter, rows_of
@@ -12,6 +13,7 @@ from nemo_rl.rollout.inputs import read_inputs
 from nemo_rl.rollout.scores import mean_reward
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.start import Runtime, run
+from nemo_rl.tracking.phases import phase
 from nemo_rl.tracking.status import FINISHED, StatusFile
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
@@ -21,8 +23,14 @@ logger = logging.getLogger(__name__)
 
 def generate_only(config: Config, plan: Plan) -> None:
     log_dir, dump_dir = Path(config.logger.log_dir).expanduser(), str(config.grpo.rollout_dumps.write_dir)
+    if config.checkpointing.resume_from:
+        remedy = "`nemo-rl export` that checkpoint, and name the result as policy.model_name."
+        raise refuse(
+            "checkpointing.resume_from", "A run that only generates samples from the starting weights.", remedy
+        )
     with ExitStack() as closing:
-        inputs = read_inputs(config, plan.model, closing)
+        with phase("reading the data and the tokenizer"):
+            inputs = read_inputs(config, plan.model, closing)
         spec = policy_spec(config, plan)
         closing.enter_context(claim_folder(log_dir, "logger.log_dir"))
         closing.enter_context(claim_folder(dump_dir, "grpo.rollout_dumps.write_dir"))

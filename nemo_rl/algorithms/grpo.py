@@ -16,6 +16,7 @@ from nemo_rl.rollout.dumps import DumpedBatches, Dumps
 from nemo_rl.rollout.validation import Validation, Validator
 from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.tracking.metrics import Metrics
+from nemo_rl.tracking.phases import in_phase
 from nemo_rl.tracking.status import StatusFile
 
 
@@ -96,11 +97,17 @@ class Grpo:
         await self.recovery.start(version=step)
         self.dumps.writer.continue_after(step)
         if progress.is_complete:
-            self.metrics.start(step, None if step else await self.validate(step))
+            self.metrics.start(step, await self._validate_at_start() if self.checkpoints.is_new_run else None)
         else:  # the run stopped before this step was validated
             logged = self.metrics.start(step, await self.validate(step), unfinished=logged)
             self.checkpoints.note_metrics(logged, self._is_validated(step, logged))
         return step, logged
+
+    async def _validate_at_start(self) -> Validation | None:
+        """A branch starts at its parent's step, and validates there as any new run does at step 0."""
+        if not self.validator.is_due(0, is_last=False):
+            return None
+        return await in_phase("validating the starting weights", self.validate(0))
 
     async def _validate_at_end(self, step: int, logged: Metrics) -> None:
         """Validates a step that turned out to be the last only after it was logged."""

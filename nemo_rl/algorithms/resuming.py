@@ -7,28 +7,28 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from nemo_rl.checkpointing.changes import check_changes
+from nemo_rl.checkpointing.branch import CHANGE_IT_BACK, RESUME_FROM, as_branch_of, find_parent, with_parent_of
+from nemo_rl.checkpointing.changes import changes_since, check_changes, check_model
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
-from nemo_rl.checkpointing.experiment import check_experiment
+from nemo_rl.checkpointing.experiment import check_experiment, check_finished, data_change
 from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, StoredTensors
 from nemo_rl.config import Config
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.examples import Example
-from nemo_rl.generation.group import Engines
 from nemo_rl.models.model import Model
-from nemo_rl.rollout.dumps import DumpedBatches
-from nemo_rl.rollout.inputs import Inputs
-from nemo_rl.rollout.validation import Validator
+from nemo_rl.policy.group import Policy
 from nemo_rl.tracking.identity import Identity
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.phases import phase
 from nemo_rl.tracking.tracker import new_launch_folder
 
 logger = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
 _RUN_FILES = ("metrics.jsonl", "run.json")
+_OF_EVERY_BRANCH = ("checkpointing.resume_", "checkpointing.branched_from", "checkpointing.checkpoint_dir", "logger.")
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
@@ -48,7 +48,9 @@ class ResumeCandidates:
     data: str
     validation: str | None
     store: CheckpointStore
-    intact: list[Checkpoint]
+    settings: dict[str, Any]  # as they are logged and saved, with a branch's record of its parent
+    parent: Checkpoint | None  # where a branch starts, until it has a checkpoint of its own
+    intact: list[Checkpoint] = field(default_factory=list)
     damaged: list[Checkpoint] = field(default_factory=list)
     start: Progress = field(default_factory=Progress)  # where the run goes on
 
@@ -56,15 +58,69 @@ class ResumeCandidates:
     def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "ResumeCandidates":
         """`data` and `validation` are fingerprints."""
         start = Progress(data=data, validation=validation)
-        found = cls(config, model, data, validation, CheckpointStore(config.checkpointing), [], start=start)
-        if config.checkpointing.enabled:
-            found.intact = found.store.newest_first()
+        store = CheckpointStore(config.checkpointing)
+        found = cls(config, model, data, validation, store, config.settings(), find_parent(config), start=start)
+        if found.parent:
+            try:
+                found.start = found._branch_off(found.parent)
+            except DamagedCheckpoint as error:
+                raise _unreadable_parent(error) from None
+        elif config.checkpointing.enabled:
+            found.intact = store.newest_first()
             found._choose()
         return found
 
-    def reject_newest(self, error: DamagedCheckpoint) -> None:
-        self._skip(error)
-        self._choose()
+    @property
+    def chosen(self) -> Checkpoint | None:
+        """The checkpoint to load. Without one, the run starts at step 0."""
+        return self.parent or next(iter(self.intact), None)
+
+    async def load_into(self, policy: Policy) -> None:
+        """Some damage shows only now, and the next older checkpoint then takes over."""
+        with_optimizer = not self.parent or self.config.checkpointing.resume_optimizer
+        while chosen := self.chosen:
+            try:
+                with phase(f"loading the checkpoint {chosen.folder}"):
+                    return await policy.load(chosen.tensors, self.start.optimizer_updates, with_optimizer)
+            except DamagedCheckpoint as error:
+                if self.parent:  # another of its steps would make another experiment
+                    raise _unreadable_parent(error) from None
+                self._skip(error)
+                self._choose()
+
+    def check_finished(self, limit: str) -> Checkpoint:
+        """Refuses a run that `limit` leaves nothing to do, unless it is the run that finished in the result."""
+        if self.parent:
+            cause = f"Nothing would be trained: {self.parent.folder} has reached {limit}."
+            raise refuse(RESUME_FROM, cause, f"A branch counts on from its parent, so raise {limit}.")
+        check_finished(self.intact[0], self.settings, limit)
+        return self.intact[0]
+
+    def _branch_off(self, parent: Checkpoint) -> Progress:
+        saving = self.config.checkpointing
+        StoredTensors(parent.tensors)
+        check_model(parent, self.settings, self.model, CHANGE_IT_BACK)
+        self.settings = as_branch_of(parent, self.settings)
+        # The parent's metrics stay behind: they may be of other rewards, and must not rank or end this run.
+        progress = replace(parent.progress(), metrics=None, is_complete=True, run_id=None)
+        changed = changes_since(parent, self.settings).items()
+        changes = [f"{key}: {change}" for key, change in changed if not key.startswith(_OF_EVERY_BRANCH)]
+        logger.info("This run is a branch of %s. Changed: %s", parent.folder, "\n  ".join(["", *changes]) or "nothing.")
+
+        if not (saving.resume_optimizer and progress.optimizer_updates):
+            why = "the parent saved none" if saving.resume_optimizer else "checkpointing.resume_optimizer is false"
+            logger.info("The optimizer's state is new, since %s.", why)
+            progress = replace(progress, optimizer_updates=0)
+        other_data = data_change(parent, self.settings, self.data)
+        if other_data or not saving.resume_data_position:
+            why = "the training data is new" if other_data else "checkpointing.resume_data_position is false"
+            logger.info("The run starts at its first prompt, since %s.", why)
+            progress = replace(progress, consumed_samples=0, current_epoch=0)
+        message = "Its first step is %d, and the learning rate follows this recipe's schedule from that step on."
+        logger.info(message, progress.total_steps + 1)
+        if self.config.loss_fn.reference_policy_kl_penalty:
+            logger.info("The KL reference is still policy.model_name, and not the parent's checkpoint.")
+        return replace(progress, data=self.data, validation=self.validation)
 
     def _choose(self) -> None:
         while self.intact:
@@ -82,7 +138,8 @@ class ResumeCandidates:
         self.damaged.append(self.intact.pop(0))
 
     def _checked(self, checkpoint: Checkpoint) -> Progress:
-        progress, settings = checkpoint.progress(), self.config.settings()
+        progress = checkpoint.progress()
+        self.settings = settings = with_parent_of(checkpoint, self.config.settings())
         StoredTensors(checkpoint.tensors)
         changes = check_changes(checkpoint, settings, self.model)
         if not check_experiment(checkpoint, settings, self.data, self.config.checkpointing.allowed_changes):
@@ -95,18 +152,9 @@ class ResumeCandidates:
         return replace(progress, data=self.data, validation=self.validation)
 
 
-def limit_reached(config: Config, inputs: Inputs, start: Progress, dumped: DumpedBatches | None) -> str | None:
-    """The key that leaves a resumed run nothing to do, if one does."""
-    if not (start.total_steps and start.is_complete):
-        return None
-    validator = Validator.of(config, inputs, Engines([]), Timer())
-    limits = {
-        "grpo.max_num_steps": start.total_steps >= config.grpo.max_num_steps,
-        "grpo.max_num_epochs": not (dumped or inputs.prompts.remaining),
-        "grpo.stop_at_validation_threshold": validator.is_good_enough(start.metrics or {}),
-        "the last step in grpo.rollout_dumps.read_dir": dumped and dumped.exhausted,
-    }
-    return next((key for key, is_reached in limits.items() if is_reached), None)
+def _unreadable_parent(error: DamagedCheckpoint) -> RecipeError:
+    remedy = "If the parent is still running, it may have deleted that step. Name another."
+    return refuse(RESUME_FROM, f"The checkpoint is damaged: {error}.", remedy)
 
 
 def run_id_in(folder: Path, name: str = "run.json") -> str | None:
@@ -114,9 +162,10 @@ def run_id_in(folder: Path, name: str = "run.json") -> str | None:
     return identity.wandb_id if identity else None
 
 
-def set_other_logs_aside(log_dir: Path, start: Progress) -> None:
-    """Another run may have used the log folder since the save. Its steps make way for this run's own."""
-    if not start.run_id or run_id_in(log_dir) in (None, start.run_id):
+def set_other_logs_aside(log_dir: Path, candidates: ResumeCandidates) -> None:
+    """Another run may have used the log folder since the save, or before a branch. Its steps make way for our own."""
+    start = candidates.start
+    if not (start.run_id or candidates.parent) or run_id_in(log_dir) in (None, start.run_id):
         return
     aside = new_launch_folder(log_dir, "earlier")
     for name in (name for name in _RUN_FILES if (log_dir / name).exists()):

@@ -10,13 +10,14 @@ from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.metrics import StepMetrics
-from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint, limit_reached, set_other_logs_aside
+from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint, set_other_logs_aside
 from nemo_rl.algorithms.update import Updater
-from nemo_rl.checkpointing.experiment import check_finished
+from nemo_rl.checkpointing.checkpoint import Progress
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.network import joins_a_cluster
 from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.generation.group import Engines
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Sampling
@@ -30,7 +31,9 @@ from nemo_rl.runtime.refit import Refit
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.runtime.worker_groups import WorkerGroups
+from nemo_rl.tracking.phases import phase
 from nemo_rl.tracking.status import FINISHED, PAUSED, StatusFile
+from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker, claim_folder
 
 logger = logging.getLogger(__name__)
@@ -47,23 +50,24 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
     """Returns whether the run came to its end."""
     saving, dumps = config.checkpointing, config.grpo.rollout_dumps
     with ExitStack() as closing:
-        inputs = read_inputs(config, plan.model, closing)
+        with phase("reading the data and the tokenizer"):
+            inputs = read_inputs(config, plan.model, closing)
         held_out = fingerprint([prompt.example for prompt in inputs.validation]) if inputs.validation else None
         candidates = ResumeCandidates.find(config, plan.model, fingerprint(inputs.examples), held_out)
         start = candidates.start
         inputs.prompts.position = start.consumed_samples
         last_step = min(config.grpo.max_num_steps, start.total_steps + inputs.last_step(config))
         dumped = DumpedBatches(config, plan.model.architecture, start.total_steps + 1) if dumps.read_dir else None
-        if limit := limit_reached(config, inputs, start, dumped):
-            check_finished(candidates.intact[0], config.settings(), limit)
+        limit = _limit_reached(config, inputs, start, dumped)
+        finished = candidates.check_finished(limit) if limit else None
 
         log_dir = Path(config.logger.log_dir).expanduser()
         closing.enter_context(claim_folder(log_dir, "logger.log_dir"))
         status = StatusFile(log_dir, last_step)
         closing.enter_context(status.recording_failure())
-        if limit:
-            logger.info("Nothing to do: %s has reached %s.", candidates.intact[0].folder, limit)
-            status.update(step=start.total_steps, checkpoint=str(candidates.intact[0].folder))
+        if finished:
+            logger.info("Nothing to do: %s has reached %s.", finished.folder, limit)
+            status.update(step=start.total_steps, checkpoint=str(finished.folder))
             status.enter(FINISHED)
             return True
         if saving.enabled:
@@ -71,9 +75,9 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
         if dumps.write_dir:
             closing.enter_context(claim_folder(dumps.write_dir, "grpo.rollout_dumps.write_dir"))
         distillation = find_teachers(config, plan, inputs.tokenizer)
-        spec = replace(policy_spec(config, plan, resumes=bool(candidates.intact)), distillation=distillation)
-        set_other_logs_aside(log_dir, start)
-        tracker = Tracker(config.logger, config.settings(), last_step)
+        spec = replace(policy_spec(config, plan, resumes=bool(candidates.chosen)), distillation=distillation)
+        set_other_logs_aside(log_dir, candidates)
+        tracker = Tracker(config.logger, candidates.settings, last_step)
         closing.callback(tracker.close)
         logger.info("Starting %s. Logs are in %s.", plan.summary(), tracker.folder)
         if dumped:
@@ -92,6 +96,20 @@ def _launch(config: Config, plan: Plan, restarts: Restarts) -> bool:
             return False
         status.enter(PAUSED if deadline.reached else FINISHED)
     return True
+
+
+def _limit_reached(config: Config, inputs: Inputs, start: Progress, dumped: DumpedBatches | None) -> str | None:
+    """The key that leaves a resumed run nothing to do, if one does."""
+    if not (start.total_steps and start.is_complete):
+        return None
+    validator = Validator.of(config, inputs, Engines([]), Timer())
+    limits = {
+        "grpo.max_num_steps": start.total_steps >= config.grpo.max_num_steps,
+        "grpo.max_num_epochs": not (dumped or inputs.prompts.remaining),
+        "grpo.stop_at_validation_threshold": validator.is_good_enough(start.metrics or {}),
+        "the last step in grpo.rollout_dumps.read_dir": dumped and dumped.exhausted,
+    }
+    return next((key for key, is_reached in limits.items() if is_reached), None)
 
 
 @dataclass(frozen=True)

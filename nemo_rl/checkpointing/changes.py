@@ -25,7 +25,7 @@ _DEFINE_THE_MODEL = (
     "policy.megatron_cfg.freeze_moe_router",
 )
 _OPTIMIZER = "policy.megatron_cfg.optimizer."
-_NEW_RUN = "or start a new run with another checkpointing.checkpoint_dir."
+_NEW_RUN = "Change it back, or start a new run with another checkpointing.checkpoint_dir."
 
 
 class SettingChange(NamedTuple):
@@ -37,36 +37,43 @@ class SettingChange(NamedTuple):
 
 
 def changes_since(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
-    before, now = _leaves(checkpoint.settings()), _leaves(settings)
+    before, now = leaves(checkpoint.settings()), leaves(settings)
     return {
         key: SettingChange(before.get(key), now.get(key)) for key in before | now if before.get(key) != now.get(key)
     }
 
 
 def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model) -> list[str]:
-    """Refuses a change to the model or to what the optimizer's state means, and describes each of the others."""
-    before, now = _leaves(checkpoint.settings()), _leaves(settings)
-    changed = changes_since(checkpoint, settings)
+    """Refuses what a resumed run cannot change, and describes each of the other changes."""
+    check_settings(checkpoint, settings, with_optimizer=True, remedy=_NEW_RUN)
+    check_model(checkpoint, settings, model, _NEW_RUN)
+    return [f"{key}: {change}" for key, change in changes_since(checkpoint, settings).items()]
+
+
+def check_settings(checkpoint: Checkpoint, settings: dict[str, Any], with_optimizer: bool, remedy: str) -> None:
+    """Refuses a change to the model, or to what the optimizer's state means."""
+    before, now = leaves(checkpoint.settings()), leaves(settings)
     problems = [
-        Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", f"Change it back, {_NEW_RUN}")
-        for key in changed
+        Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", remedy)
+        for key in changes_since(checkpoint, settings)
         if any(is_within(key, section) for section in _DEFINE_THE_MODEL)
     ]
     if problems:
         raise RecipeError(problems)
-    if before.get("checkpointing.save_optimizer", True):
+    if with_optimizer and before["checkpointing.save_optimizer"]:
         _check_optimizer(checkpoint, before, now)
-    check_adapter(checkpoint, model, f"Change it back, {_NEW_RUN}")
-    if stored_model(checkpoint, now["policy.generation.backend"], model.family).architecture != model.architecture:
-        raise refuse(
-            "policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", f"Restore it, {_NEW_RUN}"
-        )
-    return [f"{key}: {change}" for key, change in changed.items()]
+
+
+def check_model(checkpoint: Checkpoint, settings: dict[str, Any], model: Model, remedy: str) -> None:
+    check_adapter(checkpoint, model, remedy)
+    backend = leaves(settings)["policy.generation.backend"]
+    if stored_model(checkpoint, backend, model.family).architecture != model.architecture:
+        raise refuse("policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", remedy)
 
 
 def _check_optimizer(checkpoint: Checkpoint, before: dict[str, Any], now: dict[str, Any]) -> None:
     name, momentum = _OPTIMIZER + "optimizer", _OPTIMIZER + "sgd_momentum"
-    remedy = "Change it back, or `nemo-rl export` the checkpoint and start a new run from that."
+    remedy = "Change it back, or branch with checkpointing.resume_from and checkpointing.resume_optimizer=false."
     if before[name] != now[name] and {before[name], now[name]} != {"signsgd", "majority_signsgd"}:
         raise refuse(name, f"{checkpoint.folder} holds the state of {before[name]}, not of {now[name]}.", remedy)
     if now[name] == "sgd" and now[momentum] and not before[momentum]:
@@ -96,7 +103,7 @@ def model_without_recipe(checkpoint: Checkpoint) -> Model:
     return stored_model(checkpoint, EMBEDDED.backend, checkpoint.model_family)
 
 
-def _leaves(settings: dict[str, Any]) -> dict[str, Any]:
+def leaves(settings: dict[str, Any]) -> dict[str, Any]:
     """Values by dotted key. A key that the run did not read, or that is newer than the checkpoint, has its default."""
     values = {key: default for key, default in walk(default_values()) if "${" not in str(default)}
     values.update(walk(settings))

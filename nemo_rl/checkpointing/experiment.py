@@ -1,5 +1,6 @@
 """Whether a recipe continues the experiment in a checkpoint, or is another one that has the same folder."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -20,24 +21,20 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
-    | env\..+\.(reward|step|episode_runner)""",
+    | env\..+\.(reward|rewards|step|episode_runner)""",
     re.VERBOSE,
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
 _CHANGES_NO_RESULT = re.compile(r"(logger|cluster|checkpointing)\..+|.+_parallel_size")
-_DECAY_STEPS, _STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters", "grpo.max_num_steps"
+_DECAY_STEPS, STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters", "grpo.max_num_steps"
 
 
 def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str, allowed: Sequence[str]) -> bool:
     """Refuses another experiment, except for `allowed` keys. Returns whether the training data is the same."""
     changes = _real_changes(checkpoint, settings)
-    earlier_data = checkpoint.progress().data
     found = {key: f"{key}: {change}" for key, change in changes.items() if _DEFINES_THE_EXPERIMENT.fullmatch(key)}
-    if earlier_data is None:  # format 1 knows its data only by name
-        if key := next(filter(_NAMES_THE_DATA.fullmatch, changes), None):
-            found[DATA] = f"{key}: {changes[key]}"
-    elif earlier_data != data:
-        found[DATA] = f"the training data: {earlier_data} -> {data}"
+    if other_data := data_change(checkpoint, settings, data):
+        found[DATA] = other_data
     if refused := [key for key in found if not any(is_within(key, section) for section in allowed)]:
         differences = "".join(f"\n    {found[key]}" for key in refused)
         override = shlex.quote(f"checkpointing.allowed_changes=[{','.join([*allowed, *refused])}]")
@@ -47,6 +44,14 @@ def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str
             f"{_NEW_FOLDERS}\n  To go on from that checkpoint with these changes, add {override}",
         )
     return DATA not in found
+
+
+def data_change(checkpoint: Checkpoint, settings: dict[str, Any], data: str) -> str | None:
+    """How the training data, whose fingerprint is `data`, differs from the checkpoint's."""
+    if earlier := checkpoint.progress().data:
+        return None if earlier == data else f"the training data: {earlier} -> {data}"
+    changes = changes_since(checkpoint, settings)  # format 1 knows its data only by name
+    return next((f"{key}: {change}" for key, change in changes.items() if _NAMES_THE_DATA.fullmatch(key)), None)
 
 
 def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str) -> None:
@@ -59,16 +64,42 @@ def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str)
 
 def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
     changes = changes_since(checkpoint, settings)
-    if changes.get(_DECAY_STEPS) == changes.get(_STEPS):  # the schedule follows the run's length
+    if changes.get(_DECAY_STEPS) == changes.get(STEPS):  # the schedule follows the run's length
         changes.pop(_DECAY_STEPS, None)
     for key in [k for k in changes if k.startswith("env.") and k.split(".")[1] not in settings["env"]]:
         del changes[key]  # if that environment was in use, an env_name has changed too
+    saved = checkpoint.settings().get("env", {})
+    for name, now in settings["env"].items():
+        before = saved.get(name, {})
+        if before.get("rewards") or now.get("rewards"):  # entries move in the list, so it is compared as a whole
+            listed = re.compile(rf"env\.{re.escape(name)}\.(reward|rewards\..+|options\..+)")
+            changes = {key: change for key, change in changes.items() if not listed.fullmatch(key)}
+            changes |= _reward_changes(f"env.{name}", before, now)
     return {key: change for key, change in changes.items() if not _is_a_move(key, change)}
+
+
+def _reward_changes(section: str, before: dict[str, Any], now: dict[str, Any]) -> dict[str, SettingChange]:
+    """Only the rewards with a weight change a result, whatever their order, names and folders."""
+
+    def summary(env: dict[str, Any]) -> dict[str, Any]:
+        only = env.get("reward") or env.get("math_verify_impl", "hf_math_verify")
+        entries = env.get("rewards") or ([] if env.get("step") else [{"function": only}])
+        weighted = [entry for entry in entries if entry.get("weight", 1)]
+        terms = sorted(f"{entry.get('weight', 1):g} x {_function_name(entry['function'])}" for entry in weighted)
+        options = sorted(json.dumps(own["options"], sort_keys=True) for own in (env, *weighted) if own.get("options"))
+        return {"rewards": " + ".join(terms) or "none", "options": options}
+
+    old, new = summary(before), summary(now)
+    return {f"{section}.{name}": SettingChange(old[name], new[name]) for name in old if old[name] != new[name]}
+
+
+def _function_name(path: object) -> str:
+    return re.split("[.:]", str(path))[-1]
 
 
 def _is_a_move(key: str, change: SettingChange) -> bool:
     """Whether only a function's path changed, as it does when `submit` copies the user's code to a new folder."""
-    names = {re.split("[.:]", str(path))[-1] for path in change}
+    names = set(map(_function_name, change))
     return (
         bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.(custom|model_family)", key))
         and len(names) == 1

@@ -36,8 +36,8 @@ class CheckpointStore:
                 yield Problem(
                     "checkpointing.checkpoint_dir",
                     f"{folder} is the place of one checkpoint, and a run needs a folder of checkpoints.",
-                    f"To resume that run, name {folder.parent}. To branch off from one of its steps, "
-                    "copy that step's folder into a new folder, and name the new one.",
+                    f"To resume that run, name {folder.parent}. To branch off from that step, "
+                    "name it as checkpointing.resume_from, and name a new folder here.",
                 )
 
     def at(self, step: int) -> Checkpoint:

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="A step_N folder, or a checkpoint_dir for its newest.")],
     output: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    best: Annotated[bool, typer.Option("--best", help="Take the run's best step, by its metric_name.")] = False,
     merged: Annotated[bool, typer.Option("--merged", help="Add an adapter to its base, and write the whole.")] = False,
     lossy: Annotated[bool, typer.Option("--lossy", help="Merge even if rounding loses much of the adapter.")] = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write only PEFT's files, for the original base.")] = False,
@@ -25,7 +26,7 @@ def export(
     from nemo_rl.checkpointing import export as writers
     from nemo_rl.checkpointing.store import find_checkpoint
 
-    found = replace(find_checkpoint(checkpoint), model_family=model_family)
+    found = replace(find_checkpoint(checkpoint, best), model_family=model_family)
     is_adapter = found.lora() is not None
     if not is_adapter and (merged or adapter or base):
         remedy = "Leave out --merged, --adapter and --base."

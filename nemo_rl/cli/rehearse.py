@@ -9,8 +9,12 @@ from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.errors import UserError
+from nemo_rl.tracking.phases import phase
 
 logger = logging.getLogger(__name__)
+
+# The miniature has random weights of its own, so a branch's parent need not exist.
+_NO_PARENT = "checkpointing={resume_from:null,resume_from_best:false,resume_optimizer:true,resume_data_position:true}"
 
 
 def rehearse(
@@ -29,11 +33,12 @@ def rehearse(
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("RAY_ADDRESS", None)
-    with planned_recipe(config, overrides or (), use_published_sizes=True) as (settings, plan):
+    with planned_recipe(config, [*(overrides or ()), _NO_PARENT], use_published_sizes=True) as (settings, plan):
         settings = settings.changed({"cluster.in_process": True}) if in_process else settings
         if settings.cluster.in_process and device == "cuda":
             raise UserError("One process runs only on the CPU.\n  Leave out --device cuda, or --in-process.")
         restrict_connections(ClusterConfig())
-        from nemo_rl.checking.rehearsal.run import rehearse as run  # torch comes with it
+        with phase("importing torch and Ray"):
+            from nemo_rl.checking.rehearsal.run import rehearse as run
 
         logger.info("\n%s", run(settings, plan, offline, keep, on_gpus=device == "cuda"))

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nemo_rl.checkpointing.branch import RESUME_FROM, needs_parent
 from nemo_rl.config import Config
+from nemo_rl.config.paths import before_wildcards
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.data.sources import format_of
 from nemo_rl.launch.container import Container
@@ -32,6 +34,8 @@ def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath
         "grpo.rollout_dumps.write_dir": dumps.write_dir,
     }
     read = {"grpo.rollout_dumps.read_dir": dumps.read_dir}
+    if needs_parent(config):
+        read[RESUME_FROM] = config.checkpointing.resume_from
     if (template := config.policy.tokenizer.chat_template) and template.endswith(".jinja"):
         read["policy.tokenizer.chat_template"] = template
     for key, source in config.data.sources("train") + config.data.sources("validation"):
@@ -68,7 +72,7 @@ def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
     if (peft := config.policy.megatron_cfg.peft).enabled:
         yield "policy.megatron_cfg.peft.restore_from", peft.restore_from
     for key, source in config.data.sources("train") + config.data.sources("validation"):
-        yield f"{key}.data_path", source.data_path or format_of(source).hub_name
+        yield f"{key}.data_path", before_wildcards(source.data_path) if source.data_path else format_of(source).hub_name
 
 
 def _exists(here: Path, name: str) -> bool:

@@ -58,6 +58,7 @@ class Recovery:
             if self._workers.policy.spec.model.lora:
                 await self._refit.check_adapters(version, metrics["refit_probe_error"])
                 await in_phase("syncing the adapter to the engines", self.refit(version))
+        logger.info("The workers are ready. The run's next step is %d.", version + 1)
         self._restarts.has_started = True
         for replica in self._replicas:
             replica.on_failure = self._note_failure

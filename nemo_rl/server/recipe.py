@@ -15,6 +15,8 @@ def check_recipe(config: Config) -> None:
         raise refuse(f"{PEFT}.enabled", "A server trains only LoRA adapters.", "Set it to true, or use a LoRA recipe.")
     if peft.restore_from:
         raise refuse(f"{PEFT}.restore_from", "Each client of a server starts its own adapter.", "Remove it.")
+    if config.checkpointing.resume_from:
+        raise refuse("checkpointing.resume_from", "Each client of a server starts its own adapter.", "Remove it.")
     logger.info(
         "Clients run their own loops, so the recipe's data, rewards, loss, optimizer, sampling, loggers and restarts "
         "have no effect here (docs/lora.md says which keys do)."

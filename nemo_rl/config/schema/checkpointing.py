@@ -1,11 +1,11 @@
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from pydantic import PositiveInt, field_validator
 
-from nemo_rl.config.schema.section import Section, inert
+from nemo_rl.config.schema.section import Section, inert, with_known_home
 
 _MEANS = ("val:accuracy", "val:reward")
 _EXPORT = "`nemo-rl export` writes Hugging Face files"
@@ -20,6 +20,16 @@ class CheckpointingConfig(Section):
     """This folder holds the checkpoints of one experiment. A different experiment that names it is refused."""
     allowed_changes: tuple[str, ...] = ()
     """A resumed run may change these keys or sections, such as `data`, although they define the experiment."""
+    resume_from: str | None = None
+    """Start a new run, a [branch](checkpoints.md#branching), from this `step_N` folder of another run, or from the
+    newest checkpoint in this `checkpoint_dir`. Once the branch has a checkpoint of its own, it resumes from that."""
+    resume_from_best: bool = False
+    """If `resume_from` names a `checkpoint_dir`, take the best checkpoint by that run's `metric_name`."""
+    resume_optimizer: bool = True
+    """A branch takes over its parent's optimizer state. With false, it starts with a new one."""
+    resume_data_position: bool = True
+    """A branch goes on at its parent's place in the data. With false, or with other data, it starts at the first
+    prompt."""
     save_period: PositiveInt = 10
     """Save every this many steps. A run's last finished step is always saved."""
     save_optimizer: bool = True
@@ -27,8 +37,9 @@ class CheckpointingConfig(Section):
     keep_top_k: PositiveInt | None = 3
     """Keep this many of the best checkpoints, and the latest one. Null keeps all of them."""
     metric_name: str | None = "val:accuracy"
-    """This metric ranks checkpoints, and is written as `val:NAME` or `train:NAME`. Null ranks them by step. If the
-    rewards give no accuracy, `val:reward` is used in place of `val:accuracy`."""
+    """This metric ranks checkpoints, and is written as `val:NAME` or `train:NAME`, such as
+    `val:dataset/aime/accuracy`. Null ranks them by step. If the rewards give no accuracy, `val:reward` is used in
+    place of `val:accuracy`."""
     higher_is_better: bool = True
     """A checkpoint with a higher `metric_name` ranks higher. Set this to false for a loss or an error."""
     checkpoint_must_save_by: str | None = None
@@ -36,6 +47,14 @@ class CheckpointingConfig(Section):
 
     model_save_format: Any = inert(_EXPORT)
     save_consolidated: Any = inert(_EXPORT)
+    branched_from: Any = inert("a branch's note of its parent")
+
+    @field_validator("resume_from")
+    @classmethod
+    def _is_a_path(cls, name: str | None) -> str | None:
+        if name == "":
+            raise ValueError("It is empty. Name a folder, or write null")
+        return name and with_known_home(name)
 
     @field_validator("metric_name")
     @classmethod
@@ -57,10 +76,14 @@ class CheckpointingConfig(Section):
         """The ranking metric's name in metrics.jsonl."""
         return self.metric_name and self.metric_name.replace("val:", "validation:", 1).replace(":", "/", 1)
 
+    def metric_among(self, names: Container[str]) -> str | None:
+        """The name that ranks. Graded rewards have no accuracy; format 1 holds their mean under that name."""
+        means = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
+        return next((name for name in (self.metric, *means) if name and name in names), None)
+
     def score(self, metrics: Mapping[str, float]) -> float:
-        """The ranking metric, or NaN. Graded rewards have no accuracy; format 1 holds their mean under that name."""
-        names = ("validation/accuracy", "validation/reward") if self.metric_name in _MEANS else ()
-        return next((metrics[name] for name in (self.metric, *names) if name and name in metrics), math.nan)
+        """The ranking metric, or NaN."""
+        return metrics[name] if (name := self.metric_among(metrics)) else math.nan
 
     @property
     def deadline_seconds(self) -> int | None:

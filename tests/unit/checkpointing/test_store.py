@@ -157,6 +157,43 @@ def test_more_steps_another_layout_and_moved_files_continue_the_experiment(tmp_p
         check_finished(checkpoint, with_changes(others | same_length), "grpo.max_num_steps")
 
 
+EXACT = {"function": "/snapshot-2/toy.py:exact_answer", "name": "right"}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "change"),
+    [
+        ([EXACT], None),
+        ([{"function": "my.length", "weight": 0, "options": {"most": 9}}, EXACT], None),
+        ([EXACT | {"weight": 2}], "2 x exact_answer"),
+        ([EXACT, {"function": "my.length", "weight": -0.5}], r"-0.5 x length \+ 1 x exact_answer"),
+    ],
+)
+def test_only_the_rewards_with_a_weight_define_the_experiment(tmp_path, rewards, change):
+    checkpoint = saved(tmp_path)
+    settings = with_changes({"env.letters.reward": None, "env.letters.rewards": rewards})
+    if change:
+        with pytest.raises(UserError, match=f"env.letters.rewards: 1 x exact_answer -> {change}\n"):
+            check_experiment(checkpoint, settings, "rows", [])
+    else:
+        check_finished(checkpoint, settings, "grpo.max_num_steps")
+    assert check_experiment(checkpoint, settings, "rows", ["env.letters.rewards"] if change else [])
+
+
+def test_the_best_checkpoint_is_found_by_the_runs_own_metric(tmp_path):
+    ranking = {"checkpointing.metric_name": "train:loss", "checkpointing.higher_is_better": False}
+    for step, loss in enumerate([3, 1, 1, None, 2], start=1):
+        (checkpoint := Checkpoint(tmp_path / f"step_{step}")).folder.mkdir()
+        metrics = {"validation/accuracy": step} | ({"train/loss": loss} if loss else {})
+        checkpoint.write_state(Progress(step, metrics=metrics), with_changes(ranking))
+    assert find_checkpoint(tmp_path, best=True).folder.name == "step_3"
+    with pytest.raises(UserError, match="is one checkpoint"):
+        find_checkpoint(tmp_path / "step_1", best=True)
+    checkpoint.write_state(Progress(5), with_changes({"checkpointing.metric_name": "val:reward/format"}))
+    with pytest.raises(UserError, match=r"none has val:reward/format.\n.*step_1, step_2, step_3, step_4, step_5"):
+        find_checkpoint(tmp_path, best=True)
+
+
 def test_a_checkpoint_of_format_1_knows_its_data_by_name():
     checkpoint = Checkpoint(FORMAT_1 / "step_2")
     settings = load_config(checkpoint.folder / "config.yaml").settings()
