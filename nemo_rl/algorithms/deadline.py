@@ -16,6 +16,7 @@ from nemo_rl.tracking.status import job_folder
 logger = logging.getLogger(__name__)
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+SWEEP_START = "NEMO_RL_SWEEP_START"  # the variable in which a sweep tells its runs when the command began
 _SLACK = 1.2  # the next step and save may be the longest yet
 _EXIT_SECONDS = 30  # for the workers, Ray and the job to end before Slurm ends them
 
@@ -28,7 +29,8 @@ class Deadline:
         """
         self._saves = saves
         # A Slurm job's clock started with its allocation, before this process did.
-        started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
+        earlier = os.environ.get("SLURM_JOB_START_TIME") or os.environ.get(SWEEP_START)
+        started = float(earlier or psutil.Process().create_time())
         self._save_by = math.inf if seconds is None else started + seconds
         self._step_started, self._expected_step = time.time(), expected_step
         self._signalled = asyncio.Event()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from nemo_rl.checking.diagnosis import Subject
-from nemo_rl.checking.verdict import judge
+from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.distributed.network import NO_REPORTING, restrict_connections
@@ -22,18 +22,28 @@ ConfigOption = Annotated[
     str, typer.Option("--config", help="A path, a path under examples/configs/, or a shipped recipe's name.")
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Such as grpo.seed=1.", show_default=False)]
+MultirunOption = Annotated[bool, typer.Option("--multirun", "-m", help="Sweep overrides such as a=1,2.")]
+
+
+def checked_recipe(
+    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False
+) -> Verdict:
+    """Runs the checks of `nemo-rl check`, and raises their errors."""
+    os.environ.update(NO_REPORTING)
+    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu_here() or GPUS["H100"])
+    found = verdict.diagnosis
+    if found.errors or found.unavailable:
+        raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)
+    return verdict
 
 
 @contextmanager
 def planned_recipe(
     name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False
 ) -> Iterator[tuple[Config, Plan]]:
-    """Runs the checks of `nemo-rl check`. Problems that are raised inside get the recipe's file and line too."""
-    os.environ.update(NO_REPORTING)
-    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu_here() or GPUS["H100"])
+    """Checks a recipe and logs its warnings. Problems that are raised inside get the recipe's file and line too."""
+    verdict = checked_recipe(name, overrides, trains, use_published_sizes)
     found = verdict.diagnosis
-    if found.errors or found.unavailable:
-        raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)
     assert found.recipe and found.plan
     if found.recipe.inert:
         logger.info("These keys have no effect here (docs/migrating.md says why): %s.", ", ".join(found.recipe.inert))

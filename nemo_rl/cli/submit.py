@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.cli.options import ConfigOption, MultirunOption, Overrides, planned_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +28,18 @@ def submit(
     requeues: Annotated[
         int | None, typer.Option(min=0, help="After a node fails. Default: 2, or 0 for a run that never saves.")
     ] = None,
-    multirun: Annotated[bool, typer.Option("--multirun", "-m", help="Sweep overrides such as a=1,2.")] = False,
+    multirun: MultirunOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the cost and the script; write nothing.")] = False,
 ) -> None:
     """Check a recipe, snapshot the code and send the run to Slurm."""
     from nemo_rl.launch.job import require_slurm, script
     from nemo_rl.launch.site import load_site
-    from nemo_rl.launch.sweep import Point, expand, kept_apart
+    from nemo_rl.launch.sweep import Point, points_of
     from nemo_rl.launch.training import plan_training
 
     options = {"time": time, "account": account, "partition": partition, "container": container}
     profile, shell = load_site(site, mounts=mounts, sbatch=sbatch, **options), dict(os.environ)
-    points = expand(overrides or ()) if multirun else [Point("", tuple(overrides or ()))]
-    if len(points) > 1:
-        from nemo_rl.config import load_config
-
-        points = kept_apart(points, [load_config(config, point.overrides) for point in points])
+    points = points_of(config, overrides or ()) if multirun else [Point("", tuple(overrides or ()))]
     trainings = []
     for point in points:  # all are checked before any is sent
         with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):

@@ -3,26 +3,29 @@
 import hashlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from nemo_rl.config import Config
+from nemo_rl.checkpointing.branch import WRITTEN_FOLDERS
+from nemo_rl.config import Config, load_config
 from nemo_rl.config.override_parser import parse_override
 from nemo_rl.config.overrides import spelled
 from nemo_rl.config.secrets import with_references
 from nemo_rl.errors import UserError
 
 MAX_RUNS = 256
-# What must differ between the runs of a sweep, and what joins the run's label to it.
-_PER_RUN_KEYS = {"logger.log_dir": "/", "checkpointing.checkpoint_dir": "/", "logger.wandb.name": "-"}
+_WANDB_NAME = "logger.wandb.name"
 
 
 @dataclass(frozen=True)
 class Point:
     label: str  # such as lr=1e-06,seed=2, and fit for a folder's name; empty if nothing is swept
     overrides: tuple[str, ...]
+    swept: tuple[str, ...] = ()  # the overrides that differ between the runs
 
 
 def literal(key: str, text: str) -> str:
@@ -31,30 +34,44 @@ def literal(key: str, text: str) -> str:
     return f"++{key}={QuotedString(inert, Quote.single).with_quotes()}"
 
 
+def points_of(recipe: str, overrides: Sequence[str]) -> list[Point]:
+    points = expand(overrides)
+    return _kept_apart(points, [load_config(recipe, point.overrides) for point in points]) if points[1:] else points
+
+
+def own_names(config: Config) -> dict[str, str]:
+    """By key, what a run must not share with another: the folders that it writes, and its name in W&B."""
+    return {key: config.at(key) for key in (*WRITTEN_FOLDERS, _WANDB_NAME) if config.at(key)}
+
+
 def expand(overrides: Sequence[str]) -> list[Point]:
     points = []
     for chosen in itertools.islice(itertools.product(*map(_choices, overrides)), MAX_RUNS + 1):
         swept = [text for text, typed in zip(chosen, overrides, strict=True) if text != typed]
-        points.append(Point(_label(swept), chosen))
+        points.append(Point(_label(swept), chosen, tuple(swept)))
     if len(points) > MAX_RUNS:
-        raise UserError(f"The sweep has more than {MAX_RUNS} runs.\n  Submit it in parts.")
+        raise UserError(f"The sweep has more than {MAX_RUNS} runs.\n  Split it into parts.")
     return points
 
 
-def kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point]:
+def _kept_apart(points: Sequence[Point], configs: Sequence[Config]) -> list[Point]:
     """Adds a run's label to its folders and its W&B name, unless the recipe already makes them differ."""
-    shared = [key for key in _PER_RUN_KEYS if len({config.at(key) for config in configs}) < len(configs)]
-    return [
-        Point(point.label, (*point.overrides, *(_with_label(k, config.at(k), point.label) for k in shared)))
-        for point, config in zip(points, configs, strict=True)
-    ]
+    names = list(map(own_names, configs))
+    uses = Counter((key, Path(name)) for own in names for key, name in own.items())
+    shared = {key for (key, _), count in uses.items() if count > 1}
+    apart = []
+    for point, own in zip(points, names, strict=True):
+        labelled = (_with_label(key, name, point.label) for key, name in own.items() if key in shared)
+        apart.append(replace(point, overrides=(*point.overrides, *labelled)))
+    return apart
 
 
 def _with_label(key: str, text: str, label: str) -> str:
     """A value from a variable stays `${oc.env:...}`, since this override is written to the job's script."""
+    suffix = ("-" if key == _WANDB_NAME else "/") + label
     if (reference := with_references(text, key)) == text:
-        return literal(key, text + _PER_RUN_KEYS[key] + label)
-    return f"++{key}={spelled(reference + _PER_RUN_KEYS[key] + label)}"
+        return literal(key, text + suffix)
+    return f"++{key}={spelled(reference + suffix)}"
 
 
 def _choices(text: str) -> list[str]:
