@@ -110,7 +110,7 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         clock.append(time.process_time())
         batch = RolloutBatch(groups, groups, 1, 0, 0)
         report.before_refit(metrics := report.of_rollouts(step, batch, samples) | update)
-        report.log_step(step, batch, metrics, None)
+        report.log_step(step, batch, samples, metrics, None)
         clock.append(time.process_time())
         assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
         seconds.append(np.diff(clock))

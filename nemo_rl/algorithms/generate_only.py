@@ -39,10 +39,10 @@ def generate_only(config: Config, plan: Plan) -> None:
         closing.enter_context(status.recording_failure())
 
         async def generate(runtime: Runtime) -> None:
-            engines = await runtime.start_engines(inputs.engine_spec(config, plan), spec, checkpoint=None)
+            standalone = await runtime.start_engines(inputs.engine_spec(config, plan), spec, checkpoint=None)
             writer.continue_after(0)
             status.enter("generation")
-            batches = Batches.of(config, inputs, engines, Timer())
+            batches = Batches.of(config, inputs, standalone.engines, Timer())
             for step in range(1, config.grpo.max_num_steps + 1):
                 if batches.exhausted or not (batch := await batches.next(step)).groups:
                     break

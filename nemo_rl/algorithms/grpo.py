@@ -53,7 +53,7 @@ class Grpo:
                 metrics |= await self.recovery.refit(version=step)  # weight sync, which also replaces failed engines
                 validation = await self.validate(step)
             finally:  # the step has been trained, so it is logged whatever comes of the rest
-                logged = self.metrics.log_step(step, batch, metrics, validation)
+                logged = self.metrics.log_step(step, batch, samples, metrics, validation)
                 self.checkpoints.note_metrics(logged, self._is_validated(step, logged))
             is_done = self._is_last(step) or self.validator.is_good_enough(logged)
             is_done = is_done or self.deadline.is_near(self.checkpoints.save_seconds)
@@ -87,7 +87,7 @@ class Grpo:
     async def validate(self, step: int) -> Validation | None:
         if not self.validator.is_due(step, self._is_last(step)):
             return None
-        return await self.recovery.replacing_failed_engines(self.deadline.unless_signalled(self.validator.for_training))
+        return await self.recovery.replacing_failed_engines(self.deadline.unless_signalled(self.validator.run))
 
     async def resume(self) -> tuple[int, Metrics]:
         """The step that the run goes on from, which is 0 at the start, and that step's metrics."""

@@ -1,7 +1,7 @@
 """A step's metrics, under NeMo-RL's names."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -10,11 +10,13 @@ from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
 from nemo_rl.rollout.batches import RolloutBatch
-from nemo_rl.rollout.rollouts import Group, by_environment, questions_and_answers
+from nemo_rl.rollout.rollouts import Group, by_environment
+from nemo_rl.rollout.samples import logged_samples
 from nemo_rl.rollout.scores import mean_reward, named_rewards, worst
-from nemo_rl.rollout.validation import Validation, validation_metrics
+from nemo_rl.rollout.validation import Validation
 from nemo_rl.runtime.recovery import Restarts
-from nemo_rl.tracking.metrics import Metrics
+from nemo_rl.tracking.metrics import Metrics, under
+from nemo_rl.tracking.samples import LoggedSample
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
@@ -47,35 +49,41 @@ class StepMetrics:
     def before_refit(self, train: Metrics) -> Metrics:
         """The metrics that are known as soon as the update is done."""
         train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
-        return _under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
+        return under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
-    def log_step(self, step: int, batch: RolloutBatch, train: Metrics, validation: Validation | None) -> Metrics:
+    def log_step(
+        self,
+        step: int,
+        batch: RolloutBatch,
+        scored: Sequence[ScoredSample],
+        train: Metrics,
+        validation: Validation | None,
+    ) -> Metrics:
         validated, seconds = self._validation(validation), self.timer.take()
         metrics = self.before_refit(train) | validated
         elapsed = metrics.pop("timing/train/total_step_time")
         seconds["total_step_time"] = elapsed - validated.get("timing/validation/total_validation_time", 0)
         performance = self._performance(train, seconds)
         rate = train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
-        metrics |= _under("timing/train", seconds | {"valid_tokens_per_sec_per_gpu": rate})
+        metrics |= under("timing/train", seconds | {"valid_tokens_per_sec_per_gpu": rate})
         metrics |= performance | self._monitor.take()
-        self._log(step, metrics, batch, validation)
+        self._log(step, metrics, _training_samples(batch, scored), validation)
         return metrics
 
-    def _log(self, step: int, metrics: Metrics, batch: RolloutBatch | None, validation: Validation | None) -> None:
+    def _log(
+        self, step: int, metrics: Metrics, samples: Iterable[LoggedSample] | None, validation: Validation | None
+    ) -> None:
         self._tracker.log(step, metrics)
-        if batch:
-            self._tracker.keep_samples("train", step, questions_and_answers(batch.groups))
+        if samples is not None:
+            self._tracker.keep_samples("train", step, samples)
         if validation:
-            self._tracker.keep_samples("val", step, questions_and_answers(validation.groups))
+            self._tracker.keep_samples("val", step, logged_samples(validation.groups))
         self._step_started = time.perf_counter()
 
     def _validation(self, validation: Validation | None) -> Metrics:
         if not validation:
             return {}
-        metrics = dict(validation.metrics)
-        for name, groups in by_environment(validation.groups).items() if self._is_mixed else ():
-            metrics |= _under(f"env/{name}", validation_metrics(groups))
-        return _under("validation", metrics) | _under("timing/validation", self.validation_timer.take())
+        return under("validation", validation.metrics) | under("timing/validation", self.validation_timer.take())
 
     def of_rollouts(self, step: int, batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Metrics:
         trajectories = batch.trajectories
@@ -96,12 +104,12 @@ class StepMetrics:
             "num_gen_batches": batch.rounds,
             "dropped_prompts": batch.dropped_prompts,
         }
-        metrics |= _under("reward", named_rewards(batch.generated))
+        metrics |= under("reward", named_rewards(batch.generated))
         if any(trajectory.counts for trajectory in trajectories):
             for name in ("tool_calls", "invalid_tool_calls"):
                 metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
         for name, groups in by_environment(batch.generated).items() if self._is_mixed else ():
-            metrics |= _under(f"env/{name}", self._of_episodes(groups) | {"share": len(groups) / len(batch.generated)})
+            metrics |= under(f"env/{name}", self._of_episodes(groups) | {"share": len(groups) / len(batch.generated)})
         return metrics | (_ages(step, batch) if self._is_async else {})
 
     def _of_episodes(self, groups: Sequence[Group]) -> Metrics:
@@ -134,7 +142,14 @@ class StepMetrics:
         }
         if (flops := train.get("flops")) and self._peak_flops:
             metrics["train_fp_utilization"] = flops / seconds["policy_training"] / self._peak_flops
-        return _under("performance", metrics)
+        return under("performance", metrics)
+
+
+def _training_samples(batch: RolloutBatch, scored: Sequence[ScoredSample]) -> Iterable[LoggedSample]:
+    trained = [trajectory for group in batch.groups for trajectory in group.trajectories]
+    advantages = {t: entry.advantage for t, entry in zip(trained, scored, strict=True) if entry.sample}
+    kept = {group.prompt for group in batch.groups}
+    return logged_samples(batch.groups, advantages, [group for group in batch.generated if group.prompt not in kept])
 
 
 def _ages(step: int, batch: RolloutBatch) -> Metrics:
@@ -144,7 +159,3 @@ def _ages(step: int, batch: RolloutBatch) -> Metrics:
         "max_trajectory_age": batch.age(step),
         "refitted_in_flight_rate": fmean(first != last for first, last in versions),
     }
-
-
-def _under(prefix: str, metrics: Metrics) -> Metrics:
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -17,6 +17,7 @@ from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
 from nemo_rl.cli.prepare import prepare
 from nemo_rl.cli.rehearse import rehearse
+from nemo_rl.cli.samples import samples
 from nemo_rl.cli.serve import serve
 from nemo_rl.cli.status import status
 from nemo_rl.cli.submit import submit
@@ -26,7 +27,20 @@ from nemo_rl.tracking.terminal import printable
 
 _ABOUT = "Reinforcement-learning post-training for very large sparse language models."
 app = typer.Typer(help=_ABOUT, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (check, rehearse, train, evaluate, export, diagnose, serve, prepare, submit, status, dashboard):
+for _command in (
+    check,
+    rehearse,
+    train,
+    evaluate,
+    samples,
+    export,
+    diagnose,
+    serve,
+    prepare,
+    submit,
+    status,
+    dashboard,
+):
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(suite.app, name="suite")
 

@@ -1,12 +1,18 @@
-"""The names under `train/` in metrics.jsonl, so that `checkpointing.metric_name` is checked before a run starts."""
+"""The names in metrics.jsonl, so that one which ranks checkpoints or stops a run is checked before it starts."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
+from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.errors import closest, did_you_mean
 
-_KEY = "checkpointing.metric_name"
+_RANKS = "checkpointing.metric_name"
+_STOPS = "grpo.stop_at_validation_metric"
+_RESPONSES = "grpo.val_num_generations_per_prompt"
+_PASS_AT_K = re.compile(r"(?:(?:dataset|env)/[^/]+/)?pass@(\d{1,9})(?:_low|_high)?")
 _ALWAYS_LOGGED = """
     reward filtered_reward advantages/mean advantages/min advantages/max total_num_tokens mean_prompt_length
     mean_gen_tokens_per_sample mean_env_tokens_per_sample mean_total_tokens_per_sample truncation_rate
@@ -17,6 +23,9 @@ _ALWAYS_LOGGED = """
     global_valid_toks skipped_updates refit_probe_error refit_bytes engine_restarts policy_restarts
 """
 _PER_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_sample verifier_failures"
+_VALIDATION = (
+    "reward accuracy pass_k avg_length truncation_rate all_equal_rate prompts dropped_prompts verifier_failures"
+)
 
 
 def training_metrics(config: Config) -> list[str]:
@@ -37,9 +46,80 @@ def training_metrics(config: Config) -> list[str]:
     ]
 
 
+def validation_metric_names(config: Config) -> list[str]:
+    """The metrics that validation can log, except named rewards that the recipe does not declare."""
+    n = config.grpo.val_num_generations_per_prompt
+    names = _VALIDATION.split() + [f"pass@{k}{end}" for k in range(1, n + 1) for end in ("", "_low", "_high")]
+    return [
+        prefix + name
+        for prefix, envs in _validation_parts(config).items()
+        for name in names + [f"reward/{reward}" for env in envs for reward in env.reward_names]
+    ]
+
+
+def logged_ks(n: int) -> list[int]:
+    """The k whose pass@k is logged and printed, given n responses to each prompt: the powers of two, and n."""
+    return sorted({*(2**power for power in range(n.bit_length())), n})
+
+
+def named_ks(config: Config) -> list[int]:
+    """The k whose pass@k ranks checkpoints or stops the run."""
+    names = _named_validation_metrics(config).values()
+    return [int(found[1]) for name in names if (found := _PASS_AT_K.fullmatch(name))]
+
+
+def required_metrics(config: Config) -> dict[str, str]:
+    """The validation metrics that the run acts on, by their keys. A ranking by accuracy can do with the reward."""
+    names = _named_validation_metrics(config)
+    if not config.checkpointing.enabled or names.get(_RANKS) == "accuracy":
+        names.pop(_RANKS, None)
+    return names
+
+
 def metric_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
-    if use == "train" and not name.startswith(("reward/", "custom/")) and name not in training_metrics(config):
-        near = [f"train:{known}" for known in closest(name, training_metrics(config), cutoff=0.7)]
-        remedy = did_you_mean(near, "docs/metrics.md lists the metrics.")
-        yield Problem(_KEY, f"This run logs no train/{name}.", remedy, fixes=tuple({_KEY: meant} for meant in near))
+    if use == "train":
+        envs = [config.env[env] for env in config.training_environments if env in config.env]
+        known = training_metrics(config) + [f"reward/{reward}" for env in envs for reward in env.reward_names]
+        if not (name in known or name.startswith("custom/") or _may_be_a_reward(name, "", envs)):
+            yield unknown_metric(_RANKS, "train", name, known)
+
+    known = validation_metric_names(config)
+    n = config.grpo.val_num_generations_per_prompt
+    for key, name in _named_validation_metrics(config).items():
+        if name in known or any(_may_be_a_reward(name, *part) for part in _validation_parts(config).items()):
+            continue
+        if (found := _PASS_AT_K.fullmatch(name)) and (k := int(found[1])) > n:
+            cause = f"pass@{k} needs {k} responses to each prompt, and validation samples {n}."
+            yield Problem(key, cause, f"Set {_RESPONSES} to {k} or more.", (_RESPONSES,), ({_RESPONSES: k},))
+        else:
+            yield unknown_metric(key, "validation", name, known)
+
+
+def unknown_metric(key: str, use: Literal["train", "validation"], name: str, known: Sequence[str]) -> Problem:
+    prefix = {"train": "train:", "validation": "val:"}[use] if key == _RANKS else ""
+    near = [prefix + meant for meant in closest(name.removeprefix("validation/"), known, cutoff=0.7)]
+    remedy = did_you_mean(near, "docs/metrics.md lists the metrics.")
+    return Problem(key, f"This run logs no {use}/{name}.", remedy, fixes=tuple({key: meant} for meant in near))
+
+
+def _named_validation_metrics(config: Config) -> dict[str, str]:
+    use, _, name = (config.checkpointing.metric_name or "").partition(":")
+    names = {_STOPS: config.grpo.stop_at_validation_metric, _RANKS: name if use == "val" else None}
+    return {key: name for key, name in names.items() if name is not None}
+
+
+def _validation_parts(config: Config) -> dict[str, list[EnvConfig]]:
+    """The prefix of each part that validation reports, with the environments that score it."""
+    sources = [source for _, source in config.data.sources_in_use(trains=False) if source.env_name in config.env]
+    parts = {"": [config.env[source.env_name] for source in sources]}
+    parts |= {f"dataset/{source.name}/": [config.env[source.env_name]] for source in sources}
+    if len(config.data.environments) > 1:
+        parts |= {f"env/{source.env_name}/": [config.env[source.env_name]] for source in sources}
+    return parts
+
+
+def _may_be_a_reward(name: str, prefix: str, envs: Sequence[EnvConfig]) -> bool:
+    """Whether only the user's code can tell: it names its own rewards, or the parts of a declared one."""
+    starts = [start for env in envs for start in [f"{reward}/" for reward in env.reward_names] or [""]]
+    return any(name.startswith(f"{prefix}reward/{start}") for start in starts)

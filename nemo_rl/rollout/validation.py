@@ -2,24 +2,27 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import batched
-from statistics import fmean
 
 from nemo_rl.config import Config
-from nemo_rl.config.problems import refuse
+from nemo_rl.config.metrics import logged_ks, named_ks, required_metrics, unknown_metric
+from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.data.examples import Example
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.generation.group import Engines
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.inputs import Inputs
+from nemo_rl.rollout.prompt_scores import PromptScores
 from nemo_rl.rollout.rollouts import Group, Rollouts
-from nemo_rl.rollout.scores import CORRECT, mean_reward, solved
-from nemo_rl.tracking.metrics import Metrics
+from nemo_rl.tracking.metrics import Metrics, under
 from nemo_rl.tracking.timer import Timer
 
 logger = logging.getLogger(__name__)
+
+HOW_TO_GET_ACCURACY = "Set env.<name>.solved_by or solved_threshold"
 
 
 @dataclass(frozen=True)
@@ -33,25 +36,40 @@ class Validator:
     prompts: Sequence[Prompt]
     rollouts: Rollouts
     config: GrpoConfig
-    overlong: int = 0  # prompts that were too long to be among `prompts`
-    ranks_by_pass_k: bool = False
+    overlong: Sequence[Example] = ()  # too long to be among `prompts`
+    required: Mapping[str, str] = field(default_factory=dict)  # the metrics that the recipe acts on, by its key
+    more_ks: Sequence[int] = ()
+    is_mixed: bool = False  # the recipe has several environments
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Validator":
-        generation, grpo, saving = config.policy.generation, config.grpo, config.checkpointing
+        generation = config.policy.generation
+        grpo = config.grpo
         sampling = Sampling(generation.val_temperature, generation.val_top_p, generation.val_top_k)
         rollouts = Rollouts.of(config, inputs, engines, timer)
         rollouts = replace(rollouts, settings=replace(rollouts.settings, sampling=sampling), seed=(grpo.seed, 1))
-        rollouts = replace(rollouts, group_size=grpo.val_num_generations_per_prompt)
-        ranks_by_pass_k = saving.enabled and saving.metric_name == "val:pass_k"
-        prompts = inputs.validation if engines.workers else []
-        return cls(prompts, rollouts, grpo, len(inputs.overlong_validation), ranks_by_pass_k)
+        return cls(
+            prompts=inputs.validation if engines.workers else [],
+            rollouts=replace(rollouts, group_size=grpo.val_num_generations_per_prompt),
+            config=grpo,
+            overlong=inputs.overlong_validation,
+            required=required_metrics(config),
+            more_ks=named_ks(config),
+            is_mixed=len(config.data.environments) > 1,
+        )
 
-    async def run(self) -> Validation:
+    async def generate(self) -> list[Group]:
         parts = batched(self.prompts, self.config.val_batch_size or len(self.prompts))
         with self.rollouts.timer("total_validation_time"):
-            groups = [group for part in parts for group in await self.rollouts.collect(part)]
-        return Validation(groups, validation_metrics(groups, self.overlong) | {"dropped_prompts": self.overlong})
+            return [group for part in parts for group in await self.rollouts.collect(part)]
+
+    async def run(self) -> Validation:
+        groups = await self.generate()
+        metrics = validation_metrics(groups, self.overlong, self.more_ks, self.is_mixed)
+        for key, metric in self.required.items():
+            if metric not in metrics:
+                raise _missing(key, metric, metrics)
+        return Validation(groups, metrics)
 
     def is_due(self, step: int, is_last: bool) -> bool:
         config = self.config
@@ -66,29 +84,34 @@ class Validator:
         logger.info("Validation %s has reached %g, so the run ends.", metric, threshold)
         return True
 
-    async def for_training(self) -> Validation:
-        validation = await self.run()
-        wanted = {
-            "grpo.stop_at_validation_metric": (self.config.stop_at_validation_metric, "reward"),
-            "checkpointing.metric_name": ("pass_k" if self.ranks_by_pass_k else None, "val:reward"),
-        }
-        for key, (metric, instead) in wanted.items():
-            if metric and metric not in validation.metrics:
-                cause = f"There is no {metric}, since the rewards do not say which responses are right."
-                raise refuse(key, cause, f"Set it to {instead}, or return a reward named `{CORRECT}` that is 0 or 1.")
-        return validation
 
-
-def validation_metrics(groups: Sequence[Group], overlong: int = 0) -> Metrics:
-    """Scores unshaped rewards. Failed rewards count as unsolved, as do the `overlong` prompts, which got no answer."""
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    rewards = [t.reward for t in trajectories] + [None] * (overlong * len(groups[0].trajectories))
-    metrics = {
-        "reward": mean_reward(rewards),
-        "avg_length": fmean(len(trajectory.response) for trajectory in trajectories),
-        "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
-    }
-    if verdicts := solved(groups):
-        metrics["accuracy"] = sum(map(sum, verdicts)) / len(rewards)
-        metrics["pass_k"] = sum(map(any, verdicts)) / (len(groups) + overlong)
+def validation_metrics(
+    groups: Sequence[Group], overlong: Sequence[Example] = (), more_ks: Sequence[int] = (), is_mixed: bool = False
+) -> Metrics:
+    """The names under `validation/`: over all prompts, for each data set, and in a mix for each environment."""
+    n = len(groups[0].trajectories)
+    scores = PromptScores.of(groups, overlong, sorted({*logged_ks(n), *more_ks}))
+    metrics = _logged(scores, n)
+    for name, part in scores.by("dataset").items():
+        metrics |= under(f"dataset/{name}", _logged(part, n))
+    for name, part in scores.by("env_name").items() if is_mixed else ():
+        metrics |= under(f"env/{name}", _logged(part, n))
     return metrics
+
+
+def _logged(scores: PromptScores, n: int) -> Metrics:
+    metrics = {}
+    for name, estimate in scores.estimates().items():
+        metrics[name] = estimate.value
+        if name.startswith("pass@"):
+            metrics |= {f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        if name == f"pass@{n}":
+            metrics["pass_k"] = estimate.value
+    return metrics | scores.counts()
+
+
+def _missing(key: str, metric: str, metrics: Metrics) -> RecipeError:
+    if "reward/" not in metric and metric.rpartition("/")[2].startswith(("accuracy", "pass")):
+        cause = f"There is no {metric}, since the rewards do not say which responses are right."
+        return refuse(key, cause, f"{HOW_TO_GET_ACCURACY}, or go by a reward.")
+    return RecipeError([unknown_metric(key, "validation", metric, list(metrics))])

@@ -12,6 +12,7 @@ from nemo_rl.distributed.placement import Device, Placement, place, reserve, wor
 from nemo_rl.distributed.preflight import MAX_SECONDS, Preflight
 from nemo_rl.distributed.ray_cluster import ray_cluster
 from nemo_rl.distributed.supervisor import Supervisor
+from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
 from nemo_rl.planning.engine_memory import engine_memory
@@ -21,6 +22,7 @@ from nemo_rl.policy.group import Policy, start_ranks
 from nemo_rl.policy.lora.store import StoreCapacity
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.stored_weights import StoredWeights
+from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.runtime.refit import connect
 from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.phases import in_phase, phase
@@ -28,6 +30,25 @@ from nemo_rl.tracking.phases import in_phase, phase
 logger = logging.getLogger(__name__)
 
 _ADAPTER_BYTES = 16  # for a parameter: its value, two moments and its gradient
+_LOADING = "loading the weights into the engines"
+
+
+@dataclass
+class StandaloneEngines:
+    """Engines without a policy, whose weights are read from disk."""
+
+    engines: Engines
+    _readers: Sequence[RemoteWorker[StoredWeights]]
+    _transfer: WeightTransfer
+    _version: int = 0
+
+    async def load(self, checkpoint: Path | None) -> None:
+        """Replaces the weights by those in a checkpoint's folder of tensors, or by the starting weights."""
+        self._version += 1
+        with phase(_LOADING):
+            await call_all(self._readers, StoredWeights.read_from, checkpoint)
+            await self._transfer.send(self._version)
+            await self.engines.wake()
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Runtime:
         with phase("starting the engines"):
             return await Engines.start(self.supervisor, engine, self.plan.engines, devices, peers)
 
-    async def start_engines(self, engine: EngineSpec, policy: PolicySpec, checkpoint: Path | None) -> Engines:
+    async def start_engines(self, engine: EngineSpec, policy: PolicySpec, checkpoint: Path | None) -> StandaloneEngines:
         """Engines with the policy's starting weights, or with those in a checkpoint's folder of tensors."""
         config, plan = self.config, self.plan
         devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
@@ -91,10 +112,12 @@ class Runtime:
         limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits if plan.on_gpus else None
         engines = await self._start_engines(replace(engine, limits=limits), devices, peers)
         weights = (policy, checkpoint)
-        readers, _ = await start_ranks(self.supervisor, "weight reader", StoredWeights, weights, devices, peers, {})
-        await (await connect(policy, readers, engines, store=None)).send(version=0)
-        await engines.wake()
-        return engines
+        with phase(_LOADING):
+            readers, _ = await start_ranks(self.supervisor, "weight reader", StoredWeights, weights, devices, peers, {})
+            transfer = await connect(policy, readers, engines, store=None)
+            await transfer.send(version=0)
+            await engines.wake()
+        return StandaloneEngines(engines, readers, transfer)
 
 
 def run[Result](config: Config, plan: Plan, logs: Path, work: Callable[[Runtime], Awaitable[Result]]) -> Result:

@@ -1,12 +1,13 @@
 """What a person watching the run sees."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
 
-from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.metrics import Metrics
+from nemo_rl.tracking.samples import LoggedSample
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +18,6 @@ _SHOWN = {
     "train/token_mult_prob_error": "prob error {:.5f}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
     "timing/train/total_step_time": "{:.1f} s",
-}
-_VALIDATION = {
-    "validation/accuracy": "accuracy {:.3f}",
-    "validation/reward": "reward {:.3f}",
-    "validation/avg_length": "length {:.1f}",
 }
 _EXCERPT = 200
 
@@ -36,8 +32,12 @@ class Console:
             parts = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
             left = timedelta(seconds=round(self._step_seconds(step, metrics) * max(self._last_step - step, 0)))
             logger.info("step %d/%d | %s | %s left", step, self._last_step, " | ".join(parts), left)
-        if parts := [text.format(metrics[name]) for name, text in _VALIDATION.items() if name in metrics]:
-            logger.info("step %d validation | %s", step, " | ".join(parts))
+        if summary := _validation_summary(metrics, "validation/"):
+            logger.info("step %d validation | %s", step, summary)
+        datasets = [found[1] for name in metrics if (found := re.fullmatch("validation/dataset/([^/]+)/reward", name))]
+        for name in datasets if len(datasets) > 1 else ():
+            summary = _validation_summary(metrics, f"validation/dataset/{name}/")
+            logger.info("  %s | %s", name.ljust(max(map(len, datasets))), summary)
 
     def _step_seconds(self, step: int, metrics: Metrics) -> float:
         """Seconds per step. The first step compiles and warms up, so it counts only until there is a second."""
@@ -47,11 +47,20 @@ class Console:
         return (time.monotonic() - self._first[1]) / (step - self._first[0])
 
 
-def show_samples(samples: Sequence[tuple[str, Trajectory]]) -> None:
+def _validation_summary(metrics: Metrics, prefix: str) -> str:
+    own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
+    n = max((int(name[5:]) for name in own if re.fullmatch(r"pass@\d+", name)), default=1)
+    parts = [f"{name} {own[name]:.3f}" for name in ["accuracy", *[f"pass@{n}"] * (n > 1), "reward"] if name in own]
+    if named := [f"{name[7:]} {value:.3f}" for name, value in own.items() if name.startswith("reward/")]:
+        parts[-1] += f" ({', '.join(named)})"
+    return " | ".join([*parts, f"length {own['avg_length']:.1f}"] if "avg_length" in own else parts)
+
+
+def show_samples(samples: Sequence[LoggedSample]) -> None:
     """Logs samples as Python literals, so that a model's output cannot drive the terminal."""
-    for question, trajectory in samples:
-        logger.info("  %r -> %r (reward %s)", _excerpt(question), _excerpt(trajectory.text), trajectory.reward)
+    for sample in samples:
+        logger.info("  %r -> %r (reward %s)", excerpt(sample.prompt), excerpt(sample.response), sample.reward)
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     return text if len(text) <= _EXCERPT else f"{text[: _EXCERPT // 2]} ... {text[-_EXCERPT // 2 :]}"

@@ -26,8 +26,7 @@ _STEPS_WITH_SAMPLES: dict[Kind, int] = {"train": 6, "val": 2}
 _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
-    "validation/accuracy",
-    "validation/reward",
+    *(f"validation/{name}" for name in ("accuracy", "reward", "pass@", "dataset/", "val_loss")),
     "timing/train/",
     "performance/",
 )

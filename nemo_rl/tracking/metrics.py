@@ -31,3 +31,7 @@ def read_metrics_lines(log_dir: Path) -> Iterator[MetricsLine]:
     """A run that died before its first step has none."""
     if (path := log_dir / "metrics.jsonl").exists():
         yield from read_lines(MetricsLine, path, FORMAT_VERSION, "Remove that line, or leave this run out.")
+
+
+def under(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -12,6 +12,7 @@ from nemo_rl.tracking.stored import read_lines
 
 FORMAT_VERSION = 2
 FIRST_LAUNCH = "first_launch.txt"  # in a launch's folder: the name of its run's first launch
+RESPONSES = "responses.jsonl"  # the samples of an eval
 Kind = Literal["train", "val"]
 _MARKS: dict[Kind, str] = {"train": "train/reward", "val": "validation/avg_length"}  # a step with it has samples
 
@@ -35,6 +36,7 @@ class LoggedSample(BaseModel):
     solved: bool | None = None  # None: the rewards do not say
     error: str | None = None  # why the reward failed
     messages: list[dict[str, Any]] | None = None  # of an episode of several turns, after the prompt
+    extras: dict[str, str] | None = None  # the texts that its rewards logged
     format_version: int = FORMAT_VERSION
 
 
@@ -42,7 +44,7 @@ def write_samples(path: Path, samples: Iterable[LoggedSample]) -> None:
     to_json = LoggedSample.__pydantic_serializer__.to_json  # model_dump_json would decode the bytes
     with path.open("wb", buffering=1 << 20) as file:
         for sample in samples:
-            file.write(to_json(sample, ensure_ascii=True))
+            file.write(to_json(sample, ensure_ascii=True, fallback=str))  # a message may hold any object
             file.write(b"\n")
 
 

@@ -8,24 +8,21 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic_core import to_json
 
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.logger import LoggerConfig
-from nemo_rl.config.secrets import concealer
-from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.tracking.console import Console, show_samples
 from nemo_rl.tracking.identity import Identity
-from nemo_rl.tracking.metrics import FORMAT_VERSION, Metrics, metrics_line
+from nemo_rl.tracking.metrics import Metrics, metrics_line
 from nemo_rl.tracking.relay import Relay
-from nemo_rl.tracking.samples import FIRST_LAUNCH
+from nemo_rl.tracking.samples import FIRST_LAUNCH, Kind, LoggedSample, file_name, write_samples
 from nemo_rl.tracking.weights_and_biases import WeightsAndBiases, log_in
 
 logger = logging.getLogger(__name__)
@@ -98,10 +95,11 @@ class Tracker:
         for relay in self._relays:
             relay.notify()
 
-    def keep_samples(self, kind: str, step: int, samples: Sequence[tuple[str, Trajectory]]) -> None:
-        """`kind` is train or val; a sample is a question and a response to it."""
-        write_samples(self.folder / f"{kind}_data_step{step}.jsonl", samples)
-        show_samples(samples[: 1 if kind == "train" else self._config.num_val_samples_to_print])
+    def keep_samples(self, kind: Kind, step: int, samples: Iterable[LoggedSample]) -> None:
+        rest = iter(samples)
+        shown = list(islice(rest, 1 if kind == "train" else self._config.num_val_samples_to_print))
+        write_samples(self.folder / file_name(kind, step), chain(shown, rest))
+        show_samples(shown)
 
     def close(self) -> None:
         for relay in self._relays:
@@ -112,20 +110,3 @@ def _step_of(line: bytes) -> float:
     """A line that a crash cut short counts as later than any."""
     found = re.match(rb'\{"step": (\d+),.*\}\n', line)
     return int(found[1]) if found else math.inf
-
-
-def write_samples(path: Path, samples: Sequence[tuple[str, Trajectory]]) -> None:
-    """Writes a line for each sample, in the format of `digest.Response`."""
-    conceal = concealer()
-    with path.open("wb", buffering=1 << 20) as file:
-        for question, trajectory in samples:
-            record = {
-                "group": trajectory.group,
-                "prompt": conceal(question),
-                "response": conceal(trajectory.text),
-                "finish_reason": trajectory.finish_reason,
-                "reward": trajectory.reward,
-                "components": trajectory.components,
-                "format_version": FORMAT_VERSION,
-            }
-            file.write(to_json(record, ensure_ascii=True) + b"\n")  # several times as fast as json

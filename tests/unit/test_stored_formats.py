@@ -37,6 +37,10 @@ CHECKPOINTS = {"full": RUN / "saved", "lora": ADAPTERS / "run"}
 O_PROJ, KV_B_PROJ = "model.layers.0.self_attn.o_proj", "model.layers.0.self_attn.kv_b_proj"
 LORA = Lora(rank=2, alpha=32, shared_outer=False, targets=frozenset({O_PROJ, KV_B_PROJ}))
 SERVER_RUN = "0" * 32 + ":train:0"
+SAMPLE_KEYS_OF_FORMAT_2 = {
+    *("dataset", "row", "environment", "gold", "advantage", "passed_over"),
+    *("length", "solved", "error", "messages", "extras"),
+}
 
 
 def read_json(path):
@@ -217,8 +221,9 @@ def test_todays_log_folder_has_the_same_keys(resumed):
     assert read_json(new / "run.json") == read_json(old / "run.json")
     assert read_json(new / "status.json").keys() == read_json(old / "status.json").keys()
     for kind in ("train", "val"):
-        expected = read_lines(old / f"exp_001/{kind}_data_step2.jsonl")[0].keys()
-        assert read_lines(new / f"exp_002/{kind}_data_step3.jsonl")[0].keys() == expected
+        earlier = read_lines(old / f"exp_001/{kind}_data_step2.jsonl")[0]
+        sample = read_lines(new / f"exp_002/{kind}_data_step3.jsonl")[0]
+        assert sample.keys() == earlier.keys() | SAMPLE_KEYS_OF_FORMAT_2 and sample["format_version"] == 2
     *earlier, latest = read_metrics(new)
     assert earlier == read_metrics(old) and latest["format_version"] == 1
     assert earlier[-1].keys() - latest.keys() == set()  # a release may add a metric, but renames none

@@ -102,12 +102,14 @@ class GrpoConfig(Section):
     val_at_start: bool = False
     val_at_end: bool = False
     max_val_samples: PositiveInt | None = 256
-    """Validation uses at most this many prompts. Null uses all of them."""
+    """Validation uses at most this many prompts, which its data sets share equally. Null uses all of them."""
     val_batch_size: PositiveInt | None = 256
     """Validation generates responses for this many prompts at once. Null takes all of them at once."""
     val_num_generations_per_prompt: PositiveInt = 1
-    stop_at_validation_metric: Literal["accuracy", "reward", "pass_k", "avg_length"] | None = None
-    """End the run once this validation metric reaches `stop_at_validation_threshold`."""
+    """Each validation prompt gets this many responses, which give pass@k for each k up to that number."""
+    stop_at_validation_metric: str | None = None
+    """End the run once this [validation metric](metrics.md#validation-metrics), such as `accuracy` or
+    `dataset/aime/pass@4`, reaches `stop_at_validation_threshold`."""
     stop_at_validation_threshold: float | None = None
 
     invalid_tool_call_advantage: Any = only(None, "format penalties belong in your own reward function")

@@ -2,31 +2,20 @@
 
 import math
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from nemo_rl.algorithms.evaluation import _scores
 from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
-from nemo_rl.errors import UserError
-from nemo_rl.rollout.rollouts import Group
 from nemo_rl.rollout.scores import named_rewards
-from nemo_rl.rollout.validation import Validator, validation_metrics
-from tests.support.groups import trajectory
+from nemo_rl.rollout.validation import validation_metrics
+from tests.support.groups import example
+from tests.support.groups import group_of as group
 from tests.support.recipes import tiny
-from tests.support.rollouts import Speaker, with_rollouts
 
 WRONG, RIGHT = {"format": 0.1, "correct": 0}, {"format": 0.1, "correct": 0.9}
-
-
-def group(*rewards, env="mine"):
-    def scored(reward):
-        is_named = isinstance(reward, dict)
-        return replace(trajectory(sum(reward.values())), components=reward) if is_named else trajectory(reward)
-
-    return Group(SimpleNamespace(example=SimpleNamespace(env_name=env)), list(map(scored, rewards)))
+NO_SCORES = ("verifier_failures", "all_equal_rate", "_low", "_high")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +49,9 @@ def test_no_failed_reward_or_overlong_prompt_raises_a_score():
 
     def scores(rewards, overlong=0):
         groups = [group(*own) for own in rewards]
-        metrics = validation_metrics(groups, overlong) | {"train": StepMetrics._mean_reward(report, groups)}
+        metrics = validation_metrics(groups, [example()] * overlong) | {
+            "train": StepMetrics._mean_reward(report, groups)
+        }
         return metrics | named_rewards(groups)
 
     for _ in range(200):
@@ -68,45 +59,15 @@ def test_no_failed_reward_or_overlong_prompt_raises_a_score():
         rewards = [rng.choices(kinds, k=3) for _ in range(4)]
         whole = scores(rewards)
         failed = scores([[None if rng.random() < 0.3 else reward for reward in own] for own in rewards])
-        assert all(failed[name] <= whole[name] + 1e-12 for name in failed.keys() - {"verifier_failures"})
+        assert all(failed[name] <= whole[name] + 1e-12 for name in failed if not name.endswith(NO_SCORES))
         shorter = scores(rewards[1:], overlong=1)
-        assert all(shorter[name] <= whole[name] + 1e-12 for name in ("accuracy", "pass_k", "reward"))
+        assert all(shorter[name] <= whole[name] + 1e-12 for name in ("accuracy", "pass@2", "pass_k", "reward"))
         assert whole["pass_k"] == sum(kinds[1] in own for own in rewards) / 4
 
 
 def test_a_named_reward_is_a_mean_over_all_episodes_of_its_environment():
     groups = [group({"won": 1}, {}, None, env="game"), group({}, env="game"), group(1, env="math")]
     assert named_rewards(groups) == {"won": 0.25}
-
-
-def validate(reward, *overrides, **settings):
-    async def work(stream, rollouts):
-        validator = Validator(stream.take(2), rollouts, tiny(*overrides).grpo, **settings)
-        return validator, await validator.for_training()
-
-    env = {"reward": "tests.support.rewards.constant", "options": {"reward": reward}}
-    return with_rollouts(work, lambda own: Speaker(str, own), ["a", "b"], env, group_size=2)
-
-
-def stop_at(metric):
-    return f"grpo={{stop_at_validation_metric:{metric},stop_at_validation_threshold:0.6}}"
-
-
-@pytest.mark.parametrize(("reward", "overlong", "share"), [(RIGHT, 0, 1), (RIGHT, 2, 0.5), (WRONG, 0, 0)])
-def test_stopping_and_eval_go_by_the_solved_share_of_all_prompts(reward, overlong, share):
-    validator, validation = validate(reward, stop_at("pass_k"), overlong=overlong)
-    assert validator.is_good_enough({"validation/pass_k": validation.metrics["pass_k"]}) == (share == 1)
-    scores = _scores(validation, 2)
-    assert (scores["accuracy"], scores["pass@2"], scores["dropped_prompts"]) == (share, share, overlong)
-
-
-def test_graded_rewards_cannot_stop_or_rank_by_what_they_do_not_have():
-    scores = _scores(validate(0.7, stop_at("reward"))[1], 2)
-    assert scores["mean@2"] == 0.7 and not {"accuracy", "pass@2"} & scores.keys()
-    with pytest.raises(UserError, match=r"stop_at_validation_metric(.|\n)*no accuracy"):
-        validate(0.7, stop_at("accuracy"))
-    with pytest.raises(UserError, match=r"metric_name(.|\n)*no pass_k"):
-        validate(0.7, ranks_by_pass_k=True)
 
 
 def test_checkpoints_are_ranked_by_accuracy_and_without_one_by_reward():

@@ -11,7 +11,7 @@ from nemo_rl.tracking import history
 from nemo_rl.tracking.digest import read_digest
 from nemo_rl.tracking.history import Check, Run
 from nemo_rl.tracking.tracker import Tracker
-from tests.support.groups import trajectory
+from tests.support.groups import sample
 from tests.support.history import read_history
 from tests.support.recipes import tiny
 
@@ -29,7 +29,7 @@ def train(folder, steps, *overrides, question="q"):
     for step in steps:
         loss = math.nan if step == 3 else 0
         tracker.log(step, {"train/reward": step, "train/loss": loss, "timing/train/total_step_time": 1})
-        tracker.keep_samples("train", step, [(question, trajectory(reward)) for reward in (0.5, 0.0, 1.0, 0.5)])
+        tracker.keep_samples("train", step, [sample(reward, prompt=question) for reward in (0.5, 0.0, 1.0, 0.5)])
     tracker.close()
     return folder
 
@@ -53,10 +53,10 @@ def test_a_second_line_of_the_last_step_adds_to_the_first(tmp_path):
     tracker = Tracker(tiny(f"logger.log_dir={train(tmp_path, (1, 2))}").logger, {}, last_step=2)
     tracker.continue_after(2)
     tracker.log(2, {"validation/accuracy": 0.5, "validation/avg_length": 3})
-    tracker.keep_samples("val", 2, [("q", trajectory(1.0))])
+    tracker.keep_samples("val", 2, [sample()])
     digest = read_digest(tmp_path)
     assert digest.series["train/reward"].values == [1, 2] and digest.series["validation/accuracy"].steps == [2]
-    assert [(sample.kind, sample.step) for sample in digest.samples] == [("train", 1), ("train", 2), ("val", 2)]
+    assert [(own.kind, own.step) for own in digest.samples] == [("train", 1), ("train", 2), ("val", 2)]
 
 
 def test_a_long_run_is_bounded(tmp_path):

@@ -5,7 +5,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.tracker import Tracker, claim_folder
-from tests.support.groups import trajectory
+from tests.support.groups import sample
 from tests.support.recipes import megatron, read_metrics, tiny
 
 STEP = {"train/reward": 0.5, "train/grad_norm": float("nan"), "timing/train/total_step_time": 30.0}
@@ -17,7 +17,7 @@ def track(folder, *overrides, steps=(1, 2)):
     tracker.continue_after(steps[0] - 1)
     for step in steps:
         tracker.log(step, STEP)
-        tracker.keep_samples("train", step, [("\x1b[2J?", trajectory(1.0))])
+        tracker.keep_samples("train", step, [sample(prompt="\x1b[2J?", response="\x9b31m\r\u202e")])
     tracker.close()
     return tracker.folder
 
@@ -26,7 +26,8 @@ def test_metrics_are_strict_json_and_the_console_shows_progress(tmp_path, caplog
     caplog.set_level(logging.INFO)
     track(tmp_path)
     assert read_metrics(tmp_path)[1] == STEP | {"step": 2, "train/grad_norm": None, "format_version": 1}
-    assert "step 1/5 | reward 0.500" in caplog.text and "0:02:00 left" in caplog.text and r"'\x1b[2J?'" in caplog.text
+    assert "step 1/5 | reward 0.500" in caplog.text and "0:02:00 left" in caplog.text
+    assert r"  '\x1b[2J?' -> '\x9b31m\r\u202e' (reward 1.0)" in caplog.messages
 
 
 def test_a_second_run_keeps_the_first_ones_metrics(tmp_path):

@@ -1,0 +1,61 @@
+"""Groups of trajectories become the samples that a log folder keeps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from nemo_rl.config.secrets import concealer
+from nemo_rl.records.trajectory import Trajectory
+from nemo_rl.rollout.rollouts import Group, by_environment
+from nemo_rl.rollout.scores import solved
+from nemo_rl.tracking.samples import LoggedSample
+
+
+def logged_samples(
+    groups: Sequence[Group], advantages: Mapping[Trajectory, float] | None = None, passed_over: Sequence[Group] = ()
+) -> Iterator[LoggedSample]:
+    conceal = concealer()
+    verdicts = _verdicts([*groups, *passed_over])
+    advantages = advantages or {}
+    for number, group in enumerate([*groups, *passed_over]):
+        example = group.prompt.example
+        shared: dict[str, Any] = {
+            "prompt": conceal(example.messages[-1]["content"]),
+            "dataset": example.dataset or None,
+            "row": _storable(example.place, conceal),
+            "environment": example.env_name or None,
+            "gold": _storable(example.gold, conceal),
+            "passed_over": number >= len(groups),
+        }
+        for trajectory in group.trajectories:
+            yield LoggedSample(
+                group=trajectory.group,
+                response=conceal(trajectory.text),
+                finish_reason=trajectory.finish_reason,
+                reward=trajectory.reward,
+                components=trajectory.components,  # type: ignore[arg-type]  # the model copies it
+                advantage=advantages.get(trajectory),
+                length=len(trajectory.logprobs),
+                solved=verdicts.get(trajectory),
+                error=_storable(trajectory.error, conceal),
+                messages=[_with_storable_texts(message, conceal) for message in trajectory.messages] or None,
+                extras=_with_storable_texts(trajectory.extras, conceal) if trajectory.extras else None,
+                **shared,
+            )
+
+
+def _verdicts(groups: Sequence[Group]) -> dict[Trajectory, bool]:
+    """One environment whose rewards give no verdict does not take away the others'."""
+    verdicts: dict[Trajectory, bool] = {}
+    for own in by_environment(groups).values():
+        for group, row in zip(own, solved(own) or (), strict=False):
+            verdicts.update(zip(group.trajectories, row, strict=True))
+    return verdicts
+
+
+def _storable(text: str | None, conceal: Callable[[str], str]) -> str | None:
+    """A file's name, or an error that quotes it, may have bytes that are not UTF-8."""
+    return text and conceal(text).encode(errors="backslashreplace").decode()
+
+
+def _with_storable_texts(values: Mapping[str, Any], conceal: Callable[[str], str]) -> dict[str, Any]:
+    return {name: _storable(value, conceal) if isinstance(value, str) else value for name, value in values.items()}
