@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.checkpointing.branch import RESUME_FROM, branch_problems, needs_parent
 from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
 from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
@@ -27,12 +28,17 @@ def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
     if saves and any(Checkpoint(folder).is_foreign() for folder in root.glob("*step_*")):
         cause = f"Refused: NVIDIA's NeMo-RL wrote {root}, and its checkpoints cannot be read. It is left as it is."
         yield Problem(key, cause, HOW_TO_CARRY_OVER, fixes=({key: f"{root}-new"},))
+    if trains and not _parent_may_be_elsewhere(config):
+        yield from branch_problems(config)
 
 
 def unseen_files(config: Config) -> Iterator[Problem]:
     for key, name in _missing_files(config):
         if _may_be_elsewhere(name):
             yield Problem(key, f"This machine has no {_folder_of(name)}.", "Make sure that the job's nodes have it.")
+    if _parent_may_be_elsewhere(config):
+        cause = f"This machine has no {config.checkpointing.resume_from}."
+        yield Problem(RESUME_FROM, cause, "Make sure that the job's nodes have it.")
 
 
 def nearest_existing(path: Path) -> Path:
@@ -57,6 +63,10 @@ def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, s
 def _may_be_elsewhere(name: str) -> bool:
     """A laptop lacks the cluster's folders. A file that is missing from a folder which it has is a mistake."""
     return Path(name).is_absolute() and not _folder_of(name).exists()
+
+
+def _parent_may_be_elsewhere(config: Config) -> bool:
+    return needs_parent(config) and _may_be_elsewhere(str(config.checkpointing.resume_from))
 
 
 def _folder_of(name: str) -> Path:

@@ -79,7 +79,6 @@ WARNINGS = {
     FLAGSHIP: ["grpo.num_prompts_per_step", NEVER_SPARSE],
     "grpo-glm5.1-8n8g-megatron-lora": [NEVER_SPARSE],
     "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
-    f"{TINY}-tool": ["env.letters"],
     "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
 }
 
