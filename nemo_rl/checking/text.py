@@ -34,7 +34,7 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
         yield from [_gpu_memory(found.plan, verdict.resources)] if found.plan.on_gpus else ()
         yield _host_memory(verdict.resources)
     if verdict.data:
-        yield "Data\n" + _table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
+        yield "Data\n" + table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
     if verdict.suggestions is not None:
         yield from _suggestions(verdict.suggestions, verdict.cost)
     if found.recipe and (inert := found.recipe.inert):
@@ -109,7 +109,7 @@ def _gpu_memory(plan: Plan, resources: Resources) -> str:
     rows = [("", *parts, "total", "")]
     rows += [row for name, rank in groups for row in _phases(name, rank, parts, resources.gpu.memory)]
     title = f"GPU memory in GiB, on the fullest rank. The {resources.gpu.name} has {size(resources.gpu.memory)}."
-    return f"{title}\n{_table(rows)}"
+    return f"{title}\n{table(rows)}"
 
 
 def _phases(name: str, rank: RankMemory, parts: Sequence[str], limit: float) -> Iterator[tuple[str, ...]]:
@@ -122,7 +122,7 @@ def _phases(name: str, rank: RankMemory, parts: Sequence[str], limit: float) -> 
 def _host_memory(resources: Resources) -> str:
     node = resources.memory.node
     rows = [(part, size(count)) for part, count in (node | {"total": sum(node.values())}).items() if count]
-    return f"Host memory on the fullest node, which is taken to have {size(resources.host_memory)}.\n" + _table(rows)
+    return f"Host memory on the fullest node, which is taken to have {size(resources.host_memory)}.\n" + table(rows)
 
 
 def _suggestions(suggestions: list[Suggestion], current: float | None) -> Iterator[str]:
@@ -137,7 +137,7 @@ def _suggestions(suggestions: list[Suggestion], current: float | None) -> Iterat
         yield f"{number}. {entry.layout}: cost {entry.seconds:.3g}, {size(entry.peak_memory)} a GPU\n   {overrides}"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows)
 

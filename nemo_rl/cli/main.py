@@ -18,6 +18,7 @@ from nemo_rl.cli.export import export
 from nemo_rl.cli.prepare import prepare
 from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.samples import samples
+from nemo_rl.cli.score import score
 from nemo_rl.cli.serve import serve
 from nemo_rl.cli.status import status
 from nemo_rl.cli.submit import submit
@@ -29,6 +30,7 @@ _ABOUT = "Reinforcement-learning post-training for very large sparse language mo
 app = typer.Typer(help=_ABOUT, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (
     check,
+    score,
     rehearse,
     train,
     evaluate,

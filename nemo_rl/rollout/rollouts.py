@@ -40,10 +40,6 @@ def by_environment(groups: Sequence[Group]) -> dict[str, list[Group]]:
     return {name: [group for group in groups if group.prompt.example.env_name == name] for name in names}
 
 
-def questions_and_answers(groups: Sequence[Group]) -> list[tuple[str, Trajectory]]:
-    return [(group.prompt.example.messages[-1]["content"], t) for group in groups for t in group.trajectories]
-
-
 @dataclass(frozen=True)
 class RolloutRound:
     """Rollouts that are being generated and scored."""

@@ -164,3 +164,15 @@ def test_a_mistake_sends_nothing(home, monkeypatch, overrides, options, expected
     with pytest.raises(UserError, match=expected) as caught:
         submit(TINY, overrides, **{"time": "5"} | options)
     assert "a-secret" not in str(caught.value) and [path.name for path in home.iterdir()] == ["sbatch"]
+
+
+def test_each_of_several_rewards_is_checked_and_runs_from_its_copy(home):
+    (home / "listed_rewards.py").write_text("def one(attempt): return 1\ndef two(completions, scale): return [scale]")
+    entries = "{function:'listed_rewards.py:one'},{function:'listed_rewards.py:two',weight:0,options:{scale:2}}"
+    overrides = [f"env.letters={{reward:null,rewards:[{entries}]}}"]
+    with pytest.raises(UserError, match="Did you mean scale"):
+        submit(TINY, [overrides[0].replace("scale", "scael")], time="5")
+    submit(TINY, overrides, time="5")
+    (copy,) = home.glob("code_snapshots/*/reward-1/listed_rewards.py")
+    rewards = sent(home)[0][0].env["letters"].rewards
+    assert [(entry.function, entry.label) for entry in rewards] == [(f"{copy}:{name}", name) for name in ("one", "two")]
