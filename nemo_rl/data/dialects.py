@@ -23,13 +23,14 @@ class Dialect:
         self._tokenizer = tokenizer
         self._calls: Callable[[list[Message]], list[Message]] = list
         self._reads_reasoning = False
-        forms = (list, _with_text_arguments, _with_null_content, _with_names_in_ids)
+        forms = (list, _with_text_arguments, _with_names_in_ids)
         self._calls = next((form for form in forms if _TOOL in self.tried(form([ASKING, CALLING]))), list)
         inline = self.tried([ASKING, ANSWERING | {"content": f"{OPEN}{_THOUGHT}{CLOSE}{ANSWER}"}])
         # Such a template only renders history, in which the model's reasoning is dropped.
         self.strips_reasoning = ANSWER in inline and _THOUGHT not in inline
         in_a_field = self.tried([ASKING, ANSWERING | {REASONING[0]: _THOUGHT}])
-        self._reads_reasoning = self.strips_reasoning or _THOUGHT in in_a_field
+        opens_it = self.tried([ASKING], add_generation_prompt=True).rstrip().endswith(OPEN)
+        self._reads_reasoning = self.strips_reasoning or opens_it or _THOUGHT in in_a_field
 
     def tried(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         """The template's text for a made-up chat, or nothing if it refuses that."""
@@ -43,7 +44,7 @@ class Dialect:
 
     def _with_reasoning(self, message: Message) -> Message:
         content, reasoning = message["content"], message.get(REASONING[0])
-        if not reasoning and self._reads_reasoning and CLOSE in (content or ""):
+        if not reasoning and self._reads_reasoning and CLOSE in content:
             reasoning, _, content = content.partition(CLOSE)
             reasoning, content = reasoning.strip().removeprefix(OPEN).strip(), content.lstrip("\n")
         return message | {"content": content} | (dict.fromkeys(REASONING, reasoning) if reasoning else {})
@@ -57,11 +58,6 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     return [m | {"tool_calls": list(map(written, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages]
-
-
-def _with_null_content(messages: list[Message]) -> list[Message]:
-    """DeepSeek-V3's first template shows calls only where there is no content."""
-    return [m | {"content": m["content"] or None} if m.get("tool_calls") else m for m in _with_text_arguments(messages)]
 
 
 def _with_names_in_ids(messages: list[Message]) -> list[Message]:

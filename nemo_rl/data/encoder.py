@@ -75,8 +75,8 @@ class Encoder:
         if self._whole:
             return self._scored(row)
         sides = [self._sequences(side, side.trained) for side in (row.chosen, row.rejected)]
-        if any(len(side) > 1 for side in sides):
-            cause = f"It rewrites the earlier turns of a response of {row.place}, so that is not one sequence."
+        if any(len(side) > 1 or not np.array_equal(side[0].prompt, sides[0][0].prompt) for side in sides):
+            cause = f"With it, the responses of {row.place} are not one sequence each after the same prompt."
             raise refuse(_KEY, cause, "Move all turns but the last into the prompt.")
         (chosen,), (rejected,) = sides
         return [chosen, replace(rejected, prompt=chosen.prompt)]

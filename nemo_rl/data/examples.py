@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem
 from nemo_rl.data import splits
 from nemo_rl.data.dataset import Dataset, Example
 from nemo_rl.data.golds import GoldStatus
@@ -42,9 +43,14 @@ def load_examples(config: Config, trains: bool = True) -> Splits:
     others = {"duplicates": _duplicates(found.train.parts)} | found.faults
     # A data set without any gold is no fault: its reward needs none.
     with_golds = [dataset for dataset in datasets if dataset.needs_golds or not dataset.gold_statuses.all()]
-    return replace(
-        found, faults=_gold_faults(datasets) | others, reported=reported(_gold_faults(with_golds) | others, _FAULTS)
-    )
+    warnings = *_keys_of_sft(config), *reported(_gold_faults(with_golds) | others, _FAULTS)
+    return replace(found, faults=_gold_faults(datasets) | others, reported=warnings)
+
+
+def _keys_of_sft(config: Config) -> list[Problem]:
+    asked = {"data.add_bos": config.data.add_bos, "data.add_eos": not config.data.add_eos}
+    cause = "has no effect on RL, whose prompts are what the chat template makes them."
+    return [Problem(key, f"{key} {cause}", "Remove it.") for key, is_asked in asked.items() if is_asked]
 
 
 def _in_validation(config: Config, part: Subset[Example], others: list[Subset[Example]]) -> NDArray[np.bool_]:

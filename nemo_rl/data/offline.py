@@ -113,7 +113,10 @@ class OfflineDataset:
 
 def _form(row: OfflineRow) -> Hashable:
     """Whether the row has tools, and the kinds of message in it."""
-    kinds = ((m["role"], len(m), bool(m["content"]), len(m.get("tool_calls", ())) > 1) for m in row.messages)
+    kinds = (
+        (own["role"], len(own), bool(own["content"]), "</think>" in own["content"], len(own.get("tool_calls", ())) > 1)
+        for own in row.messages
+    )
     return bool((row.chosen if isinstance(row, Pair) else row).tools), frozenset(kinds)
 
 

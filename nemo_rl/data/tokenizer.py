@@ -99,9 +99,7 @@ class Tokenizer:
         """Refuses a chat template that silently leaves out one of the examples' roles, or their tools."""
         for example in examples:
             tools, place = self._tools_of(example), example.place
-            messages = [
-                message | {"content": (own := message["content"]) and own[:1000]} for message in example.messages
-            ]
+            messages = [message | {"content": message["content"][:1000]} for message in example.messages]
             text = self.render(messages, tools, place)
             if example.tools and text == self.render(messages, None, place):
                 remedy = "Use a template that shows tools, or rename that column."

@@ -87,7 +87,7 @@ class Turns:
         if (whole := ending_with(history, message)).startswith(context):
             return whole[len(context) :]
         # The message has changed the text of earlier ones, or it opens otherwise than the generation prompt does.
-        marked = [*history[:-1], history[-1] | {"content": (history[-1]["content"] or "") + _MARK}]
+        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + _MARK}]
         _, is_marked, tail = ending_with(marked, message).rpartition(_MARK)
         generation_prompt = self._tokenizer.render(marked, tools, place).rpartition(_MARK)[2]
         header = ending_with(marked, ANSWERING).rpartition(_MARK)[2].partition(ANSWER)[0]
@@ -125,7 +125,7 @@ def _require_shown(message: Message, text: str, place: str) -> None:
     calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
     if any(text.count(name) < count for name, count in calls.items()):
         raise _refusal(f"It leaves out a tool call of {place}.", "Use a template that shows every call of a turn.")
-    if (message["content"] or "").strip() not in text:
+    if message["content"].strip() not in text:
         raise _refusal(f"It leaves out or changes the assistant's text in {place}.", "Use a template that shows it.")
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from nemo_rl.checking.rehearsal.gpus import engine_keys
 from nemo_rl.checking.rehearsal.model import kept_layers, tiny_config
 from nemo_rl.config import Config
-from nemo_rl.config.paths import locate
+from nemo_rl.config.paths import files_at, locate
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
-from nemo_rl.data.files import read_text
 from nemo_rl.data.sources import format_of
+from nemo_rl.data.templates import PromptTemplate, system_prompt_of
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.models.architecture import Yarn
 from nemo_rl.models.lora import kind_of
@@ -148,10 +148,13 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
         entries = []
         for key, source in data.sources(use):
             rows = min(source.max_samples or ROWS + source.num_shots, ROWS + source.num_shots)
-            is_here = locate(source.data_path).is_file() if source.data_path else format_of(source).generate
+            path = source.data_path
+            is_here = files_at(path) or locate(path).is_dir() if path else format_of(source).generate
             if offline and not is_here:
                 miniature.replaced.append(f"{key}, {source.data_path or source.dataset_name}: generated sums.")
                 fresh = dict.fromkeys(["data_path", "split", "subset"]) | {"input_key": "input", "output_key": "output"}
+                if PromptTemplate.of(source, key).columns:
+                    fresh |= dict.fromkeys(["prompt_file", "prompt_template"])
                 # Training leaves out validation's prompts, so the two need different ones.
                 source = source.model_copy(update=fresh | {"dataset_name": "Sums" if use == "train" else "Products"})
             entries.append(source.model_dump() | {"max_samples": rows})
@@ -218,10 +221,9 @@ def _fit_to_gpus(miniature: Miniature, plan: Plan, folder: Path) -> None:
         tokenizer = Tokenizer(real.changed(changes).policy.tokenizer, None).hf
         length = min(length + indexer.top_k, plan.model.architecture.context)
         filler = tokenizer.decode(tokenizer.encode(" ".join(map(str, range(indexer.top_k))))[: indexer.top_k])
-        for number, source in enumerate(changes["data.train"]):
-            prompt = read_text(locate(source["system_prompt_file"])) if source["system_prompt_file"] else ""
-            (file := folder / f"system_{number}.txt").write_text(f"{filler}\n{prompt}")
-            source["system_prompt_file"] = str(file)
+        for number, (_, source) in enumerate(real.data.sources("train")):
+            (file := folder / f"system_{number}.txt").write_text(f"{filler}\n{system_prompt_of(source) or ''}")
+            changes["data.train"][number] |= {"system_prompt_file": str(file), "system_prompt": None}
         changes["data.max_input_seq_length"] = length
         miniature.replaced.append("Training prompts: after a system message of numbers, so that attention is sparse.")
     changes |= {_LENGTH: length, f"{_GENERATION}.vllm_cfg.max_model_len": length}

@@ -133,3 +133,16 @@ def test_offline_training_and_validation_get_different_prompts(tmp_path):
     real = found.recipe.config
     splits = load_examples(real.changed(shrink(real, found.plan, tmp_path, offline=True).changes))
     assert len(splits.train) == len(splits.validation) > 0
+
+
+def test_shards_are_rehearsed_on_and_absent_rows_take_their_template_with_them(tmp_path):
+    (tmp_path / "part-1.csv").write_text("q,c,output\na,b,c\n")
+    found = Subject(TINY).diagnose()
+    keys = {"prompt_template": "{q}{c}", "system_prompt": "d", "env_name": "letters"}
+    sources = [{"data_path": path} | keys for path in (f"{tmp_path}/part-*.csv", "org/absent")]
+    real = found.recipe.config.changed({"data.train": sources})
+    rows = load_examples(real.changed(shrink(real, found.plan, tmp_path, offline=True).changes)).train
+    assert [[message["content"] for message in rows[n].messages] for n in (0, 1)] == [
+        ["d", "ab"],
+        ["d", "What is 2 + 2?"],
+    ]
