@@ -16,16 +16,24 @@ def dashboard(
     until: Annotated[
         datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Show the page as of this night.", show_default=False)
     ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the open page up to date, until Ctrl-C.")] = False,
 ) -> None:
-    """Write one self-contained HTML page: what broke, and each recipe against its earlier nights."""
+    """Write one self-contained HTML page that compares runs, and shows what broke in a suite's nights."""
     from nemo_rl.suites.dashboard.page import write_page
     from nemo_rl.suites.dashboard.sources import read_recipes
+    from nemo_rl.suites.dashboard.watch import follow
 
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output {output}: a browser would not open it as a page.\n  End its name with .html.")
+    if watch and until:
+        raise UserError("--watch shows what is new, and --until leaves that out.\n  Give only one of them.")
+    if watch:
+        follow(folders, output)
+        return
     recipes = read_recipes(folders, until.date() if until else None)
     overview = write_page(recipes, output)
-    logger.info("%s.", overview["headline"]["text"])
+    if overview["has_history"] or overview["news"]:
+        logger.info("%s.", overview["headline"]["text"])
     for item in (item for item in overview["news"] if item["kind"] != "ended"):
         first = item["first_bad"]
         commit = f", commit {first['commit'][:10]}" if first["commit"] else ""

@@ -4,33 +4,65 @@ import json
 import math
 from typing import Any
 
+from nemo_rl.suites.dashboard.folder_detail import every_series, sampled_steps
 from nemo_rl.suites.dashboard.recipes import RecipeHistory
 from nemo_rl.suites.dashboard.regressions import Regression
 from nemo_rl.suites.dashboard.signals import curves, phases
 from nemo_rl.suites.dashboard.sources import Summary
-from nemo_rl.tracking.digest import Digest, shortened
+from nemo_rl.tracking.digest import Digest, MetricSeries, shortened
+from nemo_rl.tracking.status import read_status
 
 RUNS_WITH_CURVES, RUNS_WITH_SAMPLES = 1000, 100  # shared among the recipes, for the newest runs of each
 _RECENT_RUNS, _MAX_CHANGES = 30, 40
+_NEAR_ONE = ("train/token_mult_prob_error", "train/probs_ratio", "train/sampling_importance_ratio")
 
 
 def detail(recipe: RecipeHistory, recipe_count: int) -> dict[str, Any]:
     indices = range(len(recipe.runs))
     runs = [run_facts(recipe, index) for index in indices]
-    recent = [r for r in recipe.regressions[-1:] if max(r.bad) in indices[-_RECENT_RUNS:]]
-    ends = {end for r in recipe.open_regressions + recent for end in (r.bad[0], r.last_good) if end is not None}
-    with_samples = {*ends, recipe.order[-1], *indices[-max(RUNS_WITH_SAMPLES // recipe_count, 1) :]}
-    with_curves = with_samples | set(indices[-max(RUNS_WITH_CURVES // recipe_count, 1) :])
+    recent = [r for r in recipe.regressions if max(r.bad) in indices[-_RECENT_RUNS:]]
+    with_samples = {recipe.order[-1], *indices[-max(RUNS_WITH_SAMPLES // recipe_count, 1) :]}
+    with_samples |= _ends(recipe.open_regressions + recent[-1:])
+    with_curves = with_samples | _ends(recent) | set(indices[-max(RUNS_WITH_CURVES // recipe_count, 1) :])
     with_curves |= {earlier for index in with_samples for earlier in recipe.reference(index)}
+    configs: list[dict[str, str]] = []  # most nights share one
     for index in sorted(with_curves):
         digest = recipe.runs[index].load().digest
         runs[index] |= _curves(digest) | {"reference": [i for i in recipe.reference(index) if i in with_curves]}
-        if index in with_samples:
-            runs[index]["samples"] = [json.loads(step.model_dump_json()) for step in digest.samples]  # NaN becomes null
+        runs[index] |= _to_compare(recipe.runs[index], digest, index in with_samples)
+        if (config := {key: _spelled(value) for key, value in digest.settings.items()}) not in configs:
+            configs.append(config)
+        runs[index]["config"] = configs.index(config)
     for facts, judgement in zip(runs, recipe.judgements, strict=True):
         if judgement.reconfigured_from:
             facts["changes"] = _changes(judgement.reconfigured_from, judgement.summary)
-    return {"runs": runs, "regressions": [regression_facts(recipe, r) for r in recipe.regressions]}
+    return {"runs": runs, "configs": configs, "regressions": [regression_facts(recipe, r) for r in recipe.regressions]}
+
+
+def _ends(regressions: list[Regression]) -> set[int]:
+    return {end for r in regressions for end in (r.bad[0], r.last_good) if end is not None}
+
+
+def _to_compare(summary: Summary, digest: Digest, with_samples: bool) -> dict[str, Any]:
+    """A log folder has more to show than a history keeps."""
+    folder = summary.log_folder
+    series = every_series(folder) if folder else digest.series
+    facts: dict[str, Any] = {"metrics": {name: _points(name, curve) for name, curve in series.items()}}
+    if with_samples:  # through pydantic's JSON, NaN becomes null
+        facts["samples"] = sampled_steps(folder) if folder else json.loads(digest.model_dump_json())["samples"]
+    if folder and (status := read_status(folder)):
+        facts |= {"last_step": status.last_step, "checkpoint": status.checkpoint}
+    return facts
+
+
+def _points(name: str, curve: MetricSeries) -> dict[str, Any]:
+    values = curve.values if name.startswith(_NEAR_ONE) else list(map(rounded, curve.values))
+    return {"steps": curve.steps, "values": values}
+
+
+def _spelled(value: object) -> str:
+    """A setting as a recipe spells it."""
+    return shortened(value if isinstance(value, str) and value else json.dumps(value, default=str))
 
 
 def run_facts(recipe: RecipeHistory, index: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from datetime import date, timedelta
 from typing import Any
 
 from nemo_rl.suites.dashboard.detail import regression_facts, rounded, run_facts
+from nemo_rl.suites.dashboard.log_folders import short_names
 from nemo_rl.suites.dashboard.recipes import RecipeHistory
 from nemo_rl.suites.dashboard.regressions import Regression
 
@@ -36,7 +37,21 @@ def overview(recipes: Sequence[RecipeHistory]) -> dict[str, Any]:
         "recipes": [_row(recipe, columns) for recipe in recipes],
         "news": news,
         "absent": absent,
+        "folders": _folders(recipes),
+        "has_history": any(summary.log_folder is None for recipe in recipes for summary in recipe.runs),
     }
+
+
+def _folders(recipes: Sequence[RecipeHistory]) -> list[dict[str, str]]:
+    """The runs that are log folders, oldest first."""
+    found = sorted(
+        (summary.run.started, summary.log_folder, recipe.name, key)
+        for recipe in recipes
+        for key, summary in zip(recipe.keys, recipe.runs, strict=True)
+        if summary.log_folder
+    )
+    names = short_names({path for _, path, _, _ in found})
+    return [{"name": names[path], "path": str(path), "recipe": recipe, "key": key} for _, path, recipe, key in found]
 
 
 def _headline(recipes: Sequence[RecipeHistory], news: list[dict[str, Any]], absent: dict[str, str]) -> dict[str, str]:
@@ -68,7 +83,7 @@ def _row(recipe: RecipeHistory, columns: dict[str, str]) -> dict[str, Any]:
         "cells": "".join(letters.get(key, ".") for key in columns),
         "commits": {key: commit for key, commit in commits.items() if commit != columns[key]},
         "older": [recipe.keys[index] for index in recipe.reruns_of_older_commits()],
-        "trend": [rounded(summary.levels.get("reward")) for summary in recipe.runs[-_TREND_RUNS:]],
+        "trend": [rounded(s.levels.get("reward", s.levels.get("val_loss"))) for s in recipe.runs[-_TREND_RUNS:]],
         **{name: newest[name] for name in ("key", "state", "levels", "worse")},
     }
 

@@ -34,6 +34,7 @@ class Signal:
 SIGNALS = (
     Signal("reward", ("train/reward",), lambda v: fmean(v[len(v) * 3 // 4 :]), tolerance=0.05, higher_is_better=True),
     Signal("accuracy", ("validation/accuracy",), lambda v: v[-1], tolerance=0.05, higher_is_better=True),
+    Signal("val_loss", ("validation/val_loss",), lambda v: v[-1], tolerance=0.05),
     Signal("error", ("train/token_mult_prob_error",), median, tolerance=0.5, smallest=1e-8, harmless=1e-5, offset=1),
     # The first step compiles and warms up.
     Signal("time", (_STEP_TIME,), lambda v: median(v[1:] or v), tolerance=0.15, smallest=1e-3, is_cost=True),
@@ -48,6 +49,7 @@ _PHASES = {
     "Checkpoint": ("checkpointing",),
 }
 _OTHER_CURVES = {
+    "loss": "train/loss",
     "length": "train/mean_gen_tokens_per_sample",
     "entropy": "train/approx_entropy",
     "gradient": "train/grad_norm",
@@ -77,7 +79,7 @@ def first_nan(series: Mapping[str, MetricSeries]) -> str:
 def curves(series: Mapping[str, MetricSeries]) -> dict[str, MetricSeries]:
     found = {signal.name: signal.curve(series) for signal in SIGNALS}
     found |= {name: series.get(metric) for name, metric in _OTHER_CURVES.items()}
-    return {name: thinned(list(zip(c.steps, c.values, strict=True)), MAX_POINTS) for name, c in found.items() if c}
+    return {name: _thinned(curve) for name, curve in found.items() if curve}
 
 
 def phases(series: Mapping[str, MetricSeries]) -> dict[str, list[float | None]]:
@@ -89,7 +91,16 @@ def phases(series: Mapping[str, MetricSeries]) -> dict[str, list[float | None]]:
         parts = [_by_step(series[key]) for name in names if (key := f"timing/train/{name}") in series]
         found[phase] = {step: sum(part.get(step, 0) for part in parts) for step in rest}
         rest = {step: max(seconds - found[phase][step], 0) for step, seconds in rest.items()}
-    return {phase: thinned(list(t.items()), MAX_POINTS).values for phase, t in (found | {"Other": rest}).items()}
+    return {
+        phase: _thinned(MetricSeries(steps=list(seconds), values=list(seconds.values()))).values
+        for phase, seconds in (found | {"Other": rest}).items()
+    }
+
+
+def _thinned(curve: MetricSeries) -> MetricSeries:
+    if len(curve.steps) <= MAX_POINTS:
+        return curve
+    return thinned(list(zip(curve.steps, curve.values, strict=True)), MAX_POINTS)
 
 
 def _by_step(series: MetricSeries) -> dict[int, float]:

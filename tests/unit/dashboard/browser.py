@@ -31,11 +31,11 @@ def browser():
 
 @contextmanager
 def only_this_page(browser, address):
-    """Any request but for the file, any console message and any exception fails the test."""
+    """Any request but for the file and its --watch scripts, any console message and any exception fails the test."""
     problems = []
 
     def only_the_file(route):
-        if route.request.url.split("#")[0] == address:
+        if route.request.url.split("#")[0] == address or route.request.url.startswith(f"{address}.live/"):
             route.continue_()
         else:
             problems.append(route.request.url)

@@ -66,18 +66,23 @@ def test_what_broke_comes_first_with_its_first_bad_commit_and_leads_to_the_cause
     card.scroll_into_view_if_needed()
     expect(card.locator(".preview p")).to_have_text(["Step time by step", "Reward by step"])
     card.get_by_role("link", name="slower").click()
+    expect(page.locator(".key > span")).to_have_text(["Last good: 2026-02-07", "First bad: 2026-02-08"])
+    expect(page.locator(".differences td")).to_have_text(["grpo.seed", "0", "1"])
+    expect(page.locator(".overlay h3").first).to_have_text("timing/train/generation")
+    page.get_by_role("link", name="First bad").click()
     expect(page.locator("#phases tr:has(.worse) td")).to_have_text(["Generation", "12.0", "6.0 to 6.0", "+6.0"])
     for signal in ("reward", "accuracy", "error", "time", "memory"):
         expect(page.locator(f"#{signal} path.band[d^=M]")).to_have_count(2)
     curve, band = (page.locator(f"#time path.{kind}").first.bounding_box() for kind in ("curve", "band"))
     assert curve["y"] + 30 < band["y"]
     page.go_back()
+    page.go_back()
     expect(page.locator("#still")).to_be_visible()
 
 
 def test_markup_in_names_errors_and_responses_shows_as_text(page, address):
     visit(page, address)
-    page.locator("#new h3 a").first.click()
+    page.locator("#new dd a").first.click()
     page.wait_for_selector("#samples")
     shown = ("h1", ".error", ".checks code", ".checks td:last-child", ".response pre")
     assert [page.locator(selector).first.text_content() for selector in shown] == [MARKUP] * len(shown)
@@ -142,6 +147,9 @@ def test_odd_runs_and_wrong_links_say_what_they_are(page, address):
         ({"recipe": "stillborn"}, "#samples", "left no responses"),
         ({"recipe": "steady", "run": "1999-01-01"}, "h1", "has no run on 1999-01-01"),
         ({"recipe": "gone"}, "h1", "has no recipe gone"),
+        ({"compare": "steady@1999-01-01"}, "#notices", "has no run steady@1999-01-01"),
+        ({"compare": f"{MARKUP}@2026-02-09"}, "#runs", "Failed a check"),
+        ({"compare": "stillborn@2026-02-09"}, "#charts", "No step has been logged"),
     ]:
         visit(page, address, **view)
         expect(page.locator(selector)).to_contain_text(text)

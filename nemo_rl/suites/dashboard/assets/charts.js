@@ -10,16 +10,16 @@ function ticks(low, high, wanted) {
   return Array.from({ length: Math.floor(high / stride) - first + 1 }, (_, index) => (first + index) * stride);
 }
 
-function verticalScale(values, { log, fromZero }, height) {
-  const warp = log ? (value) => Math.log10(Math.max(value, 1e-9)) : (value) => value;
+function verticalScale(values, { log, fromZero, tight }, height) {
+  const warp = log ? (value) => Math.log10(Math.max(value, tight ? 0 : 1e-9)) : (value) => value;
   const known = values.filter(isKnown).map(warp);
   let [low, high] = known.length ? [Math.min(...known), Math.max(...known)] : [0, 1];
-  const least = log ? 0.5 : Math.abs(high) * 0.05 || 0.5;
+  const least = log ? 0.5 : (tight && high > low ? 0 : Math.abs(high) * 0.05 || 0.5);
   const room = Math.max((high - low) * 0.08, least - (high - low) / 2);
   [low, high] = [fromZero ? 0 : low - room, high + room];
   const span = height - MARGIN.top - MARGIN.bottom;
   const place = (value) => MARGIN.top + span * (1 - Math.min(Math.max((warp(value) - low) / (high - low), 0), 1));
-  const wanted = span > 100 ? 5 : 4;
+  const wanted = span > 100 ? (tight ? 7 : 5) : 4;
   if (!log) return { place, ticks: ticks(low, high, wanted) };
   const decades = ticks(low, high, Math.min(wanted, high - low)).map((power) => 10 ** power);
   const between = [...decades.map((value) => value * 3), decades[0] * 0.3];
@@ -47,13 +47,14 @@ function pen(xs, placeX, placeY) {
     line: (kind, values) => path(kind, values, (part) => `M${part.map(point(values)).join("L")}h0`),
     area: (kind, lows, highs) =>
       path(kind, lows, (part) => `M${[...part.map(point(highs)), ...part.map(point(lows)).reverse()].join("L")}Z`),
+    at: (x, value) => [placeX(x), placeY(value)],
     dot: (kind, index, value, r = 3) => svg("circle", { class: kind, cx: placeX(xs[index]), cy: placeY(value), r }),
     rule: (kind, index) =>
       svg("line", { class: kind, x1: placeX(xs[index]), x2: placeX(xs[index]), y1: MARGIN.top, y2: placeY(-Infinity) }),
   };
 }
 
-// spec: label, height, xs, values (that must fit), log, fromZero, nameX(x), draw(pen), describe(index), open(index).
+// spec: label, height, xs, values (that must fit), log, fromZero, tight (any range fills the height), nameX(x), draw(pen), describe(index), open(index).
 function chart(spec) {
   const tip = html("div", { class: "tip", "aria-live": "polite" });
   const frame = html("div", { class: "chart", tabindex: 0, role: "group", "aria-label": spec.label }, tip);
@@ -63,12 +64,13 @@ function chart(spec) {
 
   function paint(width) {
     const [first, last] = xs.length > 1 ? [xs[0], xs.at(-1)] : [xs[0] - 1, xs[0] + 1];
-    const right = width - MARGIN.right;
-    placeX = (x) => MARGIN.left + 4 + ((x - first) / (last - first)) * (right - MARGIN.left - 8);
     const y = verticalScale(spec.values, spec, height);
-    const levels = y.ticks.map((value) => [
-      svg("line", { class: "level", x1: MARGIN.left, x2: right, y1: y.place(value), y2: y.place(value) }),
-      svg("text", { x: MARGIN.left - 6, y: y.place(value) + 4, "text-anchor": "end" }, number(value)),
+    const names = distinctNumbers(y.ticks);
+    const [left, right] = [Math.max(MARGIN.left, ...names.map((name) => name.length * 7 + 6)), width - MARGIN.right];
+    placeX = (x) => left + 4 + ((x - first) / (last - first)) * (right - left - 8);
+    const levels = y.ticks.map((value, index) => [
+      svg("line", { class: "level", x1: left, x2: right, y1: y.place(value), y2: y.place(value) }),
+      svg("text", { x: left - 6, y: y.place(value) + 4, "text-anchor": "end" }, names[index]),
     ]);
     const marks = ticks(first, last, Math.max(Math.min(last - first, width / 80), 1))
       .filter((x) => x >= xs[0] && x <= xs.at(-1))
@@ -76,16 +78,21 @@ function chart(spec) {
     cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: height - MARGIN.bottom });
     const drawing = spec.draw(pen(xs, placeX, y.place));
     frame.replaceChildren(svg("svg", { width, height, "aria-hidden": true }, levels, marks, drawing, cursor), tip);
+    if (frame.dataset.reading) show(Math.min(frame.dataset.reading, xs.length - 1));
   }
 
   function show(index) {
     shown = index;
+    frame.dataset.reading = index ?? ""; // so that the next drawing of this chart can go on showing it
     frame.classList.toggle("reading", index !== undefined && Boolean(placeX));
     if (index === undefined || !placeX) return;
     const x = placeX(xs[index]);
     fill(cursor, { x1: x, x2: x }, []);
     tip.replaceChildren(...spec.describe(index).filter(Boolean).map((line) => html("div", {}, line)));
-    tip.style.left = `${x > frame.clientWidth / 2 ? x - tip.offsetWidth - 10 : x + 10}px`;
+    const beside = x > frame.clientWidth / 2 ? x - tip.offsetWidth - 10 : x + 10;
+    const { left: edge, bottom } = frame.getBoundingClientRect();
+    frame.classList.toggle("low", bottom + tip.offsetHeight > innerHeight);
+    tip.style.left = `${Math.max(Math.min(beside, main.getBoundingClientRect().right - 12 - edge - tip.offsetWidth), 12 - edge)}px`;
   }
 
   function nearest(event) {
@@ -108,7 +115,7 @@ function chart(spec) {
     onkeydown,
     onpointermove: (event) => placeX && show(nearest(event)),
     onpointerleave: () => show(),
-    onfocus: () => show(shown ?? xs.length - 1),
+    onfocus: () => show(Math.min(frame.dataset.reading || Infinity, xs.length - 1)),
     onblur: () => show(),
     onclick: (event) => spec.open?.(nearest(event)),
   }, []);

@@ -25,11 +25,26 @@ const definitions = (rows, attributes = {}) =>
   html("dl", attributes, rows.filter(([, value]) => value).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
 
 // A view is wholly described by the address's fragment, so every view can be linked to.
-const link = (view) => "#" + new URLSearchParams(Object.entries(view).filter(([, value]) => value));
+// `compare` is a list of runs, and an empty one is written too.
+function link({ compare, ...rest }) {
+  const runs = compare?.length === 0 ? [""] : (compare ?? []);
+  return "#" + new URLSearchParams([...runs.map((name) => ["compare", name]), ...Object.entries(rest).filter(([, value]) => value)]);
+}
 
 const runLink = (recipe, run) => html("a", { href: link({ recipe, run: run.key }) }, nightOf(run.key));
 
-const currentView = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+function currentView() {
+  const pairs = new URLSearchParams(location.hash.slice(1));
+  return { ...Object.fromEntries(pairs), compare: pairs.has("compare") ? pairs.getAll("compare").filter(Boolean) : undefined };
+}
+
+const go = (changes) => (location.hash = link({ ...currentView(), ...changes }));
+
+// For what is typed or dragged, which Back should not go through bit by bit.
+function adjust(changes) {
+  history.replaceState(null, "", link({ ...currentView(), ...changes }));
+  render();
+}
 
 const median = (values) => {
   const sorted = [...values].sort((a, b) => a - b);

@@ -4,7 +4,7 @@ const FAULTS = {
   unstarted: { state: "unfinished", label: "Never started" },
   unfinished: { state: "unfinished", label: "Did not finish" },
   check: { state: "failed", label: "Failed a check" },
-  nan: { state: "failed", label: "Not finite" },
+  nan: { state: "failed", label: "NaN or infinite" },
   script: { state: "failed", label: "Its script failed" },
   signal: { state: "outside", label: "Left its band" },
 };
@@ -58,6 +58,10 @@ function whereToLook(bad, good, changes) {
   if (good.subject !== bad.subject) return "Both ran the same commit, one of them with uncommitted changes.";
   return changes.length ? "Both ran the same commit." : "Both ran the same commit: suspect the machines, the data or chance.";
 }
+
+// A regression opens as first bad against last good, if there was one. The baseline comes first.
+const regressionLink = (recipe, bad, good) =>
+  link(good ? { compare: [good, bad].map((run) => runName(recipe, run.key)) } : { recipe, run: bad.key });
 
 function commitRange(recipe, bad, good, changes, faults) {
   const visit = (run) => [runLink(recipe, run), " ", commitOf(run)];

@@ -1,6 +1,6 @@
 // The first view: what broke, then every recipe by night.
 
-const OVERVIEW = JSON.parse(document.getElementById("overview").textContent);
+let OVERVIEW = JSON.parse(document.getElementById("overview").textContent);
 const MAX_CARDS = 6, MAX_COMMITS = 3;
 
 // Two of the bad run's curves, those of its bad signals first. They are unpacked once the card comes into sight.
@@ -12,7 +12,7 @@ function preview(name, key, faults) {
     const { runs } = await recipeData(OVERVIEW.recipes.findIndex((recipe) => recipe.name === name));
     const run = runs.find((other) => other.key === key);
     const worse = faults.filter(({ kind }) => kind === "signal").map((fault) => fault.name);
-    const signals = [...new Set([...worse, "reward", "accuracy", "error"])].filter((signal) => run.curves?.[signal]);
+    const signals = [...new Set([...worse, "reward", "accuracy", "val_loss", "error", "loss"])].filter((signal) => run.curves?.[signal]);
     holder.hidden = !signals.length;
     holder.append(...signals.slice(0, 2).map((signal) => html("div", {},
       html("p", { class: "quiet" }, `${SIGNALS[signal].label} by step`),
@@ -28,7 +28,7 @@ function newsCard({ recipe, kind, ending, faults, changes, bad, runs_since: sinc
   const age = { new: bad.length > 1 && lasted, still: lasted, ended: `${lasted}; ${ENDINGS[ending]}` };
   return html("article", { class: `card news ${kind} ${state}` },
     html("div", {},
-      html("h3", {}, html("a", { href: link({ recipe, run: first.key }) }, recipe), " ", badge(state, label), " ",
+      html("h3", {}, html("a", { href: regressionLink(recipe, first, good) }, recipe), " ", badge(state, label), " ",
         html("span", { class: "quiet" }, age[kind])),
       reasons(faults, first, last),
       commitRange(recipe, first, good, changes),
@@ -67,6 +67,7 @@ function pageHeader() {
         OVERVIEW.gpu_hours > 0 && ` · ${number(OVERVIEW.gpu_hours)} GPU-hours`),
       html("h1", { class: headline.mood }, headline.text),
       lines.map((line) => html("p", { class: "quiet ran" }, line)),
+      html("p", { class: "note" }, html("a", { id: "compare", href: compareAddress() }, "Compare runs")),
       days >= 2 && commits.length > 0 && html("p", { class: "notice", id: "stale" }, `The newest run on this page is ${days} days old.`)),
     html("div", { class: "tally", role: "group", "aria-label": "That night's runs" },
       Object.keys(STATES).filter((state) => tally[state]).map((state) =>
@@ -78,7 +79,8 @@ function recipeTable(filter, columns) {
   // Recipes with an open fault come first, in the order of BAD_STATES and then any other state.
   const rank = ({ name, state }) => (broken.has(name) ? (BAD_STATES.indexOf(state) + 4) % 4 : 4);
   const matching = OVERVIEW.recipes.filter((recipe) => recipe.name.toLowerCase().includes(filter.toLowerCase()));
-  const signals = ["reward", "accuracy", "error", "time", "memory"];
+  const titles = { reward: "Reward", accuracy: "Accuracy", val_loss: "Val. loss", error: "Error", time: "Step", memory: "Memory" };
+  const signals = Object.keys(titles).filter((signal) => OVERVIEW.recipes.some(({ levels }) => signal in levels));
   const rows = matching.sort((a, b) => rank(a) - rank(b)).map((recipe) => [
     html("a", { href: link({ recipe: recipe.name }), tabindex: recipe.cells.slice(columns[0], columns.at(-1) + 1).match(/\w/) && -1 }, recipe.name),
     cells(recipe, columns),
@@ -87,11 +89,12 @@ function recipeTable(filter, columns) {
       html("span", { class: recipe.worse.includes(signal) && "worse" }, measure(signal, recipe.levels[signal]))),
   ]);
   if (!rows.length) return html("p", { class: "empty" }, "No recipe has that in its name.");
-  const heads = ["Recipe", nightLabels(columns), "Reward by run", "Reward", "Accuracy", "Error", "Step", "Memory"];
+  const trend = !signals.includes("val_loss") ? "Reward" : signals.includes("reward") ? "Reward or loss" : "Loss";
+  const heads = ["Recipe", nightLabels(columns), `${trend} by run`, ...signals.map((signal) => titles[signal])];
   return withArrowKeys(table(heads, rows, { class: "grid" }), columns);
 }
 
-let overviewAddress = "#"; // as it was left, with its filter
+let overviewAddress = "#view=nights"; // as it was left, with its filter
 
 const showGrid = () => document.getElementById("nights").scrollIntoView();
 
@@ -118,7 +121,7 @@ function overviewPage(view) {
   });
   const pager = (id, text, last) => newest >= COLUMNS && html("button", {
     id, disabled: last === columns.at(-1) && "",
-    onclick: () => (location.hash = link({ filter: filter.value, upto: last < newest && OVERVIEW.columns[last][0] })),
+    onclick: () => (location.hash = link({ ...view, filter: filter.value, upto: last < newest && OVERVIEW.columns[last][0] })),
   }, text);
   document.title = `${OVERVIEW.headline.text} · ${OVERVIEW.night}`;
   return [

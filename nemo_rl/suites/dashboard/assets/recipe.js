@@ -1,12 +1,13 @@
 // The view of one run of one recipe.
 
 const unpacked = new Map();
+let packed; // the newest data from --watch, in place of the file's
 const wholeFile = new Promise((done) => addEventListener("DOMContentLoaded", done));
 
 async function recipeData(index) {
   await wholeFile;
   if (!unpacked.has(index)) {
-    const text = atob(document.querySelectorAll(".recipe-data")[index].value);
+    const text = atob(packed?.[index] ?? document.querySelectorAll(".recipe-data")[index].value);
     const bytes = new Uint8Array(text.length).map((_, at) => text.charCodeAt(at));
     unpacked.set(index, new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json());
   }
@@ -37,7 +38,10 @@ function verdict(name, { runs, regressions }, selected) {
   ].filter(Boolean);
   return html("section", { class: `card news ${run.state}`, id: "verdict" },
     findings.length > 0 && html("div", {}, findings),
-    html("div", {}, facts(run), within.map((r) => commitRange(name, runs[r.bad[0]], runs[r.last_good], r.changes, r.faults))));
+    html("div", {}, facts(run), within.map(({ bad: [first], last_good: good, changes, faults }) => [
+      commitRange(name, runs[first], runs[good], changes, faults),
+      good !== null && html("p", {}, html("a", { href: regressionLink(name, runs[first], runs[good]) }, "Compare first bad with last good")),
+    ])));
 }
 
 // A run may be free of a fault, or silent about it, while the recipe still has it.
@@ -47,8 +51,8 @@ function openElsewhere(name, { runs, regressions }, selected) {
 }
 
 function regressionList(name, { runs, regressions }) {
-  const rows = regressions.toReversed().map(({ bad, bad: [first], faults, ending }) => [
-    runLink(name, runs[first]),
+  const rows = regressions.toReversed().map(({ bad, bad: [first], last_good: good, faults, ending }) => [
+    html("a", { href: regressionLink(name, runs[first], runs[good]) }, nightOf(runs[first].key)),
     commitOf(runs[first]),
     faultNames(faults),
     `${count(bad.length, "run")}; ${ENDINGS[ending]}`,
@@ -72,13 +76,15 @@ async function recipePage(view) {
   const neighbour = (id, text, other) => html("button", {
     id, disabled: !other && "", onclick: () => (location.hash = link({ ...view, run: other.key })),
   }, text);
+  const withEarlier = [data.runs[selected - 1], run].filter(Boolean).map(({ key }) => runName(name, key));
   document.title = `${name} · ${nightOf(run.key)}`;
   return [
     html("header", {}, back,
       html("h1", {}, name),
       html("div", { class: "bar" },
-        html("p", { class: "night" }, nightOf(run.key), " ", badge(run.state)),
+        html("p", { class: "night" }, nightOf(run.key), " ", runBadge(run)),
         withArrowKeys(html("div", { class: "strip" }, nightLabels(columns), cells(recipe, columns, run.key)), columns),
+        html("a", { id: "compare", class: "button", href: link({ compare: withEarlier }) }, "Compare"),
         neighbour("earlier", "← Earlier", data.runs[selected - 1]),
         neighbour("later", "Later →", data.runs[selected + 1]))),
     openElsewhere(name, data, selected),

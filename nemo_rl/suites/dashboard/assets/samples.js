@@ -2,6 +2,16 @@
 
 const stepKey = ({ kind, step }) => `${kind}-${step}`;
 
+const stepName = ({ kind, step }) => `${kind === "val" ? "Validation" : "Step"} ${step}`;
+
+const groupsOf = (step) => [...Map.groupBy(step.responses, (response) => response.group).values()];
+
+function promptBox({ prompt, gold, dataset, row }) {
+  const facts = [dataset, row, gold !== undefined && ["gold: ", html("code", {}, gold)]].filter(Boolean);
+  return [html("pre", { class: "prompt" }, prompt),
+    facts.length > 0 && html("p", { class: "quiet source" }, facts.map((fact, index) => [index > 0 && " · ", fact]))];
+}
+
 function responseBox(response, best, rank) {
   const state = response.reward > 0 && response.reward === best ? "passed" : "unchecked";
   const notes = Object.entries(response.components).map(([name, value]) => `${name} ${number(value)}`);
@@ -11,7 +21,8 @@ function responseBox(response, best, rank) {
       html("strong", { class: "rank" }, rank), " ",
       response.reward === null ? badge("failed", "Verifier failed") : badge(state, `Reward ${number(response.reward)}`),
       " ", html("span", { class: "quiet" }, notes.join(" · "))),
-    html("pre", {}, response.response || html("em", { class: "quiet" }, "no text")));
+    html("pre", {}, response.response || html("em", { class: "quiet" }, "no text")),
+    response.error && html("pre", { class: "error" }, response.error));
 }
 
 // A group holds its best response and then its worst.
@@ -30,13 +41,12 @@ function samplesSection(name, run, asked) {
   const tabs = run.samples.map((step) => html("a", {
     class: "button", id: `step-${stepKey(step)}`, "aria-current": step === chosen && "true",
     href: link({ recipe: name, run: run.key, step: stepKey(step) }),
-  }, `${step.kind === "val" ? "Validation" : "Step"} ${step.step}`));
+  }, stepName(step)));
   const best = Math.max(...chosen.responses.map((response) => response.reward ?? -Infinity));
-  const groups = [...Map.groupBy(chosen.responses, (response) => response.group).values()];
   return section(
     html("div", { class: "bar" }, title, html("nav", { "aria-label": "Steps" }, tabs)),
-    groups.map((group) => html("article", { class: "card group" },
-      html("pre", { class: "prompt" }, group[0].prompt),
+    groupsOf(chosen).map((group) => html("article", { class: "card group" },
+      promptBox(group[0]),
       html("div", { class: "responses" }, group.map((response, index) => responseBox(response, best, rankOf(group, index)))))),
     html("p", { class: "quiet" }, "The best and the worst response to each of the step's first prompts. Tied: all its responses scored the same."));
 }

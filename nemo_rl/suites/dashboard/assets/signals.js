@@ -113,18 +113,21 @@ function signalsSection(name, runs, selected) {
   const run = runs[selected];
   const reference = (run.reference ?? []).map((index) => runs[index]);
   const card = (signal) => signalCard(signal, name, runs, selected, reference);
+  const isLogged = (signal) => runs.some(({ levels }) => signal in levels);
   const other = reference.length && run.config_hash !== reference[0].config_hash ? " of the previous config" : "";
   const key = reference.length ? `Grey: the range of ${count(reference.length, "earlier healthy run")}${other}.` : "No earlier run to compare with.";
   return html("section", {},
     html("div", { class: "bar" }, html("h2", {}, "By step, and by night"), run.curves && html("span", { class: "quiet" }, key)),
     !run.curves && leftOut("curves", run),
     html("div", { class: "signals" },
-      ["reward", "accuracy", "error", "time"].map(card),
+      ["reward", "accuracy", "val_loss"].filter(isLogged).map(card),
+      !isLogged("reward") && run.curves?.loss && card("loss"),
+      ["error", "time"].filter(isLogged).map(card),
       Object.keys(run.phases ?? {}).length > 0 && phaseCard(run, reference),
-      card("memory"),
+      isLogged("memory") && card("memory"),
       ["length", "entropy", "gradient"].filter((signal) => run.curves?.[signal]).map(card)));
 }
 
 const leftOut = (what, run) =>
   html("p", { class: "notice" }, `To stay small, this page leaves out the ${what} of older runs. `,
-    html("code", {}, `nemo-rl dashboard --until ${run.key.slice(0, 10)}`), " on the same history shows them.");
+    html("code", {}, `nemo-rl dashboard --until ${run.key.slice(0, 10)}`), " on the same history shows them, and a page of fewer recipes keeps more.");
