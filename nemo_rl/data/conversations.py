@@ -92,7 +92,7 @@ def _message(written: Any, tools: Schemas) -> Message:
     if len(written) == 2 and written.get("role") in _ROLES and isinstance(written.get("content"), str):
         return written
     names = {"from": "role", "value": "content", "function_call": "tool_calls"}  # ShareGPT's, and OpenAI's older one
-    message: Message = {names.get(str(name), name): value for name, value in written.items() if value is not None}
+    message: Message = {str(names.get(name, name)): value for name, value in written.items() if value is not None}
     if not isinstance(role := message.get("role"), str):
         raise BadRow(f"there is no role, only {', '.join(map(str, written)):.200}", "Give it role, or from.")
     if role.strip().lower() in ("function_call", "tool_call"):

@@ -8,6 +8,7 @@ from typing import Any
 from nemo_rl.checking.rehearsal.gpus import engine_keys
 from nemo_rl.checking.rehearsal.model import kept_layers, tiny_config
 from nemo_rl.config import Config
+from nemo_rl.config.metrics import named_ks
 from nemo_rl.config.paths import files_at, locate
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.config.schema.engines import EMBEDDED
@@ -181,7 +182,9 @@ def _shrink_step(miniature: Miniature) -> None:
         "grpo.val_period": int(bool(grpo.val_period)),
         "grpo.val_start_at": -1,
         "grpo.max_val_samples": PROMPTS,
-        "grpo.val_num_generations_per_prompt": min(2, grpo.val_num_generations_per_prompt),
+        "grpo.val_num_generations_per_prompt": max(
+            [min(2, grpo.val_num_generations_per_prompt), *named_ks(miniature.real)]
+        ),
         "grpo.stop_at_validation_threshold": grpo.stop_at_validation_metric and 1e9,
     }
 
