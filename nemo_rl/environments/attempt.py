@@ -39,3 +39,6 @@ class Reply:
     reward: float | Mapping[str, float] = 0.0  # an episode's reward is the sum over its turns
     state: Any = None
     stop_strings: Sequence[str] | None = None  # these replace the recipe's for the next response
+
+
+NO_REPLY = Reply()  # ends most episodes, and is worth recognising: checking a reply costs more than most rewards

@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.data.dataset import Example
-from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
+from nemo_rl.environments.attempt import NO_REPLY, Attempt, Reply, ToolCall
 from nemo_rl.environments.calls import FunctionCall
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import check_step
@@ -55,7 +55,7 @@ class Environment:
         if self.config.step:
             return await self._run(FunctionCall(self.config.step, (attempt,), self.config.options, as_reply))
         calls = [] if is_last_turn or attempt.finish_reason == "length" else attempt.tool_calls
-        return Reply(await asyncio.gather(*map(self._use_tool, calls)) if calls else ())
+        return Reply(await asyncio.gather(*map(self._use_tool, calls))) if calls else NO_REPLY
 
     async def score(self, example: Example, responses: Sequence[Response], max_steps: int) -> list[Score]:
         """Scores responses to one prompt. If the environment `scores_groups`, they should be all of its responses."""

@@ -27,35 +27,39 @@ class Score:
 
     @property
     def error(self) -> str | None:
-        causes = [f"{name}: {failure}" if name else str(failure) for name, failure in self.failures.items()]
-        return "; ".join(causes) or (NONE_APPLIES if self.reward is None else None)
+        if self.failures:
+            return "; ".join(f"{name}: {failure}" if name else str(failure) for name, failure in self.failures.items())
+        return NONE_APPLIES if self.reward is None else None
 
 
 def combine(
     config: EnvConfig, rewards: Sequence[Reward], outcomes: Sequence[RewardValue | CallFailed], response: Response
 ) -> Score:
     """If a reward with a weight failed, the score has no `reward`, and still has the others' components."""
-    score = Score(components={name: value for name, value in response.turn_rewards.items() if name})
-    terms = list(response.turn_rewards.values())
-    trained = []
+    turn_rewards = response.turn_rewards
+    score = Score(components={name: value for name, value in turn_rewards.items() if name})
+    total = float(sum(turn_rewards.values()))
+    weighted: list[RewardValue] = []
+    is_lost = False
+    applies = has_turn_rewards = bool(config.step) or any(turn_rewards.values())
     for reward, outcome in zip(rewards, outcomes, strict=True):
+        weight = reward.config.weight
         if isinstance(outcome, CallFailed):
             score.failures[reward.name] = outcome
-        else:
-            _log(score, reward, outcome)
-            if reward.config.weight and outcome.number is not None:
-                terms.append(reward.config.weight * outcome.number)
-        if reward.config.weight:
-            trained.append(outcome)
+            is_lost |= weight != 0
+            continue
+        _log(score, reward, outcome)
+        if weight:
+            weighted.append(outcome)
+        if weight and outcome.number is not None:
+            total += weight * outcome.number
+            applies = True
 
-    values = [outcome for outcome in trained if isinstance(outcome, RewardValue)]
-    has_turn_rewards = bool(config.step) or any(response.turn_rewards.values())
-    none_applies = values and not has_turn_rewards and all(value.number is None for value in values)
-    if len(values) < len(trained) or none_applies:
+    if is_lost or (weighted and not applies):
         return score
-    score.reward = float(sum(terms))
-    if len(values) == 1 and not (values[0].parts or has_turn_rewards):
-        score.sole_reward = values[0].number
+    score.reward = total
+    if len(weighted) == 1 and not (weighted[0].parts or has_turn_rewards):
+        score.sole_reward = weighted[0].number
     if config.solved_by or config.solved_threshold is not None:
         decisive = score.components.get(config.solved_by) if config.solved_by else score.reward
         score.solved = decisive is not None and _is_enough(decisive, config.solved_threshold)

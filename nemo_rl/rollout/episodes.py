@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.environments.attempt import Attempt, Reply
+from nemo_rl.environments.attempt import NO_REPLY, Attempt, Reply
 from nemo_rl.environments.rewards import Response
 from nemo_rl.environments.score import Score
 from nemo_rl.environments.values import as_components, as_reply
@@ -59,7 +59,7 @@ class Episode:
         self._responses: list[Completion] = []
         self._replies: list[Tokens] = []  # what follows each response but the last
         self._history: list[dict[str, Any]] = []
-        self._last_reply = Reply()
+        self._last_reply = NO_REPLY
         self._rewards, self._counts = Counter[str](), Counter[str]()
         self._turns: list[_Turn] = []
         self._is_out_of_room = False
@@ -102,6 +102,8 @@ class Episode:
         """Adds the reply's reward, and its messages if another turn is allowed and fits. Returns whether they were."""
         if len(self._responses) == len(self._replies):
             raise ValueError("append() must follow a generate()")
+        if reply is NO_REPLY:
+            return False
         last = self._responses[-1]
         rewards = as_components(as_reply(reply).reward)
         self._rewards.update(rewards)

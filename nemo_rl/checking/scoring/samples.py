@@ -140,6 +140,7 @@ def _comparison(environment: Environment, rescored: Sequence[_Rescored]) -> Iter
             str(counts[name]) if name in comparable else "-",
         )
         for name in names_in(environment, now + before)
+        if name != SOLVED or any(SOLVED in own for own in now)  # without solved_by, only a whole batch says
     ]
     title = f"env.{environment.name}: {len(changed):,} of {len(rescored):,} samples changed"
     yield f"{title}\n{table([('mean', 'weight', 'logged', 'now', 'changed'), *rows])}"
