@@ -7,8 +7,9 @@ from statistics import fmean
 import pytest
 
 from nemo_rl.generation.group import Engines
+from tests.functional.test_vllm import VLLM
 from tests.support import one_process
-from tests.support.recipes import TINY, megatron
+from tests.support.recipes import NEMO_RL, TINY, lora, megatron, on_checkpoint, run
 
 pytestmark = pytest.mark.slow
 
@@ -93,3 +94,19 @@ def test_the_best_step_other_rope_settings_and_mistakes(tmp_path):
     output = one_process.run(*evaluate, "--checkpoint", other, "--base", "grpo.seed=1", prepare=announce_engine_starts)
     assert output.stdout.count("engines start") == 2 and "did not start from this base" in output.stdout
     assert list(read_json(tmp_path / "eval_002/comparison.json")["differences"]) == ["saved-step_4", "other-step_4"]
+
+
+@pytest.mark.vllm
+@pytest.mark.nightly
+@pytest.mark.parametrize("adapter", [[], lora()], ids=["full", "lora"])
+def test_vllm_keeps_nothing_of_the_models_before(tmp_path, checkpoints, adapter):
+    """Two copies of one checkpoint are scored, one after the base and one after another step."""
+    model = [*on_checkpoint(checkpoints["vllm-moe"]), *adapter, "grpo.max_val_samples=8"]
+    saving = f"checkpointing={{enabled:true,save_period:1,checkpoint_dir:'{tmp_path}/saved'}}"
+    one_process.train(tmp_path, *model, *VLLM[3:5], saving, *megatron(**{"optimizer.lr": 1e-2}))
+    shutil.copytree(tmp_path / "saved/step_2", tmp_path / "saved/copy")
+    models = [f"--checkpoint={tmp_path}/saved/{name}" for name in ("step_2", "step_1", "copy")]
+    result = run([*NEMO_RL, "eval", "--config", TINY, f"logger.log_dir={tmp_path}", *model, *VLLM, "--base", *models])
+    assert result.returncode == 0, result.stdout + result.stderr
+    responses = {path.parent.name: path.read_text() for path in tmp_path.glob("eval_001/*/responses.jsonl")}
+    assert responses["step_2"] == responses["copy"] and len(set(responses.values())) == 3

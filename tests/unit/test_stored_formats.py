@@ -13,12 +13,14 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 from nemo_rl.checkpointing.checkpoint import FIRST_MOMENT, SECOND_MOMENT
 from nemo_rl.checkpointing.export import export_adapter
 from nemo_rl.checkpointing.peft import find_adapter, read_factor
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.cli.main import app
 from nemo_rl.config import load_config
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import read_model
@@ -27,10 +29,12 @@ from nemo_rl.server.checkpoints import EXTERNAL, SAMPLER, STATE, AdapterCheckpoi
 from nemo_rl.tracking import history
 from nemo_rl.tracking.digest import read_digest
 from nemo_rl.tracking.identity import Identity
+from nemo_rl.tracking.samples import read_samples, write_samples
 from nemo_rl.tracking.status import read_status
 from tests.support import one_process
 from tests.support.history import read_history
 from tests.support.recipes import ROOT, read_metrics
+from tests.unit.dashboard.nights import dashboard
 
 RUN, ADAPTERS = ROOT / "tests/fixtures/run_format_1", ROOT / "tests/fixtures/adapters_format_1"
 CHECKPOINTS = {"full": RUN / "saved", "lora": ADAPTERS / "run"}
@@ -214,6 +218,42 @@ def test_a_log_folder_opens_as_its_release_read_it():
     assert [(s.kind, s.step) for s in digest.samples] == [("train", 1), ("train", 2), ("val", 0), ("val", 2)]
     assert (status.phase, status.step, status.last_step, status.checkpoint) == ("finished", 2, 2, "saved/step_2")
     assert Identity.read(RUN / "log_dir").wandb_id == "f053ead40928"
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_samples_of_format_1_open_whole_and_beside_those_of_a_resume(resumed):
+    order = [("val", 0), ("train", 1), ("train", 2), ("val", 2)]
+    stored = [
+        line | dict.fromkeys(SAMPLE_KEYS_OF_FORMAT_2) | {"kind": kind, "step": step, "model": None}
+        for kind, step in order
+        for line in read_lines(RUN / f"log_dir/exp_001/{kind}_data_step{step}.jsonl")
+    ]
+    listed = list(map(json.loads, command("samples", resumed["full"], "--json").stdout.splitlines()))
+    assert listed[: len(stored)] == stored
+    assert {(line["step"], line["format_version"]) for line in listed[len(stored) :]} == {(3, 2)}
+    rewarded = command("samples", RUN / "log_dir", "--where", "reward>0", "--limit", 0).stdout
+    assert rewarded.count("  prompt ") == sum(line["reward"] > 0 for line in stored)
+    assert f"{len(stored)} samples have no `solved`" in command("samples", resumed["full"], "--never-solved").stderr
+
+
+def test_samples_of_format_2_open_whole_and_are_still_written_the_same(tmp_path):
+    samples = list(read_samples(path := ROOT / "tests/fixtures/samples_format_2/train_data_step1.jsonl"))
+    assert [sample.model_dump() for sample in samples] == read_lines(path) and len(samples) == 24
+    write_samples(tmp_path / "again.jsonl", samples)
+    assert (tmp_path / "again.jsonl").read_bytes() == path.read_bytes()
+
+
+def test_a_log_folder_of_format_1_opens_in_status_score_and_the_dashboard(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    log_dir = shutil.copytree(RUN / "log_dir", tmp_path / "log_dir")
+    assert json.loads(command("status", log_dir, "--json").stdout)["step"] == 2
+    scored = command("score", "--config", log_dir / "exp_001/config.yaml", "--samples", log_dir)
+    assert "0 of 20 samples changed" in scored.stdout
+    page = json.dumps(dashboard(tmp_path / "page.html", log_dir))
+    assert read_lines(log_dir / "exp_001/train_data_step2.jsonl")[0]["prompt"] in page and "1.918" in page
 
 
 def test_todays_log_folder_has_the_same_keys(resumed):

@@ -64,6 +64,7 @@ def coverage(estimates, truth):
         (30, 0.3, 0.3, 1, 0.98),  # most prompts are nearly always or nearly never solved
         (30, 0.3, 0.7, 4, 0.98),
         (30, 0.3, 0.7, 16, 0.98),
+        (30, 10, 90, 1, 1),  # all are about equally hard
         (30, 0.02, 1, 1, 1),  # near 0
         (30, 0.02, 1, 16, 1),
         (30, 1, 0.05, 1, 1),  # near 1
