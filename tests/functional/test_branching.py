@@ -1,6 +1,7 @@
 """Whole runs that start from a step of another."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -70,7 +71,12 @@ def test_so_is_a_branch_of_an_adapter(tmp_path):
 def test_a_new_optimizer_takes_adams_first_step_at_the_new_rate(parent, tmp_path):
     """From zero moments, Adam moves a weight by lr * g / (|g| + eps), and m = 0.1 g gives g."""
     start = parent / "saved/step_2"
-    branch(tmp_path, start, "checkpointing.resume_optimizer=false", f"{LR}=0.002", ONE_UPDATE, "grpo.val_at_start=true")
+    changes = "checkpointing.resume_optimizer=false", f"{LR}=0.002", ONE_UPDATE, "grpo.val_at_start=true"
+    phases = re.findall(r"(?m)^(\w+ the \w+).*\.\.\.$", branch(tmp_path, start, *changes).stdout)
+    assert phases[1:] == [
+        *("Starting the engines", "Loading the policy", "Loading the checkpoint"),
+        *("Syncing the weights", "Validating the starting"),
+    ]
     before, after = tensors(start), tensors(tmp_path / "saved")
     names = [key.removeprefix(FIRST_MOMENT) for key in after if key.startswith(FIRST_MOMENT)]
     for name in names:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from nemo_rl.algorithms.resuming import ResumeCandidates
+from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.checkpointing.branch import branch_problems, find_parent
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.config import load_config
@@ -82,6 +83,12 @@ def test_a_branch_says_what_it_changes_and_what_it_leaves_behind(caplog):
 def test_a_mistake_is_reported_under_its_key(overrides, key, expected):
     (problem,) = branch_problems(tiny(*BRANCH, *overrides))
     assert problem.key.endswith(key) and expected in problem.cause + problem.remedy
+
+
+def test_check_finds_a_missing_parent_unless_it_may_be_on_another_machine():
+    (problem,) = Subject(TINY, [*BRANCH, "checkpointing.resume_from=parent/step_15"]).diagnose().errors
+    assert problem.key == "checkpointing.resume_from"
+    assert not Subject(TINY, [*BRANCH, "checkpointing.resume_from=/cluster/run/step_15"]).diagnose().errors
 
 
 def test_the_parents_logs_are_known_after_they_have_moved(tmp_path):
