@@ -148,7 +148,12 @@ def main() -> None:
         f"The page: {page_file.stat().st_size / 1e6:.1f} MB, written in {time.process_time() - start:.0f} CPU-seconds"
     )
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB")
-    views = {"The overview": ("", "table.grid"), "A link to a recipe": (f"#recipe={max(recipes)}", "#reward svg")}
+    newest = "&".join(f"compare={name}@{recipes[name][-1].run.day}" for name in list(recipes)[:3])
+    views = {
+        "The overview": ("", "table.grid"),
+        "A link to a recipe": (f"#recipe={max(recipes)}", "#reward svg"),
+        "A comparison of three": (f"#{newest}", ".series"),
+    }
     for name, (view, selector) in views.items():
         seconds = seconds_to_show(page_file, view, selector)
         print(f"{name} opens in {statistics.median(seconds):.2f} s (median of 5; at most {max(seconds):.2f} s)")

@@ -51,7 +51,7 @@ def _to_compare(summary: Summary, digest: Digest, with_samples: bool) -> dict[st
     if with_samples:  # through pydantic's JSON, NaN becomes null
         facts["samples"] = sampled_steps(folder) if folder else json.loads(digest.model_dump_json())["samples"]
     if folder and (status := read_status(folder)):
-        facts |= {"last_step": status.last_step, "checkpoint": status.checkpoint}
+        facts |= {"last_step": status.last_step, "checkpoint": status.checkpoint, "phase": status.phase}
     return facts
 
 

@@ -145,7 +145,7 @@ def test_an_open_page_follows_a_run_and_keeps_the_readers_place(page, tmp_path):
     expect(page.locator("#live")).to_contain_text("Waiting for a run")
     log_steps(first := start_run(tmp_path / "logs/first", 0, {"lr": 1}, phase="refit"), range(6), 0.01)
     watcher.refresh()
-    expect(page.locator("#runs")).to_contain_text("5 of 20")
+    expect(page.locator("#runs")).to_contain_text("Running5 of 20")
     page.locator("#group-validation summary").click()
     reading = chart(page, "train/lr")
     reading.locator(".chart").focus()

@@ -47,7 +47,7 @@ function pen(xs, placeX, placeY) {
     line: (kind, values) => path(kind, values, (part) => `M${part.map(point(values)).join("L")}h0`),
     area: (kind, lows, highs) =>
       path(kind, lows, (part) => `M${[...part.map(point(highs)), ...part.map(point(lows)).reverse()].join("L")}Z`),
-    at: (x, value) => [placeX(x), placeY(value)],
+    at: (x, value) => [placeX(x), placeY(value)].map((pixels) => Math.round(pixels * 10) / 10),
     dot: (kind, index, value, r = 3) => svg("circle", { class: kind, cx: placeX(xs[index]), cy: placeY(value), r }),
     rule: (kind, index) =>
       svg("line", { class: kind, x1: placeX(xs[index]), x2: placeX(xs[index]), y1: MARGIN.top, y2: placeY(-Infinity) }),
@@ -72,7 +72,7 @@ function chart(spec) {
       svg("line", { class: "level", x1: left, x2: right, y1: y.place(value), y2: y.place(value) }),
       svg("text", { x: left - 6, y: y.place(value) + 4, "text-anchor": "end" }, names[index]),
     ]);
-    const marks = ticks(first, last, Math.max(Math.min(last - first, width / 80), 1))
+    const marks = ticks(first, last, Math.max(Math.min(last - first, width / (spec.tight ? 60 : 80)), 1))
       .filter((x) => x >= xs[0] && x <= xs.at(-1))
       .map((x) => svg("text", { x: Math.min(placeX(x), width - 20), y: height - 4, "text-anchor": "middle" }, spec.nameX(x)));
     cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: height - MARGIN.bottom });

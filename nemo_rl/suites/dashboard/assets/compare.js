@@ -56,7 +56,7 @@ function runsTable(runs) {
       run.branch && html("p", { class: "quiet branch" }, origin(run.branch)),
       run.commit && html("p", { class: "quiet" }, commitOf(run)),
       run.error && html("p", { class: "quiet cause" }, run.first_nan ?? run.error.split("\n").slice(0, 2).join(" "))],
-    run.state === "failed" ? runBadge(run) : plainBadge(run.state),
+    run.state === "unchecked" ? plainBadge(run.state) : runBadge(run),
     progress(run),
     ...metrics.map((metric) => figure(run, metric)),
     html("button", { class: "remove", "aria-label": `Remove ${run.label}`, onclick: () => toggle(run.name) }, "×"),

@@ -63,6 +63,7 @@ const shellWord = (text) => (/^[\w.+-]+$/.test(text) ? text : `'${text.replaceAl
 const badge = (state, label = STATES[state].label) => html("span", { class: `badge ${state}` }, label);
 
 function runBadge(run) {
+  if (run.state === "running" && run.phase) return badge("running", run.phase === "paused" ? "Paused" : "Running");
   if (run.state !== "failed") return badge(run.state);
   return badge("failed", FAULTS[run.checks.some((check) => !check.passed) ? "check" : run.first_nan ? "nan" : "script"].label);
 }

@@ -38,7 +38,7 @@ function trace(pen, { run, steps, values, line, start, interval }, turn) {
   const path = (kind, own) => svg("path", { class: kind, d: stretches(steps.length, (index) => isKnown(own[index]))
     .map((part) => `M${part.map((index) => pen.at(steps[index], own[index])).join("L")}h0`).join("") });
   // The runs take turns, so that markers show even where lines lie on each other.
-  const every = Math.ceil(steps.length / (steps.length > 12 ? MARKERS : 12));
+  const every = Math.ceil(steps.length / (steps.length > MARKERS + 2 ? MARKERS : steps.length));
   const isMarked = (index) => index === steps.length - 1 || index % every === Math.floor(turn * every);
   const edge = (side) => interval[side].map((value, index) => pen.at(steps[index], value));
   const first = line.findIndex(isKnown);
@@ -82,7 +82,7 @@ function overlay(metric, runs, view, isLarge) {
   };
   const missing = runs.length - lines.length;
   return html("article", { class: `card signal overlay${isLarge ? " large" : ""}`, id: `metric-${metric}` },
-    html("h3", {}, metric, missing > 0 && html("span", { class: "quiet" }, `${lines.length} of ${runs.length} runs`)),
+    html("h3", {}, html("span", {}, breakable(metric)), missing > 0 && html("span", { class: "quiet" }, `${lines.length} of ${runs.length} runs`)),
     chart({
       label: `${metric} by step`, height: isLarge ? 340 : 200, xs, values, tight: true, nameX: String, describe,
       log: Boolean(view.log) && values.every((value) => value > 0),
@@ -115,7 +115,10 @@ function overlaysSection(runs, view, worse) {
   const metrics = all.filter((metric) => words.every((word) => metric.toLowerCase().includes(word)))
     .sort((a, b) => rank(a) - rank(b) || a.startsWith("timing/") - b.startsWith("timing/") || a.localeCompare(b, "en", { numeric: true }));
   const grouped = Map.groupBy(metrics, (metric) => groupOf(metric, all, runs, worse));
-  const group = (own) => html("details", { class: "metrics", id: `group-${own.id}`, open: (!own.closed || Boolean(view.metric)) && "", "data-forced": Boolean(view.metric) && "" },
+  // The only data set would repeat the results.
+  const sets = new Set(all.map((metric) => metric.match(/\/(dataset|env)\/[^/]+/)?.[0]).filter(Boolean));
+  const isOpen = (own) => view.metric || (own.id === "datasets" ? sets.size > 1 : !own.closed);
+  const group = (own) => html("details", { class: "metrics", id: `group-${own.id}`, open: isOpen(own) ? "" : null, "data-forced": view.metric },
     html("summary", {}, own.title, " ", html("span", { class: "quiet" }, grouped.get(own).length)),
     html("div", { class: "signals" }, grouped.get(own).map((metric) => overlay(metric, runs, view, metrics.length <= 3))));
   const switchTo = (id, text, isOn, changes) =>

@@ -7,7 +7,7 @@ const stepName = ({ kind, step }) => `${kind === "val" ? "Validation" : "Step"} 
 const groupsOf = (step) => [...Map.groupBy(step.responses, (response) => response.group).values()];
 
 function promptBox({ prompt, gold, dataset, row }) {
-  const facts = [dataset, row, gold !== undefined && ["gold: ", html("code", {}, gold)]].filter(Boolean);
+  const facts = [!row?.startsWith(dataset) && dataset, row, gold !== undefined && ["gold: ", html("code", {}, gold)]].filter(Boolean);
   return [html("pre", { class: "prompt" }, prompt),
     facts.length > 0 && html("p", { class: "quiet source" }, facts.map((fact, index) => [index > 0 && " · ", fact]))];
 }
