@@ -13,7 +13,7 @@ from nemo_rl.environments.calls import FunctionCall
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.functions import check_step
 from nemo_rl.environments.retries import Retries
-from nemo_rl.environments.rewards import Response, Reward, rewards_of
+from nemo_rl.environments.rewards import EndedEpisode, Reward, rewards_of
 from nemo_rl.environments.runners import InlineRunner, ProcessRunner, Runner, TaskRunner
 from nemo_rl.environments.score import Score, combine
 from nemo_rl.environments.tools import Toolbox, as_text
@@ -57,7 +57,7 @@ class Environment:
         calls = [] if is_last_turn or attempt.finish_reason == "length" else attempt.tool_calls
         return Reply(await asyncio.gather(*map(self._use_tool, calls))) if calls else NO_REPLY
 
-    async def score(self, example: Example, responses: Sequence[Response], max_steps: int) -> list[Score]:
+    async def score(self, example: Example, responses: Sequence[EndedEpisode], max_steps: int) -> list[Score]:
         """Scores responses to one prompt. If the environment `scores_groups`, they should be all of its responses."""
         by_reward = await _all([self._outcomes(reward, example, responses, max_steps) for reward in self.rewards])
         return [
@@ -66,7 +66,7 @@ class Environment:
         ]
 
     async def _outcomes(
-        self, reward: Reward, example: Example, responses: Sequence[Response], max_steps: int
+        self, reward: Reward, example: Example, responses: Sequence[EndedEpisode], max_steps: int
     ) -> list[RewardValue | CallFailed]:
         if reward.signature == "trl":
             outcome = await self._try(trl_call(reward, example, responses, max_steps), reward.name)

@@ -27,7 +27,7 @@ _REMEDY = (
 
 
 @dataclass(slots=True)
-class Response:
+class EndedEpisode:
     """An episode that has ended, as its rewards get it."""
 
     attempt: Attempt  # the last

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from nemo_rl.config.schema.env import NOISE, EnvConfig
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.rewards import Response, Reward
+from nemo_rl.environments.rewards import EndedEpisode, Reward
 from nemo_rl.environments.values import RewardValue
 from nemo_rl.errors import RunError
 
@@ -33,7 +33,7 @@ class Score:
 
 
 def combine(
-    config: EnvConfig, rewards: Sequence[Reward], outcomes: Sequence[RewardValue | CallFailed], response: Response
+    config: EnvConfig, rewards: Sequence[Reward], outcomes: Sequence[RewardValue | CallFailed], response: EndedEpisode
 ) -> Score:
     """If a reward with a weight failed, the score has no `reward`, and still has the others' components."""
     turn_rewards = response.turn_rewards

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nemo_rl.environments.calls import FunctionCall
 from nemo_rl.environments.errors import CallFailed
-from nemo_rl.environments.rewards import Response, Reward
+from nemo_rl.environments.rewards import EndedEpisode, Reward
 from nemo_rl.environments.values import RewardValue, as_logged, is_number
 
 if TYPE_CHECKING:  # a worker imports this file, and the readers of data are slow to import
@@ -86,7 +86,7 @@ class _GroupCall(FunctionCall):
         return FunctionCall(self.path, (), options | {name: functions[name] for name in loggers}, results.read)
 
 
-def trl_call(reward: Reward, example: "Example", responses: Sequence[Response], max_steps: int) -> FunctionCall:
+def trl_call(reward: Reward, example: "Example", responses: Sequence[EndedEpisode], max_steps: int) -> FunctionCall:
     """The call's result is a `RewardValue` for each response."""
     is_chat = example.is_chat if reward.config.conversational is None else reward.config.conversational
     columns: dict[str, Any] = {name: example.gold for name in _GOLD_NAMES if example.gold and name in reward.parameters}

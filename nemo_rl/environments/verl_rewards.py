@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.environments.calls import FunctionCall
-from nemo_rl.environments.rewards import Response, Reward
+from nemo_rl.environments.rewards import EndedEpisode, Reward
 from nemo_rl.environments.values import RewardValue, as_logged, is_number
 
 if TYPE_CHECKING:  # a worker imports this file, and the readers of data are slow to import
     from nemo_rl.data.dataset import Example
 
 
-def verl_call(reward: Reward, example: "Example", response: Response) -> FunctionCall:
+def verl_call(reward: Reward, example: "Example", response: EndedEpisode) -> FunctionCall:
     """A row that has verl's columns gives them as they are stored, so a ground truth may be a list or an object."""
     row = example.row
     stored = row.get("reward_model")

@@ -10,7 +10,7 @@ import numpy as np
 
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import NO_REPLY, Attempt, Reply
-from nemo_rl.environments.rewards import Response
+from nemo_rl.environments.rewards import EndedEpisode
 from nemo_rl.environments.score import Score
 from nemo_rl.environments.values import as_components, as_reply
 from nemo_rl.errors import RunError
@@ -124,11 +124,11 @@ class Episode:
             self._replies.pop()
             del self._history[self._turns[-1].place :]
 
-    def response(self) -> Response:
+    def response(self) -> EndedEpisode:
         assert self.attempt
         last = self._responses[-1]
         tokens = np.concatenate(self._parts()) if self._replies else last.tokens
-        return Response(self.attempt, self._rewards, tokens, int(last.versions[-1]))
+        return EndedEpisode(self.attempt, self._rewards, tokens, int(last.versions[-1]))
 
     def trajectory(self, score: Score) -> Trajectory:
         last = self._responses[-1]

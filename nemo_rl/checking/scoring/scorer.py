@@ -18,7 +18,7 @@ from nemo_rl.environments.environment import Environment
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.failures import culprit
 from nemo_rl.environments.functions import ImportFailed
-from nemo_rl.environments.rewards import Response
+from nemo_rl.environments.rewards import EndedEpisode
 from nemo_rl.environments.score import Score
 from nemo_rl.environments.values import as_components
 from nemo_rl.records.trajectory import FinishReason, Tokens
@@ -84,15 +84,15 @@ class Scorer:
         environment = self.environments[example.env_name]
         async with slots:
             ended = [await self._replay(environment, example, transcript) for transcript in transcripts]
-            responses = [response for response in ended if isinstance(response, Response)]
+            responses = [response for response in ended if isinstance(response, EndedEpisode)]
             scores = iter(
                 await environment.score(example, responses, self.config.grpo.max_num_steps) if responses else ()
             )
-        return [next(scores) if isinstance(end, Response) else Score(failures={"": end}) for end in ended]
+        return [next(scores) if isinstance(end, EndedEpisode) else Score(failures={"": end}) for end in ended]
 
     async def _replay(
         self, environment: Environment, example: Example, transcript: Transcript
-    ) -> Response | CallFailed:
+    ) -> EndedEpisode | CallFailed:
         """A step answers each of the policy's messages again. The replies in the transcript stay as they were."""
         messages = [{key: value for key, value in m.items() if key != "reward"} for m in transcript.messages]
         turns = [index for index, message in enumerate(transcript.messages) if "reward" in message]
@@ -110,7 +110,7 @@ class Scorer:
                     return failure
                 rewards.update(as_components(reply.reward))
                 state = reply.state
-        return Response(attempt, rewards, self._tokens(environment, messages, reason), transcript.steps)
+        return EndedEpisode(attempt, rewards, self._tokens(environment, messages, reason), transcript.steps)
 
     def _tool_calls(self, environment: Environment, text: str) -> list[ToolCall]:
         """Without a step, the calls were answered before the last response, and the tokenizer can stay unloaded."""
