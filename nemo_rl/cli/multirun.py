@@ -25,8 +25,8 @@ from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.sweep import points_of
 from nemo_rl.launch.sweep_results import SweepRun, report
-from nemo_rl.tracking.digest import launch_folders
 from nemo_rl.tracking.phases import phase
+from nemo_rl.tracking.samples import launch_folders
 from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, read_status
 
 logger = logging.getLogger(__name__)

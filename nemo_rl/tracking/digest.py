@@ -17,8 +17,7 @@ from nemo_rl.config.problems import is_within
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.metrics import read_metrics_lines
-from nemo_rl.tracking.samples import Kind, LoggedSample, read_samples, sample_files
-from nemo_rl.tracking.samples import launch_folders as launch_folders
+from nemo_rl.tracking.samples import Kind, LoggedSample, launch_folders, read_samples, sample_files
 
 MAX_POINTS, MAX_CHARACTERS = 200, 2000
 _GROUPS, _LINES_READ = 4, 1024
