@@ -10,10 +10,6 @@ import typer
 from nemo_rl.errors import UserError
 
 _SHOWN = 10
-_WHY_LACKING = {
-    "solved": "Their rewards do not say which responses are right, or they have format 1",
-    "dataset": "They have format 1, or came from a rollout dump",
-}
 _WHERE = "Such as 'reward<0.5', on reward, advantage, length or a named reward. It can be repeated."
 _SORT = "By reward, advantage, length, step or a named reward. With - before it, the largest come first."
 
@@ -64,7 +60,8 @@ def samples(
     if not _print(texts, limit, as_json):
         _note(f"No {'prompt' if lists_prompts else 'sample'} matches, in {chosen.read:,} samples.")
     for name, count in chosen.lacking.items():
-        _note(f"{count:,} samples have no `{name}`, and are left out. {_WHY_LACKING.get(name, 'They have format 1')}.")
+        why = "their rewards do not say which responses are right, " * (name == "solved")
+        _note(f"{count:,} samples have no `{name}` and are left out: {why}they have format 1, or they are of a dump.")
 
 
 def _print(texts: Iterator[str], limit: int, as_json: bool) -> bool:

@@ -18,14 +18,10 @@ def logged_samples(
     advantages = advantages or {}
     for number, group in enumerate([*groups, *passed_over]):
         example = group.prompt.example
-        shared: dict[str, Any] = {
-            "prompt": conceal(example.messages[-1]["content"]),
-            "dataset": example.dataset or None,
-            "row": _storable(example.place, conceal),
-            "environment": example.env_name or None,
-            "gold": _storable(example.gold, conceal),
-            "passed_over": number >= len(groups),
-        }
+        shared: dict[str, Any] = {"prompt": conceal(example.messages[-1]["content"])}
+        if example.env_name:  # a rollout dump keeps only a prompt's messages
+            shared |= {"dataset": example.dataset, "row": _storable(example.place, conceal)}
+            shared |= {"environment": example.env_name, "gold": _storable(example.gold, conceal)}
         for trajectory in group.trajectories:
             yield LoggedSample(
                 group=trajectory.group,
@@ -34,6 +30,7 @@ def logged_samples(
                 reward=trajectory.reward,
                 components=trajectory.components,  # type: ignore[arg-type]  # the model copies it
                 advantage=advantages.get(trajectory),
+                passed_over=number >= len(groups),
                 length=len(trajectory.logprobs),
                 solved=verdicts.get(trajectory),
                 error=_storable(trajectory.error, conceal),
@@ -44,9 +41,9 @@ def logged_samples(
 
 
 def _verdicts(groups: Sequence[Group]) -> dict[Trajectory, bool]:
-    """One environment whose rewards give no verdict does not take away the others'."""
+    """Each environment is judged alone. A rollout dump has none, and so no rule for what is solved."""
     verdicts: dict[Trajectory, bool] = {}
-    for own in by_environment(groups).values():
+    for own in (own for name, own in by_environment(groups).items() if name):
         for group, row in zip(own, solved(own) or (), strict=False):
             verdicts.update(zip(group.trajectories, row, strict=True))
     return verdicts

@@ -42,7 +42,12 @@ def test_a_train_only_run_repeats_the_original_bit_for_bit_across_a_resume(origi
         train(tmp_path, *overrides, engine="faults:NeverStarts")
     expected, samples, tensors = everything(original)
     expected = [{name: value for name, value in row.items() if "refit" not in name} for row in expected]
-    assert everything(tmp_path) == (expected, samples, tensors)
+    metrics, from_dumps, weights = everything(tmp_path)
+    assert (metrics, weights) == (expected, tensors) and from_dumps.keys() == samples.keys()
+    unknown = dict.fromkeys(("dataset", "row", "environment", "gold", "solved"))
+    for name, text in samples.items():
+        lines = [json.loads(line) | unknown for line in text.splitlines()]
+        assert list(map(json.loads, from_dumps[name].splitlines())) == lines
 
 
 def test_writing_dumps_changes_no_result(original, tmp_path):
