@@ -71,8 +71,8 @@ def named_ks(config: Config) -> list[int]:
 def required_metrics(config: Config) -> dict[str, str]:
     """The validation metrics that the run acts on, by their keys. A ranking by accuracy can do with the reward."""
     names = _named_validation_metrics(config)
-    if not config.checkpointing.enabled or names.get(_RANKS) == "accuracy":
-        names.pop(_RANKS, None)
+    if names.get(_RANKS) == "accuracy":
+        del names[_RANKS]
     return names
 
 
@@ -105,7 +105,8 @@ def unknown_metric(key: str, use: Literal["train", "validation"], name: str, kno
 
 def _named_validation_metrics(config: Config) -> dict[str, str]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
-    names = {_STOPS: config.grpo.stop_at_validation_metric, _RANKS: name if use == "val" else None}
+    ranks = use == "val" and config.checkpointing.enabled
+    names = {_STOPS: config.grpo.stop_at_validation_metric, _RANKS: name if ranks else None}
     return {key: name for key, name in names.items() if name is not None}
 
 

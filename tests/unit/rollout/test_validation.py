@@ -122,6 +122,10 @@ def test_a_metrics_name_is_checked_with_the_recipe(use, metric, complaint):
         assert list(required_metrics(config).values()) == [metric] and named_ks(config) == [5] * ("@" in metric)
 
 
+def test_a_run_that_saves_nothing_may_inherit_any_ranking():
+    assert required_metrics(tiny(rank_by("total_reward/mean"))) == {}
+
+
 def validate(reward, *overrides, overlong=0):
     config = tiny("checkpointing.enabled=true", *overrides)
 
