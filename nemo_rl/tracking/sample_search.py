@@ -94,7 +94,8 @@ class SampleFilter:
     def _accepts(self, match: Match) -> bool:
         sample = match.sample
         needed = {"dataset": self.dataset, "row": self.row, "solved": self.needs_verdicts or self.solved is not None}
-        needed["length"] = any(comparison.name == "length" for comparison in self.comparisons)
+        if sample.format_version == 1:
+            needed |= {own.name: True for own in self.comparisons if own.name in ("length", "advantage")}
         if lacking := [name for name, is_needed in needed.items() if is_needed and getattr(sample, name) is None]:
             self.lacking.update(lacking)
             return False

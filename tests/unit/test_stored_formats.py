@@ -236,7 +236,8 @@ def test_samples_of_format_1_open_whole_and_beside_those_of_a_resume(resumed):
     assert {(line["step"], line["format_version"]) for line in listed[len(stored) :]} == {(3, 2)}
     rewarded = command("samples", RUN / "log_dir", "--where", "reward>0", "--limit", 0).stdout
     assert rewarded.count("  prompt ") == sum(line["reward"] > 0 for line in stored)
-    assert f"{len(stored)} samples have no `solved`" in command("samples", resumed["full"], "--never-solved").stderr
+    for field, option in {"solved": "--never-solved", "advantage": "--where=advantage>0"}.items():
+        assert f"{len(stored)} samples have no `{field}`" in command("samples", resumed["full"], option).stderr
 
 
 def test_samples_of_format_2_open_whole_and_are_still_written_the_same(tmp_path):
