@@ -1,6 +1,7 @@
 """Sequence packing: samples of any lengths become flat micro-batches, with no padding between them.
 
 1. Responses to one prompt form a `_PrefixGroup`, which holds the prompt once, so that it is computed once.
+   A preference pair is always one group, whatever its size, since its loss needs both responses.
 2. The groups go to the data-parallel ranks, longest first, each to the rank that has the fewest tokens so far.
 3. Each rank's groups are packed into micro-batches of `max_tokens` by first-fit decreasing. Empty micro-batches
    give every rank the same number, since the ranks run their collectives together.
@@ -25,7 +26,7 @@ _UNCACHED_TOKENS = 128
 
 @dataclass(frozen=True)
 class Packing:
-    """The size of a micro-batch: `max_tokens` with sequence packing, or else `max_samples`, which share no prompt."""
+    """The size of a micro-batch: `max_tokens` with sequence packing, or else `max_samples` samples or pairs."""
 
     max_tokens: int | None
     max_samples: int | None
@@ -112,13 +113,14 @@ def pack_sequences(samples: Sequence[Sample], packing: Packing, ranks: int) -> l
 def _prefix_groups(samples: Sequence[Sample], packing: Packing, ranks: int) -> Iterator[_PrefixGroup]:
     by_prompt: dict[object, list[int]] = {}
     for index, sample in enumerate(samples):
-        by_prompt.setdefault(_prefix_key(sample) if packing.max_tokens else index, []).append(index)
+        key = _prefix_key(sample) if packing.max_tokens else index
+        by_prompt.setdefault(key if sample.pair is None else sample.pair, []).append(index)
     prefixes = [_shared_tokens([samples[index] for index in indices]) for indices in by_prompt.values()]
     shared = sum(prefix * len(indices) for prefix, indices in zip(prefixes, by_prompt.values(), strict=True))
     lengths = [len(sample.prompt) - 1 + len(sample.response) for sample in samples]
     per_rank = math.ceil((sum(lengths) - shared) / ranks)  # a larger group is split rather than leave ranks idle
     for prefix, indices in zip(prefixes, by_prompt.values(), strict=True):
-        limit = min(packing.max_tokens or 0, prefix + per_rank)
+        limit = min(packing.max_tokens or 0, prefix + per_rank) if samples[indices[0]].pair is None else math.inf
         group = _PrefixGroup([], prefix, prefix)
         for index in indices:
             if group.samples and group.tokens + lengths[index] - prefix > limit:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -45,9 +46,21 @@ class ScoredTokens:
 
     def sample_sum(self, values: Tensor) -> Tensor:
         """Gives each label the sum of `values` over its sample."""
-        return values.new_zeros(self.samples).index_add(0, self.sample_index, values)[self.sample_index]
+        return self.by_sample(values)[self.sample_index]
+
+    def by_sample(self, values: Tensor) -> Tensor:
+        """Sums [labels] into [samples]."""
+        return values.new_zeros(self.samples).index_add(0, self.sample_index, values)
+
+
+@dataclass(frozen=True)
+class TokenValues:
+    """What a model with a score head computes: for each label, the value of the tokens before it."""
+
+    values: Tensor  # [labels]
+    columns: dict[str, Tensor]  # each [labels]
 
 
 # What the policy differentiates. It holds the update's denominators, so its values add up over micro-batches and
 # ranks. So do its statistics, except those whose names end in _min or _max.
-Loss = Callable[[ScoredTokens], tuple[Tensor, dict[str, Tensor]]]
+Loss = Callable[[Any], tuple[Tensor, dict[str, Tensor]]]  # of `ScoredTokens`, or with a score head of `TokenValues`

@@ -147,6 +147,7 @@ class Architecture:
     delta_net: DeltaNet | None = None
     post_norm: bool = False  # a block's output is normalised, and not its input
     centred_norms: bool = False  # a norm scales by 1 plus its weight
+    score_head: bool = False  # a reward model's or a critic's head, which gives one number in place of logits
 
     @property
     def indexer(self) -> Indexer | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention, Indexer, LatentAttention
-from nemo_rl.models.table import COLUMNS, CONVOLUTION, EMBEDDING, HEAD, ROWS, Role, Weight
+from nemo_rl.models.table import COLUMNS, CONVOLUTION, EMBEDDING, HEAD, ROWS, SCORE_HEAD, Role, Weight
 
 
 def weight_table(model: Architecture, every_expert: bool = True) -> list[Weight]:
@@ -16,8 +16,12 @@ def weight_table(model: Architecture, every_expert: bool = True) -> list[Weight]
     for layer in range(model.num_layers, model.num_layers + model.mtp_layers):
         table += _in_layer(layer, _mtp_layer(model, layer, every_expert))
     table.append(_norm("model.norm", model.hidden_size, "decoder.final_layernorm", model.centred_norms))
-    table.append(Weight(HEAD, matrix, "output_layer.weight", ROWS, Role.CARRIED if model.tied_head else Role.TRAINED))
-    return table
+    if model.score_head:
+        return [*table, Weight(SCORE_HEAD, (1, model.hidden_size), "score_head.weight")]
+    return [
+        *table,
+        Weight(HEAD, matrix, "output_layer.weight", ROWS, Role.CARRIED if model.tied_head else Role.TRAINED),
+    ]
 
 
 def _in_layer(layer: int, weights: Iterator[Weight]) -> Iterator[Weight]:

@@ -1,6 +1,7 @@
 """From a recipe's `model_name` to the model's architecture and table."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,10 +24,11 @@ from nemo_rl.models.hub import fetch
 from nemo_rl.models.locations import QUANTISATIONS, is_readable
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED
-from nemo_rl.models.table import Role, Weight
+from nemo_rl.models.table import SCORE_HEAD, Role, Weight
 from nemo_rl.models.targets import choose_targets
 
 MAX_CONFIG_BYTES = 4 << 20
+_CLASSIFIER = "ForSequenceClassification"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Model:
     lora: Lora | None = None
     generation_config: dict[str, Any] = field(default_factory=dict)  # the base's, which an export keeps
     family: str | None = None  # the import path of the user's function, if one described the model
+    has_new_head: bool = False  # the starting weights are a language model's, and lack the score head
 
     @cached_property
     def table(self) -> list[Weight]:
@@ -57,11 +60,22 @@ class Model:
         return [weight for layer in [None, *range(self.architecture.num_layers)] for weight in self.outline[layer]]
 
     def with_factors(self, weights: Iterable[Weight]) -> list[Weight]:
-        """The weights as the trainer holds them. Under LoRA they are frozen, and their A and B factors follow."""
+        """The weights as the trainer holds them. Under LoRA, their A and B factors follow."""
         weights = list(weights)
+        return [*map(self.as_held, weights), *(self.lora.factors(weights) if self.lora else ())]
+
+    def as_held(self, weight: Weight) -> Weight:
+        """Under LoRA a weight is frozen, except for a score head, which is trained in float32 as the factors are."""
         if self.lora is None:
-            return weights
-        return [*(replace(weight, role=Role.FROZEN) for weight in weights), *self.lora.factors(weights)]
+            return weight
+        return replace(weight, float32=True) if weight.name == SCORE_HEAD else replace(weight, role=Role.FROZEN)
+
+    def with_score_head(self) -> "Model":
+        """The model as transformers' class for sequence classification with one label has it."""
+        name = re.sub(r"ForCausalLM$", _CLASSIFIER, self.hf_config["architectures"][0])
+        labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        architecture = replace(self.architecture, score_head=True, tied_head=False)
+        return replace(self, architecture=architecture, hf_config=self.hf_config | labels | {"architectures": [name]})
 
     def copies(self, weight: Weight) -> int:
         """How many tensors an entry of the outline stands for."""
@@ -106,6 +120,11 @@ def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model
     if policy.megatron_bridge:
         stored[bridged.KEY] = bridged.ask_bridge(merged(stored, overrides))
     model = describe(HfConfig(stored, overrides), policy.generation.backend, generation, policy.model_family)
+    if policy.reward_model_cfg.enabled and not model.architecture.score_head:
+        model = replace(model.with_score_head(), has_new_head=True)
+    elif model.architecture.score_head and not policy.reward_model_cfg.enabled:
+        cause = "It is a reward model, which gives scores and no tokens."
+        raise refuse("policy.model_name", cause, "Name a language model.")
     return _adapted(model, policy.megatron_cfg.peft) if policy.megatron_cfg.peft.enabled else model
 
 
@@ -135,7 +154,7 @@ def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], 
     if unknown := sorted(config.overrides.keys() - config.known):
         section, cause = "policy.hf_config_overrides", "This is an unknown key for this model."
         raise RecipeError(unknown_key(section, name, config.overrides[name], config.known, cause) for name in unknown)
-    return Model(
+    model = Model(
         architecture,
         {name: value for name, value in config.values.items() if name != "auto_map"} | {"architectures": [class_name]},
         tuple(dict.fromkeys(end_tokens)),
@@ -143,6 +162,11 @@ def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], 
         generation_config=generation_config,
         family=family,
     )
+    if _CLASSIFIER not in str(config.stored.get("architectures")):
+        return model
+    if (labels := config.stored.get("num_labels") or len(config.stored.get("id2label", ())) or 2) != 1:
+        raise config.lacks("id2label", f"the model classifies into {labels} labels, and a reward model has one.")
+    return model.with_score_head()
 
 
 def unknown_key(section: str, name: str, value: Any, known: Iterable[str], cause: str) -> Problem:

@@ -13,7 +13,7 @@ from nemo_rl.models.fp8 import SCALE, scale_shape
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.locations import QUANTISATIONS, stored
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import HEAD
+from nemo_rl.models.table import HEAD, SCORE_HEAD
 
 _INDEX = "model.safetensors.index.json"
 _PLAIN_TYPES = ("BF16", "F16", "F32")
@@ -42,6 +42,7 @@ def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str
     expected |= {name + SCALE: scale_shape(shapes[name]) for name in in_fp8}
     needed = [weight.name for weight in model.weights_with_mtp(mtp_layers)]
     needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
+    needed = [name for name in needed if not (name == SCORE_HEAD and model.has_new_head)]
     remedy = "Check that config.json and policy.hf_config_overrides describe these weights."
     if missing := [name for name in needed if not locations[name]] + [name for name in expected if name not in files]:
         raise _error(f"The checkpoint lacks {first_of(missing, 3)}.", remedy)
@@ -69,7 +70,8 @@ def _is_left_out(name: str, model: Model) -> bool:
     layer = re.search(r"model\.layers\.(\d+)\.", name)
     beyond_the_cut = model.cut_short and layer is not None and int(layer[1]) >= model.architecture.num_layers
     is_implied = name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config says
-    return beyond_the_cut or is_implied or name.startswith(_NOT_OF_THE_TEXT_MODEL)
+    is_replaced = model.architecture.score_head and name.endswith(HEAD)
+    return beyond_the_cut or is_implied or is_replaced or name.startswith(_NOT_OF_THE_TEXT_MODEL)
 
 
 def _error(cause: str, remedy: str) -> RecipeError:

@@ -8,6 +8,7 @@ from typing import Literal
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+SCORE_HEAD = "score.weight"
 CONVOLUTION = "linear_attn.conv1d.weight"
 ROWS, COLUMNS = 0, 1
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
@@ -52,7 +53,8 @@ class Weight:
     def is_projection(self) -> bool:
         """A matrix that can be adapted or quantised, unlike the embedding, a gate's weights or a convolution's."""
         is_gate = self.parameter.startswith(("mlp.gate.", "mlp.shared_expert_gate."))
-        return len(self.shape) == 2 and not (self.name == EMBEDDING or is_gate or self.name.endswith(CONVOLUTION))
+        is_other = self.name in (EMBEDDING, SCORE_HEAD) or self.name.endswith(CONVOLUTION)
+        return len(self.shape) == 2 and not (is_gate or is_other)
 
 
 def module_of(name: str) -> str:

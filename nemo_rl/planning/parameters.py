@@ -97,7 +97,7 @@ def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: 
     if not is_last:
         return
     yield from (weight for name, weight in ends.items() if name not in (EMBEDDING, HEAD))
-    if not architecture.tied_head:
+    if not (architecture.tied_head or architecture.score_head):
         yield ends[HEAD]
     if config.mtp_num_layers:
         yield from (weight for weight in model.outline[architecture.num_layers] if weight.role is not Role.CARRIED)

@@ -29,7 +29,7 @@ class FlopCounter:
         self._per_token = passes * sum(
             weight.size for weight in layers if weight.expert is None or weight.expert < used
         )
-        self._per_label = passes * architecture.vocab_size * architecture.hidden_size
+        self._per_label = passes * architecture.vocab_size * architecture.hidden_size * (not architecture.score_head)
         if isinstance(attention, GroupedAttention):
             width = 2 * attention.head_dim
         else:

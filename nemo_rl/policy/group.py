@@ -54,6 +54,10 @@ class Policy:
         result = await self._pass(self.spec, samples, False, PolicyWorker.forward, sampling, reference)
         return [result.logprobs[index] for index in range(len(samples))]
 
+    async def evaluate(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
+        """The loss's statistics, without gradients."""
+        return await self._pass(self.spec, samples, False, PolicyWorker.evaluate, sampling, loss)
+
     async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`. The result has only statistics."""
         return await self._pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)

@@ -12,7 +12,7 @@ from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import HEAD, Weight
+from nemo_rl.models.table import HEAD, SCORE_HEAD, Weight
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.records.trajectory import Floats, TeacherLogprobs
 from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
@@ -39,7 +39,8 @@ class PolicySpec:
 
     def initial_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
         if not is_factor(weight.name):
-            return BaseWeights(self.model, self.files, self.seed, device).read(weight, region)
+            files = None if weight.name == SCORE_HEAD and self.model.has_new_head else self.files
+            return BaseWeights(self.model, files, self.seed, device).read(weight, region)
         if self.adapter_file:
             return read_factor(self.adapter_file, weight)[region]
         peft, (outputs, inputs) = self.config.megatron_cfg.peft, weight.shape
@@ -69,7 +70,7 @@ class Update:
 
 @dataclass
 class PassResult:
-    logprobs: dict[int, Floats] = field(default_factory=dict)  # by sample
+    logprobs: dict[int, Floats] = field(default_factory=dict)  # by sample; a score head gives its values here
     statistics: dict[str, float] = field(default_factory=dict)
     teacher_logprobs: dict[int, TeacherLogprobs] = field(default_factory=dict)  # by sample
 

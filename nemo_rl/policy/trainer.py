@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -16,8 +15,8 @@ from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, fingerprinted_weight
 from nemo_rl.checkpointing.tensors import Piece
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
-from nemo_rl.losses.interface import Loss
-from nemo_rl.models.table import Role
+from nemo_rl.losses.interface import Loss, TokenValues
+from nemo_rl.models.table import SCORE_HEAD
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
 from nemo_rl.policy.layers.decoder import LayerBuilder
@@ -46,9 +45,12 @@ class Trainer:
         start_megatron(spec, device, timeout)
         self.model = build_model(spec, device)
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
-        self.base = bind(self.model, [replace(weight, role=Role.FROZEN) for weight in weights] if lora else weights)
+        if lora and self.model.post_process and spec.model.architecture.score_head:
+            self.model.score_head.float()
+        self.base = bind(self.model, list(map(spec.model.as_held, weights)))
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
-        self.shards = self.adapters.shards if self.adapters else self.base  # what a checkpoint holds
+        head = [shard for shard in self.base if shard.weight.name == SCORE_HEAD]
+        self.shards = [*self.adapters.shards, *head] if self.adapters else self.base  # what a checkpoint holds
         if lora or spec.keeps_reference or not spec.resumes:
             for shard in dict.fromkeys([*self.base, *self.shards]):
                 shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
@@ -62,6 +64,11 @@ class Trainer:
         as_reference = self.adapters.switched_off if self.adapters else self._starting_weights
         with torch.no_grad(), as_reference() if reference else contextlib.nullcontext():
             return self._run(batches, sampling, None)
+
+    def evaluate(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
+        """Computes a loss and its statistics, without gradients."""
+        with torch.no_grad():
+            return self._run(batches, sampling, loss)
 
     def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`."""
@@ -99,19 +106,21 @@ class Trainer:
         return [Piece(BASE_FINGERPRINT, tuple(row.shape), (0,), row.to("cpu", copy=True))]
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
-        result = PassResult()
+        result, trains = PassResult(), torch.is_grad_enabled()
 
         def finish(batch: TokenBatch, hidden: Tensor) -> Tensor | None:
-            scored = self.model.score(hidden, batch, sampling)
+            has_values = self._spec.model.architecture.score_head
+            scored = self.model.values(hidden, batch) if has_values else self.model.score(hidden, batch, sampling)
             value, statistics = loss(scored) if loss else (None, {})
             if batch.mesh.tensor.rank == batch.mesh.context.rank == 0:
-                logprobs = batch.micro_batch.split(scored.logprobs.detach().cpu().numpy())
+                outputs = scored.values if isinstance(scored, TokenValues) else scored.logprobs
+                logprobs = batch.micro_batch.split(outputs.detach().cpu().numpy())
                 result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
             return value
 
-        if counts := run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not loss):
+        if counts := run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not trains):
             result.statistics |= zip(REPLAY_COUNTS, torch.stack(counts).sum(0).tolist(), strict=True)
-        self._release_memory(level=2 if loss else 1)
+        self._release_memory(level=2 if trains else 1)
         return result
 
     @contextlib.contextmanager

@@ -49,6 +49,9 @@ class PolicyWorker(WeightSource):
     def forward(self, data: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
         return self._trainer.forward(data.micro_batches(), sampling, reference)
 
+    def evaluate(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+        return PassResult(statistics=self._trainer.evaluate(data.micro_batches(), sampling, loss).statistics)
+
     def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
         result = self._trainer.forward_backward(batches := data.micro_batches(), sampling, loss)
         layout = self._spec.layout

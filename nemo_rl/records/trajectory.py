@@ -66,6 +66,7 @@ class Sample:
     routed_experts: RoutedExperts | None = None  # to replay
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
     teacher_logprobs: TeacherLogprobs | None = None
+    pair: int | None = None  # the two samples of a preference pair have one number, and stay in one micro-batch
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

@@ -40,7 +40,7 @@ KEY_PATTERNS = (
     Keys(Refused("ModelOpt's quantisation is not implemented"), "{policy,policy.generation}", "quant_cfg real_quant"),
     Keys(Inert("ModelOpt is not used"), "{policy,policy.generation}", "quant_* real_quant_* *modelopt*"),
     Keys(Inert("see `policy.generation.refit_bucket_mb`"), "policy", "refit_buffer_*"),
-    Keys(Refused("only text policies are trained"), "policy", "is_vlm reward_model_cfg"),
+    Keys(Refused("only text policies are trained"), "policy", "is_vlm"),
     Keys(Refused("weights load from Hugging Face files only"), "policy", "pretrained_checkpoint"),
     Keys(Inert("it configures another engine"), "policy.generation", "sglang_* trtllm_* dynamo_* mcore_*"),
     Keys(Refused("this way to sample is not implemented"), "policy.generation", "bad_words ignore_eos min_p"),

@@ -46,6 +46,15 @@ class RouterReplay(Section):
     """Train with the experts that the engine chose for each token (R3)."""
 
 
+class RewardModelConfig(Section):
+    is_optional = True
+
+    enabled: bool = False
+    """Give the model a head with one output in place of its logits. It is on in `rm` recipes, and in no others."""
+    reward_model_type: Literal["bradley_terry", "regression"] = "bradley_terry"
+    """A reward model is trained as `bradley_terry`, and a critic as `regression`."""
+
+
 class PolicyConfig(Section):
     model_name: str = "Qwen/Qwen2.5-1.5B"
     """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
@@ -81,6 +90,7 @@ class PolicyConfig(Section):
     sequence_packing: SequencePacking
     dynamic_batching: DynamicBatching
     router_replay: RouterReplay
+    reward_model_cfg: RewardModelConfig
     megatron_cfg: MegatronConfig
     generation: GenerationConfig
 

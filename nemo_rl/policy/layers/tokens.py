@@ -50,6 +50,9 @@ class TokenBatch:
         host = torch.tensor(values)
         return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host
 
+    def columns(self) -> dict[str, Tensor]:
+        return {name: self.tensor(values) for name, values in self.micro_batch.columns.items()}
+
     def local(self, values: np.ndarray) -> Tensor:
         """This context rank's entries of an array that has one for each token."""
         return self.tensor(values[self._local])

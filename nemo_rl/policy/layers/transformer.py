@@ -12,10 +12,11 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from nemo_rl.losses.interface import ScoredTokens
+from nemo_rl.losses.interface import ScoredTokens, TokenValues
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder, MtpLayer
 from nemo_rl.policy.layers.head import HeadInputs
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.sampling import Sampling
 
@@ -41,7 +42,10 @@ class Transformer(GPTModel):
             position_embedding_type="none",
         )
         self.layers: dict[int, nn.Module] = dict(zip(layers, self.decoder.layers, strict=True))
-        if self.post_process:
+        if self.post_process and model.score_head:
+            del self.output_layer
+            self.score_head = builder.build(Linear, model.hidden_size, 1)
+        elif self.post_process:
             self.output_layer.adapter = None
         if self.mtp_process:
             self.layers[model.num_layers] = self.mtp_layer
@@ -70,12 +74,22 @@ class Transformer(GPTModel):
         return ScoredTokens(
             logprobs=logprobs[:, 0],
             unfiltered_logprobs=logprobs[:, 1],
-            columns={name: batch.tensor(values) for name, values in micro_batch.columns.items()},
+            columns=batch.columns(),
             sample_index=batch.tensor(micro_batch.sample_index),
             samples=len(micro_batch.samples),
             mtp_logprobs=self._mtp_logprobs(hidden[:, 0], inputs.head, batch) if trains_mtp else None,
             teacher_kl=self.teacher_kl(inputs, sampling.temperature, logprobs[:, 1]) if distils else None,
         )
+
+    def values(self, hidden: Tensor, batch: TokenBatch) -> TokenValues:
+        """The score head's values on the last stage. Each rank computes those of its shard, and gets all of them."""
+        micro_batch, mesh = batch.micro_batch, batch.mesh
+        local, positions = batch.locate(micro_batch.scored)
+        rank, positions = np.divmod(positions, len(hidden))
+        is_here = rank == mesh.tensor.rank
+        values = hidden[batch.tensor(positions[is_here]), 0].float() @ self.score_head.weight[0].float()
+        padded = values.new_zeros(len(micro_batch.scored)).index_copy(0, batch.tensor(local[is_here]), values)
+        return TokenValues(mesh.context.sum(mesh.tensor.sum(padded)), batch.columns())
 
     def head_inputs(self, hidden: Tensor, batch: TokenBatch) -> HeadInputs:
         """What the head needs to score the labels. Only the last stage has it."""
