@@ -1,1 +1,1 @@
-"""GRPO: the loop, and what it is handed."""
+"""The online loop and the offline loop, and what they are handed."""

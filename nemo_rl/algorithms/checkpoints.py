@@ -8,21 +8,21 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from nemo_rl.algorithms.base_updater import BaseUpdater
 from nemo_rl.algorithms.resuming import ResumeCandidates, run_id_in
-from nemo_rl.algorithms.update import Updater
 from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.model_files import write_model_files
 from nemo_rl.checkpointing.tensors import RankFile, write_index
 from nemo_rl.config import Config
+from nemo_rl.data.stream import Stream
+from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import RunError
-from nemo_rl.models.model import Model
-from nemo_rl.rollout.inputs import Inputs
-from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.status import StatusFile
 
@@ -31,21 +31,30 @@ logger = logging.getLogger(__name__)
 _TOKENS = "train/global_valid_toks"
 
 
+@dataclass(frozen=True)
+class RunData:
+    """What a checkpoint records of a run's data."""
+
+    stream: Stream[Any, Any]
+    validation: list[Any]  # the rows
+    tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...]
+
+
 class Checkpointer:
     def __init__(
         self,
         config: Config,
         candidates: ResumeCandidates,
-        model: Model,
-        inputs: Inputs,
-        updater: Updater,
-        recovery: Recovery,
+        data: RunData,
+        updater: BaseUpdater,
+        end_engines: Callable[[], Awaitable[None]],
         status: StatusFile,
     ) -> None:
         self._config = config.checkpointing
         self._candidates = candidates
         self._in_background = config.policy.megatron_cfg.checkpoint.async_save
-        self._model, self._inputs, self._updater, self._recovery = model, inputs, updater, recovery
+        self._model, self._data, self._updater, self._end_engines = candidates.model, data, updater, end_engines
         self._precision = config.policy.precision
         self._policy = updater.workers.policy
         self._store = candidates.store
@@ -77,13 +86,13 @@ class Checkpointer:
         for checkpoint in candidates.damaged:
             self._store.set_aside(checkpoint)
         self._progress, self._last_begun = candidates.start, candidates.start.total_steps
-        self._inputs.prompts.position = self._progress.consumed_samples
+        self._data.stream.position = self._progress.consumed_samples
         return self._progress
 
     @contextmanager
     def updating(self, step: int, prompts_drawn: int) -> Iterator[None]:
         """Surrounds a step's updates. Once the last is applied, this is the step that a failure saves."""
-        updater, epoch = self._updater, prompts_drawn // len(self._inputs.examples)
+        updater, epoch = self._updater, prompts_drawn // len(self._data.stream.rows)
         after = replace(self._progress, total_steps=step, consumed_samples=prompts_drawn, current_epoch=epoch)
         after, is_done = replace(after, metrics=None, is_complete=False), False
         try:
@@ -123,7 +132,7 @@ class Checkpointer:
     async def save_last(self, in_a_hurry: bool = False) -> None:
         await self._wait()
         if self._config.enabled and not self._is_saved:
-            await (self._recovery.end_engines() if in_a_hurry else self._updater.workers.give_to_policy())
+            await (self._end_engines() if in_a_hurry else self._updater.workers.give_to_policy())
             await self._start()
             await self._wait()
 
@@ -175,7 +184,7 @@ class Checkpointer:
     async def _commit(self, draft: Checkpoint, copying: asyncio.Task[Progress]) -> None:
         def describe_and_rename(progress: Progress, blocks: list[RankFile]) -> None:
             write_index(draft.tensors, blocks)
-            write_model_files(draft, self._model, self._precision, self._inputs.tokenizer.hf, self._inputs.stop_tokens)
+            write_model_files(draft, self._model, self._precision, self._data.tokenizer.hf, self._data.stop_tokens)
             draft.write_state(progress, self._candidates.settings)
             self._store.commit(draft, progress.total_steps)
 

@@ -27,7 +27,7 @@ def find_teachers(config: Config, plan: Plan, tokenizer: Tokenizer) -> Distillat
         with planned.teacher.naming_its_keys():
             files = None if settings.random_init else find_tensors(settings.model_name, planned.model)
         # With the run's own seed, a random teacher would be a random policy's twin.
-        specs.append(PolicySpec(settings, planned.model, planned.layout, files, config.grpo.seed + number, False))
+        specs.append(PolicySpec(settings, planned.model, planned.layout, files, config.online.seed + number, False))
     return DistillationSpec(config.on_policy_distillation, tuple(specs)) if specs else None
 
 
@@ -60,7 +60,7 @@ class Distiller(Updater):
         return result
 
     def _objective(self, loss: Objective) -> Objective:
-        grpo = self.config.grpo
+        grpo = self.config.online
         return DistillationObjective(
             **vars(loss),
             distillation=self.config.on_policy_distillation,

@@ -82,16 +82,16 @@ def _conditions(config: Config, inputs: Inputs) -> dict[str, Any]:
         "data_fingerprints": {name: checksums[name].hexdigest()[:16] for name in sorted(checksums)},
         "environments": {name: settings["env"][name] for name in inputs.environments},
         "sampling": {
-            "responses_per_prompt": config.grpo.val_num_generations_per_prompt,
+            "responses_per_prompt": config.online.val_num_generations_per_prompt,
             "temperature": generation.val_temperature,
             "top_p": generation.val_top_p,
             "top_k": generation.val_top_k,
             "max_new_tokens": generation.max_new_tokens,
             "max_total_sequence_length": config.policy.max_total_sequence_length,
-            "max_rollout_turns": config.grpo.max_rollout_turns,
+            "max_rollout_turns": config.online.max_rollout_turns,
             "backend": generation.backend,
         },
-        "seed": config.grpo.seed,
+        "seed": config.online.seed,
     }
 
 

@@ -60,7 +60,7 @@ async def _score(start: _EngineStart, inputs: Inputs, folder: EvalFolder, runtim
     engine = inputs.engine_spec(config, start.plan)
     standalone = await runtime.start_engines(engine, start.spec, start.models[0].tensors)
     validator = Validator.of(config, inputs, standalone.engines, Timer())
-    ks = range(1, config.grpo.val_num_generations_per_prompt + 1)
+    ks = range(1, config.online.val_num_generations_per_prompt + 1)
     scores: dict[str, PromptScores] = {}
     for model in start.models:
         if scores:

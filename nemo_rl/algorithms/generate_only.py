@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def generate_only(config: Config, plan: Plan) -> None:
-    log_dir, dump_dir = Path(config.logger.log_dir).expanduser(), str(config.grpo.rollout_dumps.write_dir)
+    log_dir, dump_dir = Path(config.logger.log_dir).expanduser(), str(config.online.rollout_dumps.write_dir)
     if config.checkpointing.resume_from:
         remedy = "`nemo-rl export` that checkpoint, and name the result as policy.model_name."
         raise refuse(
@@ -43,7 +43,7 @@ def generate_only(config: Config, plan: Plan) -> None:
             writer.continue_after(0)
             status.enter("generation")
             batches = Batches.of(config, inputs, standalone.engines, Timer())
-            for step in range(1, config.grpo.max_num_steps + 1):
+            for step in range(1, config.online.max_num_steps + 1):
                 if batches.exhausted or not (batch := await batches.next(step)).groups:
                     break
                 path = writer.write(dump_dir, step, batch, rows_of(batch))

@@ -1,4 +1,4 @@
-"""The training loop. Variants such as DAPO or distillation change what it is handed, not the loop."""
+"""The online loop. Variants such as DAPO or distillation change what it is handed, not the loop."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager

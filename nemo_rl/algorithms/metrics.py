@@ -23,11 +23,11 @@ from nemo_rl.tracking.tracker import Tracker
 
 class StepMetrics:
     def __init__(self, tracker: Tracker, config: Config, plan: Plan, peak_flops: float, restarts: Restarts) -> None:
-        self._tracker, self._config, self._plan = tracker, config.grpo, plan
+        self._tracker, self._config, self._plan = tracker, config.online, plan
         self._peak_flops, self._restarts = peak_flops, restarts
         self._monitor = NodeMonitor(config.logger, config.cluster)
         # A dump does not say which environment a group had.
-        self._is_mixed = len(config.data.environments) > 1 and not config.grpo.rollout_dumps.read_dir
+        self._is_mixed = len(config.data.environments) > 1 and not config.online.rollout_dumps.read_dir
         self._is_async = config.asynchrony.max_age > 0
         self.timer, self.validation_timer = Timer(), Timer()
         self._step_started = time.perf_counter()

@@ -118,8 +118,8 @@ class ResumeCandidates:
             progress = replace(progress, consumed_samples=0, current_epoch=0)
         message = "Its first step is %d, and the learning rate follows this recipe's schedule from that step on."
         logger.info(message, progress.total_steps + 1)
-        if self.config.loss_fn.reference_policy_kl_penalty:
-            logger.info("The KL reference is still policy.model_name, and not the parent's checkpoint.")
+        if self.config.keeps_reference or self.config.dpo:
+            logger.info("The reference model is still policy.model_name, and not the parent's checkpoint.")
         return replace(progress, data=self.data, validation=self.validation)
 
     def _choose(self) -> None:

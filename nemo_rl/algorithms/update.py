@@ -1,19 +1,18 @@
 """A step's optimizer updates. The guard has its say before the first of them changes a weight."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import batched
 from pathlib import Path
 
 import numpy as np
 
 from nemo_rl.algorithms.advantages import ScoredSample
+from nemo_rl.algorithms.base_updater import BaseUpdater
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.supervisor import uninterrupted
-from nemo_rl.errors import RunError
 from nemo_rl.losses.mismatch import ERROR
 from nemo_rl.losses.objective import Objective
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
@@ -32,36 +31,13 @@ _NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(_COUNTS, 0
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
 
-@dataclass
-class SkippedUpdates:
-    window: int
-    last_step: float = -math.inf
-    repeat: RunError | None = None
-
-    def note(self, step: int, loss: float, batch: Path) -> None:
-        what = f"The gradient at step {step} is not finite (the loss is {loss:g})"
-        if step - self.last_step <= self.window:
-            self.repeat = RunError(
-                f"{what}, and neither was the one at step {self.last_step}. No weight has changed by either.\n"
-                f"  Look for extreme values in {batch}, check loss_fn.custom if it is set, or lower the learning rate."
-            )
-        logger.warning("%s, so that update is skipped. Its rollouts are in %s.", what, batch)
-        self.last_step = step
-
-    def stop_if_repeated(self) -> None:
-        if self.repeat:
-            raise self.repeat
-
-
-class Updater:
+class Updater(BaseUpdater):
     def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
-        self.config, self.workers, self.guard, self.timer = config, workers, guard, timer
-        # How far the step in progress has come. A policy between two of a step's updates belongs to no step.
-        self.has_begun, self.updates_left = False, 0
-        self._skipped = SkippedUpdates(config.grpo.nonfinite_gradient_window)
+        super().__init__(config, workers, timer)
+        self.guard = guard
         self._sampling = Sampling.of(config.policy.generation)
         self._update_size = config.policy.train_global_batch_size
-        self._sample_error_limit = config.grpo.seq_logprob_error_threshold
+        self._sample_error_limit = config.online.seq_logprob_error_threshold
         custom = config.loss_fn.custom
         self._loss_config = config.loss_fn.model_copy(update={"custom": custom and absolute(custom)})
 
@@ -69,7 +45,7 @@ class Updater:
         self, step: int, scored: Sequence[ScoredSample], age: int, dump_batch: Callable[[], Path]
     ) -> Metrics:
         """Ctrl-C, or the failure of an engine, waits for it: a policy cannot be saved between two of its updates."""
-        self._skipped.stop_if_repeated()
+        self.stop_if_diverged()
         with self.timer("logprob_inference_prep"):
             await self.workers.give_to_policy()
         return await uninterrupted(self._train(step, scored, self.guard.at_age(age), dump_batch))
@@ -124,14 +100,8 @@ class Updater:
         if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
             guard.check_step(step, needed, await self.workers.policy.forward(needed, self._sampling))
 
-        had_begun, self.has_begun = self.has_begun, True
-        update = await self.workers.policy.step(step)
-        self.updates_left -= 1
-        if not math.isfinite(update.grad_norm):
-            self.has_begun = had_begun
-            self._skipped.note(step, result.statistics["loss"], dump_batch())
-            if not had_begun:  # otherwise the step has to end first, so that it can be saved
-                self._skipped.stop_if_repeated()
+        update = await self.apply(step, result.statistics["loss"], lambda: f"Its rollouts are in {dump_batch()}.")
+        if not update:
             return {}
         counts = {"num_valid_samples": len(samples), "num_skipped_samples": loss.skipped_samples}
         counts |= {"global_valid_seqs": len(samples), "global_valid_toks": loss.tokens}

@@ -40,7 +40,7 @@ _ONLY_IN_FP8 = (*LAYERS_IN_BF16, "quantization_ignored_layer_kws", "pow2_weight_
 def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _keys_without_effect(recipe)
     yield from _lengths(recipe.config)
-    yield from _determinism(recipe.config)
+    yield from () if recipe.config.offline else _determinism(recipe.config)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
     yield from _distillation(recipe.config, plan) if recipe.config.on_policy_distillation.enabled else ()
@@ -101,7 +101,7 @@ def _distillation(config: Config, plan: Plan | None) -> Iterator[Problem]:
         idle[f"{DISTILLATION}.topk_logits_k"] = "kl_over is not top_k"
     if section.kl_type != "mixed":
         idle[f"{DISTILLATION}.mixed_kl_weight"] = "kl_type is not mixed"
-    if not config.grpo.learns_from_rewards:
+    if not config.online.learns_from_rewards:
         idle |= dict.fromkeys(_OF_REWARDS, "grpo.adv_estimator.name is opd")
     if not config.has_policy_gradient:
         keys = [*_OF_ADVANTAGES, *filter(config.at, [_CORRECTION])]  # a correction that is unset has become false
@@ -131,10 +131,10 @@ def _determinism(config: Config) -> Iterator[Problem]:
     reasons = {
         "vLLM": config.policy.generation.engine.paged_cache,
         "asynchronous rollouts": config.asynchrony.max_age or config.asynchrony.max_generating,
-        "several turns": config.grpo.max_rollout_turns > 1,
+        "several turns": config.online.max_rollout_turns > 1,
     }
     found = " and ".join(name for name, applies in reasons.items() if applies)
-    if found and config.policy.megatron_cfg.deterministic_mode and not config.grpo.rollout_dumps.read_dir:
+    if found and config.policy.megatron_cfg.deterministic_mode and not config.online.rollout_dumps.read_dir:
         cause = f"With {found}, timing changes the rollouts, so two runs will differ."
         yield Problem(f"{_MEGATRON}.deterministic_mode", cause, "Write rollout dumps: a run from those repeats.")
 
@@ -149,7 +149,10 @@ def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:
         cause = f"With {count} micro-batches for {stages} stages, the pipeline is idle {idle:.0%} of an update."
         yield Problem(PIPELINE, cause, f"Raise {key}, or use smaller micro-batches.")
     engines = plan.engines.replicas * plan.engines.data_parallel_size
-    if (prompts := math.ceil(config.grpo.num_prompts_per_step * config.grpo.batch_multiplier)) < engines:
+    if (
+        engines
+        and (prompts := math.ceil(config.online.num_prompts_per_step * config.online.batch_multiplier)) < engines
+    ):
         idle = engines - prompts
         cause = f"A group stays on one engine, so {prompts} prompts leave {idle} of {engines} engines idle."
         yield Problem("grpo.num_prompts_per_step", cause, "Raise it, or use fewer and larger engines.")

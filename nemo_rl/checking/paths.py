@@ -53,7 +53,7 @@ def _missing_files(config: Config, trains: bool = True) -> Iterator[tuple[str, s
         is_a_glob = name and key.endswith("data_path") and is_glob(name)
         if name and (is_a_glob or name.lower().endswith((*SUFFIXES, ".py", ".jinja"))) and not files_at(name):
             yield key, name
-    peft, dumps = config.policy.megatron_cfg.peft, config.grpo.rollout_dumps.read_dir
+    peft, dumps = config.policy.megatron_cfg.peft, config.at("grpo.rollout_dumps.read_dir")
     if peft.enabled and (name := peft.restore_from) and not may_be_on_the_hub(name) and not locate(name).is_dir():
         yield "policy.megatron_cfg.peft.restore_from", name
     if dumps and not Path(dumps).expanduser().is_dir():

@@ -130,7 +130,7 @@ def checkpoint_bytes(config: Config, plan: Plan) -> int:
 
 def _disk(config: Config, plan: Plan) -> Disk:
     settings, store = config.checkpointing, CheckpointStore(config.checkpointing)
-    saves = math.ceil(config.grpo.max_num_steps / settings.save_period)
+    saves = math.ceil(config.loop.max_num_steps / settings.save_period)
     # The latest is kept beside the best, and nothing is pruned before the next is whole.
     kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves
     free = shutil.disk_usage(nearest_existing(store.root)).free

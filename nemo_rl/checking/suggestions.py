@@ -46,7 +46,8 @@ class Search:
 
     def best(self) -> list[Suggestion]:
         """Each suggestion is checked as the user would check it, with its overrides on the command line."""
-        engine, teachers = next(self._engines(), None), self._teachers()
+        engine: Change | None = {} if self.config.offline else next(self._engines(), None)
+        teachers = self._teachers()
         return [] if engine is None or teachers is None else list(islice(self._policies(engine, teachers), SHOWN))
 
     def current_cost(self) -> float | None:
@@ -112,7 +113,8 @@ class Search:
         model, per_node = self.model.architecture, config.cluster.ranks_per_node
         ranks, engine_gpus = devices_of(config)
         generation = config.policy.generation
-        engine_layout = engines.engine_layout(generation, engine_gpus)
+        engine_layout = engines.EngineLayout(0) if config.offline else engines.engine_layout(generation, engine_gpus)
+        colocated = generation.colocated.enabled and not config.offline
         for stages in _divisors(ranks):
             split = min(policy.valid_splits(model, stages), key=lambda s: (max(s), s[-1], s[0]), default=None)
             sizes = _divisors(ranks // stages) if split else []
@@ -126,7 +128,7 @@ class Search:
                 if any(policy.policy_problems(megatron, model, ranks, per_node)):
                     continue
                 layout = policy.policy_layout(megatron, model, ranks)
-                plan = Plan(self.model, True, generation.colocated.enabled, layout, engine_layout, teachers)
+                plan = Plan(self.model, True, colocated, layout, engine_layout, teachers)
                 for recomputes, offloads in product((False, True), repeat=2):
                     seconds = self._cost(config, plan, recomputes, offloads)
                     savings = {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)}

@@ -35,6 +35,8 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
         yield _host_memory(verdict.resources)
     if verdict.data:
         yield "Data\n" + table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
+    if verdict.sample:
+        yield verdict.sample
     if verdict.suggestions is not None:
         yield from _suggestions(verdict.suggestions, verdict.cost)
     if found.recipe and (inert := found.recipe.inert):
@@ -68,18 +70,34 @@ def _teacher(planned: TeacherPlan) -> str:
 
 
 def _overview(config: Config, plan: Plan, resources: Resources) -> str:
-    policy, engines, engine, disk = config.policy, plan.engines, resources.memory.engine, resources.disk
+    policy, disk = config.policy, resources.disk
     source = " (sizes that ship with nemo-rl)" * has_published_sizes(policy.model_name)
     stages = ", ".join(str(len(stage)) for stage in plan.policy.stages)
     kind = "GPU" if plan.on_gpus else "CPU"
-    samples = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
-    updates = samples // policy.train_global_batch_size
-    sequences = engine.cache_tokens // policy.max_total_sequence_length
     rows = {
         "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
         "Adapter": plan.model.lora and _adapter(plan.model, plan.model.lora),
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),
+        **(_offline_rows(config) if config.offline else _online_rows(config, plan, resources)),
+        "Checkpoints": disk
+        and f"{decimal_size(disk.checkpoint)} each, up to {disk.at_once:,} at once; {decimal_size(disk.free)} free",
+    }
+    return "\n".join(f"{name:<13}{text}" for name, text in rows.items() if text)
+
+
+def _offline_rows(config: Config) -> dict[str, object]:
+    by_tokens, size = config.policy.batching_by_tokens, config.policy.train_global_batch_size
+    packed = f", packed into micro-batches of {by_tokens.train_mb_tokens:,} tokens" if by_tokens else ""
+    return {"Step": f"{config.algorithm.upper()} on {size:,} {config.row_kind}{packed}"}
+
+
+def _online_rows(config: Config, plan: Plan, resources: Resources) -> dict[str, object]:
+    policy, engines, engine = config.policy, plan.engines, resources.memory.engine
+    samples = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
+    updates = samples // policy.train_global_batch_size
+    sequences = engine.cache_tokens // policy.max_total_sequence_length
+    return {
         "Engines": (
             f"{engines.replicas} {policy.generation.backend} replica(s) of {engines.data_parallel_size} engine(s) x "
             f"{engines.engine_ranks} device(s), {'colocated' if plan.colocated else 'on their own devices'}"
@@ -92,10 +110,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
             f"after a step, each engine worker receives "
             f"{decimal_size(engine.refit_bytes)}, {decimal_size(engine.refit_bytes * engines.ranks)} in all"
         ),
-        "Checkpoints": disk
-        and f"{decimal_size(disk.checkpoint)} each, up to {disk.at_once:,} at once; {decimal_size(disk.free)} free",
     }
-    return "\n".join(f"{name:<13}{text}" for name, text in rows.items() if text)
 
 
 def _gpu_memory(plan: Plan, resources: Resources) -> str:

@@ -26,6 +26,7 @@ class Verdict:
     skipped: list[str] = field(default_factory=list)
     resources: Resources | None = None
     data: dict[str, int] | None = None
+    sample: str | None = None  # a row as the model sees it
     suggestions: list[Suggestion] | None = None
     cost: float | None = None  # of the recipe's own layout, beside the suggestions'
     is_incomplete: bool = False  # a model, a tokenizer or the data could not be had
@@ -45,6 +46,7 @@ class Verdict:
         self.is_incomplete |= bool(data.skipped)
         self.skipped += data.skipped
         self.data = data.figures
+        self.sample = data.sample
 
     def as_json(self) -> dict[str, Any]:
         found, resources, suggestions = self.diagnosis, self.resources, self.suggestions
@@ -65,6 +67,7 @@ class Verdict:
             ],
             "resources": resources and asdict(resources),
             "data": self.data,
+            "sample": self.sample,
             "suggestions": None if suggestions is None else list(map(asdict, suggestions)),
             "cost": self.cost,
         }

@@ -7,7 +7,6 @@ from typing import Any
 
 from nemo_rl.checkpointing.changes import check_settings, leaves
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint
-from nemo_rl.checkpointing.experiment import STEPS
 from nemo_rl.checkpointing.store import CheckpointStore, find_checkpoint
 from nemo_rl.config import Config
 from nemo_rl.config.overrides import spelled
@@ -122,8 +121,9 @@ def _switches_unlike(values: dict[str, Any], saving: CheckpointingConfig) -> lis
 def _shared_folders(config: Config, parent: Checkpoint) -> Iterator[Problem]:
     before = leaves(parent.settings())
     now = leaves(config.settings())
-    theirs = {parent.folder.parent, *(_resolved(before[key]) for key in WRITTEN_FOLDERS[1:] if before.get(key))}
-    for key in WRITTEN_FOLDERS if config.checkpointing.enabled else WRITTEN_FOLDERS[1:]:
+    keys = list(map(config.in_own_words, WRITTEN_FOLDERS))
+    theirs = {parent.folder.parent, *(_resolved(before[key]) for key in keys[1:] if before.get(key))}
+    for key in keys if config.checkpointing.enabled else keys[1:]:
         if not now.get(key):
             continue
         folder = _resolved(config.at(key))
@@ -143,9 +143,9 @@ def _ineffective(config: Config, parent: Checkpoint) -> Iterator[Problem]:
     step = parent.progress().total_steps
     before = leaves(parent.settings())
     now = leaves(config.settings())
-    if now[STEPS] <= step:
+    if now[key := f"{config.algorithm}.max_num_steps"] <= step:
         cause = f"Nothing would be trained: a branch counts on from its parent's step, which is {step}."
-        yield Problem(STEPS, cause, f"Set it to more than {step}.", (RESUME_FROM,), ({STEPS: step + now[STEPS]},))
+        yield Problem(key, cause, f"Set it to more than {step}.", (RESUME_FROM,), ({key: step + now[key]},))
         return
     lr, min_lr = (f"policy.megatron_cfg.optimizer.{name}" for name in ("lr", "min_lr"))
     style, decay, warmup = (

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
 from nemo_rl.config.schema import default_values
+from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
@@ -52,6 +53,9 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
 
 def check_settings(checkpoint: Checkpoint, settings: dict[str, Any], with_optimizer: bool, remedy: str) -> None:
     """Refuses a change to the model, or to what the optimizer's state means."""
+    if (saved := algorithm_of(checkpoint.settings())) != (algorithm := algorithm_of(settings)):
+        cause = f"{checkpoint.folder} is of a {saved.upper()} run, and this recipe trains {algorithm.upper()}."
+        raise refuse(algorithm, cause, "To start from its weights, name it as policy.model_name, and save elsewhere.")
     before, now = leaves(checkpoint.settings()), leaves(settings)
     problems = [
         Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", remedy)
@@ -105,6 +109,6 @@ def model_without_recipe(checkpoint: Checkpoint) -> Model:
 
 def leaves(settings: dict[str, Any]) -> dict[str, Any]:
     """Values by dotted key. A key that the run did not read, or that is newer than the checkpoint, has its default."""
-    values = {key: default for key, default in walk(default_values()) if "${" not in str(default)}
+    values = {key: default for key, default in walk(default_values(algorithm_of(settings))) if "${" not in str(default)}
     values.update(walk(settings))
     return {key: value for key, value in values.items() if not isinstance(value, dict | list)}

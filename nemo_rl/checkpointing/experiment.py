@@ -9,6 +9,7 @@ from typing import Any
 from nemo_rl.checkpointing.changes import SettingChange, changes_since
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import is_within, refuse
+from nemo_rl.config.schema.algorithms import algorithm_of
 
 DATA = "data"
 _FOLDER = "checkpointing.checkpoint_dir"
@@ -16,6 +17,7 @@ _NEW_FOLDERS = f"For a new experiment, give it its own {_FOLDER} and logger.log_
 _DEFINES_THE_EXPERIMENT = re.compile(
     r"""grpo\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
     | grpo\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
+    | (sft|dpo|rm)\.(?!max_num_|val_|nonfinite_).+
     | loss_fn\.(?!use_importance_sampling_correction).+  # that key follows the engines' precision
     | policy\.(model_family|train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
     | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
@@ -26,7 +28,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
 _CHANGES_NO_RESULT = re.compile(r"(logger|cluster|checkpointing)\..+|.+_parallel_size")
-_DECAY_STEPS, STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters", "grpo.max_num_steps"
+_DECAY_STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters"
 
 
 def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str, allowed: Sequence[str]) -> bool:
@@ -64,12 +66,14 @@ def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str)
 
 def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
     changes = changes_since(checkpoint, settings)
-    if changes.get(_DECAY_STEPS) == changes.get(STEPS):  # the schedule follows the run's length
+    if changes.get(_DECAY_STEPS) == changes.get(
+        f"{algorithm_of(settings)}.max_num_steps"
+    ):  # the schedule follows the run's length
         changes.pop(_DECAY_STEPS, None)
-    for key in [k for k in changes if k.startswith("env.") and k.split(".")[1] not in settings["env"]]:
+    for key in [k for k in changes if k.startswith("env.") and k.split(".")[1] not in settings.get("env", ())]:
         del changes[key]  # if that environment was in use, an env_name has changed too
     saved = checkpoint.settings().get("env", {})
-    for name, now in settings["env"].items():
+    for name, now in settings.get("env", {}).items():
         before = saved.get(name, {})
         if before.get("rewards") or now.get("rewards"):  # entries move in the list, so it is compared as a whole
             listed = re.compile(rf"env\.{re.escape(name)}\.(reward|rewards\..+|options\..+)")

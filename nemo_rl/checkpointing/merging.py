@@ -14,6 +14,7 @@ from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.checkpointing.tensors import StoredTensors
+from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import can_be_fp8
@@ -55,7 +56,8 @@ class AdapterBase:
         model = replace(model, cut_short="num_hidden_layers" in self.overrides)
         if self.is_random:
             on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
-            base = BaseWeights(model, None, int(self._settings["grpo.seed"]), torch.device("cuda" if on_gpu else "cpu"))
+            seed = int(self._settings[f"{algorithm_of(self._settings)}.seed"])
+            base = BaseWeights(model, None, seed, torch.device("cuda" if on_gpu else "cpu"))
         else:
             base = BaseWeights(model, self._files(model), 0, torch.device("cpu"))
         check_base_fingerprint(stored, base.read(fingerprinted_weight(model))[0])

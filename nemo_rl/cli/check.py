@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nemo_rl.checking.data import check_data
+from nemo_rl.checking.data import check_data, is_local
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.checking.functions import check_functions
 from nemo_rl.checking.suggestions import Search
@@ -51,6 +51,8 @@ def check(
     recipe, model = verdict.diagnosis.recipe, verdict.diagnosis.model
     if recipe:
         verdict.add_problems(check_functions(recipe))
+    # Which tokens are trained is the first thing to check in SFT, so rows on this machine are always read.
+    data = data or bool(recipe and recipe.config.offline and not verdict.diagnosis.errors and is_local(recipe.config))
     if data and recipe and not any(map(recipe.is_invalid, ("data", "policy.tokenizer"))):
         with _without_torch():
             verdict.add(check_data(recipe.config, model))

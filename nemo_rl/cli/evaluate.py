@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.cli.options import ConfigOption, Overrides, online_section, planned_recipe
 from nemo_rl.tracking.phases import phase
 
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT = "Score this step, or this run's newest, and not policy.model_name. It can be repeated."
 # These may name data sets, or a pass@k, that this eval does not have.
-_TRAINING_ONLY = ("checkpointing.metric_name", "grpo.stop_at_validation_metric", "grpo.stop_at_validation_threshold")
+_TRAINING_ONLY = ("checkpointing.metric_name", "{}.stop_at_validation_metric", "{}.stop_at_validation_threshold")
 
 
 def evaluate(
@@ -23,8 +23,9 @@ def evaluate(
     k: Annotated[int | None, typer.Option("-k", min=1, help="Responses for each prompt.")] = None,
 ) -> None:
     """Score a model or checkpoints on the recipe's validation data, side by side, with the engines alone."""
-    overrides = [*(overrides or ()), *([f"grpo.val_num_generations_per_prompt={k}"] if k else ())]
-    overrides += [f"{key}=null" for key in _TRAINING_ONLY]
+    section = online_section(config, overrides or (), "Score its checkpoint with a GRPO recipe and --checkpoint.")
+    overrides = [*(overrides or ()), *([f"{section}.val_num_generations_per_prompt={k}"] if k else ())]
+    overrides += [f"{key.format(section)}=null" for key in _TRAINING_ONLY]
     with planned_recipe(config, overrides, trains=False) as (settings, plan):
         with phase("importing torch and Ray"):
             from nemo_rl.algorithms.eval_models import eval_models
@@ -33,6 +34,6 @@ def evaluate(
 
         models = eval_models(settings, [path.expanduser() for path in checkpoint or ()], base, best)
         scores, folder = score(settings, plan, models)
-    for line in eval_table(scores, settings.grpo.val_num_generations_per_prompt):
+    for line in eval_table(scores, settings.online.val_num_generations_per_prompt):
         logger.info("%s", line)
     logger.info("The scores and responses are in %s.", folder)

@@ -73,7 +73,7 @@ def run_sweep(recipe: str, overrides: Sequence[str], check: Callable[[Config], N
 def _import_for(runs: Sequence[SweepRun]) -> None:
     for run in runs:
         restrict_connections(run.config.cluster)
-    importlib.import_module("nemo_rl.algorithms.setup")
+    importlib.import_module("nemo_rl.algorithms.train")
     if all(run.config.cluster.in_process for run in runs):  # the workers' imports are then the driver's too
         from nemo_rl.policy.compat.imports import import_megatron
 

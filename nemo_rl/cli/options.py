@@ -11,7 +11,8 @@ import typer
 from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.config import Config
-from nemo_rl.config.problems import RecipeError
+from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.config.recipe import read_despite_mistakes
 from nemo_rl.distributed.network import NO_REPORTING, restrict_connections
 from nemo_rl.planning.hardware import GPUS, gpu_here
 from nemo_rl.planning.plan import Plan
@@ -52,3 +53,12 @@ def planned_recipe(
     with found.recipe.locating():
         restrict_connections(found.recipe.config.cluster)
         yield found.recipe.config, found.plan
+
+
+def online_section(name: str, overrides: Sequence[str], remedy: str) -> str:
+    """The section of the recipe's algorithm, for a command that needs engines or rewards."""
+    recipe = read_despite_mistakes(name, overrides)
+    with recipe.locating():
+        if recipe.config.offline:
+            raise refuse(recipe.config.algorithm, "This recipe has no engines and no rewards.", remedy)
+    return recipe.config.algorithm

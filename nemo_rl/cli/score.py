@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nemo_rl.cli.options import ConfigOption, Overrides
+from nemo_rl.cli.options import ConfigOption, Overrides, online_section
 from nemo_rl.config import Config
 from nemo_rl.config.recipe import load_recipe
 from nemo_rl.distributed.network import NO_REPORTING
@@ -34,6 +34,7 @@ def score(
     os.environ.update(NO_REPORTING)
     given = {"--response": response, "--row": row, "--samples": samples, "--gold-as": gold_as, "--dataset": dataset}
     _check_options({name for name, value in (given | {"--limit": limit}).items() if value is not None}, gold_as)
+    online_section(config, overrides or (), "Use a GRPO or PPO recipe.")
     recipe = load_recipe(config, overrides or ())
     from nemo_rl.checking.scoring.golds import score_golds
     from nemo_rl.checking.scoring.samples import score_samples

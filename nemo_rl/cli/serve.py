@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from nemo_rl.cli.options import ConfigOption, Overrides, planned_recipe
+from nemo_rl.cli.options import ConfigOption, Overrides, online_section, planned_recipe
 from nemo_rl.server.address import listening
 from nemo_rl.server.keys import read_keys
 from nemo_rl.server.recipe import check_recipe
@@ -21,6 +21,7 @@ def serve(
 ) -> None:
     """Keep one base model up, on which clients of the tinker SDK train their own LoRA adapters."""
     keys = read_keys(api_keys)
+    online_section(config, overrides or (), "A server needs a GRPO recipe's policy.generation.")
     with planned_recipe(config, overrides or ()) as (settings, plan):
         check_recipe(settings)
         with listening(host, port) as listener:

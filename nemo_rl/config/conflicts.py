@@ -3,34 +3,65 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.config.data_conflicts import data_problems
 from nemo_rl.config.distillation_conflicts import distillation_conflicts
 from nemo_rl.config.env_conflicts import env_conflicts
 from nemo_rl.config.megatron_conflicts import megatron_conflicts
 from nemo_rl.config.metrics import metric_conflicts
-from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
-from nemo_rl.config.schema.data import DatasetConfig
 from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.loss import LossConfig
 
 
 def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _aliases(config)
+    yield from megatron_conflicts(config.policy.megatron_cfg)
+    yield from data_problems(config.data, config.row_kind)
+    yield from _packing(config)
+    yield from _score_head(config)
+    yield from _in_process(config)
+    yield from metric_conflicts(config)
+    yield from _offline(config) if config.offline else _online(config)
+
+
+def _online(config: Config) -> Iterator[Problem]:
     yield from _batches(config)
     yield from _lengths(config)
     yield from _rewards(config)
     yield from _loss(config.loss_fn)
-    yield from megatron_conflicts(config.policy.megatron_cfg)
-    yield from _data(config)
+    yield from _environment_names(config)
     yield from env_conflicts(config)
     yield from _asynchrony(config)
     yield from _fp8(config)
     yield from _dumps(config)
     yield from _custom_functions(config)
-    yield from _in_process(config)
     yield from distillation_conflicts(config)
-    yield from metric_conflicts(config)
+
+
+def _offline(config: Config) -> Iterator[Problem]:
+    if config.at(key := "policy.megatron_cfg.mtp_num_layers") and not config.sft:
+        yield Problem(
+            key, f"Refused: {config.algorithm} has no loss for an MTP layer.", "Set it to 0.", fixes=({key: 0},)
+        )
+    if config.dpo and not (config.dpo.preference_loss_weight or config.dpo.sft_loss_weight):
+        cause, other = "With both weights at 0, nothing would be learned.", "dpo.sft_loss_weight"
+        yield Problem("dpo.preference_loss_weight", cause, "Raise one of them.", (other,))
+
+
+def _score_head(config: Config) -> Iterator[Problem]:
+    section, key = config.policy.reward_model_cfg, "policy.reward_model_cfg"
+    if section.enabled != (config.rm is not None):
+        cause, fix = "Every rm recipe trains a score head, and no other does.", {f"{key}.enabled": not section.enabled}
+        yield Problem(f"{key}.enabled", cause, "Remove it.", fixes=(fix,))
+    elif section.enabled and section.reward_model_type != "bradley_terry":
+        yield Problem(f"{key}.reward_model_type", "Refused: a reward model learns from pairs.", "Use bradley_terry.")
+
+
+def _packing(config: Config) -> Iterator[Problem]:
+    if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
+        cause, other = "Sequence packing is on as well.", "policy.sequence_packing.enabled"
+        yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
@@ -46,7 +77,7 @@ def _aliases(config: Config) -> Iterator[Problem]:
 
 
 def _batches(config: Config) -> Iterator[Problem]:
-    grpo, size = config.grpo, config.policy.train_global_batch_size
+    grpo, size = config.online, config.policy.train_global_batch_size
     samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
     batch_keys = ("policy.train_global_batch_size", "grpo.num_prompts_per_step", "grpo.num_generations_per_prompt")
     one_update = ({batch_keys[0]: samples},)
@@ -65,9 +96,6 @@ def _batches(config: Config) -> Iterator[Problem]:
     if grpo.num_generations_per_prompt == 1 and needs_peers:
         cause = "A response is compared with the others of its group; alone, its advantage is always 0."
         yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.", ("grpo.adv_estimator.name",))
-    if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
-        cause, other = "Sequence packing is on as well.", "policy.sequence_packing.enabled"
-        yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))
     if config.loss_fn.reference_policy_kl_penalty and grpo.skip_reference_policy_logprobs_calculation:
         cause, other = "The KL penalty needs the reference model.", "loss_fn.reference_policy_kl_penalty"
         key = "grpo.skip_reference_policy_logprobs_calculation"
@@ -86,7 +114,7 @@ def _lengths(config: Config) -> Iterator[Problem]:
 
 
 def _rewards(config: Config) -> Iterator[Problem]:
-    grpo = config.grpo
+    grpo = config.online
     for low, high, applies in (
         ("grpo.advantage_clip_low", "grpo.advantage_clip_high", True),
         ("grpo.reward_scaling.source_min", "grpo.reward_scaling.source_max", grpo.reward_scaling.enabled),
@@ -153,7 +181,7 @@ def _fp8(config: Config) -> Iterator[Problem]:
 
 
 def _dumps(config: Config) -> Iterator[Problem]:
-    dumps = config.grpo.rollout_dumps
+    dumps = config.online.rollout_dumps
     write, read, only = (f"grpo.rollout_dumps.{name}" for name in ("write_dir", "read_dir", "generate_only"))
     folders = [Path(name).expanduser().resolve() for name in (dumps.read_dir, dumps.write_dir) if name]
     if dumps.generate_only and dumps.read_dir:
@@ -168,7 +196,7 @@ def _custom_functions(config: Config) -> Iterator[Problem]:
     for section in ("loss_fn", "grpo.adv_estimator"):
         if config.at(f"{section}.options") and not config.at(f"{section}.custom"):
             yield Problem(f"{section}.options", f"They are for {section}.custom, which is not set.", "Set that too.")
-    if config.grpo.adv_estimator.custom and not config.grpo.learns_from_rewards:
+    if config.online.adv_estimator.custom and not config.online.learns_from_rewards:
         key, cause = "grpo.adv_estimator.name", "With opd, rewards give no advantage, so it would not be called."
         yield Problem("grpo.adv_estimator.custom", cause, f"Set {key} to grpo.", (key,), ({key: "grpo"},))
 
@@ -183,37 +211,16 @@ def _in_process(config: Config) -> Iterator[Problem]:
         yield Problem("cluster.in_process", cause, remedy, tuple(wrong), (wrong, {"cluster.in_process": False}))
 
 
-def _unused_keys(source: DatasetConfig, key: str) -> set[str]:
-    columns = {"input_key": source.input_key != "input", "output_key": source.output_key != "output"}
-    unused = {name for name, is_changed in columns.items() if is_changed and source.dataset_name != "ResponseDataset"}
-    training_only = ("split_validation_size", "weight") if "validation" in key else ()
-    return unused | {name for name in training_only if getattr(source, name)}
-
-
-def _data(config: Config) -> Iterator[Problem]:
-    data = config.data
-    for (key, source), as_written in zip(data.sources_in_use(trains=True), data.train + data.validation, strict=True):
+def _environment_names(config: Config) -> Iterator[Problem]:
+    for key, source in config.data.sources_in_use(trains=True):
         if source.env_name not in config.env:
             cause = f"There is no environment called {source.env_name}."
             remedy = f"Define env.{source.env_name}, or use one of: {', '.join(config.env)}."
             yield Problem(f"{key}.env_name", cause, remedy, ("data.default.env_name", f"env.{source.env_name}"))
-        if source.dataset_name == "ResponseDataset" and source.data_path is None:
-            yield Problem(f"{key}.data_path", "ResponseDataset reads a file.", f"Set {key}.data_path.", (key,))
-        for name in _unused_keys(source, key) & as_written.model_fields_set:
-            cause = f"It has no meaning for {source.dataset_name} as {key}."
-            yield Problem(f"{key}.{name}", cause, "Remove it. ResponseDataset reads columns of your choice.")
-        for name in ("prompt_file", "system_prompt_file"):
-            if (file := getattr(source, name)) and not locate(file).is_file():
-                remedy = "Give a path from the folder that you run in, or null."
-                yield Problem(f"{key}.{name}", f"There is no file {file}.", remedy, (f"data.default.{name}",))
-    weighted = [key for key, source in data.sources("train") if source.weight]
-    for key, source in data.sources("train"):
-        if weighted and not source.weight:
-            yield Problem(f"{key}.weight", f"{weighted[0]} has a weight, and this has none.", "Give each its own.")
 
 
 def _asynchrony(config: Config) -> Iterator[Problem]:
-    asynchrony, prompts = config.asynchrony, config.grpo.prompts_per_round
+    asynchrony, prompts = config.asynchrony, config.online.prompts_per_round
     if config.at(older := "grpo.async_grpo.enabled") and config.async_rl:
         cause = "The recipe has async_rl as well."
         yield Problem(older, cause, "Keep one of the two.", ("async_rl",), ({older: False},))

@@ -14,7 +14,7 @@ def distillation_conflicts(config: Config) -> Iterator[Problem]:
         yield from _teacher_names(config)
         yield from _coverage(config)
         yield from _divergence(config)
-    elif not config.grpo.learns_from_rewards:
+    elif not config.online.learns_from_rewards:
         cause, switch = "It learns from a teacher alone, and there is none.", f"{DISTILLATION}.enabled"
         yield Problem(_ESTIMATOR, cause, f"Turn on {switch}, or use grpo.", (DISTILLATION,))
 
@@ -40,7 +40,7 @@ def _coverage(config: Config) -> Iterator[Problem]:
         otherwise = lenient if section.strict_agent_name_match else f"set {_DEFAULT}"
         remedy = f"Add +{TEACHERS}.{uncovered[0]}=MODEL, or {otherwise}."
         yield Problem(TEACHERS, f"No teacher scores the responses of {', '.join(uncovered)}.", remedy, (DISTILLATION,))
-    elif config.grpo.rollout_dumps.read_dir and len(set(aliases.values())) > 1:
+    elif config.online.rollout_dumps.read_dir and len(set(aliases.values())) > 1:
         cause = "Refused: a dump does not say which environment a response had, so its teacher is not known."
         yield Problem("grpo.rollout_dumps.read_dir", cause, "Use one teacher for all.", (TEACHERS,))
 

@@ -16,7 +16,7 @@ def env_conflicts(config: Config) -> Iterator[Problem]:
         yield from _scorers(key, env)
         yield from _reward_names(key, env)
         yield from _solved_by(key, env)
-        is_trained = name in config.training_environments and config.grpo.learns_from_rewards
+        is_trained = name in config.training_environments and config.online.learns_from_rewards
         has_others = env.step or env.episode_runner or env.reward_noise
         if is_trained and env.rewards and not (has_others or any(entry.weight for entry in env.rewards)):
             cause = "Every weight is 0, so there is nothing to learn from."

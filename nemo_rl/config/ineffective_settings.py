@@ -107,3 +107,7 @@ def _ranking(config: Config, tree: Tree) -> Iterator[Problem]:
     if is_a_cost and config.at(other) and tree.last_layer(key) > tree.last_layer(other):
         cause = "The checkpoints with the highest value would be kept, and the others deleted."
         yield Problem(key, cause, f"Set {other} too.", (other,), ({other: False},))
+    is_a_gain = str(config.at(key)).endswith(("accuracy", "reward"))
+    if is_a_gain and not config.at(other) and tree.last_layer(key) > tree.last_layer(other):
+        cause = "The checkpoints with the lowest value would be kept, and the others deleted."
+        yield Problem(key, cause, f"Set {other} too.", (other,), ({other: True},))

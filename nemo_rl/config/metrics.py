@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from nemo_rl.config.problems import Problem
@@ -26,6 +27,11 @@ _PER_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_sample
 _VALIDATION = (
     "reward accuracy pass_k avg_length truncation_rate all_equal_rate prompts dropped_prompts verifier_failures"
 )
+_OF_OFFLINE_STEPS = """
+    grad_norm lr wd num_valid_samples global_valid_seqs global_valid_toks total_num_tokens dropped_rows
+    skipped_updates policy_restarts
+"""
+_OF_PAIRS = "loss accuracy rewards_chosen_mean rewards_rejected_mean"
 
 
 def training_metrics(config: Config) -> list[str]:
@@ -48,7 +54,7 @@ def training_metrics(config: Config) -> list[str]:
 
 def validation_metric_names(config: Config) -> list[str]:
     """The metrics that validation can log, except named rewards that the recipe does not declare."""
-    n = config.grpo.val_num_generations_per_prompt
+    n = config.online.val_num_generations_per_prompt
     names = _VALIDATION.split() + [f"pass@{k}{end}" for k in range(1, n + 1) for end in ("", "_low", "_high")]
     return [
         prefix + name
@@ -77,6 +83,24 @@ def required_metrics(config: Config) -> dict[str, str]:
 
 
 def metric_conflicts(config: Config) -> Iterator[Problem]:
+    yield from _offline_conflicts(config) if config.offline else _online_conflicts(config)
+
+
+def _offline_conflicts(config: Config) -> Iterator[Problem]:
+    use, _, name = (config.checkpointing.metric_name or "").partition(":")
+    losses = "loss" if config.sft else _OF_PAIRS + " preference_loss sft_loss" * bool(config.dpo)
+    trained = f"{losses} {_OF_OFFLINE_STEPS} {'mtp_loss' * config.policy.megatron_cfg.mtp_num_layers}".split()
+    parts = ["", *(f"dataset/{dataset}/" for dataset in config.data.validation_names)]
+    validated = [part + metric for part in parts for metric in (["val_loss"] if config.sft else losses.split())]
+    if use == "train" and name not in trained:
+        yield unknown_metric(_RANKS, "train", name, trained)
+    elif use == "val" and config.checkpointing.enabled and name not in validated:
+        problem = unknown_metric(_RANKS, "validation", name, validated)
+        fix = {_RANKS: f"val:{validated[0]}", "checkpointing.higher_is_better": False}
+        yield problem if problem.fixes else replace(problem, fixes=(fix,))
+
+
+def _online_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
     if use == "train":
         envs = [config.env[env] for env in config.training_environments if env in config.env]
@@ -85,7 +109,7 @@ def metric_conflicts(config: Config) -> Iterator[Problem]:
             yield unknown_metric(_RANKS, "train", name, known)
 
     known = validation_metric_names(config)
-    n = config.grpo.val_num_generations_per_prompt
+    n = config.online.val_num_generations_per_prompt
     for key, name in _named_validation_metrics(config).items():
         if name in known or any(_may_be_a_reward(name, *part) for part in _validation_parts(config).items()):
             continue
@@ -106,7 +130,7 @@ def unknown_metric(key: str, use: Literal["train", "validation"], name: str, kno
 def _named_validation_metrics(config: Config) -> dict[str, str]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
     ranks = use == "val" and config.checkpointing.enabled
-    names = {_STOPS: config.grpo.stop_at_validation_metric, _RANKS: name if ranks else None}
+    names = {_STOPS: config.online.stop_at_validation_metric, _RANKS: name if ranks else None}
     return {key: name for key, name in names.items() if name is not None}
 
 

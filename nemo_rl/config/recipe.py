@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.algorithm import choose_algorithm
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.files import read_recipe
 from nemo_rl.config.ineffective_settings import ineffective_settings
@@ -15,7 +16,7 @@ from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
 from nemo_rl.config.scalars import text_problems
-from nemo_rl.config.schema import Config, default_values, schema_keys, section_in
+from nemo_rl.config.schema import Config, default_values, schema_keys, section_defaults, section_in
 from nemo_rl.config.schema.section import NullMeans, mark_of
 from nemo_rl.config.tree import Tree, merged, walk
 from nemo_rl.config.unsupported_keys import UnsupportedKeys, remove_unsupported
@@ -36,11 +37,18 @@ class Recipe:
         try:
             yield
         except RecipeError as error:
-            raise RecipeError(error.problems, self.origins) from None
+            raise RecipeError(map(self._in_own_words, error.problems), self.origins) from None
 
     def without_consequences(self, problems: Iterable[Problem]) -> list[Problem]:
         """Leaves out the problems that may only be a consequence of an invalid key."""
+        problems = map(self._in_own_words, problems)
         return [problem for problem in problems if not any(map(self.is_invalid, (problem.key, *problem.involves)))]
+
+    def _in_own_words(self, problem: Problem) -> Problem:
+        words = self.config.in_own_words
+        fixes = tuple({words(key): value for key, value in fix.items()} for fix in problem.fixes)
+        problem = replace(problem, key=words(problem.key), involves=tuple(map(words, problem.involves)), fixes=fixes)
+        return replace(problem, cause=words(problem.cause), remedy=words(problem.remedy))
 
     def is_invalid(self, key: str) -> bool:
         """Whether the key, a key inside it or a section around it is invalid."""
@@ -71,7 +79,10 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     def in_order(problems: Iterable[Problem]) -> list[Problem]:
         return sorted(problems, key=lambda problem: order.get(problem.key, len(order)))
 
-    config, invalid, inert = _validate_without_bad_keys(tree)
+    choice = choose_algorithm(tree)
+    config, invalid, inert = _validate_without_bad_keys(tree, choice.algorithm)
+    invalid += choice.problems
+    inert |= choice.inert
     if config is None:
         raise RecipeError(in_order([*bad_overrides, *invalid]), origins)
     # A misspelt key leaves the one that was meant at its default too.
@@ -81,11 +92,11 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     return replace(recipe, problems=in_order([*bad_overrides, *invalid, *conflicts]))
 
 
-def _validate_without_bad_keys(tree: Tree) -> tuple[Config | None, list[Problem], dict[str, str]]:
+def _validate_without_bad_keys(tree: Tree, algorithm: str) -> tuple[Config | None, list[Problem], dict[str, str]]:
     """Removes the keys that fail and tries again, so that one mistake hides no other."""
     found: dict[str, Problem] = {}
     while True:
-        config, problems, unsupported = _validate_once(tree)
+        config, problems, unsupported = _validate_once(tree, algorithm)
         # A default that follows a bad key fails too, and passes once that key is gone.
         written = {problem.key: problem for problem in reversed(problems) if problem.key in tree.origins}
         if not written:
@@ -101,12 +112,12 @@ def _validate_without_bad_keys(tree: Tree) -> tuple[Config | None, list[Problem]
     return config, list(found.values()), unsupported.inert
 
 
-def _validate_once(tree: Tree) -> tuple[Config | None, list[Problem], UnsupportedKeys]:
+def _validate_once(tree: Tree, algorithm: str) -> tuple[Config | None, list[Problem], UnsupportedKeys]:
     unset = [key for key, value in walk(tree.values) if value == "???"]
     problems = [Problem(key, "This key has no value yet.", f"Set it, or pass {key}=...") for key in unset]
     unsupported = UnsupportedKeys()
     try:
-        values, unresolved = resolve(_with_defaults(tree))
+        values, unresolved = resolve(_with_defaults(tree, algorithm))
         unsupported = remove_unsupported(values)
         dropped = [*unsupported.inert, *(problem.key for problem in unsupported.refused)]
         problems = [p for p in problems + unresolved if not any(is_within(p.key, key) for key in dropped)]
@@ -117,12 +128,12 @@ def _validate_once(tree: Tree) -> tuple[Config | None, list[Problem], Unsupporte
     return None if problems else config, problems, unsupported
 
 
-def _with_defaults(tree: Tree) -> dict[str, Any]:
-    values = Tree(merged(default_values(), tree.values))
+def _with_defaults(tree: Tree, algorithm: str) -> dict[str, Any]:
+    values = Tree(merged(default_values(algorithm), tree.values))
     for key, field in schema_keys().items():
         mark, section, name = mark_of(field, NullMeans), section_in(field.annotation), key.rpartition(".")[2]
         if mark and isinstance(holder := values.holder(key), dict) and holder[name] in (None, "None"):
-            holder[name] = f"${{{mark.expression}}}"
+            holder[name] = f"${{{mark.expression.replace('grpo.', algorithm + '.')}}}"
         elif section and section.is_optional and isinstance(holder := values.holder(key), dict):
-            holder[name] = holder[name] or default_values(section) | {"enabled": False}
+            holder[name] = holder[name] or section_defaults(section) | {"enabled": False}
     return values.values

@@ -37,7 +37,7 @@ def load_examples(config: Config, trains: bool = True) -> Splits:
     """Reads and splits the data. Unless the run `trains`, only the data that validation needs is read."""
     datasets = []
     for key, source in config.data.sources_in_use(trains):
-        seed = config.grpo.seed if source.seed is None else source.seed
+        seed = config.online.seed if source.seed is None else source.seed
         datasets.append(Dataset(source, key, seed, config.env[source.env_name].grades_math))
     found: Splits = split(datasets, trains, keeps_repeats=False, are_shared=partial(_in_validation, config))
     others = {"duplicates": _duplicates(found.train.parts)} | found.faults

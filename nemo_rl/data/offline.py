@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from nemo_rl.config import Config
 from nemo_rl.config.data_conflicts import require_kind
 from nemo_rl.config.problems import Problem, refuse
 from nemo_rl.config.schema.data import DataConfig, DatasetConfig
@@ -132,3 +133,7 @@ def load_offline(data: DataConfig, kind: OfflineKind, seed: int, trains: bool = 
         for fault in [NO_RESPONSE, *[TIE] * (kind == "pairs")]
     } | splits.faults
     return replace(splits, faults=faults, reported=reported(faults, _FAULTS))
+
+
+def load_rows(config: Config) -> OfflineSplits:
+    return load_offline(config.data, "conversations" if config.sft else "pairs", config.loop.seed)

@@ -34,7 +34,7 @@ class Stream[Row: Placed, Item: Tokenised]:
     ) -> None:
         self._position = 0
         self.dropped = 0
-        self._rows, self._tokenise, self._max_length = rows, tokenise, max_length
+        self.rows, self._tokenise, self._max_length = rows, tokenise, max_length
         self._end = epochs * len(rows)
         self._epochs_key = epochs_key
         self._order = lru_cache(1)(partial(epoch_order, rows=len(rows), mix=mix, seed=shuffle_seed))
@@ -50,7 +50,7 @@ class Stream[Row: Placed, Item: Tokenised]:
     @position.setter
     def position(self, drawn: int) -> None:
         if drawn > self._end:  # the data or the epochs have shrunk, and the run would pass for finished
-            rows = len(self._rows)
+            rows = len(self.rows)
             epochs = self._end // rows
             cause = f"The checkpoint has drawn {drawn} {self.noun}s, and {epochs} epoch(s) of {rows} have fewer."
             raise refuse(self._epochs_key, cause, f"Set it to {drawn // rows + 1} or more to go on.")
@@ -60,16 +60,17 @@ class Stream[Row: Placed, Item: Tokenised]:
     def remaining(self) -> int:
         return self._end - self._position
 
-    def take(self, count: int) -> list[Item]:
+    def take(self, count: int, quietly: bool = False) -> list[Item]:
+        log = logger.debug if quietly else logger.warning
         items: list[Item] = []
         too_long = []
         while self.remaining:
-            epoch, index = divmod(self.position, len(self._rows))
-            row = self._rows[self._order(epoch)[index]]
+            epoch, index = divmod(self.position, len(self.rows))
+            row = self.rows[self._order(epoch)[index]]
             try:
                 item = self._tokenise(row, self.position)
             except RecipeError as error:  # the template took a row with these roles at the start, so this row is wrong
-                logger.warning("Dropped a %s. %s", self.noun, error.problems[0].cause)
+                log("Dropped a %s. %s", self.noun, error.problems[0].cause)
                 self.dropped, self._position = self.dropped + 1, self._position + 1
                 continue
             if item.length > self._max_length:
@@ -82,7 +83,7 @@ class Stream[Row: Placed, Item: Tokenised]:
         if too_long:
             self.dropped += len(too_long)
             message = "Dropped %d %ss of over %d tokens: %s."
-            logger.warning(message, len(too_long), self.noun, self._max_length, some(too_long))
+            log(message, len(too_long), self.noun, self._max_length, some(too_long))
         return items
 
 

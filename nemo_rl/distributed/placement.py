@@ -49,7 +49,7 @@ class Placement:
 async def place(config: Config, plan: Plan) -> Placement:
     if plan.on_gpus:
         devices = await reserve(config.cluster, plan.devices)
-        return Placement(devices[: plan.policy.ranks], devices[-plan.engines.ranks :])
+        return Placement(devices[: plan.policy.ranks], devices[len(devices) - plan.engines.ranks :])
     nodes = _cpu_nodes(config.cluster)
     split = len(nodes) - (config.policy.generation.colocated.resources.num_nodes or 0)
     return Placement(_spread(plan.policy.ranks, nodes[:split]), _spread(plan.engines.ranks, nodes[split:] or nodes))

@@ -27,13 +27,12 @@ class JobPath:
 
 def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath]:
     """A recipe's paths. An input that this machine lacks is left out: the Hub, the image or a mount may have it."""
-    dumps = config.grpo.rollout_dumps
     written = {
         "logger.log_dir": config.logger.log_dir,
         "checkpointing.checkpoint_dir": config.checkpointing.checkpoint_dir if config.checkpointing.enabled else None,
-        "grpo.rollout_dumps.write_dir": dumps.write_dir,
+        "grpo.rollout_dumps.write_dir": config.at("grpo.rollout_dumps.write_dir"),
     }
-    read = {"grpo.rollout_dumps.read_dir": dumps.read_dir}
+    read = {"grpo.rollout_dumps.read_dir": config.at("grpo.rollout_dumps.read_dir")}
     if needs_parent(config):
         read[RESUME_FROM] = config.checkpointing.resume_from
     if (template := config.policy.tokenizer.chat_template) and template.endswith(".jinja"):

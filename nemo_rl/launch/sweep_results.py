@@ -9,7 +9,6 @@ from pathlib import Path
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from nemo_rl.checkpointing.branch import RESUME_FROM
-from nemo_rl.checkpointing.experiment import STEPS
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
 from nemo_rl.config.overrides import spelled
@@ -19,7 +18,7 @@ from nemo_rl.tracking.metrics import Metrics, read_metrics_lines
 from nemo_rl.tracking.status import FINISHED
 
 NOT_STARTED = "not started"
-_VALIDATION = ("validation/accuracy", "validation/reward", "validation/loss")
+_VALIDATION = ("validation/accuracy", "validation/reward", "validation/loss", "validation/val_loss")
 
 
 @dataclass
@@ -126,7 +125,8 @@ def _how_to_branch(run: SweepRun, recipe: str) -> Iterator[str]:
         if run.config.logger.wandb_enabled or "wandb" not in key
     }
     changes |= {key: f"{name}-branch" for key, name in names.items()}
-    changes |= {STEPS: step + run.config.at(STEPS)} if step >= run.config.at(STEPS) else {}
+    if step >= (limit := run.config.loop.max_num_steps):
+        changes[f"{run.config.algorithm}.max_num_steps"] = step + limit
     replaced = {*changes, *own_names(run.config)}
     kept = (text for text in run.point.overrides if text.partition("=")[0].lstrip("+") not in replaced)
     command = ["nemo-rl", "train", "--config", recipe, *kept, *(_override(*change) for change in changes.items())]

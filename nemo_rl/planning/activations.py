@@ -33,7 +33,7 @@ class Pass:
         self._local_tokens = tokens / layout.context
         # Between layers, each tensor-parallel rank has a shard of the local tokens' hidden states.
         self._state = self._item * model.hidden_size * self._local_tokens / layout.tensor
-        self._vocabulary = model.vocab_size // layout.tensor
+        self._vocabulary = 1 if model.score_head else model.vocab_size // layout.tensor
         self._is_last = stage == len(layout.stages) - 1
         self._is_sparse = bool(model.indexer and config.max_total_sequence_length > model.indexer.top_k)
 

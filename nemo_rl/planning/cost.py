@@ -23,7 +23,7 @@ class CostModel:
         layers = [model.outline[layer] for layer in range(architecture.num_layers)]
         self._dense = [sum(w.size for w in ws if w.expert is None and w.role is Role.TRAINED) for ws in layers]
         self._expert = [sum(w.size for w in ws if w.expert is not None) for ws in layers]
-        self._head = next(weight.size for weight in model.outline[None] if weight.name == HEAD)
+        self._head = sum(weight.size for weight in model.outline[None] if weight.name == HEAD)
         attending = architecture.attention.heads * architecture.attention.value_dim * length  # half the keys, twice
         self._flops = [6 * (a + b * used + attending) for a, b in zip(self._dense, self._expert, strict=True)]
 

@@ -25,6 +25,8 @@ class EngineMemory:
 
 
 def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
+    if config.offline:
+        return EngineMemory(dict.fromkeys(["engine weights", "KV cache"], 0), 0, 0, 0, 0, None)
     policy, generation = config.policy, config.policy.generation
     vllm, item = generation.vllm_cfg, policy.engine_item_bytes
     tensor, expert, stages = vllm.tensor_parallel_size, vllm.expert_parallel_size, vllm.pipeline_parallel_size
@@ -55,7 +57,9 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
         limits, loading = None, 0
         per_token, attention = _expanded_cache(model.architecture, item), model.architecture.attention
         prompts = max(1, PREFILL_TOKENS // max(1, length - generation.max_new_tokens))  # that it decodes together
-        cache = per_token * length * min(policy.generation_batch_size, prompts * config.grpo.num_generations_per_prompt)
+        cache = (
+            per_token * length * min(policy.generation_batch_size, prompts * config.online.num_generations_per_prompt)
+        )
         workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
     parts = {"engine weights": weights, "KV cache": cache, "engine work": workspace}
     first, later = received_bytes(config, model, served), received_bytes(config, model, factors + merged)

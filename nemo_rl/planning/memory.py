@@ -82,7 +82,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
     phases = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
     phases["refit"] = phases["generation"] | {"buffers": engine.bucket + engine.loading}
-    engine_rank = None if plan.colocated else RankMemory(phases, {"processes": 2 * _PROCESS})
+    engine_rank = None if plan.colocated or config.offline else RankMemory(phases, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
     per_node = policy_ranks_per_node(config, plan)
@@ -96,8 +96,12 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
 def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
     """The tokens in a full micro-batch, and the micro-batches that one data-parallel rank runs for an update."""
     policy, length = config.policy, config.policy.max_total_sequence_length
-    in_a_step = config.grpo.num_prompts_per_step * config.grpo.num_generations_per_prompt
-    samples = math.ceil((policy.train_global_batch_size if training else in_a_step) / plan.policy.data)
+    if config.offline:
+        in_a_pass = config.offline.val_global_batch_size
+        length *= 1 + (config.row_kind == "pairs")  # a pair stays in one micro-batch
+    else:
+        in_a_pass = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
+    samples = math.ceil((policy.train_global_batch_size if training else in_a_pass) / plan.policy.data)
     if by_tokens := policy.batching_by_tokens:
         tokens = max(length, by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens)
     else:
@@ -139,7 +143,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }
     saved = 4 * stage.trained if plan.model.lora else weights * optimized / stage.trained
-    keeps_reference = config.loss_fn.reference_policy_kl_penalty > 0 and not plan.model.lora
+    keeps_reference = config.keeps_reference and not plan.model.lora
     saves_in_background = config.checkpointing.enabled and megatron.checkpoint.async_save
     host = {
         "offloaded optimizer": state * offloaded,
@@ -156,6 +160,8 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         slack = FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
     phases["refit"]["buffers"] += engine.loading * plan.colocated
+    if config.offline:
+        del phases["generation"], phases["refit"]
     return RankMemory(phases, host)
 
 

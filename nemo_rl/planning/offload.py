@@ -15,6 +15,8 @@ _POLICY, _ENGINE = "offloaded policy", "offloaded engine"
 
 def plan_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     minimum = with_teachers(estimate_memory(config, plan, gpu), config, plan)
+    if config.offline:
+        return replace(minimum, offload=Offload())
     offload = _choose(minimum, config, plan, USABLE * gpu.free / config.cluster.ranks_per_gpu)
     stages = [_under(offload, stage, minimum, plan) for stage in minimum.stages]
     per_node = policy_ranks_per_node(config, plan)

@@ -34,11 +34,12 @@ class Plan:
 
     def summary(self) -> str:
         parameters, layout = self.model.parameters, self.policy.summary()
-        engines = f"{self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
+        engines = f", with {self.engines.replicas} engine replica{'s' * (self.engines.replicas > 1)}"
         adapter = f" and an adapter of {self.model.adapter_parameters:,}" if self.model.lora else ""
         teachers = "".join(f" and a teacher of {t.model.parameters:,} ({t.layout.summary()})" for t in self.teachers)
         devices = "GPUs" if self.on_gpus else "the CPU"
-        return f"{parameters:,} parameters{adapter} on {devices} ({layout}), with {engines}{teachers}"
+        beside = engines + teachers if self.engines.replicas else ""
+        return f"{parameters:,} parameters{adapter} on {devices} ({layout}){beside}"
 
 
 def policy_ranks_per_node(config: Config, plan: Plan) -> int:
@@ -57,9 +58,10 @@ def make_plan(
     ranks, engine_gpus = devices_of(config)
     megatron, generation = config.policy.megatron_cfg, config.policy.generation
     policy = policy_layout(megatron, model.architecture, ranks) if trains else PolicyLayout(0, 1, 1, 1, 1, ())
-    engines = engine_layout(generation, engine_gpus)
+    engines = EngineLayout(0) if config.offline else engine_layout(generation, engine_gpus)
     taught_by = plan_teachers(config, teachers, ranks) if trains else ()
-    return Plan(model, config.cluster.gpus_per_node > 0, generation.colocated.enabled, policy, engines, taught_by)
+    colocated = generation.colocated.enabled and not config.offline
+    return Plan(model, config.cluster.gpus_per_node > 0, colocated, policy, engines, taught_by)
 
 
 def plan_problems(
@@ -72,7 +74,7 @@ def plan_problems(
     problems = [
         *(_context_problems(config, architecture) if architecture else ()),
         *(policy_problems(config.policy.megatron_cfg, architecture, ranks, per_node) if trains else ()),
-        *engine_problems(config.policy.generation, model, engine_gpus, per_node),
+        *(() if config.offline else engine_problems(config.policy.generation, model, engine_gpus, per_node)),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
     ]

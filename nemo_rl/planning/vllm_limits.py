@@ -84,9 +84,9 @@ def _given(config: Config) -> dict[str, int]:
 def _in_flight(config: Config) -> int:
     """The sequences that training asks of one engine at once. A group stays on one engine."""
     layout = engine_layout(config.policy.generation, devices_of(config)[1])
-    groups = config.grpo.prompts_per_round * (config.asynchrony.max_age + 1)
+    groups = config.online.prompts_per_round * (config.asynchrony.max_age + 1)
     engines = max(1, layout.replicas * layout.data_parallel_size)
-    return math.ceil(groups / engines) * config.grpo.num_generations_per_prompt
+    return math.ceil(groups / engines) * config.online.num_generations_per_prompt
 
 
 def _recurrent_state(model: Architecture) -> float:

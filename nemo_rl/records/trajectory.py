@@ -72,5 +72,5 @@ class Sample:
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":
         return cls(prompt, response, np.ones(len(response), bool))
 
-    def with_columns(self, **columns: Floats) -> "Sample":
+    def with_columns(self, **columns: Floats | float) -> "Sample":
         return replace(self, columns=self.columns | columns)

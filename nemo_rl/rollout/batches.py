@@ -55,7 +55,7 @@ class Batches:
         rollouts = Rollouts.of(config, inputs, engines, timer)
         if limit := config.asynchrony.max_generating:
             rollouts = replace(rollouts, slots=asyncio.Semaphore(limit))
-        return cls(inputs.prompts, rollouts, config.grpo, config.asynchrony)
+        return cls(inputs.prompts, rollouts, config.online, config.asynchrony)
 
     @property
     def exhausted(self) -> bool:

@@ -41,7 +41,7 @@ class DumpWriter:
 
     def continue_after(self, step: int) -> None:
         """Dumps of later steps are of a run that this one replaces. They move aside."""
-        folder = self.config.grpo.rollout_dumps.write_dir
+        folder = self.config.online.rollout_dumps.write_dir
         if folder and (later := [number for number in dumped_steps(folder) if number > step]):
             aside = new_launch_folder(Path(folder).expanduser(), "earlier")
             for number in later:
@@ -85,7 +85,7 @@ class Dumps:
     @asynccontextmanager
     async def dumping_if_needed(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
         """Surrounds a step's update. If the guard stops it, the step is dumped while its weights are still there."""
-        settings, path = self.writer.config.grpo.rollout_dumps, None
+        settings, path = self.writer.config.online.rollout_dumps, None
         if settings.write_dir:
             with self.timer("rollout_dump"):
                 rows = await self._scored(batch) if settings.with_trainer_logprobs else rows_of(batch)
@@ -128,7 +128,7 @@ class DumpedBatches:
     def __init__(self, config: Config, model: Architecture, first_step: int) -> None:
         """Reads the last dump, so that one of another kind is refused before any worker starts."""
         self._config, self._model = config, model
-        self._folder, self._step = str(config.grpo.rollout_dumps.read_dir), first_step - 1
+        self._folder, self._step = str(config.online.rollout_dumps.read_dir), first_step - 1
         if not (steps := dumped_steps(self._folder)):
             raise refuse(_READ_DIR, f"{self._folder} holds no step_N.parquet.", "Name a run's write_dir.")
         if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:

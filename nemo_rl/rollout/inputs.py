@@ -40,8 +40,8 @@ class Inputs:
 
     def last_step(self, config: Config) -> int:
         """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
-        rounds = math.ceil(self.prompts.remaining / config.grpo.prompts_per_round)
-        return min(config.grpo.max_num_steps, rounds)
+        rounds = math.ceil(self.prompts.remaining / config.online.prompts_per_round)
+        return min(config.online.max_num_steps, rounds)
 
     def engine_spec(self, config: Config, plan: Plan) -> EngineSpec:
         gives_replies = any(env.config.step or env.config.episode_runner for env in self.environments.values())
@@ -57,7 +57,7 @@ class Inputs:
 
 def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool = True) -> Inputs:
     """Unless the run `trains`, there are no training prompts, and no environments but validation's."""
-    grpo, data, cluster = config.grpo, config.data, config.cluster
+    grpo, data, cluster = config.online, config.data, config.cluster
     check_custom_functions(config)
     environments = {}
     for name in sorted({source.env_name for _, source in data.sources_in_use(trains)}):

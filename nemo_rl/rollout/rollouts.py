@@ -68,7 +68,7 @@ class Rollouts:
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Rollouts":
-        policy, grpo = config.policy, config.grpo
+        policy, grpo = config.policy, config.online
         lengths = policy.generation.max_new_tokens, policy.max_total_sequence_length
         settings = EpisodeSettings(Sampling.of(policy.generation), *lengths, grpo.max_rollout_turns)
         size = grpo.num_generations_per_prompt

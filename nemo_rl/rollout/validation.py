@@ -44,7 +44,7 @@ class Validator:
     @classmethod
     def of(cls, config: Config, inputs: Inputs, engines: Engines, timer: Timer) -> "Validator":
         generation = config.policy.generation
-        grpo = config.grpo
+        grpo = config.online
         sampling = Sampling(generation.val_temperature, generation.val_top_p, generation.val_top_k)
         rollouts = Rollouts.of(config, inputs, engines, timer)
         rollouts = replace(rollouts, settings=replace(rollouts.settings, sampling=sampling), seed=(grpo.seed, 1))
@@ -72,10 +72,7 @@ class Validator:
         return Validation(groups, metrics)
 
     def is_due(self, step: int, is_last: bool) -> bool:
-        config = self.config
-        periodic = config.val_period and step % config.val_period == 0 and step >= config.val_start_at
-        is_due = periodic or (is_last and config.val_at_end) if step else config.val_at_start
-        return bool(self.prompts and is_due)
+        return bool(self.prompts) and self.config.validates(step, is_last)
 
     def is_good_enough(self, metrics: Metrics) -> bool:
         metric, threshold = self.config.stop_at_validation_metric, self.config.stop_at_validation_threshold

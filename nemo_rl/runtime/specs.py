@@ -14,10 +14,11 @@ from nemo_rl.policy.spec import PolicySpec
 def policy_spec(config: Config, plan: Plan, resumes: bool = False) -> PolicySpec:
     policy, model = config.policy, plan.model
     files = None if policy.random_init else find_tensors(policy.model_name, model, policy.mtp_layers_needed)
-    keeps_reference = config.loss_fn.reference_policy_kl_penalty > 0
     restore_from = policy.megatron_cfg.peft.restore_from
     adapter_file = find_adapter(restore_from, model) if restore_from and model.lora and not resumes else None
-    return PolicySpec(policy, model, plan.policy, files, config.grpo.seed, keeps_reference, resumes, adapter_file)
+    return PolicySpec(
+        policy, model, plan.policy, files, config.loop.seed, config.keeps_reference, resumes, adapter_file
+    )
 
 
 def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_stop_strings: bool) -> EngineSpec:

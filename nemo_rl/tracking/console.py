@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _SHOWN = {
     "train/reward": "reward {:.3f}",
     "train/loss": "loss {:+.4f}",
+    "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad norm {:.3g}",
     "train/token_mult_prob_error": "prob error {:.5f}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
@@ -28,13 +29,15 @@ class Console:
         self._first: tuple[int, float] | None = None
 
     def write(self, step: int, metrics: Metrics) -> None:
-        if "train/reward" in metrics:
+        if "train/reward" in metrics or "train/loss" in metrics:
             parts = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
             left = timedelta(seconds=round(self._step_seconds(step, metrics) * max(self._last_step - step, 0)))
             logger.info("step %d/%d | %s | %s left", step, self._last_step, " | ".join(parts), left)
         if summary := _validation_summary(metrics, "validation/"):
             logger.info("step %d validation | %s", step, summary)
-        datasets = [found[1] for name in metrics if (found := re.fullmatch("validation/dataset/([^/]+)/reward", name))]
+        datasets = [
+            found[1] for name in metrics if (found := re.fullmatch("validation/dataset/([^/]+)/(reward|rows)", name))
+        ]
         for name in datasets if len(datasets) > 1 else ():
             summary = _validation_summary(metrics, f"validation/dataset/{name}/")
             logger.info("  %s | %s", name.ljust(max(map(len, datasets))), summary)
@@ -50,7 +53,11 @@ class Console:
 def _validation_summary(metrics: Metrics, prefix: str) -> str:
     own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
     n = max((int(name[5:]) for name in own if re.fullmatch(r"pass@\d+", name)), default=1)
-    parts = [f"{name} {own[name]:.3f}" for name in ["accuracy", *[f"pass@{n}"] * (n > 1), "reward"] if name in own]
+    parts = [
+        f"{name} {own[name]:.3f}"
+        for name in ["val_loss", "loss", "accuracy", *[f"pass@{n}"] * (n > 1), "reward"]
+        if name in own
+    ]
     if named := [f"{name[7:]} {value:.3f}" for name, value in own.items() if name.startswith("reward/")]:
         parts[-1] += f" ({', '.join(named)})"
     return " | ".join([*parts, f"length {own['avg_length']:.1f}"] if "avg_length" in own else parts)

@@ -24,8 +24,8 @@ _GROUPS, _LINES_READ = 4, 1024
 _STEPS_WITH_SAMPLES: dict[Kind, int] = {"train": 6, "val": 2}
 _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
-    *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate")),
-    *(f"validation/{name}" for name in ("accuracy", "reward", "pass@", "dataset/", "val_loss")),
+    *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate", "accuracy")),
+    *(f"validation/{name}" for name in ("accuracy", "reward", "pass@", "dataset/", "val_loss", "loss")),
     "timing/train/",
     "performance/",
 )

@@ -164,7 +164,7 @@ def _shrink_data(miniature: Miniature, offline: bool) -> None:
 
 
 def _shrink_step(miniature: Miniature) -> None:
-    grpo, policy = miniature.real.grpo, miniature.real.policy
+    grpo, policy = miniature.real.online, miniature.real.policy
     group = min(GROUP, grpo.num_generations_per_prompt)
     updates = min(2, grpo.num_prompts_per_step * grpo.num_generations_per_prompt // policy.train_global_batch_size)
     miniature.replace(
@@ -198,10 +198,10 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
         {f"env.{name}.{key}": value for name in real.env for key, value in settings.items()},
     )
     miniature.replace("grpo.overlong_filtering: off, as every response is cut.", {"grpo.overlong_filtering": False})
-    if real.grpo.reward_shaping.enabled and real.grpo.reward_shaping.stop_properly_penalty_coef == 0:
+    if real.online.reward_shaping.enabled and real.online.reward_shaping.stop_properly_penalty_coef == 0:
         key = "grpo.reward_shaping.stop_properly_penalty_coef"
         miniature.replace(f"{key}: 0.5, as every response is cut.", {key: 0.5})
-    if (scaling := real.grpo.reward_scaling).enabled:
+    if (scaling := real.online.reward_scaling).enabled:
         wide = {"source_min": min(-10, scaling.source_min), "source_max": max(10, scaling.source_max)}
         changes = {f"grpo.reward_scaling.{name}": bound for name, bound in wide.items()}
         miniature.replace("grpo.reward_scaling: a wider source range, so that it keeps that difference.", changes)
@@ -249,7 +249,7 @@ def _move_to_this_machine(miniature: Miniature, plan: Plan, folder: Path) -> Non
     if real.cluster.in_process:
         miniature.replaced.append("Ray and every parallel axis: one process.")
     miniature.replace("W&B: off.", {"logger.wandb_enabled": False})
-    dumps = {"write_dir": real.grpo.rollout_dumps.write_dir and str(folder / "dumps")}
+    dumps = {"write_dir": real.online.rollout_dumps.write_dir and str(folder / "dumps")}
     what = "Rollout dumps: the run generates and trains, and writes any into its own folder."
     miniature.replace(what, {"grpo.rollout_dumps": dumps})
     miniature.changes |= {

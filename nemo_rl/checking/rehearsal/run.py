@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nemo_rl.algorithms.setup import train
+from nemo_rl.algorithms.train import train
 from nemo_rl.checking.rehearsal.gpus import Launch, cluster_keys, exercised, gpus_at_hand
 from nemo_rl.checking.rehearsal.miniature import shrink
 from nemo_rl.checking.rehearsal.passes import RANKS, launch_keys

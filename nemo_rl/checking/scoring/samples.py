@@ -122,7 +122,7 @@ def _row_of(sample: LoggedSample, candidates: list[Example], scorer: Scorer) -> 
     if any((other.row, other.env_name) != (first.row, first.env_name) for other in candidates[1:]):
         return _SEVERAL_ROWS
     env = scorer.config.env[first.env_name]
-    has_turns = scorer.config.grpo.max_rollout_turns > 1 and (env.step or env.tools or env.episode_runner)
+    has_turns = scorer.config.online.max_rollout_turns > 1 and (env.step or env.tools or env.episode_runner)
     return _NO_TURNS if has_turns and sample.format_version == 1 else first
 
 

@@ -86,7 +86,7 @@ class Scorer:
             ended = [await self._replay(environment, example, transcript) for transcript in transcripts]
             responses = [response for response in ended if isinstance(response, EndedEpisode)]
             scores = iter(
-                await environment.score(example, responses, self.config.grpo.max_num_steps) if responses else ()
+                await environment.score(example, responses, self.config.online.max_num_steps) if responses else ()
             )
         return [next(scores) if isinstance(end, EndedEpisode) else Score(failures={"": end}) for end in ended]
 

@@ -1,6 +1,7 @@
 """The config schema, with one file for each section. It holds every default, and its docstrings are the reference."""
 
 import operator
+import re
 from collections.abc import Iterator
 from functools import cache, lru_cache, reduce
 from types import UnionType
@@ -9,22 +10,33 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
+from nemo_rl.config.schema.algorithms import ALGORITHMS, ROLLOUT_KEYS, defaults_of
 from nemo_rl.config.schema.asynchrony import Asynchrony, AsyncRl
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
-from nemo_rl.config.schema.data import DataConfig
+from nemo_rl.config.schema.data import DataConfig, Kind
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.config.schema.grpo import GrpoConfig
 from nemo_rl.config.schema.logger import LoggerConfig
+from nemo_rl.config.schema.loop import LoopConfig
 from nemo_rl.config.schema.loss import LossConfig
+from nemo_rl.config.schema.offline import DpoConfig, OfflineConfig, RmConfig, SftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.section import Follows, Section, inert, mark_of, switched_off
 from nemo_rl.config.secrets import with_references
+from nemo_rl.config.tree import Tree, merged
 
 
 class Config(Section):
-    grpo: GrpoConfig
+    grpo: GrpoConfig | None = None
+    """A recipe has one of these sections, which chooses its algorithm. Without any, it is GRPO."""
+    sft: SftConfig | None = None
+    """This chooses [supervised fine-tuning](post-training.md#sft)."""
+    dpo: DpoConfig | None = None
+    """This chooses [direct preference optimization](post-training.md#dpo)."""
+    rm: RmConfig | None = None
+    """This trains a [reward model](post-training.md#reward-models)."""
     loss_fn: LossConfig
     policy: PolicyConfig
     on_policy_distillation: DistillationConfig
@@ -43,8 +55,42 @@ class Config(Section):
     container: Any = inert("a launcher's note")
     environment_digests: Any = inert("a checkpoint's note")
 
+    @property
+    def algorithm(self) -> str:
+        return next(name for name in ALGORITHMS if getattr(self, name))
+
+    @property
+    def loop(self) -> LoopConfig:
+        """The algorithm's section."""
+        return self.offline or self.online
+
+    @property
+    def offline(self) -> OfflineConfig | None:
+        return self.sft or self.dpo or self.rm
+
+    @property
+    def online(self) -> GrpoConfig:
+        assert self.grpo, f"{self.algorithm} has no rollouts"
+        return self.grpo
+
+    @property
+    def row_kind(self) -> Kind:
+        return "conversations" if self.sft else "pairs" if self.offline else "prompts"
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether a KL penalty needs the starting weights throughout the run."""
+        return not self.offline and self.loss_fn.reference_policy_kl_penalty > 0
+
+    def in_own_words(self, text: str) -> str:
+        """Our code calls the algorithm's keys `grpo.…`. This gives them the name that they have in the recipe."""
+        return re.sub(rf"\bgrpo(?=\.({'|'.join(GrpoConfig.model_fields)})\b)", self.algorithm, text)
+
     def at(self, key: str) -> Any:
-        return reduce(getattr, key.split("."), self)
+        """None for a key of a section that the recipe's algorithm does not have."""
+        if self.offline and key.startswith("grpo.") and key.split(".")[1] not in LoopConfig.model_fields:
+            return None
+        return reduce(getattr, self.in_own_words(key).split("."), self)
 
     def functions(self) -> dict[str, str]:
         """The import path of every function of the user's that a run calls, by its key."""
@@ -70,16 +116,18 @@ class Config(Section):
     @property
     def has_policy_gradient(self) -> bool:
         """Whether sampled tokens have advantages. Without them there is no ratio to clip or to correct."""
-        return self.grpo.learns_from_rewards or self.on_policy_distillation.kl_over == "sampled_token"
+        if self.offline:
+            return False
+        return self.online.learns_from_rewards or self.on_policy_distillation.kl_over == "sampled_token"
 
     @property
     def asynchrony(self) -> Asynchrony:
-        section = self.grpo.async_grpo if self.grpo.async_grpo.enabled else self.async_rl
+        section = self.online.async_grpo if self.at("grpo.async_grpo.enabled") else self.async_rl
         return section.asynchrony() if section else Asynchrony()
 
     @property
     def max_engine_restarts(self) -> int:
-        limit = self.grpo.async_grpo.max_generation_failures if self.grpo.async_grpo.enabled else None
+        limit = self.online.async_grpo.max_generation_failures if self.at("grpo.async_grpo.enabled") else None
         return self.cluster.max_engine_restarts if limit is None else limit
 
     def with_correction_decided(self) -> "Config":
@@ -98,14 +146,16 @@ class Config(Section):
         """A copy with new values for some dotted keys. Keys whose defaults followed those keep their values."""
         values = self.model_dump(exclude_unset=True)
         for key, value in changes.items():
-            *sections, name = key.split(".")
+            *sections, name = self.in_own_words(key).split(".")
             reduce(operator.getitem, sections, values)[name] = value
         return Config.model_validate(values)
 
     def settings(self) -> dict[str, Any]:
         """The config as a recipe that loads to it again, for logs. `env_vars` may hold secrets, and are left out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
-        return with_references(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
+        values = Tree(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
+        values.remove({*ALGORITHMS, *(ROLLOUT_KEYS if self.offline else ())} - {self.algorithm})
+        return with_references(values.values)
 
 
 def section_in(annotation: Any) -> type[Section] | None:
@@ -128,8 +178,14 @@ def schema_keys() -> dict[str, FieldInfo]:
     return dict(keys(Config, ""))
 
 
-def default_values(section: type[Section] = Config) -> dict[str, Any]:
+def default_values(algorithm: str = "grpo") -> dict[str, Any]:
     """The defaults that lie under every recipe, so that `${...}` can name a key that no file sets."""
+    section = section_in(Config.model_fields[algorithm].annotation)
+    assert section
+    return dict(merged(section_defaults(Config) | {algorithm: section_defaults(section)}, defaults_of(algorithm)))
+
+
+def section_defaults(section: type[Section]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         if source := mark_of(field, Follows):
@@ -138,7 +194,7 @@ def default_values(section: type[Section] = Config) -> dict[str, Any]:
             default = field.get_default(call_default_factory=True)
             values[name] = list(default) if isinstance(default, tuple) else default
         elif (child := section_in(field.annotation)) and get_origin(field.annotation) is None:
-            values[name] = default_values(child)
+            values[name] = section_defaults(child)
     return values
 
 

@@ -60,6 +60,7 @@ class CheckpointingConfig(Section):
     @classmethod
     def _names_a_metric(cls, name: str | None) -> str | None:
         name = "val:reward" if name == "val_reward" else name  # its older name
+        name = "val:loss" if name == "val:validation-default_loss" else name  # NeMo-RL's name in DPO and reward models
         if name is not None and not re.fullmatch(r"(train|val):.+", name):
             raise ValueError("It should be val:NAME or train:NAME")
         return name

@@ -1,8 +1,9 @@
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from nemo_rl.config.schema.asynchrony import AsyncGrpo
+from nemo_rl.config.schema.loop import LoopConfig
 from nemo_rl.config.schema.section import Section, follows, only
 
 
@@ -55,20 +56,13 @@ class RolloutDumps(Section):
     """Train on the dumps in this folder, and start no engine."""
 
 
-class GrpoConfig(Section):
+class GrpoConfig(LoopConfig):
     num_prompts_per_step: PositiveInt = 32
     num_generations_per_prompt: PositiveInt = 16
     """Each prompt gets this many responses, which form its group."""
-    max_num_steps: PositiveInt = 1_000_000
-    max_num_epochs: PositiveInt = 1
-    """The run ends after this many passes over the data or after `max_num_steps`, whichever comes first."""
-    seed: int = Field(default=42, ge=0, lt=2**32)
-    """This seeds the order of prompts, the sampling of responses and any random weights."""
     max_rollout_turns: PositiveInt = 1
     """An episode ends after this many responses, if its environment has not ended it."""
     async_grpo: Annotated[AsyncGrpo, BeforeValidator(lambda section: section or {})]
-    nonfinite_gradient_window: PositiveInt = 10
-    """An update whose gradient is not finite is skipped. A second one within this many steps stops the run."""
 
     normalize_rewards: bool = True
     """Divide each advantage by the standard deviation of the rewards that make its baseline."""
@@ -95,12 +89,6 @@ class GrpoConfig(Section):
     batch_multiplier: float = Field(default=1, ge=1)
     """Each round of dynamic sampling takes this many times `num_prompts_per_step` prompts."""
 
-    val_period: Annotated[NonNegativeInt, BeforeValidator(lambda steps: 0 if steps == -1 else steps)] = 10
-    """Validate every this many steps. 0 or -1 turns periodic validation off."""
-    val_start_at: int = -1
-    """Periodic validation does not run before this step."""
-    val_at_start: bool = False
-    val_at_end: bool = False
     max_val_samples: PositiveInt | None = 256
     """Validation uses at most this many prompts, which its data sets share equally. Null uses all of them."""
     val_batch_size: PositiveInt | None = 256

@@ -30,7 +30,7 @@ _KERNELS = Inert("the layers have their own kernels")
 
 # The first pattern that matches decides.
 KEY_PATTERNS = (
-    Keys(Refused("GRPO is the only algorithm"), "", "sft dpo ppo rm value* effort_levels"),
+    Keys(Refused("it is not implemented"), "", "ppo value* effort_levels"),
     Keys(Refused("distillation is set up in `on_policy_distillation` and `grpo`"), "", "distillation teacher*"),
     Keys(Inert("it only changes what is logged, or where advantages are computed"), "grpo", "debug_* *_on_gpu"),
     Keys(Inert("the models are text-only"), "grpo", "*multimodal*"),
@@ -88,7 +88,7 @@ KEY_PATTERNS = (
         "data",
         "dataset_name *prompt_file *data_path *_key *_split",
     ),
-    Keys(Inert("it applies to supervised training"), "data", "add_bos add_eos add_generation_prompt add_system_prompt"),
+    Keys(Inert("a row's system message is always used"), "data", "add_system_prompt"),
     Keys(Refused("the data sets of `data.train` are shuffled together"), "data", "*_dataloader"),
     Keys(Inert("Hugging Face's cache holds downloads"), _DATA_SET, "download_dir"),
     Keys(

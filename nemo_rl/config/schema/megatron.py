@@ -17,7 +17,7 @@ _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 class SchedulerConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
     lr_decay_iters: PositiveInt = or_else(1000, "grpo.max_num_steps")
-    """The learning rate decays until this step. Schedules count steps, not updates. Null means `grpo.max_num_steps`."""
+    """The learning rate decays until this step. Schedules count steps, not updates. Null means `max_num_steps`."""
     lr_warmup_iters: NonNegativeInt = 13
     """The learning rate rises linearly from `lr_warmup_init` to `optimizer.lr` over this many steps."""
     lr_warmup_init: NonNegativeFloat = 5e-7

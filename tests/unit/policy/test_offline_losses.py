@@ -81,15 +81,15 @@ def trl_loss(name, model, reference, pairs, folder):
     tokenizer.pad_token_id = model.config.pad_token_id = 0
     keys = {"output_dir": folder, "use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": []}
     keys |= {} if name == "rm" else {"router_aux_loss_coef": 0}
-    prompts, chosen, rejected = zip(*([a.prompt.tolist(), a.response.tolist(), b.response.tolist()] for a, b in pairs))
+    ids = [(a.prompt.tolist(), a.response.tolist(), b.response.tolist()) for a, b in pairs]
     if name == "sft":
-        rows = [{"input_ids": p + c, "labels": [-100] * len(p) + c} for p, c in zip(prompts, chosen)]
+        rows = [{"input_ids": p + c, "labels": [-100] * len(p) + c} for p, c, _ in ids]
         kind, arguments = trl.SFTTrainer, {"args": trl.SFTConfig(**keys, loss_type="nll")}
     elif name == "rm":
-        rows = [{"chosen_ids": p + c, "rejected_ids": p + r} for p, c, r in zip(prompts, chosen, rejected)]
+        rows = [{"chosen_ids": p + c, "rejected_ids": p + r} for p, c, r in ids]
         kind, arguments = trl.RewardTrainer, {"args": trl.RewardConfig(**keys)}
     else:
-        rows = [{"prompt_ids": p, "chosen_ids": c, "rejected_ids": r} for p, c, r in zip(prompts, chosen, rejected)]
+        rows = [{"prompt_ids": p, "chosen_ids": c, "rejected_ids": r} for p, c, r in ids]
         losses = {
             "dpo": {"sigmoid": 1},
             "dpo averaged": {"sigmoid_norm": 1},

@@ -1,0 +1,8 @@
+"""The same as `nemo-rl train`, for a recipe with the section `sft`."""
+
+import sys
+
+from nemo_rl.cli.main import main
+
+if __name__ == "__main__":
+    main(["train", "--algorithm=sft", *sys.argv[1:]])

@@ -1,0 +1,1 @@
+"""SFT, DPO and reward models: one loop, and an objective for each."""
