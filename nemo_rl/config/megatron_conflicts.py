@@ -16,6 +16,18 @@ def megatron_conflicts(megatron: MegatronConfig) -> Iterator[Problem]:
     yield from _adapter(megatron)
 
 
+def router_problems(megatron: MegatronConfig) -> Iterator[Problem]:
+    """These apply only to a model with experts. NeMo-RL's parent recipes give dense models such settings too."""
+    for name, allowed, reason in (
+        ("moe_router_load_balancing_type", ("none",), "there is no load-balancing loss"),
+        ("moe_router_bias_update_rate", (0,), "the router's bias is frozen"),
+        ("moe_router_dtype", ("fp32", "fp64"), "routing in a lower precision is not implemented"),
+    ):
+        if getattr(megatron, name) not in allowed:
+            key, cause = f"{_MEGATRON}.{name}", f"Refused: the model has experts, and {reason}."
+            yield Problem(key, cause, f"Set it to {allowed[0]}.", fixes=({key: allowed[0]},))
+
+
 def _schedule(megatron: MegatronConfig) -> Iterator[Problem]:
     optimizer, scheduler = megatron.optimizer, megatron.scheduler
     lr, warmup = f"{_OPTIMIZER}.lr", f"{_SCHEDULER}.lr_warmup_iters"
