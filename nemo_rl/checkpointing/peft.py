@@ -17,7 +17,7 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.models.hub import fetch
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import MAX_CONFIG_BYTES, Model
-from nemo_rl.models.table import Weight
+from nemo_rl.models.table import SCORE_HEAD, Weight
 from nemo_rl.models.targets import ALWAYS_MERGED, PEFT, has_interleaved_experts
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,12 @@ def find_adapter(name: str, model: Model) -> Path:
 def read_factor(file: Path, factor: Weight) -> Tensor:
     is_shared = factor.expert is None
     return read_tensor(file, _PREFIX + factor.name.replace(".experts.", ".experts.0.", is_shared)).float()
+
+
+def holds_head(file: Path) -> bool:
+    """Whether an adapter comes with a score head, which `read_factor` reads too."""
+    with safe_open(file, "pt") as tensors:
+        return _PREFIX + SCORE_HEAD in tensors.offset_keys()
 
 
 def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
