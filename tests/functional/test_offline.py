@@ -128,10 +128,10 @@ def test_a_command_that_needs_engines_or_rewards_says_so(name):
 
 
 def test_check_shows_the_trained_tokens_and_names_a_malformed_row(tmp_path):
-    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
+    chat = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
     (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
     check = ["check", "--config", "sft-glm5.2-tiny-1n0g-megatron", f"data.train={{_override_:true,data_path:{file}}}"]
-    assert "hi=⟦yes<eos>⟧" in one_process.run(*check).stdout
+    assert "ab=⟦cd<eos>⟧" in one_process.run(*check).stdout
     file.write_text(file.read_text() + json.dumps({"messages": [{"role": "user"}, 7]}) + "\n")
     assert "chats.jsonl:2" in one_process.run(*check, status=2).stdout
 

@@ -2,6 +2,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from nemo_rl.config.schema.loop import Limit
 from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
@@ -16,7 +17,7 @@ _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 
 class SchedulerConfig(Section):
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "constant"
-    lr_decay_iters: PositiveInt = or_else(1000, "grpo.max_num_steps")
+    lr_decay_iters: Limit = or_else(1000, "grpo.max_num_steps")
     """The learning rate decays until this step. Schedules count steps, not updates. Null means `max_num_steps`."""
     lr_warmup_iters: NonNegativeInt = 13
     """The learning rate rises linearly from `lr_warmup_init` to `optimizer.lr` over this many steps."""
