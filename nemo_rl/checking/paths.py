@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl.checkpointing.branch import RESUME_FROM, branch_problems, needs_parent
 from nemo_rl.checkpointing.checkpoint import HOW_TO_CARRY_OVER, Checkpoint
+from nemo_rl.checkpointing.earlier_stages import earlier_stage_problems
 from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
 from nemo_rl.config.paths import before_wildcards, files_at, is_glob, locate
@@ -30,6 +31,7 @@ def path_problems(config: Config, trains: bool) -> Iterator[Problem]:
         yield Problem(key, cause, HOW_TO_CARRY_OVER, fixes=({key: f"{root}-new"},))
     if trains and not _parent_may_be_elsewhere(config):
         yield from branch_problems(config)
+    yield from earlier_stage_problems(config, trains)
 
 
 def unseen_files(config: Config) -> Iterator[Problem]:

@@ -119,6 +119,11 @@ def _switches_unlike(values: dict[str, Any], saving: CheckpointingConfig) -> lis
 
 
 def _shared_folders(config: Config, parent: Checkpoint) -> Iterator[Problem]:
+    return (_shared(config, key, folder) for key, folder in shared_folders(config, parent))
+
+
+def shared_folders(config: Config, parent: Checkpoint) -> Iterator[tuple[str, Path]]:
+    """The folders of another run that this one would write to, by key."""
     before = leaves(parent.settings())
     now = leaves(config.settings())
     keys = list(map(config.in_own_words, WRITTEN_FOLDERS))
@@ -130,7 +135,7 @@ def _shared_folders(config: Config, parent: Checkpoint) -> Iterator[Problem]:
         identity = Identity.read(folder) if folder.is_dir() else None  # it tells the parent's logs under any name
         is_named = bool(theirs & {folder, _resolved(now[key])}) or folder.is_relative_to(parent.folder)
         if is_named or (identity and identity.wandb_id == parent.progress().run_id):
-            yield _shared(config, key, folder)
+            yield key, folder
 
 
 def _shared(config: Config, key: str, folder: Path) -> Problem:

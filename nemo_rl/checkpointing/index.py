@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -17,9 +18,7 @@ import xxhash
 
 from nemo_rl.checkpointing.block import Block
 from nemo_rl.checkpointing.checkpoint import DamagedCheckpoint
-
-_INDEX = "index.jsonl"
-_SUMMARY = "summary.json"  # the index's checksum and the files' sizes. Format 1 has none, and is unsorted.
+from nemo_rl.models.saved import INDEX, SUMMARY
 
 
 @dataclass(frozen=True)
@@ -54,24 +53,26 @@ def write_index(folder: Path, files: Sequence[RankFile]) -> None:
         missing.update(file.missing)
     assert not any(missing.values()), "the ranks' pieces do not tile"
     lines = sorted(chain.from_iterable(file.lines.splitlines(keepends=True) for file in files))
-    (folder / _INDEX).write_bytes(text := b"".join([b"%d\n" % len(lines), *lines]))
+    (folder / INDEX).write_bytes(text := b"".join([b"%d\n" % len(lines), *lines]))
     summary = {"checksum": xxhash.xxh3_64_hexdigest(text), "sizes": {file.file: file.size for file in files}}
-    (folder / _SUMMARY).write_text(json.dumps(summary))
+    (folder / SUMMARY).write_text(json.dumps(summary))
     torch_dist.write_metadata(folder, [file.for_torch for file in files])
 
 
 def read_index(folder: Path, only: Collection[str] | None) -> Mapping[str, list[Block]]:
     """Blocks by key. Without `only`, the whole index and each file's size are checked: the driver does that once."""
     try:
-        if not (folder / _SUMMARY).exists():
-            return _read_unsorted(folder, only)
+        if not (folder / SUMMARY).exists():
+            by_key, sizes = _read_unsorted(folder / INDEX, (folder / INDEX).stat().st_ctime_ns)
+            _check_sizes(folder, sizes if only is None else {})
+            return by_key if only is None else {key: by_key[key] for key in only if key in by_key}
         if only is not None:
-            with (folder / _INDEX).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            with (folder / INDEX).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                 index = _SortedIndex(mapped)
                 return {key: blocks for key in only if (blocks := index.get(key))}
-        text, summary = (folder / _INDEX).read_bytes(), json.loads((folder / _SUMMARY).read_bytes())
+        text, summary = (folder / INDEX).read_bytes(), json.loads((folder / SUMMARY).read_bytes())
         if xxhash.xxh3_64_hexdigest(text) != summary["checksum"]:
-            raise DamagedCheckpoint(f"{folder / _INDEX} has the wrong checksum")
+            raise DamagedCheckpoint(f"{folder / INDEX} has the wrong checksum")
         _check_sizes(folder, dict(summary["sizes"]))
         return _SortedIndex(text)
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -103,19 +104,19 @@ class _SortedIndex(Mapping[str, list[Block]]):
         return self._text[self._text.rfind(b"\n", 0, position) + 1 : self._text.find(b"\n", position)]
 
 
-def _read_unsorted(folder: Path, only: Collection[str] | None) -> dict[str, list[Block]]:
+@lru_cache(maxsize=1)  # a model's weights are looked up one at a time
+def _read_unsorted(file: Path, changed_at: int) -> tuple[dict[str, list[Block]], dict[str, int]]:
+    """The blocks by key, and the size that each file must have."""
     blocks, sizes = dict[str, list[Block]](), dict[str, int]()
-    with (folder / _INDEX).open("rb") as index:
+    with file.open("rb") as index:
         missing = int(index.readline())
         for block in (Block(*json.loads(line)) for line in index):
             missing -= 1
             sizes[block.file] = max(sizes.get(block.file, 0), block.start + block.length)
-            if only is None or block.key in only:
-                blocks.setdefault(block.key, []).append(block)
+            blocks.setdefault(block.key, []).append(block)
     if missing:
         raise DamagedCheckpoint(f"{index.name} is cut short")
-    _check_sizes(folder, sizes)
-    return blocks
+    return blocks, sizes
 
 
 def _check_sizes(folder: Path, sizes: dict[str, int]) -> None:

@@ -72,11 +72,14 @@ class StoredTensors:
         self.blocks = read_index(folder, only)
         self._reader = BlockReader(folder)
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, region: tuple[slice, ...] = ()) -> Tensor:
         first = self._blocks_of(key)[0]
-        whole = torch.empty(first.shape, dtype=getattr(torch, first.dtype))
-        self.read_into(Piece(key, tuple(first.shape), (0,) * whole.dim(), whole))
-        return whole
+        spans = [
+            range(size)[region[axis] if axis < len(region) else slice(None)] for axis, size in enumerate(first.shape)
+        ]
+        values = torch.empty(list(map(len, spans)), dtype=getattr(torch, first.dtype))
+        self.read_into(Piece(key, tuple(first.shape), tuple(span.start for span in spans), values))
+        return values
 
     def read_into(self, piece: Piece) -> None:
         """Fills the piece from the blocks that overlap it, whatever layout wrote them (resharding)."""

@@ -13,6 +13,7 @@ from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.data.sources import format_of
 from nemo_rl.launch.container import Container
 from nemo_rl.models.hub import may_be_on_the_hub
+from nemo_rl.models.saved import find_saved
 from nemo_rl.planning.teachers import teachers_of
 
 _HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
@@ -64,9 +65,12 @@ def function_files(config: Config, here: Path) -> list[JobPath]:
 def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
     for teacher in [None, *teachers_of(config)]:
         policy = teacher.config if teacher else config.policy
-        names = {"policy.model_name": policy.model_name}
+        names: dict[str, str | None] = {"policy.model_name": policy.model_name}
         if policy.tokenizer.name != policy.model_name:
             names["policy.tokenizer.name"] = policy.tokenizer.name
+        saved = find_saved(policy.model_name)
+        for number, stage in enumerate(saved.lineage() if saved else (), start=1):
+            names[f"policy.model_name (base {number} of its adapter)"] = stage.base_name
         yield from ((teacher.renamed(key) if teacher else key, name) for key, name in names.items())
     if (peft := config.policy.megatron_cfg.peft).enabled:
         yield "policy.megatron_cfg.peft.restore_from", peft.restore_from

@@ -17,10 +17,12 @@ from nemo_rl.algorithms.distillation import find_teachers
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
+from nemo_rl.data.offline_inputs import read_offline_inputs
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import read_mounts
 from nemo_rl.launch.site import Site
 from nemo_rl.models.model import Model
+from nemo_rl.models.saved import INDEX
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.rollout.inputs import read_inputs
@@ -46,13 +48,15 @@ def check_environment(config: Config, site: Site) -> None:
         raise UserError(f"The environment in {sys.prefix} lacks {', '.join(wrong)}.\n{_REINSTALL}")
     from nemo_rl.policy.compat.imports import import_megatron
 
-    for worker in ("nemo_rl.policy.trainer:Trainer", config.policy.generation.engine.class_path):
+    engines = [] if config.offline else [config.policy.generation.engine.class_path]
+    for worker in ("nemo_rl.policy.trainer:Trainer", *engines):
         try:
             import_megatron()
             pkgutil.resolve_name(worker)
         except Exception as error:  # a broken installation fails in any way
             raise UserError(f"{worker} cannot be imported: {type(error).__name__}: {error}\n{_REINSTALL}") from None
-    logger.info("environment  %s: the trainer and %s import", sys.prefix, config.policy.generation.backend)
+    imported = f"and {config.policy.generation.backend} import" if engines else "imports"
+    logger.info("environment  %s: the trainer %s", sys.prefix, imported)
 
 
 def unmet(requirements: Iterable[str]) -> list[str]:
@@ -66,20 +70,11 @@ def unmet(requirements: Iterable[str]) -> list[str]:
 
 
 def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
-    with ExitStack() as closing:  # first, since weights take hours and a mistake here seconds
-        inputs = read_inputs(config, model, closing)
-    logger.info("tokenizer    %s", config.policy.tokenizer.name)
-    held_out = len(inputs.validation) + len(inputs.overlong_validation)
-    logger.info("data         %d prompts, and %d for validation", len(inputs.examples), held_out)
-    logger.info("rewards      %s", ", ".join(inputs.environments))
-    if model.lora and (name := config.policy.megatron_cfg.peft.restore_from):
+    """The data comes first, since weights take hours and a mistake in the data shows in seconds."""
+    policy = config.policy
+    _fetch_rows(config, model) if config.offline else _fetch_for_rollouts(config, model, checksums)
+    if model.lora and (name := policy.megatron_cfg.peft.restore_from):
         logger.info("adapter      %s", find_adapter(name, model).parent)
-    plan, policy = make_plan(config, model=model), config.policy
-    distillation = find_teachers(config, plan, inputs.tokenizer)
-    for planned, spec in zip(plan.teachers, distillation.teachers if distillation else (), strict=True):
-        with planned.teacher.naming_its_keys():
-            weights = _verified(spec.files, checksums) if spec.files else "random weights"
-        logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
     if policy.random_init:
         logger.info("weights      none are needed (policy.random_init)")
         return
@@ -87,8 +82,31 @@ def fetch_inputs(config: Config, model: Model, checksums: bool) -> None:
     logger.info("weights      %s", _verified(tensors, checksums))
 
 
+def _fetch_rows(config: Config, model: Model) -> None:
+    inputs = read_offline_inputs(config, model)
+    logger.info("tokenizer    %s", config.policy.tokenizer.name)
+    logger.info("data         %d rows, and %d for validation", len(inputs.stream.rows), len(inputs.validation))
+
+
+def _fetch_for_rollouts(config: Config, model: Model, checksums: bool) -> None:
+    with ExitStack() as closing:
+        inputs = read_inputs(config, model, closing)
+    logger.info("tokenizer    %s", config.policy.tokenizer.name)
+    held_out = len(inputs.validation) + len(inputs.overlong_validation)
+    logger.info("data         %d prompts, and %d for validation", len(inputs.examples), held_out)
+    logger.info("rewards      %s", ", ".join(inputs.environments))
+    plan = make_plan(config, model=model)
+    distillation = find_teachers(config, plan, inputs.tokenizer)
+    for planned, spec in zip(plan.teachers, distillation.teachers if distillation else (), strict=True):
+        with planned.teacher.naming_its_keys():
+            weights = _verified(spec.files, checksums) if spec.files else "random weights"
+        logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
+
+
 def _verified(tensors: dict[str, Path], checksums: bool) -> str:
     files = sorted(set(tensors.values()))
+    if index := next((file for file in files if file.name == INDEX), None):
+        return f"{len(tensors)} tensors, of the checkpoint {index.parents[3]}; each is verified as it is read"
     size = sum(file.stat().st_size for file in files) / 1e9
     matched = verify_checksums(files) if checksums else 0
     return f"{len(tensors)} tensors, {size:.2f} GB; SHA-256 matched for {matched} of {len(files)} files"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.models.saved import find_saved
 
 
 class Unavailable(RecipeError):
@@ -16,11 +17,13 @@ def may_be_on_the_hub(name: str) -> bool:
 
 
 def fetch(name: str, key: str, patterns: list[str]) -> Path:
-    """The folder that holds the files. `key` is the recipe's key that gave `name`."""
+    """The folder that holds the files, or a checkpoint's config and tokenizer. `key` is the key that gave `name`."""
+    if "config.json" in patterns and (saved := find_saved(name, key)):
+        return saved.model_files
     if (folder := locate(name)).is_dir():
         return folder.resolve()
     if not may_be_on_the_hub(name) or locate(name).exists():
-        remedy = "Give the folder that holds config.json, or a Hub name."
+        remedy = "Give the folder that holds config.json, a checkpoint, or a Hub name."
         raise Unavailable([Problem(key, f"There is no folder {name}.", remedy)])
 
     from huggingface_hub import snapshot_download

@@ -24,8 +24,9 @@ from nemo_rl.models.hub import fetch
 from nemo_rl.models.locations import QUANTISATIONS, is_readable
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED
+from nemo_rl.models.saved import find_saved
 from nemo_rl.models.table import SCORE_HEAD, Role, Weight
-from nemo_rl.models.targets import choose_targets
+from nemo_rl.models.targets import PEFT, choose_targets
 
 MAX_CONFIG_BYTES = 4 << 20
 _CLASSIFIER = "ForSequenceClassification"
@@ -105,6 +106,10 @@ class Model:
 def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model:
     """With `use_published_sizes`, a model whose sizes ship with the package is not looked up."""
     name, generation = policy.model_name, {}
+    if (saved := find_saved(name)) and policy.random_init:
+        cause = f"The weights of the checkpoint {name} would be replaced by random ones."
+        fixes = ({"policy.random_init": False},)
+        raise RecipeError([Problem("policy.random_init", cause, "Set it to false.", ("policy.model_name",), fixes)])
     if locate(name).is_file():
         stored = _read_json(locate(name))
     elif use_published_sizes and has_published_sizes(name):
@@ -125,7 +130,14 @@ def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model
     elif model.architecture.score_head and not policy.reward_model_cfg.enabled:
         cause = "It is a reward model, which gives scores and no tokens."
         raise refuse("policy.model_name", cause, "Name a language model.")
-    return _adapted(model, policy.megatron_cfg.peft) if policy.megatron_cfg.peft.enabled else model
+    if not (peft := policy.megatron_cfg.peft).enabled:
+        return model
+    model = _adapted(model, peft)
+    if peft.restore_from and saved and saved.has_adapter(model.lora):
+        raise refuse(
+            f"{PEFT}.restore_from", f"{name} holds the adapter to start from already.", "Remove one of the two."
+        )
+    return model
 
 
 def _adapted(model: Model, config: PeftConfig) -> Model:

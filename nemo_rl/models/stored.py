@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -11,17 +12,52 @@ from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.errors import first_of
 from nemo_rl.models.fp8 import SCALE, scale_shape
 from nemo_rl.models.hub import fetch
-from nemo_rl.models.locations import QUANTISATIONS, stored
+from nemo_rl.models.locations import QUANTISATIONS, Location, stored
 from nemo_rl.models.model import Model
+from nemo_rl.models.saved import AdapterFiles, SavedModel, find_saved
 from nemo_rl.models.table import HEAD, SCORE_HEAD
 
 _INDEX = "model.safetensors.index.json"
 _PLAIN_TYPES = ("BF16", "F16", "F32")
 _INTEGER_TYPES = {"packed": ("I32",), "shape": ("I32", "I64"), "blocks": ("U8",), "scales": ("U8",)}  # by ending
 _NOT_OF_THE_TEXT_MODEL = ("model.visual.", "mtp.", "vision_tower.", "mm_projector.")
+_CHECK_THE_CONFIG = "Check that config.json and policy.hf_config_overrides describe these weights."
+_Shapes = dict[str, tuple[int, ...]]
 
 
-def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str, Path]:
+def find_tensors(model_name: str, model: Model, mtp_layers: int = 0, may_go_on: bool = True) -> dict[str, Path]:
+    """An adapter's checkpoint is merged into its base, unless `model` has the same adapter and `may_go_on` with it."""
+    if not (saved := find_saved(model_name)):
+        return _in_safetensors(model_name, model, mtp_layers)
+    shapes = {name: shape for name, shape in saved.shapes().items() if not _is_left_out(name, model)}
+    if saved.lora:
+        return _with_base(saved, shapes, model, mtp_layers, not (may_go_on and saved.has_adapter(model.lora)))
+    locations = {w.name: Location(w.name, w.shape) if w.name in shapes else None for w in model.table}
+    _check(model, mtp_layers, locations, shapes, {})
+    return dict.fromkeys(shapes, saved.index)
+
+
+def _with_base(saved: SavedModel, shapes: _Shapes, model: Model, mtp_layers: int, is_merged: bool) -> AdapterFiles:
+    assert saved.lora
+    saved.lineage()  # refuses a cycle
+    held = saved.lora.factors(model.weights)
+    held += [weight for weight in model.weights if weight.name == SCORE_HEAD and not model.has_new_head]
+    if wrong := [weight.name for weight in held if shapes.get(weight.name) != weight.shape]:
+        raise _error(
+            f"The adapter in {saved.folder} does not fit the model in {first_of(wrong, 3)}.", _CHECK_THE_CONFIG
+        )
+    is_cut = model.cut_short or "policy.hf_config_overrides.num_hidden_layers" in saved.settings
+    as_trained = replace(model, lora=saved.lora, cut_short=is_cut, has_new_head=True)
+    try:
+        base = find_tensors(name, as_trained, mtp_layers) if (name := saved.base_name) else None
+    except RecipeError as error:
+        problem = error.problems[0]
+        cause = f"{saved.folder} holds an adapter, and its base cannot be read. {problem.cause}"
+        raise _error(cause, f"{problem.remedy} A relative path starts from the folder that you run in.") from None
+    return AdapterFiles(saved, base, [weight.name for weight in held], is_merged)
+
+
+def _in_safetensors(model_name: str, model: Model, mtp_layers: int) -> dict[str, Path]:
     folder = fetch(model_name, "policy.model_name", ["model*.safetensors", _INDEX])
     files, shapes, in_fp8 = {}, {}, []
     for path in _files(folder):
@@ -38,21 +74,27 @@ def find_tensors(model_name: str, model: Model, mtp_layers: int = 0) -> dict[str
             raise _error(f"{path} cannot be read: {error}.", "Download or copy it again.") from None
 
     locations = {weight.name: stored(weight, model.architecture, files) for weight in model.table}
-    expected = {name: shape for at in locations.values() if at for name, shape in at.tensors().items()}
-    expected |= {name + SCALE: scale_shape(shapes[name]) for name in in_fp8}
-    needed = [weight.name for weight in model.weights_with_mtp(mtp_layers)]
-    needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
-    needed = [name for name in needed if not (name == SCORE_HEAD and model.has_new_head)]
-    remedy = "Check that config.json and policy.hf_config_overrides describe these weights."
-    if missing := [name for name in needed if not locations[name]] + [name for name in expected if name not in files]:
-        raise _error(f"The checkpoint lacks {first_of(missing, 3)}.", remedy)
-    if unknown := [name for name in files if name not in expected]:
-        raise _error(f"The checkpoint holds {first_of(unknown, 3)}, which the model does not have.", remedy)
-    if wrong := [f"{name} as {shapes[name]}, not {expected[name]}" for name in files if shapes[name] != expected[name]]:
-        raise _error(f"The checkpoint holds {first_of(wrong, 3)}.", remedy)
+    _check(model, mtp_layers, locations, shapes, {name + SCALE: scale_shape(shapes[name]) for name in in_fp8})
     if stacked := [name for name in in_fp8 if len(shapes[name]) != 2]:
         raise _error(f"{stacked[0]} is in FP8, and only single matrices can be read so.", "Use a bfloat16 checkpoint.")
     return files
+
+
+def _check(
+    model: Model, mtp_layers: int, locations: dict[str, Location | None], shapes: _Shapes, scales: _Shapes
+) -> None:
+    expected = {name: shape for at in locations.values() if at for name, shape in at.tensors().items()} | scales
+    needed = [weight.name for weight in model.weights_with_mtp(mtp_layers)]
+    needed = [name for name in needed if not (name == HEAD and model.lora and model.lora.unties)]
+    needed = [name for name in needed if not (name == SCORE_HEAD and model.has_new_head)]
+    if missing := [name for name in needed if not locations[name]] + [name for name in expected if name not in shapes]:
+        raise _error(f"The checkpoint lacks {first_of(missing, 3)}.", _CHECK_THE_CONFIG)
+    if unknown := [name for name in shapes if name not in expected]:
+        raise _error(f"The checkpoint holds {first_of(unknown, 3)}, which the model does not have.", _CHECK_THE_CONFIG)
+    if wrong := [
+        f"{name} as {shapes[name]}, not {expected[name]}" for name in shapes if shapes[name] != expected[name]
+    ]:
+        raise _error(f"The checkpoint holds {first_of(wrong, 3)}.", _CHECK_THE_CONFIG)
 
 
 def _files(folder: Path) -> Iterable[Path]:

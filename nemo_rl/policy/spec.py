@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from nemo_rl.checkpointing.base import BaseWeights, Region, random_tensor
-from nemo_rl.checkpointing.peft import read_factor
+from nemo_rl.checkpointing.earlier_adapter import check_earlier_adapter
+from nemo_rl.checkpointing.peft import holds_head, read_factor
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
+from nemo_rl.models.saved import AdapterFiles
 from nemo_rl.models.table import HEAD, SCORE_HEAD, Weight
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.records.trajectory import Floats, TeacherLogprobs
@@ -33,12 +35,22 @@ class PolicySpec:
     adapter_file: Path | None = None  # the PEFT adapter to start from
     distillation: "DistillationSpec | None" = None
 
+    def __post_init__(self) -> None:
+        check_earlier_adapter(self.files, self.model, self.config.precision)
+
+    @property
+    def continues_adapter(self) -> bool:
+        """Whether the adapter starts as an earlier run's, which is then a part of the reference model."""
+        return isinstance(self.files, AdapterFiles) and not self.files.is_merged
+
     @property
     def weight_sets(self) -> dict[WeightSet, list[Weight]]:
         return weight_sets_of(self.model, drafts=bool(self.config.generation.speculation))
 
     def initial_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
-        if not is_factor(weight.name):
+        if weight.name == SCORE_HEAD and self.adapter_file and holds_head(self.adapter_file):
+            return read_factor(self.adapter_file, weight)[region]
+        if not is_factor(weight.name) or self.continues_adapter:
             files = None if weight.name == SCORE_HEAD and self.model.has_new_head else self.files
             return BaseWeights(self.model, files, self.seed, device).read(weight, region)
         if self.adapter_file:

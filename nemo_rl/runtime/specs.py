@@ -11,9 +11,10 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.spec import PolicySpec
 
 
-def policy_spec(config: Config, plan: Plan, resumes: bool = False) -> PolicySpec:
+def policy_spec(config: Config, plan: Plan, resumes: bool = False, may_go_on: bool = True) -> PolicySpec:
+    """Without `may_go_on`, an earlier run's adapter is always merged."""
     policy, model = config.policy, plan.model
-    files = None if policy.random_init else find_tensors(policy.model_name, model, policy.mtp_layers_needed)
+    files = None if policy.random_init else find_tensors(policy.model_name, model, policy.mtp_layers_needed, may_go_on)
     restore_from = policy.megatron_cfg.peft.restore_from
     adapter_file = find_adapter(restore_from, model) if restore_from and model.lora and not resumes else None
     return PolicySpec(

@@ -47,7 +47,7 @@ def launch(
 ) -> None:
     root = Path(config.checkpointing.checkpoint_dir).expanduser().resolve()
     served = _served_model(config, plan)
-    policy = policy_spec(config, plan)
+    policy = policy_spec(config, plan, may_go_on=False)  # each client starts its own adapter
     with phase("reading the tokenizer"):
         tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
     engine = engine_spec(config, plan, tokenizer, requests_have_stop_strings=True)

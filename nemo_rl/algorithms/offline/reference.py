@@ -17,6 +17,7 @@ import xxhash
 
 from nemo_rl.data.offline_stream import Encoded, RowStream
 from nemo_rl.errors import RunError
+from nemo_rl.models.saved import INDEX
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.pairs import paired
@@ -31,9 +32,10 @@ _PROGRESS_SECONDS = 30
 class ReferenceLogprobs:
     def __init__(self, policy: Policy, folder: Path | None) -> None:
         self._policy = policy
-        self._switches_off = bool(policy.spec.model.lora and not policy.spec.adapter_file)
+        spec = policy.spec
+        self._switches_off = bool(spec.model.lora and not (spec.adapter_file or spec.continues_adapter))
         self._known: dict[bytes, list[float]] = {}
-        self._file = folder and folder / f"reference_logprobs_{_fingerprint(policy.spec)}.bin"
+        self._file = folder and folder / f"reference_logprobs_{_fingerprint(spec)}.bin"
 
     async def of(self, rows: Sequence[Encoded]) -> list[float]:
         """The mean log-probability of each pair's chosen response, and then of its rejected one."""
@@ -98,6 +100,12 @@ def _key(row: Encoded) -> bytes:
 def _fingerprint(spec: PolicySpec) -> str:
     """Changes with the starting weights, so that no run reads another model's scores."""
     paths = sorted({*(spec.files or {}).values(), *filter(None, [spec.adapter_file])})
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    files = list(map(_version, paths))
     model = spec.config.model_name, spec.model.hf_config, spec.config.precision, spec.seed
     return xxhash.xxh3_64_hexdigest(repr((model, files)).encode())
+
+
+def _version(path: Path) -> object:
+    if path.name == INDEX:  # it holds a checksum of every block
+        return xxhash.xxh3_64_hexdigest(path.read_bytes())
+    return path.name, path.stat().st_size, path.stat().st_mtime_ns

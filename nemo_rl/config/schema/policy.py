@@ -57,7 +57,9 @@ class RewardModelConfig(Section):
 
 class PolicyConfig(Section):
     model_name: str = "Qwen/Qwen2.5-1.5B"
-    """A Hub name, or a folder with `config.json` and safetensors. To be checked, the JSON file will do."""
+    """A Hub name, a model's folder, or an earlier run's checkpoint. To be checked, a `config.json` file will do."""
+    model_checksum: str | None = None
+    """The checksum that the checkpoint in `model_name` must have. Null: the one that it had when this run began."""
     hf_config_overrides: dict[str, Any] | None = Field(default_factory=dict)
     """Merged into the model's `config.json`, for the trainer and the engine alike."""
     model_family: str | None = None
