@@ -29,7 +29,7 @@ def rehearse(
     in_process: Annotated[bool, typer.Option("--in-process", help="Use one process, for breakpoint().")] = False,
     keep: Annotated[Path | None, typer.Option(help="A new folder for the logs, checkpoints and export.")] = None,
 ) -> None:
-    """Run a miniature of a recipe: generate, train, refit, save, resume and export."""
+    """Run a miniature of a recipe: train it, save, resume and export."""
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.pop("RAY_ADDRESS", None)

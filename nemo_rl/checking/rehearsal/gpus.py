@@ -34,10 +34,10 @@ def engine_keys(config: Config) -> dict[str, int]:
 
 
 def cluster_keys(miniature: Config, ranks: int, gpus: int) -> dict[str, Any]:
-    """A cluster for at least `ranks` policy ranks and one replica, which share GPUs only if there are too few."""
+    """A cluster for at least `ranks` policy ranks and any replica, which share GPUs only if there are too few."""
     generation = miniature.policy.generation
     layout = engines.engine_layout(generation, 0)
-    replica = layout.data_parallel_size * layout.engine_ranks
+    replica = 0 if miniature.offline else layout.data_parallel_size * layout.engine_ranks
     devices = max(ranks, replica) if generation.colocated.enabled else ranks + replica
     used = devices if devices <= gpus else max(n for n in (1, 2, 4, 8) if n <= gpus and devices % n == 0)
     return {
@@ -74,7 +74,8 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         layout = " x ".join(f"{name} {size}" for name, size in axes.items() if size > 1) or "one rank"
         layout += ", data-parallel" * (plan.engines.data_parallel_size > 1)
         yield "vLLM", layout + ", CUDA graphs" * (not vllm.enforce_eager)
-    yield "Refits", ("CUDA IPC" if plan.colocated else "NCCL") + ", in flight" * config.asynchrony.in_flight
+    if not config.offline:
+        yield "Refits", ("CUDA IPC" if plan.colocated else "NCCL") + ", in flight" * config.asynchrony.in_flight
     features = {
         "Sparse attention": indexer and policy.max_total_sequence_length > indexer.top_k,
         "LoRA": plan.model.lora,

@@ -1,10 +1,13 @@
 """A tiny model of the same family and layer pattern."""
 
+import json
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from nemo_rl.checking.rehearsal.changes import CONTEXT, Miniature
 from nemo_rl.config.problems import refuse
-from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.architecture import Architecture, GroupedAttention, Yarn
 from nemo_rl.models.families import MODEL_FAMILY
 from nemo_rl.models.model import Model
 
@@ -24,6 +27,18 @@ _SIZES_ON_GPUS = {
     "num_experts_per_tok": 4,
 }  # fmt: skip
 _NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
+
+
+def write_config(miniature: Miniature, model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
+    """Returns a description of the tiny model, for the report."""
+    config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary], miniature.on_gpus)
+    config["max_position_embeddings"] = max(model.architecture.context, CONTEXT)
+    if model.architecture.context < CONTEXT and isinstance(model.architecture.rope.scaling, Yarn):
+        config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": CONTEXT}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    layers = ", ".join(map(str, kept_layers(model.architecture)))
+    return f"a random {config['model_type']} of width {config['hidden_size']}, with layers like {layers}"
 
 
 def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: bool = False) -> dict[str, Any]:

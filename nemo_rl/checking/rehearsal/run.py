@@ -14,15 +14,15 @@ from nemo_rl.algorithms.train import train
 from nemo_rl.checking.rehearsal.gpus import Launch, cluster_keys, exercised, gpus_at_hand
 from nemo_rl.checking.rehearsal.miniature import shrink
 from nemo_rl.checking.rehearsal.passes import RANKS, launch_keys
+from nemo_rl.checking.rehearsal.report import features_proved, proved, unproved
 from nemo_rl.checkpointing.export import export, export_adapter
 from nemo_rl.checkpointing.peft import can_be_read_back, find_adapter
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
-from nemo_rl.config.problems import RecipeError
+from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.hub import Unavailable
-from nemo_rl.models.lora import kind_of
-from nemo_rl.models.model import Model, read_model
+from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan, make_plan
 from nemo_rl.planning.teachers import teachers_of
@@ -30,12 +30,20 @@ from nemo_rl.planning.teachers import teachers_of
 logger = logging.getLogger(__name__)
 
 STEPS = 2  # in each pass
+_NO_GRADIENT = {
+    "prompts": "the loss masks every token, or each group's rewards are equal.\n"
+    "  Look at grpo.reward_scaling, grpo.advantage_clip_* and the importance sampling bounds.",
+    "conversations": "no token is trained.\n  `nemo-rl check --data` shows a row with its trained tokens.",
+    "pairs": "the loss has no weight, or the two sides of each pair have the same tokens.\n"
+    "  `nemo-rl check --data` shows a pair as the model sees it.",
+}
 
 
 def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gpus: bool = False) -> str:
     """A temporary folder outlives a run that fails, whose message may name a log in it."""
     if keep and keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
         raise UserError(f"--keep {keep}: it exists and is not empty.\n  Name a new folder.")
+    _refuse_what_cannot_be_shrunk(config)
     gpus = gpus_at_hand(plan) if on_gpus else []
     folder = keep.resolve() if keep else Path(tempfile.mkdtemp(prefix="nemo-rl-rehearsal-"))
     is_kept = keep is not None
@@ -51,6 +59,13 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gp
             shutil.rmtree(folder)
 
 
+def _refuse_what_cannot_be_shrunk(config: Config) -> None:
+    """A model that stayed at its real size would be loaded whole."""
+    remedy = "Run `nemo-rl check`, and then train a few steps with a small model."
+    if config.algorithm == "ppo":
+        raise refuse("ppo", "A rehearsal cannot shrink a critic.", remedy)
+
+
 def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: list[str]) -> str:
     miniature = shrink(config, plan, folder, offline, bool(gpus))
     tiny = config.changed(miniature.changes)
@@ -63,7 +78,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[: settings.cluster.gpus_per_node])
         train(settings, launched)
-        steps = _checked_steps(folder / "logs", number * STEPS)
+        steps = _checked_steps(tiny, number * STEPS)
 
     checkpoint = replace(find_checkpoint(folder / "checkpoints"), model_family=model.family)
     export(checkpoint, folder / "export", file_bytes=1 << 30, lossy=True)  # only its names and shapes are read back
@@ -73,11 +88,11 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         find_adapter(str(folder / "adapter"), model)
     exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
-    unproved = "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show"
+    left_to = "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show"
     sections = {
-        "Proved": [*_proved(steps, layouts, len(tensors)), *_features_proved(tiny, model, of_teachers)],
+        "Proved": [*proved(tiny, steps, layouts, len(tensors)), *features_proved(tiny, model, of_teachers)],
         "Replaced": miniature.replaced,
-        unproved: list(_unproved(config, tiny, plan, bool(gpus))),
+        left_to: list(unproved(config, tiny, plan, bool(gpus))),
     }
     parts = ("\n  - ".join([f"{title}:", *lines]) for title, lines in sections.items())
     table = [exercised((config, plan), launches)] if gpus else []
@@ -93,60 +108,13 @@ def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
         yield config, make_plan(config, model=model)
 
 
-def _checked_steps(logs: Path, count: int) -> list[dict[str, Any]]:
+def _checked_steps(config: Config, count: int) -> list[dict[str, Any]]:
     """The steps' metrics. The run itself would have stopped on any refit or log-probability that was wrong."""
+    logs = Path(config.logger.log_dir)
     rows = map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())
     steps = [row for row in rows if "train/loss" in row]
     if [row["step"] for row in steps] != list(range(1, count + 1)) or any(logs.glob("exp_*/earlier_metrics.jsonl")):
         raise RunError(f"The run did not go on from its checkpoint to step {count}.")
     if idle := [row["step"] for row in steps if not row["train/grad_norm"]]:
-        raise RunError(
-            f"Step {idle[0]} had a gradient of 0: the loss masks every token, or each group's rewards are equal.\n"
-            "  Look at grpo.reward_scaling, grpo.advantage_clip_* and the importance sampling bounds."
-        )
+        raise RunError(f"Step {idle[0]} had a gradient of 0: {_NO_GRADIENT[config.row_kind]}")
     return steps
-
-
-def _proved(steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> Iterator[str]:
-    def values(name: str) -> list[float]:
-        return [row[f"train/{name}"] for row in steps]
-
-    samples, validations = sum(values("num_valid_samples")), sum("validation/reward" in row for row in steps)
-    yield f"Generation and rewards: {samples} responses in {len(steps)} steps, and {validations} validation(s)."
-    yield f"Training at {', then '.join(layouts)}, with gradient norms of {min(values('grad_norm')):.2g} or more."
-    yield (
-        f"A verified refit after every step. Sampler and trainer agree: token_mult_prob_error is at most "
-        f"{max(values('token_mult_prob_error')):.5f}."
-    )
-    yield f"Saving, and resuming {len(layouts) - 1} time(s)."
-    yield f"Export: {tensors} tensors, with the names and shapes that the model's config asks for."
-
-
-def _features_proved(config: Config, model: Model, teachers_layouts: list[str]) -> Iterator[str]:
-    if (section := config.on_policy_distillation).enabled:
-        layouts = ", and ".join(dict.fromkeys(teachers_layouts))
-        yield f"Distillation by the {section.kl_type} KL over {section.kl_over}, from teachers at {layouts}."
-    if model.lora:
-        kinds = len(set(map(kind_of, model.lora.targets)))
-        yield f"LoRA: the engine applies each of {kinds} kind(s) of target, and the adapter exports to PEFT."
-    if config.policy.router_replay.enabled:
-        yield "Routing replay, of the experts that the engine chose."
-    if config.policy.generation.in_fp8:
-        yield "Rollouts from weights that are rounded to FP8, with importance correction."
-
-
-def _unproved(config: Config, tiny: Config, plan: Plan, ran_on_gpus: bool) -> Iterator[str]:
-    yield "That the real weights load, and that the model learns."
-    if plan.on_gpus:
-        yield "Memory, which `nemo-rl check` estimates, and speed."
-    if ran_on_gpus:
-        yield from ["The network, and the axes together at their real sizes."] * (plan.devices > 1)
-        return
-    if plan.on_gpus:
-        yield f"The Triton kernels, and the sampler-trainer error in {config.policy.precision}."
-    if plan.on_gpus and plan.devices > 1:
-        yield "NCCL, the network, and the axes together at their real sizes."
-    if config.policy.generation.engine != tiny.policy.generation.engine:
-        yield "vLLM: its model, its layout, its arguments' values, its sleep and its cache."
-    if config.policy.generation.speculation:
-        yield "Speculative decoding, which the embedded engine lacks."

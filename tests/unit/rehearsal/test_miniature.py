@@ -37,7 +37,10 @@ def test_a_miniature_keeps_the_family_the_layer_pattern_the_loss_and_each_axis(p
     assert model.hf_config["model_type"] == plan.model.hf_config["model_type"] and model.parameters < 1e6
     assert Tokenizer(small.policy.tokenizer, None).size == model.architecture.vocab_size
     assert changes_of_kind(model.architecture) == changes_of_kind(plan.model.architecture)
-    assert (small.loss_fn, small.policy.generation.colocated.enabled) == (real.loss_fn, plan.colocated)
+    assert (small.loss_fn, small.policy.generation.colocated.enabled) == (
+        real.loss_fn,
+        real.policy.generation.colocated.enabled,
+    )
     layouts = [
         make_plan(small.changed(layout_keys(axes, model.architecture, True))).policy for axes in passes(plan.policy)
     ]
