@@ -1,0 +1,215 @@
+"""SFT and DPO tokens per second on one GPU, against TRL's trainers on the same weights and rows.
+
+    uv run --with trl==1.20.0 benchmarks/offline_step.py [--tiny] [--attention NAME]
+
+The dense model is Qwen2.5-1.5B, and the MoE is four layers of Qwen3-30B-A3B, both with random weights. A step is 32
+rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Each side takes the fastest of
+its settings that fit, and DPO's reference log-probabilities are computed before the clock starts. TRL's SFT is tried
+padded, padding-free and packed; its DPO can only pad. It has no float32 master weights, which favours it. `--attention`
+is its `attn_implementation`: name a FlashAttention if one is installed, since packing gains most from that.
+
+A time counts only if the first step's loss and gradient norm agree on both sides. (DPO's first loss is ln 2 for any
+model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean nothing.
+"""
+
+import argparse
+import gc
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from itertools import pairwise, product
+from statistics import median
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
+
+from nemo_rl.config import Config, load_config
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.data.packing import pack_sequences
+from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.distributed.network import restrict_connections
+from nemo_rl.losses.offline import DpoLoss, SftLoss
+from nemo_rl.models.published import PUBLISHED
+from nemo_rl.planning.plan import make_plan
+from nemo_rl.policy.compat.imports import import_megatron
+from nemo_rl.policy.group import packing_of
+from nemo_rl.records.pairs import paired
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Sample
+from nemo_rl.runtime.specs import policy_spec
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--tiny", action="store_true")
+parser.add_argument("--attention", default="sdpa")
+OPTIONS = parser.parse_args()
+TINY = OPTIONS.tiny
+DEVICE, PRECISION = (torch.device("cpu"), "float32") if TINY else (torch.device("cuda", 0), "bfloat16")
+ROWS, LONGEST, STEPS = (8, 64, 3) if TINY else (32, 2048, 5)
+MODELS = {"dense": PUBLISHED["Qwen/Qwen2.5-1.5B"], "MoE": PUBLISHED["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4}}
+TINY_SIZES = {
+    "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16,
+    "num_key_value_heads": 2, "num_experts": 16, "moe_intermediate_size": 32, "vocab_size": 512, "eos_token_id": 0,
+}  # fmt: skip
+Rows = list[list[Sample]]  # a conversation is one sample, and a pair two
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    first_loss: float
+    first_norm: float
+
+
+def now() -> float:
+    if not TINY:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def step_time(clock: list[float]) -> float:
+    """Without the first step, which compiles kernels."""
+    return median(end - start for start, end in pairwise(clock[1:]))
+
+
+def write_model(sizes: dict, folder: str) -> int:
+    """The result is the size of its vocabulary."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**{name: TINY_SIZES.get(name, own) if TINY else own for name, own in sizes.items()})
+    with DEVICE:
+        AutoModelForCausalLM.from_config(config, dtype=PRECISION).save_pretrained(folder)
+    return config.vocab_size
+
+
+def random_rows(vocabulary: int, responses: int) -> Rows:
+    rng = np.random.default_rng(0)
+
+    def tokens() -> np.ndarray:
+        return rng.integers(1, vocabulary, size=rng.integers(LONGEST // 16, LONGEST // 2), dtype=np.int32)
+
+    return [[Sample.scoring(prompt, tokens()) for _ in range(responses)] for prompt in (tokens() for _ in range(ROWS))]
+
+
+def recipe(algorithm: str, folder: str, *overrides: str) -> Config:
+    policy = f"model_name:'{folder}',random_init:false,precision:{PRECISION},max_total_sequence_length:{LONGEST}"
+    keys = [f"policy={{{policy},tokenizer:{{name:bytes}}}}", f"cluster.gpus_per_node={int(not TINY)}"]
+    keys += ["policy.megatron_cfg.optimizer.lr=1e-6", *["dpo.sft_loss_weight=0"] * (algorithm == "dpo")]
+    return load_config(f"{algorithm}-glm5.2-tiny-1n0g-megatron", [*keys, *overrides])
+
+
+def ours(algorithm: str, folder: str, rows: Rows, recompute: bool, tokens: int) -> Result:
+    from nemo_rl.policy.trainer import Trainer
+
+    sizes = f"policy.sequence_packing={{train_mb_tokens:{tokens},logprob_mb_tokens:{tokens}}}"
+    config = recipe(algorithm, folder, sizes, f"policy.megatron_cfg.activation_checkpointing={recompute}")
+    trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
+
+    def packed(samples: list[Sample]) -> list:
+        return pack_sequences(samples, packing_of(config.policy, True, 1), 1)[0].micro_batches()
+
+    if config.dpo:
+        samples, loss = paired(rows), DpoLoss(config.dpo, len(rows))
+        reference = trainer.forward(packed(samples), Sampling()).logprobs
+        samples = [own.with_columns(reference=float(reference[n].mean())) for n, own in enumerate(samples)]
+    else:
+        samples = [sample for (sample,) in rows]
+        loss = SftLoss(sum(len(sample.response) for sample in samples))
+    clock, figures = [now()], []
+    for step in range(1, STEPS + 1):
+        statistics = trainer.forward_backward(packed(samples), Sampling(), loss).statistics
+        figures.append((statistics["loss"], trainer.step(step).grad_norm))
+        clock.append(now())
+    return Result(step_time(clock), *figures[0])
+
+
+def theirs(algorithm: str, folder: str, rows: Rows, recompute: bool, micro_batch: int, batching: str) -> Result:
+    import trl
+    from datasets import Dataset
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            clock.append(now())
+
+        on_step_end = on_train_begin
+
+    class Tokenised(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset, *args):
+            return dataset
+
+    config, clock = recipe(algorithm, folder), []
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=PRECISION, attn_implementation=OPTIONS.attention)
+    for name, parameter in model.to(DEVICE).named_parameters():
+        parameter.requires_grad_(".mlp.gate." not in name)  # as ours
+    shared = {
+        "max_steps": STEPS, "per_device_train_batch_size": micro_batch, "gradient_checkpointing": recompute,
+        "gradient_accumulation_steps": ROWS,  # more than an epoch has, so that each step is all the rows
+        "max_length": LONGEST, "router_aux_loss_coef": 0.0, "use_cpu": TINY, "bf16": not TINY, "learning_rate": 1e-6,
+        "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True,
+    }  # fmt: skip
+    if config.dpo:
+        columns = [{"prompt_ids": a.prompt, "chosen_ids": a.response, "rejected_ids": b.response} for a, b in rows]
+        beta = config.dpo.reference_policy_kl_penalty
+        build = partial(Tokenised, args=trl.DPOConfig(folder, beta=beta, precompute_ref_log_probs=True, **shared))
+    else:
+        columns = [
+            {"input_ids": np.r_[own.prompt, own.response], "labels": np.r_[[-100] * len(own.prompt), own.response]}
+            for (own,) in rows
+        ]
+        shared |= {"packing": batching == "packed", "padding_free": batching == "padding-free"}
+        shared |= {"max_length": None} if batching == "padding-free" else {}
+        build = partial(trl.SFTTrainer, args=trl.SFTConfig(folder, **shared))
+    data = Dataset.from_list([{name: ids.tolist() for name, ids in row.items()} for row in columns])
+    tokenizer = Tokenizer(config.policy.tokenizer, None).hf
+    trainer = build(model, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    first = trainer.state.log_history[0]
+    return Result(step_time(clock), first["loss"], first["grad_norm"])
+
+
+def measured(measure: Callable[..., Result], **choices: tuple) -> list[tuple[Result, dict]]:
+    """Each combination of the choices that fits, the fastest first."""
+    found = []
+    for values in product(*choices.values()):
+        settings = dict(zip(choices, values, strict=True))
+        try:
+            found.append((measure(**settings), settings))
+            print(*found[-1], file=sys.stderr)
+        except torch.OutOfMemoryError:
+            print(f"{settings} does not fit.", file=sys.stderr)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return sorted(found, key=lambda own: own[0].seconds)
+
+
+def compare(name: str, algorithm: str, folder: str, rows: Rows) -> None:
+    work, recompute = (algorithm, folder, rows), (False,) if TINY else (False, True)
+    best, settings = measured(partial(ours, *work), recompute=recompute, tokens=(4 * LONGEST, 8 * LONGEST))[0]
+    batching = ("padded", "padding-free", "packed") if algorithm == "sft" else ("padded",)
+    sizes = (2,) if TINY else (2, 4, 8)
+    peers = measured(partial(theirs, *work), recompute=recompute, micro_batch=sizes, batching=batching)
+    for peer, chosen in peers:
+        np.testing.assert_allclose(peer.first_loss, best.first_loss, rtol=1e-4 if TINY else 0.02, err_msg=str(chosen))
+        np.testing.assert_allclose(peer.first_norm, best.first_norm, rtol=1e-3 if TINY else 0.05, err_msg=str(chosen))
+    (peer, chosen), tokens = peers[0], sum(len(own.prompt) + len(own.response) for row in rows for own in row)
+    print(
+        f"{name} {algorithm}: {tokens / best.seconds:,.0f} tokens/s with {settings}, "
+        f"{peer.seconds / best.seconds:.2f} times TRL's {tokens / peer.seconds:,.0f} with {chosen}"
+    )
+
+
+if __name__ == "__main__":
+    restrict_connections(ClusterConfig())
+    import_megatron()
+    dist.init_process_group("gloo" if TINY else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+    for kind, model_sizes in MODELS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            size = write_model(model_sizes, scratch)
+            compare(kind, "sft", scratch, random_rows(size, 1))
+            compare(kind, "dpo", scratch, random_rows(size, 2))
+    dist.destroy_process_group()
