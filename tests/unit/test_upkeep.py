@@ -52,9 +52,9 @@ def test_a_name_its_recipe_and_its_sbatch_line_agree(path):
 def test_a_script_is_valid_bash_and_its_checks_fail_a_run_that_learns_nothing(path):
     assert subprocess.run(["bash", "-n", path]).returncode == 0 and path.stat().st_mode & 0o100
     checks, config = re.findall(r"^ +'(.+)'", path.read_text(), re.MULTILINE), load_config(path.stem)
-    steps, grpo = range(1, read_script(path).max_steps + 1), config.grpo
-    validated = [step for step in steps if grpo.val_period and step % grpo.val_period == 0]
-    validated += [0] * grpo.val_at_start + [steps[-1]] * grpo.val_at_end
+    steps, loop = range(1, read_script(path).max_steps + 1), config.loop
+    validated = [step for step in steps if loop.val_period and step % loop.val_period == 0]
+    validated += [0] * loop.val_at_start + [steps[-1]] * loop.val_at_end
     logged = json.loads((ROOT / "tests/unit/suites/metric_names.json").read_text())  # from a real run
     metrics = {name: dict.fromkeys(validated if "validation/" in name else steps, 0.5) for name in logged}
     assert len(checks) >= 2
@@ -66,7 +66,7 @@ def test_a_script_is_valid_bash_and_its_checks_fail_a_run_that_learns_nothing(pa
         metrics["train/grad_norm"] = dict.fromkeys(steps, 0)
         signs = "grad_norm"
     else:
-        signs = "reward|accuracy|teacher_kl"
+        signs = "reward|accuracy|teacher_kl|val_loss"
         metrics |= {name: dict.fromkeys(metrics[name], 0.2) for name in metrics if re.search(signs, name)}
     assert not all(evaluate(check, metrics).passed for check in checks if re.search(signs, check))
 
