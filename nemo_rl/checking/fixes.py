@@ -24,7 +24,7 @@ MAX_ERRORS, MAX_TRIES = 30, 8
 # What is trained, on what and into which folder, only the user knows: a default would be no fix.
 _THE_TASK = (
     "policy.model_name", "policy.tokenizer.name", "dataset_name", "data_path", "prompt_file", "env_name", "reward",
-    "data.train", TEACHERS, "_dir", "step", "restore_from", "chat_template", "model_family",
+    "data.train", TEACHERS, "_dir", "step", "restore_from", "resume_from", "chat_template", "model_family",
 )  # fmt: skip
 
 

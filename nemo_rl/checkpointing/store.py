@@ -15,7 +15,7 @@ from pathlib import Path
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, Progress
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, first_of
 from nemo_rl.files import write_whole
 
 logger = logging.getLogger(__name__)
@@ -119,6 +119,8 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
 
 def _where_to_look(folder: Path) -> str:
     others = newest_first(folder.parent) if re.fullmatch(r"step_\d+", folder.name) else []
+    if runs := sorted({str(file.parents[1]) for file in folder.glob("*/step_*/training_info.json")}):
+        return f"Name one of its runs: {first_of(runs, 8)}."
     if not others:
         return "Name a run's checkpoint_dir, or a step_N folder in it."
     steps = ", ".join(checkpoint.folder.name for checkpoint in reversed(others))

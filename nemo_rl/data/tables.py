@@ -48,7 +48,8 @@ def read_csv(opened: Callable[[], TextIO], label: str, prompt_columns: Sequence[
         lines = chain(["\n"] * above, islice(chain.from_iterable(blocks), above, None))
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
         try:
-            rows = zip(reader, map(attrgetter("line_num"), repeat(reader)), strict=False)
+            lines_before = map(attrgetter("line_num"), repeat(reader))  # a row of several lines goes by its first
+            rows = ((cells, before + 1) for before, cells in zip(lines_before, reader, strict=False))
             yield from read_table(
                 islice(rows, above, None), f"{label}:", prompt_columns, decimal_commas=separator == ";"
             )

@@ -77,7 +77,8 @@ class Failures:
             summaries = [self._summary(name) for name in self._counts if not self._is_only_logged(name)]
             limits = "timeout_s, retries" if error.retry_after is None else "max_wait_s"
             remedy = f"  Mend that, or raise env.{self.environment.name}.{limits} or max_failure_rate."
-            raise RunError("\n".join([*summaries, remedy]))
+            early = "  The run stopped at that count, and more may have failed."
+            raise RunError("\n".join([*summaries, *[early] * (self._lost < self.episodes), remedy]))
 
     def _is_only_logged(self, name: str) -> bool:
         return any(reward.name == name and not reward.config.weight for reward in self.environment.rewards)

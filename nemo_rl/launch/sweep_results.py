@@ -12,6 +12,7 @@ from nemo_rl.checkpointing.branch import RESUME_FROM
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
 from nemo_rl.config.overrides import spelled
+from nemo_rl.config.schema.loop import NO_LIMIT
 from nemo_rl.errors import UserError
 from nemo_rl.launch.sweep import Point, own_names
 from nemo_rl.tracking.metrics import Metrics, read_metrics_lines
@@ -125,7 +126,7 @@ def _how_to_branch(run: SweepRun, recipe: str) -> Iterator[str]:
         if run.config.logger.wandb_enabled or "wandb" not in key
     }
     changes |= {key: f"{name}-branch" for key, name in names.items()}
-    if step >= (limit := run.config.loop.max_num_steps):
+    if (limit := run.config.loop.max_num_steps) < NO_LIMIT:  # a branch counts on, and gets as many steps again
         changes[f"{run.config.algorithm}.max_num_steps"] = step + limit
     replaced = {*changes, *own_names(run.config)}
     kept = (text for text in run.point.overrides if text.partition("=")[0].lstrip("+") not in replaced)

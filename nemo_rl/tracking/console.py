@@ -29,7 +29,7 @@ class Console:
         self._first: tuple[int, float] | None = None
 
     def write(self, step: int, metrics: Metrics) -> None:
-        if "train/reward" in metrics or "train/loss" in metrics:
+        if "timing/train/total_step_time" in metrics:
             parts = [text.format(metrics[name]) for name, text in _SHOWN.items() if name in metrics]
             left = timedelta(seconds=round(self._step_seconds(step, metrics) * max(self._last_step - step, 0)))
             logger.info("step %d/%d | %s | %s left", step, self._last_step, " | ".join(parts), left)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, cast, get_args
 
-from nemo_rl.errors import UserError
+from nemo_rl.errors import UserError, first_of
 from nemo_rl.tracking.samples import RESPONSES, Kind, sample_files
 
 _REMEDY = "Name a run's logger.log_dir, an exp_NNN or eval_NNN folder in it, or a file of samples."
@@ -40,7 +40,10 @@ def find_files(path: Path) -> list[SampleFile]:
         models = sorted(file.parent.name for file in path.glob(f"*/{RESPONSES}"))
         files += [SampleFile(path / model / RESPONSES, "val", None, model) for model in models]
     if not files:
-        raise UserError(f"{path} holds no samples.\n  {_REMEDY}")
+        runs = sorted(str(file.parent) for file in path.glob("*/metrics.jsonl"))
+        raise UserError(
+            f"{path} holds no samples.\n  {f'Name one of its runs: {first_of(runs, 8)}.' if runs else _REMEDY}"
+        )
     return sorted(files, key=lambda file: (file.step or 0, file.kind))
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nemo_rl.checking.scoring.scorer import Scorer, Task, Transcript
-from nemo_rl.checking.scoring.text import SOLVED, TOTAL, excerpt, mean, names_in, number, values_of, weight_of
+from nemo_rl.checking.scoring.text import FAILED, SOLVED, TOTAL, excerpt, mean, names_in, number, values_of, weight_of
 from nemo_rl.checking.text import table
 from nemo_rl.data.dataset import Example
 from nemo_rl.data.splits import Source
 from nemo_rl.environments.environment import Environment
-from nemo_rl.errors import first_of
+from nemo_rl.errors import closest, did_you_mean, first_of
 
 GOLD = "{gold}"
 _BOXED = r"\boxed{{gold}}"
@@ -43,7 +43,11 @@ def score_golds(scorer: Scorer, dataset: Source[Example], limit: int, form: str 
     written = "" if form == GOLD else f", with each gold written as {form}"
     title = f"{dataset.source.name} (env.{environment.name}): {count:,} of {len(dataset.rows):,} rows{written}"
     yield f"{title}\n{table([('mean', 'weight', 'gold', 'empty'), *rows])}"
-    if not golds:
+    names = [row[0] for row in rows if row[0] not in (TOTAL, SOLVED, FAILED)]
+    if (solved_by := environment.config.solved_by) and solved_by not in names and not environment.config.step:
+        hint = did_you_mean(closest(solved_by, names), f"Their names are: {', '.join(names) or 'none'}.")
+        yield f"warning: env.{environment.name}.solved_by: no reward is called {solved_by}.\n  {hint}"
+    elif not golds:
         yield "These rows have no gold. Try a response of your own with --response."
     elif environment.config.step:
         yield "The step got each gold as a first turn, which need not win. To score whole episodes, use --samples."

@@ -8,13 +8,13 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from nemo_rl.checking.scoring.scorer import Scorer, Transcript
-from nemo_rl.checking.scoring.text import SOLVED, TOTAL, excerpt, mean, names_in, number, values_of, weight_of
+from nemo_rl.checking.scoring.text import FAILED, SOLVED, TOTAL, excerpt, mean, names_in, number, values_of, weight_of
 from nemo_rl.checking.text import table
 from nemo_rl.config.secrets import concealer
 from nemo_rl.data.dataset import Example
 from nemo_rl.data.splits import Source
 from nemo_rl.environments.environment import Environment
-from nemo_rl.environments.score import Score
+from nemo_rl.environments.score import NONE_APPLIES, Score
 from nemo_rl.errors import UserError
 from nemo_rl.tracking.sample_files import SampleFile, find_files
 from nemo_rl.tracking.samples import LoggedSample, read_samples
@@ -47,6 +47,7 @@ class _Rescored:
     @property
     def before(self) -> dict[str, float]:
         values = self.sample.components | {SOLVED: self.sample.solved, TOTAL: self.sample.reward}
+        values |= {FAILED: 1} if self.sample.error not in (None, NONE_APPLIES) else {}
         return {name: float(value) for name, value in values.items() if value is not None}
 
     @property

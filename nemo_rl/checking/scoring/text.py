@@ -9,12 +9,18 @@ from nemo_rl.environments.score import Score
 TOTAL = "(reward)"  # no entry of `rewards` can have such a name
 SOLVED = "(solved)"
 _LONGEST_EXCERPT = 100
+FAILED = "(failed)"
 
 
 def values_of(score: Score) -> dict[str, float]:
     """The named rewards, whether it is solved if the recipe says, and the reward that is trained on."""
     solved = {} if score.solved is None else {SOLVED: float(score.solved)}
-    return score.components | solved | ({} if score.reward is None else {TOTAL: score.reward})
+    return (
+        score.components
+        | solved
+        | ({FAILED: 1} if score.failures else {})
+        | ({} if score.reward is None else {TOTAL: score.reward})
+    )
 
 
 def names_in(environment: Environment, values: Iterable[dict[str, float]]) -> list[str]:
@@ -38,11 +44,12 @@ def number(value: float | None) -> str:
 
 
 def mean(environment: Environment, name: str, values: Sequence[dict[str, float]]) -> str:
-    """As in the metrics, a response without the name counts as 0, unless its reward need not apply to it."""
+    """As in the metrics, a response without the name counts as 0, unless its reward did not apply to it."""
     found = [own[name] for own in values if name in own]
     optional = {reward.name for reward in environment.rewards if reward.signature != "attempt"}
     is_optional = name not in (TOTAL, SOLVED) and not optional.isdisjoint({"", name.partition("/")[0]})
-    return number(sum(found) / len(found if is_optional else values) if found else None)
+    counted = [own for own in values if name in own or FAILED in own] if is_optional and name != FAILED else values
+    return number(sum(found) / len(counted) if found else None)
 
 
 def excerpt(text: str) -> str:

@@ -19,8 +19,8 @@ def find_row(datasets: Sequence[Source[Example]], row: str | None) -> Example:
         for example in map(dataset.example, map(int, dataset.rows)):
             if row is None or ending.search(example.place):
                 return example
-    first, last = (datasets[0].example(int(datasets[0].rows[end])).place for end in (0, -1))
-    raise UserError(f"--row {row}: there is no such row in use.\n  Give one from {first} to {last}, or its number.")
+    spans = (" to ".join(dataset.example(int(dataset.rows[end])).place for end in (0, -1)) for dataset in datasets)
+    raise UserError(f"--row {row}: there is no such row in use.\n  Give one from {'; '.join(spans)}, or its number.")
 
 
 def score_typed(scorer: Scorer, example: Example, responses: Sequence[str]) -> Iterator[str]:

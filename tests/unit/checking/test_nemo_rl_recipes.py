@@ -136,7 +136,7 @@ def test_a_section_that_is_switched_off_is_inert_whole():
         ("policy.precision=float16", "Refused: other precisions"),
         ("data.train.dataset_name=AIME2025", "Refused: other data sets"),
         ("checkpointing={enabled:true,ft_save_period:1}", "Refused: there is one series"),
-        ("sft={val_period:1}", "Refused: GRPO is the only"),
+        ("sft={val_period:1}", "trains grpo, and not sft"),
         ("policy.a_future_feature={enabled:true}", "unknown key"),
         ("policy.sequence_pakcing={enabled:false}", "Did you mean policy.sequence_packing?"),
         ("sequence_packing={enabled:false}", "It belongs at policy.sequence_packing"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,9 @@ def brief(attempt, limit=9):
 
 def broken(attempt):
     return attempt.row["levle"]
+
+def flaky(data_source, solution_str, ground_truth, extra_info=None):
+    return 1 / (ground_truth != "rome")
 
 def endless(attempt):
     while True:
@@ -196,3 +200,24 @@ def test_a_package_that_a_laptop_lacks_is_a_warning_for_check_and_an_error_for_s
 
 def test_an_inherited_environment_that_is_no_longer_used_gets_no_warning():
     assert [w.key for w in judge(Subject(TOOL), GPUS["H100"]).warnings if w.key.startswith("env.")] == []
+
+
+def test_a_failure_counts_as_it_does_in_training_and_a_wrong_solved_by_is_named(recipe, capsys):
+    with pytest.raises(typer.Exit):
+        score(recipe("flaky", solved_by="flaky/acc"))
+    output = capsys.readouterr().out
+    assert re.search(r"flaky +1 +0.6667", output) and re.search(r"\(failed\) +0.3333", output)
+    assert "no reward is called flaky/acc" in output and "--gold-as" not in output
+
+
+def test_a_row_of_several_lines_goes_by_its_first(recipe, capsys):
+    name = recipe("right")
+    Path("towns.csv").write_text('input,output\n"The capital\nof France?",paris\nItaly?,rome\n')
+    score(name, row="towns.csv:2", response=["paris"])
+    score(name, row="towns.csv:4", response=["paris"])
+    assert re.findall(r"gold: '(\w+)'", capsys.readouterr().out) == ["paris", "rome"]
+
+
+def test_no_verified_fix_turns_a_branch_into_a_new_run():
+    (error,) = judge(Subject(TINY, ["checkpointing.resume_from=results/none/step_3"]), GPUS["H100"]).diagnosis.errors
+    assert not error.verified

@@ -57,7 +57,11 @@ def test_a_branch_says_what_it_changes_and_what_it_leaves_behind(caplog):
     changes = ["checkpointing.resume_optimizer=false", "loss_fn.reference_policy_kl_penalty=0.1"]
     found = find(*changes, *megatron(optimizer="{optimizer:sgd}"), data="other rows")
     assert found.start == Progress(30, data="other rows")
-    for expected in ("optimizer: adam -> sgd", "first prompt, since the training data is new", "KL reference is still"):
+    for expected in (
+        "optimizer: adam -> sgd",
+        "first prompt, since the training data is new",
+        "reference model is still",
+    ):
         assert expected in caplog.text
     assert find("checkpointing.resume_data_position=false").start == Progress(30, optimizer_updates=30, data="rows")
 

@@ -141,7 +141,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content
 
 def test_a_place_counts_the_lines_that_are_not_rows_and_a_title_is_named(tmp_path, caplog):
     (path := tmp_path / "a.csv").write_text('Week 3\n\n,input,output\n7,"a\nb",1\n\n8,c,2\n')
-    assert [(own.place, own.row["Unnamed: 0"]) for own in load(path).train] == [(f"{path}:5", "7"), (f"{path}:7", "8")]
+    assert [(own.place, own.row["Unnamed: 0"]) for own in load(path).train] == [(f"{path}:4", "7"), (f"{path}:7", "8")]
     assert "above the header is not read: Week 3" in caplog.text
 
 

@@ -40,7 +40,11 @@ def wandb(monkeypatch, tmp_path_factory):
     own = {"HOME": home, "NETRC": home / "netrc", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     for name, value in (own | {"WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_META": "true"}).items():
         monkeypatch.setenv(name, str(value))
+    relays, start_relay = [], relay.Relay.__init__
+    monkeypatch.setattr(relay.Relay, "__init__", lambda self, *args: (start_relay(self, *args), relays.append(self))[0])
     yield wandb
+    for left in relays:  # after a failure, one would go on trying once these variables are gone
+        left.close(run_failed=True) if left._thread.is_alive() else None
     wandb.teardown()
     wandb.sdk.lib.wbauth.unauthenticate_session(update_settings=False)
 

@@ -131,7 +131,6 @@ def test_prompts_that_are_always_or_never_solved(run, option, solved):
         (". --step two", "no step"),
         (". --never-solved --unsolved", "Choose one"),
         ("metrics.jsonl", "not a file of samples"),
-        ("..", "holds no samples"),
         ("absent", "does not exist"),
     ],
 )
@@ -231,3 +230,10 @@ def test_the_command_needs_no_torch_and_ends_quietly_when_its_reader_does(run):
     arguments = ["bash", "-c", '"$@" | head -1', "-", sys.executable, "-c", program, "samples", run[0], "--json"]
     result = subprocess.run(arguments, capture_output=True, text=True)
     assert (json.loads(result.stdout), result.stderr) == (run[1][0], "")
+
+
+def test_a_sweeps_folder_names_its_runs(tmp_path):
+    (tmp_path / "lr=1").mkdir()
+    (tmp_path / "lr=1/metrics.jsonl").touch()
+    with pytest.raises(UserError, match=r"holds no samples.\n  Name one of its runs: .*lr=1"):
+        find_files(tmp_path)
