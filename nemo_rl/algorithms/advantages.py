@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.algorithms.gae import turn_starts
 from nemo_rl.config.import_paths import import_function
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.grpo import GrpoConfig, OnlineConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.errors import blaming
 from nemo_rl.errors import RunError
@@ -33,10 +34,10 @@ class AdvantageInputs:
         return np.split(values, np.cumsum(self.group_sizes)[:-1])
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScoredSample:
     sample: Sample | None  # None: left out of the loss
-    advantage: float
+    advantage: float  # with a critic, the mean over its tokens, once the updater has estimated them
     prompt: Prompt
 
 
@@ -56,17 +57,14 @@ def _group_advantages(rewards: NDArray[np.float64], config: GrpoConfig) -> NDArr
     return result
 
 
-def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[ScoredSample]:
+def to_samples(groups: Sequence[Group], config: OnlineConfig) -> list[ScoredSample]:
     """One for each trajectory. A failed reward takes no part in baselines; a filtered response does."""
     rewarded = [[trajectory for trajectory in group.trajectories if trajectory.reward is not None] for group in groups]
     trajectories = [trajectory for group in rewarded for trajectory in group]
     rewards = np.array([shaped_reward(trajectory, config) for trajectory in trajectories])
-    names = sorted({name for trajectory in trajectories for name in trajectory.components})
-    named = {name: np.array([trajectory.components.get(name, 0.0) for trajectory in trajectories]) for name in names}
-    lengths = np.array([len(trajectory.logprobs) for trajectory in trajectories])
-    batch = AdvantageInputs(rewards, named, lengths, [len(group) for group in rewarded if group], config)
-    is_positive = dict(zip(trajectories, (rewards > 0).tolist(), strict=True))  # before an estimator can change them
-    advantages = dict(zip(trajectories, _estimate(batch).tolist(), strict=True))
+    totals = dict(zip(trajectories, rewards.tolist(), strict=True))  # before an estimator can change them
+    estimates = _estimate(_inputs(rewarded, rewards, config)) if isinstance(config, GrpoConfig) else 0 * rewards
+    advantages = dict(zip(trajectories, estimates.tolist(), strict=True))
 
     def sample(trajectory: Trajectory) -> Sample | None:
         if (
@@ -78,11 +76,21 @@ def to_samples(groups: Sequence[Group], config: GrpoConfig) -> list[ScoredSample
         columns = {
             "sampler": trajectory.logprobs,
             "advantage": advantages[trajectory],
-            "positive": float(is_positive[trajectory]),
+            "positive": float(totals[trajectory] > 0),
         }
+        if not isinstance(config, GrpoConfig):
+            columns["reward"] = token_rewards(trajectory, totals[trajectory], config)
         return Sample(trajectory.prompt, trajectory.response, trajectory.loss_mask, columns, trajectory.routed_experts)
 
     return [ScoredSample(sample(t), advantages.get(t, 0.0), g.prompt) for g in groups for t in g.trajectories]
+
+
+def _inputs(groups: list[list[Trajectory]], rewards: NDArray[np.float64], config: GrpoConfig) -> AdvantageInputs:
+    trajectories = [trajectory for group in groups for trajectory in group]
+    names = sorted({name for trajectory in trajectories for name in trajectory.components})
+    named = {name: np.array([trajectory.components.get(name, 0.0) for trajectory in trajectories]) for name in names}
+    lengths = np.array([len(trajectory.logprobs) for trajectory in trajectories])
+    return AdvantageInputs(rewards, named, lengths, [len(group) for group in groups if group], config)
 
 
 def _estimate(batch: AdvantageInputs) -> NDArray[np.float64]:
@@ -100,7 +108,23 @@ def _estimate(batch: AdvantageInputs) -> NDArray[np.float64]:
     return np.clip(advantages, config.advantage_clip_low, config.advantage_clip_high)
 
 
-def shaped_reward(trajectory: Trajectory, config: GrpoConfig) -> float | None:
+def token_rewards(trajectory: Trajectory, total: float, config: OnlineConfig) -> NDArray[np.float64]:
+    """[labels]: a turn's reward is on its last token. The last turn has what is left of `total`, which is shaped."""
+    scaling = config.reward_scaling
+    slope = (
+        (scaling.target_max - scaling.target_min) / (scaling.source_max - scaling.source_min) if scaling.enabled else 1
+    )
+    turns = [
+        message["reward"] for message in trajectory.messages if message["role"] == "assistant" and "reward" in message
+    ]
+    rewards = np.zeros(len(trajectory.logprobs))
+    for next_start, reward in zip(turn_starts(trajectory.loss_mask)[1:], turns[:-1], strict=False):
+        rewards[next_start - 1] = slope * reward
+    rewards[-1] = total - rewards.sum()
+    return rewards
+
+
+def shaped_reward(trajectory: Trajectory, config: OnlineConfig) -> float | None:
     reward, scaling, shaping = trajectory.reward, config.reward_scaling, config.reward_shaping
     if reward is None:
         return None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nemo_rl.config import Config
 from nemo_rl.errors import RunError
@@ -21,10 +21,19 @@ class BaseUpdater:
         self._last_skipped = -math.inf
         self._divergence: RunError | None = None
 
-    async def apply(self, step: int, loss: float, keep_batch: Callable[[], str]) -> Update | None:
-        """None if the update is skipped. `keep_batch` then gives a sentence that says where its data is."""
+    async def apply(
+        self,
+        step: int,
+        loss: float,
+        keep_batch: Callable[[], str],
+        update_weights: Callable[[int], Awaitable[Update]] | None = None,
+    ) -> Update | None:
+        """Updates the policy, unless `update_weights` updates something else.
+
+        None if the update is skipped. `keep_batch` then gives a sentence that says where its data is.
+        """
         had_begun, self.has_begun = self.has_begun, True
-        update = await self.workers.policy.step(step)
+        update = await (update_weights or self.workers.policy.step)(step)
         self.updates_left -= 1
         if math.isfinite(update.grad_norm):
             return update

@@ -23,6 +23,7 @@ from nemo_rl.config import Config
 from nemo_rl.data.stream import Stream
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import RunError
+from nemo_rl.policy.critic.group import Critic
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.status import StatusFile
 
@@ -57,6 +58,7 @@ class Checkpointer:
         self._model, self._data, self._updater, self._end_engines = candidates.model, data, updater, end_engines
         self._precision = config.policy.precision
         self._policy = updater.workers.policy
+        self._critic = Critic(self._policy) if config.ppo else None
         self._store = candidates.store
         self._log_dir = Path(config.logger.log_dir).expanduser()
         self._progress = Progress()  # of the last step whose updates are all applied
@@ -178,19 +180,25 @@ class Checkpointer:
             writing.result()
 
     async def _copy(self, draft: Checkpoint) -> Progress:
+        if self._critic:
+            await self._critic.start_save(draft.critic_tensors, self._config.save_optimizer)
         updates = await self._policy.start_save(draft.tensors, self._config.save_optimizer)
         return replace(self._progress, optimizer_updates=updates * self._config.save_optimizer)
 
     async def _commit(self, draft: Checkpoint, copying: asyncio.Task[Progress]) -> None:
-        def describe_and_rename(progress: Progress, blocks: list[RankFile]) -> None:
+        def describe_and_rename(progress: Progress, blocks: list[RankFile], of_critic: list[RankFile]) -> None:
             write_index(draft.tensors, blocks)
+            if self._critic:
+                write_index(draft.critic_tensors, of_critic)
             write_model_files(draft, self._model, self._precision, self._data.tokenizer.hf, self._data.stop_tokens)
             draft.write_state(progress, self._candidates.settings)
             self._store.commit(draft, progress.total_steps)
 
         step, started = self._progress.total_steps, time.time()
         try:
-            await asyncio.to_thread(describe_and_rename, await copying, await self._policy.finish_save())
+            progress, blocks = await copying, await self._policy.finish_save()
+            of_critic = await self._critic.finish_save() if self._critic else []
+            await asyncio.to_thread(describe_and_rename, progress, blocks, of_critic)
         except Exception as error:  # the tokenizer's writer raises a bare Exception on a full disk
             remedy = "The earlier checkpoints are whole. If the disk is full, make room; the same command resumes."
             raise RunError(f"Step {step} could not be saved: {error}\n  {remedy}") from None

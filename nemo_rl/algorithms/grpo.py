@@ -10,7 +10,7 @@ from nemo_rl.algorithms.checkpoints import Checkpointer
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.algorithms.update import Updater
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.grpo import OnlineConfig
 from nemo_rl.rollout.batches import Batches, RolloutBatch
 from nemo_rl.rollout.dumps import DumpedBatches, Dumps
 from nemo_rl.rollout.validation import Validation, Validator
@@ -22,7 +22,7 @@ from nemo_rl.tracking.status import StatusFile
 
 @dataclass(frozen=True)
 class Grpo:
-    config: GrpoConfig
+    config: OnlineConfig
     batches: Batches | DumpedBatches
     dumps: Dumps
     tracing: Callable[[int], AbstractAsyncContextManager[None]]  # profiles the steps that the recipe names

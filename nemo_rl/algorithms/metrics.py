@@ -49,7 +49,8 @@ class StepMetrics:
     def before_refit(self, train: Metrics) -> Metrics:
         """The metrics that are known as soon as the update is done."""
         train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
-        return under("train", train) | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
+        named = {name if name.startswith("critic/") else f"train/{name}": value for name, value in train.items()}
+        return named | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
     def log_step(
         self,

@@ -19,6 +19,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.models.model import Model
+from nemo_rl.policy.critic.group import Critic
 from nemo_rl.policy.group import Policy
 from nemo_rl.tracking.identity import Identity
 from nemo_rl.tracking.phases import phase
@@ -81,6 +82,8 @@ class ResumeCandidates:
         while chosen := self.chosen:
             try:
                 with phase(f"loading the checkpoint {chosen.folder}"):
+                    if self.config.ppo:
+                        await Critic(policy).load(chosen.critic_tensors, with_optimizer)
                     return await policy.load(chosen.tensors, self.start.optimizer_updates, with_optimizer)
             except DamagedCheckpoint as error:
                 if self.parent:  # another of its steps would make another experiment
@@ -98,7 +101,7 @@ class ResumeCandidates:
 
     def _branch_off(self, parent: Checkpoint) -> Progress:
         saving = self.config.checkpointing
-        StoredTensors(parent.tensors)
+        self._check_tensors(parent)
         check_model(parent, self.settings, self.model, CHANGE_IT_BACK)
         self.settings = as_branch_of(parent, self.settings)
         # The parent's metrics stay behind: they may be of other rewards, and must not rank or end this run.
@@ -107,7 +110,11 @@ class ResumeCandidates:
         changes = [f"{key}: {change}" for key, change in changed if not key.startswith(_OF_EVERY_BRANCH)]
         logger.info("This run is a branch of %s. Changed: %s", parent.folder, "\n  ".join(["", *changes]) or "nothing.")
 
-        if not (saving.resume_optimizer and progress.optimizer_updates):
+        # While a critic warms up, the policy has made no update yet.
+        has_state = progress.optimizer_updates or (
+            self.config.ppo and parent.settings()["checkpointing"]["save_optimizer"]
+        )
+        if not (saving.resume_optimizer and has_state):
             why = "the parent saved none" if saving.resume_optimizer else "checkpointing.resume_optimizer is false"
             logger.info("The optimizer's state is new, since %s.", why)
             progress = replace(progress, optimizer_updates=0)
@@ -121,6 +128,11 @@ class ResumeCandidates:
         if self.config.keeps_reference or self.config.dpo:
             logger.info("The reference model is still policy.model_name, and not the parent's checkpoint.")
         return replace(progress, data=self.data, validation=self.validation)
+
+    def _check_tensors(self, checkpoint: Checkpoint) -> None:
+        StoredTensors(checkpoint.tensors)
+        if checkpoint.settings().get("ppo"):
+            StoredTensors(checkpoint.critic_tensors)
 
     def _choose(self) -> None:
         while self.intact:
@@ -140,7 +152,7 @@ class ResumeCandidates:
     def _checked(self, checkpoint: Checkpoint) -> Progress:
         progress = checkpoint.progress()
         self.settings = settings = with_parent_of(checkpoint, self.config.settings())
-        StoredTensors(checkpoint.tensors)
+        self._check_tensors(checkpoint)
         changes = check_changes(checkpoint, settings, self.model)
         if not check_experiment(checkpoint, settings, self.data, self.config.checkpointing.allowed_changes):
             logger.info("The training data is new, so the run starts at its first prompt.")

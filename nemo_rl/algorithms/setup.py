@@ -9,6 +9,7 @@ from nemo_rl.algorithms.distillation import Distiller, find_teachers
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.launch import Launch, Loop
 from nemo_rl.algorithms.metrics import StepMetrics
+from nemo_rl.algorithms.ppo import PpoUpdater, with_critic
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
@@ -61,6 +62,7 @@ class OnlineLaunch(Launch):
             self.closing.enter_context(claim_folder(folder, "grpo.rollout_dumps.write_dir"))
         distillation = find_teachers(config, plan, self.inputs.tokenizer)
         policy = replace(policy_spec(config, plan, resumes=bool(self.candidates.chosen)), distillation=distillation)
+        policy = with_critic(policy, config, plan, self.inputs.tokenizer) if plan.critic else policy
         return policy, None if self.dumped else self.inputs.engine_spec(config, plan)
 
     async def build_loop(self, runtime: Runtime, workers: WorkerGroups) -> Loop:
@@ -76,7 +78,7 @@ class OnlineLaunch(Launch):
             refit.audit_sampling = Sampling.of(config.policy.generation) if config.asynchrony.max_age else None
             refit.probe = inputs.first_tokens(await refit.probe_length(config.policy.max_total_sequence_length))
         recovery = Recovery(refit, runtime.supervisor, self.restarts, config.max_engine_restarts)
-        updater_class = Distiller if config.on_policy_distillation.enabled else Updater
+        updater_class = PpoUpdater if config.ppo else Distiller if config.on_policy_distillation.enabled else Updater
         updater = updater_class(config, workers, guard, metrics.timer)
         loop = Grpo(
             config=config.online,

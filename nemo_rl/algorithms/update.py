@@ -26,12 +26,15 @@ from nemo_rl.tracking.timer import Timer
 logger = logging.getLogger(__name__)
 
 _LEAST_JUDGED = 16
-_COUNTS = ("flops", "num_valid_samples", "num_skipped_samples", "global_valid_seqs", "global_valid_toks")
-_NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(_COUNTS, 0)
+COUNTS = ("flops", "num_valid_samples", "num_skipped_samples", "global_valid_seqs", "global_valid_toks")
+_NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(COUNTS, 0)
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
 
 class Updater(BaseUpdater):
+    _epochs = 1  # passes over a step's samples
+    _idle_steps = 0  # the first steps, in which the policy does not train
+
     def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
         super().__init__(config, workers, timer)
         self.guard = guard
@@ -56,7 +59,7 @@ class Updater(BaseUpdater):
         samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
-            if samples and (len(scored) > self._update_size or self._sample_error_limit):
+            if samples and (len(scored) * self._epochs > self._update_size or self._sample_error_limit):
                 samples = await self._with_column("old", samples, self._sampling)
                 guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
                 samples = {index: sample for index, sample in samples.items() if self._is_trusted(sample)}
@@ -66,16 +69,21 @@ class Updater(BaseUpdater):
             logger.warning("Step %d changes no weight: every response is masked.", step)
             return dict(_NO_UPDATE)
 
-        samples = await self._completed(samples, scored)
-        with self.timer("training_prep"):
-            updates = batched(range(len(scored)), self._update_size)
-            parts = [[samples[index] for index in update if index in samples] for update in updates]
-        self.updates_left = sum(map(bool, parts))
+        return await self._updates(step, await self._completed(samples, scored), len(scored), guard, dump_batch)
+
+    async def _updates(
+        self, step: int, samples: Samples, count: int, guard: Guard, dump_batch: Callable[[], Path]
+    ) -> Metrics:
+        parts = self._batches(samples, count, self._update_size)
+        self.updates_left = len(parts)
         with self.timer("policy_training"):
-            results = [await self._update(step, part, guard, dump_batch) for part in parts if part]
-        applied = [result for result in results if result]
-        skipped = {"skipped_updates": len(results) - len(applied)} if len(applied) < len(results) else {}
-        return (_combined(applied) or _NO_UPDATE) | skipped
+            return summarised([await self._update(step, part, guard, dump_batch) for part in parts])
+
+    def _batches(self, samples: Samples, count: int, size: int) -> list[list[Sample]]:
+        """The samples of each update. Those of the step's `count` that take no part still fill their places."""
+        with self.timer("training_prep"):
+            parts = ([samples[index] for index in update if index in samples] for update in batched(range(count), size))
+            return [part for part in parts if part]
 
     async def _completed(self, samples: Samples, scored: Sequence[ScoredSample]) -> Samples:
         """The samples, with whatever else `_objective` reads."""
@@ -97,17 +105,25 @@ class Updater(BaseUpdater):
         """The result is empty if the update is skipped."""
         loss, needed = self._loss(samples)
         result = await self.workers.policy.forward_backward(needed, self._sampling, loss)
-        if not guard.allows(step, result.statistics.pop(ERROR)) and "old" not in needed[0].columns:
-            guard.check_step(step, needed, await self.workers.policy.forward(needed, self._sampling))
+        await self._judge(step, needed, result.statistics.pop(ERROR), guard)
+        update = await self.apply(
+            step,
+            result.statistics["loss"],
+            lambda: f"Its rollouts are in {dump_batch()}.",
+            lambda step: self.workers.policy.step(step - self._idle_steps),
+        )
+        return self._statistics(result, samples, loss, asdict(update)) if update else {}
 
-        update = await self.apply(step, result.statistics["loss"], lambda: f"Its rollouts are in {dump_batch()}.")
-        if not update:
-            return {}
+    async def _judge(self, step: int, samples: list[Sample], mean_error: float, guard: Guard) -> None:
+        if not guard.allows(step, mean_error) and "old" not in samples[0].columns:
+            guard.check_step(step, samples, await self.workers.policy.forward(samples, self._sampling))
+
+    def _statistics(self, result: PassResult, samples: list[Sample], loss: Objective, of_update: Metrics) -> Metrics:
         counts = {"num_valid_samples": len(samples), "num_skipped_samples": loss.skipped_samples}
         counts |= {"global_valid_seqs": len(samples), "global_valid_toks": loss.tokens}
         rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
         replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
-        return result.statistics | replay | asdict(update) | counts
+        return result.statistics | replay | of_update | counts
 
     def _loss(self, samples: list[Sample]) -> tuple[Objective, list[Sample]]:
         """The loss, and the samples that need a pass. The guard always gets some to judge."""
@@ -118,16 +134,23 @@ class Updater(BaseUpdater):
         positive = (sample for sample in samples if sample.columns["positive"])
         mtp = self.config.policy.megatron_cfg.mtp_loss_scaling_factor
         loss = self._objective(Objective(self._loss_config, tokens(samples), len(samples), tokens(positive), mtp))
-        idle = [sample for sample in samples if loss.needs_advantage and not sample.columns["advantage"]]
+        idle = [sample for sample in samples if loss.needs_advantage and not np.any(sample.columns["advantage"])]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]
         return replace(loss, skipped_tokens=tokens(skipped), skipped_samples=len(skipped)), needed
 
 
-def _combined(updates: list[Metrics]) -> Metrics:
+def summarised(updates: list[Metrics]) -> Metrics:
+    """The metrics of a step's updates, of which the empty ones were skipped."""
+    applied = [update for update in updates if update]
+    skipped = {"skipped_updates": len(updates) - len(applied)} if len(applied) < len(updates) else {}
+    return (combined(applied) or _NO_UPDATE) | skipped
+
+
+def combined(updates: list[Metrics]) -> Metrics:
     """Counts add up, extremes stay extremes, and the rest is averaged."""
     total = PassResult()
     for update in updates:
         total.add(PassResult(statistics=update))
-    averaged = (name for name in total.statistics if name not in _COUNTS and not name.endswith(("_min", "_max")))
+    averaged = (name for name in total.statistics if name not in COUNTS and not name.endswith(("_min", "_max")))
     return total.statistics | {name: total.statistics[name] / len(updates) for name in averaged}

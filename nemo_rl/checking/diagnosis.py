@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from nemo_rl.checking.paths import path_problems
+from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.problems import Origin, Problem, RecipeError
 from nemo_rl.config.recipe import Recipe, read_despite_mistakes
 from nemo_rl.config.schema.distillation import TEACHERS
@@ -23,6 +24,7 @@ class Diagnosis:
     plan: Plan | None = None  # when the layout is valid
     unavailable: Problem | None = None  # why a model is missing, when it may yet be where the job runs
     teachers: dict[str, Model] = field(default_factory=dict)  # the teachers that could be read
+    critic: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,10 @@ class Subject:
         wanted = teachers_of(config) if self.trains else []
         readable = [] if recipe.is_invalid(TEACHERS) else wanted
         teachers = {t.alias: found for t in readable if (found := read(t.config, t.reworded))}
-        of_layout = list(plan_problems(config, model, self.trains, teachers))
+        of_critic = config.critic if self.trains else None
+        is_readable = model and not recipe.is_invalid("value.model_name")  # it would repeat the policy's problems
+        critic = read(of_critic, lambda p: p.reworded(in_critics_words)) if of_critic and is_readable else None
+        of_layout = list(plan_problems(config, model, self.trains, teachers, critic))
         of_paths = recipe.without_consequences(path_problems(config, self.trains))
         missing = {problem.key for problem in of_paths}  # a family's missing file would be reported twice
         errors = [
@@ -62,14 +67,14 @@ class Subject:
             *recipe.without_consequences(of_layout),
             *of_paths,
         ]
-        has_models = model and len(teachers) == len(wanted)
-        plan = make_plan(config, self.trains, model, teachers) if has_models and not of_layout else None
-        return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers)
+        has_models = model and len(teachers) == len(wanted) and (critic or not of_critic)
+        plan = make_plan(config, self.trains, model, teachers, critic) if has_models and not of_layout else None
+        return Diagnosis(errors, recipe.origins, recipe, model, plan, next(iter(unavailable), None), teachers, critic)
 
     def _model(self, policy: PolicyConfig) -> Model | RecipeError:
         """The result is cached, so that trying a fix does not ask the Hub again."""
         described_by = policy.model_name, policy.hf_config_overrides, policy.model_family, policy.megatron_bridge
-        key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft))
+        key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft, policy.reward_model_cfg))
         if key not in self._models:
             try:
                 self._models[key] = read_model(policy, self.use_published_sizes)

@@ -13,6 +13,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
+from nemo_rl.planning.critic_memory import CRITIC_TRAINING
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.memory import Memory
 from nemo_rl.planning.offload import plan_memory
@@ -22,6 +23,7 @@ from nemo_rl.planning.plan import Plan
 _SUGGEST = "`nemo-rl check --suggest` lists layouts that fit."
 _TOO_FULL = {
     "generation": ("policy.generation", _SUGGEST),
+    CRITIC_TRAINING: ("value.megatron_cfg", "Divide the critic among more ranks, or recompute its activations."),
     "teacher's pass": (f"{DISTILLATION}.default_teacher_cfg", "Divide the teacher among more ranks."),
 }
 
@@ -116,10 +118,11 @@ def checkpoint_bytes(config: Config, plan: Plan) -> int:
     optimizer, with_state = policy.megatron_cfg.optimizer, config.checkpointing.save_optimizer
     if model.lora:
         return model.adapter_parameters * (4 + optimizer.moment_bytes(is_matrix=True) * with_state)
+    is_critic = config.ppo and model.architecture.score_head
     held = model.architecture.num_layers + policy.megatron_cfg.mtp_num_layers
     for layer, weights in model.outline.items():
         is_held = layer is None or layer < held
-        if is_held or not (policy.random_init or model.cut_short):  # an MTP layer is carried along
+        if is_held or not (policy.random_init or model.cut_short or is_critic):  # an MTP layer is carried along
             for weight in (w for w in weights if w.role is not Role.CARRIED):
                 trained = is_held and weight.is_trained(policy.megatron_cfg.freeze_moe_router)
                 state = (optimizer.moment_bytes(is_matrix(weight)) + 4 * (policy.item_bytes < 4)) * with_state
@@ -134,4 +137,5 @@ def _disk(config: Config, plan: Plan) -> Disk:
     # The latest is kept beside the best, and nothing is pruned before the next is whole.
     kept = settings.keep_top_k + (settings.metric_name is not None) + 1 if settings.keep_top_k else saves
     free = shutil.disk_usage(nearest_existing(store.root)).free
-    return Disk(checkpoint_bytes(config, plan), min(saves, kept), len(store.newest_first()), free)
+    each = checkpoint_bytes(config, plan) + (checkpoint_bytes(*plan.of_critic(config)) if plan.critic else 0)
+    return Disk(each, min(saves, kept), len(store.newest_first()), free)

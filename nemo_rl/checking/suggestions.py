@@ -1,7 +1,7 @@
 """The valid layouts that fit a cluster, best first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
 from typing import Any
@@ -14,6 +14,7 @@ from nemo_rl.config.problems import Change
 from nemo_rl.models.model import Model
 from nemo_rl.planning import engines, policy
 from nemo_rl.planning.cost import CostModel
+from nemo_rl.planning.critic import CriticPlan, critic_problems
 from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
@@ -90,6 +91,7 @@ class Search:
     def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
         of_engine, sharers = engine_memory(base, self.model, self.gpu), base.cluster.ranks_per_gpu
+        critic = self.subject.diagnose().critic if base.ppo else None
         room = USABLE * self.gpu.memory / sharers  # routing is uneven
         for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
             layout = plan.policy
@@ -99,6 +101,10 @@ class Search:
             longest = max(range(len(layout.stages)), key=lambda stage: len(layout.stages[stage]))
             if axes in taken or estimate_stage(config, plan, longest, of_engine).peak > room:
                 continue
+            if config.ppo:  # its layout follows the policy's, where the recipe gives it no other
+                if not critic or any(critic_problems(config, self.model, critic, layout.ranks)):
+                    continue
+                plan = replace(plan, critic=CriticPlan.of(config, critic, layout.ranks))
             resources = Resources.of(config, plan, self.gpu, self.host_memory)
             overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
             fits = resources.memory.peak <= room and not any(resources.memory_warnings(config, plan))

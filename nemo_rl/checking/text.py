@@ -79,6 +79,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
         "Adapter": plan.model.lora and _adapter(plan.model, plan.model.lora),
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),
+        "Critic": plan.critic and plan.critic.summary(),
         **(_offline_rows(config) if config.offline else _online_rows(config, plan, resources)),
         "Checkpoints": disk
         and f"{decimal_size(disk.checkpoint)} each, up to {disk.at_once:,} at once; {decimal_size(disk.free)} free",

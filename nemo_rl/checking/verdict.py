@@ -94,7 +94,8 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
     if diagnosis.model is None:
         verdict.skipped.append(f"What needs the model's config.json: {_NEEDS_THE_MODEL}. {why}")
     elif missing:
-        verdict.skipped.append(f"What needs a teacher's config.json: its vocabulary, its layout and memory. {why}")
+        whose = "the critic's" if config.ppo else "a teacher's"
+        verdict.skipped.append(f"What needs {whose} config.json: its vocabulary, its layout and memory. {why}")
     elif diagnosis.errors or not plan:
         verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are fixed.")
     if config.policy.generation.engine_kwargs and not vllms_arguments():

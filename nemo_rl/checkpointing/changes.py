@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint
+from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
 from nemo_rl.config.schema import default_values
 from nemo_rl.config.schema.algorithms import algorithm_of
@@ -25,7 +26,11 @@ _DEFINE_THE_MODEL = (
     "policy.megatron_cfg.mtp_num_layers",
     "policy.megatron_cfg.freeze_moe_router",
 )
-_OPTIMIZER = "policy.megatron_cfg.optimizer."
+_OF_AN_ADAPTER = ("enabled", "dim", "alpha", "target_modules", "exclude_modules", "expert_layout")
+_DEFINE_THE_CRITIC = (
+    *map(in_critics_words, _DEFINE_THE_MODEL),
+    *(f"value.megatron_cfg.peft.{n}" for n in _OF_AN_ADAPTER),
+)
 _NEW_RUN = "Change it back, or start a new run with another checkpointing.checkpoint_dir."
 
 
@@ -62,10 +67,16 @@ def check_settings(checkpoint: Checkpoint, settings: dict[str, Any], with_optimi
         for key in changes_since(checkpoint, settings)
         if any(is_within(key, section) for section in _DEFINE_THE_MODEL)
     ]
+    problems = problems or [
+        Problem(key, f"It changes the critic: {checkpoint.folder} has {before.get(key)}.", remedy)
+        for key in changes_since(checkpoint, settings)
+        if any(is_within(key, section) for section in _DEFINE_THE_CRITIC)
+    ]
     if problems:
         raise RecipeError(problems)
     if with_optimizer and before["checkpointing.save_optimizer"]:
-        _check_optimizer(checkpoint, before, now)
+        for section in filter(settings.get, ("policy", "value")):
+            _check_optimizer(checkpoint, section, before, now)
 
 
 def check_model(checkpoint: Checkpoint, settings: dict[str, Any], model: Model, remedy: str) -> None:
@@ -75,8 +86,8 @@ def check_model(checkpoint: Checkpoint, settings: dict[str, Any], model: Model, 
         raise refuse("policy.model_name", f"Its config.json no longer fits {checkpoint.folder}.", remedy)
 
 
-def _check_optimizer(checkpoint: Checkpoint, before: dict[str, Any], now: dict[str, Any]) -> None:
-    name, momentum = _OPTIMIZER + "optimizer", _OPTIMIZER + "sgd_momentum"
+def _check_optimizer(checkpoint: Checkpoint, section: str, before: dict[str, Any], now: dict[str, Any]) -> None:
+    name, momentum = (f"{section}.megatron_cfg.optimizer.{key}" for key in ("optimizer", "sgd_momentum"))
     remedy = "Change it back, or branch with checkpointing.resume_from and checkpointing.resume_optimizer=false."
     if before[name] != now[name] and {before[name], now[name]} != {"signsgd", "majority_signsgd"}:
         raise refuse(name, f"{checkpoint.folder} holds the state of {before[name]}, not of {now[name]}.", remedy)

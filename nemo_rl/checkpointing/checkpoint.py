@@ -69,6 +69,11 @@ class Checkpoint:
         return self.folder / "policy" / "weights" / "iter_0000000"
 
     @property
+    def critic_tensors(self) -> Path:
+        """The same for the critic, which only a PPO run has."""
+        return self.folder / "value" / "weights" / "iter_0000000"
+
+    @property
     def model_files(self) -> Path:
         """The folder of the model's config and tokenizer."""
         return self.folder / "policy" / "tokenizer"

@@ -15,12 +15,14 @@ DATA = "data"
 _FOLDER = "checkpointing.checkpoint_dir"
 _NEW_FOLDERS = f"For a new experiment, give it its own {_FOLDER} and logger.log_dir."
 _DEFINES_THE_EXPERIMENT = re.compile(
-    r"""grpo\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
-    | grpo\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
+    r"""(grpo|ppo)\.(seed|num_prompts_per_step|num_generations_per_prompt|overlong_filtering|use_dynamic_sampling)
+    | ppo\.(ppo_epochs|policy_training_start_step) | value_loss_fn\..+
+    | (grpo|ppo)\.(adv_estimator\.|advantage_clip_|reward_scaling\.|reward_shaping\.(?!max_response_length)).+
     | (sft|dpo|rm)\.(?!max_num_|val_|nonfinite_).+
     | loss_fn\.(?!use_importance_sampling_correction).+  # that key follows the engines' precision
-    | policy\.(model_family|train_global_batch_size|generation\.(temperature|top_p|top_k)|megatron_cfg\.scheduler\..+)
-    | policy\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
+    | (policy|value)\.(model_family|train_global_batch_size|megatron_cfg\.scheduler\..+)
+    | policy\.generation\.(temperature|top_p|top_k)
+    | (policy|value)\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
     | env\..+\.(reward|rewards|step|episode_runner)""",
@@ -28,7 +30,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
 _CHANGES_NO_RESULT = re.compile(r"(logger|cluster|checkpointing)\..+|.+_parallel_size")
-_DECAY_STEPS = "policy.megatron_cfg.scheduler.lr_decay_iters"
+_DECAY_STEPS = [f"{section}.megatron_cfg.scheduler.lr_decay_iters" for section in ("policy", "value")]
 
 
 def check_experiment(checkpoint: Checkpoint, settings: dict[str, Any], data: str, allowed: Sequence[str]) -> bool:
@@ -66,10 +68,9 @@ def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str)
 
 def _real_changes(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, SettingChange]:
     changes = changes_since(checkpoint, settings)
-    if changes.get(_DECAY_STEPS) == changes.get(
-        f"{algorithm_of(settings)}.max_num_steps"
-    ):  # the schedule follows the run's length
-        changes.pop(_DECAY_STEPS, None)
+    for key in _DECAY_STEPS:
+        if changes.get(key) == changes.get(f"{algorithm_of(settings)}.max_num_steps"):  # it follows the run's length
+            changes.pop(key, None)
     for key in [k for k in changes if k.startswith("env.") and k.split(".")[1] not in settings.get("env", ())]:
         del changes[key]  # if that environment was in use, an env_name has changed too
     saved = checkpoint.settings().get("env", {})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from nemo_rl.config.overrides import LAYER
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import schema_keys
-from nemo_rl.config.schema.algorithms import ALGORITHMS, OFFLINE, ROLLOUT_KEYS
+from nemo_rl.config.schema.algorithms import ALGORITHMS, CRITIC_KEYS, OFFLINE, ROLLOUT_KEYS
 from nemo_rl.config.tree import Tree, walk
 
 
@@ -28,7 +28,11 @@ def choose_algorithm(tree: Tree) -> Choice:
     tree.remove({name for name in ALGORITHMS if name != algorithm or name not in written})
 
     if algorithm in OFFLINE:
-        _remove_rollout_keys(tree, choice)
+        names = [key for key, _ in walk(tree.values) if key.startswith("data.") and key.endswith(".env_name")]
+        _note_unread(tree, choice, (*ROLLOUT_KEYS, *names), "rollouts", "generates nothing")
+    tree.remove([name for name in CRITIC_KEYS if tree.values.get(name) is None])
+    if algorithm != "ppo":
+        _note_unread(tree, choice, CRITIC_KEYS, "PPO's critic", "has no critic")
     tree.remove(choice.inert)
     return choice
 
@@ -41,20 +45,19 @@ def _second_algorithm(tree: Tree, other: str, algorithm: str) -> list[Problem]:
         return [Problem(other, cause, remedy, fixes=({other: None},))]
     problems = []
     for key in keys:
-        meant = algorithm + key.removeprefix(other)
+        meant = algorithm + key.removeprefix(other).replace(f"async_{other}", f"async_{algorithm}")
         fixes = ({other: ..., meant: dict(walk(tree.values))[key]},) if meant in schema_keys() else ()
         remedy = f"Did you mean {meant}?" if fixes else "Remove it."
         problems.append(Problem(key, f"The recipe trains {algorithm}, and not {other}.", remedy, fixes=fixes))
     return problems
 
 
-def _remove_rollout_keys(tree: Tree, choice: Choice) -> None:
-    """A recipe may inherit them from a GRPO recipe. One that is written beside or after its algorithm is a mistake."""
+def _note_unread(tree: Tree, choice: Choice, sections: tuple[str, ...], use: str, reason: str) -> None:
+    """A recipe may inherit another algorithm's keys. One that is written beside or after its own is a mistake."""
     since = min((origin.layer for key, origin in tree.history if key == choice.algorithm), default=0)
     values = dict(walk(tree.values))
-    names = [key for key in values if key.startswith("data.") and key.endswith(".env_name")]
-    for section in filter(values.__contains__, (*ROLLOUT_KEYS, *names)):
-        choice.inert[section] = f"{choice.algorithm} generates nothing"
+    for section in filter(values.__contains__, sections):
+        choice.inert[section] = f"{choice.algorithm} {reason}"
         for key, value in [(section, values[section]), *walk(values[section], section)]:
             if (
                 tree.last_layer(key) >= since
@@ -62,6 +65,6 @@ def _remove_rollout_keys(tree: Tree, choice: Choice) -> None:
                 and value is not None
                 and value is not False
             ):
-                cause = f"It is for rollouts, and has no effect in {choice.algorithm}."
+                cause = f"It is for {use}, and has no effect in {choice.algorithm}."
                 meant = f"{choice.algorithm}.{key.rpartition('.')[2]}"
                 choice.problems.append(Problem(key, cause, f"Set {meant}." if meant in schema_keys() else "Remove it."))

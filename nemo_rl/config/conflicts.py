@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from nemo_rl.config.critic import ppo_conflicts
 from nemo_rl.config.data_conflicts import data_problems
 from nemo_rl.config.distillation_conflicts import distillation_conflicts
 from nemo_rl.config.env_conflicts import env_conflicts
@@ -36,7 +37,7 @@ def _online(config: Config) -> Iterator[Problem]:
     yield from _fp8(config)
     yield from _dumps(config)
     yield from _custom_functions(config)
-    yield from distillation_conflicts(config)
+    yield from ppo_conflicts(config) if config.ppo else distillation_conflicts(config)
 
 
 def _offline(config: Config) -> Iterator[Problem]:
@@ -59,9 +60,10 @@ def _score_head(config: Config) -> Iterator[Problem]:
 
 
 def _packing(config: Config) -> Iterator[Problem]:
-    if config.policy.sequence_packing.enabled and config.policy.dynamic_batching.enabled:
-        cause, other = "Sequence packing is on as well.", "policy.sequence_packing.enabled"
-        yield Problem("policy.dynamic_batching.enabled", cause, f"Turn off this or {other}.", (other,))
+    for section in ("policy", "value"):
+        key, other = f"{section}.dynamic_batching.enabled", f"{section}.sequence_packing.enabled"
+        if config.at(key) and config.at(other):
+            yield Problem(key, "Sequence packing is on as well.", f"Turn off this or {other}.", (other,))
 
 
 def _aliases(config: Config) -> Iterator[Problem]:
@@ -70,8 +72,9 @@ def _aliases(config: Config) -> Iterator[Problem]:
         ("grpo.adv_estimator.normalize_rewards", "grpo.normalize_rewards"),
         ("grpo.adv_estimator.use_leave_one_out_baseline", "grpo.use_leave_one_out_baseline"),
         ("policy.megatron_cfg.optimizer.clip_grad", "policy.max_grad_norm"),
+        ("value.megatron_cfg.optimizer.clip_grad", "value.max_grad_norm"),
     ):
-        if config.at(alias) != config.at(key):
+        if (config.at(alias) or 0) != (config.at(key) or 0):  # 0 and null both turn clipping off
             cause = f"It conflicts with {key} = {config.at(key)}: the two name one setting."
             yield Problem(alias, cause, f"Remove it and set {key} alone.", (key,))
 
@@ -92,7 +95,7 @@ def _batches(config: Config) -> Iterator[Problem]:
     if grpo.batch_multiplier != 1 and not grpo.use_dynamic_sampling:
         cause, other = "Only dynamic sampling takes extra prompts.", "grpo.use_dynamic_sampling"
         yield Problem("grpo.batch_multiplier", cause, f"Set it to 1, or turn on {other}.", (other,))
-    needs_peers = grpo.learns_from_rewards and not config.loss_fn.positive_example_nll_weight
+    needs_peers = not config.ppo and grpo.learns_from_rewards and not config.loss_fn.positive_example_nll_weight
     if grpo.num_generations_per_prompt == 1 and needs_peers:
         cause = "A response is compared with the others of its group; alone, its advantage is always 0."
         yield Problem("grpo.num_generations_per_prompt", cause, "Use 2 or more.", ("grpo.adv_estimator.name",))
@@ -196,7 +199,7 @@ def _custom_functions(config: Config) -> Iterator[Problem]:
     for section in ("loss_fn", "grpo.adv_estimator"):
         if config.at(f"{section}.options") and not config.at(f"{section}.custom"):
             yield Problem(f"{section}.options", f"They are for {section}.custom, which is not set.", "Set that too.")
-    if config.online.adv_estimator.custom and not config.online.learns_from_rewards:
+    if config.at("grpo.adv_estimator.custom") and not config.online.learns_from_rewards:
         key, cause = "grpo.adv_estimator.name", "With opd, rewards give no advantage, so it would not be called."
         yield Problem("grpo.adv_estimator.custom", cause, f"Set {key} to grpo.", (key,), ({key: "grpo"},))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.overrides import LAYER, spelled
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
@@ -38,16 +39,29 @@ def ineffective_settings(config: Config, tree: Tree) -> Iterator[Problem]:
     written = {key: value for key, value in walk(tree.values) if tree.last_layer(key)}
     yield from _switched_off(config, tree, written)
     yield from _for_dtensor(config, tree, written)
+    if config.critic:  # the same rule, with the critic in the policy's place
+        as_policy = Tree({"policy": tree.values.get("value")})
+        as_policy.origins = {"policy" + k[5:]: origin for k, origin in tree.origins.items() if k.startswith("value.")}
+        of_critic = {key: value for key, value in walk(as_policy.values) if as_policy.last_layer(key)}
+        problems = _for_dtensor(config.model_copy(update={"policy": config.critic}), as_policy, of_critic)
+        yield from (problem.reworded(in_critics_words) for problem in problems)
     yield from _unused_environments(config, tree, written)
     yield from _prompt_files(tree, written)
     yield from _ranking(config, tree)
 
 
 def _switched_off(config: Config, tree: Tree, written: dict[str, Any]) -> Iterator[Problem]:
-    for prefix, switch, needed, result in _SWITCHES:
+    words = config.in_own_words
+    rules = [(words(prefix), words(switch), needed, result) for prefix, switch, needed, result in _SWITCHES]
+    of_models = [rule for rule in rules if config.ppo and rule[0].startswith("policy.")]
+    rules += [
+        (in_critics_words(prefix), in_critics_words(switch), needed, result)
+        for prefix, switch, needed, result in of_models
+    ]
+    for prefix, switch, needed, result in rules:
         keys = (key for key, value in written.items() if key.startswith(prefix) and value not in (None, [], {}))
         later = next((key for key in keys if tree.last_layer(key) > tree.last_layer(switch)), None)
-        if later and (value := config.at(switch)) != needed:
+        if later and (value := config.at(switch)) not in (None, needed):
             cause = f"It has no effect while {switch} is {spelled(value)}: {result}."
             remedy = f"Set that to {spelled(needed)}, or remove this."
             yield Problem(later, cause, remedy, (switch,), ({switch: needed},))

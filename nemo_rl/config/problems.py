@@ -1,8 +1,8 @@
 """Mistakes in a recipe, and their messages."""
 
 import shlex
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nemo_rl.config.secrets import concealed
@@ -19,6 +19,12 @@ class Problem:
     involves: tuple[str, ...] = ()  # the other keys of a conflict
     fixes: tuple[Change, ...] = field(default=(), compare=False)  # changes to try, the likeliest first
     verified: tuple[str, ...] = ()  # overrides that were tried and fixed it
+
+    def reworded(self, words: Callable[[str], str]) -> "Problem":
+        """The problem with `words` applied to its keys and its sentences."""
+        fixes = tuple({words(key): value for key, value in fix.items()} for fix in self.fixes)
+        problem = replace(self, key=words(self.key), involves=tuple(map(words, self.involves)), fixes=fixes)
+        return replace(problem, cause=words(self.cause), remedy=words(self.remedy))
 
 
 @dataclass(frozen=True)

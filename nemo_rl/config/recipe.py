@@ -9,6 +9,8 @@ from typing import Any
 
 from nemo_rl.config.algorithm import choose_algorithm
 from nemo_rl.config.conflicts import find_conflicts
+from nemo_rl.config.critic import critic_defaults
+from nemo_rl.config.earlier_runs import with_steps_pinned
 from nemo_rl.config.files import read_recipe
 from nemo_rl.config.ineffective_settings import ineffective_settings
 from nemo_rl.config.interpolation import resolve
@@ -45,10 +47,7 @@ class Recipe:
         return [problem for problem in problems if not any(map(self.is_invalid, (problem.key, *problem.involves)))]
 
     def _in_own_words(self, problem: Problem) -> Problem:
-        words = self.config.in_own_words
-        fixes = tuple({words(key): value for key, value in fix.items()} for fix in problem.fixes)
-        problem = replace(problem, key=words(problem.key), involves=tuple(map(words, problem.involves)), fixes=fixes)
-        return replace(problem, cause=words(problem.cause), remedy=words(problem.remedy))
+        return problem.reworded(self.config.in_own_words)
 
     def is_invalid(self, key: str) -> bool:
         """Whether the key, a key inside it or a section around it is invalid."""
@@ -85,6 +84,7 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     inert |= choice.inert
     if config is None:
         raise RecipeError(in_order([*bad_overrides, *invalid]), origins)
+    config = with_steps_pinned(config, tree)
     # A misspelt key leaves the one that was meant at its default too.
     invalid_keys = [key for problem in invalid for key in chain([problem.key], *problem.fixes)]
     recipe = Recipe(config, origins, {key: inert[key] for key in origins if key in inert}, [], invalid_keys)
@@ -129,7 +129,8 @@ def _validate_once(tree: Tree, algorithm: str) -> tuple[Config | None, list[Prob
 
 
 def _with_defaults(tree: Tree, algorithm: str) -> dict[str, Any]:
-    values = Tree(merged(default_values(algorithm), tree.values))
+    defaults = default_values(algorithm) | ({"value": critic_defaults(tree)} if algorithm == "ppo" else {})
+    values = Tree(merged(defaults, tree.values))
     for key, field in schema_keys().items():
         mark, section, name = mark_of(field, NullMeans), section_in(field.annotation), key.rpartition(".")[2]
         if mark and isinstance(holder := values.holder(key), dict) and holder[name] in (None, "None"):

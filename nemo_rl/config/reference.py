@@ -19,6 +19,13 @@ Generated from the schema by `python -m nemo_rl.config.reference`. [recipes.md](
 These keys are honoured. [migrating.md](migrating.md#keys-that-are-not-honoured) lists those that are inert or refused.
 """
 _GENERATED = "<!-- The rest is written by `python -m nemo_rl.config.reference`. -->\n"
+_AS_ANOTHER = (
+    "data.train.",
+    "data.validation.",
+    "value.megatron_cfg.",
+    "value.sequence_packing.",
+    "value.dynamic_batching.",
+)
 _TYPE_NAMES = {bool: "true, false", int: "integer", float: "number", str: "text", NoneType: "null"}
 
 
@@ -28,10 +35,10 @@ def pages(docs: Path) -> dict[Path, str]:
 
 
 def _leaves() -> Iterator[tuple[str, str, FieldInfo]]:
-    """Each key's section, name and field. `data.train` and `data.validation` have the keys of `data.default`."""
+    """Each key's section, name and field. A section that has the keys of another is left out."""
     for key, field in schema_keys().items():
         is_section = field.annotation is section_in(field.annotation)
-        if not is_section and not key.startswith(("data.train.", "data.validation.")):
+        if not is_section and not key.startswith(_AS_ANOTHER):
             section, _, name = key.rpartition(".")
             yield section, name, field
 

@@ -15,6 +15,7 @@ from nemo_rl.errors import closest
 UNKNOWN = "This is an unknown key."
 # What PEFT and other trainers call an adapter's settings. No spelling leads from these to ours.
 _SYNONYMS = dict.fromkeys(["r", "rank", "lora_r", "lora_rank"], "dim") | {"lora_alpha": "alpha"}
+_PPO = ("ppo", "value")  # they repeat the keys of `grpo` and `policy`, which a slip elsewhere more likely means
 _WITH_COMMAS = re.compile(r"-?([1-9]\d{0,2}(,\d{3})+|\d+(?P<fraction>,\d+([eE][-+]?\d+)?))")
 
 
@@ -91,6 +92,7 @@ def meant_keys(key: str, sure: bool = False) -> list[str]:
     pattern = ".".join(["env", "*", *steps[2:]] if steps[0] == "env" and len(steps) > 1 else steps)
     known = [known.rpartition(".") for known in schema_keys()]
     siblings = [leaf for parent, _, leaf in known if parent == pattern]
+    known = [parts for parts in known if steps[0] in _PPO or parts[0].partition(".")[0] not in _PPO]
     elsewhere = [join(parent, leaf) for parent, _, leaf in known if leaf == name]
     if _SYNONYMS.get(name) in siblings:
         return [join(section, _SYNONYMS[name])]

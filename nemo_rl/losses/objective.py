@@ -123,7 +123,7 @@ def _custom_loss(batch: LossInputs) -> LossOutputs:
         if not isinstance(values, Tensor) or values.shape != batch.logprobs.shape:
             found = list(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise RunError(f"loss_fn.custom's {name} is {found}.\n  Return a tensor of [{len(batch.logprobs)}] tokens.")
-    if not outputs.per_token.requires_grad:
+    if torch.is_grad_enabled() and not outputs.per_token.requires_grad:
         raise RunError("loss_fn.custom has no gradient, so it would train nothing.\n  Compute it from batch.logprobs.")
     return LossOutputs(outputs.per_token, {f"custom/{name}": values for name, values in outputs.metrics.items()})
 

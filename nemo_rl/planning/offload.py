@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nemo_rl.config import Config
 from nemo_rl.config.schema.generation import EngineOffload
+from nemo_rl.planning.critic_memory import with_critic
 from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import Memory, Offload, Parts, RankMemory, estimate_memory
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
@@ -14,7 +15,7 @@ _POLICY, _ENGINE = "offloaded policy", "offloaded engine"
 
 
 def plan_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
-    minimum = with_teachers(estimate_memory(config, plan, gpu), config, plan)
+    minimum = with_critic(with_teachers(estimate_memory(config, plan, gpu), config, plan), config, plan)
     if config.offline:
         return replace(minimum, offload=Offload())
     offload = _choose(minimum, config, plan, USABLE * gpu.free / config.cluster.ranks_per_gpu)

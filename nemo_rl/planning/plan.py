@@ -1,13 +1,14 @@
 """The plan: a recipe and its model, as ranks and engines on a cluster."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.models.architecture import Architecture, Yarn
 from nemo_rl.models.model import Model, read_model
+from nemo_rl.planning.critic import CriticPlan, critic_problems, read_critic
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.features import feature_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
@@ -26,11 +27,18 @@ class Plan:
     policy: PolicyLayout
     engines: EngineLayout
     teachers: tuple[TeacherPlan, ...] = ()  # on the policy's ranks
+    critic: CriticPlan | None = None  # on the policy's ranks
 
     @property
     def devices(self) -> int:
         ranks = (self.policy.ranks, self.engines.ranks)
         return max(ranks) if self.colocated else sum(ranks)
+
+    def of_critic(self, config: Config) -> tuple[Config, "Plan"]:
+        """The config and the plan with the critic in the policy's place."""
+        assert self.critic
+        plan = replace(self, model=self.critic.model, policy=self.critic.layout, critic=None)
+        return config.model_copy(update={"policy": self.critic.config}), plan
 
     def summary(self) -> str:
         parameters, layout = self.model.parameters, self.policy.summary()
@@ -38,7 +46,8 @@ class Plan:
         adapter = f" and an adapter of {self.model.adapter_parameters:,}" if self.model.lora else ""
         teachers = "".join(f" and a teacher of {t.model.parameters:,} ({t.layout.summary()})" for t in self.teachers)
         devices = "GPUs" if self.on_gpus else "the CPU"
-        beside = engines + teachers if self.engines.replicas else ""
+        critic = f" and as its critic {self.critic.summary()}" if self.critic else ""
+        beside = engines + teachers + critic if self.engines.replicas else ""
         return f"{parameters:,} parameters{adapter} on {devices} ({layout}){beside}"
 
 
@@ -48,12 +57,17 @@ def policy_ranks_per_node(config: Config, plan: Plan) -> int:
 
 
 def make_plan(
-    config: Config, trains: bool = True, model: Model | None = None, teachers: TeacherModels | None = None
+    config: Config,
+    trains: bool = True,
+    model: Model | None = None,
+    teachers: TeacherModels | None = None,
+    critic: Model | None = None,
 ) -> Plan:
     """Raises one error with every problem. A command that only generates is not held to the policy's layout."""
     model = model or read_model(config.policy)
     teachers = teachers or {teacher.alias: teacher.read() for teacher in teachers_of(config) if trains}
-    if problems := list(plan_problems(config, model, trains, teachers)):
+    critic = (critic or read_critic(config)) if trains else None
+    if problems := list(plan_problems(config, model, trains, teachers, critic)):
         raise RecipeError(problems)
     ranks, engine_gpus = devices_of(config)
     megatron, generation = config.policy.megatron_cfg, config.policy.generation
@@ -61,11 +75,16 @@ def make_plan(
     engines = EngineLayout(0) if config.offline else engine_layout(generation, engine_gpus)
     taught_by = plan_teachers(config, teachers, ranks) if trains else ()
     colocated = generation.colocated.enabled and not config.offline
-    return Plan(model, config.cluster.gpus_per_node > 0, colocated, policy, engines, taught_by)
+    planned = CriticPlan.of(config, critic, ranks) if critic else None
+    return Plan(model, config.cluster.gpus_per_node > 0, colocated, policy, engines, taught_by, planned)
 
 
 def plan_problems(
-    config: Config, model: Model | None, trains: bool = True, teachers: TeacherModels | None = None
+    config: Config,
+    model: Model | None,
+    trains: bool = True,
+    teachers: TeacherModels | None = None,
+    critic: Model | None = None,
 ) -> Iterator[Problem]:
     """Without a model, only the problems that do not depend on it."""
     of_cluster, per_node = list(_cluster_problems(config)), config.cluster.ranks_per_node
@@ -77,6 +96,7 @@ def plan_problems(
         *(() if config.offline else engine_problems(config.policy.generation, model, engine_gpus, per_node)),
         *feature_problems(config.policy, model, per_node > 0),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
+        *(critic_problems(config, model, critic, ranks) if trains else ()),
     ]
     yield from of_cluster
     # While the devices cannot be divided, their numbers mean nothing.

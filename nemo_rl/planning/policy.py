@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from nemo_rl.config.megatron_conflicts import router_problems
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
@@ -70,6 +71,7 @@ def policy_problems(
     yield from _rank_problems(config, model, ranks, gpus_per_node)
     if model is None:
         return
+    yield from router_problems(config) if model.experts else ()
     yield from _size_problems(config, model)
     yield from _stage_problems(config, model)
     mtp, scale = f"{_PREFIX}mtp_num_layers", f"{_PREFIX}mtp_loss_scaling_factor"

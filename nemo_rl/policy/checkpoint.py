@@ -1,6 +1,6 @@
 """A rank's part of a checkpoint: rectangular blocks of named tensors, so that any parallel layout can read them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -19,10 +19,13 @@ from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 
 
-def start_save(trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool) -> Future[list[RankFile]]:
+def start_save(
+    trainer: Trainer, spec: PolicySpec, folder: Path, with_optimizer: bool, untrained: Iterable[Piece] | None = None
+) -> Future[list[RankFile]]:
     """Training may go on once this returns: this rank's pieces are written by then, or copied to the host."""
     in_background = spec.config.megatron_cfg.checkpoint.async_save
-    untrained = trainer.base_fingerprint() if trainer.adapters else _unused_pieces(spec)
+    if untrained is None:
+        untrained = trainer.base_fingerprint() if trainer.adapters else _unused_pieces(spec)
     with trainer.optimizer.state_on_device():
         pieces = _local_pieces(trainer, with_optimizer)
         trained = staged(pieces) if in_background else pieces

@@ -20,6 +20,8 @@ from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.errors import UserError
 from nemo_rl.losses.interface import Loss
 from nemo_rl.planning.memory import Offload
+from nemo_rl.policy.critic.spec import ActorCriticSpec
+from nemo_rl.policy.critic.worker import ActorCriticWorker
 from nemo_rl.policy.distillation.worker import StudentWorker
 from nemo_rl.policy.flops import peak_flops
 from nemo_rl.policy.lora.pool_worker import PoolWorker
@@ -42,7 +44,8 @@ class Policy:
         cls, supervisor: Supervisor, spec: PolicySpec, devices: Sequence[Device], peers: int, pool: StoreCapacity | None
     ) -> "Policy":
         """With `pool`, the ranks hold the server's many adapters."""
-        worker_class = PoolWorker if pool else StudentWorker if spec.distillation else PolicyWorker
+        plain = ActorCriticWorker if isinstance(spec, ActorCriticSpec) else PolicyWorker
+        worker_class = PoolWorker if pool else StudentWorker if spec.distillation else plain
         arguments, env_vars = (spec, pool) if pool else (spec,), spec.config.megatron_cfg.env_vars or {}
         workers, store = await start_ranks(supervisor, "policy rank", worker_class, arguments, devices, peers, env_vars)
         return cls(workers, spec, store, await workers[0].call(PolicyWorker.device_name))
@@ -51,16 +54,16 @@ class Policy:
         """The log-probabilities of each sample's labels, under the current weights or the reference model's."""
         if reference:  # the reference model chooses its own experts
             samples = [replace(sample, routed_experts=None) for sample in samples]
-        result = await self._pass(self.spec, samples, False, PolicyWorker.forward, sampling, reference)
+        result = await self.run_pass(self.spec, samples, False, PolicyWorker.forward, sampling, reference)
         return [result.logprobs[index] for index in range(len(samples))]
 
     async def evaluate(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
         """The loss's statistics, without gradients."""
-        return await self._pass(self.spec, samples, False, PolicyWorker.evaluate, sampling, loss)
+        return await self.run_pass(self.spec, samples, False, PolicyWorker.evaluate, sampling, loss)
 
     async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
         """Gradients accumulate until `step`. The result has only statistics."""
-        return await self._pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)
+        return await self.run_pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)
 
     async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
         """The teacher's log-probabilities of each sample. A teacher chooses its own experts."""
@@ -69,7 +72,7 @@ class Policy:
             return []
         plain = [replace(sample, routed_experts=None, columns={}) for sample in samples]
         spec = self.spec.distillation.teachers[teacher]
-        result = await self._pass(spec, plain, False, StudentWorker.teacher_forward, teacher, temperature)
+        result = await self.run_pass(spec, plain, False, StudentWorker.teacher_forward, teacher, temperature)
         return [result.teacher_logprobs[index] for index in range(len(samples))]
 
     async def step(self, training_step: int) -> Update:
@@ -124,7 +127,7 @@ class Policy:
             raise error
         return answers
 
-    async def _pass[*Args](
+    async def run_pass[*Args](
         self,
         spec: PolicySpec,
         samples: Sequence[Sample],
@@ -132,7 +135,7 @@ class Policy:
         method: Callable[[Any, DataParallelShard, *Args], PassResult],
         *args: *Args,
     ) -> PassResult:
-        """Divides the samples among the data-parallel ranks of `spec`, which is the policy's or a teacher's."""
+        """Divides the samples among the data-parallel ranks of `spec`, the policy's, a teacher's or the critic's."""
         layout, total = spec.layout, PassResult()
         shards = pack_sequences(samples, packing_of(spec.config, training, layout.token_multiple), layout.data)
         shards = [stored_once(pickled(shard)) for shard in shards]

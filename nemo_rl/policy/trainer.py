@@ -39,10 +39,14 @@ class Trainer:
     """torch.distributed must be initialised first."""
 
     def __init__(self, spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:
+        backend.references = set(spec.config.megatron_cfg.reference_kernels)
+        start_megatron(spec, device, timeout)
+        self._build(spec, device)
+
+    def _build(self, spec: PolicySpec, device: torch.device) -> None:
+        """Builds the model and its optimizer in Megatron's current process groups."""
         config = spec.config.megatron_cfg
         self.device, self._spec = device, spec
-        backend.references = set(config.reference_kernels)
-        start_megatron(spec, device, timeout)
         self.model = build_model(spec, device)
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
         if lora and self.model.post_process and spec.model.architecture.score_head:
@@ -57,11 +61,13 @@ class Trainer:
         self.optimizer: Optimizer = (AdapterOptimizer if lora else FullOptimizer)(self.model, self.shards, config)
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if spec.keeps_reference and not lora}
+        copies_reference = spec.keeps_reference and (not lora or spec.continues_adapter)
+        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if copies_reference}
         self._weights = [Offloader(trained), Offloader((p for p in parameters if not p.requires_grad), constant=True)]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
-        as_reference = self.adapters.switched_off if self.adapters else self._starting_weights
+        adapters = None if self._spec.continues_adapter else self.adapters
+        as_reference = adapters.switched_off if adapters else self._starting_weights
         with torch.no_grad(), as_reference() if reference else contextlib.nullcontext():
             return self._run(batches, sampling, None)
 

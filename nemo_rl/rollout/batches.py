@@ -12,7 +12,7 @@ from statistics import fmean
 
 from nemo_rl.config import Config
 from nemo_rl.config.schema.asynchrony import Asynchrony
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.grpo import OnlineConfig
 from nemo_rl.data.prompts import PromptStream
 from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Engines
@@ -43,7 +43,7 @@ class RolloutBatch:
 
 
 class Batches:
-    def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: GrpoConfig, asynchrony: Asynchrony) -> None:
+    def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: OnlineConfig, asynchrony: Asynchrony) -> None:
         self._prompts, self._rollouts, self._config = prompts, rollouts, config
         self._started = deque[tuple[RolloutRound, int, int]]()  # with its dropped prompts, and the next position
         held = asynchrony.max_held // config.prompts_per_round if asynchrony.max_held else asynchrony.max_age + 1
@@ -90,7 +90,7 @@ class Batches:
             self._started.append((self._rollouts.start(prompts), stream.dropped - dropped, stream.position))
 
 
-def _too_few(kept: list[Group], generated: list[Group], config: GrpoConfig) -> RunError:
+def _too_few(kept: list[Group], generated: list[Group], config: OnlineConfig) -> RunError:
     rewards = [reward for group in generated for reward in group.rewards]
     return RunError(
         f"Dynamic sampling found {len(kept)} of the {config.num_prompts_per_step} groups that a step needs: in the "

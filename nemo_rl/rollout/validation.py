@@ -9,7 +9,7 @@ from itertools import batched
 from nemo_rl.config import Config
 from nemo_rl.config.metrics import logged_ks, named_ks, required_metrics, unknown_metric
 from nemo_rl.config.problems import RecipeError, refuse
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.grpo import OnlineConfig
 from nemo_rl.data.examples import Example
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.generation.group import Engines
@@ -35,7 +35,7 @@ class Validation:
 class Validator:
     prompts: Sequence[Prompt]
     rollouts: Rollouts
-    config: GrpoConfig
+    config: OnlineConfig
     overlong: Sequence[Example] = ()  # too long to be among `prompts`
     required: Mapping[str, str] = field(default_factory=dict)  # the metrics that the recipe acts on, by its key
     more_ks: Sequence[int] = ()

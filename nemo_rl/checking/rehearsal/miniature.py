@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nemo_rl.checking.rehearsal.changes import CONTEXT, LENGTH, LONGEST_PROMPT, Miniature
+from nemo_rl.checking.rehearsal.critic import shrink_critic
 from nemo_rl.checking.rehearsal.data import shrink_data
 from nemo_rl.checking.rehearsal.model import write_config
 from nemo_rl.checking.rehearsal.rollouts import shrink_rollouts
@@ -38,6 +39,8 @@ def shrink(config: Config, plan: Plan, folder: Path, offline: bool, on_gpus: boo
     _move_to_this_machine(miniature, folder)
     _fit_to_gpus(miniature, plan, folder) if on_gpus else _move_to_the_cpu(miniature)
     _shrink_offline_step(miniature) if config.offline else shrink_rollouts(miniature, plan, folder)
+    if plan.critic:
+        shrink_critic(miniature, plan.critic, folder / "critic", vocabulary)
     return miniature
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import batched, product, zip_longest
 from typing import Any
 
+from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.planning.plan import Plan
@@ -13,16 +14,23 @@ RANKS = "cluster.cpu_ranks"
 
 
 def launch_keys(
-    plan: Plan, model: Architecture, teachers: list[Architecture], one_rank: bool = False
+    plan: Plan, model: Architecture, others: list[Architecture], one_rank: bool = False
 ) -> Iterator[dict[str, Any]]:
-    """Each launch's keys: the layouts of the tiny policy and its teachers, on the most ranks that any needs."""
-    layouts = [plan.policy, *(teacher.layout for teacher in plan.teachers)]
+    """Each launch's keys: the layouts of the tiny policy and the other models, on the most ranks that any needs."""
+    layouts = [
+        plan.policy,
+        *(teacher.layout for teacher in plan.teachers),
+        *([plan.critic.layout] if plan.critic else []),
+    ]
     for all_axes in [[()] * len(layouts)] * 2 if one_rank else zip_longest(*map(passes, layouts), fillvalue=()):
-        keys, *others = (
+        keys, *of_others = (
             layout_keys(axes, tiny, is_uneven=len(set(map(len, layout.stages))) > 1)
-            for axes, tiny, layout in zip(all_axes, [model, *teachers], layouts, strict=True)
+            for axes, tiny, layout in zip(all_axes, [model, *others], layouts, strict=True)
         )
-        for planned, layout in zip(plan.teachers, others, strict=True):
+        if plan.critic:
+            keys[RANKS] = max(keys[RANKS], (layout := of_others.pop()).pop(RANKS))
+            keys |= {in_critics_words(key): value for key, value in layout.items()}
+        for planned, layout in zip(plan.teachers, of_others, strict=True):
             keys[RANKS] = max(keys[RANKS], layout.pop(RANKS))
             for name, (key, value) in product(planned.teacher.environments, layout.items()):
                 keys[f"{DISTILLATION}.teacher_overrides.{name}.{key.rpartition('.')[2]}"] = value

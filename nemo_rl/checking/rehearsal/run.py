@@ -19,11 +19,12 @@ from nemo_rl.checkpointing.export import export, export_adapter
 from nemo_rl.checkpointing.peft import can_be_read_back, find_adapter
 from nemo_rl.checkpointing.store import find_checkpoint
 from nemo_rl.config import Config
-from nemo_rl.config.problems import RecipeError, refuse
+from nemo_rl.config.problems import RecipeError
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.critic import read_critic
 from nemo_rl.planning.plan import Plan, make_plan
 from nemo_rl.planning.teachers import teachers_of
 
@@ -43,7 +44,6 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gp
     """A temporary folder outlives a run that fails, whose message may name a log in it."""
     if keep and keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
         raise UserError(f"--keep {keep}: it exists and is not empty.\n  Name a new folder.")
-    _refuse_what_cannot_be_shrunk(config)
     gpus = gpus_at_hand(plan) if on_gpus else []
     folder = keep.resolve() if keep else Path(tempfile.mkdtemp(prefix="nemo-rl-rehearsal-"))
     is_kept = keep is not None
@@ -57,13 +57,6 @@ def rehearse(config: Config, plan: Plan, offline: bool, keep: Path | None, on_gp
     finally:
         if not is_kept:
             shutil.rmtree(folder)
-
-
-def _refuse_what_cannot_be_shrunk(config: Config) -> None:
-    """A model that stayed at its real size would be loaded whole."""
-    remedy = "Run `nemo-rl check`, and then train a few steps with a small model."
-    if config.algorithm == "ppo":
-        raise refuse("ppo", "A rehearsal cannot shrink a critic.", remedy)
 
 
 def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: list[str]) -> str:
@@ -102,7 +95,8 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
 def launches_of(plan: Plan, tiny: Config, gpus: int) -> Iterator[Launch]:
     """The miniature's launches. Each resumes where the last has stopped."""
     model, teachers = read_model(tiny.policy), [teacher.read().architecture for teacher in teachers_of(tiny)]
-    for number, keys in enumerate(launch_keys(plan, model.architecture, teachers, tiny.cluster.in_process), start=1):
+    others = [*teachers, *(critic.architecture for critic in [read_critic(tiny)] if critic)]
+    for number, keys in enumerate(launch_keys(plan, model.architecture, others, tiny.cluster.in_process), start=1):
         keys |= cluster_keys(tiny, keys[RANKS], gpus) if gpus else {}
         config = tiny.changed(keys | {"grpo.max_num_steps": number * STEPS})
         yield config, make_plan(config, model=model)

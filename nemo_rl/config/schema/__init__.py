@@ -10,19 +10,20 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import Field
 from pydantic.fields import FieldInfo
 
-from nemo_rl.config.schema.algorithms import ALGORITHMS, ROLLOUT_KEYS, defaults_of
-from nemo_rl.config.schema.asynchrony import Asynchrony, AsyncRl
+from nemo_rl.config.schema.algorithms import ALGORITHMS, CRITIC_KEYS, ROLLOUT_KEYS, defaults_of
+from nemo_rl.config.schema.asynchrony import AsyncGrpo, Asynchrony, AsyncRl
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.data import DataConfig, Kind
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.env import EnvConfig
-from nemo_rl.config.schema.grpo import GrpoConfig
+from nemo_rl.config.schema.grpo import GrpoConfig, OnlineConfig
 from nemo_rl.config.schema.logger import LoggerConfig
 from nemo_rl.config.schema.loop import LoopConfig
 from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.config.schema.offline import DpoConfig, OfflineConfig, RmConfig, SftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.config.schema.ppo import PpoConfig, ValueConfig, ValueLossConfig
 from nemo_rl.config.schema.section import Follows, Section, inert, mark_of, switched_off
 from nemo_rl.config.secrets import with_references
 from nemo_rl.config.tree import Tree, merged
@@ -31,6 +32,8 @@ from nemo_rl.config.tree import Tree, merged
 class Config(Section):
     grpo: GrpoConfig | None = None
     """A recipe has one of these sections, which chooses its algorithm. Without any, it is GRPO."""
+    ppo: PpoConfig | None = None
+    """This chooses [PPO with a critic](ppo.md)."""
     sft: SftConfig | None = None
     """This chooses [supervised fine-tuning](post-training.md#sft)."""
     dpo: DpoConfig | None = None
@@ -39,6 +42,10 @@ class Config(Section):
     """This trains a [reward model](post-training.md#reward-models)."""
     loss_fn: LossConfig
     policy: PolicyConfig
+    value: ValueConfig | None = None
+    """This describes PPO's [critic](ppo.md#the-critic)."""
+    value_loss_fn: ValueLossConfig | None = None
+    """This sets the loss of PPO's critic."""
     on_policy_distillation: DistillationConfig
     data: DataConfig
     env: dict[str, EnvConfig] = Field(default={"math": {}})  # type: ignore[dict-item]
@@ -69,9 +76,14 @@ class Config(Section):
         return self.sft or self.dpo or self.rm
 
     @property
-    def online(self) -> GrpoConfig:
-        assert self.grpo, f"{self.algorithm} has no rollouts"
-        return self.grpo
+    def online(self) -> OnlineConfig:
+        section = self.grpo or self.ppo
+        assert section, f"{self.algorithm} has no rollouts"
+        return section
+
+    @property
+    def critic(self) -> PolicyConfig | None:
+        return self.value.as_policy(self.policy) if self.value else None
 
     @property
     def row_kind(self) -> Kind:
@@ -84,20 +96,22 @@ class Config(Section):
 
     def in_own_words(self, text: str) -> str:
         """Our code calls the algorithm's keys `grpo.…`. This gives them the name that they have in the recipe."""
+        text = text.replace("grpo.async_grpo", "ppo.async_ppo") if self.ppo else text
         return re.sub(rf"\bgrpo(?=\.({'|'.join(GrpoConfig.model_fields)})\b)", self.algorithm, text)
 
     def at(self, key: str) -> Any:
         """None for a key of a section that the recipe's algorithm does not have."""
-        if self.offline and key.startswith("grpo.") and key.split(".")[1] not in LoopConfig.model_fields:
+        own = self.in_own_words(key)
+        if (key in schema_keys() and own not in schema_keys()) or getattr(self, own.partition(".")[0]) is None:
             return None
-        return reduce(getattr, self.in_own_words(key).split("."), self)
+        return reduce(getattr, own.split("."), self)
 
     def functions(self) -> dict[str, str]:
         """The import path of every function of the user's that a run calls, by its key."""
         paths = {key: self.at(key) for key in ("loss_fn.custom", "grpo.adv_estimator.custom") if self.at(key)}
         section = self.on_policy_distillation
         teachers = {f"teacher_overrides.{alias}": teacher for alias, teacher in section.teacher_overrides.items()}
-        families = {"policy": self.policy.model_family}
+        families = {key: self.at(f"{key}.model_family") for key in ("policy", "value")}
         for key, teacher in (teachers | {"default_teacher_cfg": section.default_teacher_cfg}).items():
             families[f"on_policy_distillation.{key}"] = teacher.model_family if section.enabled else None
         paths |= {f"{key}.model_family": path for key, path in families.items() if path}
@@ -122,13 +136,17 @@ class Config(Section):
 
     @property
     def asynchrony(self) -> Asynchrony:
-        section = self.online.async_grpo if self.at("grpo.async_grpo.enabled") else self.async_rl
+        section = self._async_section or self.async_rl
         return section.asynchrony() if section else Asynchrony()
 
     @property
     def max_engine_restarts(self) -> int:
-        limit = self.online.async_grpo.max_generation_failures if self.at("grpo.async_grpo.enabled") else None
+        limit = self._async_section.max_generation_failures if self._async_section else None
         return self.cluster.max_engine_restarts if limit is None else limit
+
+    @property
+    def _async_section(self) -> AsyncGrpo | None:
+        return self.at("grpo.async_grpo") if self.at("grpo.async_grpo.enabled") else None
 
     def with_correction_decided(self) -> "Config":
         """Decides `use_importance_sampling_correction` where it is null: on if sampler and trainer differ."""
@@ -143,9 +161,16 @@ class Config(Section):
         return self.model_copy(update={"loss_fn": decided})
 
     def changed(self, changes: dict[str, Any]) -> "Config":
-        """A copy with new values for some dotted keys. Keys whose defaults followed those keep their values."""
+        """A copy with new values for some dotted keys. Keys whose defaults followed those keep their values.
+
+        The exception is a critic's key that has the same value as the policy's, which changes along with it.
+        """
         values = self.model_dump(exclude_unset=True)
-        for key, value in changes.items():
+        twins = {
+            key: "value" + key.removeprefix("policy") for key in changes if self.value and key.startswith("policy.")
+        }
+        alike = (key for key, twin in twins.items() if twin in schema_keys() and self.at(twin) == self.at(key))
+        for key, value in ({twins[key]: changes[key] for key in alike} | changes).items():
             *sections, name = self.in_own_words(key).split(".")
             reduce(operator.getitem, sections, values)[name] = value
         return Config.model_validate(values)
@@ -153,8 +178,10 @@ class Config(Section):
     def settings(self) -> dict[str, Any]:
         """The config as a recipe that loads to it again, for logs. `env_vars` may hold secrets, and are left out."""
         hidden: Any = {"policy": {"megatron_cfg": {"env_vars"}, "generation": {"vllm_cfg": {"env_vars"}}}}
+        hidden["value"] = {"megatron_cfg": {"env_vars"}}
         values = Tree(self.model_dump(mode="json", exclude_unset=True, exclude=hidden))
         values.remove({*ALGORITHMS, *(ROLLOUT_KEYS if self.offline else ())} - {self.algorithm})
+        values.remove(() if self.ppo else CRITIC_KEYS)
         return with_references(values.values)
 
 
@@ -180,9 +207,12 @@ def schema_keys() -> dict[str, FieldInfo]:
 
 def default_values(algorithm: str = "grpo") -> dict[str, Any]:
     """The defaults that lie under every recipe, so that `${...}` can name a key that no file sets."""
-    section = section_in(Config.model_fields[algorithm].annotation)
-    assert section
-    return dict(merged(section_defaults(Config) | {algorithm: section_defaults(section)}, defaults_of(algorithm)))
+    values = section_defaults(Config)
+    for name in (algorithm, *CRITIC_KEYS * (algorithm == "ppo")):
+        section = section_in(Config.model_fields[name].annotation)
+        assert section
+        values[name] = section_defaults(section)
+    return dict(merged(values, defaults_of(algorithm)))
 
 
 def section_defaults(section: type[Section]) -> dict[str, Any]:

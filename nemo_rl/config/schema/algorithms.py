@@ -6,7 +6,8 @@ from typing import Any
 from nemo_rl.config.schema.engines import EMBEDDED
 
 OFFLINE = ("sft", "dpo", "rm")
-ALGORITHMS = ("grpo", *OFFLINE)
+ALGORITHMS = ("grpo", "ppo", *OFFLINE)
+CRITIC_KEYS = ("value", "value_loss_fn")  # only PPO reads these
 # An offline run reads none of these.
 ROLLOUT_KEYS = (
     "loss_fn",
@@ -27,6 +28,9 @@ def algorithm_of(settings: Mapping[str, Any]) -> str:
 def defaults_of(algorithm: str) -> dict[str, Any]:
     """The defaults that are not those of the schema, which are GRPO's."""
     saving: dict[str, Any] = {"checkpoint_dir": f"results/{algorithm}"}
+    if algorithm == "ppo":
+        samples = "${mul:${ppo.num_prompts_per_step},${ppo.num_generations_per_prompt}}"
+        return {"checkpointing": saving, "policy": {"train_global_batch_size": samples}}
     if algorithm not in OFFLINE:
         return {"checkpointing": saving}
     # With the embedded engine, the trainer's layers do not round as vLLM's do.

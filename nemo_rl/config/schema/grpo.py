@@ -56,22 +56,18 @@ class RolloutDumps(Section):
     """Train on the dumps in this folder, and start no engine."""
 
 
-class GrpoConfig(LoopConfig):
+class OnlineConfig(LoopConfig):
+    """The keys that GRPO and PPO share."""
+
     num_prompts_per_step: PositiveInt = 32
     num_generations_per_prompt: PositiveInt = 16
     """Each prompt gets this many responses, which form its group."""
     max_rollout_turns: PositiveInt = 1
     """An episode ends after this many responses, if its environment has not ended it."""
-    async_grpo: Annotated[AsyncGrpo, BeforeValidator(lambda section: section or {})]
 
-    normalize_rewards: bool = True
-    """Divide each advantage by the standard deviation of the rewards that make its baseline."""
-    use_leave_one_out_baseline: bool = True
-    """A response's baseline is the mean reward of the others in its group, and not of the whole group."""
     advantage_clip_low: float | None = None
     """Advantages are clipped to at least this value, and to at most `advantage_clip_high`."""
     advantage_clip_high: float | None = None
-    adv_estimator: AdvantageEstimator
     reward_scaling: RewardScaling
     reward_shaping: RewardShaping
     rollout_dumps: RolloutDumps
@@ -105,8 +101,21 @@ class GrpoConfig(LoopConfig):
 
     @property
     def learns_from_rewards(self) -> bool:
-        return self.adv_estimator.name == "grpo"
+        return True
 
     @property
     def prompts_per_round(self) -> int:
         return int(self.num_prompts_per_step * self.batch_multiplier)
+
+
+class GrpoConfig(OnlineConfig):
+    normalize_rewards: bool = True
+    """Divide each advantage by the standard deviation of the rewards that make its baseline."""
+    use_leave_one_out_baseline: bool = True
+    """A response's baseline is the mean reward of the others in its group, and not of the whole group."""
+    adv_estimator: AdvantageEstimator
+    async_grpo: Annotated[AsyncGrpo, BeforeValidator(lambda section: section or {})]
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        return self.adv_estimator.name == "grpo"

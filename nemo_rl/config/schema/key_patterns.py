@@ -21,25 +21,31 @@ class Keys:
         return re.compile(text.translate(str.maketrans({".": r"\.", "*": "[^.]*", "{": "(", "}": ")", ",": "|"})))
 
 
-_MEGATRON = "policy.{megatron_cfg,megatron_cfg.model_overrides}"
-_PART = "policy.megatron_cfg."
+_MEGATRON = "{policy,value}.{megatron_cfg,megatron_cfg.model_overrides}"
+_PART = "{policy,value}.megatron_cfg."
+_ONLINE = "{grpo,ppo}"
 _VLLM = "policy.generation.vllm_cfg"
 _DATA_SET = "data.{default,train,validation,train.*,validation.*}"
 _ORDER = Inert("it only reorders or lays out work")
+_NO_GROUPS = Refused("PPO's baseline is its critic, and not a group; see `adv_estimator.normalize_advantages`")
 _KERNELS = Inert("the layers have their own kernels")
 
 # The first pattern that matches decides.
 KEY_PATTERNS = (
-    Keys(Refused("it is not implemented"), "", "ppo value* effort_levels"),
+    Keys(Refused("it is not implemented"), "", "effort_levels"),
     Keys(Refused("distillation is set up in `on_policy_distillation` and `grpo`"), "", "distillation teacher*"),
-    Keys(Inert("it only changes what is logged, or where advantages are computed"), "grpo", "debug_* *_on_gpu"),
-    Keys(Inert("the models are text-only"), "grpo", "*multimodal*"),
+    Keys(Inert("it only changes what is logged, or where advantages are computed"), _ONLINE, "debug_* *_on_gpu"),
+    Keys(Inert("the models are text-only"), _ONLINE, "*multimodal*"),
     Keys(Inert("other estimators use it"), "grpo.adv_estimator", "minus_baseline reward_weights gae_* *lambda* gamma"),
+    Keys(_NO_GROUPS, "{ppo,ppo.adv_estimator}", "normalize_rewards use_leave_one_out_baseline minus_baseline"),
+    Keys(Refused("PPO's advantages come from its critic"), "ppo.adv_estimator", "custom options"),
+    Keys(Refused("PPO calls this section `async_ppo`"), "ppo", "async_grpo"),
     Keys(Refused("there is one series of checkpoints; see `save_period`"), "checkpointing", "ft_*"),
     Keys(Inert("it configures DTensor's checkpoints"), "checkpointing", "model_cache_dir model_repo_id is_* peft_*"),
     Keys(Refused("ModelOpt's quantisation is not implemented"), "{policy,policy.generation}", "quant_cfg real_quant"),
     Keys(Inert("ModelOpt is not used"), "{policy,policy.generation}", "quant_* real_quant_* *modelopt*"),
     Keys(Inert("see `policy.generation.refit_bucket_mb`"), "policy", "refit_buffer_*"),
+    Keys(Refused("see `policy.megatron_cfg.activation_checkpointing`"), "policy", "activation_checkpointing_enabled"),
     Keys(Refused("only text policies are trained"), "policy", "is_vlm"),
     Keys(Refused("weights load from Hugging Face files only"), "policy", "pretrained_checkpoint"),
     Keys(Inert("it configures another engine"), "policy.generation", "sglang_* trtllm_* dynamo_* mcore_*"),

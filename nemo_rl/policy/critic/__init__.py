@@ -1,0 +1,1 @@
+"""PPO's critic, which lives in the policy's processes."""
