@@ -17,7 +17,7 @@ from nemo_rl.errors import UserError
 from nemo_rl.tracking.identity import Identity
 
 RESUME_FROM = "checkpointing.resume_from"
-CHANGE_IT_BACK = "Change it back, or `nemo-rl export` that checkpoint and name the result as policy.model_name."
+CHANGE_IT_BACK = "Change it back, or start a new run with that checkpoint as policy.model_name."
 _SWITCHES = ("resume_from_best", "resume_optimizer", "resume_data_position")
 _RECORD = "branched_from"
 _CHECKPOINT_DIR = "checkpointing.checkpoint_dir"

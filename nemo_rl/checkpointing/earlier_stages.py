@@ -22,8 +22,9 @@ def earlier_stage_problems(config: Config, trains: bool) -> Iterator[Problem]:
         try:
             if saved := find_saved(name, key):
                 Checkpoint(saved.folder).progress()  # it may be of a later release, or NVIDIA's
-                for checkpoint in (Checkpoint(stage.folder) for stage in saved.lineage()):
-                    check_model_files(checkpoint)
+                for stage in saved.lineage():
+                    check_model_files(checkpoint := Checkpoint(stage.folder))
+                    stage.check_tensors()
                     yield from _written_folders(config, key, checkpoint) if trains else ()
         except RecipeError as error:
             yield from (Problem(key, problem.cause, problem.remedy) for problem in error.problems)

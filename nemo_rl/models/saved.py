@@ -65,21 +65,26 @@ class SavedModel:
         """Whether a run with this adapter can go on training the stored one. Its config.json is untied already."""
         return lora is not None and self.lora is not None and replace(lora, unties=self.lora.unties) == self.lora
 
+    def check_tensors(self) -> None:
+        """Raises for damage that shows without reading a block. Format 1's shows only in `shapes`."""
+        if not (file := self.index.with_name(SUMMARY)).exists():
+            return
+        with self._reading(self.index) as index, self._reading(file) as content:
+            summary = json.loads(content)
+            if summary["checksum"] != xxhash.xxh3_64_hexdigest(index):
+                raise self._damaged(f"{INDEX} has the wrong checksum")
+            for name, size in summary["sizes"].items():
+                if self.index.with_name(name).stat().st_size < size:
+                    raise self._damaged(f"{name} is cut short")
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors, without the optimizer's. Raises for damage that shows without reading one."""
+        """The tensors, without the optimizer's."""
+        self.check_tensors()
         with self._reading(self.index) as content:
             count, *lines = content.splitlines()
             if int(count) != len(lines):
-                raise ValueError("it is cut short")
-            blocks = [json.loads(line) for line in lines if not line.startswith(b'["optimizer.')]
-            summary = self.index.with_name(SUMMARY)
-            if summary.exists() and json.loads(summary.read_bytes())["checksum"] != xxhash.xxh3_64_hexdigest(content):
-                raise ValueError("it has the wrong checksum")
-            ends: dict[str, int] = {}
-            for *_, file, start, length, _ in blocks:
-                ends[file] = max(ends.get(file, 0), start + length)
-            if short := [file for file, end in ends.items() if self.index.with_name(file).stat().st_size < end]:
-                raise ValueError(f"{short[0]} is cut short")
+                raise self._damaged(f"{INDEX} is cut short")
+            blocks = (json.loads(line) for line in lines if not line.startswith(b'["optimizer.'))
             return {name: tuple(shape) for name, shape, *_ in blocks}
 
     def lineage(self) -> list["SavedModel"]:

@@ -1,5 +1,5 @@
 # A random, tiny GLM-5.2 is fine-tuned to name the commonest of about 27 letters. It needs no download.
-# It stops early, so that DPO and GRPO have something left to teach.
+# docs/post-training.md goes on from its checkpoint with DPO and GRPO.
 # Largest hardware it has run on: CPU.
 sft:
   max_num_steps: 20
