@@ -63,13 +63,18 @@ def with_steps_pinned(config: Config, tree: Tree) -> Config:
             then = str(Path(name) / Path(str(began_with.get(key))).name)
             changes[key] = then if with_references(then) == began_with.get(key) else str(Path(name) / step.name)
         switch = key.removesuffix("model_name") + "random_init"
-        if values.get(switch) and tree.last_layer(switch) < tree.last_layer(key):
+        if values.get(switch) and _layer(tree, switch) < _layer(tree, key):
             changes[switch] = False
     if MODEL_NAME in steps and not config.policy.model_checksum:
         name = changes.get(MODEL_NAME, config.policy.model_name)
         is_the_same = with_references(name) == began_with.get(MODEL_NAME)
         changes[MODEL_CHECKSUM] = began_with.get(MODEL_CHECKSUM) if is_the_same else checksum_of(locate(name))
     return config.changed(changes)
+
+
+def _layer(tree: Tree, key: str) -> int:
+    """A critic's key that is left out follows the policy's."""
+    return tree.last_layer(key if key in tree.origins else re.sub(r"^value\.", "policy.", key))
 
 
 def _settings_at_the_start(config: Config) -> dict[str, Any]:

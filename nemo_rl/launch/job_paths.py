@@ -68,14 +68,23 @@ def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
         names: dict[str, str | None] = {"policy.model_name": policy.model_name}
         if policy.tokenizer.name != policy.model_name:
             names["policy.tokenizer.name"] = policy.tokenizer.name
-        saved = find_saved(policy.model_name)
-        for number, stage in enumerate(saved.lineage() if saved else (), start=1):
-            names[f"policy.model_name (base {number} of its adapter)"] = stage.base_name
+        names |= _bases_of("policy.model_name", policy.model_name)
         yield from ((teacher.renamed(key) if teacher else key, name) for key, name in names.items())
     if (peft := config.policy.megatron_cfg.peft).enabled:
         yield "policy.megatron_cfg.peft.restore_from", peft.restore_from
+    if (critic := config.critic) and critic.model_name != config.policy.model_name:
+        yield "value.model_name", critic.model_name
+        yield from _bases_of("value.model_name", critic.model_name).items()
+    if critic and critic.megatron_cfg.peft.enabled:
+        yield "value.megatron_cfg.peft.restore_from", critic.megatron_cfg.peft.restore_from
     for key, source in config.data.sources("train") + config.data.sources("validation"):
         yield f"{key}.data_path", before_wildcards(source.data_path) if source.data_path else format_of(source).hub_name
+
+
+def _bases_of(key: str, name: str) -> dict[str, str | None]:
+    """An adapter's checkpoint needs its base, which may be another one."""
+    stages = saved.lineage() if (saved := find_saved(name, key)) else []
+    return {f"{key} (base {number} of its adapter)": stage.base_name for number, stage in enumerate(stages, start=1)}
 
 
 def _exists(here: Path, name: str) -> bool:

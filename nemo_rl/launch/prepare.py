@@ -17,13 +17,16 @@ from nemo_rl.algorithms.distillation import find_teachers
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.data.offline_inputs import read_offline_inputs
+from nemo_rl.data.tokenizer_files import load_tokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import read_mounts
 from nemo_rl.launch.site import Site
 from nemo_rl.models.model import Model
 from nemo_rl.models.saved import INDEX
 from nemo_rl.models.stored import find_tensors
+from nemo_rl.planning.critic import naming_critics_keys
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.rollout.inputs import read_inputs
 
@@ -101,6 +104,16 @@ def _fetch_for_rollouts(config: Config, model: Model, checksums: bool) -> None:
         with planned.teacher.naming_its_keys():
             weights = _verified(spec.files, checksums) if spec.files else "random weights"
         logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
+    if (critic := plan.critic) and critic.config.model_name != config.policy.model_name:
+        with naming_critics_keys():
+            logger.info("critic       %s", _fetched(critic.config, critic.model, checksums))
+
+
+def _fetched(settings: PolicyConfig, model: Model, checksums: bool) -> str:
+    if settings.random_init:
+        return f"{settings.model_name}: random weights"
+    load_tokenizer(settings.tokenizer, model.architecture.vocab_size)
+    return f"{settings.model_name}: {_verified(find_tensors(settings.model_name, model), checksums)}"
 
 
 def _verified(tensors: dict[str, Path], checksums: bool) -> str:
