@@ -75,7 +75,8 @@ function nightChart(signal, name, runs, selected) {
 
 function phaseCard(run, reference) {
   const typical = ({ phases }, phase) => median(phases[phase].slice(phases[phase].length > 1 ? 1 : 0));
-  const rows = Object.keys(run.phases).map((phase, depth) => {
+  const isUsed = ([, phase]) => [run, ...reference].some(({ phases }) => phases[phase]?.some(Boolean));
+  const rows = [...Object.keys(run.phases).entries()].filter(isUsed).map(([depth, phase]) => {
     const now = typical(run, phase);
     const earlier = reference.filter((other) => other.phases[phase]).map((other) => typical(other, phase));
     const change = earlier.length ? now - median(earlier) : undefined;
