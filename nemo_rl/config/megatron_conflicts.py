@@ -19,13 +19,16 @@ def megatron_conflicts(megatron: MegatronConfig) -> Iterator[Problem]:
 def router_problems(megatron: MegatronConfig) -> Iterator[Problem]:
     """These apply only to a model with experts. NeMo-RL's parent recipes give dense models such settings too."""
     for name, allowed, reason in (
-        ("moe_router_load_balancing_type", ("none",), "there is no load-balancing loss"),
-        ("moe_router_bias_update_rate", (0,), "the router's bias is frozen"),
+        ("moe_router_load_balancing_type", ("none", None), "there is no load-balancing loss"),
+        ("moe_router_bias_update_rate", (0, None), "the router's bias is frozen"),
         ("moe_router_dtype", ("fp32", "fp64"), "routing in a lower precision is not implemented"),
     ):
         if getattr(megatron, name) not in allowed:
             key, cause = f"{_MEGATRON}.{name}", f"Refused: the model has experts, and {reason}."
             yield Problem(key, cause, f"Set it to {allowed[0]}.", fixes=({key: allowed[0]},))
+    if megatron.peft.enabled and not megatron.freeze_moe_router:
+        key = f"{_MEGATRON}.freeze_moe_router"
+        yield Problem(key, "Under LoRA the router is frozen too.", "Set it to true.", (_PEFT,), ({key: True},))
 
 
 def _schedule(megatron: MegatronConfig) -> Iterator[Problem]:
@@ -87,9 +90,7 @@ def _optimizer(megatron: MegatronConfig) -> Iterator[Problem]:
 
 
 def _adapter(megatron: MegatronConfig) -> Iterator[Problem]:
-    router, mtp = f"{_MEGATRON}.freeze_moe_router", f"{_MEGATRON}.mtp_num_layers"
-    if megatron.peft.enabled and not megatron.freeze_moe_router:
-        yield Problem(router, "Under LoRA the router is frozen too.", "Set it to true.", (_PEFT,))
+    mtp = f"{_MEGATRON}.mtp_num_layers"
     if megatron.peft.enabled and megatron.mtp_num_layers:
         cause = "Refused: adapting the MTP layer is not implemented."
         yield Problem(mtp, cause, "Set it to 0.", (_PEFT,), ({mtp: 0, f"{_MEGATRON}.mtp_loss_scaling_factor": 0},))

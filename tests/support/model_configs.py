@@ -45,6 +45,14 @@ BY_HEART = {
 }
 
 
+BY_HEART |= {
+    "meta-llama/Llama-3.1-8B": BY_HEART["meta-llama/Llama-3.1-8B-Instruct"],
+    "meta-llama/Llama-3.2-1B": BY_HEART["meta-llama/Llama-3.2-1B-Instruct"],
+    "meta-llama/Llama-3.1-70B": (70_553_706_496, _dense("llama", 80, 8192, 28_672, 64, 8)),
+    "Qwen/Qwen2.5-Math-7B": (7_615_616_512, _dense("qwen2", 28, 3584, 18_944, 28, 4, max_position_embeddings=4096)),
+}
+
+
 def config_file(name, shared_data, folder):
     """None if it is not known. NeMo-RL's DeepSeek-V3 recipes have a sentence in place of a name."""
     name = "deepseek-ai/DeepSeek-V3" if name.startswith("Follow instructions") else name

@@ -94,7 +94,12 @@ class MegatronConfig(Section):
     """The first four names each offload the attention block, and the others the MLP or MoE block. Null means both."""
     freeze_moe_router: bool = True
     """Do not train the weights of the MoE router."""
-    moe_router_dtype: Literal["fp32", "fp64"] = "fp32"
+    moe_router_dtype: Literal["fp32", "fp64"] | None = "fp32"
+    """The router computes in this type. Null, for the model's own precision, is refused if the model has experts."""
+    moe_router_load_balancing_type: str | None = "none"
+    """There is no load-balancing loss, so a model with experts needs `none`. A dense model has no router to balance."""
+    moe_router_bias_update_rate: NonNegativeFloat | None = 0
+    """The router's bias is frozen, so a model with experts needs 0. A dense model has no such bias."""
     empty_unused_memory_level: Literal[0, 1, 2] = 0
     """Free cached GPU memory when an engine needs it (0), after updates and forward passes (1), or always (2)."""
     reference_kernels: tuple[Kernel, ...] = ()
@@ -118,8 +123,6 @@ class MegatronConfig(Section):
     sequence_parallel: Any = inert("tensor parallelism always shards the sequence too")
     pipeline_dtype: Any = inert("`policy.precision` decides")
     cp_comm_type: Any = inert("context parallelism always gathers the keys")
-    moe_router_load_balancing_type: Any = only("none", "there is no load-balancing loss")
-    moe_router_bias_update_rate: Any = only(0, "the router's bias is frozen")
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
     moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
     mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")

@@ -22,16 +22,18 @@ DOCUMENTED_DEFAULTS += ("use_importance_sampling_correction", "empty_unused_memo
 
 # The 27 recipes that do not pass, by the key of their first error. Those under None have a model that is not known.
 FAILING = {
-    None: "grpo-nano-v2-12b-1n4g-megatron grpo-nano-v2-12b-1n8g-megatron grpo-nanov3-30BA3B-2n8g-megatron-lora",
+    "mtp_num_layers": """
+        grpo-nemotron3-super-120BA12B-16n4g-megatron-qa-bf16-300step
+        grpo-nemotron3-super-120BA12B-16n4g-megatron-qa-nvfp4-w4a16-real-300step
+        grpo-nemotron3-super-120BA12B-16n8g-megatron grpo-nemotron3-super-120BA12B-8n4g-megatron""",
+    None: """
+        grpo-nemotron3-super-120BA12B-32n4g-async-1off grpo-nemotron3-super-120BA12B-32n4g
+        grpo-nemotron3-super-120BA12B-32n8g-async-1off grpo-nano-v2-12b-1n4g-megatron grpo-nano-v2-12b-1n8g-megatron
+        grpo-nanov3-30BA3B-2n8g-megatron-lora""",
     "fp8_cfg": """
         grpo-llama3.1-8b-instruct-2n8g-megatron-fp8-e2e grpo-llama3.1-8b-instruct-2n8g-megatron-fp8-e2e-tq_mooncake
         grpo-llama3.1-8b-instruct-2n8g-fp8-async-1off grpo-moonlight-16ba3b-4n8g-megatron-fp8-e2e
         grpo-qwen3.5-9b-1n8g-megatron-fp8""",
-    "moe_router_bias_update_rate": """
-        grpo-nemotron3-super-120BA12B-16n4g-megatron-qa-bf16-300step grpo-nemotron3-super-120BA12B-16n8g-megatron
-        grpo-nemotron3-super-120BA12B-16n4g-megatron-qa-nvfp4-w4a16-real-300step grpo-nemotron3-super-120BA12B-32n4g
-        grpo-nemotron3-super-120BA12B-8n4g-megatron grpo-nemotron3-super-120BA12B-32n4g-async-1off
-        grpo-nemotron3-super-120BA12B-32n8g-async-1off""",
     "draft": "grpo-qwen3-1.7b-1n8g-megatron-eagle3 grpo-qwen3-1.7b-1n8g-megatron-eagle3-tq_mooncake",
     "enable_prefix_caching": """
         grpo-qwen3-30ba3b-10n8g-megatron-cp2-r3-async grpo-qwen3-30ba3b-10n8g-megatron-cp2-r3-async-single-controller
@@ -54,7 +56,7 @@ def theirs(shared_data, monkeypatch):
 
 def results(found):
     """What was written for the keys that decide a result."""
-    ignored = (*DOCUMENTED_DEFAULTS, "checkpoint_dir")
+    ignored = (*DOCUMENTED_DEFAULTS, "checkpoint_dir", "processor")
     config = found.recipe.config.model_dump(exclude={"logger": True, "policy": {"megatron_cfg": {"model_overrides"}}})
     return {key: own for key, own in walk(config) if not isinstance(own, dict | tuple) and not key.endswith(ignored)}
 
