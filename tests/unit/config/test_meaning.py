@@ -143,7 +143,10 @@ def test_every_metric_of_real_runs_may_rank_checkpoints():
     recipes = [f"{TINY}-async", "grpo-glm5.2-8n8g-megatron-lora-calculator", "distillation-glm5.2-tiny-1n0g-megatron"]
     known = {f"train/{name}" for recipe in recipes for name in training_metrics(load_config(recipe))}
     assert {name for name in logged if name.startswith("train/")} - known == {
+        "train/preference_loss",
         "train/reward/correct",
         "train/reward/starts",
     }
     assert tiny("checkpointing.metric_name=train:reward/correct").checkpointing.metric == "train/reward/correct"
+    ranking = "checkpointing={metric_name:'train:preference_loss',higher_is_better:false}"
+    assert load_config("dpo", [ranking]).checkpointing.metric == "train/preference_loss"
