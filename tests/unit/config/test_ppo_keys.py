@@ -64,14 +64,12 @@ def test_a_shared_base_costs_an_adapter_and_a_second_model_its_whole_size():
 
 
 @pytest.mark.slow
-def test_nemo_rls_recipes_pass(shared_data, monkeypatch, tmp_path):
-    """Their prompt file is not among the data, so a stand-in takes its place."""
+def test_nemo_rls_recipes_pass(shared_data, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    (prompt := tmp_path / "prompt.txt").write_text("Solve it.")
     root = shared_data / "nemo_rl_recipes"
     paths = [root / line for line in (root / "post_training_megatron.txt").read_text().split() if "/ppo" in line]
     models = ["policy.model_name=Qwen/Qwen2.5-1.5B", "value.model_name=Qwen/Qwen2.5-1.5B"]  # the Instruct model's sizes
     for path in paths:
-        found = Subject(str(path), [f"data.default.system_prompt_file={prompt}", *models]).diagnose()
+        found = Subject(str(path), models).diagnose()
         assert found.errors == [] and found.plan.critic and not found.plan.critic.shares_base, path
     assert len(paths) == 4
