@@ -30,7 +30,7 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
     found = verdict.diagnosis
     if found.recipe and found.plan and verdict.resources:
         config = found.recipe.config
-        yield _overview(config, found.plan, verdict.resources)
+        yield _overview(config, found.plan, verdict.resources, [own.summary() for own in verdict.reward_models])
         yield from [_gpu_memory(found.plan, verdict.resources)] if found.plan.on_gpus else ()
         yield _host_memory(verdict.resources)
     if verdict.data:
@@ -69,7 +69,7 @@ def _teacher(planned: TeacherPlan) -> str:
     return f"{name} for {environments}: {planned.model.parameters:,} parameters; {planned.layout.summary()}"
 
 
-def _overview(config: Config, plan: Plan, resources: Resources) -> str:
+def _overview(config: Config, plan: Plan, resources: Resources, reward_models: list[str]) -> str:
     policy, disk = config.policy, resources.disk
     source = " (sizes that ship with nemo-rl)" * has_published_sizes(policy.model_name)
     stages = ", ".join(str(len(stage)) for stage in plan.policy.stages)
@@ -80,6 +80,7 @@ def _overview(config: Config, plan: Plan, resources: Resources) -> str:
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),
         "Critic": plan.critic and plan.critic.summary(),
+        "Reward model": f"\n{'':<13}".join(reward_models),
         **(_offline_rows(config) if config.offline else _online_rows(config, plan, resources)),
         "Checkpoints": disk
         and f"{decimal_size(disk.checkpoint)} each, up to {disk.at_once:,} at once; {decimal_size(disk.free)} free",

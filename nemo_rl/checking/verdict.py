@@ -11,7 +11,10 @@ from nemo_rl.checking.functions import FunctionReport
 from nemo_rl.checking.resources import Resources
 from nemo_rl.checking.suggestions import Suggestion
 from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.recipe import Recipe
+from nemo_rl.models.hub import Unavailable
 from nemo_rl.planning.hardware import Gpu
+from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
 from nemo_rl.planning.vllm_arguments import vllms_arguments
 
 FORMAT_VERSION = 1
@@ -25,6 +28,7 @@ class Verdict:
     warnings: list[Problem] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     resources: Resources | None = None
+    reward_models: list[RewardModelPlan] = field(default_factory=list)
     data: dict[str, int] | None = None
     sample: str | None = None  # a row as the model sees it
     suggestions: list[Suggestion] | None = None
@@ -65,6 +69,10 @@ class Verdict:
                 {"environments": t.teacher.environments, "parameters": t.model.parameters, "layout": t.layout.summary()}
                 for t in (found.plan.teachers if found.plan else ())
             ],
+            "reward_models": [
+                {"environments": own.environments, "parameters": own.model.parameters, "layout": own.layout.summary()}
+                for own in self.reward_models
+            ],
             "resources": resources and asdict(resources),
             "data": self.data,
             "sample": self.sample,
@@ -102,7 +110,27 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
         verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
     if subject.trains:
         verdict.warnings += recipe.without_consequences(advice(recipe, None if diagnosis.errors else plan))
-    if subject.trains and plan and not diagnosis.errors:
-        verdict.resources = resources = Resources.of(config, plan, gpu, host_memory)
+    _add_reward_models(verdict, subject, recipe)
+    if subject.trains and plan and not verdict.diagnosis.errors:
+        alone = Resources.of(config, plan, beside_reward_models(gpu, config, verdict.reward_models), host_memory)
+        memory = with_reward_models(alone.memory, config, plan, verdict.reward_models)
+        verdict.resources = resources = replace(alone, gpu=gpu, memory=memory)
         verdict.warnings += [*resources.memory_warnings(config, plan), *resources.disk_warnings()]
     return verdict
+
+
+def _add_reward_models(verdict: Verdict, subject: Subject, recipe: Recipe) -> None:
+    try:
+        verdict.reward_models = plan_reward_models(recipe.config, subject.trains, subject.use_published_sizes)
+    except Unavailable as error:
+        verdict.is_incomplete = True
+        verdict.skipped.append(
+            f"What needs a reward model's config.json: its layout and memory. {error.problems[0].cause}"
+        )
+    except RecipeError as error:
+        verdict.add_problems(FunctionReport(recipe.without_consequences(error.problems)))
+    for own in (own for own in verdict.reward_models if own.config.random_init):
+        cause = "The reward model has random weights, so its scores mean nothing."
+        verdict.warnings.append(
+            Problem(own.renamed("policy.random_init"), cause, "Name a trained one, and remove this.")
+        )

@@ -10,6 +10,7 @@ from nemo_rl.checkpointing.changes import SettingChange, changes_since
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.problems import is_within, refuse
 from nemo_rl.config.schema.algorithms import algorithm_of
+from nemo_rl.config.schema.reward_model import REWARD_MODEL
 
 DATA = "data"
 _FOLDER = "checkpointing.checkpoint_dir"
@@ -25,7 +26,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     | (policy|value)\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
-    | env\..+\.(reward|rewards|step|episode_runner)""",
+    | env\..+\.(reward|rewards|step|episode_runner|model_name)""",
     re.VERBOSE,
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
@@ -87,7 +88,11 @@ def _reward_changes(section: str, before: dict[str, Any], now: dict[str, Any]) -
     """Only the rewards with a weight change a result, whatever their order, names and folders."""
 
     def summary(env: dict[str, Any]) -> dict[str, Any]:
-        only = env.get("reward") or env.get("math_verify_impl", "hf_math_verify")
+        only = (
+            env.get("reward")
+            or (env.get("model_name") and REWARD_MODEL)
+            or env.get("math_verify_impl", "hf_math_verify")
+        )
         entries = env.get("rewards") or ([] if env.get("step") else [{"function": only}])
         weighted = [entry for entry in entries if entry.get("weight", 1)]
         terms = sorted(f"{entry.get('weight', 1):g} x {_function_name(entry['function'])}" for entry in weighted)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.env import NOISE, EnvConfig
+from nemo_rl.config.schema.reward_model import REWARD_MODEL, RewardModelKeys
 from nemo_rl.errors import closest, did_you_mean
 
 _TURNS = "grpo.max_rollout_turns"
@@ -14,6 +15,7 @@ def env_conflicts(config: Config) -> Iterator[Problem]:
     for name, env in config.env.items():
         key = f"env.{name}"
         yield from _scorers(key, env)
+        yield from _reward_model(key, env)
         yield from _reward_names(key, env)
         yield from _solved_by(key, env)
         is_trained = name in config.training_environments and config.online.learns_from_rewards
@@ -28,10 +30,13 @@ def env_conflicts(config: Config) -> Iterator[Problem]:
 
 def _scorers(key: str, env: EnvConfig) -> Iterator[Problem]:
     reward, options = f"{key}.reward", f"{key}.options"
-    scorer = f"{key}.{'step' if env.step else 'rewards' if env.rewards else 'reward'}"
+    scorer = (
+        f"{key}.{'step' if env.step else 'rewards' if env.rewards else 'model_name' if env.model_name else 'reward'}"
+    )
     if env.has_default_reward and key != "env.math":
         cause = "Refused: it has no reward, and NeMo-RL's environments other than math are not built in."
-        yield Problem(key, cause, f"Set {reward} to a function's import path.", (f"{key}.rewards",))
+        remedy = f"Set {reward} to a function's import path, or {key}.model_name to a reward model."
+        yield Problem(key, cause, remedy, (f"{key}.rewards", f"{key}.model_name"))
     elif env.has_default_reward and env.options:
         yield Problem(options, "The math reward takes none.", "Remove them.", (reward, f"{key}.rewards"))
     elif not env.has_default_reward and env.math_verify_impl != "hf_math_verify":
@@ -49,6 +54,26 @@ def _scorers(key: str, env: EnvConfig) -> Iterator[Problem]:
         yield Problem(options, cause, "Move them into the entry that takes them.", (scorer,))
 
 
+def _reward_model(key: str, env: EnvConfig) -> Iterator[Problem]:
+    model_name = f"{key}.model_name"
+    entries = {f"{key}.{name}": entry for name, entry in env.reward_entries().items() if entry.is_model}
+    if not env.model_name:
+        for name in entries:
+            yield Problem(name, "The environment has no reward model.", f"Set {model_name}.", (model_name,))
+        for name, field in RewardModelKeys.model_fields.items():
+            if getattr(env, name) != field.default:
+                cause = f"It describes a reward model, and {model_name} names none."
+                yield Problem(f"{key}.{name}", cause, "Set that, or remove this.", (model_name,))
+        return
+    if not entries:
+        cause = "The environment's other rewards replace the reward model."
+        remedy = f"List all of them in {key}.rewards, with {{function: {REWARD_MODEL}}} for this one."
+        yield Problem(model_name, cause, remedy, (f"{key}.reward", f"{key}.rewards", f"{key}.step"))
+    for name, entry in entries.items():
+        for option in ["options"] * bool(entry.options) + ["conversational"] * (entry.conversational is not None):
+            yield Problem(f"{name.rpartition('.')[0]}.{option}", "A reward model does not take it.", "Remove it.")
+
+
 def _reward_names(key: str, env: EnvConfig) -> Iterator[Problem]:
     names = [entry.label for entry in env.rewards]
     for index, name in enumerate(names):
@@ -62,6 +87,8 @@ def _solved_by(key: str, env: EnvConfig) -> Iterator[Problem]:
     solved_by, involved = f"{key}.solved_by", (f"{key}.rewards", f"{key}.reward", f"{key}.step")
     if env.solved_by and env.has_default_reward and not env.episode_runner:
         yield Problem(solved_by, "The math reward is the only one, and has no name.", "Remove it.", involved)
+    elif env.solved_by and env.model_name and not (env.rewards or env.episode_runner):
+        yield Problem(solved_by, "The reward model is the only reward, and has no name.", "Remove it.", involved)
     elif env.solved_by and env.reward_names and env.solved_by.partition("/")[0] not in env.reward_names:
         near = closest(env.solved_by, env.reward_names)
         remedy = did_you_mean(near, f"Use one of: {', '.join(env.reward_names)}.")

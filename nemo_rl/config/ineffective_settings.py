@@ -97,7 +97,9 @@ def _unused_environments(config: Config, tree: Tree, written: dict[str, Any]) ->
         name = key.removeprefix("env.")
         if name == key or "." in name or name in (*used, *once_named) or not isinstance(section, dict):
             continue
-        matters = section.keys() & {"reward", "rewards", "step", "tools"} or closest(name, used, cutoff=0.7)
+        matters = section.keys() & {"reward", "rewards", "step", "tools", "model_name"} or closest(
+            name, used, cutoff=0.7
+        )
         if matters and tree.last_layer(key) > tree.last_layer(*choices):
             cause = f"No data set uses this environment, so the rewards would come from {', '.join(used)}."
             yield Problem(key, cause, f"Set data.train.env_name to {name}, or remove it.", ("data.train",))

@@ -94,6 +94,8 @@ def meant_keys(key: str, sure: bool = False) -> list[str]:
     siblings = [leaf for parent, _, leaf in known if parent == pattern]
     known = [parts for parts in known if steps[0] in _PPO or parts[0].partition(".")[0] not in _PPO]
     elsewhere = [join(parent, leaf) for parent, _, leaf in known if leaf == name]
+    if steps[0] != "env":  # a reward model repeats many of the policy's keys, which are the likelier
+        elsewhere = [own for own in elsewhere if not own.startswith("env.")] or elsewhere
     if _SYNONYMS.get(name) in siblings:
         return [join(section, _SYNONYMS[name])]
     if near := closest(name, siblings, cutoff=0.85 if elsewhere else 0.75 if sure else 0.6):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,8 @@ from nemo_rl.environments.trl_rewards import trl_call
 from nemo_rl.environments.values import RewardValue, as_reply, as_value
 from nemo_rl.environments.verl_rewards import verl_call
 
+GroupReward = Callable[[Example, Sequence[EndedEpisode]], Awaitable[list[RewardValue | CallFailed]]]
+
 
 class Environment:
     """One entry of `env`. If it is `inline` or has a `runner`, it starts no process or thread."""
@@ -38,7 +40,8 @@ class Environment:
         self.name = name
         self.config = config
         self.rewards = rewards_of(name, config)
-        self.scores_groups = any(reward.signature == "trl" for reward in self.rewards)
+        self.scores_groups = any(reward.signature in ("trl", "model") for reward in self.rewards)
+        self.reward_model: GroupReward | None = None  # the run gives it, if the environment names one
         self.shown: set[str] = set()  # the kinds of failure that the run has already logged
         self._processes = runner or ProcessRunner(config, start_seconds)
         self._tasks = runner or TaskRunner(config)
@@ -68,6 +71,9 @@ class Environment:
     async def _outcomes(
         self, reward: Reward, example: Example, responses: Sequence[EndedEpisode], max_steps: int
     ) -> list[RewardValue | CallFailed]:
+        if reward.signature == "model":
+            assert self.reward_model
+            return await self.reward_model(example, responses)
         if reward.signature == "trl":
             outcome = await self._try(trl_call(reward, example, responses, max_steps), reward.name)
             return [outcome] * len(responses) if isinstance(outcome, CallFailed) else outcome

@@ -13,7 +13,7 @@ from nemo_rl.environments.functions import checked_import
 from nemo_rl.errors import closest, did_you_mean
 from nemo_rl.records.trajectory import Tokens
 
-Signature = Literal["attempt", "trl", "verl"]
+Signature = Literal["attempt", "trl", "verl", "model"]
 _TRL = ("prompts", "completions", "completion_ids")
 _GIVEN: dict[Signature, tuple[str, ...]] = {
     "attempt": (),
@@ -55,6 +55,9 @@ class Reward:
     @classmethod
     def checked(cls, key: str, config: RewardConfig) -> "Reward":
         """`key` is that of its function in the recipe."""
+        name = config.label if key.endswith(".function") else ""
+        if config.is_model:
+            return cls(name, config, "model", frozenset(), takes_any_keyword=False)
         function, section = checked_import(key, config.function), key.rpartition(".")[0]
         if inspect.isclass(function):
             remedy = "Name a function or an instance. A class with NeMo-RL's batched step belongs under `step`."
@@ -66,7 +69,6 @@ class Reward:
         kinds = {name: parameter.kind for name, parameter in declared.parameters.items()}
         named = [name for name in kinds if kinds[name] not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)]
         signature = _signature_of([declared.parameters[name] for name in named if name not in config.options])
-        name = config.label if key.endswith(".function") else ""
         reward = cls(name, config, signature, frozenset(named), Parameter.VAR_KEYWORD in kinds.values())
         reward._check_options(key, section, declared)
         if config.conversational is not None and signature != "trl":

@@ -76,7 +76,7 @@ def _die_with_driver(driver: int) -> None:
 
 def _prepare(config: EnvConfig) -> None:
     """Imports happen here, so that they do not count against the first call's time."""
-    rewards = config.reward_entries().values()
+    rewards = [entry for entry in config.reward_entries().values() if not entry.is_model]
     for path in filter(None, [config.step, *config.tools, *(reward.function for reward in rewards)]):
         import_function(path)
     if any(reward.is_math_grader for reward in rewards):

@@ -82,7 +82,7 @@ def _log(score: Score, reward: Reward, value: RewardValue) -> None:
             score.extras[prefix + name] = logged
         else:
             score.components[prefix + name] = logged
-    if reward.signature != "attempt":
+    if reward.signature in ("trl", "verl"):
         score.optional_rewards += (reward.name,)
 
 

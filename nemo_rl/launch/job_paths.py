@@ -14,6 +14,7 @@ from nemo_rl.data.sources import format_of
 from nemo_rl.launch.container import Container
 from nemo_rl.models.hub import may_be_on_the_hub
 from nemo_rl.models.saved import find_saved
+from nemo_rl.planning.reward_models import reward_models_of
 from nemo_rl.planning.teachers import teachers_of
 
 _HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
@@ -63,7 +64,7 @@ def function_files(config: Config, here: Path) -> list[JobPath]:
 
 
 def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
-    for teacher in [None, *teachers_of(config)]:
+    for teacher in [None, *teachers_of(config), *reward_models_of(config)]:
         policy = teacher.config if teacher else config.policy
         names: dict[str, str | None] = {"policy.model_name": policy.model_name}
         if policy.tokenizer.name != policy.model_name:

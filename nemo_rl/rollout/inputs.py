@@ -21,8 +21,11 @@ from nemo_rl.environments.tool_calls import Reader, reader_for
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.models.model import Model
 from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.reward_models import plan_reward_models
 from nemo_rl.records.trajectory import Tokens
+from nemo_rl.rollout.reward_model import RewardModelScorer
 from nemo_rl.runtime.specs import engine_spec, stop_tokens_of
+from nemo_rl.runtime.start import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +40,11 @@ class Inputs:
     prompts: PromptStream
     validation: list[Prompt]
     overlong_validation: Sequence[Example] = ()  # too long to be asked, and not among `validation`
+    reward_models: Sequence[RewardModelScorer] = ()
+
+    async def start_reward_models(self, runtime: Runtime) -> None:
+        for number, scorer in enumerate(self.reward_models, start=1):
+            await scorer.start(runtime, number)
 
     def last_step(self, config: Config) -> int:
         """At the latest: dropped prompts and dynamic sampling use the data up sooner."""
@@ -76,7 +84,8 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
     longest, seed = config.longest_prompt, grpo.seed if data.shuffle else None
     tokenizer = Tokenizer(config.policy.tokenizer, model.architecture.vocab_size, tools, longest)
     readers = {name: reader_for(tokenizer, environment.toolbox) for name, environment in environments.items()}
-    tokenizer.require_shown(splits.one_of_each_form())
+    forms = list(splits.one_of_each_form())
+    tokenizer.require_shown(forms)
     prompts = PromptStream(splits.train, tokenizer.encode, longest, grpo.max_num_epochs, seed, splits.mix)
     validation, overlong = validation_prompts(
         splits.validation, tokenizer.encode, longest, grpo.max_val_samples or None
@@ -87,4 +96,8 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
         shares = ", ".join(f"{used[name]} of {size} prompts of {name}" for name, size in sizes)
         logger.info("Validation uses %s (grpo.max_val_samples).", shares)
     stop_tokens = stop_tokens_of(config, model, tokenizer)
-    return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong)
+    scorers = [RewardModelScorer(config, planned, tools, forms) for planned in plan_reward_models(config, trains)]
+    for scorer in scorers:
+        for name in scorer.planned.environments:
+            environments[name].reward_model = scorer
+    return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong, scorers)

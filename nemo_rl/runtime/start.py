@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nemo_rl.config import Config
@@ -17,13 +17,17 @@ from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
 from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.offload import plan_memory
-from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.plan import Plan, devices_of
+from nemo_rl.planning.reward_models import beside_reward_models, plan_reward_models
+from nemo_rl.policy.critic.spec import ActorCriticSpec
 from nemo_rl.policy.group import Policy, start_ranks
 from nemo_rl.policy.lora.store import StoreCapacity
+from nemo_rl.policy.reward_worker import RewardWorker
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.stored_weights import StoredWeights
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.runtime.refit import connect
+from nemo_rl.runtime.reward_ranks import RewardRanks
 from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.phases import in_phase, phase
 
@@ -51,11 +55,12 @@ class StandaloneEngines:
             await self.engines.wake()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runtime:
     config: Config
     plan: Plan
     supervisor: Supervisor
+    _reward_devices: Sequence[Device] = field(default=(), init=False)  # the policy's, also in a run without it
 
     async def reserve_devices(
         self, spec: PolicySpec, folders: Sequence[Path], files: Sequence[Path], functions: Sequence[str] = ()
@@ -63,7 +68,8 @@ class Runtime:
         """On a cluster, every node must first show that it can write `folders`, read `files` and import `functions`."""
         placement = await place(self.config, self.plan)
         if joins_a_cluster(self.config.cluster):
-            models = (spec, *(spec.distillation.teachers if spec.distillation else ()))
+            critics = [spec.critic] if isinstance(spec, ActorCriticSpec) else []
+            models = (spec, *critics, *(spec.distillation.teachers if spec.distillation else ()))
             weights = sorted({file for model in models for file in (model.files or {}).values()})
             paths = [*files, *weights, *filter(None, [spec.adapter_file])]
             env_vars = self.config.policy.megatron_cfg.env_vars or {}
@@ -76,6 +82,7 @@ class Runtime:
         self, placement: Placement, policy: PolicySpec, engine: EngineSpec | None, pool: StoreCapacity | None = None
     ) -> WorkerGroups:
         """A run that trains on dumps has no `engine`. The server has a `pool` of adapters."""
+        self._reward_devices = placement.policy
         # Groups that take turns each get all of a node's cores.
         overlap = engine is not None and (not self.plan.colocated if pool else engine.asynchrony.max_age > 0)
         peers = workers_on_node(placement.policy, placement.engines * overlap)
@@ -89,6 +96,7 @@ class Runtime:
 
         adapters = pool.on_device * _ADAPTER_BYTES * self.plan.model.adapter_parameters if pool else 0
         gpu = replace(placement.fullest_gpu, taken=placement.fullest_gpu.taken + adapters)
+        gpu = beside_reward_models(gpu, self.config, [] if pool else plan_reward_models(self.config))
         memory = plan_memory(self.config, self.plan, gpu)
         offload, limits = memory.offload, memory.engine.limits if engine.on_gpus else None
         engine = replace(engine, limits=limits, offload=offload.engine)
@@ -107,7 +115,9 @@ class Runtime:
     async def start_engines(self, engine: EngineSpec, policy: PolicySpec, checkpoint: Path | None) -> StandaloneEngines:
         """Engines with the policy's starting weights, or with those in a checkpoint's folder of tensors."""
         config, plan = self.config, self.plan
-        devices = (await reserve(config.cluster, plan.devices))[-plan.engines.ranks :]
+        reserved, ranks = await reserve(config.cluster, plan.devices), devices_of(config)[0]
+        self._reward_devices = reserved[:ranks] if plan.on_gpus else await reserve(config.cluster, ranks)
+        devices = reserved[-plan.engines.ranks :]
         peers = workers_on_node(devices)
         limits = engine_memory(config, plan.model, Placement([], devices).fullest_gpu).limits if plan.on_gpus else None
         engines = await self._start_engines(replace(engine, limits=limits), devices, peers)
@@ -118,6 +128,17 @@ class Runtime:
             await transfer.send(version=0)
             await engines.wake()
         return StandaloneEngines(engines, readers, transfer)
+
+    async def start_reward_model(self, spec: PolicySpec, number: int) -> RewardRanks:
+        """It follows `start` or `start_engines`, which have reserved the devices."""
+        devices, env_vars = self._reward_devices, spec.config.megatron_cfg.env_vars or {}
+        title = f"reward model {number}"
+        arguments, peers = (spec, self.config.cluster.in_process), workers_on_node(list(devices))
+        with phase(f"loading {title}"):
+            workers, _ = await start_ranks(
+                self.supervisor, f"{title} rank", RewardWorker, arguments, devices, peers, env_vars
+            )
+        return RewardRanks(workers, spec)
 
 
 def run[Result](config: Config, plan: Plan, logs: Path, work: Callable[[Runtime], Awaitable[Result]]) -> Result:

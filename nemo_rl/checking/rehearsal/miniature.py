@@ -6,6 +6,7 @@ from nemo_rl.checking.rehearsal.changes import CONTEXT, LENGTH, LONGEST_PROMPT, 
 from nemo_rl.checking.rehearsal.critic import shrink_critic
 from nemo_rl.checking.rehearsal.data import shrink_data
 from nemo_rl.checking.rehearsal.model import write_config
+from nemo_rl.checking.rehearsal.reward_models import shrink_reward_models
 from nemo_rl.checking.rehearsal.rollouts import shrink_rollouts
 from nemo_rl.checking.rehearsal.teachers import shrink_teachers
 from nemo_rl.config import Config
@@ -34,6 +35,7 @@ def shrink(config: Config, plan: Plan, folder: Path, offline: bool, on_gpus: boo
     vocabulary = _shrink_model(miniature, plan, folder / "model", offline)
     if plan.teachers:
         shrink_teachers(miniature, plan, folder, vocabulary, offline)
+    shrink_reward_models(miniature, folder, offline)
     _fit_adapter_to_the_model(miniature, plan)
     shrink_data(miniature, offline)
     _move_to_this_machine(miniature, folder)

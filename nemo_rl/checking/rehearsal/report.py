@@ -8,6 +8,7 @@ from nemo_rl.config import Config
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.planning.plan import Plan
+from nemo_rl.planning.reward_models import reward_models_of
 
 
 def proved(config: Config, steps: list[dict[str, Any]], layouts: list[str], tensors: int) -> Iterator[str]:
@@ -39,6 +40,8 @@ def features_proved(config: Config, model: Model, teachers_layouts: list[str]) -
     if (section := config.on_policy_distillation).enabled:
         layouts = ", and ".join(dict.fromkeys(teachers_layouts))
         yield f"Distillation by the {section.kl_type} KL over {section.kl_over}, from teachers at {layouts}."
+    for own in reward_models_of(config):
+        yield f"A reward model scores the conversations of {', '.join(own.environments)}."
     if model.lora:
         kinds = len(set(map(kind_of, model.lora.targets)))
         use = "training adapts" if config.offline else "the engine applies"

@@ -12,6 +12,7 @@ import numpy as np
 
 from nemo_rl.checking.scoring.runner import Debugger, TimedRunner
 from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
 from nemo_rl.data.dataset import Example
 from nemo_rl.environments.attempt import Attempt, Reply, ToolCall
 from nemo_rl.environments.environment import Environment
@@ -54,6 +55,11 @@ class Scorer:
         debugger = Debugger()
         for name in config.data.environments:
             env = config.env[name] if with_noise else config.env[name].model_copy(update={"reward_noise": 0})
+            if env.model_name:
+                cause = "A reward model needs the run's devices, and this command starts no worker."
+                raise refuse(
+                    f"env.{name}.model_name", cause, "Run nemo-rl eval, and read its scores with nemo-rl samples."
+                )
             try:
                 self.environments[name] = Environment(name, env, runner=TimedRunner(env.timeout_s, debugger))
             except ImportFailed as error:

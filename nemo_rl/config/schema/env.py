@@ -3,6 +3,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from nemo_rl.config.schema.reward_model import REWARD_MODEL, RewardModelKeys
 from nemo_rl.config.schema.section import Section
 
 NOISE = "noise"  # the name under which `reward_noise` is logged
@@ -11,7 +12,7 @@ _MATH = "nemo_rl.environments.math"
 
 class RewardConfig(Section):
     function: str
-    """This is the reward function, as `module.function` or `file.py:function`."""
+    """This is the reward function, as `module.function` or `file.py:function`, or else `reward_model`."""
     name: str | None = None
     """Metrics and samples call the reward by this name. The default is the function's name."""
     weight: float = 1
@@ -33,11 +34,15 @@ class RewardConfig(Section):
         return self.name or re.split("[.:]", self.function)[-1]
 
     @property
+    def is_model(self) -> bool:
+        return self.function == REWARD_MODEL
+
+    @property
     def is_math_grader(self) -> bool:
         return self.function.replace(":", ".").startswith(f"{_MATH}.")
 
 
-class EnvConfig(Section):
+class EnvConfig(RewardModelKeys):
     reward: str | None = None
     """This is the reward function, as `module.function` or `file.py:function`. In `env.math`, null grades math."""
     rewards: tuple[RewardConfig, ...] = ()
@@ -78,7 +83,7 @@ class EnvConfig(Section):
 
     @property
     def has_default_reward(self) -> bool:
-        return not (self.reward or self.rewards or self.step)
+        return not (self.reward or self.rewards or self.step or self.model_name)
 
     @property
     def grades_math(self) -> bool:
@@ -98,13 +103,12 @@ class EnvConfig(Section):
         """The rewards that score an episode's last response, by the keys of their functions in this section."""
         if self.rewards or self.step:
             return {f"rewards.{n}.function": entry for n, entry in enumerate(self.rewards)}
-        return {
-            "reward": RewardConfig(function=self.reward or f"{_MATH}.{self.math_verify_impl}", options=self.options)
-        }
+        default = REWARD_MODEL if self.model_name else f"{_MATH}.{self.math_verify_impl}"
+        return {"reward": RewardConfig(function=self.reward or default, options=self.options)}
 
     def functions(self) -> dict[str, str]:
         """The import paths that the recipe gives, by their keys in this section."""
         paths = {"reward": self.reward, "step": self.step, "episode_runner": self.episode_runner}
         paths |= {f"rewards.{n}.function": entry.function for n, entry in enumerate(self.rewards)}
         paths |= {f"tools.{n}": path for n, path in enumerate(self.tools)}
-        return {key: path for key, path in paths.items() if path}
+        return {key: path for key, path in paths.items() if path and path != REWARD_MODEL}
