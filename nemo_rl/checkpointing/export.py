@@ -12,6 +12,7 @@ from torch import Tensor
 from nemo_rl.checkpointing.adapted import AdaptedWeights
 from nemo_rl.checkpointing.changes import model_without_recipe
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, DamagedCheckpoint
+from nemo_rl.checkpointing.classifier import has_own_class, with_class
 from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.checkpointing.merging import AdapterBase, share_kept
 from nemo_rl.checkpointing.model_files import check_model_files
@@ -22,7 +23,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
 from nemo_rl.models.locations import exported
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import EMBEDDING, HEAD
+from nemo_rl.models.saved import base_for_peft
+from nemo_rl.models.table import EMBEDDING, HEAD, SCORE_HEAD
 from nemo_rl.models.targets import has_interleaved_experts
 
 logger = logging.getLogger(__name__)
@@ -59,8 +61,13 @@ def export(
 def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
     """Writes the whole adapter as PEFT's files for the original base."""
     stored, model = _open(checkpoint)
+    name = AdapterBase(checkpoint, base).name
+    assert model.lora
     with new_folder(target) as draft:
-        _write_adapter(checkpoint, draft, model, stored, AdapterBase(checkpoint, base).name)
+        _write_adapter(checkpoint, draft, model, stored, base_for_peft(name, model.lora) or name)
+        if model.architecture.score_head:
+            with_class(model.hf_config, draft)
+            logger.info("Load its base with num_labels=1 and pad_token_id=%s.", model.hf_config.get("pad_token_id"))
 
 
 def export_as_trained(
@@ -71,7 +78,9 @@ def export_as_trained(
     origin = AdapterBase(checkpoint, base)
     assert model.lora
     merged = origin.merged_modules(model)
-    if not (merged or fp8 or origin.overrides or origin.is_random):
+    needs_a_class = model.architecture.score_head and not has_own_class(model.hf_config)
+    is_another_base = merged or fp8 or origin.overrides or origin.is_random
+    if not (is_another_base or needs_a_class) and base_for_peft(origin.name, model.lora):
         return export_adapter(checkpoint, target, base)
     rest = model.lora.targets - merged
     in_fp8 = _fp8_modules(model) - merged if fp8 else frozenset()
@@ -99,6 +108,10 @@ def _write_model(
     """`in_fp8` names the modules whose matrices are quantised."""
     config = checkpoint.hf_config()
     _copy_model_files(checkpoint, folder)
+    if model.architecture.score_head:
+        config = with_class(config, folder)
+        served = {weight.name for weight in model.weights}  # an MTP layer predicts tokens, and is of no use here
+        tensors = (named for named in tensors if named[0] in served)
     if in_fp8:
         config["quantization_config"] = quantization_config(model.table, in_fp8)
         tensors = _in_fp8(tensors, {w.name for w in model.table if can_be_fp8(w) and w.module in in_fp8})
@@ -145,7 +158,10 @@ def _merged(adapted: AdaptedWeights, modules: frozenset[str]) -> Tensors:
     served = {weight.name for weight in model.weights}
     for name in sorted(served | (weights.keys() - {HEAD}) & set(files or ())):
         weight = weights[_source_of(name, HEAD in served)]
-        yield name, (adapted.merged(weight) if weight.module in modules else adapted.frozen(weight)).cpu()
+        if name == SCORE_HEAD:  # trained whole, beside the factors
+            yield name, adapted.read_factor(weight)
+        else:
+            yield name, (adapted.merged(weight) if weight.module in modules else adapted.frozen(weight)).cpu()
 
 
 def _source_of(name: str, has_head: bool) -> str:

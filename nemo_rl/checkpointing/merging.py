@@ -53,7 +53,10 @@ class AdapterBase:
         return frozenset(weight.module for weight in targets if weight.unit in units)
 
     def open(self, model: Model, stored: StoredTensors) -> AdaptedWeights:
-        model = replace(model, cut_short="num_hidden_layers" in self.overrides)
+        # A score head comes from the checkpoint, whether or not the base has one.
+        model = replace(
+            model, cut_short="num_hidden_layers" in self.overrides, has_new_head=model.architecture.score_head
+        )
         if self.is_random:
             on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
             seed = int(self._settings[f"{algorithm_of(self._settings)}.seed"])

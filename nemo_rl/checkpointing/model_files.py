@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl.checkpointing.checkpoint import Checkpoint, DamagedCheckpoint, lora_to_json
+from nemo_rl.checkpointing.classifier import padding_token
 from nemo_rl.models.model import Model
 
 _CHECKSUMS = "checksums.json"
@@ -17,13 +18,23 @@ def write_model_files(
     draft: Checkpoint, model: Model, precision: str, tokenizer: Any, stop_tokens: Sequence[int]
 ) -> None:
     tokenizer.save_pretrained(draft.model_files)
-    (draft.model_files / "config.json").write_text(json.dumps(model.hf_config | {"dtype": precision}, indent=2))
+    config: dict[str, Any] = model.hf_config | {"dtype": precision}
+    if model.architecture.score_head:
+        config["pad_token_id"] = padding_token(tokenizer, stop_tokens)
+        _set_padding(draft.model_files / "tokenizer_config.json", tokenizer, config["pad_token_id"])
+    (draft.model_files / "config.json").write_text(json.dumps(config, indent=2))
     sampling = model.generation_config | {"eos_token_id": stop_tokens}
     (draft.model_files / "generation_config.json").write_text(json.dumps(sampling, indent=2))
     if model.lora:
         (draft.folder / "adapter.json").write_text(json.dumps(lora_to_json(model.lora), indent=2))
     checksums = {str(file.relative_to(draft.folder)): _checksum(file) for file in _files(draft)}
     (draft.folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+
+
+def _set_padding(file: Path, tokenizer: Any, token: int | None) -> None:
+    """Padding goes on the right, where it changes no position and no recurrent state."""
+    padding = {"pad_token": None if token is None else tokenizer.convert_ids_to_tokens(token), "padding_side": "right"}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | padding, indent=2))
 
 
 def check_model_files(checkpoint: Checkpoint) -> None:

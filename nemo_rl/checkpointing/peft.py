@@ -46,10 +46,13 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
         for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
             tensors[key] = read(factor) if lora.adapts(weight) else torch.zeros(factor.shape)
     tensors = _as_stacks(tensors) if has_interleaved_experts(model.served_outline) else tensors
+    tensors |= {_PREFIX + weight.name: read(weight) for weight in model.weights if weight.name == SCORE_HEAD}
     save_file(tensors, folder / TENSORS, {"format": "pt"})
     modules = sorted({weight.module for weight in weights})
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
     config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": modules}
+    if model.architecture.score_head:
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     (folder / CONFIG).write_text(json.dumps(config | _stacked_experts(model, lora), indent=2))
     if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
         kinds = " and ".join(dropped)
@@ -74,6 +77,8 @@ def find_adapter(name: str, model: Model) -> Path:
             raise ValueError(f"{CONFIG} is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         config = dict(json.loads((folder / CONFIG).read_bytes()))
         ours = _stacked_experts(model, model.lora)
+        if holds_head(folder / TENSORS):  # any other module that it saves whole is refused with its tensors
+            config.pop("modules_to_save", None)
         _check_config({name: value for name, value in config.items() if ours.get(name) != value}, model.lora)
         with safe_open(folder / TENSORS, "pt") as file:
             _check_tensors(file, model, model.lora)
@@ -141,6 +146,12 @@ def _check_tensors(file: Any, model: Model, lora: Lora) -> None:
             shared = first.setdefault(factor.name, key)
             if shared != key and not file.get_tensor(key).equal(file.get_tensor(shared)):
                 raise _error(f"Its experts do not share {key}.", f"Set {PEFT}.expert_layout to per_expert.")
+    if (head := _PREFIX + SCORE_HEAD) in unread:
+        unread.remove(head)
+        if not model.architecture.score_head:
+            raise _error("It is a reward model's adapter, with a head that gives scores.", "Use it in an rm recipe.")
+        if (shape := tuple(file.get_slice(head).get_shape())) != (1, model.architecture.hidden_size):
+            raise _error(f"It holds {head} as {shape}.", "Use an adapter with one label, for this model.")
     # PEFT stores an adapted head's base matrix too. A B of zeros changes nothing.
     others = sorted(key for key in unread if not key.endswith((".lora_A.weight", ".base_layer.weight")))
     if extra := next((key for key in others if ".lora_B." not in key or file.get_tensor(key).any()), None):
