@@ -138,6 +138,7 @@ def _as_policy(policy: PolicyConfig, keys: RewardModelKeys) -> PolicyConfig:
     tokenizer = keys.tokenizer.model_dump() | {"name": keys.tokenizer.name or keys.model_name}
     changes: dict[str, object] = {
         "model_name": keys.model_name,
+        "model_checksum": None,
         "hf_config_overrides": keys.hf_config_overrides,
         "model_family": None,
         "megatron_bridge": False,
