@@ -54,7 +54,7 @@ class ActorCriticWorker(PolicyWorker):
         count = Piece(_UPDATES, (1,), (0,), torch.tensor([self._critic.optimizer.updates * with_optimizer]))
         untrained = [*self._critic.base_fingerprint(), *[count] * (self.member.rank == 0)]
         with self._critic.active():
-            self._saving_critic = start_save(self._critic, self._spec, folder, with_optimizer, untrained)
+            self._saving_critic = start_save(self._critic, self._critic_spec, folder, with_optimizer, untrained)
 
     async def finish_critic_save(self) -> list[RankFile]:
         return await asyncio.wrap_future(self._saving_critic)
