@@ -28,6 +28,7 @@ from nemo_rl.models.saved import INDEX
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.critic import naming_critics_keys
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.planning.reward_models import plan_reward_models
 from nemo_rl.rollout.inputs import read_inputs
 
 logger = logging.getLogger(__name__)
@@ -104,6 +105,9 @@ def _fetch_for_rollouts(config: Config, model: Model, checksums: bool) -> None:
         with planned.teacher.naming_its_keys():
             weights = _verified(spec.files, checksums) if spec.files else "random weights"
         logger.info("teacher      %s, with the policy's tokenizer: %s", spec.config.model_name, weights)
+    for scorer in plan_reward_models(config):
+        with scorer.naming_its_keys():
+            logger.info("reward model %s", _fetched(scorer.config, scorer.model, checksums))
     if (critic := plan.critic) and critic.config.model_name != config.policy.model_name:
         with naming_critics_keys():
             logger.info("critic       %s", _fetched(critic.config, critic.model, checksums))
