@@ -76,6 +76,7 @@ class Launch(ABC):
         self.status = status = StatusFile(log_dir, self.last_step)
         closing.enter_context(status.recording_failure())
         if finished:
+            set_other_logs_aside(log_dir, self.candidates)  # a sweep's table is about to read them
             logger.info("Nothing to do: %s has reached %s.", finished.folder, limit)
             status.update(step=start.total_steps, checkpoint=str(finished.folder))
             status.enter(FINISHED)

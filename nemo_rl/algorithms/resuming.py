@@ -16,6 +16,7 @@ from nemo_rl.checkpointing.experiment import check_experiment, check_finished, d
 from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.checkpointing.tensors import DamagedCheckpoint, StoredTensors
 from nemo_rl.config import Config
+from nemo_rl.config.import_paths import code_checksums
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.models.model import Model
@@ -58,7 +59,7 @@ class ResumeCandidates:
     @classmethod
     def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "ResumeCandidates":
         """`data` and `validation` are fingerprints."""
-        start = Progress(data=data, validation=validation)
+        start = Progress(data=data, validation=validation, code=code_checksums(config.functions().values()))
         store = CheckpointStore(config.checkpointing)
         found = cls(config, model, data, validation, store, config.settings(), find_parent(config), start=start)
         if found.parent:
@@ -96,7 +97,7 @@ class ResumeCandidates:
         if self.parent:
             cause = f"Nothing would be trained: {self.parent.folder} has reached {limit}."
             raise refuse(RESUME_FROM, cause, f"A branch counts on from its parent, so raise {limit}.")
-        check_finished(self.intact[0], self.settings, limit)
+        check_finished(self.intact[0], self.settings, limit, self._edits(self.intact[0]))
         return self.intact[0]
 
     def _branch_off(self, parent: Checkpoint) -> Progress:
@@ -108,6 +109,7 @@ class ResumeCandidates:
         progress = replace(parent.progress(), metrics=None, is_complete=True, run_id=None)
         changed = changes_since(parent, self.settings).items()
         changes = [f"{key}: {change}" for key, change in changed if not key.startswith(_OF_EVERY_BRANCH)]
+        changes += self._edits(parent)
         logger.info("This run is a branch of %s. Changed: %s", parent.folder, "\n  ".join(["", *changes]) or "nothing.")
 
         # While a critic warms up, the policy has made no update yet.
@@ -127,7 +129,7 @@ class ResumeCandidates:
         logger.info(message, progress.total_steps + 1)
         if self.config.keeps_reference or self.config.dpo:
             logger.info("The reference model is still policy.model_name, and not the parent's checkpoint.")
-        return replace(progress, data=self.data, validation=self.validation)
+        return replace(progress, data=self.data, validation=self.validation, code=self.start.code)
 
     def _check_tensors(self, checkpoint: Checkpoint) -> None:
         StoredTensors(checkpoint.tensors)
@@ -145,6 +147,10 @@ class ResumeCandidates:
             cause = f"Every checkpoint in {self.store.root} is damaged."
             raise refuse("checkpointing.checkpoint_dir", cause, "Restore one, or name another folder to start afresh.")
 
+    def _edits(self, checkpoint: Checkpoint) -> list[str]:
+        before, now = checkpoint.progress().code or {}, self.start.code or {}
+        return [f"the code in {name} has been edited" for name in now if before.get(name, now[name]) != now[name]]
+
     def _skip(self, error: DamagedCheckpoint) -> None:
         logger.warning("%s is damaged and is skipped: %s.", self.intact[0].folder.name, error)
         self.damaged.append(self.intact.pop(0))
@@ -157,11 +163,12 @@ class ResumeCandidates:
         if not check_experiment(checkpoint, settings, self.data, self.config.checkpointing.allowed_changes):
             logger.info("The training data is new, so the run starts at its first prompt.")
             progress = replace(progress, consumed_samples=0, current_epoch=0)
+        changes += self._edits(checkpoint)
         if progress.validation not in (None, self.validation):
             changes.append(f"the validation data: {progress.validation} -> {self.validation}")
         if changes:
             logger.info("Changed since %s was saved:\n  %s", checkpoint.folder, "\n  ".join(changes))
-        return replace(progress, data=self.data, validation=self.validation)
+        return replace(progress, data=self.data, validation=self.validation, code=self.start.code)
 
 
 def _unreadable_parent(error: DamagedCheckpoint) -> RecipeError:

@@ -46,6 +46,7 @@ class Progress:
     data: str | None = None  # the training data's fingerprint, which format 1 lacks
     validation: str | None = None  # the validation prompts' fingerprint
     run_id: str | None = None  # as in the log folder's run.json
+    code: dict[str, str] | None = None  # the checksums of the user's Python files, by name
 
 
 def lora_to_json(lora: Lora) -> dict[str, Any]:

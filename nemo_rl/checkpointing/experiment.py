@@ -59,10 +59,11 @@ def data_change(checkpoint: Checkpoint, settings: dict[str, Any], data: str) -> 
     return next((f"{key}: {change}" for key, change in changes.items() if _NAMES_THE_DATA.fullmatch(key)), None)
 
 
-def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str) -> None:
+def check_finished(checkpoint: Checkpoint, settings: dict[str, Any], limit: str, edits: Sequence[str] = ()) -> None:
     """Refuses a run that would train nothing, unless it is the same run that finished in this checkpoint."""
     changes = _real_changes(checkpoint, settings)
-    if found := [f"\n    {key}: {change}" for key, change in changes.items() if not _CHANGES_NO_RESULT.fullmatch(key)]:
+    settings_changed = [f"{key}: {change}" for key, change in changes.items() if not _CHANGES_NO_RESULT.fullmatch(key)]
+    if found := [f"\n    {change}" for change in (*settings_changed, *edits)]:
         cause = f"Nothing would be trained: {checkpoint.folder} has reached {limit}, with other settings:"
         raise refuse(_FOLDER, cause + "".join(found), f"{_NEW_FOLDERS} To train that checkpoint on, raise {limit}.")
 

@@ -9,7 +9,8 @@ import pytest
 
 from nemo_rl.tracking.status import read_status
 from tests.functional.test_finished_work import saved_steps, train
-from tests.support.recipes import read_metrics, series
+from tests.support import one_process
+from tests.support.recipes import SHORT, read_metrics, series
 
 LR = "policy.megatron_cfg.optimizer.lr"
 
@@ -82,3 +83,24 @@ def test_a_resumed_run_does_not_continue_the_metrics_of_another_in_its_log_folde
     train(run, *on(files / "a.jsonl", 3))
     assert series(read_metrics(run), "step") == [1, 2, 3]
     assert list(map(json.loads, (run / "earlier_001/earlier_metrics.jsonl").read_text().splitlines())) == others
+
+
+@pytest.mark.slow
+def test_a_finished_run_gets_its_own_metrics_back_and_notices_an_edited_reward(tmp_path):
+    (file := tmp_path / "graded.py").write_text("def reward(attempt):\n    return len(attempt.response)\n")
+
+    def train(folder, steps, status=0):
+        keys = [
+            f"env.letters.reward={file}:reward",
+            f"checkpointing={{enabled:true,checkpoint_dir:{tmp_path / folder}}}",
+        ]
+        return one_process.run(
+            *one_process.training(tmp_path, *SHORT, *keys, f"grpo.max_num_steps={steps}"), status=status
+        )
+
+    train("first", 2)
+    train("second", 1)
+    assert "Nothing to do" in train("first", 2).stdout and series(read_metrics(tmp_path), "step") == [1, 2]
+    file.write_text(file.read_text() + "# mended\n")
+    assert "the code in graded.py has been edited" in train("first", 2, status=2).stderr
+    assert "the code in graded.py has been edited" in train("first", 3).stdout

@@ -106,7 +106,7 @@ def test_sft_reports_transformers_loss_by_data_set_and_counts_what_is_too_long(t
     model, tokenizer = load_reference(checkpoints["llama"]), Tokenizer(TokenizerConfig(name="bytes"), None).hf
 
     def losses(prompt, completion):
-        ids = torch.tensor(tokenizer.encode(prompt + completion) + [tokenizer.eos_token_id])
+        ids = torch.tensor([*tokenizer.encode(prompt + completion), tokenizer.eos_token_id])
         return torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")[
             -len(completion) - 1 :
         ].tolist()

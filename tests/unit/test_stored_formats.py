@@ -133,7 +133,7 @@ def test_todays_checkpoint_has_these_files_and_keys(resumed):
     assert read_json(step / "adapter.json") == read_json(CHECKPOINTS["lora"] / "step_2/adapter.json")
     assert read_json(step / "training_info.json").keys() == {
         *("format_version", "current_step", "total_steps", "consumed_samples", "current_epoch", "total_valid_tokens"),
-        *("optimizer_updates", "metrics", "is_complete", "data", "validation", "run_id"),
+        *("optimizer_updates", "metrics", "is_complete", "data", "validation", "run_id", "code"),
     }
     latest = read_json(step.with_name("latest_checkpoint_status.json"))
     assert latest.keys() == {"last_checkpoint_step", "last_successful_ckpt_save_completion"}
