@@ -72,13 +72,14 @@ def test_an_unreadable_file_still_gives_json(tmp_path):
 NEED_H200S = """
 dapo-glm5.1-8n8g-megatron-lora dapo-glm5.2-16n8g-megatron-lora-cp dapo-glm5.2-8n8g-megatron-lora
 dapo-glm5.2-8n8g-megatron-lora-fp8 grpo-glm5.1-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora
-grpo-glm5.2-8n8g-megatron-lora-calculator
+grpo-glm5.2-8n8g-megatron-lora-calculator ppo-glm5.2-8n8g-megatron-lora
 """
 NEVER_SPARSE = "policy.max_total_sequence_length"
 WARNINGS = {
     FLAGSHIP: ["grpo.num_prompts_per_step", NEVER_SPARSE],
     "grpo-glm5.1-8n8g-megatron-lora": [NEVER_SPARSE],
     "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
+    "ppo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
 }
 
