@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def generate_only(config: Config, plan: Plan) -> None:
     log_dir, dump_dir = Path(config.logger.log_dir).expanduser(), str(config.online.rollout_dumps.write_dir)
     if config.checkpointing.resume_from:
-        remedy = "`nemo-rl export` that checkpoint, and name the result as policy.model_name."
+        remedy = "Name that checkpoint as policy.model_name."
         raise refuse(
             "checkpointing.resume_from", "A run that only generates samples from the starting weights.", remedy
         )

@@ -1,5 +1,6 @@
 """PPO: an updater whose advantages come from a critic, which it trains beside the policy."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,6 +28,8 @@ from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.metrics import Metrics, under
 from nemo_rl.tracking.timer import Timer
 
+logger = logging.getLogger(__name__)
+
 
 def with_critic(policy: PolicySpec, config: Config, plan: Plan, tokenizer: Tokenizer) -> ActorCriticSpec:
     """Checks the critic's tokenizer and tensors before a worker starts."""
@@ -41,6 +44,8 @@ def with_critic(policy: PolicySpec, config: Config, plan: Plan, tokenizer: Token
         # A shared base may have an earlier run's adapter merged in already.
         may_go_on = policy.continues_adapter or not plan.critic.shares_base
         critic = policy_spec(*plan.of_critic(config), resumes=policy.resumes, may_go_on=may_go_on)
+    if plan.critic.shares_base and policy.continues_adapter and not critic.continues_adapter:
+        logger.warning("The critic's adapter differs from the earlier run's, so it starts from that run's base model.")
     return ActorCriticSpec(
         **vars(policy), critic=replace(critic, keeps_reference=False), shares_base=plan.critic.shares_base
     )

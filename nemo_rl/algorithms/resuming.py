@@ -59,7 +59,7 @@ class ResumeCandidates:
     @classmethod
     def find(cls, config: Config, model: Model, data: str, validation: str | None = None) -> "ResumeCandidates":
         """`data` and `validation` are fingerprints."""
-        start = Progress(data=data, validation=validation, code=code_checksums(config.functions().values()))
+        start = Progress(data=data, validation=validation, code=code_checksums(config.functions().values()) or None)
         store = CheckpointStore(config.checkpointing)
         found = cls(config, model, data, validation, store, config.settings(), find_parent(config), start=start)
         if found.parent:

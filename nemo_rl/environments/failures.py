@@ -78,7 +78,7 @@ class Failures:
             limits = "timeout_s, retries" if error.retry_after is None else "max_wait_s"
             remedy = f"  Mend that, or raise env.{self.environment.name}.{limits} or max_failure_rate."
             early = "  The run stopped at that count, and more may have failed."
-            raise RunError("\n".join([*summaries, *[early] * (self._lost < self.episodes), remedy]))
+            raise RunError("\n".join([*summaries, remedy, *[early] * (self._lost < self.episodes)]))
 
     def _is_only_logged(self, name: str) -> bool:
         return any(reward.name == name and not reward.config.weight for reward in self.environment.rewards)

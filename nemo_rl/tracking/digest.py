@@ -26,6 +26,7 @@ _KEPT = (
     *(f"train/{name}" for name in ("reward", "loss", "grad_norm", "approx_entropy", "mean_gen_tokens_per_sample")),
     *(f"train/{name}" for name in ("token_mult_prob_error", "gen_kl_error", "truncation_rate", "accuracy")),
     *(f"validation/{name}" for name in ("accuracy", "reward", "pass@", "dataset/", "val_loss", "loss")),
+    "critic/",
     "timing/train/",
     "performance/",
 )
