@@ -8,9 +8,9 @@ from nemo_rl.checking.resources import decimal_size
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.recipe import Recipe
-from nemo_rl.config.schema import schema_keys
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS
 from nemo_rl.config.schema.generation import LAYERS_IN_BF16
+from nemo_rl.config.schema.keys import schema_keys
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
 from nemo_rl.planning.memory import micro_batch_tokens

@@ -14,9 +14,10 @@ from typing import Any
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.config.overrides import PLACE, as_overrides
 from nemo_rl.config.problems import Change, Problem, is_within
-from nemo_rl.config.schema import Config, schema_keys, section_in, types_of
+from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.distillation import TEACHERS
-from nemo_rl.config.schema.section import Refused, mark_of
+from nemo_rl.config.schema.keys import schema_keys, types_of
+from nemo_rl.config.schema.section import Refused, mark_of, section_in
 from nemo_rl.config.tree import walk
 from nemo_rl.planning.plan import plan_problems
 

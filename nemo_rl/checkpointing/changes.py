@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.problems import Problem, RecipeError, is_within, refuse
-from nemo_rl.config.schema import default_values
 from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.schema.engines import EMBEDDED
+from nemo_rl.config.schema.keys import default_values
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
 from nemo_rl.models.families import MODEL_FAMILY

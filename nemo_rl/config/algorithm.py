@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from nemo_rl.config.overrides import LAYER
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema import schema_keys
 from nemo_rl.config.schema.algorithms import ALGORITHMS, CRITIC_KEYS, OFFLINE, ROLLOUT_KEYS
+from nemo_rl.config.schema.keys import schema_keys
 from nemo_rl.config.tree import Tree, walk
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from nemo_rl.config.megatron_conflicts import megatron_conflicts
 from nemo_rl.config.overrides import spelled
 from nemo_rl.config.problems import Problem, is_within
-from nemo_rl.config.schema import Config, schema_keys, section_defaults, section_in
+from nemo_rl.config.schema import Config
+from nemo_rl.config.schema.keys import schema_keys, section_defaults
 from nemo_rl.config.schema.ppo import ValueConfig
-from nemo_rl.config.schema.section import Inert, Refused, mark_of
+from nemo_rl.config.schema.section import Inert, Refused, mark_of, section_in
 from nemo_rl.config.tree import Tree, walk
 
 SHARE_BASE = "value.share_base"

@@ -10,7 +10,7 @@ import yaml
 
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.scalars import as_typed
-from nemo_rl.config.schema import types_of
+from nemo_rl.config.schema.keys import types_of
 from nemo_rl.config.tree import Tree, join, origin_of, walk
 from nemo_rl.errors import UserError
 

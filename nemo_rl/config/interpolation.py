@@ -12,8 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from nemo_rl.config.problems import Problem, refuse
-from nemo_rl.config.schema import is_free_form, types_of
 from nemo_rl.config.schema.distillation import TEACHERS
+from nemo_rl.config.schema.keys import is_free_form, types_of
 from nemo_rl.config.secrets import note_reference
 from nemo_rl.config.tree import join, walk
 from nemo_rl.errors import UserError

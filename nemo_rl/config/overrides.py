@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nemo_rl.config.problems import Change, Origin, Problem
-from nemo_rl.config.schema import is_free_form
+from nemo_rl.config.schema.keys import is_free_form
 from nemo_rl.config.secrets import with_references
 from nemo_rl.config.tree import Tree, merged, origin_of, walk
 

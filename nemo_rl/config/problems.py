@@ -1,7 +1,8 @@
 """Mistakes in a recipe, and their messages."""
 
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,3 +66,12 @@ class RecipeError(UserError):
 
 def refuse(key: str, cause: str, remedy: str) -> RecipeError:
     return RecipeError([Problem(key, cause, remedy)])
+
+
+@contextmanager
+def rewording(reworded: Callable[[Problem], Problem]) -> Iterator[None]:
+    """Rewords the problems that are raised inside."""
+    try:
+        yield
+    except RecipeError as error:
+        raise type(error)(map(reworded, error.problems)) from None

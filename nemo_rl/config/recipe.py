@@ -18,8 +18,9 @@ from nemo_rl.config.overrides import PLACE, apply_overrides
 from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import Origin, Problem, RecipeError, is_within
 from nemo_rl.config.scalars import text_problems
-from nemo_rl.config.schema import Config, default_values, schema_keys, section_defaults, section_in
-from nemo_rl.config.schema.section import NullMeans, mark_of
+from nemo_rl.config.schema import Config
+from nemo_rl.config.schema.keys import default_values, schema_keys, section_defaults
+from nemo_rl.config.schema.section import NullMeans, mark_of, section_in
 from nemo_rl.config.tree import Tree, merged, walk
 from nemo_rl.config.unsupported_keys import UnsupportedKeys, remove_unsupported
 from nemo_rl.config.validation import UNKNOWN, meant_keys, validate

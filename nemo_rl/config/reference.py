@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from nemo_rl.config.schema import schema_keys, section_in
 from nemo_rl.config.schema.key_patterns import KEY_PATTERNS, OTHER_VALUES
-from nemo_rl.config.schema.section import Follows, Inert, Refused, mark_of
+from nemo_rl.config.schema.keys import schema_keys
+from nemo_rl.config.schema.section import Follows, Inert, Refused, mark_of, section_in
 
 _INTRODUCTION = """# Config reference
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from nemo_rl.config.recipe import Recipe
-from nemo_rl.config.schema import schema_keys
+from nemo_rl.config.schema.keys import schema_keys
 from nemo_rl.config.schema.section import Follows, mark_of
 from nemo_rl.config.secrets import concealed
 from nemo_rl.config.tree import join, walk

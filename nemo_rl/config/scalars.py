@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema import is_free_form, types_of
+from nemo_rl.config.schema.keys import is_free_form, types_of
 from nemo_rl.config.tree import walk
 
 # Not YAML's octal 010 or its 1:30 in base 60, and underscores only between thousands.

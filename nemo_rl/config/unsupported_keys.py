@@ -5,9 +5,9 @@ from typing import Any, get_origin
 
 from nemo_rl.config.overrides import spelled
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema import Config, section_in
+from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.key_patterns import verdict_by_pattern
-from nemo_rl.config.schema.section import Inert, Refused, Section, mark_of
+from nemo_rl.config.schema.section import Inert, Refused, Section, mark_of, section_in
 from nemo_rl.config.tree import join, walk
 from nemo_rl.config.validation import meant_keys
 

@@ -7,8 +7,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl.config.problems import Problem, RecipeError
-from nemo_rl.config.schema import Config, schema_keys, types_of
+from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.key_patterns import OTHER_VALUES, REAL_VALUES
+from nemo_rl.config.schema.keys import schema_keys, types_of
 from nemo_rl.config.tree import join
 from nemo_rl.errors import closest
 

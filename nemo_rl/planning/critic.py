@@ -1,12 +1,12 @@
 """PPO's critic in the plan. It is described as a policy would be, so the policy's rules and readers serve for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from nemo_rl.config import Config
 from nemo_rl.config.critic import in_critics_words
-from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.problems import Problem, rewording
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.policy import AXIS_KEYS, PolicyLayout, policy_layout, policy_problems
@@ -34,13 +34,9 @@ class CriticPlan:
         return f"{adapter} on {whole}" if self.model.lora else whole
 
 
-@contextmanager
-def naming_critics_keys() -> Iterator[None]:
+def naming_critics_keys() -> AbstractContextManager[None]:
     """Problems that are found inside name the critic's keys, and not the policy's."""
-    try:
-        yield
-    except RecipeError as error:
-        raise type(error)(problem.reworded(in_critics_words) for problem in error.problems) from None
+    return rewording(lambda problem: problem.reworded(in_critics_words))
 
 
 def read_critic(config: Config) -> Model | None:

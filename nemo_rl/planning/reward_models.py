@@ -1,12 +1,12 @@
 """A recipe's reward models. Each is described as a policy would be, so the policy's rules and readers serve for it."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from nemo_rl.config import Config
-from nemo_rl.config.problems import Problem, RecipeError, refuse
+from nemo_rl.config.problems import Problem, RecipeError, refuse, rewording
 from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.policy import PolicyConfig, RewardModelConfig, TokenizerConfig
 from nemo_rl.config.schema.reward_model import RewardModelKeys
@@ -31,17 +31,11 @@ class RewardModelSettings:
         """The text with this reward model's keys in place of the policy's."""
         return _POLICY_KEY.sub(lambda _: f"env.{self.environments[0]}.", text)
 
-    @contextmanager
-    def naming_its_keys(self) -> Iterator[None]:
-        try:
-            yield
-        except RecipeError as error:
-            raise type(error)(map(self._reworded, error.problems)) from None
+    def naming_its_keys(self) -> AbstractContextManager[None]:
+        return rewording(self._reworded)
 
     def _reworded(self, problem: Problem) -> Problem:
-        texts = map(self.renamed, (problem.key, problem.cause, problem.remedy))
-        fixes = tuple({self.renamed(key): value for key, value in fix.items()} for fix in problem.fixes)
-        return Problem(next(texts), next(texts), next(texts), tuple(map(self.renamed, problem.involves)), fixes)
+        return problem.reworded(self.renamed)
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from nemo_rl.config import Config
-from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.problems import Problem, rewording
 from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS, TeacherConfig
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -29,22 +29,12 @@ class Teacher:
         with self.naming_its_keys():
             return read_model(self.config, use_published_sizes)
 
-    @contextmanager
-    def naming_its_keys(self) -> Iterator[None]:
+    def naming_its_keys(self) -> AbstractContextManager[None]:
         """Problems that are found inside name this teacher's keys, and not the policy's."""
-        try:
-            yield
-        except RecipeError as error:
-            raise type(error)(map(self.reworded, error.problems)) from None
+        return rewording(self.reworded)
 
     def reworded(self, problem: Problem) -> Problem:
-        return Problem(
-            self.renamed(problem.key),
-            self.renamed(problem.cause),
-            self.renamed(problem.remedy),
-            (*map(self.renamed, problem.involves), self.renamed("policy.model_name")),
-            tuple({self.renamed(name): value for name, value in fix.items()} for fix in problem.fixes),
-        )
+        return replace(problem, involves=(*problem.involves, "policy.model_name")).reworded(self.renamed)
 
     def renamed(self, text: str) -> str:
         """The text with this teacher's keys in place of the policy's."""

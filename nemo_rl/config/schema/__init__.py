@@ -2,15 +2,12 @@
 
 import operator
 import re
-from collections.abc import Iterator
-from functools import cache, lru_cache, reduce
-from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from functools import reduce
+from typing import Any
 
 from pydantic import Field
-from pydantic.fields import FieldInfo
 
-from nemo_rl.config.schema.algorithms import ALGORITHMS, CRITIC_KEYS, ROLLOUT_KEYS, defaults_of
+from nemo_rl.config.schema.algorithms import ALGORITHMS, CRITIC_KEYS, ROLLOUT_KEYS
 from nemo_rl.config.schema.asynchrony import AsyncGrpo, Asynchrony, AsyncRl
 from nemo_rl.config.schema.checkpointing import CheckpointingConfig
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -24,9 +21,9 @@ from nemo_rl.config.schema.loss import LossConfig
 from nemo_rl.config.schema.offline import DpoConfig, OfflineConfig, RmConfig, SftConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.schema.ppo import PpoConfig, ValueConfig, ValueLossConfig
-from nemo_rl.config.schema.section import Follows, Section, inert, mark_of, switched_off
+from nemo_rl.config.schema.section import Section, inert, keys_of, switched_off
 from nemo_rl.config.secrets import with_references
-from nemo_rl.config.tree import Tree, merged
+from nemo_rl.config.tree import Tree
 
 
 class Config(Section):
@@ -102,7 +99,7 @@ class Config(Section):
     def at(self, key: str) -> Any:
         """None for a key of a section that the recipe's algorithm does not have."""
         own = self.in_own_words(key)
-        if (key in schema_keys() and own not in schema_keys()) or getattr(self, own.partition(".")[0]) is None:
+        if (key in keys_of(Config) and own not in keys_of(Config)) or getattr(self, own.partition(".")[0]) is None:
             return None
         return reduce(getattr, own.split("."), self)
 
@@ -169,7 +166,7 @@ class Config(Section):
         twins = {
             key: "value" + key.removeprefix("policy") for key in changes if self.value and key.startswith("policy.")
         }
-        alike = (key for key, twin in twins.items() if twin in schema_keys() and self.at(twin) == self.at(key))
+        alike = (key for key, twin in twins.items() if twin in keys_of(Config) and self.at(twin) == self.at(key))
         for key, value in ({twins[key]: changes[key] for key in alike} | changes).items():
             *sections, name = self.in_own_words(key).split(".")
             reduce(operator.getitem, sections, values)[name] = value
@@ -183,78 +180,3 @@ class Config(Section):
         values.remove({*ALGORITHMS, *(ROLLOUT_KEYS if self.offline else ())} - {self.algorithm})
         values.remove(() if self.ppo else CRITIC_KEYS)
         return with_references(values.values)
-
-
-def section_in(annotation: Any) -> type[Section] | None:
-    """The class of the section that a key holds, whether alone, in a list or in a mapping."""
-    if isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(section_in, get_args(annotation))), None)
-
-
-@cache
-def schema_keys() -> dict[str, FieldInfo]:
-    """Every dotted key of the schema. `*` stands for a name that the user chooses."""
-
-    def keys(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
-        for name, field in section.model_fields.items():
-            yield prefix + name, field
-            if child := section_in(field.annotation):
-                yield from keys(child, prefix + name + (".*." if get_origin(field.annotation) is dict else "."))
-
-    return dict(keys(Config, ""))
-
-
-def default_values(algorithm: str = "grpo") -> dict[str, Any]:
-    """The defaults that lie under every recipe, so that `${...}` can name a key that no file sets."""
-    values = section_defaults(Config)
-    for name in (algorithm, *CRITIC_KEYS * (algorithm == "ppo")):
-        section = section_in(Config.model_fields[name].annotation)
-        assert section
-        values[name] = section_defaults(section)
-    return dict(merged(values, defaults_of(algorithm)))
-
-
-def section_defaults(section: type[Section]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, field in section.model_fields.items():
-        if source := mark_of(field, Follows):
-            values[name] = "${" + source.expression + "}"
-        elif not field.is_required():
-            default = field.get_default(call_default_factory=True)
-            values[name] = list(default) if isinstance(default, tuple) else default
-        elif (child := section_in(field.annotation)) and get_origin(field.annotation) is None:
-            values[name] = section_defaults(child)
-    return values
-
-
-@lru_cache(maxsize=4096)
-def types_of(key: str) -> list[Any]:
-    """The types that a recipe's key, or the entries of its list, may have. Empty if the schema lacks the key."""
-    types: list[Any] = [Config]
-    for step in key.split("."):
-        if Any in types:
-            break
-        if mapping := next((kind for kind in types if get_origin(kind) is dict), None):
-            types = _members(get_args(mapping)[1])
-        elif not step.isdigit():
-            section = next(filter(None, map(section_in, types)), None)
-            field = section.model_fields.get(step) if section else None
-            types = _members(field.annotation) if field else []
-    return types
-
-
-def _members(annotation: Any) -> list[Any]:
-    if get_origin(annotation) in (Union, UnionType):
-        return [member for option in get_args(annotation) for member in _members(option)]
-    return _members(get_args(annotation)[0]) if get_origin(annotation) in (Annotated, tuple) else [annotation]
-
-
-def is_free_form(key: str) -> bool:
-    """Whether `key` lies in a mapping whose names the schema leaves to the user, such as `vllm_kwargs`."""
-    steps = key.split(".")
-    if steps[0] == "env" and len(steps) > 1:
-        steps = ["env", "*", *(step for step in steps[2:-1] if not step.isdigit()), *steps[2:][-1:]]
-    fields = (schema_keys().get(".".join(steps[:depth])) for depth in range(1, len(steps)))
-    annotations = [field.annotation for field in fields if field and not section_in(field.annotation)]
-    return any(get_origin(member) is dict for annotation in annotations for member in _members(annotation))

@@ -2,6 +2,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
+from nemo_rl.config.schema.layout import LayoutConfig
 from nemo_rl.config.schema.section import Section, inert, switched_off, with_known_home
 
 DISTILLATION = "on_policy_distillation"
@@ -11,15 +12,9 @@ TEACHERS = f"{DISTILLATION}.teacher_model_by_agent_name"
 ModelName = Annotated[str, AfterValidator(with_known_home)]  # a folder or a Hub name
 
 
-class TeacherConfig(Section):
-    tensor_model_parallel_size: PositiveInt = 1
-    """A teacher spans all of the policy's ranks in its own layout. The layout keys are those of `megatron_cfg`."""
-    pipeline_model_parallel_size: PositiveInt = 1
-    num_layers_in_first_pipeline_stage: PositiveInt | None = None
-    num_layers_in_last_pipeline_stage: PositiveInt | None = None
-    context_parallel_size: PositiveInt = 1
-    expert_model_parallel_size: PositiveInt = 1
-    expert_tensor_parallel_size: PositiveInt = 1
+class TeacherConfig(LayoutConfig):
+    """A teacher spans all of the policy's ranks, in its own layout."""
+
     precision: Annotated[
         Literal["bfloat16", "float32"] | None, BeforeValidator(lambda name: "bfloat16" if name == "bf16" else name)
     ] = None

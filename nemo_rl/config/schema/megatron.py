@@ -1,7 +1,8 @@
 from typing import Any, Literal, get_args
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt
 
+from nemo_rl.config.schema.layout import LayoutConfig
 from nemo_rl.config.schema.loop import Limit
 from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.config.schema.peft import PeftConfig
@@ -55,18 +56,7 @@ class FrozenParts(Section):
     other_keys = Refused("freezing a part of the language model is not implemented")
 
 
-class MegatronConfig(Section):
-    tensor_model_parallel_size: PositiveInt = 1
-    pipeline_model_parallel_size: PositiveInt = 1
-    num_layers_in_first_pipeline_stage: PositiveInt | None = None
-    num_layers_in_last_pipeline_stage: PositiveInt | None = None
-    """The first and last pipeline stages can be sized. The other stages share the remaining layers equally."""
-    context_parallel_size: PositiveInt = 1
-    """Each micro-batch's tokens are split over this many ranks."""
-    expert_model_parallel_size: PositiveInt = 1
-    """A MoE layer's experts are split over this many of a stage's tensor-, context- and data-parallel ranks."""
-    expert_tensor_parallel_size: PositiveInt = 1
-    """Each expert's matrices are split over this many ranks."""
+class MegatronConfig(LayoutConfig):
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     """This chooses how tokens reach their experts. `flex` means DeepEP with `moe_enable_deepep`, and otherwise
     `alltoall`, which gives the same sums as HybridEP."""

@@ -2,6 +2,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from nemo_rl.config.schema.layout import LayoutConfig
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.config.schema.section import Section, inert, switched_off
 
@@ -13,15 +14,9 @@ class RewardModelTokenizer(TokenizerConfig):
     """This is a Hub name or a folder. Null means the reward model's own."""
 
 
-class RewardModelLayout(Section):
-    tensor_model_parallel_size: PositiveInt = 1
-    """A reward model has a rank beside each of the policy's, in its own layout. The keys are those of the policy."""
-    pipeline_model_parallel_size: PositiveInt = 1
-    num_layers_in_first_pipeline_stage: PositiveInt | None = None
-    num_layers_in_last_pipeline_stage: PositiveInt | None = None
-    context_parallel_size: PositiveInt = 1
-    expert_model_parallel_size: PositiveInt = 1
-    expert_tensor_parallel_size: PositiveInt = 1
+class RewardModelLayout(LayoutConfig):
+    """A reward model has a rank beside each of the policy's, in its own layout."""
+
     enabled: Any = inert("Megatron is the only back end")
 
 

@@ -2,7 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from functools import cache
+from typing import Any, ClassVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
@@ -114,3 +115,21 @@ class Section(BaseModel):
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("It is too large")
         return with_known_home(value) if isinstance(value, str) and str(info.field_name).endswith(_PATHS) else value
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The class of the section that a key holds, whether alone, in a list or in a mapping."""
+    if isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+@cache
+def keys_of(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every dotted key below a section. `*` stands for a name that the user chooses."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field
+        if child := section_in(field.annotation):
+            keys |= keys_of(child, prefix + name + (".*." if get_origin(field.annotation) is dict else "."))
+    return keys
