@@ -81,6 +81,7 @@ def test_a_merged_target_gets_past_an_engine_that_cannot_adapt_it(tmp_path):
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
 
 
+@pytest.mark.nightly
 def test_a_resumed_run_is_the_unbroken_one_and_no_other_adapter_or_base_resumes(tmp_path):
     saving(tmp_path / "unbroken", "policy.precision=bfloat16")
     saving(tmp_path, "policy.precision=bfloat16", steps=2)

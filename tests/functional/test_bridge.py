@@ -18,6 +18,7 @@ from tests.support.recipes import on_checkpoint, series, tiny
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.nightly
 def test_mistral_trains_and_has_transformers_logprobs_before_and_after(checkpoints, tmp_path):
     overrides = [*on_checkpoint(checkpoints["mistral"]), *TASK]
     with pytest.raises(UserError, match=r"family mistral is not implemented, only llama.*megatron_bridge"):

@@ -38,6 +38,7 @@ def test_an_engine_that_raises_is_named(tmp_path):
     assert expected in failure(broken("faults:Raises", tmp_path))
 
 
+@pytest.mark.nightly
 def test_an_engine_that_hangs_is_named_with_where_everyone_was(tmp_path):
     errors = failure(broken("faults:Hangs", tmp_path, "cluster={timeout_s:60,max_engine_restarts:0}"))
     assert "engine 0 on 127.0.0.1 gave no answer in collect" in errors and "policy rank 0: idle" in errors

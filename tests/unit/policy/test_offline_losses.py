@@ -13,6 +13,7 @@ from nemo_rl.data.packing import Packing, pack_sequences
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.losses.offline import BradleyTerryLoss, DpoLoss, SftLoss
 from nemo_rl.models.table import SCORE_HEAD
+from nemo_rl.planning.plan import make_plan
 from nemo_rl.records.pairs import paired, scored_at_end
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
@@ -23,7 +24,6 @@ from tests.support.recipes import megatron, on_checkpoint
 from tests.support.training import Rank, total, whole, worst_error
 
 PAIRS, BETA = 5, 0.3
-SCORE = ["policy.reward_model_cfg.enabled=true"]
 DPO = {
     "dpo": {},
     "dpo averaged": {"preference_average_log_probs": True},
@@ -57,8 +57,12 @@ def batch_and_loss(name, pairs, references):
     return samples, DpoLoss(DpoConfig(**keys, **DPO[name]), len(pairs))
 
 
+def with_score_head(config):
+    return make_plan(config.changed({"policy.reward_model_cfg.enabled": True}))
+
+
 def ours(device, overrides, name, pairs, references):
-    rank = Rank(device, overrides + SCORE * (name == "rm"))
+    rank = Rank(device, overrides, with_score_head if name == "rm" else make_plan)
     samples, loss = batch_and_loss(name, pairs, references)
     evaluated = rank.trainer.evaluate(rank.share(samples), Sampling(), loss)
     trained = rank.trainer.forward_backward(rank.share(samples), Sampling(), loss)
