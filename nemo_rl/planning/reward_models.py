@@ -12,6 +12,7 @@ from nemo_rl.config.schema.policy import PolicyConfig, RewardModelConfig, Tokeni
 from nemo_rl.config.schema.reward_model import RewardModelKeys
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.activations import Pass
+from nemo_rl.planning.frozen import frozen_config
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.memory import COMMUNICATOR, CONTEXT, FRAGMENTATION, Memory, Parts, RankMemory
 from nemo_rl.planning.parameters import Stage
@@ -120,35 +121,17 @@ def _plan(config: Config, settings: RewardModelSettings, use_published_sizes: bo
 
 
 def _as_policy(policy: PolicyConfig, keys: RewardModelKeys) -> PolicyConfig:
-    """A reward model batches as the policy does, and has none of what only training or generation needs."""
-    plain = {
-        "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False, "restore_from": None}),
-        "mtp_num_layers": 0,
-        "mtp_loss_scaling_factor": 0.0,
-        "sparse_attention_kernel": "triton",
-        "moe_token_dispatcher_type": "alltoall",
-        "moe_enable_deepep": False,
-    }
     tokenizer = keys.tokenizer.model_dump() | {"name": keys.tokenizer.name or keys.model_name}
     changes: dict[str, object] = {
         "model_name": keys.model_name,
         "model_checksum": None,
         "hf_config_overrides": keys.hf_config_overrides,
         "model_family": None,
-        "megatron_bridge": False,
         "random_init": keys.random_init,
         "precision": keys.precision or policy.precision,
         "tokenizer": TokenizerConfig.model_validate(tokenizer),
         "reward_model_cfg": RewardModelConfig(enabled=True),
-        "megatron_cfg": policy.megatron_cfg.model_copy(update=plain | keys.megatron_cfg.model_dump()),
         # No engine runs it, so it is read as transformers reads it.
         "generation": policy.generation.model_copy(update={"backend": EMBEDDED.backend, "vllm_kwargs": {}}),
     }
-    if size := keys.batch_size:
-        tokens = {"logprob_mb_tokens": size * policy.max_total_sequence_length}
-        changes |= {
-            "logprob_batch_size": size,
-            "sequence_packing": policy.sequence_packing.model_copy(update=tokens),
-            "dynamic_batching": policy.dynamic_batching.model_copy(update=tokens),
-        }
-    return policy.model_copy(update=changes)
+    return frozen_config(policy, changes, keys.megatron_cfg.model_dump(), keys.batch_size)

@@ -11,6 +11,7 @@ from nemo_rl.config.schema.distillation import DISTILLATION, TEACHERS, TeacherCo
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.model import Model, read_model
+from nemo_rl.planning.frozen import frozen_config
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
 
 _LAYOUT = TeacherConfig.model_fields.keys() & MegatronConfig.model_fields.keys()
@@ -106,30 +107,12 @@ def _pairing_problems(config: Config, student: Model | None, teacher: Model) -> 
 
 
 def _as_policy(policy: PolicyConfig, name: str, settings: TeacherConfig) -> PolicyConfig:
-    """A teacher's config. A teacher batches as the policy does, and has none of what only training needs."""
-    plain = {
-        "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False}),
-        "mtp_num_layers": 0,
-        "mtp_loss_scaling_factor": 0.0,
-        "sparse_attention_kernel": "triton",
-        "moe_token_dispatcher_type": "alltoall",
-        "moe_enable_deepep": False,  # a process has one DeepEP buffer, which is the policy's
-    }
     changes: dict[str, object] = {
         "model_name": name,
         "hf_config_overrides": settings.hf_config_overrides,
         "model_family": settings.model_family,
-        "megatron_bridge": False,
         "random_init": settings.random_init,
         "precision": settings.precision or policy.precision,
         "tokenizer": policy.tokenizer.model_copy(update={"name": settings.tokenizer_name or name}),
-        "megatron_cfg": policy.megatron_cfg.model_copy(update=plain | settings.model_dump(include=_LAYOUT)),
     }
-    if size := settings.micro_batch_size:
-        tokens = {"logprob_mb_tokens": size * policy.max_total_sequence_length}
-        changes |= {
-            "logprob_batch_size": size,
-            "sequence_packing": policy.sequence_packing.model_copy(update=tokens),
-            "dynamic_batching": policy.dynamic_batching.model_copy(update=tokens),
-        }
-    return policy.model_copy(update=changes)
+    return frozen_config(policy, changes, settings.model_dump(include=_LAYOUT), settings.micro_batch_size)
