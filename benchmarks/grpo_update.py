@@ -8,21 +8,20 @@ first update's gradient norm agrees with ours. The last row is the cost of `dete
 script on a CPU, with the tiny GLM-5.2.
 """
 
-import gc
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from settings import measured
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from nemo_rl.config import load_config
@@ -150,29 +149,15 @@ def theirs(folder: str, samples: list[Sample], recompute: bool, micro_batch: int
     return result_of(clock, [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row])
 
 
-def fastest(measure: Callable[..., Result], **choices: tuple) -> tuple[Result, dict]:
-    found = []
-    for values in product(*choices.values()):
-        settings = dict(zip(choices, values, strict=True))
-        try:
-            found.append((measure(**settings), settings))
-            print(*found[-1], file=sys.stderr)
-        except torch.OutOfMemoryError:
-            print(f"{settings} does not fit.", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return min(found, key=lambda own: own[0].seconds)
-
-
 if __name__ == "__main__":
     restrict_connections(CONFIG.cluster)
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # the last row is too late to set it
     import_megatron()
     with tempfile.TemporaryDirectory() as scratch:
         work = (scratch, rollouts(write_model(scratch)))
-        peer = fastest(partial(theirs, *work), recompute=(False, True), micro_batch=(1, 2, 4))
+        peer = measured(partial(theirs, *work), recompute=(False, True), micro_batch=(1, 2, 4))[0]
         dist.init_process_group("gloo" if IS_TINY else "nccl", store=dist.HashStore(), rank=0, world_size=1)
-        best, settings = fastest(partial(ours, *work), recompute=(False, True))
+        best, settings = measured(partial(ours, *work), recompute=(False, True))[0]
         make_deterministic()
         rows = {"nemo_rl": (best, settings), "TRL": peer, "deterministic": (ours(*work, **settings), settings)}
     for name, (own, chosen) in rows.items():

@@ -13,20 +13,18 @@ model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean
 """
 
 import argparse
-import gc
-import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from settings import measured
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from nemo_rl.config import Config, load_config
@@ -170,21 +168,6 @@ def theirs(algorithm: str, folder: str, rows: Rows, recompute: bool, micro_batch
     trainer.train()
     first = trainer.state.log_history[0]
     return Result(step_time(clock), first["loss"], first["grad_norm"])
-
-
-def measured(measure: Callable[..., Result], **choices: tuple) -> list[tuple[Result, dict]]:
-    """Each combination of the choices that fits, the fastest first."""
-    found = []
-    for values in product(*choices.values()):
-        settings = dict(zip(choices, values, strict=True))
-        try:
-            found.append((measure(**settings), settings))
-            print(*found[-1], file=sys.stderr)
-        except torch.OutOfMemoryError:
-            print(f"{settings} does not fit.", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return sorted(found, key=lambda own: own[0].seconds)
 
 
 def compare(name: str, algorithm: str, folder: str, rows: Rows) -> None:
