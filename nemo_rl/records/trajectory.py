@@ -13,6 +13,19 @@ RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, MoE layers, experts a 
 FinishReason = Literal["stop", "length"]
 
 
+@dataclass(frozen=True)
+class Branch:
+    """Makes a sequence a tree: the token at `start` follows the one at `parent`, and not the one before it.
+
+    Both count from the start of the prompt, through the response. The last token of a path is no input, so its entry
+    among the routed experts means nothing.
+    """
+
+    start: int  # never in the prompt
+    parent: int  # less than `start`; -1 if nothing comes before the token
+    reason: str = ""  # why the episode branched here
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     prompt: Tokens  # one array for the whole group
@@ -35,6 +48,7 @@ class Trajectory:
     sole_reward: float | None = None  # unweighted, if training has one reward and that is a plain number
     optional_rewards: tuple[str, ...] = ()  # the rewards whose names count only where `components` has them
     failed_rewards: tuple[str, ...] = ()
+    branches: tuple[Branch, ...] = ()  # by `start`
 
     @property
     def turns(self) -> int:
@@ -67,6 +81,7 @@ class Sample:
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
     teacher_logprobs: TeacherLogprobs | None = None
     pair: int | None = None  # the two samples of a preference pair have one number, and stay in one micro-batch
+    branches: tuple[Branch, ...] = ()  # by `start`
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":
