@@ -131,7 +131,7 @@ def _determinism(config: Config) -> Iterator[Problem]:
     reasons = {
         "vLLM": config.policy.generation.engine.paged_cache,
         "asynchronous rollouts": config.asynchrony.max_age or config.asynchrony.max_generating,
-        "several turns": config.online.max_rollout_turns > 1,
+        "several turns": config.max_turns > 1,
     }
     found = " and ".join(name for name, applies in reasons.items() if applies)
     if found and config.policy.megatron_cfg.deterministic_mode and not config.online.rollout_dumps.read_dir:

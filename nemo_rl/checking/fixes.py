@@ -26,6 +26,7 @@ MAX_ERRORS, MAX_TRIES = 30, 8
 _THE_TASK = (
     "policy.model_name", "policy.tokenizer.name", "dataset_name", "data_path", "prompt_file", "env_name", "reward",
     "data.train", TEACHERS, "_dir", "step", "restore_from", "resume_from", "chat_template", "model_family",
+    "function", "command",
 )  # fmt: skip
 
 

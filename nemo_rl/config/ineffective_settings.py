@@ -14,6 +14,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.config.tree import Tree, walk
+from nemo_rl.config.unsupported_keys import SCORERS
 from nemo_rl.errors import closest
 
 _MEGATRON = "policy.megatron_cfg"
@@ -97,9 +98,7 @@ def _unused_environments(config: Config, tree: Tree, written: dict[str, Any]) ->
         name = key.removeprefix("env.")
         if name == key or "." in name or name in (*used, *once_named) or not isinstance(section, dict):
             continue
-        matters = section.keys() & {"reward", "rewards", "step", "tools", "model_name"} or closest(
-            name, used, cutoff=0.7
-        )
+        matters = section.keys() & {*SCORERS, "tools"} or closest(name, used, cutoff=0.7)
         if matters and tree.last_layer(key) > tree.last_layer(*choices):
             cause = f"No data set uses this environment, so the rewards would come from {', '.join(used)}."
             yield Problem(key, cause, f"Set data.train.env_name to {name}, or remove it.", ("data.train",))

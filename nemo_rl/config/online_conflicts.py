@@ -79,7 +79,7 @@ def _rewards(config: Config) -> Iterator[Problem]:
         cause = f"The buffer is longer than a whole response ({shaping.max_response_length}), so all are penalised."
         yield Problem(key, cause, f"Shorten {key}.", (other, "grpo.reward_shaping.enabled"))
     policy, key = config.policy, "grpo.reward_shaping.max_response_length"
-    longest = policy.generation.max_new_tokens if grpo.max_rollout_turns == 1 else policy.max_total_sequence_length
+    longest = policy.generation.max_new_tokens if config.max_turns == 1 else policy.max_total_sequence_length
     if by_length and (start := shaping.max_response_length - shaping.overlong_buffer_length) >= longest:
         cause = f"The penalty starts after {start} tokens, and no response has more than {longest}."
         involved = ("grpo.reward_shaping.enabled", "policy.generation.max_new_tokens")

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.agents import choose_agent
 from nemo_rl.config.algorithm import choose_algorithm
 from nemo_rl.config.conflicts import find_conflicts
 from nemo_rl.config.critic import critic_defaults
@@ -72,6 +73,7 @@ def read_despite_mistakes(name: str | Path, overrides: Sequence[str] = ()) -> Re
     path = find_recipe(str(name))
     tree = read_recipe(path)
     bad_overrides = dict(apply_overrides(tree, overrides))
+    choose_agent(tree)
     origins = tree.origins | {problem.key: origin for problem, origin in bad_overrides.items()}
     origins[""] = Origin(str(path))
     order = {key: index for index, key in enumerate(sorted(origins, key=lambda key: origins[key].place == PLACE))}

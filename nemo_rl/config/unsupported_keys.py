@@ -12,7 +12,7 @@ from nemo_rl.config.tree import join, walk
 from nemo_rl.config.validation import meant_keys
 
 _OFF = "it is switched off"
-_SCORERS = {"reward", "rewards", "step", "model_name"}
+SCORERS = {"reward", "rewards", "step", "model_name", "function", "command"}
 
 
 @dataclass
@@ -96,6 +96,6 @@ def _remove_unused_environments(values: dict[str, Any], found: UnsupportedKeys) 
         if isinstance(verdict := verdict_by_pattern(key := f"env.{name}"), Refused):
             _require_off(key, name in used or section is True, verdict, found)
             del environments[name]
-        elif name not in used and isinstance(section, dict) and not section.keys() & _SCORERS:
+        elif name not in used and isinstance(section, dict) and not section.keys() & SCORERS:
             found.inert[key] = "no data set uses it"
             del environments[name]

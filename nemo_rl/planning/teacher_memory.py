@@ -65,7 +65,7 @@ def _comparing(config: Config, plan: Plan) -> tuple[float, float]:
 def teacher_bytes_per_step(config: Config, plan: Plan) -> float:
     """The bytes of the teachers' log-probabilities, or hidden states, for a step of full-length responses."""
     grpo, policy = config.online, config.policy
-    generated = min(policy.generation.max_new_tokens * grpo.max_rollout_turns, policy.max_total_sequence_length)
+    generated = min(policy.generation.max_new_tokens * config.max_turns, policy.max_total_sequence_length)
     samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
     return samples * generated * _teacher_bytes_per_token(config, plan)
 

@@ -121,6 +121,16 @@ class Config(Section):
         return min(self.data.max_input_seq_length, self.policy.max_total_sequence_length - 1)
 
     @property
+    def agents(self) -> dict[str, EnvConfig]:
+        """The environments in use that have an agent."""
+        return {name: env for name, env in self.env.items() if env.has_agent and name in self.data.environments}
+
+    @property
+    def max_turns(self) -> int:
+        """The most responses that an episode may have, in any environment."""
+        return max([self.online.max_rollout_turns, *(env.max_calls for env in self.agents.values())])
+
+    @property
     def training_environments(self) -> list[str]:
         return sorted({source.env_name for _, source in self.data.sources("train")})
 

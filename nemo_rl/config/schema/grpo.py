@@ -63,7 +63,7 @@ class OnlineConfig(LoopConfig):
     num_generations_per_prompt: PositiveInt = 16
     """Each prompt gets this many responses, which form its group."""
     max_rollout_turns: PositiveInt = 1
-    """An episode ends after this many responses, if its environment has not ended it."""
+    """An episode ends after this many responses, if its environment has not ended it. Agents have `max_calls`."""
 
     advantage_clip_low: float | None = None
     """Advantages are clipped to at least this value, and to at most `advantage_clip_high`."""
