@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from nemo_rl.cli.options import ConfigOption, Overrides, online_section, planned_recipe
-from nemo_rl.server.address import listening
+from nemo_rl.runtime.http import listening
 from nemo_rl.server.keys import read_keys
 from nemo_rl.server.recipe import check_recipe
 from nemo_rl.tracking.phases import phase
@@ -24,7 +24,8 @@ def serve(
     online_section(config, overrides or (), "A server needs a GRPO recipe's policy.generation.")
     with planned_recipe(config, overrides or ()) as (settings, plan):
         check_recipe(settings)
-        with listening(host, port) as listener:
+        remedy = "Choose a free --port, and a --host that is this machine's."
+        with listening(host, port, remedy) as listener:  # before the model loads, so that a port in use costs no time
             with phase("importing torch and Ray"):  # only once the input is sound
                 from nemo_rl.server.launch import launch
 

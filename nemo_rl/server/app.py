@@ -12,11 +12,11 @@ from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from nemo_rl.runtime.http import owner_of
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import SharedState
 from nemo_rl.server.errors import ApiError
 from nemo_rl.server.futures import Futures, Work
-from nemo_rl.server.keys import owner_of
 from nemo_rl.server.sessions import Sessions
 
 

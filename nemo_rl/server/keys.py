@@ -1,10 +1,10 @@
 """API keys. Only their digests are kept: a digest is the `owner` of sessions, and names a folder of checkpoints."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from nemo_rl.errors import UserError
+from nemo_rl.runtime.http import owner_of
 
 MAX_FILE_BYTES = 1 << 20
 _KEY = re.compile(r"tml-[\w.~+/=-]{16,252}", re.ASCII)  # the SDK sends no key without that prefix
@@ -29,7 +29,3 @@ def read_keys(path: Path) -> frozenset[str]:
     if not any(lines.values()):
         raise UserError(f"{path}: holds no key, and the server answers nobody without one.\n  {_HOW}")
     return frozenset(map(owner_of, filter(None, lines.values())))
-
-
-def owner_of(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()[:32]

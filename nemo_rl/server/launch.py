@@ -1,15 +1,11 @@
 """Starting the server's workers, and serving until it is stopped or a worker fails."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import uvicorn
 
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
@@ -19,11 +15,11 @@ from nemo_rl.errors import RunError
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.lora.store import StoreCapacity
 from nemo_rl.runtime.guard import Guard
+from nemo_rl.runtime.http import running, url_of
 from nemo_rl.runtime.refit import Refit
 from nemo_rl.runtime.specs import engine_spec, policy_spec
 from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.server.adapters import SharedState
-from nemo_rl.server.address import url_of
 from nemo_rl.server.app import make_app
 from nemo_rl.server.checkpoints import AdapterCheckpoints
 from nemo_rl.server.futures import Futures
@@ -39,7 +35,6 @@ from nemo_rl.tracking.tracker import claim_folder, new_launch_folder
 logger = logging.getLogger(__name__)
 
 _CLEANUP_SECONDS = 300
-_HTTP_TIMEOUTS = {"timeout_graceful_shutdown": 5, "timeout_keep_alive": 120}
 
 
 def launch(
@@ -72,32 +67,22 @@ def launch(
             raise RunError(f"{error}\n  The server has stopped. Saved states can be loaded once it is back.") from None
 
 
-class _Http(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise a signal again once it has stopped, and so end the process before its workers."""
-        yield
-
-
 async def _serve_http(shared: SharedState, owners: frozenset[str], listener: socket.socket) -> None:
     served, tasks = shared.served, shared.tasks
     sessions, futures = Sessions(shared), Futures(tasks)
     app = make_app(owners, sessions, futures, [m.router for m in (service, training, sampling, checkpointing)])
-    http = _Http(uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, **_HTTP_TIMEOUTS))  # type: ignore[arg-type]
-    serving = asyncio.create_task(http.serve([listener]))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks.end.set)
-    tasks.start(_clean_up_periodically(sessions, shared.checkpoints))
-    serving.add_done_callback(lambda _: tasks.end.set())
-    flags = ", ".join(flag for flag in TARGET_FLAGS if targets_of(served.lora, flag))
-    logger.info("Adapters may have a rank of up to %d, and %s.", served.lora.rank, flags)
-    logger.info("Serving %s to %d key(s) at %s", served.name, len(owners), url_of(listener))
-    try:
-        await tasks.end.wait()
-    finally:
-        await tasks.cancel()
-        futures.abandon()
-        http.should_exit = True
-        await serving
+    async with running(app, listener) as serving:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks.end.set)
+        tasks.start(_clean_up_periodically(sessions, shared.checkpoints))
+        serving.add_done_callback(lambda _: tasks.end.set())
+        flags = ", ".join(flag for flag in TARGET_FLAGS if targets_of(served.lora, flag))
+        logger.info("Adapters may have a rank of up to %d, and %s.", served.lora.rank, flags)
+        logger.info("Serving %s to %d key(s) at %s", served.name, len(owners), url_of(listener))
+        try:
+            await tasks.end.wait()
+        finally:
+            await tasks.cancel()
+            futures.abandon()
     if tasks.failure:
         raise tasks.failure
 

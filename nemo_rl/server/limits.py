@@ -3,8 +3,6 @@
 REQUEST_BYTES = 16 << 20
 QUEUED_REQUESTS, QUEUED_BYTES = 4096, 256 << 20  # per key, for training and for sampling each
 SAMPLES_AT_ONCE = 1024  # responses to one request, and to all that are running
-STOP_TOKENS, STOP_STRINGS, TEMPERATURE = 128, 4, 2  # vLLM's limits: an engine fails on a request beyond them
-STOP_CHARACTERS = 256
 LABEL_CHARACTERS = 16 << 10  # a checkpoint's user_metadata
 
 SESSIONS, ADAPTERS, CHECKPOINTS = 1024, 64, 4096  # per key

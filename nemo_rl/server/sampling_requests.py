@@ -9,6 +9,7 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as wire
 
 from nemo_rl.generation.group import Affinity, Engines
+from nemo_rl.generation.limits import STOP_CHARACTERS, STOP_STRINGS, STOP_TOKENS, TEMPERATURE
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.server import limits
 from nemo_rl.server.errors import ApiError, unsupported
@@ -59,8 +60,8 @@ def read_sampling_request(request: types.SampleRequest, served: ServedModel) -> 
 
 
 def _sampling(params: types.SamplingParams, served: ServedModel) -> Sampling:
-    if not (params.temperature == 0 or 0.01 <= params.temperature <= limits.TEMPERATURE):
-        remedy = f"Use 0.01 to {limits.TEMPERATURE}, or 0 to be greedy."
+    if not (params.temperature == 0 or 0.01 <= params.temperature <= TEMPERATURE):
+        remedy = f"Use 0.01 to {TEMPERATURE}, or 0 to be greedy."
         raise ApiError(f"temperature is {params.temperature:g}.", remedy)
     if not 1e-6 <= params.top_p <= 1:
         raise ApiError(f"top_p is {params.top_p:g}.", "Use a value from 1e-6 to 1.")
@@ -75,13 +76,13 @@ def _stops(stop: Any, served: ServedModel) -> dict[str, Any]:
         return {}
     if not (stops := (stop,) if isinstance(stop, str) else tuple(stop)):
         return {"ignores_stops": True}
-    if len(stops) > (limits.STOP_TOKENS if isinstance(stops[0], int) else limits.STOP_STRINGS):
-        remedy = f"Give at most {limits.STOP_STRINGS} strings, or {limits.STOP_TOKENS} tokens."
+    if len(stops) > (STOP_TOKENS if isinstance(stops[0], int) else STOP_STRINGS):
+        remedy = f"Give at most {STOP_STRINGS} strings, or {STOP_TOKENS} tokens."
         raise ApiError(f"stop has {len(stops)} entries.", remedy)
     if isinstance(stops[0], int):
         return {"stop_tokens": tuple(served.tokens(stops, "stop").tolist()), "stop_strings": ()}
-    if not all(1 <= len(string) <= limits.STOP_CHARACTERS for string in stops):
-        raise ApiError("A stop string is empty, or too long.", f"Give each 1 to {limits.STOP_CHARACTERS} characters.")
+    if not all(1 <= len(string) <= STOP_CHARACTERS for string in stops):
+        raise ApiError("A stop string is empty, or too long.", f"Give each 1 to {STOP_CHARACTERS} characters.")
     return {"stop_strings": stops}
 
 

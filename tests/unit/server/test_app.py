@@ -11,11 +11,11 @@ from tinker.proto import tinker_public_pb2 as wire
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from nemo_rl.models.model import read_model
+from nemo_rl.runtime.http import owner_of
 from nemo_rl.server import limits
 from nemo_rl.server.adapters import SharedState
 from nemo_rl.server.app import make_app
 from nemo_rl.server.futures import Futures
-from nemo_rl.server.keys import owner_of
 from nemo_rl.server.routes import sampling, service, training
 from nemo_rl.server.served_model import ServedModel
 from nemo_rl.server.sessions import Sessions

@@ -6,10 +6,10 @@ from tinker import types
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
 from nemo_rl.config.schema.peft import PeftConfig
+from nemo_rl.generation.limits import STOP_STRINGS, STOP_TOKENS, TEMPERATURE
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.model import describe, read_model
 from nemo_rl.models.targets import choose_targets
-from nemo_rl.server import limits
 from nemo_rl.server.errors import ApiError
 from nemo_rl.server.sampling_requests import read_sampling_request
 from nemo_rl.server.served_model import TARGET_FLAGS, ServedModel, targets_of
@@ -82,9 +82,9 @@ def test_a_wrong_sampling_request_is_refused(served, fields, message):
 def test_vllm_takes_a_request_at_the_limits():
     from vllm import SamplingParams
 
-    strings, tokens = list(map(str, range(limits.STOP_STRINGS))), list(range(limits.STOP_TOKENS))
-    taken = SamplingParams(temperature=limits.TEMPERATURE, stop=strings, stop_token_ids=tokens)
-    assert (taken.temperature, taken.stop, taken.stop_token_ids) == (limits.TEMPERATURE, strings, tokens)
+    strings, tokens = list(map(str, range(STOP_STRINGS))), list(range(STOP_TOKENS))
+    taken = SamplingParams(temperature=TEMPERATURE, stop=strings, stop_token_ids=tokens)
+    assert (taken.temperature, taken.stop, taken.stop_token_ids) == (TEMPERATURE, strings, tokens)
 
 
 def test_seeds_repeat_only_when_one_is_given_and_a_stop_string_stays_whole(served):

@@ -4,8 +4,8 @@ import pytest
 
 from nemo_rl.cli.serve import serve
 from nemo_rl.errors import UserError
-from nemo_rl.server.address import listening, url_of
-from nemo_rl.server.keys import owner_of, read_keys
+from nemo_rl.runtime.http import listening, owner_of, url_of
+from nemo_rl.server.keys import read_keys
 from tests.support.recipes import TINY, lora
 
 ONE, TWO = "tml-" + "1" * 16, "tml-" + "Z" * 40
@@ -47,5 +47,5 @@ def test_a_wrong_key_file_is_refused_without_showing_a_key(keys, content, messag
 def test_a_recipe_without_lora_and_a_port_in_use_are_refused(keys):
     with pytest.raises(UserError, match="only LoRA adapters"):
         serve(TINY, keys)
-    with listening("127.0.0.1", 0) as taken, pytest.raises(UserError, match=r"in use.*\n  Choose a free --port"):
+    with listening("127.0.0.1", 0, "") as taken, pytest.raises(UserError, match=r"in use.*\n  Choose a free --port"):
         serve(TINY, keys, lora(), port=int(url_of(taken).rpartition(":")[2]))
