@@ -1,0 +1,1 @@
+"""The HTTP endpoint at which an agent calls the policy: Chat Completions, Responses and Messages."""

@@ -1,0 +1,23 @@
+"""One HTTP request of an episode, as an API's handler sees it, and what the handler gives back."""
+
+from dataclasses import dataclass, replace
+
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, Session
+from nemo_rl.agents.endpoint.fields import Json
+from nemo_rl.agents.endpoint.stored import StoredResponses
+
+
+@dataclass(frozen=True)
+class Call:
+    body: Json
+    is_retry: bool
+    model: str
+    session: Session
+    stored: StoredResponses
+
+    async def complete(self, request: ChatRequest) -> ChatResponse:
+        return await self.session.complete(replace(request, is_retry=True) if self.is_retry else request)
+
+
+# An object, or the events of a stream. An event that has a `type` is sent under that name.
+Reply = Json | list[Json | str]
