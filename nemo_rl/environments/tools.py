@@ -38,10 +38,6 @@ class Toolbox:
         return _mistake(call.arguments, self.parameters[call.name] | {"additionalProperties": False})
 
 
-def fits(value: Any, schema: dict[str, Any]) -> bool:
-    return _mistake(value, schema) is None
-
-
 def _mistake(value: Any, schema: dict[str, Any]) -> str | None:
     errors = _Validator(schema).iter_errors(value)
     return next((f"{e.message:.200}." for e in errors if not (e.instance is None and e.schema.get("nullable"))), None)

@@ -6,7 +6,8 @@ from typing import Any
 
 from nemo_rl.records.trajectory import Tokens
 
-_MARKS = {"<think>", "</think>", "<|channel|>", "<|message|>"}  # the last two are gpt-oss's
+_KEPT = re.compile(r"</?think>|<\|(?:channel|message)\|>|tool.call|tool.sep|arg_(?:key|value)|DSML")
+_HARMONY = {"<|start|>", "<|end|>", "<|constrain|>"}  # within a response of gpt-oss; others end a turn with `<|end|>`
 _MARK = re.compile(r"</?think>|<\|channel\|>")
 _FINAL_CHANNEL = re.compile(r"\s*final\b.*?<\|message\|>(.*?)(?:<\|(?:end|return)\|>|\Z)", re.DOTALL)
 _OPENING = re.compile(r"(?:<think>|<\|channel\|>\w+<\|message\|>)\s*\Z")
@@ -31,7 +32,7 @@ def opening_of(tokenizer: Any, context: Tokens) -> str:
 
 
 def response_text(tokenizer: Any, tokens: Tokens) -> str:
-    """Without special tokens, but for those that mark reasoning."""
+    """Without special tokens, but for those that mark reasoning and tool calls."""
     hidden = _hidden_tokens(tokenizer)
     return str(tokenizer.decode([token for token in tokens.tolist() if token not in hidden]))
 
@@ -46,4 +47,6 @@ def _opening(tokenizer: Any, tail: tuple[int, ...]) -> str:
 def _hidden_tokens(tokenizer: Any) -> frozenset[int]:
     special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     special.update(tokenizer.all_special_ids)
-    return frozenset(index for index in special if tokenizer.convert_ids_to_tokens(index) not in _MARKS)
+    names = {index: tokenizer.convert_ids_to_tokens(index) for index in special}
+    kept = _HARMONY if "<|channel|>" in names.values() else set()
+    return frozenset(index for index, name in names.items() if not (name in kept or _KEPT.search(name)))

@@ -54,4 +54,11 @@ def test_an_engine_keeps_the_special_tokens_that_mark_reasoning(sampled, answer)
     hf = Tokenizer(TokenizerConfig(name="bytes"), None).hf
     hf.add_tokens(["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<think>", "</think>"], special_tokens=True)
     text = EngineSpec.text_of(SimpleNamespace(tokenizer=hf), np.array(hf.encode(sampled)))
-    assert Attempt([], text, "stop", None, {}).answer == answer and "<eos>" not in text and "<|end|>" not in text
+    assert Attempt([], text, "stop", None, {}).answer == answer and text == sampled.removesuffix("<eos>")
+
+
+def test_an_engine_keeps_the_marks_of_calls_and_hides_the_end_of_another_familys_turn():
+    hf = Tokenizer(TokenizerConfig(name="bytes"), None).hf
+    hf.add_tokens(["<|end|>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokens = np.array(hf.encode("<tool_call>f</tool_call><|end|>"))
+    assert EngineSpec.text_of(SimpleNamespace(tokenizer=hf), tokens) == "<tool_call>f</tool_call>"
