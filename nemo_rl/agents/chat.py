@@ -43,12 +43,15 @@ class ChatResponse:
     stop_string: str | None = None  # the one of the request's that ended it
 
 
-class Refused(Exception):
+class RefusedRequest(Exception):
     """A request that cannot be answered as it asks. The agent gets the message as its API's error 400."""
 
     def __init__(self, parameter: str, message: str) -> None:
         super().__init__(message)
         self.parameter = parameter
+
+
+Refused = RefusedRequest  # until its last users are renamed
 
 
 class ContextFull(Exception):

@@ -21,7 +21,7 @@ _HOW_TO_END = f"Close a ServiceClient; one whose process is gone ends after {lim
 
 
 @dataclass
-class Session:
+class ClientSession:
     name: str
     owner: str
     last_heard: float = field(default_factory=time.monotonic)
@@ -43,15 +43,15 @@ class Session:
 class Sessions:
     def __init__(self, shared: SharedState) -> None:
         self.shared = shared
-        self._open: dict[str, Session] = {}
+        self._open: dict[str, ClientSession] = {}
 
-    def open(self, owner: str) -> Session:
+    def open(self, owner: str) -> ClientSession:
         if len(self._of(owner)) >= limits.SESSIONS:
             raise ApiError(f"This key has {limits.SESSIONS} open sessions, which is the limit.", _HOW_TO_END)
-        session = Session(uuid.uuid4().hex, owner)
+        session = ClientSession(uuid.uuid4().hex, owner)
         return self._open.setdefault(session.name, session)
 
-    def find(self, owner: str, name: str) -> Session:
+    def find(self, owner: str, name: str) -> ClientSession:
         """`name` is the id of the session, or of an adapter or a sampler in it."""
         session = self._open.get(name.partition(":")[0])
         if session is None or session.owner != owner:
@@ -73,7 +73,7 @@ class Sessions:
             raise NotFound(cause, "Use save_weights_for_sampler for weights that are to last.")
         return sampler
 
-    def add_adapter(self, session: Session, name: str, lora: Lora) -> ClientAdapter:
+    def add_adapter(self, session: ClientSession, name: str, lora: Lora) -> ClientAdapter:
         if name in session.adapters:
             raise ApiError(f"{name} exists already.", "Create another training client.")
         adapters = (adapter for other in self._of(session.owner) for adapter in other.adapters.values())
@@ -82,7 +82,7 @@ class Sessions:
         logger.info("Key %s starts %s, of rank %d.", session.owner[:8], name, lora.rank)
         return session.adapters.setdefault(name, ClientAdapter(session.owner, PooledAdapter(name, lora), self.shared))
 
-    def add_sampler(self, session: Session, name: str, saved: SavedAdapter | None) -> None:
+    def add_sampler(self, session: ClientSession, name: str, saved: SavedAdapter | None) -> None:
         """Adds a sampler of the base model, or of a checkpoint, which is read for each refit and not kept in memory."""
         session.check_new_sampler(name)
         scheduler = self.shared.scheduler
@@ -91,7 +91,7 @@ class Sessions:
             weights = SamplerWeights(str(saved.folder), partial(_install, scheduler.pool, saved), saved.address.path)
         session.samplers[name] = ClientSampler(session.owner, scheduler, self.shared.tasks, weights)
 
-    def close(self, session: Session) -> None:
+    def close(self, session: ClientSession) -> None:
         del self._open[session.name]
         for sampler in session.samplers.values():
             sampler.refuse_waiting(f"Session {session.name} ended before this request ran.")
@@ -103,7 +103,7 @@ class Sessions:
             logger.info("Session %s of key %s has gone silent, and ends.", session.name, session.owner[:8])
             self.close(session)
 
-    def _of(self, owner: str) -> list[Session]:
+    def _of(self, owner: str) -> list[ClientSession]:
         return [session for session in self._open.values() if session.owner == owner]
 
 

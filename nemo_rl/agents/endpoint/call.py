@@ -15,8 +15,9 @@ class Call:
     session: Session
     stored: StoredResponses
 
-    async def complete(self, request: ChatRequest) -> ChatResponse:
-        return await self.session.complete(replace(request, is_retry=True) if self.is_retry else request)
+    async def complete(self, request: ChatRequest, parallel_tool_calls: bool) -> ChatResponse:
+        response = await self.session.complete(replace(request, is_retry=True) if self.is_retry else request)
+        return response if parallel_tool_calls else replace(response, tool_calls=response.tool_calls[:1])
 
 
 # An object, or the events of a stream. An event that has a `type` is sent under that name.

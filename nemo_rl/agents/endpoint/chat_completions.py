@@ -45,7 +45,7 @@ _TOOL = {"function": Fields({"function": dict}, no_effect="type cache_control")}
 async def create(call: Call) -> Reply:
     body = _REQUEST.check(call.body)
     options = within(body, "stream_options", _STREAM_OPTIONS.check) or {}
-    completion = _completion(call, await call.complete(_request(body)))
+    completion = _completion(call, await call.complete(_request(body), body.get("parallel_tool_calls") is not False))
     return list(_chunks(completion, bool(options.get("include_usage")))) if body.get("stream") else completion
 
 
@@ -88,7 +88,7 @@ def _tool(tool: Any) -> Json:
 def _completion(call: Call, response: ChatResponse) -> Json:
     calls = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": shared.write_arguments(c.arguments)}}
-        for c in shared.calls_of(response, call.body.get("parallel_tool_calls") is not False)
+        for c in response.tool_calls
     ]
     message = shared.assistant(response.content, response.reasoning, calls)
     if calls and not response.content:

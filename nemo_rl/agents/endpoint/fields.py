@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from nemo_rl.agents.chat import Refused
+from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.data.json_cursor import MAX_DEPTH
 
 Json = dict[str, Any]
@@ -25,14 +25,14 @@ def parse(text: bytes | str, name: str) -> Json:
     try:
         value = _decode(text)
     except RecursionError:
-        raise Refused(name, _TOO_DEEP) from None
+        raise RefusedRequest(name, _TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refused(name, f"It is not a JSON object: {error}.") from None
+        raise RefusedRequest(name, f"It is not a JSON object: {error}.") from None
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (level := gc.get_referents(*level)):  # what the lists and dicts hold, without a loop in Python
             return value
-    raise Refused(name, _TOO_DEEP)
+    raise RefusedRequest(name, _TOO_DEEP)
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Fields:
 
     def check(self, value: Any) -> Json:
         if type(value) is not dict:
-            raise Refused("", "It must be an object.")
+            raise RefusedRequest("", "It must be an object.")
         kinds = self._kinds
         for name, item in value.items():
             if type(item) not in kinds.get(name, ()) and item is not None and item not in self.only.get(name, ()):
-                raise Refused(name[:80], self._fault(name))
+                raise RefusedRequest(name[:80], self._fault(name))
         for name in self.required:
             if value.get(name) is None:
-                raise Refused(name, "It is missing.")
+                raise RefusedRequest(name, "It is missing.")
         return value
 
     def _fault(self, name: str) -> str:
@@ -76,10 +76,10 @@ class Fields:
 def one_of(variants: Mapping[str, Fields], value: Any, tag: str = "type", default: str | None = None) -> str:
     """Checks an object as the variant that its tag names, and returns that name."""
     if type(value) is not dict:
-        raise Refused("", "It must be an object.")
+        raise RefusedRequest("", "It must be an object.")
     name = value.get(tag) or default
     if type(name) is not str or name not in variants:
-        raise Refused(tag, f"This endpoint does not support {name!r:.60}, only {', '.join(variants)}.")
+        raise RefusedRequest(tag, f"This endpoint does not support {name!r:.60}, only {', '.join(variants)}.")
     variants[name].check(value)
     return name
 
@@ -88,7 +88,7 @@ def within[T](owner: Json, name: str, read: Callable[[Any], T]) -> T | None:
     """Reads a field, if it is there. A refusal gets the field's name before its own."""
     try:
         return None if owner.get(name) is None else read(owner[name])
-    except Refused as refusal:
+    except RefusedRequest as refusal:
         raise _under(name, refusal) from None
 
 
@@ -98,10 +98,10 @@ def each[T](owner: Json, name: str, read: Callable[[Any], T]) -> list[T]:
     try:
         for item in owner.get(name) or ():
             done.append(read(item))
-    except Refused as refusal:
+    except RefusedRequest as refusal:
         raise _under(f"{name}[{len(done)}]", refusal) from None
     return done
 
 
-def _under(place: str, refusal: Refused) -> Refused:
-    return Refused(f"{place}.{refusal.parameter}" if refusal.parameter else place, str(refusal))
+def _under(place: str, refusal: RefusedRequest) -> RefusedRequest:
+    return RefusedRequest(f"{place}.{refusal.parameter}" if refusal.parameter else place, str(refusal))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import Any
 
-from nemo_rl.agents.chat import ChatRequest, ChatResponse, Refused
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, RefusedRequest
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of, within
@@ -49,9 +49,8 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 async def create(call: Call) -> Reply:
     request = _request(call.body)
-    if request.messages[-1]["role"] == "assistant":
-        raise Refused("messages", "This endpoint does not support a prefill. End with a message from the user.")
-    message = _reply(call, await call.complete(request))
+    choice = call.body.get("tool_choice") or {}
+    message = _reply(call, await call.complete(request, not choice.get("disable_parallel_tool_use")))
     return list(_events(message)) if call.body.get("stream") else message
 
 
@@ -66,7 +65,7 @@ def _request(body: Json) -> ChatRequest:
     within(body, "context_management", _check_edits)
     choice = within(body, "tool_choice", lambda choice: one_of(_CHOICES, choice))
     if not body["messages"]:
-        raise Refused("messages", "There must be at least one message.")
+        raise RefusedRequest("messages", "There must be at least one message.")
     messages = [*_system(body), *_conversation(each(body, "messages", _role_and_blocks))]
     request = shared.chat_request(body, messages, each(body, "tools", _tool), "max_tokens", "stop_sequences")
     forced = body["tool_choice"]["name"] if choice == "tool" else None
@@ -126,8 +125,8 @@ def _assistant(blocks: Iterator[Json]) -> Message:
 
 
 def _reply(call: Call, response: ChatResponse) -> Json:
-    thinking, choice = call.body.get("thinking"), call.body.get("tool_choice") or {}
-    calls = shared.calls_of(response, not choice.get("disable_parallel_tool_use"))
+    thinking = call.body.get("thinking")
+    calls = response.tool_calls
     blocks: list[Json] = []
     if response.reasoning and thinking and thinking["type"] != "disabled":  # other clients read content[0].text
         blocks.append({"type": "thinking", "thinking": response.reasoning, "signature": shared.new_id("")})

@@ -4,7 +4,7 @@ import json
 
 from starlette.responses import Response
 
-from nemo_rl.agents.chat import ContextFull, Refused
+from nemo_rl.agents.chat import ContextFull, RefusedRequest
 from nemo_rl.agents.endpoint.call import Reply
 from nemo_rl.agents.endpoint.fields import Json
 
@@ -40,7 +40,7 @@ def error(
     return _json(status, {"error": details})
 
 
-def refusal(anthropic: bool, refused: Refused) -> Response:
+def refusal(anthropic: bool, refused: RefusedRequest) -> Response:
     return error(anthropic, 400, f"{refused.parameter}: {refused}", refused.parameter)
 
 

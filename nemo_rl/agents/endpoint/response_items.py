@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl.agents.chat import Refused
+from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of
 from nemo_rl.agents.endpoint.stored import StoredResponses
@@ -46,7 +46,7 @@ class _Reader:
         elif referred := self._stored.item(item["id"]):
             self.add(referred)
         else:
-            raise Refused("id", f"This episode has had no item {item['id']!r:.60}.")
+            raise RefusedRequest("id", f"This episode has had no item {item['id']!r:.60}.")
 
     def _add_message(self, item: Json) -> None:
         if item["role"] == "assistant":
@@ -56,7 +56,7 @@ class _Reader:
         elif item["role"] in _ROLES:
             self.messages.append({"role": _ROLES[item["role"]], "content": shared.text_of(item, "content")})
         else:
-            raise Refused("role", f"It must be assistant, {', '.join(_ROLES)}.")
+            raise RefusedRequest("role", f"It must be assistant, {', '.join(_ROLES)}.")
 
     def _add_reasoning(self, item: Json) -> None:
         given = shared.text_of(item, "content", "") or shared.text_of(item, "summary")

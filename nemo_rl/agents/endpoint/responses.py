@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.agents.chat import ChatRequest, ChatResponse, Refused
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, RefusedRequest
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.chat_completions import FUNCTION, OPENAI_NO_EFFECT
@@ -29,16 +29,20 @@ async def create(call: Call) -> Reply:
     body = _REQUEST.check(call.body)
     within(body, "text", _TEXT.check)
     if "message.output_text.logprobs" in (body.get("include") or ()):
-        raise Refused("include", "This endpoint does not return log-probabilities.")
+        raise RefusedRequest("include", "This endpoint does not return log-probabilities.")
     previous = body.get("previous_response_id")
     earlier = call.stored.conversation(previous) if previous else []
     new = read_items(body, "input", call.stored)
     if not earlier and not new:
-        raise Refused("input", "There must be at least one item.")
-    response = _response(call, await call.complete(_request(body, earlier + new)))
+        raise RefusedRequest("input", "There must be at least one item.")
+    answer = await call.complete(_request(body, earlier + new), body.get("parallel_tool_calls") is not False)
+    response = _response(call, answer)
     call.stored.add_output(response["id"], response["output"])
     if body.get("store") is not False:
-        call.stored.add_conversation(response["id"], earlier, new + read_items(response, "output", call.stored))
+        calls = [shared.tool_call(one.id, one.name, one.arguments) for one in answer.tool_calls]
+        call.stored.add_conversation(
+            response["id"], earlier, new, shared.assistant(answer.content, answer.reasoning, calls)
+        )
     if not body.get("stream"):
         return response
     return [event | {"sequence_number": number} for number, event in enumerate(_events(response))]
@@ -60,7 +64,6 @@ def _tool(tool: Any) -> Json:
 
 def _response(call: Call, response: ChatResponse) -> Json:
     body = call.body
-    parallel = body.get("parallel_tool_calls") is not False
     is_cut = response.finish_reason == "length"
     return {name: body.get(name) for name in _ECHOED} | {
         "id": shared.new_id("resp_"),
@@ -70,8 +73,8 @@ def _response(call: Call, response: ChatResponse) -> Json:
         "status": "incomplete" if is_cut else "completed",
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-        "output": list(_output(response, parallel, "incomplete" if is_cut else "completed")),
-        "parallel_tool_calls": parallel,
+        "output": list(_output(response, "incomplete" if is_cut else "completed")),
+        "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": body.get("tools") or [],
         "usage": {
@@ -84,14 +87,14 @@ def _response(call: Call, response: ChatResponse) -> Json:
     }
 
 
-def _output(response: ChatResponse, parallel: bool, status: str) -> Iterator[Json]:
+def _output(response: ChatResponse, status: str) -> Iterator[Json]:
     if response.reasoning:
         content = [{"type": "reasoning_text", "text": response.reasoning}]
         yield {"type": "reasoning", "id": shared.new_id("rs_"), "summary": [], "content": content}
     if response.content or not response.tool_calls:
         parts = [{"type": "output_text", "text": response.content, "annotations": []}]
         yield {"type": "message", "id": shared.new_id("msg_"), "role": "assistant", "status": status, "content": parts}
-    for call in shared.calls_of(response, parallel):
+    for call in response.tool_calls:
         called = {"call_id": call.id, "name": call.name, "arguments": shared.write_arguments(call.arguments)}
         yield {"type": "function_call", "id": shared.new_id("fc_"), "status": "completed", **called}
 

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nemo_rl.agents.chat import ContextFull, Refused, Session
+from nemo_rl.agents.chat import ContextFull, RefusedRequest, Session
 from nemo_rl.agents.endpoint import chat_completions, messages, replies, responses
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.fields import Json, parse
@@ -54,7 +54,7 @@ class _Episode:
 
 class EndpointServer:
     def __init__(self, base_url: str, model: str, max_request_bytes: int) -> None:
-        self._base_url = base_url
+        self.base_url = base_url
         self._model = model
         self._max_request_bytes = max_request_bytes
         self._episodes: dict[str, _Episode] = {}  # by the digest of the key
@@ -68,12 +68,12 @@ class EndpointServer:
             async with asyncio.TaskGroup() as group:
                 episode = self._episodes[owner_of(key)] = _Episode(session, group)
                 try:
-                    yield Endpoint(self._base_url, key, self._model)
+                    yield Endpoint(self.base_url, key, self._model)
                 finally:
                     del self._episodes[owner_of(key)]
                     episode.is_open = False
                     for call in episode.calls:
-                        call.cancel()
+                        _cancel(call)
         except BaseExceptionGroup as errors:
             first = errors.exceptions[0]
             raise first from first.__cause__
@@ -125,7 +125,7 @@ class EndpointServer:
             return replies.success(await _ROUTES[route](call))
         except ContextFull as full:
             return replies.context_full(route, full)
-        except Refused as refused:
+        except RefusedRequest as refused:
             self._warn(re.sub(r"\[\d+]", "", refused.parameter), f"{refused.parameter!r}: {refused}")
             return replies.refusal(route.startswith("/messages"), refused)
         except Exception:
@@ -147,13 +147,18 @@ async def _unless_hung_up(request: Request, call: asyncio.Task[Response], episod
     """Waits for the call, and cancels it if the client leaves. Returns whether it has a result."""
     episode.calls.add(call)
     hang_up = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
-    hang_up.add_done_callback(lambda _: call.cancel())
+    hang_up.add_done_callback(lambda _: _cancel(call))
     try:
         await asyncio.wait([call])
     finally:
         hang_up.cancel()
         episode.calls.remove(call)
     return not call.cancelled() and call.exception() is None
+
+
+def _cancel(call: asyncio.Task[Response]) -> None:
+    if not call.cancelling():  # a second time would interrupt the session's cleaning up
+        call.cancel()
 
 
 def _models(name: str, as_list: bool) -> Json:

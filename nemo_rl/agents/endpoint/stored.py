@@ -3,7 +3,7 @@
 import msgspec
 import xxhash
 
-from nemo_rl.agents.chat import Refused
+from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.agents.endpoint.fields import Json
 from nemo_rl.data.chats import Message
 
@@ -21,13 +21,13 @@ class StoredResponses:
             if "call_id" in item:
                 self._response_of_call[item["call_id"]] = response_id
 
-    def add_conversation(self, response_id: str, earlier: list[Message], new: list[Message]) -> None:
+    def add_conversation(self, response_id: str, earlier: list[Message], new: list[Message], reply: Message) -> None:
         digests = map(xxhash.xxh3_128_digest, map(msgspec.json.encode, new))
-        self._conversations[response_id] = [*earlier, *map(self._messages.setdefault, digests, new)]
+        self._conversations[response_id] = [*earlier, *map(self._messages.setdefault, digests, new), reply]
 
     def conversation(self, response_id: str) -> list[Message]:
         if response_id not in self._conversations:
-            raise Refused("previous_response_id", f"This episode has stored no response {response_id!r:.60}.")
+            raise RefusedRequest("previous_response_id", f"This episode has stored no response {response_id!r:.60}.")
         return self._conversations[response_id]
 
     def item(self, item_id: str) -> Json | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, Refused
+from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.agents.endpoint.fields import NUMBER, Fields, Json, each, parse
 from nemo_rl.data.chats import Message, Schemas, tool_name
 from nemo_rl.generation.limits import STOP_CHARACTERS, STOP_STRINGS, TEMPERATURE
@@ -29,7 +29,7 @@ def text_of(owner: Json, name: str, separator: str = "\n") -> str:
 
 def part_text(part: Any) -> str:
     if type(part) is dict and str(kind := part.get("type")) not in _TEXT_PARTS:
-        raise Refused("type", f"This endpoint supports only text, and not {kind!r:.60}.")
+        raise RefusedRequest("type", f"This endpoint supports only text, and not {kind!r:.60}.")
     return TEXT_PART.check(part)["text"]
 
 
@@ -65,10 +65,6 @@ def tool_schema(tool: Json, parameters: str = "parameters") -> Json:
     return {"type": "function", "function": function}
 
 
-def calls_of(response: ChatResponse, parallel: bool) -> list[ChatToolCall]:
-    return response.tool_calls if parallel else response.tool_calls[:1]
-
-
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -78,13 +74,13 @@ def chat_request(
 ) -> ChatRequest:
     """`max_tokens` and `stop` are the API's names for those fields."""
     if not messages:
-        raise Refused("messages", "There must be at least one message.")
+        raise RefusedRequest("messages", "There must be at least one message.")
     if body.get(max_tokens) is not None and body[max_tokens] < 1:
-        raise Refused(max_tokens, "It must be at least 1.")
+        raise RefusedRequest(max_tokens, "It must be at least 1.")
     if not 0 <= (body.get("temperature") or 0) <= TEMPERATURE:
-        raise Refused("temperature", f"It must be from 0 to {TEMPERATURE}.")
+        raise RefusedRequest("temperature", f"It must be from 0 to {TEMPERATURE}.")
     if body.get("top_p") is not None and not 0 < body["top_p"] <= 1:
-        raise Refused("top_p", "It must be above 0, and at most 1.")
+        raise RefusedRequest("top_p", "It must be above 0, and at most 1.")
     return ChatRequest(
         messages,
         tools,
@@ -99,17 +95,17 @@ def chat_request(
 def _stop_strings(name: str, value: str | Sequence[Any]) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else tuple(value)
     if len(strings) > STOP_STRINGS or not all(type(one) is str and 0 < len(one) <= STOP_CHARACTERS for one in strings):
-        raise Refused(name, f"Give at most {STOP_STRINGS} strings, each of 1 to {STOP_CHARACTERS} characters.")
+        raise RefusedRequest(name, f"Give at most {STOP_STRINGS} strings, each of 1 to {STOP_CHARACTERS} characters.")
     return strings
 
 
 def with_choice(request: ChatRequest, choice: str | None, forced: str | None) -> ChatRequest:
     if forced is not None:
         if forced not in map(tool_name, request.tools):
-            raise Refused("tool_choice", f"No tool is named {forced!r:.60}.")
+            raise RefusedRequest("tool_choice", f"No tool is named {forced!r:.60}.")
         return replace(request, tool_choice="function", forced_tool=forced)
     if choice is not None and choice not in _CHOICES:
-        raise Refused("tool_choice", f"It must be {', '.join(_CHOICES)} or one function.")
+        raise RefusedRequest("tool_choice", f"It must be {', '.join(_CHOICES)} or one function.")
     if choice == "required" and not request.tools:
-        raise Refused("tool_choice", "It requires a call, but there are no tools.")
+        raise RefusedRequest("tool_choice", "It requires a call, but there are no tools.")
     return replace(request, tool_choice=choice) if choice else request

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from nemo_rl.agents.chat import ChatRequest, ContextFull, Refused
+from nemo_rl.agents.chat import ChatRequest, ContextFull, RefusedRequest
 from tests.support.endpoint import CALLS, PARAMETERS, TOOLS, WEATHER, reply
 
 pytestmark = pytest.mark.xdist_group("endpoint")
@@ -149,7 +149,7 @@ def test_a_full_context_and_a_refusal_are_the_apis_own_errors(agent, api, phrase
     import openai
 
     error = anthropic.BadRequestError if api is messages else openai.BadRequestError
-    agent.script += [ContextFull(600, 512), Refused("temperature", "Not that one.")]
+    agent.script += [ContextFull(600, 512), RefusedRequest("temperature", "Not that one.")]
     with pytest.raises(error, match=phrase) as full:
         api(agent, [USER], stream)
     with pytest.raises(error, match="temperature: Not that one") as refused:
