@@ -39,8 +39,12 @@ class Dialect:
         except RecipeError:
             return ""
 
-    def adapted(self, messages: list[Message]) -> list[Message]:
-        return self._calls([self._with_reasoning(own) if own["role"] == "assistant" else own for own in messages])
+    def adapted(self, messages: list[Message], calls_before: int = 0) -> list[Message]:
+        """`calls_before` counts the tool calls of earlier messages that are left out."""
+        messages = [self._with_reasoning(own) if own["role"] == "assistant" else own for own in messages]
+        return (
+            _with_names_in_ids(messages, calls_before) if self._calls is _with_names_in_ids else self._calls(messages)
+        )
 
     def _with_reasoning(self, message: Message) -> Message:
         content, reasoning = message["content"], message.get(REASONING[0])
@@ -60,9 +64,9 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
     return [m | {"tool_calls": list(map(written, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages]
 
 
-def _with_names_in_ids(messages: list[Message]) -> list[Message]:
+def _with_names_in_ids(messages: list[Message], first_number: int = 0) -> list[Message]:
     """Kimi's templates show only a call's id, which is `functions.NAME:NUMBER`."""
-    adapted, numbers = [], count()
+    adapted, numbers = [], count(first_number)
     unanswered: list[tuple[str | None, str]] = []  # the last turn's ids, as written and as shown
     for message in messages:
         if calls := message.get("tool_calls"):

@@ -84,16 +84,19 @@ class Tokenizer:
         return self.tokens_of(self.render(example.messages, self._tools_of(example), example.place), example.place)
 
     def tokens_of(self, text: str, place: str, may_be_empty: bool = False) -> Tokens:
-        """A huge text is cut short, at a length that is still too long to be used."""
-        size = MAX_WHOLE_CHARACTERS
-        while self.longest_prompt and size < len(text):
-            if len(tokens := self._tokens(text[:size], place)) > 2 * self.longest_prompt + 256:
-                return tokens
-            size *= 2
-        tokens = self._tokens(text, place)
+        tokens = self.at_most_about(self.longest_prompt, text, place)
         if not len(tokens) and not may_be_empty:
             raise refuse(f"{_KEY}.chat_template", f"It renders {place} as nothing.", "Correct the template.")
         return tokens
+
+    def at_most_about(self, limit: int | None, text: str, place: str) -> Tokens:
+        """The text's tokens. A huge text is cut short, at a length that is still too long to be used."""
+        size = MAX_WHOLE_CHARACTERS
+        while limit and size < len(text):
+            if len(tokens := self._tokens(text[:size], place)) > 2 * limit + 256:
+                return tokens
+            size *= 2
+        return self._tokens(text, place)
 
     def require_shown(self, examples: Iterable[Example]) -> None:
         """Refuses a chat template that silently leaves out one of the examples' roles, or their tools."""

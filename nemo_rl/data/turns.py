@@ -25,14 +25,14 @@ class Turn:
 
 
 class Turns:
-    def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int], data: DataConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int], data: DataConfig | None = None) -> None:
         self._tokenizer, hf = tokenizer, tokenizer.hf
         self.dialect = dialect = Dialect(tokenizer)
         self._stops = {text: token for token in stop_tokens if token < tokenizer.size and (text := hf.decode([token]))}
         self._added = tuple(token.content for token in hf.added_tokens_decoder.values())
-        self._bos, self._add_bos = hf.bos_token or "", data.add_bos
+        self._bos, self._add_bos = hf.bos_token or "", data.add_bos if data else None
         self._eos = hf.eos_token_id if hf.eos_token_id in stop_tokens else next(iter(stop_tokens), None)
-        if not data.add_eos:
+        if data and not data.add_eos:
             self._eos = None
 
         # Some templates write the generation prompt whether or not it is asked for.

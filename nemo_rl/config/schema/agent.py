@@ -19,6 +19,14 @@ class AgentKeys(Section):
     """This command is the agent, as a list of words or as one line. No shell reads it."""
     max_calls: PositiveInt = 100
     """An agent that calls the policy more often than this in one episode is stopped, and its episode fails."""
+    max_episode_tokens: PositiveInt | None = None
+    """A call is refused if all the episode's branches would then hold this many tokens. Null means 32 times
+    `policy.max_total_sequence_length`."""
+    keep_reasoning: bool = True
+    """Earlier turns stay in the context as they were sampled. False follows a chat template that drops their reasoning,
+    and the episode branches there."""
+    override_sampling: bool = False
+    """A call that asks for another `temperature`, `top_p` or `top_k` gets the recipe's. False refuses it."""
     max_agents: PositiveInt | None = None
     """This many episodes run at once. Null means 1,024 for a function, and 4 for each CPU core for a command."""
     endpoint_host: str = Field(default="127.0.0.1", min_length=1)

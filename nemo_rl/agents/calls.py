@@ -1,0 +1,112 @@
+"""Finding the earlier call that a request continues, by its messages, and saying why it continues none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from nemo_rl.agents.chat import ChatResponse
+from nemo_rl.agents.token_tree import Place
+from nemo_rl.data.chats import Message, Schemas, without_nulls
+from nemo_rl.data.dialects import CLOSE, OPEN
+
+
+class Gist(NamedTuple):
+    """What is left of a message when clients have re-serialised it: no ids, reasoning, nulls or outer whitespace."""
+
+    role: str
+    content: str
+    calls: Sequence[tuple[str, Any]] = ()
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        content = message["content"].strip()
+        if message["role"] != "assistant":
+            return cls(message["role"], content)
+        if content.startswith(OPEN) and CLOSE in content:
+            content = content.partition(CLOSE)[2].lstrip()
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        return cls("assistant", content, [(own["name"], without_nulls(own["arguments"])) for own in functions])
+
+
+@dataclass(eq=False)
+class Call:
+    """A call that was answered."""
+
+    parent: "Call | None"
+    tools: Schemas
+    added: list[Message]  # what followed the parent's reply, and then its own reply
+    response: ChatResponse
+    text: str  # as it was sampled
+    malformed_calls: int
+    turn: Place  # the end of what the agent was told: before the stop token or the stop string
+    rest: str  # what it was told of the token in which the stop string began
+    has_reasoning: bool  # in it, or earlier on its path
+    reason: str
+    is_used: bool = True
+    children: list["Call"] = field(default_factory=list)
+    gists: list[Gist] = field(init=False)
+    length: int = field(init=False)  # in messages, from the first
+
+    def __post_init__(self) -> None:
+        self.gists = list(map(Gist.of, self.added))
+        self.length = len(self.added) + (self.parent.length if self.parent else 0)
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.answered: list[Call] = []
+        self._first: list[Call] = []
+
+    def add(self, call: Call) -> None:
+        self.answered.append(call)
+        (call.parent.children if call.parent else self._first).append(call)
+
+    def continued_by(self, messages: list[Message], gists: list[Gist], tools: Schemas) -> Call | None:
+        """The call whose messages and reply are the longest prefix. Among equal ones, ids and reasoning decide."""
+        matches, pending = [], [call for call in self._first if call.tools == tools]
+        while pending:
+            call = pending.pop()
+            if gists[call.length - len(call.gists) : call.length] == call.gists:
+                matches.append(call)
+                pending += call.children
+        longest = max((call.length for call in matches), default=0)
+        equal = [call for call in matches if call.length == longest]
+        return max(equal, key=lambda call: _likeness(call, messages)) if len(equal) > 1 else next(iter(equal), None)
+
+    def divergence(self, parent: Call | None, added: list[Gist], tools: Schemas) -> str:
+        """How the messages after the parent's reply differ from the nearest that followed it before."""
+        siblings = parent.children if parent else self._first
+        if not siblings:
+            return ""
+        shared, nearest = max(((_shared(call.gists, added), call) for call in siblings), key=lambda pair: pair[0])
+        number = 1 + shared + (parent.length if parent else 0)
+        if number == 1 and "system" in (added[0].role, nearest.gists[0].role):
+            return "another system prompt"
+        if nearest.tools != tools:
+            return "other tools"
+        if shared == len(added):
+            return "the same messages again" if shared == len(nearest.gists) - 1 else "fewer messages"
+        if added[shared].role == "assistant" and shared == len(nearest.gists) - 1:
+            return f"message {number} is an edited reply"
+        return f"message {number} ({added[shared].role}) differs"
+
+
+def _shared(first: list[Gist], second: list[Gist]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
+
+
+def _likeness(last: Call, messages: list[Message]) -> tuple[int, int]:
+    same, used = 0, 0
+    call: Call | None = last
+    while call:
+        ours, theirs = call.added[-1], messages[call.length - 1]
+        same += _ids(ours) == _ids(theirs)
+        same += call.response.reasoning.strip() == theirs.get("reasoning_content", "").strip()
+        used += call.is_used
+        call = call.parent
+    return same, used
+
+
+def _ids(message: Message) -> list[str]:
+    return [call.get("id") for call in message.get("tool_calls", ())]

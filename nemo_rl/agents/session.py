@@ -1,0 +1,145 @@
+"""One agent's episode: each call becomes exact tokens, and all of them one trajectory. See docs/agent-tokens.md."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import numpy as np
+
+from nemo_rl.agents.calls import Call, Calls
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, Refused
+from nemo_rl.agents.contexts import Context, context_of
+from nemo_rl.agents.replies import as_message, cut_at_stop, logged_messages, tool_counts
+from nemo_rl.agents.seeds import Draw, Seeds
+from nemo_rl.agents.session_settings import SessionSettings
+from nemo_rl.agents.template import Template, refusing
+from nemo_rl.agents.token_tree import Place, Segment, TokenTree
+from nemo_rl.data.dialects import CLOSE
+from nemo_rl.environments.responses import ResponseParser
+from nemo_rl.errors import RunError
+from nemo_rl.records.reasoning import opening_of, response_text
+from nemo_rl.records.sampling import Completion, Request
+from nemo_rl.records.trajectory import Trajectory
+
+_COUNTS = ("refused_calls", "overridden_calls", "unused_responses")
+
+
+class TokenSession:
+    """The `Session` of one episode. All episodes share the template and the parser."""
+
+    def __init__(
+        self,
+        template: Template,
+        parser: ResponseParser,
+        settings: SessionSettings,
+        seed: int,
+        engine: Callable[[Request], Awaitable[Completion]],
+    ) -> None:
+        self._template, self._parser, self._settings, self._engine = template, parser, settings, engine
+        self._tree, self._calls, self._seeds = TokenTree(), Calls(), Seeds(seed)
+        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
+        self._is_out_of_room = False
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(context_of(request, self._calls, self._template, self._settings).tokens)
+
+    async def complete(self, request: ChatRequest) -> ChatResponse:
+        settings = self._settings
+        try:
+            is_overridden = settings.is_overridden(request)
+            context, place = self._admit(request)
+        except (Refused, ContextFull):
+            self._counts["refused_calls"] += 1
+            raise
+        self._counts["overridden_calls"] += is_overridden
+        room = min(settings.max_new_tokens, settings.max_total_tokens - len(context.tokens))
+        strings = (*settings.stop_strings, *request.stop) if request.stop else None
+        draw = self._seeds.draw(context.tokens, request.is_retry)
+        asked = Request(context.tokens, draw.seed, min(room, request.max_tokens or room), settings.sampling, strings)
+        try:
+            completion = await self._engine(asked)
+        except BaseException:
+            draw.is_wanted = False
+            self._counts["unused_responses"] += 1
+            raise
+        if (largest := completion.tokens.max()) >= (size := self._template.tokenizer.size):
+            raise RunError(
+                f"The engine sampled token {largest} for {settings.section}, and the tokenizer has only {size}.\n"
+                "  A sound model gives its padding no weight. Check the tokenizer, or lower policy.generation.top_p."
+            )
+        draw.call = self._call(request, context, self._tree.add_response(place, completion, context.reason), draw)
+        self._calls.add(draw.call)
+        return draw.call.response
+
+    def trajectory(self, group: int) -> Trajectory | None:
+        """The episode, without a reward. None if the agent got no response."""
+        if not (used := [call for call in self._calls.answered if call.is_used]):
+            return None
+        tree = self._tree.trajectory([call.turn.segment for call in used], group)
+        counts = tool_counts(used)
+        counts.update(self._counts, calls=len(used), branches=len(tree.branches))
+        counts["unused_responses"] += len(self._calls.answered) - len(used)
+        return replace(
+            tree,
+            finish_reason="length" if self._is_out_of_room else used[-1].response.finish_reason,
+            text="\n".join(call.text for call in used),
+            counts=counts,
+            messages=logged_messages(used),
+        )
+
+    def _admit(self, request: ChatRequest) -> tuple[Context, Place]:
+        settings, tree = self._settings, self._tree
+        if request.tools and request.tool_choice != "none":
+            with refusing("tools"):
+                self._parser.require_calls()
+        context = context_of(request, self._calls, self._template, settings)
+        self._is_out_of_room = True
+        if len(context.tokens) >= settings.max_total_tokens:
+            raise ContextFull(len(context.tokens), settings.max_total_tokens)
+        shared = tree.longest_prefix(context.tokens, context.reused or tree.root)
+        if (size := tree.size + len(context.tokens) - shared.length) >= settings.max_episode_tokens:
+            limit = f"{settings.section}.max_episode_tokens = {settings.max_episode_tokens}"
+            raise Refused("messages", f"With these, the episode has {size} tokens, and its limit is {limit}.")
+        self._is_out_of_room = False
+        parent = context.parent
+        if parent and not context.reason and shared.length < parent.turn.segment.end:
+            ending = "stop string" if parent.response.stop_string else "stop token"
+            context = replace(context, reason=f"the template does not repeat the reply's {ending}")
+        while parent and not parent.is_used:  # the agent has the reply after all
+            parent.is_used = True
+            parent = parent.parent
+        return context, tree.add_context(context.tokens, shared, context.reason)
+
+    def _call(self, request: ChatRequest, context: Context, segment: Segment, draw: Draw) -> Call:
+        assert segment.sampled
+        hf, opening = self._template.tokenizer.hf, context.opening
+        cut = cut_at_stop(self._template, segment.tokens, request.stop)
+        text = opening_of(hf, context.tokens[: len(context.tokens) - len(opening)])
+        text += response_text(hf, np.concatenate([opening, segment.tokens[: cut.tokens]])) + cut.rest
+        parsed = self._parser.parse_text(text, [] if request.tool_choice == "none" else request.tools)
+        response = ChatResponse(
+            parsed.content.removeprefix(context.prefill) if context.prefill else parsed.content,
+            parsed.reasoning,
+            [
+                ChatToolCall(f"call_{draw.seed:016x}{number}", call.name, call.arguments)
+                for number, call in enumerate(parsed.tool_calls)
+            ],
+            segment.sampled.finish_reason,
+            len(context.tokens),
+            len(segment.tokens),
+            cut.stop_string,
+        )
+        parent = context.parent
+        return Call(
+            parent=parent,
+            tools=parent.tools if parent else request.tools,
+            added=[*context.added, as_message(response, context.prefill)],
+            response=response,
+            text=text,
+            malformed_calls=parsed.malformed_calls,
+            turn=Place(segment, cut.tokens),
+            rest=cut.rest,
+            has_reasoning=bool(parsed.reasoning or CLOSE in text or (parent and parent.has_reasoning)),
+            reason=context.reason,
+            is_used=draw.is_wanted,
+        )
