@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -131,14 +130,6 @@ class Tokenizer:
         tokens = self._tokens(self._after_a_response(messages, env_name))
         has_ended_its_turn = last_token in self._added_tokens and tokens[:1].tolist() == [last_token]
         return tokens[1:] if has_ended_its_turn else tokens
-
-    def as_the_model_calls(self, name: str, arguments: dict[str, Any], tools: Schemas) -> str:
-        """The text that an engine would return for that call, with the template's words around it."""
-        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-        answer: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-        chat = self.render([{"role": "user", "content": _QUESTION}, answer], tools, "a tool call")
-        text = chat.rpartition(_QUESTION)[2]
-        return str(self.hf.decode(self._tokens(text).tolist(), skip_special_tokens=True))
 
     def _after_a_response(self, messages: Sequence[Message], env_name: str) -> str:
         chat = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}, *messages]
