@@ -1,12 +1,12 @@
 """SFT and DPO tokens per second on one GPU, against TRL's trainers on the same weights and rows.
 
-    uv run --with trl==1.20.0 benchmarks/offline_step.py [--tiny] [--attention NAME]
+    uv run --with liger-kernel==0.8.7 benchmarks/offline_step.py [--tiny] [MODEL ...]
 
 The dense model is Qwen2.5-1.5B, and the MoE is four layers of Qwen3-30B-A3B, both with random weights. A step is 32
 rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Each side takes the fastest of
-its settings that fit, and DPO's reference log-probabilities are computed before the clock starts. TRL's SFT is tried
-padded, padding-free and packed; its DPO can only pad. It has no float32 master weights, which favours it. `--attention`
-is its `attn_implementation`: name a FlashAttention if one is installed, since packing gains most from that.
+its settings that fit, without recompute, and DPO's reference log-probabilities are computed before the clock starts.
+TRL gets FlashAttention, and is tried with and without Liger's kernels. Its SFT is tried padding-free and packed; its
+DPO can only pad. It has no float32 master weights, which favours it.
 
 A time counts only if the first step's loss and gradient norm agree on both sides. (DPO's first loss is ln 2 for any
 model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean nothing.
@@ -24,8 +24,9 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from settings import measured
-from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from nemo_rl.config import Config, load_config
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -44,11 +45,11 @@ from nemo_rl.runtime.specs import policy_spec
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--tiny", action="store_true")
-parser.add_argument("--attention", default="sdpa")
+parser.add_argument("models", nargs="*", default=["dense", "MoE"])
 OPTIONS = parser.parse_args()
 TINY = OPTIONS.tiny
 DEVICE, PRECISION = (torch.device("cpu"), "float32") if TINY else (torch.device("cuda", 0), "bfloat16")
-ROWS, LONGEST, STEPS = (8, 64, 3) if TINY else (32, 2048, 5)
+ROWS, LONGEST, STEPS = (8, 64, 3) if TINY else (32, 2048, 4)
 MODELS = {"dense": PUBLISHED["Qwen/Qwen2.5-1.5B"], "MoE": PUBLISHED["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4}}
 TINY_SIZES = {
     "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16,
@@ -100,11 +101,11 @@ def recipe(algorithm: str, folder: str, *overrides: str) -> Config:
     return load_config(f"{algorithm}-glm5.2-tiny-1n0g-megatron", [*keys, *overrides])
 
 
-def ours(algorithm: str, folder: str, rows: Rows, recompute: bool, tokens: int) -> Result:
+def ours(algorithm: str, folder: str, rows: Rows, tokens: int) -> Result:
     from nemo_rl.policy.trainer import Trainer
 
     sizes = f"policy.sequence_packing={{train_mb_tokens:{tokens},logprob_mb_tokens:{tokens}}}"
-    config = recipe(algorithm, folder, sizes, f"policy.megatron_cfg.activation_checkpointing={recompute}")
+    config = recipe(algorithm, folder, sizes, "policy.megatron_cfg.activation_checkpointing=false")
     trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
 
     def packed(samples: list[Sample]) -> list:
@@ -125,7 +126,18 @@ def ours(algorithm: str, folder: str, rows: Rows, recompute: bool, tokens: int) 
     return Result(step_time(clock), *figures[0])
 
 
-def theirs(algorithm: str, folder: str, rows: Rows, recompute: bool, micro_batch: int, batching: str) -> Result:
+def flash_attention(module, query, key, value, mask, scaling, cu_seq_lens_q=None, max_length_q=None, **unused):
+    """torch's kernels, as `flash_attn` has no wheel. Padding is on the right, so causal attention needs no mask."""
+    if cu_seq_lens_q is None:
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
+        return out.transpose(1, 2), None
+    flat = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    ends, longest = cu_seq_lens_q.int(), int(max_length_q)
+    out = torch.ops.aten._flash_attention_forward(*flat, ends, ends, longest, longest, 0.0, True, False, scale=scaling)
+    return out[0][None], None
+
+
+def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: int, batching: str) -> Result:
     import trl
     from datasets import Dataset
 
@@ -140,14 +152,16 @@ def theirs(algorithm: str, folder: str, rows: Rows, recompute: bool, micro_batch
             return dataset
 
     config, clock = recipe(algorithm, folder), []
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=PRECISION, attn_implementation=OPTIONS.attention)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=PRECISION, attn_implementation="sdpa" if TINY else "fused"
+    )
     for name, parameter in model.to(DEVICE).named_parameters():
         parameter.requires_grad_(".mlp.gate." not in name)  # as ours
     shared = {
-        "max_steps": STEPS, "per_device_train_batch_size": micro_batch, "gradient_checkpointing": recompute,
+        "max_steps": STEPS, "per_device_train_batch_size": micro_batch, "gradient_checkpointing": False,
         "gradient_accumulation_steps": ROWS,  # more than an epoch has, so that each step is all the rows
         "max_length": LONGEST, "router_aux_loss_coef": 0.0, "use_cpu": TINY, "bf16": not TINY, "learning_rate": 1e-6,
-        "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True,
+        "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_liger_kernel": liger,
     }  # fmt: skip
     if config.dpo:
         columns = [{"prompt_ids": a.prompt, "chosen_ids": a.response, "rejected_ids": b.response} for a, b in rows]
@@ -170,12 +184,15 @@ def theirs(algorithm: str, folder: str, rows: Rows, recompute: bool, micro_batch
     return Result(step_time(clock), first["loss"], first["grad_norm"])
 
 
-def compare(name: str, algorithm: str, folder: str, rows: Rows) -> None:
-    work, recompute = (algorithm, folder, rows), (False,) if TINY else (False, True)
-    best, settings = measured(partial(ours, *work), recompute=recompute, tokens=(4 * LONGEST, 8 * LONGEST))[0]
-    batching = ("padded", "padding-free", "packed") if algorithm == "sft" else ("padded",)
-    sizes = (2,) if TINY else (2, 4, 8)
-    peers = measured(partial(theirs, *work), recompute=recompute, micro_batch=sizes, batching=batching)
+def peer_results(algorithm: str, folder: str, rows: Rows, liger: bool) -> list[tuple[Result, dict]]:
+    batching, sizes = (("padding-free", "packed"), (8, 16)) if algorithm == "sft" else (("padded",), (2, 4, 8))
+    measure = partial(theirs, algorithm, folder, rows)
+    return measured(measure, liger=(liger,), micro_batch=(2,) if TINY else sizes, batching=batching)
+
+
+def compare(name: str, algorithm: str, folder: str, rows: Rows, peers: list[tuple[Result, dict]]) -> None:
+    best, settings = measured(partial(ours, algorithm, folder, rows), tokens=(4 * LONGEST, 8 * LONGEST))[0]
+    peers = sorted(peers, key=lambda own: own[0].seconds)
     for peer, chosen in peers:
         np.testing.assert_allclose(peer.first_loss, best.first_loss, rtol=1e-4 if TINY else 0.02, err_msg=str(chosen))
         np.testing.assert_allclose(peer.first_norm, best.first_norm, rtol=1e-3 if TINY else 0.05, err_msg=str(chosen))
@@ -190,9 +207,14 @@ if __name__ == "__main__":
     restrict_connections(ClusterConfig())
     import_megatron()
     dist.init_process_group("gloo" if TINY else "nccl", store=dist.HashStore(), rank=0, world_size=1)
-    for kind, model_sizes in MODELS.items():
+    AttentionInterface.register("fused", flash_attention)
+    for kind in OPTIONS.models:
         with tempfile.TemporaryDirectory() as scratch:
-            size = write_model(model_sizes, scratch)
-            compare(kind, "sft", scratch, random_rows(size, 1))
-            compare(kind, "dpo", scratch, random_rows(size, 2))
+            size = write_model(MODELS[kind], scratch)
+            data = {"sft": random_rows(size, 1), "dpo": random_rows(size, 2)}
+            plain = {name: peer_results(name, scratch, rows, False) for name, rows in data.items()}
+            for name, rows in data.items():  # Liger comes last, as it patches transformers for good
+                compare(
+                    kind, name, scratch, rows, plain[name] + ([] if TINY else peer_results(name, scratch, rows, True))
+                )
     dist.destroy_process_group()

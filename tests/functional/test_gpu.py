@@ -93,6 +93,23 @@ def test_a_large_recipe_rehearses(tmp_path, recipe):
     assert "Resumed from" in result.stdout and re.search(r"vLLM +TP \d+.* TP 2", result.stdout)
 
 
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "rm", "ppo"])
+def test_each_other_algorithm_rehearses(tmp_path, algorithm):
+    recipe = "sft-glm5.2-64n8g-megatron" if algorithm == "sft" else f"{algorithm}-glm5.2-8n8g-megatron-lora"
+    result = run([*NEMO_RL, "rehearse", "--config", recipe, "--offline", "--device=cuda", "--keep", tmp_path / "kept"])
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr
+    assert "Resumed from" in result.stdout
+
+
+@pytest.mark.parametrize("recipe", ["ppo-glm5.2-tiny-1n0g-megatron", "ppo-glm5.2-tiny-1n0g-megatron-lora"])
+def test_each_kind_of_critic_learns_in_bfloat16(tmp_path, recipe):
+    overrides = ["cluster.gpus_per_node=1", "policy.precision=bfloat16", "checkpointing.enabled=false"]
+    metrics = train(tmp_path, *overrides, "ppo={max_num_steps:12,val_at_start:false,val_at_end:false}", recipe=recipe)
+    losses = series(metrics, "critic/loss")
+    assert min(losses[-3:]) < losses[0] and max(series(metrics, "train/grad_norm")) > 0
+
+
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_vllm_agrees_with_the_trainer(tmp_path, setting):
     recipe, changes, limit = SETTINGS[setting]
