@@ -131,10 +131,10 @@ def flash_attention(module, query, key, value, mask, scaling, cu_seq_lens_q=None
     if cu_seq_lens_q is None:
         out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
         return out.transpose(1, 2), None
-    flat = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    flat = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
     ends, longest = cu_seq_lens_q.int(), int(max_length_q)
     out = torch.ops.aten._flash_attention_forward(*flat, ends, ends, longest, longest, 0.0, True, False, scale=scaling)
-    return out[0][None], None
+    return out[0].unflatten(0, (len(query), -1)), None
 
 
 def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: int, batching: str) -> Result:
@@ -185,13 +185,13 @@ def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: in
 
 
 def peer_results(algorithm: str, folder: str, rows: Rows, liger: bool) -> list[tuple[Result, dict]]:
-    batching, sizes = (("padding-free", "packed"), (8, 16)) if algorithm == "sft" else (("padded",), (2, 4, 8))
+    batching, sizes = (("padding-free", "packed"), (8, 32)) if algorithm == "sft" else (("padded",), (2, 4, 8))
     measure = partial(theirs, algorithm, folder, rows)
     return measured(measure, liger=(liger,), micro_batch=(2,) if TINY else sizes, batching=batching)
 
 
 def compare(name: str, algorithm: str, folder: str, rows: Rows, peers: list[tuple[Result, dict]]) -> None:
-    best, settings = measured(partial(ours, algorithm, folder, rows), tokens=(4 * LONGEST, 8 * LONGEST))[0]
+    best, settings = measured(partial(ours, algorithm, folder, rows), tokens=(8 * LONGEST, 20 * LONGEST))[0]
     peers = sorted(peers, key=lambda own: own[0].seconds)
     for peer, chosen in peers:
         np.testing.assert_allclose(peer.first_loss, best.first_loss, rtol=1e-4 if TINY else 0.02, err_msg=str(chosen))

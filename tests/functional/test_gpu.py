@@ -106,8 +106,9 @@ def test_each_other_algorithm_rehearses(tmp_path, algorithm):
 def test_each_kind_of_critic_learns_in_bfloat16(tmp_path, recipe):
     overrides = ["cluster.gpus_per_node=1", "policy.precision=bfloat16", "checkpointing.enabled=false"]
     metrics = train(tmp_path, *overrides, "ppo={max_num_steps:12,val_at_start:false,val_at_end:false}", recipe=recipe)
-    losses = series(metrics, "critic/loss")
-    assert min(losses[-3:]) < losses[0] and max(series(metrics, "train/grad_norm")) > 0
+    rewards, values = series(metrics, "train/reward"), series(metrics, "critic/values_mean")
+    assert sum(rewards[-3:]) > 2 * sum(rewards[:3])
+    assert values[0] == 0 and 0.3 * rewards[-1] < values[-1] < 1.5 * rewards[-1]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
