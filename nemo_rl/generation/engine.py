@@ -91,6 +91,7 @@ class Engine(WeightTarget):
     def __init__(self) -> None:
         self._submitted: dict[asyncio.Task[Completion], int] = {}
         self._finished: asyncio.Queue[asyncio.Task[Completion]] = asyncio.Queue()
+        self._aborted: set[asyncio.Task[Completion]] = set()
 
     def submit(self, requests: dict[int, Request]) -> None:
         """Starts requests, given by id. They come in batches, as a call costs the driver more than a response does."""
@@ -98,11 +99,18 @@ class Engine(WeightTarget):
             self._submitted[task := asyncio.create_task(self.generate(request))] = request_id
             task.add_done_callback(self._finished.put_nowait)
 
-    async def collect(self) -> dict[int, Completion]:
-        """Waits until a request has finished, and returns all that have, by id."""
+    def abort(self, request_ids: set[int]) -> None:
+        for task, request_id in self._submitted.items():
+            if request_id in request_ids and task.cancel():
+                self._aborted.add(task)
+
+    async def collect(self) -> dict[int, Completion | None]:
+        """Waits until a request has finished, and returns all that have, by id. An aborted one has None."""
         tasks = [await self._finished.get()]
         tasks += [self._finished.get_nowait() for _ in range(self._finished.qsize())]
-        return {self._submitted.pop(task): task.result() for task in tasks}
+        finished = {self._submitted.pop(task): None if task in self._aborted else task.result() for task in tasks}
+        self._aborted.difference_update(tasks)
+        return finished
 
     @abstractmethod
     async def generate(self, request: Request) -> Completion:

@@ -70,7 +70,7 @@ class Decoder:
                 sequence.tokens.append(token)
                 sequence.logprobs.append(logprob)
                 sequence.versions.append(self.version)
-                if reason := self._finish_reason(sequence):
+                if not sequence.future.cancelled() and (reason := self._finish_reason(sequence)):
                     sequence.future.set_result(sequence.completion(reason, self.spec))
             live = [index for index, sequence in enumerate(batch) if not sequence.future.done()]
             if not live:

@@ -33,7 +33,7 @@ class RequestQueue:
         self._serving = None
 
     async def _decode(self, sequences: list[SequenceState]) -> None:
-        for batch in self._batches(sequences):
+        for batch in self._batches([sequence for sequence in sequences if not sequence.future.cancelled()]):
             await self._decode(await self._decoder.decode(batch))  # again, for those that a refit interrupted
 
     def _batches(self, sequences: list[SequenceState]) -> Iterator[list[SequenceState]]:

@@ -24,6 +24,8 @@ class Local:
             requests = pickle.loads(pickle.dumps(arguments[0], 5))
             self.seeds += [request.seed for request in requests.values()]
             return self.engine.submit(requests)
+        if method.__name__ == "abort":
+            return self.engine.abort(*arguments)
         return await getattr(self.engine, method.__name__)(*arguments)
 
 
@@ -47,6 +49,25 @@ def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
         clients[1].fail(WorkerLost("gone"))
         assert [own.tokens.tolist() for own in await again] == [own.tokens.tolist() for own in first[3:5]]
         assert [worker.seeds[-2:] for worker in workers] == [[10, 20]] * 2
+
+    asyncio.run(work())
+
+
+@pytest.mark.parametrize("wait", [0, 1, 2, 3, 12])
+def test_a_cancelled_request_frees_the_engine_and_leaves_its_neighbour_alone(checkpoints, wait):
+    engine, steps = embedded_engine(checkpoints["llama"]), []
+    engine._model.register_forward_pre_hook(lambda model, inputs: steps.append(len(inputs[0])))
+    client, prompt = EngineClient(Local(engine)), np.array([2, 3], np.int32)
+
+    async def work():
+        long, short = (client.generate(Request(prompt, 0, length, Sampling())) for length in (200, 20))
+        for _ in range(wait):
+            await asyncio.sleep(0)
+        long.cancel()
+        await client.drain()
+        assert len(steps) == 20 and steps[-1] == 1 and client.load == 0
+        alone = await client.generate(Request(prompt, 0, 20, Sampling()))
+        assert short.result().tokens.tolist() == alone.tokens.tolist()
 
     asyncio.run(work())
 
