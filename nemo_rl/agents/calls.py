@@ -9,6 +9,8 @@ from nemo_rl.agents.token_tree import Place
 from nemo_rl.data.chats import Message, Schemas, without_nulls
 from nemo_rl.data.dialects import CLOSE, OPEN
 
+AGAIN = "the same messages again"
+
 
 class Gist(NamedTuple):
     """What is left of a message when clients have re-serialised it: no ids, reasoning, nulls or outer whitespace."""
@@ -29,10 +31,8 @@ class Gist(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
-    """A call that was answered."""
-
-    parent: "Call | None"
+class AnsweredCall:
+    parent: "AnsweredCall | None"
     tools: Schemas
     added: list[Message]  # what followed the parent's reply, and then its own reply
     response: ChatResponse
@@ -43,7 +43,7 @@ class Call:
     has_reasoning: bool  # in it, or earlier on its path
     reason: str
     is_used: bool = True
-    children: list["Call"] = field(default_factory=list)
+    children: list["AnsweredCall"] = field(default_factory=list)
     gists: list[Gist] = field(init=False)
     length: int = field(init=False)  # in messages, from the first
 
@@ -54,14 +54,14 @@ class Call:
 
 class Calls:
     def __init__(self) -> None:
-        self.answered: list[Call] = []
-        self._first: list[Call] = []
+        self.answered: list[AnsweredCall] = []
+        self._first: list[AnsweredCall] = []
 
-    def add(self, call: Call) -> None:
+    def add(self, call: AnsweredCall) -> None:
         self.answered.append(call)
         (call.parent.children if call.parent else self._first).append(call)
 
-    def continued_by(self, messages: list[Message], gists: list[Gist], tools: Schemas) -> Call | None:
+    def continued_by(self, messages: list[Message], gists: list[Gist], tools: Schemas) -> AnsweredCall | None:
         """The call whose messages and reply are the longest prefix. Among equal ones, ids and reasoning decide."""
         matches, pending = [], [call for call in self._first if call.tools == tools]
         while pending:
@@ -73,7 +73,7 @@ class Calls:
         equal = [call for call in matches if call.length == longest]
         return max(equal, key=lambda call: _likeness(call, messages)) if len(equal) > 1 else next(iter(equal), None)
 
-    def divergence(self, parent: Call | None, added: list[Gist], tools: Schemas) -> str:
+    def divergence(self, parent: AnsweredCall | None, added: list[Gist], tools: Schemas) -> str:
         """How the messages after the parent's reply differ from the nearest that followed it before."""
         siblings = parent.children if parent else self._first
         if not siblings:
@@ -85,7 +85,7 @@ class Calls:
         if nearest.tools != tools:
             return "other tools"
         if shared == len(added):
-            return "the same messages again" if shared == len(nearest.gists) - 1 else "fewer messages"
+            return AGAIN if shared == len(nearest.gists) - 1 else "fewer messages"
         if added[shared].role == "assistant" and shared == len(nearest.gists) - 1:
             return f"message {number} is an edited reply"
         return f"message {number} ({added[shared].role}) differs"
@@ -96,9 +96,9 @@ def _shared(first: list[Gist], second: list[Gist]) -> int:
     return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
 
 
-def _likeness(last: Call, messages: list[Message]) -> tuple[int, int]:
+def _likeness(last: AnsweredCall, messages: list[Message]) -> tuple[int, int]:
     same, used = 0, 0
-    call: Call | None = last
+    call: AnsweredCall | None = last
     while call:
         ours, theirs = call.added[-1], messages[call.length - 1]
         same += _ids(ours) == _ids(theirs)

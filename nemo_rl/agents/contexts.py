@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.agents.calls import Call, Calls, Gist
-from nemo_rl.agents.chat import ChatRequest, Refused
+from nemo_rl.agents.calls import AGAIN, AnsweredCall, Calls, Gist
+from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.template import Template
 from nemo_rl.agents.token_tree import Place
@@ -20,7 +20,7 @@ class Context:
     tokens: Tokens
     opening: Tokens  # the last of `tokens`, where a prefill or a forced tool begins the reply for the model
     prefill: str
-    parent: Call | None
+    parent: AnsweredCall | None
     added: list[Message]  # after the parent's reply
     reused: Place | None  # None if all messages were rendered
     reason: str  # why it does not simply go on from the last call; empty if it does
@@ -31,14 +31,16 @@ def context_of(request: ChatRequest, calls: Calls, template: Template, settings:
     prefill = ""
     if messages and messages[-1]["role"] == "assistant":
         if messages[-1].get("tool_calls"):
-            raise Refused("messages", "The last message calls a tool. Add its result.")
+            raise RefusedRequest("messages", "The last message calls a tool. Add its result.")
         messages, prefill = messages[:-1], messages[-1]["content"]
     if not messages:
-        raise Refused("messages", "There is no message to answer.")
+        raise RefusedRequest("messages", "There is no message to answer.")
     gists = list(map(Gist.of, messages))
     parent = calls.continued_by(messages, gists, tools)
     known = parent.length if parent else 0
     reason, reused, text = calls.divergence(parent, gists[known:], tools), None, None
+    if reason == AGAIN and (prefill or request.is_retry):
+        reason = "an assistant prefill" if prefill else ""
     if parent and not settings.keeps_reasoning and template.rewrites(messages, known, tools, parent.has_reasoning):
         reason = reason or "the template rewrites earlier turns"
     elif parent and (text := template.after(messages, known, tools)) is None:
@@ -51,8 +53,6 @@ def context_of(request: ChatRequest, calls: Calls, template: Template, settings:
         tokens = template.whole(messages, tools, limit)
     if len(opening := _opening(request, prefill, template, limit)):
         tokens = np.concatenate([tokens, opening])
-    if prefill and (reason or calls.answered):
-        reason = "an assistant prefill"
     return Context(tokens, opening, prefill, parent, messages[known:], reused, reason)
 
 
@@ -61,5 +61,7 @@ def _opening(request: ChatRequest, prefill: str, template: Template, limit: int)
     if request.tool_choice not in ("required", "function"):
         return template.opening_of_answer(prefill, limit) if prefill else _NOTHING
     if prefill or not request.tools:
-        raise Refused("tool_choice", "A forced call needs tools, and a last message that is not the assistant's.")
+        raise RefusedRequest(
+            "tool_choice", "A forced call needs tools, and a last message that is not the assistant's."
+        )
     return template.opening_of_call(request.forced_tool)

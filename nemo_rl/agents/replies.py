@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.agents.calls import Call
+from nemo_rl.agents.calls import AnsweredCall
 from nemo_rl.agents.chat import ChatResponse
 from nemo_rl.agents.template import Template
 from nemo_rl.data.chats import Message, tool_name
@@ -42,7 +42,7 @@ def as_message(response: ChatResponse, prefill: str) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def logged_messages(calls: Sequence[Call]) -> list[dict[str, Any]]:
+def logged_messages(calls: Sequence[AnsweredCall]) -> list[dict[str, Any]]:
     """Each call's new messages and its response as sampled. The first message of a branch says why it is one."""
     messages: list[dict[str, Any]] = []
     for index, call in enumerate(calls):
@@ -53,7 +53,7 @@ def logged_messages(calls: Sequence[Call]) -> list[dict[str, Any]]:
     return messages
 
 
-def tool_counts(calls: Sequence[Call]) -> Counter[str]:
+def tool_counts(calls: Sequence[AnsweredCall]) -> Counter[str]:
     counts = Counter(tool_calls=0, invalid_tool_calls=0)
     for call in calls:
         names = [own.name for own in call.response.tool_calls]

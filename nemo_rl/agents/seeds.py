@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.agents.calls import Call
+from nemo_rl.agents.calls import AnsweredCall
 from nemo_rl.records.trajectory import Tokens
 
 
@@ -14,7 +14,7 @@ from nemo_rl.records.trajectory import Tokens
 class Draw:
     seed: int
     is_wanted: bool = True  # False once it was cancelled, or its request was sent again
-    call: Call | None = None
+    call: AnsweredCall | None = None
 
 
 class Seeds:

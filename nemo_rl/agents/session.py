@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_rl.agents.calls import Call, Calls
-from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, Refused
+from nemo_rl.agents.calls import AnsweredCall, Calls
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, RefusedRequest
 from nemo_rl.agents.contexts import Context, context_of
 from nemo_rl.agents.replies import as_message, cut_at_stop, logged_messages, tool_counts
 from nemo_rl.agents.seeds import Draw, Seeds
 from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.template import Template, refusing
-from nemo_rl.agents.token_tree import Place, Segment, TokenTree
+from nemo_rl.agents.token_tree import Node, Place, TokenTree
 from nemo_rl.data.dialects import CLOSE
 from nemo_rl.environments.responses import ResponseParser
 from nemo_rl.errors import RunError
@@ -48,7 +48,7 @@ class TokenSession:
         try:
             is_overridden = settings.is_overridden(request)
             context, place = self._admit(request)
-        except (Refused, ContextFull):
+        except (RefusedRequest, ContextFull):
             self._counts["refused_calls"] += 1
             raise
         self._counts["overridden_calls"] += is_overridden
@@ -75,7 +75,7 @@ class TokenSession:
         """The episode, without a reward. None if the agent got no response."""
         if not (used := [call for call in self._calls.answered if call.is_used]):
             return None
-        tree = self._tree.trajectory([call.turn.segment for call in used], group)
+        tree = self._tree.trajectory([call.turn.node for call in used], group)
         counts = tool_counts(used)
         counts.update(self._counts, calls=len(used), branches=len(tree.branches))
         counts["unused_responses"] += len(self._calls.answered) - len(used)
@@ -99,10 +99,10 @@ class TokenSession:
         shared = tree.longest_prefix(context.tokens, context.reused or tree.root)
         if (size := tree.size + len(context.tokens) - shared.length) >= settings.max_episode_tokens:
             limit = f"{settings.section}.max_episode_tokens = {settings.max_episode_tokens}"
-            raise Refused("messages", f"With these, the episode has {size} tokens, and its limit is {limit}.")
+            raise RefusedRequest("messages", f"With these, the episode has {size} tokens, and its limit is {limit}.")
         self._is_out_of_room = False
         parent = context.parent
-        if parent and not context.reason and shared.length < parent.turn.segment.end:
+        if parent and not context.reason and shared.length < parent.turn.node.end:
             ending = "stop string" if parent.response.stop_string else "stop token"
             context = replace(context, reason=f"the template does not repeat the reply's {ending}")
         while parent and not parent.is_used:  # the agent has the reply after all
@@ -110,12 +110,12 @@ class TokenSession:
             parent = parent.parent
         return context, tree.add_context(context.tokens, shared, context.reason)
 
-    def _call(self, request: ChatRequest, context: Context, segment: Segment, draw: Draw) -> Call:
-        assert segment.sampled
+    def _call(self, request: ChatRequest, context: Context, node: Node, draw: Draw) -> AnsweredCall:
+        assert node.sampled
         hf, opening = self._template.tokenizer.hf, context.opening
-        cut = cut_at_stop(self._template, segment.tokens, request.stop)
+        cut = cut_at_stop(self._template, node.tokens, request.stop)
         text = opening_of(hf, context.tokens[: len(context.tokens) - len(opening)])
-        text += response_text(hf, np.concatenate([opening, segment.tokens[: cut.tokens]])) + cut.rest
+        text += response_text(hf, np.concatenate([opening, node.tokens[: cut.tokens]])) + cut.rest
         parsed = self._parser.parse_text(text, [] if request.tool_choice == "none" else request.tools)
         response = ChatResponse(
             parsed.content.removeprefix(context.prefill) if context.prefill else parsed.content,
@@ -124,20 +124,20 @@ class TokenSession:
                 ChatToolCall(f"call_{draw.seed:016x}{number}", call.name, call.arguments)
                 for number, call in enumerate(parsed.tool_calls)
             ],
-            segment.sampled.finish_reason,
+            node.sampled.finish_reason,
             len(context.tokens),
-            len(segment.tokens),
+            len(node.tokens),
             cut.stop_string,
         )
         parent = context.parent
-        return Call(
+        return AnsweredCall(
             parent=parent,
             tools=parent.tools if parent else request.tools,
             added=[*context.added, as_message(response, context.prefill)],
             response=response,
             text=text,
             malformed_calls=parsed.malformed_calls,
-            turn=Place(segment, cut.tokens),
+            turn=Place(node, cut.tokens),
             rest=cut.rest,
             has_reasoning=bool(parsed.reasoning or CLOSE in text or (parent and parent.has_reasoning)),
             reason=context.reason,

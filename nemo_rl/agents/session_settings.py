@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from nemo_rl.agents.chat import ChatRequest, Refused
+from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.config import Config
 from nemo_rl.records.sampling import Sampling
 
@@ -50,7 +50,7 @@ class SessionSettings:
             if not (self.overrides_sampling or _agrees(self.training_sampling, name, value)):
                 cause = f"It is {value}, and policy.generation.{name} is {vars(self.training_sampling)[name]}."
                 remedy = f"Leave it out, or set {self.section}.override_sampling=true to sample as the recipe says."
-                raise Refused(name, f"{cause} {remedy}")
+                raise RefusedRequest(name, f"{cause} {remedy}")
         return bool(differing)
 
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from nemo_rl.agents.chat import Refused
+from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.agents.token_tree import common_length
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.data.chats import Message, Schemas, tool_name
@@ -36,7 +36,7 @@ _TOOL_USE = [_calling("f", {"a": 1}), {"role": "tool", "content": "1", "tool_cal
 
 
 class Template:
-    """One serves all episodes. It raises `Refused` for messages that it cannot show to the model."""
+    """One serves all episodes. It raises `RefusedRequest` for messages that it cannot show to the model."""
 
     def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> None:
         self.tokenizer, self.stop_tokens = tokenizer, frozenset(stop_tokens)
@@ -56,11 +56,11 @@ class Template:
         text = self._render(self._as_text(messages), self._as_text(tools))
         if hidden := next((name for name in map(tool_name, tools) if name not in text), None):
             remedy = "Describe it in the system prompt, or set policy.tokenizer.chat_template."
-            raise Refused("tools", f"The chat template does not show the tool {hidden} to the model. {remedy}")
+            raise RefusedRequest("tools", f"The chat template does not show the tool {hidden} to the model. {remedy}")
         if (tokens := self._prompts.get(text)) is None:
             tokens = self.tokens(text, limit)
             if not len(tokens):
-                raise Refused("messages", "The chat template renders them as nothing.")
+                raise RefusedRequest("messages", "The chat template renders them as nothing.")
             if len(tokens) < limit:
                 self._prompts[text] = tokens
         return tokens
@@ -138,7 +138,9 @@ class Template:
         for index, message in enumerate(messages[start:], start):
             kind = "later system" if index and message["role"] == "system" else message["role"]
             if kind in self._left_out:
-                raise Refused("messages", f"The chat template leaves out {kind} messages, such as message {index}.")
+                raise RefusedRequest(
+                    "messages", f"The chat template leaves out {kind} messages, such as message {index}."
+                )
 
     @cached_property
     def _left_out(self) -> set[str]:
@@ -175,4 +177,4 @@ def refusing(parameter: str) -> Iterator[None]:
     try:
         yield
     except RecipeError as error:
-        raise Refused(parameter, f"policy.tokenizer.chat_template: {error.problems[0].cause}") from None
+        raise RefusedRequest(parameter, f"policy.tokenizer.chat_template: {error.problems[0].cause}") from None

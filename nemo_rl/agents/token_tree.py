@@ -11,13 +11,13 @@ from nemo_rl.records.trajectory import Branch, RoutedExperts, Tokens, Trajectory
 
 
 @dataclass(eq=False)
-class Segment:
+class Node:
     tokens: Tokens
     after: "Place | None" = None
     reason: str = ""  # why it is a branch, if it turns out to be one
     sampled: Completion | None = None
     routed_experts: RoutedExperts | None = None  # of its first tokens: those that have been an input
-    children: list["Segment"] = field(default_factory=list)
+    children: list["Node"] = field(default_factory=list)
     position: int = field(init=False)  # of its first token
 
     def __post_init__(self) -> None:
@@ -29,74 +29,76 @@ class Segment:
 
 
 class Place(NamedTuple):
-    """The path that ends with a segment's first `taken` tokens."""
+    """The path that ends with a node's first `taken` tokens."""
 
-    segment: Segment
+    node: Node
     taken: int
 
     @property
     def length(self) -> int:
-        return self.segment.position + self.taken
+        return self.node.position + self.taken
 
     def upwards(self) -> Iterator["Place"]:
         place: Place | None = self
         while place:
             yield place
-            place = place.segment.after
+            place = place.node.after
 
     def path(self) -> Tokens:
-        return np.concatenate([segment.tokens[:taken] for segment, taken in self.upwards()][::-1])
+        return np.concatenate([node.tokens[:taken] for node, taken in self.upwards()][::-1])
 
 
 class TokenTree:
     def __init__(self) -> None:
-        self.root = Place(Segment(np.zeros(0, np.int32)), 0)
+        self.root = Place(Node(np.zeros(0, np.int32)), 0)
         self.size = 0
 
     def longest_prefix(self, context: Tokens, start: Place) -> Place:
         """The longest path through `start` with which the context begins."""
+        if not start.taken and start.node.after:  # an empty reply
+            start = start.node.after
         best, pending = start, [start]
         while pending:
-            segment, taken = pending.pop()
-            end = taken + common_length(segment.tokens[taken:], context[segment.position + taken :])
-            best = max(best, Place(segment, end), key=lambda place: place.length)
-            pending += [Place(child, 0) for child in segment.children if child.position <= segment.position + end]
+            node, taken = pending.pop()
+            end = taken + common_length(node.tokens[taken:], context[node.position + taken :])
+            best = max(best, Place(node, end), key=lambda place: place.length)
+            pending += [Place(child, 0) for child in node.children if child.position <= node.position + end]
         return best
 
     def add_context(self, context: Tokens, shared: Place, reason: str) -> Place:
         if shared.length == len(context):
             return shared
         tokens = context[shared.length :].copy() if shared.length else context  # a group's prompt stays one array
-        return Place(self._add(Segment(tokens, shared, reason)), len(tokens))
+        return Place(self._add(Node(tokens, shared, reason)), len(tokens))
 
-    def add_response(self, context: Place, response: Completion, reason: str) -> Segment:
+    def add_response(self, context: Place, response: Completion, reason: str) -> Node:
         """A response shares no tokens with another, since each has its own term in the loss."""
         kept = Completion(response.tokens, response.logprobs, response.finish_reason, response.versions)
-        added = self._add(Segment(response.tokens, context, reason, kept))
+        added = self._add(Node(response.tokens, context, reason, kept))
         if (experts := response.routed_experts) is not None:
-            for segment, taken in Place(added, len(response.tokens) - 1).upwards():
-                known = experts[:0] if segment.routed_experts is None else segment.routed_experts
-                if len(known) < taken or segment.routed_experts is None:  # a token keeps its first experts
-                    new = experts[segment.position + len(known) : segment.position + taken]
-                    segment.routed_experts = np.concatenate([known, new])
+            for node, taken in Place(added, len(response.tokens) - 1).upwards():
+                known = experts[:0] if node.routed_experts is None else node.routed_experts
+                if len(known) < taken or node.routed_experts is None:  # a token keeps its first experts
+                    new = experts[node.position + len(known) : node.position + taken]
+                    node.routed_experts = np.concatenate([known, new])
         return added
 
-    def trajectory(self, trained: Sequence[Segment], group: int) -> Trajectory:
+    def trajectory(self, trained: Sequence[Node], group: int) -> Trajectory:
         """The responses in `trained`, and what leads to them, depth first."""
-        needed: dict[Segment, int] = {}
+        needed: dict[Node, int] = {}
         for response in trained:
-            for segment, taken in Place(response, len(response.tokens)).upwards():
-                if needed.get(segment, -1) >= taken:
+            for node, taken in Place(response, len(response.tokens)).upwards():
+                if needed.get(node, -1) >= taken:
                     break
-                needed[segment] = taken
+                needed[node] = taken
         starts, branches = self._lay_out(needed)
-        parts = {segment: segment.tokens[: needed[segment]] for segment in starts}
+        parts = {node: node.tokens[: needed[node]] for node in starts}
         tokens = np.concatenate(list(parts.values()))
         loss_mask = np.zeros(len(tokens), bool)
-        for segment in trained:
-            loss_mask[starts[segment] : starts[segment] + len(segment.tokens)] = True
+        for node in trained:
+            loss_mask[starts[node] : starts[node] + len(node.tokens)] = True
         first, cut = list(starts)[1].tokens, min([int(loss_mask.argmax()), *(branch.start for branch in branches)])
-        responses = [segment.sampled for segment in sorted(trained, key=starts.__getitem__) if segment.sampled]
+        responses = [node.sampled for node in sorted(trained, key=starts.__getitem__) if node.sampled]
         return Trajectory(
             prompt=first if np.array_equal(first, tokens[:cut]) else tokens[:cut],
             response=tokens[cut:],
@@ -109,23 +111,23 @@ class TokenTree:
             branches=tuple(branches),
         )
 
-    def _add(self, segment: Segment) -> Segment:
-        assert segment.after
-        segment.after.segment.children.append(segment)
-        self.size += len(segment.tokens)
-        return segment
+    def _add(self, node: Node) -> Node:
+        assert node.after
+        node.after.node.children.append(node)
+        self.size += len(node.tokens)
+        return node
 
-    def _lay_out(self, needed: dict[Segment, int]) -> tuple[dict[Segment, int], list[Branch]]:
-        starts: dict[Segment, int] = {}
-        branches, size, pending = [], 0, [(self.root.segment, -1)]
+    def _lay_out(self, needed: dict[Node, int]) -> tuple[dict[Node, int], list[Branch]]:
+        starts: dict[Node, int] = {}
+        branches, size, pending = [], 0, [(self.root.node, -1)]
         while pending:
-            segment, parent = pending.pop()
-            starts[segment] = size
+            node, parent = pending.pop()
+            starts[node] = size
             if parent != size - 1:
-                branches.append(Branch(size, parent, segment.reason or "a parallel call"))
-            children = sorted((child for child in segment.children if child in needed), key=lambda c: -c.position)
-            pending += [(child, size + child.position - segment.position - 1) for child in reversed(children)]
-            size += needed[segment]
+                branches.append(Branch(size, parent, node.reason or "a parallel call"))
+            children = sorted((child for child in node.children if child in needed), key=lambda c: -c.position)
+            pending += [(child, size + child.position - node.position - 1) for child in reversed(children)]
+            size += needed[node]
         return starts, branches
 
 
@@ -135,13 +137,13 @@ def common_length(first: Tokens, second: Tokens) -> int:
     return int(differing[0]) if len(differing) else size
 
 
-def _routed_experts(parts: dict[Segment, Tokens]) -> RoutedExperts | None:
+def _routed_experts(parts: dict[Node, Tokens]) -> RoutedExperts | None:
     """A path's last token has none, and gets those of the token before it, which are at least distinct."""
     rows: list[RoutedExperts] = []
-    for segment, tokens in parts.items():
-        if segment.routed_experts is None:
+    for node, tokens in parts.items():
+        if node.routed_experts is None:
             return None
-        if len(known := segment.routed_experts[: len(tokens)]):
+        if len(known := node.routed_experts[: len(tokens)]):
             rows.append(known)
         if len(known) < len(tokens):
             rows.append(rows[-1][-1:])

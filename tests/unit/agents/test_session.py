@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from nemo_rl.agents.chat import ChatRequest, ContextFull, Refused
+from nemo_rl.agents.chat import ChatRequest, ContextFull, RefusedRequest
 from nemo_rl.agents.token_tree import common_length
 from nemo_rl.records.sampling import Sampling
 from tests.support.sessions import TOOLS, Episode, echoed, results, says
@@ -120,6 +120,14 @@ def test_a_stop_string_is_trained_but_is_not_in_the_reply_or_the_next_context():
     assert trained(episode) == f"Act\n\nSeen: Yes.{END}"
 
 
+def test_an_empty_reply_on_a_branch_is_continued_from_its_own_context():
+    episode = Episode()
+    episode.ask(ASKING)
+    empty = episode.ask(ASKING, "Seen:", stop=("Seen:",))
+    episode.ask([*ASKING, echoed(empty), says("user", "More")])
+    assert trained(episode) == f"Yes.{END}Seen:Yes.{END}"
+
+
 def test_max_tokens_is_honoured_and_the_cut_turn_is_closed():
     episode = Episode(max_new_tokens=4)
     response = episode.ask(ASKING, "Lengthy" + END, max_tokens=3)
@@ -148,7 +156,9 @@ def test_a_turn_that_the_model_ends_with_the_wrong_role_is_ended_as_the_template
 @pytest.mark.parametrize(("name", "value"), [("temperature", 0), ("top_p", 0.5), ("top_k", 3)])
 def test_other_sampling_is_refused_by_name_or_overridden_and_counted(name, value):
     episode = Episode()
-    with pytest.raises(Refused, match=rf"policy.generation.{name} .*env.agent.override_sampling=true") as refusal:
+    with pytest.raises(
+        RefusedRequest, match=rf"policy.generation.{name} .*env.agent.override_sampling=true"
+    ) as refusal:
         episode.ask(ASKING, **{name: value})
     assert refusal.value.parameter == name and not episode.served and episode.session.trajectory(0) is None
     episode.ask(ASKING, temperature=1, top_p=1, top_k=-1)
@@ -174,7 +184,7 @@ def test_a_full_context_and_a_full_tree_cost_no_engine_time():
         assert full.value.limit == 100 <= full.value.tokens
     episode.ask([ASKING[0], says("user", "Short")])
     assert not episode.trajectory().truncated
-    with pytest.raises(Refused, match=r"env.agent.max_episode_tokens = 150"):
+    with pytest.raises(RefusedRequest, match=r"env.agent.max_episode_tokens = 150"):
         episode.ask([ASKING[0], says("user", "z" * 50)])
     assert len(episode.served) == 2 and episode.trajectory().truncated
 
@@ -215,7 +225,7 @@ def test_text_that_spells_a_special_token_stays_text():
     ],
 )
 def test_what_the_template_cannot_show_is_refused(name, options, words):
-    with pytest.raises(Refused, match=words):
+    with pytest.raises(RefusedRequest, match=words):
         Episode(name).ask(**options)
 
 
@@ -243,7 +253,7 @@ def test_what_a_call_renders_does_not_grow_with_the_turns_before_it(monkeypatch,
 
 
 async def random_agent(episode, rng):
-    """Returns the numbers of the completions that it got, by the text that is unique to each."""
+    """Returns the responses that it got."""
     chats, got = [list(ASKING)], []
 
     async def step(number):
@@ -258,7 +268,7 @@ async def random_agent(episode, rng):
                 messages = [says("user", rng.choice("ab"))]
             case "prefill":
                 messages.append(says("assistant", "So"))
-        text = rng.choice(["", "<think>\nT\n</think>\n\n"]) + rng.choice(["A\n\nB: C", "A"])
+        text = rng.choice(["", "<think>\nT\n</think>\n\n"]) + rng.choice(["A\n\nB: C", "A", "\nB", ""])
         pieces = [*text, rng.choice([END, CALL])]
         options = {"tools": TOOLS[: rng.choice([1, 1, 1, 2])], "max_tokens": rng.choice([None, None, 1, 5])}
         options |= {"stop": rng.choice([(), (), ("\nB",)])}

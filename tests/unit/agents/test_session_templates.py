@@ -2,7 +2,7 @@
 
 import pytest
 
-from nemo_rl.agents.chat import Refused
+from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.data.conversations import Conversation
 from nemo_rl.data.dialects import Dialect
 from nemo_rl.data.turns import Turns
@@ -109,7 +109,7 @@ def test_a_later_system_message_goes_where_the_template_puts_it_or_is_refused(na
     response = episode.ask(OPENING, written(episode, OPENING, reply(0, 0, False), []))
     messages = [*OPENING, echoed(response), says("system", "Hurry."), says("user", "Q1")]
     if name in ("qwen3_6", "gptoss"):  # one raises, and the other drops it
-        with pytest.raises(Refused, match=r"(?i)system message"):
+        with pytest.raises(RefusedRequest, match=r"(?i)system message"):
             episode.ask(messages, "x")
         return
     episode.ask(messages, "x")
