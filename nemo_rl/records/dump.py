@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import batched
+from itertools import batched, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ import pydantic
 from nemo_rl.errors import UserError
 from nemo_rl.files import writing_whole
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Floats, Trajectory
+from nemo_rl.records.trajectory import Branch, Floats, Trajectory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = b"nemo_rl.rollouts"  # the header's key in the schema's metadata
 _ROWS_AT_ONCE = 64
 _SCHEMA = pa.schema(
@@ -26,6 +26,7 @@ _SCHEMA = pa.schema(
     | {"prompt": pa.list_(pa.int32()), "response": pa.list_(pa.int32()), "written": pa.list_(pa.bool_())}
     | {"logprobs": pa.list_(pa.float32()), "versions": pa.list_(pa.int32()), "routes": pa.list_(pa.uint16())}
     | {"trainer_logprobs": pa.list_(pa.float32()), "replayed_logprobs": pa.list_(pa.float32())}
+    | {"branches": pa.list_(pa.struct({"start": pa.int64(), "parent": pa.int64(), "reason": pa.string()}))}  # since 2
 )
 
 
@@ -103,6 +104,7 @@ def _as_cells(row: DumpRow) -> dict[str, Any]:
         | {"prompt": t.prompt, "response": t.response, "written": t.loss_mask}
         | {"logprobs": t.logprobs, "versions": t.versions, "routes": routes}
         | {"trainer_logprobs": row.trainer_logprobs, "replayed_logprobs": row.replayed_logprobs}
+        | {"branches": list(map(asdict, t.branches))}
     )
 
 
@@ -119,6 +121,11 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
         raise ValueError(f"in group {cell('group')}, the lengths of a response's columns disagree")
     if routes is not None:
         routes = routes.reshape(len(prompt) + len(response) - 1, *header.route_shape or ())
+    stored = part["branches"][index].as_py() if "branches" in part.schema.names else ()
+    branches = tuple(Branch(**branch) for branch in stored)
+    starts = [len(prompt) - 1, *(branch.start for branch in branches), len(prompt) + len(response)]
+    if any(a >= b for a, b in pairwise(starts)) or not all(-1 <= branch.parent < branch.start for branch in branches):
+        raise ValueError(f"in group {cell('group')}, a response's branches do not form a tree")
     trajectory = Trajectory(
         prompt=prompt,
         response=response,
@@ -131,6 +138,7 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
         reward=cell("reward"),
         components=dict(cell("components")),
         routed_experts=routes,
+        branches=branches,
     )
     messages = json.loads(cell("messages"))
     return DumpRow(trajectory, messages, cell("trained"), cell("trainer_logprobs"), cell("replayed_logprobs"))

@@ -17,6 +17,7 @@ from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, sampling_to_json, write_dump
+from nemo_rl.records.positions import positions_of
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
 from nemo_rl.rollout.batches import RolloutBatch
@@ -49,7 +50,8 @@ class DumpWriter:
             logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
 
     def write(self, folder: str | Path, step: int, batch: RolloutBatch, rows: Sequence[DumpRow]) -> Path:
-        routed_experts, indexer = rows[0].trajectory.routed_experts, self.model.indexer
+        routed_experts = next((ids for row in rows if (ids := row.trajectory.routed_experts) is not None), None)
+        indexer = self.model.indexer
         tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
         header = DumpHeader(
             step,
@@ -111,8 +113,13 @@ class Dumps:
     async def _scored(self, batch: RolloutBatch) -> list[DumpRow]:
         await self.workers.give_to_policy()
         rows, policy = rows_of(batch), self.workers.policy
-        chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained}
-        samples = [Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts) for t in chosen.values()]
+        chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained and _has_response(row)}
+        if not chosen:
+            return rows
+        samples = [
+            Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts, branches=t.branches)
+            for t in chosen.values()
+        ]
         columns = {"trainer_logprobs": [replace(sample, routed_experts=None) for sample in samples]}
         columns |= {"replayed_logprobs": samples} if samples[0].routed_experts is not None else {}
         for name, inputs in columns.items():
@@ -171,7 +178,7 @@ class DumpedBatches:
             raise refuse(
                 _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
             )
-        longest = max(len(row.trajectory.prompt) + len(row.trajectory.response) for row in rows)
+        longest = max(int(positions_of(row.trajectory).max()) + 1 for row in rows)
         if longest > policy.max_total_sequence_length:
             raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
         if policy.router_replay.enabled and not _has_routed_experts(model, header, rows):
@@ -181,5 +188,11 @@ class DumpedBatches:
 
 
 def _has_routed_experts(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
-    chosen, experts = (row.trajectory.routed_experts for row in rows), model.experts.count if model.experts else 0
+    chosen = (row.trajectory.routed_experts for row in filter(_has_response, rows))
+    experts = model.experts.count if model.experts else 0
     return header.route_shape == model.route_shape and all(ids is not None and ids.max() < experts for ids in chosen)
+
+
+def _has_response(row: DumpRow) -> bool:
+    """An agent may fail before its first call."""
+    return len(row.trajectory.response) > 0

@@ -109,7 +109,7 @@ def rewritten(path, change):
 
 def of_a_later_release(table):
     ((key, text),) = table.schema.metadata.items()
-    return table.replace_schema_metadata({key: json.dumps(json.loads(text) | {"format_version": 2})})
+    return table.replace_schema_metadata({key: json.dumps(json.loads(text) | {"format_version": 3})})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def of_a_later_release(table):
         (lambda path: pq.write_table(pa.table({"a": [1]}), path), "is not a rollout dump"),
         (lambda path: rewritten(path, lambda table: table.drop_columns("written")), "cannot be read"),
         (lambda path: rewritten(path, lambda table: table.slice(0, 0)), "no rollouts"),
-        (lambda path: rewritten(path, of_a_later_release), "has format 2"),
+        (lambda path: rewritten(path, of_a_later_release), "has format 3"),
         (lambda path: path.unlink(), "holds no step_N.parquet"),
     ],
 )

@@ -202,13 +202,14 @@ def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
         assert t.routed_experts.shape == (len(t.prompt) + len(t.response) - 1, 1, 2)
 
     write_dump(tmp_path / "again.parquet", header, rows)
-    assert pq.read_table(tmp_path / "again.parquet").equals(pq.read_table(path), check_metadata=True)
+    again = pq.read_table(tmp_path / "again.parquet")
+    assert again.drop_columns("branches").equals(pq.read_table(path)) and not any(again["branches"].to_pylist())
 
 
 def test_todays_dump_has_the_same_header(resumed):
     paths = RUN / "dumps/step_2.parquet", resumed["full"] / "dumps/step_3.parquet"
     old, new = (json.loads(pq.read_schema(path).metadata[b"nemo_rl.rollouts"]) for path in paths)
-    assert new == old | {"step": 3, "prompts_drawn": 6, "token_texts": new["token_texts"]}
+    assert new == old | {"format_version": 2, "step": 3, "prompts_drawn": 6, "token_texts": new["token_texts"]}
 
 
 def test_a_log_folder_opens_as_its_release_read_it():
