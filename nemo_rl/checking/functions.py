@@ -9,6 +9,7 @@ from pathlib import Path
 from nemo_rl.config.problems import Problem, RecipeError, is_within
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema.env import EnvConfig
+from nemo_rl.data.gym import check_task
 from nemo_rl.environments.functions import ImportFailed, check_step, checked_import
 from nemo_rl.environments.rewards import Reward
 
@@ -40,6 +41,10 @@ def check_functions(recipe: Recipe) -> FunctionReport:
         for name in filter(config.env.__contains__, config.data.environments):
             if not any(is_within(key, f"env.{name}") for key in mistakes):
                 _check_environment(name, config.env[name], report)
+        if not any(is_within(key, "data") or is_within(key, "env") for key in mistakes):
+            for key, source in config.data.sources_in_use(trains=True):
+                with report.noting():
+                    check_task(config, source, key)
     return report
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError
-from nemo_rl.config.schema.data import ANY_FILE, KINDS, PROCESSORS, DataConfig, DatasetConfig, Kind
+from nemo_rl.config.schema.data import ANY_FILE, GYM, KINDS, PROCESSORS, DataConfig, DatasetConfig, Kind
 
 _NOUNS = {"prompts": "prompts for RL", "conversations": "conversations for SFT", "pairs": "preference pairs"}
+_GYM_KEYS = ("task", "task_options", "size")
 _KEYS: dict[str, tuple[Kind, ...]] = {
     "env_name": ("prompts",),
     "num_shots": ("prompts",),
@@ -26,9 +27,12 @@ def data_problems(data: DataConfig, kind: Kind) -> Iterator[Problem]:
         yield from _of_another_kind(source, key, kind)
         if source.dataset_name in ANY_FILE and source.data_path is None:
             yield Problem(f"{key}.data_path", f"{source.dataset_name} reads a file.", f"Set {key}.data_path.", (key,))
+        if source.dataset_name == GYM and not source.task:
+            yield Problem(f"{key}.task", f"{GYM} needs a task.", f"Set {key}.task, such as to countdown.", (key,))
         for name in sorted(_unused_keys(source, key, kind) & as_written.model_fields_set):
             cause = f"It has no meaning for {source.dataset_name} as {key}."
-            yield Problem(f"{key}.{name}", cause, "Remove it. ResponseDataset reads columns of your choice.")
+            hint = f"It is for {GYM}." if name in _GYM_KEYS else "ResponseDataset reads columns of your choice."
+            yield Problem(f"{key}.{name}", cause, f"Remove it. {hint}")
         for name in ("prompt_file", "system_prompt_file"):
             if (file := getattr(source, name)) and not locate(file).is_file():
                 remedy = "Give a path from the folder that you run in, or null."
@@ -59,4 +63,5 @@ def _unused_keys(source: DatasetConfig, key: str, kind: Kind) -> set[str]:
     has_own_columns = kind == "prompts" and source.dataset_name != "ResponseDataset"
     columns = ("input_key", "output_key") if has_own_columns else ()
     training_only = ("split_validation_size", "weight") if "validation" in key else ()
-    return set(filter(source.has_changed, columns + training_only))
+    gym_only = () if source.dataset_name == GYM else _GYM_KEYS
+    return set(filter(source.has_changed, columns + training_only + gym_only))

@@ -12,6 +12,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.data import splits
 from nemo_rl.data.dataset import Dataset, Example
 from nemo_rl.data.golds import GoldStatus
+from nemo_rl.data.gym import require_a_scorer
 from nemo_rl.data.repeats import are_repeats
 from nemo_rl.data.splits import FAULT_OF_OVERLAP, Subset, joined_hashes, reported, shared_prompts, split
 
@@ -37,6 +38,7 @@ def load_examples(config: Config, trains: bool = True) -> Splits:
     """Reads and splits the data. Unless the run `trains`, only the data that validation needs is read."""
     datasets = []
     for key, source in config.data.sources_in_use(trains):
+        require_a_scorer(config, source, key)
         seed = config.online.seed if source.seed is None else source.seed
         datasets.append(Dataset(source, key, seed, config.env[source.env_name].grades_math))
     found: Splits = split(datasets, trains, keeps_repeats=False, are_shared=partial(_in_validation, config))

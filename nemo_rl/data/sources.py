@@ -3,12 +3,13 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nemo_rl.config.paths import files_at, is_glob, locate
 from nemo_rl.config.problems import refuse
-from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data import generated
+from nemo_rl.config.schema.data import GYM, DatasetConfig
+from nemo_rl.data import generated, gym
 from nemo_rl.data.columns import Columns
 from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
 from nemo_rl.data.hub import HubDataset
@@ -57,7 +58,9 @@ NAMED = {
 }
 
 
-def format_of(source: DatasetConfig) -> Format:
+def format_of(source: DatasetConfig, key: str = "data") -> Format:
+    if source.dataset_name == GYM:
+        return Format("question", "answer", generate=partial(gym.rows, source, key))
     return NAMED.get(source.dataset_name) or Format(source.input_key, source.output_key)
 
 
@@ -96,10 +99,10 @@ def _without_copies(batches: Iterator[Batch], source: DatasetConfig, wanted: Seq
 
 
 def _stored(source: DatasetConfig, key: str, seed: int, wanted: Sequence[str], pairs: bool) -> Iterator[Batch]:
-    form, name = format_of(source), source.data_path
+    form, name = format_of(source, key), source.data_path
     if name is None and (generate := form.generate_pairs if pairs else form.generate):
         _refuse_hub_keys(source, key)
-        return batched_rows(map(json.dumps, generate(seed)), source.dataset_name)
+        return batched_rows(map(json.dumps, generate(seed)), source.task or source.dataset_name)
     if name is not None and not (path := locate(name)).is_dir():
         found = in_natural_order(files_at(name))
         if files := readable(found, name):

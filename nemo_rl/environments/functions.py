@@ -13,6 +13,8 @@ from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.errors import closest, did_you_mean
 
+_EXTRAS = {"openenv": "Run `uv sync --extra openenv`."}
+
 
 class ImportFailed(RecipeError):
     def __init__(self, key: str, path: str, error: BaseException) -> None:
@@ -20,7 +22,7 @@ class ImportFailed(RecipeError):
         self.missing_package = _missing_package(path, error)  # which the function's own module imports
         remedy = "Write module.function, or path/to/file.py:function."
         if self.missing_package:
-            remedy = f"Install the package that has {self.missing_package}."
+            remedy = _EXTRAS.get(self.missing_package, f"Install the package that has {self.missing_package}.")
         elif isinstance(error, AttributeError) and error.name == re.split("[.:]", path)[-1]:
             remedy = did_you_mean(closest(str(error.name), dir(error.obj)), remedy)
         elif self.failure.traceback and not isinstance(error, FileNotFoundError | ImportError):

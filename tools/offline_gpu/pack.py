@@ -25,10 +25,11 @@ accelerate aiohttp anyio click filelock fsspec huggingface-hub packaging peft pr
 typer typing-extensions
 """  # the locked packages need these at their locked versions
 NEVER = """
-ast-serialize cuda-tile fastsafetensors flashinfer-python grimp import-linter instanttensor kernels librt
-megatron-bridge mypy nccl-extensions nccl4py nemo-rl nemo-rl-vllm-cpu nvidia-cuda-cccl nvidia-cuda-crt nvidia-cuda-nvcc
-nvidia-cudnn-frontend nvidia-cutlass-dsl-libs-cu12 nvidia-nvvm playwright pynvvideocodec ruff tilelang tokenspeed-mla
-tokenspeed-triton torch-c-dlpack-ext torchcodec wandb z3-solver
+arckit ast-serialize bfi cuda-tile fastmcp fastmcp-slim fastsafetensors flashinfer-python fonttools gradio grimp
+import-linter instanttensor kernels kiwisolver librt matplotlib megatron-bridge mypy nccl-extensions nccl4py nemo-rl
+nemo-rl-vllm-cpu nvidia-cuda-cccl nvidia-cuda-crt nvidia-cuda-nvcc nvidia-cudnn-frontend nvidia-cutlass-dsl-libs-cu12
+nvidia-nvvm openenv playwright pyfiglet pynvvideocodec reasoning-gym ruff tilelang tokenspeed-mla tokenspeed-triton
+torch-c-dlpack-ext torchcodec wandb z3-solver
 """  # large, and no GPU test loads them
 UNUSED_FILES = re.compile(
     r"\.\./|.*\.pyc$|vllm/(vllm-rs|third_party/fmha_sm100/)|ray/(jars|rllib|serve|train|tune|llm|dashboard/client)/"

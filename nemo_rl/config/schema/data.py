@@ -8,9 +8,10 @@ from nemo_rl.config.schema.section import Section, follows, inert, only
 DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
     "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products", "openai_format", "squad", "tulu3_sft_mixture",
-    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference",
+    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference", "ReasoningGym",
 ]  # fmt: skip
-GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products")
+GYM = "ReasoningGym"
+GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products", GYM)
 ANY_FILE = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
 
 Kind = Literal["prompts", "conversations", "pairs"]  # of the rows that an algorithm trains on
@@ -19,6 +20,7 @@ KINDS: dict[str, tuple[Kind, ...]] = {
     **dict.fromkeys(["ResponseDataset", "CommonestLetter"], ("prompts", "conversations", "pairs")),
     **dict.fromkeys(["openai_format", "squad", "tulu3_sft_mixture"], ("conversations",)),
     **dict.fromkeys(["BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference"], ("pairs",)),
+    GYM: ("prompts",),
 }
 PROCESSORS: dict[str, Kind] = {
     "math_hf_data_processor": "prompts",
@@ -26,11 +28,12 @@ PROCESSORS: dict[str, Kind] = {
     "preference_preprocessor": "pairs",
 }
 _FILE_OF = {"prompt_template": "prompt_file", "system_prompt": "system_prompt_file"}
+_GYM_TEMPLATE = "{}\n\nEnd with the final answer alone between <answer> and </answer>."
 
 
 class DatasetConfig(Section):
     name: str | None = None
-    """Metrics and samples call the data set this. Null takes the stem of `data_path`, or else `dataset_name`."""
+    """Metrics and samples call the data set this. Null takes `task`, the stem of `data_path`, or `dataset_name`."""
     dataset_name: DatasetName = "ResponseDataset"
     """This names a built-in data set. `ResponseDataset` reads your own data from `data_path`."""
     data_path: str | None = None
@@ -40,6 +43,12 @@ class DatasetConfig(Section):
     """Read this split of a folder or a Hub data set. Null takes its usual training or validation split."""
     subset: str | None = None
     """Read this subset (configuration) of a folder or a Hub data set."""
+    task: str | None = None
+    """`ReasoningGym` generates the rows of [this task](gyms.md#reasoning-gym), such as `countdown`."""
+    task_options: dict[str, Any] = Field(default_factory=dict)
+    """These are the task's own settings, such as its difficulty."""
+    size: PositiveInt = 1000
+    """`ReasoningGym` generates this many rows."""
     input_key: str = "input"
     """`ResponseDataset` reads the prompt from this column, as text or as chat messages."""
     output_key: str | None = "output"
@@ -84,7 +93,7 @@ class DatasetConfig(Section):
     use_preserving_dataset: Any = inert("no row is ever filled with other rows' fields")
 
     def has_changed(self, name: str) -> bool:
-        return bool(getattr(self, name) != DatasetConfig.model_fields[name].default)
+        return bool(getattr(self, name) != DatasetConfig.model_fields[name].get_default(call_default_factory=True))
 
     @field_validator("processor")
     @classmethod
@@ -180,4 +189,8 @@ def _filled(source: DatasetConfig, base: DatasetConfig) -> DatasetConfig:
     filled = base.model_copy(update=own)
     names_columns = (source.input_key, source.output_key) != ("input", "output")
     is_users_file = filled.data_path is not None and (names_columns or filled.dataset_name in GENERATED)
-    return filled.model_copy(update={"dataset_name": "ResponseDataset"}) if is_users_file else filled
+    if is_users_file:
+        return filled.model_copy(update={"dataset_name": "ResponseDataset"})
+    if filled.dataset_name == GYM and filled.prompt_template is None and not filled.prompt_file:
+        return filled.model_copy(update={"prompt_template": _GYM_TEMPLATE})
+    return filled

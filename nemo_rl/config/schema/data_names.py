@@ -34,7 +34,7 @@ def _options(source: "DatasetConfig") -> list[str]:
     """The plain name, then longer ones."""
     if source.name:
         return [source.name] * 4
-    fixed = re.split(r"[*?\[]", source.data_path or source.dataset_name)[0]
+    fixed = re.split(r"[*?\[]", source.data_path or source.task or source.dataset_name)[0]
     words = [word for part in PurePath(_EXTENSIONS.sub("", fixed)).parts if (word := fit_for_a_metric(part))]
     folder, name = ["", "data", *words][-2:]
     longer = [name, source.subset], [name, source.subset, source.split], [folder, name]

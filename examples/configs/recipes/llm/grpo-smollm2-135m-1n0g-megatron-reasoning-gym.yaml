@@ -1,0 +1,26 @@
+# SmolLM2 learns two of reasoning-gym's tasks, on a laptop. It needs `uv sync --extra reasoning-gym`.
+# Largest hardware it has run on: 2 CPU cores.
+defaults: grpo-smollm2-135m-1n0g-megatron.yaml
+data:
+  _override_: true
+  default:
+    dataset_name: ReasoningGym
+    size: 200
+    split_validation_size: 0.2
+    prompt_template: "{}"  # the model is too small to follow the usual request for <answer> tags
+    env_name: gym
+  train:
+    - task: chain_sum
+      task_options: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 2}
+      weight: 3
+    - task: gcd
+      task_options: {max_value: 30}
+      weight: 1
+env:
+  gym:
+    reward: nemo_rl.environments.reasoning_gym.score_answer
+    num_workers: 1
+checkpointing:
+  checkpoint_dir: results/grpo-smollm2-135m-1n0g-megatron-reasoning-gym
+logger:
+  log_dir: logs/grpo-smollm2-135m-1n0g-megatron-reasoning-gym
