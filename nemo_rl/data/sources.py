@@ -10,6 +10,7 @@ from nemo_rl.config.paths import files_at, is_glob, locate
 from nemo_rl.config.problems import refuse
 from nemo_rl.config.schema.data import GYM, DatasetConfig
 from nemo_rl.data import generated, gym
+from nemo_rl.data.calculator_chats import calculator_chats
 from nemo_rl.data.columns import Columns
 from nemo_rl.data.files import COMPRESSIONS, TEXT_SUFFIXES, is_data_file, read_batches
 from nemo_rl.data.hub import HubDataset
@@ -51,6 +52,7 @@ NAMED = {
     ),
     "SecretLetter": Format("input", "output", generate=generated.secret_letter),
     "Products": Format("input", "output", generate=generated.products),
+    "CalculatorChats": Format("messages", None, generate=calculator_chats),
     "squad": Format("question", "answers.text", "rajpurkar/squad"),
     "tulu3_sft_mixture": Format("messages", None, "allenai/tulu-3-sft-mixture"),
     "HelpSteer3": Format("context", None, "nvidia/HelpSteer3", "preference"),

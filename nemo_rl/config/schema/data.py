@@ -8,10 +8,10 @@ from nemo_rl.config.schema.section import Section, follows, inert, only
 DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
     "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products", "openai_format", "squad", "tulu3_sft_mixture",
-    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference", "ReasoningGym",
+    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference", "ReasoningGym", "CalculatorChats",
 ]  # fmt: skip
 GYM = "ReasoningGym"
-GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products", GYM)
+GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products", "CalculatorChats", GYM)
 ANY_FILE = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
 
 Kind = Literal["prompts", "conversations", "pairs"]  # of the rows that an algorithm trains on

@@ -150,7 +150,14 @@ def test_a_task_that_never_yields_a_row_is_stopped(monkeypatch):
 
 @pytest.mark.nightly
 def test_a_restart_gives_the_same_rows_of_the_tasks_that_use_sets_or_global_generators():
-    tasks = "polynomial_multiplication isomorphic_strings ransom_note word_ladder knight_swap list_functions".split()
+    tasks = [
+        "polynomial_multiplication",
+        "isomorphic_strings",
+        "ransom_note",
+        "word_ladder",
+        "knight_swap",
+        "list_functions",
+    ]
     code = f"from {__name__} import rows_of; print([rows_of(task, 3) for task in {tasks}])"
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
     assert ast.literal_eval(output) == [rows_of(task, 3) for task in tasks]
