@@ -59,7 +59,7 @@ async def _score(start: _EngineStart, inputs: Inputs, folder: EvalFolder, runtim
     config = runtime.config
     engine = inputs.engine_spec(config, start.plan)
     standalone = await runtime.start_engines(engine, start.spec, start.models[0].tensors)
-    await inputs.start_reward_models(runtime)
+    await inputs.start(runtime)
     validator = Validator.of(config, inputs, standalone.engines, Timer())
     ks = range(1, config.online.val_num_generations_per_prompt + 1)
     scores: dict[str, PromptScores] = {}

@@ -40,7 +40,7 @@ def generate_only(config: Config, plan: Plan) -> None:
 
         async def generate(runtime: Runtime) -> None:
             standalone = await runtime.start_engines(inputs.engine_spec(config, plan), spec, checkpoint=None)
-            await inputs.start_reward_models(runtime)
+            await inputs.start(runtime)
             writer.continue_after(0)
             status.enter("generation")
             batches = Batches.of(config, inputs, standalone.engines, Timer())

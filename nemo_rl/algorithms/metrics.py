@@ -7,8 +7,10 @@ from statistics import fmean
 
 from nemo_rl.algorithms.advantages import ScoredSample, shaped_reward
 from nemo_rl.config import Config
+from nemo_rl.config.metrics import AGENT_COUNTS, AGENT_FAILURES, TOOL_COUNTS
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
+from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.rollouts import Group, by_environment
 from nemo_rl.rollout.samples import logged_samples
@@ -28,6 +30,7 @@ class StepMetrics:
         self._monitor = NodeMonitor(config.logger, config.cluster)
         # A dump does not say which environment a group had.
         self._is_mixed = len(config.data.environments) > 1 and not config.online.rollout_dumps.read_dir
+        self._has_agents = bool(config.agents)
         self._is_async = config.asynchrony.max_age > 0
         self.timer, self.validation_timer = Timer(), Timer()
         self._step_started = time.perf_counter()
@@ -106,18 +109,25 @@ class StepMetrics:
             "dropped_prompts": batch.dropped_prompts,
         }
         metrics |= under("reward", named_rewards(batch.generated))
-        if any(trajectory.counts for trajectory in trajectories):
-            for name in ("tool_calls", "invalid_tool_calls"):
-                metrics[f"{name}_per_sample"] = fmean(trajectory.counts.get(name, 0) for trajectory in trajectories)
+        metrics |= self._counts(trajectories)
         for name, groups in by_environment(batch.generated).items() if self._is_mixed else ():
             metrics |= under(f"env/{name}", self._of_episodes(groups) | {"share": len(groups) / len(batch.generated)})
         return metrics | (_ages(step, batch) if self._is_async else {})
+
+    def _counts(self, trajectories: Sequence[Trajectory]) -> Metrics:
+        if not (self._has_agents or any(trajectory.counts for trajectory in trajectories)):
+            return {}
+        means = TOOL_COUNTS + AGENT_COUNTS * self._has_agents
+        metrics = {f"{name}_per_sample": fmean(t.counts.get(name, 0) for t in trajectories) for name in means}
+        return metrics | {
+            name: sum(t.counts.get(name, 0) for t in trajectories) for name in AGENT_FAILURES * self._has_agents
+        }
 
     def _of_episodes(self, groups: Sequence[Group]) -> Metrics:
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         return {
             "reward": self._mean_reward(groups),
-            "avg_turns_per_sample": fmean(trajectory.turns for trajectory in trajectories),
+            "avg_turns_per_sample": fmean(t.counts.get("calls", t.turns) for t in trajectories),
             "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
             "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
         }
@@ -154,7 +164,8 @@ def _training_samples(batch: RolloutBatch, scored: Sequence[ScoredSample]) -> It
 
 
 def _ages(step: int, batch: RolloutBatch) -> Metrics:
-    versions = [(t.versions[0], t.versions[-1]) for group in batch.groups for t in group.trajectories]
+    sampled = [t.versions for group in batch.groups for t in group.trajectories if len(t.versions)]
+    versions = [(own.min(), own.max()) for own in sampled]
     return {
         "avg_trajectory_age": step - 1 - fmean(first for first, _ in versions),
         "max_trajectory_age": batch.age(step),

@@ -67,7 +67,7 @@ class OnlineLaunch(Launch):
 
     async def build_loop(self, runtime: Runtime, workers: WorkerGroups) -> Loop:
         config, inputs, model, status = self.config, self.inputs, self.plan.model, self.status
-        await inputs.start_reward_models(runtime)
+        await inputs.start(runtime)
         metrics = StepMetrics(self.tracker, config, self.plan, workers.policy.peak_flops, self.restarts)
         metrics.timer.on_phase = status.enter
         metrics.validation_timer.on_phase = lambda _: status.enter("validation")

@@ -59,6 +59,9 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
         is_inherited = written[key].layer < chosen_in
         if section == "env" and name not in used and "nemo_gym" not in name and not is_inherited:
             yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
+    agents, turns = recipe.config.agents, "grpo.max_rollout_turns"
+    if len(agents) == len(data.environments) and (recipe.config.at(turns) or 1) > 1:
+        yield Problem(turns, "An agent decides on its own turns.", f"Set env.{next(iter(agents))}.max_calls instead.")
     switches = {
         "recompute_modules": "activation_checkpointing",
         "offload_modules": "fine_grained_activation_offloading",

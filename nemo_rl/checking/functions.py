@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nemo_rl.agents.functions import check_agent
 from nemo_rl.config.problems import Problem, RecipeError, is_within
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.config.schema.env import EnvConfig
@@ -56,6 +57,14 @@ def _check_environment(name: str, env: EnvConfig, report: FunctionReport) -> Non
     if env.step and _is_here(env.step):
         with report.noting():
             check_step(name, env)
+    if env.function and _is_here(env.function):
+        with report.noting():
+            check_agent(name, env)
+    if env.command:
+        try:
+            check_agent(name, env)
+        except RecipeError as error:  # as with a package
+            report.warnings += [replace(p, remedy="Make sure that the job's nodes have it.") for p in error.problems]
     if all(map(_is_here, env.tools)):
         with report.noting():
             _check_tools(name, env)

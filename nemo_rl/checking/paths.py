@@ -38,6 +38,9 @@ def unseen_files(config: Config) -> Iterator[Problem]:
     for key, name in _missing_files(config):
         if _may_be_elsewhere(name):
             yield Problem(key, f"This machine has no {_folder_of(name)}.", "Make sure that the job's nodes have it.")
+    for key, name in config.agent_scripts().items():
+        if not Path(name).is_file():  # the command may look for it elsewhere
+            yield Problem(key.rpartition(".")[0], f"There is no file {name}.", "Commands start in the run's folder.")
     if _parent_may_be_elsewhere(config):
         cause = f"This machine has no {config.checkpointing.resume_from}."
         yield Problem(RESUME_FROM, cause, "Make sure that the job's nodes have it.")

@@ -7,6 +7,7 @@ import typer
 
 from nemo_rl.cli.options import ConfigOption, Overrides, online_section
 from nemo_rl.config import Config
+from nemo_rl.config.problems import refuse
 from nemo_rl.config.recipe import load_recipe
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.errors import UserError, closest, did_you_mean
@@ -78,7 +79,17 @@ def _datasets(config: Config, name: str | None) -> list["Source[Example]"]:
     if name is not None and name not in datasets:
         remedy = did_you_mean(closest(name, datasets), f"Use one of: {', '.join(datasets)}.")
         raise UserError(f"--dataset {name}: the recipe has no such data set.\n  {remedy}")
-    return [dataset for own, dataset in datasets.items() if name in (None, own)]
+    return _scorable(config, [dataset for own, dataset in datasets.items() if name in (None, own)])
+
+
+def _scorable(config: Config, datasets: list["Source[Example]"]) -> list["Source[Example]"]:
+    agents = sorted(config.agents.keys() & {dataset.source.env_name for dataset in datasets})
+    unscored = [name for name in agents if not config.env[name].reward_entries()]
+    if not (chosen := [dataset for dataset in datasets if dataset.source.env_name not in unscored]):
+        cause = "Its agent gives the only reward and needs a model to call, and this command starts none."
+        raise refuse(f"env.{unscored[0]}", cause, "Run nemo-rl eval, and read its scores with nemo-rl samples.")
+    _show(f"warning: the agent of env.{name} is not run, so any reward that it returns is left out." for name in agents)
+    return chosen
 
 
 def _show(paragraphs: Iterable[str]) -> None:

@@ -10,6 +10,9 @@ from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.env import EnvConfig
 from nemo_rl.errors import closest, did_you_mean
 
+TOOL_COUNTS = ("tool_calls", "invalid_tool_calls")
+AGENT_COUNTS = ("calls", "branches", "refused_calls", "overridden_calls", "unused_responses")
+AGENT_FAILURES = ("agent_crashes", "agent_timeouts", "agent_too_many_calls", "agent_no_calls", "agent_no_rewards")
 _RANKS = "checkpointing.metric_name"
 _STOPS = "grpo.stop_at_validation_metric"
 _RESPONSES = "grpo.val_num_generations_per_prompt"
@@ -37,9 +40,11 @@ _OF_PAIRS = "loss accuracy rewards_chosen_mean rewards_rejected_mean"
 def training_metrics(config: Config) -> list[str]:
     """The metrics that a run logs, except `reward/<name>` and `custom/<name>`, which the user's code names."""
     policy, distils = config.policy, config.on_policy_distillation.enabled
+    has_tools = config.agents or any(env.tools for env in config.env.values())
     groups = {
         _ALWAYS_LOGGED: True,
-        "tool_calls_per_sample invalid_tool_calls_per_sample": any(env.tools for env in config.env.values()),
+        " ".join(f"{name}_per_sample" for name in TOOL_COUNTS): has_tools,
+        " ".join([*(f"{name}_per_sample" for name in AGENT_COUNTS), *AGENT_FAILURES]): config.agents,
         "avg_trajectory_age max_trajectory_age refitted_in_flight_rate fresh_logprob_error": config.asynchrony.max_age,
         "teacher_kl": distils,
         "mtp_loss": policy.megatron_cfg.mtp_num_layers,

@@ -14,7 +14,11 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.tracking.terminal import printable
 
 _LONGEST_SUMMARY, _LONGEST_LINE, _MOST_LINES = 500, 2000, 60
-_LIBRARIES = ("<", *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1] / "rollout"))
+_LIBRARIES = (
+    "<",
+    *map(sysconfig.get_path, ("stdlib", "purelib")),
+    *(str(Path(__file__).parents[1] / name) for name in ("rollout", "agents")),
+)
 _CALLING_FILES = ("calls.py", "functions.py", "interfaces.py", "values.py", "trl_rewards.py", "verl_rewards.py")
 _CALLERS = {str(Path(__file__).with_name(name)) for name in _CALLING_FILES}
 

@@ -97,6 +97,8 @@ def culprit(environment: Environment, name: str) -> str:
     config = environment.config
     if name:
         return f"The reward {name}"
+    if config.has_agent:
+        return "The agent or the reward" if "reward" in config.reward_entries() else "The agent"
     if config.step or not config.tools:
         return "The step" if config.step else "The reward"
     return "A tool" if config.rewards else "A tool or the reward"

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from nemo_rl.config.schema.env import NOISE, EnvConfig
 from nemo_rl.environments.errors import CallFailed
@@ -31,6 +32,19 @@ class Score:
             return "; ".join(f"{name}: {failure}" if name else str(failure) for name, failure in self.failures.items())
         return NONE_APPLIES if self.reward is None else None
 
+    def fields(self) -> dict[str, Any]:
+        """As a `Trajectory` has them."""
+        return {
+            "reward": self.reward,
+            "components": self.components,
+            "error": self.error,
+            "extras": self.extras,
+            "solved": self.solved,
+            "sole_reward": self.sole_reward,
+            "optional_rewards": self.optional_rewards,
+            "failed_rewards": tuple(self.failures),
+        }
+
 
 def combine(
     config: EnvConfig, rewards: Sequence[Reward], outcomes: Sequence[RewardValue | CallFailed], response: EndedEpisode
@@ -41,7 +55,7 @@ def combine(
     total = float(sum(turn_rewards.values()))
     weighted: list[RewardValue] = []
     is_lost = False
-    applies = has_turn_rewards = bool(config.step) or any(turn_rewards.values())
+    applies = has_turn_rewards = bool(config.step or (config.has_agent and turn_rewards)) or any(turn_rewards.values())
     for reward, outcome in zip(rewards, outcomes, strict=True):
         weight = reward.config.weight
         if isinstance(outcome, CallFailed):

@@ -30,8 +30,12 @@ class Point:
 
 def literal(key: str, text: str) -> str:
     """An override that gives `key` exactly this text."""
+    return f"++{key}={quoted(text)}"
+
+
+def quoted(text: str) -> str:
     inert = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-    return f"++{key}={QuotedString(inert, Quote.single).with_quotes()}"
+    return QuotedString(inert, Quote.single).with_quotes()
 
 
 def points_of(recipe: str, overrides: Sequence[str]) -> list[Point]:

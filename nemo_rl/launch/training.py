@@ -21,8 +21,8 @@ from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.job_paths import home_for, paths_of, require_mounted, snapshot_path
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
-from nemo_rl.launch.sweep import digest, literal
-from nemo_rl.launch.user_code import UserFunction, find_functions
+from nemo_rl.launch.sweep import digest
+from nemo_rl.launch.user_code import UserFunction, find_functions, moved_overrides
 from nemo_rl.planning.plan import segment_problems
 
 logger = logging.getLogger(__name__)
@@ -80,15 +80,16 @@ def plan_training(
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
     folder = next_folder(site, name)
-    functions, copies, moved = {}, dict[Path, Path](), []
+    functions, copies, moved = {}, dict[Path, Path](), dict[str, str]()
     for function in find_functions(config):
         # Losses and other functions go in a reward-N folder too, which is the name that users know.
         copy = copies.setdefault(function.root, folder / f"reward-{len(copies) + 1}")
         functions[copy] = function
-        moved += [literal(function.key, f"{copy}/{function.in_root}")] if function.in_root else []
+        moved |= {function.key: f"{copy}/{function.in_root}"} if function.in_root else {}
+    overrides = [*overrides, *moved_overrides(config, moved)]
     job = Job(
         name=name,
-        command=shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides, *moved]),
+        command=shlex.join(["nemo-rl", "train", "--config", str(folder / "recipe.yaml"), "--", *overrides]),
         nodes=cluster.num_nodes,
         gpus_per_node=cluster.gpus_per_node,
         minutes=minutes_of(site.time),

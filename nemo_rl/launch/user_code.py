@@ -1,4 +1,4 @@
-"""Snapshots of a user's functions: rewards, steps, tools, episode runners, losses and advantage estimators.
+"""Snapshots of a user's functions: rewards, steps, tools, episode runners, agents, losses and advantage estimators.
 
 The Python files of a function's folder are copied, and all else is linked. The links keep
 `Path(__file__).parent / "answers.json"` working, however large that file is.
@@ -12,10 +12,12 @@ from importlib.machinery import PathFinder
 from itertools import islice
 from pathlib import Path
 
+from nemo_rl.agents.functions import check_agent
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.environments.functions import check_custom_functions, check_step, checked_import
 from nemo_rl.environments.rewards import rewards_of
+from nemo_rl.launch.sweep import literal, quoted
 
 MAX_ENTRIES = 10_000
 
@@ -25,7 +27,7 @@ class UserFunction:
     key: str
     root: Path  # the folder that it is imported from
     entries: tuple[Path, ...]
-    in_root: str | None  # file.py:function, if the recipe names a file
+    in_root: str | None  # file.py:function, if the recipe names a file; or a command's file.py
 
     def copy_to(self, destination: Path) -> None:
         for entry in self.entries:
@@ -33,6 +35,7 @@ class UserFunction:
             target.parent.mkdir(parents=True, exist_ok=True)
             if entry.suffix == ".py" and entry.is_file():
                 shutil.copyfile(entry, target)
+                target.chmod(entry.stat().st_mode & 0o777 | 0o600)
             else:
                 target.symlink_to(entry)
 
@@ -43,7 +46,27 @@ def find_functions(config: Config) -> list[UserFunction]:
         check_step(name, config.env[name])
         rewards_of(name, config.env[name])
     check_custom_functions(config)
-    return [function for key, path in config.functions().items() if (function := _find(key, path))]
+    for name, env in config.agents.items():
+        if env.function:  # a command's program may be in the container alone
+            check_agent(name, env)
+    functions = [function for key, path in config.functions().items() if (function := _find(key, path))]
+    scripts = {key: Path(word).resolve() for key, word in config.agent_scripts().items() if Path(word).is_file()}
+    return functions + [_in_folder(key, file.parent, file.name) for key, file in scripts.items()]
+
+
+def moved_overrides(config: Config, moved: dict[str, str]) -> list[str]:
+    """The overrides that name the copies, given their paths by key.
+
+    An agent is named again even if it stays, since a flattened recipe does not say that it came after an `env_name`.
+    """
+    commands = []
+    for name, env in config.agents.items():
+        if env.function:
+            moved = {f"env.{name}.function": env.function} | moved
+        else:  # as a whole, since the recipe may have it as one line
+            words = [moved.get(f"env.{name}.command.{n}", word) for n, word in enumerate(env.command or ())]
+            commands.append(f"++env.{name}.command=[{','.join(map(quoted, words))}]")
+    return [literal(key, path) for key, path in moved.items() if key not in config.agent_scripts()] + commands
 
 
 def _find(key: str, path: str) -> UserFunction | None:
@@ -60,6 +83,10 @@ def _find(key: str, path: str) -> UserFunction | None:
         root, in_root = file.parents[module.count(".") + (file.stem == "__init__")], None
         if root.name in ("site-packages", "dist-packages"):
             return None
+    return _in_folder(key, root, in_root)
+
+
+def _in_folder(key: str, root: Path, in_root: str | None) -> UserFunction:
     entries = tuple(islice(_entries(root), MAX_ENTRIES + 1))
     if len(entries) > MAX_ENTRIES:
         cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."

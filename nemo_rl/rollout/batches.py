@@ -39,7 +39,8 @@ class RolloutBatch:
 
     def age(self, step: int) -> int:
         """The age of the oldest token, in steps."""
-        return step - 1 - min(int(t.versions[0]) for group in self.groups for t in group.trajectories)
+        versions = (t.versions.min(initial=step - 1) for group in self.groups for t in group.trajectories)
+        return step - 1 - int(min(versions))
 
 
 class Batches:

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from nemo_rl.config.import_paths import import_function
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.attempt import NO_REPLY, Attempt, Reply
+from nemo_rl.environments.errors import CallFailed, blaming
 from nemo_rl.environments.rewards import EndedEpisode
 from nemo_rl.environments.score import Score
 from nemo_rl.environments.values import as_components, as_reply
@@ -118,7 +121,21 @@ class Episode:
             self._last_reply = reply
         return not self._is_out_of_room
 
-    def finish(self) -> None:
+    async def run(self) -> CallFailed | None:
+        """Returns the failure of a step or a tool, if one ended the episode."""
+        key, path = f"env.{self._environment.name}.episode_runner", self._environment.config.episode_runner
+        try:
+            with blaming(key) if path else nullcontext():
+                await (import_function(path) if path else run_episode)(self)
+        except CallFailed as failure:
+            return failure
+        finally:
+            self._finish()
+        if not self.attempt:
+            raise RunError(f"{key} returned without a response to train on.\n  It must await episode.generate().")
+        return None
+
+    def _finish(self) -> None:
         """A runner may end on a reply, which nothing is trained on."""
         if self._replies and len(self._replies) == len(self._responses):
             self._replies.pop()
@@ -141,16 +158,9 @@ class Episode:
             finish_reason="length" if self._is_out_of_room else last.finish_reason,
             group=self._prompt.serial,
             text="".join(f"{message['content']}\n" for message in self._history) + last.text,
-            reward=score.reward,
-            components=score.components,
             routed_experts=last.routed_experts,
             counts=self._counts,
-            error=score.error,
-            extras=score.extras,
-            solved=score.solved,
-            sole_reward=score.sole_reward,
-            optional_rewards=score.optional_rewards,
-            failed_rewards=tuple(score.failures),
+            **score.fields(),
         )
         return self._with_earlier_turns(trajectory) if self._replies else trajectory
 

@@ -3,13 +3,15 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import numpy as np
 
+from nemo_rl.agents.agent import Agent
+from nemo_rl.agents.functions import check_agent
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.data.examples import Example, load_examples
@@ -41,8 +43,12 @@ class Inputs:
     validation: list[Prompt]
     overlong_validation: Sequence[Example] = ()  # too long to be asked, and not among `validation`
     reward_models: Sequence[RewardModelScorer] = ()
+    agents: Mapping[str, Agent] = field(default_factory=dict)  # by environment
 
-    async def start_reward_models(self, runtime: Runtime) -> None:
+    async def start(self, runtime: Runtime) -> None:
+        """Starts the agents' endpoints and the reward models, which end with the runtime."""
+        for agent in self.agents.values():
+            await runtime.closing.enter_async_context(agent.serving())
         for number, scorer in enumerate(self.reward_models, start=1):
             await scorer.start(runtime, number)
 
@@ -53,7 +59,7 @@ class Inputs:
 
     def engine_spec(self, config: Config, plan: Plan) -> EngineSpec:
         gives_replies = any(env.config.step or env.config.episode_runner for env in self.environments.values())
-        return engine_spec(config, plan, self.tokenizer, requests_have_stop_strings=gives_replies)
+        return engine_spec(config, plan, self.tokenizer, requests_have_stop_strings=gives_replies or bool(self.agents))
 
     def first_tokens(self, count: int) -> Tokens:
         """Real prompts end to end, for a refit's probe: on random tokens, precision alone would fail it."""
@@ -69,6 +75,7 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
     check_custom_functions(config)
     environments = {}
     for name in sorted({source.env_name for _, source in data.sources_in_use(trains)}):
+        check_agent(name, config.env[name])
         environments[name] = Environment(name, config.env[name], cluster.heartbeat_timeout_s, cluster.in_process)
         closing.callback(environments[name].close)
 
@@ -100,4 +107,7 @@ def read_inputs(config: Config, model: Model, closing: ExitStack, trains: bool =
     for scorer in scorers:
         for name in scorer.planned.environments:
             environments[name].reward_model = scorer
-    return Inputs(tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong, scorers)
+    agents = {name: Agent(name, config, tokenizer, stop_tokens) for name in config.agents if name in environments}
+    return Inputs(
+        tokenizer, stop_tokens, environments, readers, splits.train, prompts, validation, overlong, scorers, agents
+    )

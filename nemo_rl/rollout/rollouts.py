@@ -9,19 +9,19 @@ from functools import partial
 from typing import Any
 
 from nemo_rl.config import Config
-from nemo_rl.config.import_paths import import_function
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.environments.environment import Environment
-from nemo_rl.environments.errors import CallFailed, blaming
 from nemo_rl.environments.failures import Failures
 from nemo_rl.environments.score import NONE_APPLIES, Score
 from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Affinity, Engines
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Trajectory
-from nemo_rl.rollout.episodes import Episode, EpisodeSettings, run_episode, seeds
+from nemo_rl.rollout.agent_episodes import AgentEpisode
+from nemo_rl.rollout.episodes import Episode, EpisodeSettings, seeds
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.tracking.timer import Timer
+
+_AnyEpisode = Episode | AgentEpisode
 
 
 @dataclass(frozen=True)
@@ -105,23 +105,24 @@ class Rollouts:
         example = prompt.example
         environment = self.inputs.environments[example.env_name]
         engine = partial(self.engines.generate, affinity=Affinity())
+        kind = AgentEpisode if environment.config.has_agent else Episode
         episodes = [
-            Episode(prompt, seed, self.inputs, self.settings, engine)
+            kind(prompt, seed, self.inputs, self.settings, engine)
             for seed in seeds([*self.seed, prompt.serial], self.group_size)
         ]
-        trajectories: dict[Episode, Trajectory] = {}
+        trajectories: dict[_AnyEpisode, Trajectory] = {}
 
-        def record(episode: Episode, score: Score) -> None:
+        def record(episode: _AnyEpisode, score: Score) -> None:
             failures[environment.name].note(score, example.place)
             trajectories[episode] = episode.trajectory(score)
 
-        async def score(ended: list[Episode]) -> None:
+        async def score(ended: list[_AnyEpisode]) -> None:
             scores = await environment.score(example, [episode.response() for episode in ended], self.max_steps)
             for episode, of_episode in zip(ended, scores, strict=True):
                 record(episode, of_episode)
 
-        async def run(episode: Episode) -> None:
-            failure = await _run_episode(episode, environment)
+        async def run(episode: _AnyEpisode) -> None:
+            failure = await episode.run()
             on_generated()
             if failure:
                 record(episode, Score(failures={"": failure}))
@@ -133,18 +134,3 @@ class Rollouts:
             if unscored := [episode for episode in episodes if episode not in trajectories]:
                 await score(unscored)
         return Group(prompt, [trajectories[episode] for episode in episodes])
-
-
-async def _run_episode(episode: Episode, environment: Environment) -> CallFailed | None:
-    """Returns the failure of a step or a tool, if one ended the episode."""
-    key, path = f"env.{environment.name}.episode_runner", environment.config.episode_runner
-    try:
-        with blaming(key) if path else nullcontext():
-            await (import_function(path) if path else run_episode)(episode)
-    except CallFailed as failure:
-        return failure
-    finally:
-        episode.finish()
-    if not episode.attempt:
-        raise RunError(f"{key} returned without a response to train on.\n  It must await episode.generate().")
-    return None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -60,6 +61,7 @@ class Runtime:
     config: Config
     plan: Plan
     supervisor: Supervisor
+    closing: AsyncExitStack = field(default_factory=AsyncExitStack)  # for what must end while the event loop runs
     _reward_devices: Sequence[Device] = field(default=(), init=False)  # the policy's, also in a run without it
 
     async def reserve_devices(
@@ -143,6 +145,12 @@ class Runtime:
 
 def run[Result](config: Config, plan: Plan, logs: Path, work: Callable[[Runtime], Awaitable[Result]]) -> Result:
     """Runs `work` on Ray, or in this process, and leaves no worker behind."""
+
+    async def work_and_close() -> Result:
+        runtime = Runtime(config, plan, supervisor)
+        async with aclosing(runtime.closing):
+            return await work(runtime)
+
     with ray_cluster(config.cluster):
         supervisor = Supervisor(logs / "workers", config.cluster)
-        return supervisor.run(lambda: work(Runtime(config, plan, supervisor)))
+        return supervisor.run(work_and_close)

@@ -22,6 +22,7 @@ def sample_text(match: Match, whole: bool) -> str:
     ]
     texts = [("prompt", sample.prompt), ("gold", sample.gold)]
     for message in sample.messages or [{"role": "response", "content": sample.response}]:
+        texts.append(("branch", message.get("branch")))
         texts.append((str(message.get("role")), str(message.get("content"))))
         if message.get("reward") is not None:
             texts.append(("turn reward", _number(message["reward"])))

@@ -42,6 +42,8 @@ def features_proved(config: Config, model: Model, teachers_layouts: list[str]) -
         yield f"Distillation by the {section.kl_type} KL over {section.kl_over}, from teachers at {layouts}."
     for own in reward_models_of(config):
         yield f"A reward model scores the conversations of {', '.join(own.environments)}."
+    if config.agents:
+        yield f"Agents call the policy through the endpoint, and are trained on, in {', '.join(config.agents)}."
     if model.lora:
         kinds = len(set(map(kind_of, model.lora.targets)))
         use = "training adapts" if config.offline else "the engine applies"

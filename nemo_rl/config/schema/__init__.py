@@ -125,6 +125,11 @@ class Config(Section):
         """The environments in use that have an agent."""
         return {name: env for name, env in self.env.items() if env.has_agent and name in self.data.environments}
 
+    def agent_scripts(self) -> dict[str, str]:
+        """The Python file that each agent's command runs, by the key of that word."""
+        scripts = ((name, env.script) for name, env in self.agents.items())
+        return {f"env.{name}.command.{script[0]}": script[1] for name, script in scripts if script}
+
     @property
     def max_turns(self) -> int:
         """The most responses that an episode may have, in any environment."""

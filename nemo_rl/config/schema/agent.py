@@ -1,3 +1,4 @@
+import re
 import shlex
 from typing import Any
 
@@ -14,9 +15,9 @@ class AgentKeys(Section):
     """The keys of an environment whose episodes an agent runs."""
 
     function: str | None = None
-    """This function is the environment's agent, as `module.function` or `file.py:function`."""
+    """This function is the environment's [agent](agents.md), as `module.function` or `file.py:function`."""
     command: tuple[str, ...] | None = None
-    """This command is the agent, as a list of words or as one line. No shell reads it."""
+    """This [command](agents.md#a-command) is the agent, as a list of words or as one line. No shell reads it."""
     max_calls: PositiveInt = 100
     """An agent that calls the policy more often than this in one episode is stopped, and its episode fails."""
     max_episode_tokens: PositiveInt | None = None
@@ -51,3 +52,13 @@ class AgentKeys(Section):
     @property
     def has_agent(self) -> bool:
         return bool(self.function or self.command)
+
+    @property
+    def script(self) -> tuple[int, str] | None:
+        """The Python file that `command` runs, with its place among the words."""
+        for index, word in enumerate(self.command or ()):
+            if word.endswith(".py") and not word.startswith("-"):
+                return index, word
+            if not re.fullmatch(r"(.*/)?(python[\d.]*|uv)|run|-[^cm].*", word):
+                break
+        return None

@@ -72,7 +72,7 @@ def test_an_unreadable_file_still_gives_json(tmp_path):
 NEED_H200S = """
 dapo-glm5.1-8n8g-megatron-lora dapo-glm5.2-16n8g-megatron-lora-cp dapo-glm5.2-8n8g-megatron-lora
 dapo-glm5.2-8n8g-megatron-lora-fp8 grpo-glm5.1-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora
-grpo-glm5.2-8n8g-megatron-lora-calculator ppo-glm5.2-8n8g-megatron-lora
+grpo-glm5.2-8n8g-megatron-lora-calculator ppo-glm5.2-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora-agent
 """
 NEVER_SPARSE = "policy.max_total_sequence_length"
 WARNINGS = {

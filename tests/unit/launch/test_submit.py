@@ -176,3 +176,19 @@ def test_each_of_several_rewards_is_checked_and_runs_from_its_copy(home):
     (copy,) = home.glob("code_snapshots/*/reward-1/listed_rewards.py")
     rewards = sent(home)[0][0].env["letters"].rewards
     assert [(entry.function, entry.label) for entry in rewards] == [(f"{copy}:{name}", name) for name in ("one", "two")]
+
+
+@pytest.mark.parametrize("agent", ["function: mine/solver.py:agent", "command: python mine/solver.py 'a b'", None])
+def test_an_agent_runs_from_its_copy_and_keeps_its_data_sets(home, agent):
+    (home / "mine").mkdir()
+    (home / "mine/solver.py").write_text("async def agent(task, endpoint): ...")
+    named = agent or "function: nemo_rl.agents.toy.ask_for_the_secret"
+    (home / "run.yaml").write_text(f"defaults: {TINY}\nenv:\n  agent:\n    {named}\n")
+    submit("run.yaml", [], time="5")
+    ((config, _, _),) = sent(home)
+    assert config.data.environments == ["agent"]
+    env = config.env["agent"]
+    if agent:
+        copy = Path(env.command[1] if env.command else env.function.rpartition(":")[0])
+        assert copy.is_relative_to(home / "code_snapshots") and "async def" in copy.read_text()
+        assert env.function or env.command[::2] == ("python", "a b")

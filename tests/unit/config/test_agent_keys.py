@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import yaml
+
+from nemo_rl.cli.main import main
+from nemo_rl.config import load_config
+from nemo_rl.errors import UserError
+from tests.support.recipes import TINY, tiny
+
+AGENT = "tests.support.agents.obedient"
+
+
+def test_data_sets_use_the_environment_called_agent_unless_a_later_name_says_otherwise(tmp_path):
+    config = tiny(f"env.agent.function={AGENT}")
+    assert config.data.environments == ["agent"] and config.env["agent"].timeout_s == 600
+    (tmp_path / "again.yaml").write_text(yaml.safe_dump(config.settings()))
+    assert load_config(tmp_path / "again.yaml").data.environments == ["agent"]
+    assert load_config("grpo_math_1B", ["env.agent.command=python agent.py"]).data.environments == ["agent"]
+    assert load_config(f"{TINY}-agent", ["data.train.env_name=letters"]).data.environments == ["letters"]
+    mix = "data.train=[{dataset_name:Sums},{dataset_name:Sums,env_name:agent}]"
+    assert load_config("grpo_math_1B", [mix, f"env.agent.function={AGENT}"]).data.environments == ["agent", "math"]
+
+
+@pytest.mark.parametrize(
+    ("line", "script"),
+    [
+        ("python3.12 -u 'my agent.py' app.py", (2, "my agent.py")),
+        ("uv run a.py", (2, "a.py")),
+        ("./a.py", (0, "./a.py")),
+        ("python -m aider app.py", None),
+        ("docker run image python a.py", None),
+    ],
+)
+def test_a_commands_script_is_the_file_that_python_runs(line, script):
+    assert tiny(f'env.agent.command="{line}"').env["agent"].script == script
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        (f"env.agent={{function:{AGENT},command:[sh]}}", "names the agent too"),
+        (f"env.agent={{function:{AGENT},step:a.b}}", "runs the episodes"),
+        (f"env.agent={{function:{AGENT},tools:[a.b]}}", "runs the episodes"),
+        ("env.agent={command:[sh],options:{a:1}}", "A command takes none"),
+        ("env.agent.command='sh a.sh | tee log'", "No shell reads it"),
+        ("env.agent.command=[]", "a program with its arguments"),
+        ("env.letters.max_calls=3", "It is for an agent"),
+        (f"env.other.function={AGENT}", "No data set uses this environment"),
+    ],
+)
+def test_a_mistake_is_refused(override, cause):
+    with pytest.raises(UserError, match=cause):
+        tiny(override)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kind", "cause"),
+    [
+        (
+            ["env.agent.function=tests.support.agents.is_hello"],
+            "errors",
+            "cannot be called with a task and an endpoint",
+        ),
+        ([f"env.agent={{function:{AGENT},options:{{foldr:a}}}}"], "errors", "foldr"),
+        (["env.agent.function=tests.support.agents.obedeint"], "errors", "obedeint"),
+        (["env.agent.command=[no-such-program]"], "warnings", "no program no-such-program"),
+        (["env.agent.command=[python,missing.py]"], "warnings", "no file missing.py"),
+        ([f"env.agent.function={AGENT}", "grpo.max_rollout_turns=3"], "warnings", "its own turns"),
+    ],
+)
+def test_check_finds_what_would_stop_an_agent(overrides, kind, cause, capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--config", TINY, "--json", *overrides])
+    assert cause in str(json.loads(capsys.readouterr().out)[kind])
