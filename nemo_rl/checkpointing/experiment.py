@@ -26,7 +26,7 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     | (policy|value)\.megatron_cfg\.optimizer\.(lr|min_lr|clip_grad|adam_.+|.*weight_decay|.+_momentum)
     | on_policy_distillation\.(enabled|kl_.+|mixed_kl_weight)
     | data\.(shuffle|(train\.\d+|default)\.(weight|seed|env_name))
-    | env\..+\.(reward|rewards|step|episode_runner|model_name)""",
+    | env\..+\.(reward|rewards|step|episode_runner|model_name|function)""",
     re.VERBOSE,
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
@@ -94,7 +94,9 @@ def _reward_changes(section: str, before: dict[str, Any], now: dict[str, Any]) -
             or (env.get("model_name") and REWARD_MODEL)
             or env.get("math_verify_impl", "hf_math_verify")
         )
-        entries = env.get("rewards") or ([] if env.get("step") else [{"function": only}])
+        is_an_agent = env.get("function") or env.get("command")
+        has_none = env.get("step") or (is_an_agent and not (env.get("reward") or env.get("model_name")))
+        entries = env.get("rewards") or ([] if has_none else [{"function": only}])
         weighted = [entry for entry in entries if entry.get("weight", 1)]
         terms = sorted(f"{entry.get('weight', 1):g} x {_function_name(entry['function'])}" for entry in weighted)
         options = sorted(json.dumps(own["options"], sort_keys=True) for own in (env, *weighted) if own.get("options"))
@@ -110,8 +112,10 @@ def _function_name(path: object) -> str:
 
 def _is_a_move(key: str, change: SettingChange) -> bool:
     """Whether only a function's path changed, as it does when `submit` copies the user's code to a new folder."""
+    if re.fullmatch(r"env\..+\.command(\.\d+)?", key):
+        return len({re.sub(r"[^\s'\"]*/(?=[^/]+\.py)", "", str(words)) for words in change}) == 1
     names = set(map(_function_name, change))
     return (
-        bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|tools\.\d+)|.+\.(custom|model_family)", key))
+        bool(re.fullmatch(r"env\..+\.(reward|step|episode_runner|function|tools\.\d+)|.+\.(custom|model_family)", key))
         and len(names) == 1
     )
