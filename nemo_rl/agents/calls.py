@@ -56,6 +56,15 @@ class Calls:
     def __init__(self) -> None:
         self.answered: list[AnsweredCall] = []
         self._first: list[AnsweredCall] = []
+        self._last_messages: list[Message] = []
+        self._last_gists: list[Gist] = []
+
+    def gists_of(self, messages: list[Message]) -> list[Gist]:
+        """A request usually repeats the last one's messages, and comparing them is quicker than reading them."""
+        known = len(self._last_messages) if messages[: len(self._last_messages)] == self._last_messages else 0
+        self._last_messages = list(messages)
+        self._last_gists = [*self._last_gists[:known], *map(Gist.of, messages[known:])]
+        return self._last_gists
 
     def add(self, call: AnsweredCall) -> None:
         self.answered.append(call)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.agents.calls import AGAIN, AnsweredCall, Calls, Gist
+from nemo_rl.agents.calls import AGAIN, AnsweredCall, Calls
 from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.template import Template
@@ -35,7 +35,7 @@ def context_of(request: ChatRequest, calls: Calls, template: Template, settings:
         messages, prefill = messages[:-1], messages[-1]["content"]
     if not messages:
         raise RefusedRequest("messages", "There is no message to answer.")
-    gists = list(map(Gist.of, messages))
+    gists = calls.gists_of(messages)
     parent = calls.continued_by(messages, gists, tools)
     known = parent.length if parent else 0
     reason, reused, text = calls.divergence(parent, gists[known:], tools), None, None
