@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.algorithms.gae import turn_starts
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.grpo import GrpoConfig, OnlineConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.errors import blaming
 from nemo_rl.errors import RunError
-from nemo_rl.records.trajectory import Sample, Trajectory
+from nemo_rl.records.trajectory import Sample, Trajectory, branch_starts, turn_starts
 from nemo_rl.rollout.rollouts import Group
 
 # Peers that differ this much less than the response differs from them count as equal. Otherwise, leaving one out of
@@ -80,7 +79,8 @@ def to_samples(groups: Sequence[Group], config: OnlineConfig) -> list[ScoredSamp
         }
         if not isinstance(config, GrpoConfig):
             columns["reward"] = token_rewards(trajectory, totals[trajectory], config)
-        return Sample(trajectory.prompt, trajectory.response, trajectory.loss_mask, columns, trajectory.routed_experts)
+        tokens = trajectory.prompt, trajectory.response, trajectory.loss_mask
+        return Sample(*tokens, columns, trajectory.routed_experts, branches=trajectory.branches)
 
     return [ScoredSample(sample(t), advantages.get(t, 0.0), g.prompt) for g in groups for t in g.trajectories]
 
@@ -118,7 +118,8 @@ def token_rewards(trajectory: Trajectory, total: float, config: OnlineConfig) ->
         message["reward"] for message in trajectory.messages if message["role"] == "assistant" and "reward" in message
     ]
     rewards = np.zeros(len(trajectory.logprobs))
-    for next_start, reward in zip(turn_starts(trajectory.loss_mask)[1:], turns[:-1], strict=False):
+    starts = turn_starts(trajectory.loss_mask, branch_starts(trajectory))
+    for next_start, reward in zip(starts[1:], turns[:-1], strict=False):
         rewards[next_start - 1] = slope * reward
     rewards[-1] = total - rewards.sum()
     return rewards

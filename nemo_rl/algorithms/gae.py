@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.config.schema.ppo import GaeConfig
+from nemo_rl.records.trajectory import turn_starts
 
 Doubles = NDArray[np.float64]
 
@@ -17,14 +18,14 @@ class GaeResult:
     returns: Doubles  # [labels]: the critic's targets
 
 
-def turn_starts(loss_mask: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """The index of each turn's first token among the labels."""
-    return np.flatnonzero(np.diff(np.flatnonzero(loss_mask), prepend=-2) > 1)
+def estimate(
+    rewards: Doubles, values: Doubles, loss_mask: NDArray[np.bool_], config: GaeConfig, branches: Sequence[int] = ()
+) -> GaeResult:
+    """`values[i]` is the critic's value before label `i`. Nothing follows an episode's end, even a truncated one's.
 
-
-def estimate(rewards: Doubles, values: Doubles, loss_mask: NDArray[np.bool_], config: GaeConfig) -> GaeResult:
-    """`values[i]` is the critic's value before label `i`. Nothing follows an episode's end, even a truncated one's."""
-    starts = turn_starts(loss_mask) if config.gae_over == "turn" else np.arange(len(rewards))
+    A tree's turns are one chain, in the order of its response, since they are all actions towards one reward.
+    """
+    starts = turn_starts(loss_mask, branches) if config.gae_over == "turn" else np.arange(len(rewards))
     before = values[starts]
     errors = np.add.reduceat(rewards, starts) + config.gae_gamma * np.append(before[1:], 0) - before
     of_value, of_policy = (

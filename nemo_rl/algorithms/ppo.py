@@ -21,7 +21,7 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.critic.group import Critic
 from nemo_rl.policy.critic.spec import ActorCriticSpec
 from nemo_rl.policy.spec import PolicySpec
-from nemo_rl.records.trajectory import Sample
+from nemo_rl.records.trajectory import Sample, branch_starts
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.worker_groups import WorkerGroups
@@ -68,7 +68,7 @@ class PpoUpdater(Updater):
         with self.timer("advantage_calculation"):
             gae, bounds = self._ppo.adv_estimator, (self._ppo.advantage_clip_low, self._ppo.advantage_clip_high)
             estimates = [
-                estimate(sample.columns["reward"], own.astype(np.float64), sample.loss_mask, gae)
+                estimate(sample.columns["reward"], own.astype(np.float64), sample.loss_mask, gae, branch_starts(sample))
                 for sample, own in zip(samples.values(), values, strict=True)
             ]
             advantages = [own.advantages for own in estimates]
@@ -104,6 +104,7 @@ class PpoUpdater(Updater):
     async def _evaluate(self, step: int, samples: list[Sample], guard: Guard) -> Metrics:
         """While only the critic trains, the guard still judges the rollouts, and the policy's metrics are logged."""
         loss, needed = self._loss(samples)
+        needed = await self._with_current(needed, loss, training=False)
         result = await self.workers.policy.evaluate(needed, self._sampling, loss)
         await self._judge(step, needed, result.statistics.pop(ERROR), guard)
         return self._statistics(result, samples, loss, {"grad_norm": 0.0, "lr": 0.0})

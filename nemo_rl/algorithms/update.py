@@ -15,6 +15,7 @@ from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.losses.mismatch import ERROR
 from nemo_rl.losses.objective import Objective
+from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Sample
@@ -97,6 +98,15 @@ class Updater(BaseUpdater):
         pairs = zip(samples.items(), logprobs, strict=True)
         return {index: sample.with_columns(**{name: column}) for (index, sample), column in pairs}
 
+    async def _with_current(self, samples: list[Sample], loss: Objective, training: bool) -> list[Sample]:
+        """A loss over whole samples needs, in each part of a split tree, the log-probabilities of the other parts."""
+        packing = packing_of(self.config.policy, training, 1)
+        split = [sample for sample in samples if packing.may_split(sample)] if loss.needs_whole_samples else []
+        if not split:
+            return samples
+        current = dict(zip(split, await self.workers.policy.forward(split, self._sampling), strict=True))
+        return [sample.with_columns(current=current.get(sample, 0.0)) for sample in samples]
+
     def _is_trusted(self, sample: Sample) -> bool:
         error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()
         return self._sample_error_limit is None or bool(error <= self._sample_error_limit)
@@ -104,6 +114,7 @@ class Updater(BaseUpdater):
     async def _update(self, step: int, samples: list[Sample], guard: Guard, dump_batch: Callable[[], Path]) -> Metrics:
         """The result is empty if the update is skipped."""
         loss, needed = self._loss(samples)
+        needed = await self._with_current(needed, loss, training=True)
         result = await self.workers.policy.forward_backward(needed, self._sampling, loss)
         await self._judge(step, needed, result.statistics.pop(ERROR), guard)
         update = await self.apply(

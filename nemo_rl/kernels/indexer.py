@@ -12,8 +12,8 @@ from nemo_rl.kernels.tuning import INDEX_SCORES_AT_ONCE
 def select_keys(query: Tensor, key: Tensor, head_weights: Tensor, spans: Tensor, longest: int, top_k: int) -> Tensor:
     """Returns [tokens, top_k] of int32: each token's keys in ascending order, padded with -1.
 
-    `query` is [tokens, heads, dim], `key` is [keys, dim] and `head_weights` is [tokens, heads]. `spans` is [tokens, 4]:
-    the start and stop of the two ranges of keys that a token sees, which hold at most `longest` keys together.
+    `query` is [tokens, heads, dim], `key` is [keys, dim] and `head_weights` is [tokens, heads]. `spans` has, for each
+    token, the starts and stops of the ascending ranges of keys that it sees, which hold at most `longest` keys.
     """
     is_fused = backend.is_fused("indexer", query.device)
     indices = spans.new_empty(len(query), top_k, dtype=torch.int32)

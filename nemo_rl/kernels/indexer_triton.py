@@ -13,15 +13,18 @@ _ROWS, _KEYS, _WARPS, _STAGES = 64, 128, 4, 3
 @triton.jit(do_not_specialize=["num_rows", "num_keys", "stride"])
 def _scores(
     Q, K, Weights, Spans, Out, num_rows, num_keys, stride, top_k, HEADS: tl.constexpr, DIM: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, BOUNDS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     row_blocks = tl.cdiv(num_rows, ROWS)
     rows = (tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     first, inside = tl.program_id(0) // row_blocks * KEYS, rows < num_rows
-    parent_start, parent_stop = tl.load(Spans + rows * 4, inside, 0), tl.load(Spans + rows * 4 + 1, inside, 0)
-    start, stop = tl.load(Spans + rows * 4 + 2, inside, 0), tl.load(Spans + rows * 4 + 3, inside, 0)
-    sees = ((parent_start < first + KEYS) & (first < parent_stop)) | ((start < first + KEYS) & (first < stop))
-    if tl.max((sees & (parent_stop - parent_start + stop - start > top_k)).to(tl.int32)) > 0:
+    Spans += rows * BOUNDS
+    seen, seen_here = tl.zeros([ROWS], tl.int32), tl.zeros([ROWS], tl.int32)
+    for bound in tl.static_range(0, BOUNDS, 2):
+        start, stop = tl.load(Spans + bound, inside, 0), tl.load(Spans + bound + 1, inside, 0)
+        seen += stop - start
+        seen_here += tl.maximum(tl.minimum(stop, first + KEYS) - tl.maximum(start, first), 0)
+    if tl.max(tl.where(seen > top_k, seen_here, 0)) > 0:
         keys = first + tl.arange(0, KEYS)
         k = load_rows(K, keys, keys < num_keys, DIM, DIM, WIDTH)
         total = tl.zeros([ROWS, KEYS], tl.float32)
@@ -29,10 +32,13 @@ def _scores(
             q = load_rows(Q + head * DIM, rows, inside, HEADS * DIM, DIM, WIDTH)
             weight = tl.load(Weights + rows * HEADS + head, inside, 0.0)
             total += weight[:, None] * tl.maximum(tl.dot(q, tl.trans(k), input_precision="ieee"), 0.0)
-        in_parent = (keys[None, :] >= parent_start[:, None]) & (keys[None, :] < parent_stop[:, None])
-        in_segment = (keys[None, :] >= start[:, None]) & (keys[None, :] < stop[:, None])
-        unseen = parent_start[:, None] + tl.where(in_segment, (start - parent_stop)[:, None], 0)
-        tl.store(Out + rows[:, None] * stride + (keys[None, :] - unseen), total, in_parent | in_segment)
+        columns, before = tl.full([ROWS, KEYS], -1, tl.int32), tl.zeros([ROWS], tl.int32)
+        for bound in tl.static_range(0, BOUNDS, 2):
+            low, high = tl.load(Spans + bound, inside, 0), tl.load(Spans + bound + 1, inside, 0)
+            in_range = (keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None])
+            columns = tl.where(in_range, keys[None, :] + (before - low)[:, None], columns)
+            before += high - low
+        tl.store(Out + rows[:, None] * stride + columns, total, columns >= 0)
 
 
 def index_scores_fused(
@@ -47,6 +53,6 @@ def index_scores_fused(
     tile = (_ROWS, _KEYS) if query.element_size() == 2 else (32, 32)  # float32 products are made in registers
     _scores[triton.cdiv(rows, tile[0]) * triton.cdiv(len(key), tile[1]),](
         query.contiguous(), key.contiguous(), head_weights.contiguous(), spans.contiguous(), out, rows, len(key),
-        out.stride(0), top_k, heads, dim, padded(dim), *tile, num_warps=_WARPS, num_stages=_STAGES,
+        out.stride(0), top_k, heads, dim, padded(dim), spans.shape[1], *tile, num_warps=_WARPS, num_stages=_STAGES,
     )  # fmt: skip
     return out

@@ -1,6 +1,7 @@
-"""The attention mask, at one bit a (query, key) pair, for sequence packing, shared prompts and sparse attention."""
+"""The attention mask, at one bit a (query, key) pair, for sequence packing, shared prefixes and sparse attention."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ class KeyMask:
 
     @classmethod
     def from_spans(cls, spans: Tensor, keys: int) -> "KeyMask":
-        """`spans` is [tokens, 4]: the start and stop of two ranges of keys."""
+        """`spans` is [tokens, 2 * ranges]: the starts and stops of ranges of keys that do not overlap."""
         if backend.is_fused("mask", spans.device):
             from nemo_rl.kernels.key_mask_triton import pack_spans
 
@@ -38,7 +39,7 @@ class KeyMask:
             count = (spans[:, column] - tile_starts).clamp(0, TILE)
             return torch.where(count == TILE, -1, (1 << count.clamp(max=TILE - 1)) - 1)
 
-        return cls((below(0) ^ below(1)) | (below(2) ^ below(3)), keys)
+        return cls(reduce(torch.bitwise_xor, map(below, range(spans.shape[1]))), keys)
 
     @classmethod
     def from_indices(cls, indices: Tensor, keys: int) -> "KeyMask":

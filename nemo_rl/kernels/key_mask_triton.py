@@ -18,17 +18,18 @@ def _below(Spans, inside, first, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _set_ranges(Spans, Words, num_rows, ROWS: tl.constexpr, TILE: tl.constexpr):
+def _set_ranges(Spans, Words, num_rows, BOUNDS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr):
     tile, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    Spans, inside, first = Spans + rows * 4, rows < num_rows, tile * TILE
-    parent = _below(Spans, inside, first, TILE) ^ _below(Spans + 1, inside, first, TILE)
-    segment = _below(Spans + 2, inside, first, TILE) ^ _below(Spans + 3, inside, first, TILE)
-    tl.store(Words + tile * num_rows + rows, parent | segment, inside)
+    Spans, inside, first = Spans + rows * BOUNDS, rows < num_rows, tile * TILE
+    words = tl.zeros([ROWS], tl.int64)
+    for bound in tl.static_range(BOUNDS):
+        words ^= _below(Spans + bound, inside, first, TILE)
+    tl.store(Words + tile * num_rows + rows, words, inside)
 
 
 def pack_spans(spans: Tensor, keys: int) -> Tensor:
     words = spans.new_empty(triton.cdiv(keys, TILE), len(spans), dtype=torch.int64)
-    _set_ranges[len(words), triton.cdiv(len(spans), _ROWS)](spans.contiguous(), words, len(spans), _ROWS, TILE)
+    _set_ranges[len(words), triton.cdiv(len(spans), _ROWS)](spans.contiguous(), words, *spans.shape, _ROWS, TILE)
     return words
 
 

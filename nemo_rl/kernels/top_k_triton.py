@@ -42,13 +42,24 @@ def _threshold(Scores, count, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _highest(Scores, Spans, Indices, stride, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
+def _keys_at(Spans, offsets, BOUNDS: tl.constexpr):
+    """Turns places among a row's visible keys into the keys' indices, by adding the gaps between its ranges."""
+    keys = offsets + tl.load(Spans)
+    for bound in tl.static_range(2, BOUNDS, 2):
+        stop = tl.load(Spans + bound - 1)
+        keys += tl.where(keys >= stop, tl.load(Spans + bound) - stop, 0)
+    return keys
+
+
+@triton.jit
+def _highest(Scores, Spans, Indices, stride, BOUNDS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.num_programs(0).to(tl.int64) - 1 - tl.program_id(0)  # the longest first
     Scores += row * stride
     Indices += row * TOP_K
-    parent_start, segment_start = tl.load(Spans + row * 4), tl.load(Spans + row * 4 + 2)
-    inherited = tl.load(Spans + row * 4 + 1) - parent_start
-    count = inherited + tl.load(Spans + row * 4 + 3) - segment_start
+    Spans += row * BOUNDS
+    count = tl.load(Spans + 1) - tl.load(Spans)
+    for bound in tl.static_range(2, BOUNDS, 2):
+        count += tl.load(Spans + bound + 1) - tl.load(Spans + bound)
     threshold, ties = _threshold(Scores, count, TOP_K, BLOCK)
     higher_before, tied_before = count * 0, count * 0
     for start in range(0, count, BLOCK):
@@ -59,7 +70,7 @@ def _highest(Scores, Spans, Indices, stride, TOP_K: tl.constexpr, BLOCK: tl.cons
         marks = is_higher.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # one scan counts both
         counts, totals = tl.cumsum(marks, 0), tl.sum(marks)
         higher, tied = higher_before + (counts & 0xFFFF), tied_before + (counts >> 16)
-        keys = offsets + tl.where(offsets < inherited, parent_start, segment_start - inherited)
+        keys = _keys_at(Spans, offsets, BOUNDS)
         tl.store(Indices + higher + tl.minimum(tied, ties) - 1, keys, is_higher | (is_tied & (tied <= ties)))
         higher_before, tied_before = higher_before + (totals & 0xFFFF), tied_before + (totals >> 16)
     for start in range(higher_before + tl.minimum(tied_before, ties), TOP_K, BLOCK):
@@ -71,5 +82,12 @@ def write_highest(scores: Tensor, spans: Tensor, indices: Tensor) -> None:
     """Writes the top-k keys to `indices`. `scores` comes from `index_scores_fused`. The earliest key wins a tie."""
     assert indices.is_contiguous() and scores.stride(0) % 16 == 0
     _highest[len(scores),](
-        scores, spans.contiguous(), indices, scores.stride(0), indices.shape[1], _BLOCK, num_warps=_WARPS
+        scores,
+        spans.contiguous(),
+        indices,
+        scores.stride(0),
+        spans.shape[1],
+        indices.shape[1],
+        _BLOCK,
+        num_warps=_WARPS,
     )

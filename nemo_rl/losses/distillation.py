@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from nemo_rl.config.schema.distillation import DistillationConfig
+from nemo_rl.errors import RunError
 from nemo_rl.losses.interface import ScoredTokens
 from nemo_rl.losses.objective import Objective
 
@@ -50,7 +51,16 @@ class DistillationObjective(Objective):
 
     def _penalised(self, scored: ScoredTokens, penalty: Tensor) -> ScoredTokens:
         """The reverse KL's gradient is the policy gradient, with each token's log-ratio as a negative advantage."""
+        if scored.split and (self.config.sequence_level_importance_ratios or self.config.custom):
+            raise RunError(
+                "An episode's tree is larger than a micro-batch. With on_policy_distillation.kl_over=sampled_token, "
+                "loss_fn.sequence_level_importance_ratios and loss_fn.custom need it whole.\n"
+                "  Raise policy.sequence_packing.train_mb_tokens, or set kl_over to top_k."
+            )
         advantage = scored.columns["advantage"] - penalty
         if self.advantage_bounds != (None, None):
             advantage = advantage.clamp(*self.advantage_bounds)
+        if split := scored.split:  # the other parts' advantages give this one no gradient
+            spread = split.columns["advantage"].index_copy(0, split.own, advantage)
+            scored = replace(scored, split=replace(split, columns=split.columns | {"advantage": spread}))
         return replace(scored, columns=scored.columns | {"advantage": advantage})

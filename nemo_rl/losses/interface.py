@@ -33,8 +33,17 @@ class LossOutputs:
 
 
 @dataclass(frozen=True)
+class SplitSamples:
+    """All the labels of a micro-batch's samples, of which other micro-batches have some since a tree was split."""
+
+    own: Tensor  # [labels]: where the micro-batch's are among them
+    sample_index: Tensor  # [all labels]
+    columns: dict[str, Tensor]  # each [all labels]
+
+
+@dataclass(frozen=True)
 class ScoredTokens:
-    """What the policy computes for a micro-batch's labels. A sample is never split between two micro-batches."""
+    """What the policy computes for a micro-batch's labels. Only a tree is ever split between micro-batches."""
 
     logprobs: Tensor  # [labels]: under the distribution that is sampled
     unfiltered_logprobs: Tensor  # [labels]: the same without top-k and top-p
@@ -43,6 +52,20 @@ class ScoredTokens:
     samples: int
     mtp_logprobs: Tensor | None = None  # of the labels that have two tokens before them, predicted from the first
     teacher_kl: Tensor | None = None  # [labels]: the divergence from each sample's teacher
+    split: SplitSamples | None = None  # None if every sample is whole
+
+    def whole(self) -> "ScoredTokens":
+        """With the labels of other micro-batches too, whose log-probabilities are the column `current`."""
+        if not (split := self.split):
+            return self
+        logprobs = split.columns["current"].index_copy(0, split.own, self.logprobs)
+        return ScoredTokens(logprobs, logprobs, split.columns, split.sample_index, self.samples)
+
+    def sample_lengths(self) -> Tensor:
+        """Gives each label the number of labels of its whole sample."""
+        index = (self.split or self).sample_index
+        ones = self.logprobs.new_ones(len(index))
+        return ones.new_zeros(self.samples).index_add(0, index, ones)[self.sample_index]
 
     def sample_sum(self, values: Tensor) -> Tensor:
         """Gives each label the sum of `values` over its sample."""
@@ -50,6 +73,7 @@ class ScoredTokens:
 
     def by_sample(self, values: Tensor) -> Tensor:
         """Sums [labels] into [samples]."""
+        assert not self.split, "a sum over a split sample needs `whole`"
         return values.new_zeros(self.samples).index_add(0, self.sample_index, values)
 
 

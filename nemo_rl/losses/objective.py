@@ -1,7 +1,8 @@
 """What an update minimises: the per-token loss averaged over the update, plus the KL penalty and auxiliary losses.
 
 It reads the columns `advantage`, `sampler` (log-probabilities), `positive` (1 on a rewarded sample), `reference` when
-there is a KL penalty, and `old` unless this is the first update since sampling.
+there is a KL penalty, and `old` unless this is the first update since sampling. A split tree also needs
+`current`, its log-probabilities under the current weights, if the objective `needs_whole_samples`.
 """
 
 from dataclasses import dataclass, replace
@@ -38,27 +39,29 @@ class Objective:
         other_terms = config.reference_policy_kl_penalty or config.positive_example_nll_weight or self.mtp_weight
         return not (other_terms or config.custom)
 
+    @property
+    def needs_whole_samples(self) -> bool:
+        """Whether a token's loss may depend on the other tokens of its sample."""
+        config = self.config
+        by_sample = config.sequence_level_importance_ratios or config.custom
+        return bool(by_sample or config.truncated_importance_sampling_type == "seq-mask-tis")
+
     def __call__(self, scored: ScoredTokens) -> tuple[Tensor, dict[str, Tensor]]:
         config, logprobs, sampler = self.config, scored.logprobs, scored.columns["sampler"]
         old = scored.columns.get("old", logprobs.detach())
-        lengths = scored.sample_sum(torch.ones_like(logprobs))
-        importance, out_of_bounds = self._importance_weights(old - sampler, scored, lengths)
-        batch = LossInputs(
-            logprobs=logprobs,
-            old_logprobs=old,
-            sampler_logprobs=sampler,
-            reference_logprobs=scored.columns.get("reference"),
-            advantages=scored.columns["advantage"],
-            importance_weights=importance if config.use_importance_sampling_correction else torch.ones_like(old),
-            response_sum=scored.sample_sum,
-            response_lengths=lengths,
-            config=config,
-        )
-        outputs = _custom_loss(batch) if config.custom else grpo_loss(batch)
+        if scored.split and self.needs_whole_samples:
+            # Every token's loss sends a gradient to this part's tokens, and only their own loss is reported.
+            own = scored.split.own
+            terms, metrics, outside = self._terms(scored.whole())
+            loss = terms[own].sum().detach() + (terms - terms.detach()).sum()
+            metrics, outside = {name: values[own] for name, values in metrics.items()}, outside[own]
+        else:
+            terms, metrics, outside = self._terms(scored)
+            loss = terms.sum()
 
-        share = self.shares(scored)
-        kl = (self._kl_penalty(scored) * share).sum() if config.reference_policy_kl_penalty else logprobs.new_zeros(())
-        loss = (outputs.per_token * share).sum() + config.reference_policy_kl_penalty * kl
+        penalty = config.reference_policy_kl_penalty
+        kl = (self._kl_penalty(scored) * self.shares(scored)).sum() if penalty else logprobs.new_zeros(())
+        loss = loss + penalty * kl
         if config.positive_example_nll_weight and self.positive_tokens:
             nll = -(logprobs * scored.columns["positive"]).sum() / self.positive_tokens
             loss = loss + config.positive_example_nll_weight * nll
@@ -69,9 +72,9 @@ class Objective:
         if scored.mtp_logprobs is not None:
             statistics["mtp_loss"] = -scored.mtp_logprobs.sum() / self.tokens
             loss = loss + self.mtp_weight * statistics["mtp_loss"]
-        statistics |= {"loss": loss, "kl_penalty": kl, "is_oob_ratio": out_of_bounds}
+        statistics |= {"loss": loss, "kl_penalty": kl, "is_oob_ratio": self._share_of(outside, scored)}
         statistics["approx_entropy"] = -((logprobs - sampler).exp() * logprobs).sum() / seen
-        for name, values in (outputs.metrics | {"sampling_importance_ratio": importance}).items():
+        for name, values in metrics.items():
             if not name.endswith(("_min", "_max")):
                 statistics[name] = values.sum() / seen
             elif len(values):
@@ -82,23 +85,46 @@ class Objective:
         """Each token's weight in the update's mean."""
         if self.config.token_level_loss:
             return 1 / self.tokens
-        return 1 / (scored.sample_sum(torch.ones_like(scored.logprobs)) * self.samples)
+        return 1 / (scored.sample_lengths() * self.samples)
+
+    def _terms(self, scored: ScoredTokens) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """For each token: its term of the loss, its metrics, and whether its importance weight is out of bounds."""
+        config, sampler, lengths = self.config, scored.columns["sampler"], scored.sample_lengths()
+        old = scored.columns.get("old", scored.logprobs.detach())
+        importance, outside = self._importance_weights(old - sampler, scored, lengths)
+        batch = LossInputs(
+            logprobs=scored.logprobs,
+            old_logprobs=old,
+            sampler_logprobs=sampler,
+            reference_logprobs=scored.columns.get("reference"),
+            advantages=scored.columns["advantage"],
+            importance_weights=importance if config.use_importance_sampling_correction else torch.ones_like(old),
+            response_sum=scored.sample_sum,
+            response_lengths=lengths,
+            config=config,
+        )
+        outputs = _custom_loss(batch) if config.custom else grpo_loss(batch)
+        metrics = outputs.metrics | {"sampling_importance_ratio": importance}
+        return outputs.per_token * self.shares(scored), metrics, outside
 
     def _importance_weights(self, log_weight: Tensor, scored: ScoredTokens, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's importance weight, and this micro-batch's part of the share that is out of bounds."""
+        """Each token's importance weight, and whether it is out of bounds."""
         config, kind = self.config, self.config.truncated_importance_sampling_type
         by_sample = config.sequence_level_importance_ratios
         weight = (scored.sample_sum(log_weight) if by_sample else log_weight).exp().nan_to_num(0, 0, 0)
         if kind is None:
-            return weight, weight.new_zeros(())
+            return weight, torch.zeros_like(weight, dtype=torch.bool)
         low, high = config.truncated_importance_sampling_ratio_min or 0, config.truncated_importance_sampling_ratio
         judged = (scored.sample_sum(log_weight) / lengths).exp() if kind == "seq-mask-tis" else weight
         outside = judged != judged.clamp(low, high)
-        if by_sample or kind == "seq-mask-tis":
-            share = (outside / lengths).sum() / (self.samples - self.skipped_samples)
-        else:
-            share = outside.sum() / (self.tokens - self.skipped_tokens)
-        return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), share
+        return weight.clamp(low, high) if kind == "tis" else weight.masked_fill(outside, 0), outside
+
+    def _share_of(self, outside: Tensor, scored: ScoredTokens) -> Tensor:
+        """This micro-batch's part of the share of samples, or of tokens, that is out of bounds."""
+        config = self.config
+        if config.sequence_level_importance_ratios or config.truncated_importance_sampling_type == "seq-mask-tis":
+            return (outside / scored.sample_lengths()).sum() / (self.samples - self.skipped_samples)
+        return outside.sum() / (self.tokens - self.skipped_tokens)
 
     def _kl_penalty(self, scored: ScoredTokens) -> Tensor:
         """The KL penalty of each token: an estimate of the policy's divergence from the reference model."""

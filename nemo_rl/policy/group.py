@@ -164,6 +164,7 @@ async def start_ranks(
 
 
 def packing_of(config: PolicyConfig, training: bool, multiple: int) -> Packing:
+    longest = config.max_total_sequence_length
     if by_tokens := config.batching_by_tokens:
-        return Packing(by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens, None, multiple)
-    return Packing(None, config.train_micro_batch_size if training else config.logprob_batch_size, multiple)
+        return Packing(by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens, None, multiple, longest)
+    return Packing(None, config.train_micro_batch_size if training else config.logprob_batch_size, multiple, longest)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,8 +88,13 @@ class PassResult:
     teacher_logprobs: dict[int, TeacherLogprobs] = field(default_factory=dict)  # by sample
 
     def add(self, other: "PassResult") -> None:
-        self.logprobs |= other.logprobs
-        self.teacher_logprobs |= other.teacher_logprobs
+        """Both may have parts of one split tree. Each part has 0 for the labels of the others."""
+        for sample, values in other.logprobs.items():
+            self.logprobs[sample] = self.logprobs[sample] + values if sample in self.logprobs else values
+        for sample, answer in other.teacher_logprobs.items():
+            if earlier := self.teacher_logprobs.get(sample):
+                answer = TeacherLogprobs(answer.teacher, tuple(map(np.add, earlier.parts, answer.parts)))
+            self.teacher_logprobs[sample] = answer
         for name, value in other.statistics.items():
             combine = min if name.endswith("_min") else max if name.endswith("_max") else sum
             self.statistics[name] = combine([self.statistics[name], value]) if name in self.statistics else value

@@ -10,6 +10,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.records.branches import positions_of, runs_of
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.refit.verification import refit_error
 
@@ -58,7 +59,7 @@ class Guard:
         sampled, trained = np.concatenate([sample.columns["sampler"] for sample in samples]), np.concatenate(trainer)
         errors = np.abs(sampled - trained)
         tokens = np.concatenate([sample.response[sample.loss_mask] for sample in samples])
-        positions = np.concatenate([len(sample.prompt) + np.flatnonzero(sample.loss_mask) for sample in samples])
+        positions = np.concatenate([positions_of(runs_of(s))[len(s.prompt) :][s.loss_mask] for s in samples])
         worst = "".join(
             f"\n  token {tokens[i]} at position {positions[i]}: sampler {sampled[i]:.4f}, trainer {trained[i]:.4f}"
             for i in np.argsort(errors)[::-1][:_WORST_SHOWN]

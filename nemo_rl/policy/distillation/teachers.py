@@ -53,7 +53,7 @@ class Teachers:
         def finish(batch: TokenBatch, hidden: Tensor) -> None:
             logprobs = self._estimator.teacher_logprobs(teacher.model.head_inputs(hidden, batch), index, temperature)
             if batch.mesh.tensor.rank == batch.mesh.context.rank == 0:
-                result.teacher_logprobs |= logprobs
+                result.add(PassResult(teacher_logprobs=logprobs))
 
         teacher.weights.reload()
         with torch.no_grad(), using_groups(teacher.groups):

@@ -84,8 +84,9 @@ class TokenBatch:
         if window not in self._masks:
             spans = self._spans.copy()
             if window:
-                spans[:, 2] = np.maximum(spans[:, 2], spans[:, 3] - window)
-                spans[:, 0] = np.maximum(spans[:, 0], spans[:, 1] - (window - (spans[:, 3] - spans[:, 2])))
+                starts, stops = spans[:, ::2], spans[:, 1::2]
+                from_start = (stops - starts)[:, ::-1].cumsum(1)[:, ::-1]  # the keys in each range and the later ones
+                spans[:, ::2] = np.clip(starts + from_start - window, starts, stops)
             self._masks[window] = KeyMask.from_spans(self.local(spans), len(spans))
         return self._masks[window]
 
@@ -98,17 +99,21 @@ class TokenBatch:
 
     @cached_property
     def segment_groups(self) -> list[SegmentGroup]:
-        """The segments that start a sequence, and then those that continue a shared prompt."""
-        filled = [s for s in self.micro_batch.segments if s.stop > s.start]
-        first = [s for s in filled if not s.parent or s.parent.stop == s.parent.start]
-        numbers: dict[Segment | None, int] = {segment: number for number, segment in enumerate(first, start=1)}
+        """The segments by depth: those that start a sequence, then their children, and so on."""
+        levels: dict[int, list[Segment]] = {}
+        depths: dict[Segment | None, int] = {None: 0}
+        numbers: dict[Segment | None, int] = {None: 0}
+        for segment in (s for s in self.micro_batch.segments if s.stop > s.start):
+            depths[segment] = depths[segment.parent] + 1
+            levels.setdefault(depths[segment], []).append(segment)
+            numbers[segment] = len(levels[depths[segment]])
         return [
             SegmentGroup(
                 tokens=self.tensor(np.concatenate([np.arange(s.start, s.stop) for s in group])),
                 lengths=[s.stop - s.start for s in group],
-                parents=self.tensor(np.array([numbers.get(s.parent, 0) for s in group])),
+                parents=self.tensor(np.array([numbers[s.parent] for s in group])),
             )
-            for group in filter(None, (first, [s for s in filled if s not in numbers]))
+            for group in levels.values()
         ]
 
     @cached_property

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
-from nemo_rl.losses.interface import ScoredTokens, TokenValues
+from nemo_rl.losses.interface import ScoredTokens, SplitSamples, TokenValues
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder, MtpLayer
 from nemo_rl.policy.layers.head import HeadInputs
@@ -79,6 +79,7 @@ class Transformer(GPTModel):
             samples=len(micro_batch.samples),
             mtp_logprobs=self._mtp_logprobs(hidden[:, 0], inputs.head, batch) if trains_mtp else None,
             teacher_kl=self.teacher_kl(inputs, sampling.temperature, logprobs[:, 1]) if distils else None,
+            split=_split_samples(batch),
         )
 
     def values(self, hidden: Tensor, batch: TokenBatch) -> TokenValues:
@@ -106,7 +107,7 @@ class Transformer(GPTModel):
         return HeadInputs(states, head, local, len(tokens), batch, self._logprob_chunk)
 
     def _mtp_logprobs(self, hidden: Tensor, head: Tensor, batch: TokenBatch) -> Tensor:
-        # A prefix is followed by its first child, and all of its children start with the same token.
+        # A segment is followed by its first child, and all of its children start with the same token.
         following = self._embed(batch, np.roll(batch.micro_batch.tokens, -1))[:, 0]
         if self.builder.config.mtp_detach_heads:
             hidden, following, head = hidden.detach(), following.detach(), head.detach()
@@ -114,6 +115,13 @@ class Transformer(GPTModel):
         states, valid = self.mtp_layer.predict(hidden, following, batch), earlier >= 0
         inputs = self._head_inputs(states, head, batch, earlier[valid])
         return inputs.all_gather(inputs.logprobs(batch.micro_batch.labels[valid], Sampling()))[:, 0]
+
+
+def _split_samples(batch: TokenBatch) -> SplitSamples | None:
+    if not (whole := batch.micro_batch.whole):
+        return None
+    columns = {name: batch.tensor(values) for name, values in whole.columns.items()}
+    return SplitSamples(batch.tensor(whole.own), batch.tensor(whole.sample_index), columns)
 
 
 class _Factory(nn.Module):

@@ -33,7 +33,7 @@ def random_selection(batch, top_k, device):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_row_sees_its_own_past_and_its_parent(seed):
+def test_a_row_sees_its_own_past_and_its_ancestors(seed):
     batch = packed_batch(generator(seed), 150)
     mask = KeyMask.from_spans(torch.tensor(batch.visible_spans()), len(batch.tokens))
     expected = np.zeros((len(batch.tokens),) * 2, bool)
@@ -41,7 +41,7 @@ def test_a_row_sees_its_own_past_and_its_parent(seed):
         for row in range(segment.start, segment.stop):
             expected[row, segment.start : row + 1] = True
             if segment.parent:
-                expected[row, segment.parent.start : segment.parent.stop] = True
+                expected[row] |= expected[segment.parent.stop - 1]
     assert np.array_equal(mask.dense(), expected)
     assert torch.equal(pack_bits(mask.dense()), mask.words)
 

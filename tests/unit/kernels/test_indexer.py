@@ -24,7 +24,7 @@ def seen_first(visible, width):
 def test_index_scores(device, dtype, seed):
     rng = generator(seed)
     heads, dim = (32, 128) if device == "cuda" and seed < 2 else (int(rng.integers(1, 6)), int(rng.integers(4, 40)))
-    spans, keys = context_slice(packed_batch(rng, 900 if device == "cuda" else 120), device)
+    spans, keys = context_slice(packed_batch(rng, 900 if device == "cuda" else 120, tree=seed != 1), device)
     query, key = (torch.randn(shape, device=device, dtype=dtype) for shape in ((len(spans), heads, dim), (keys, dim)))
     weights, visible = torch.randn(len(spans), heads, device=device), KeyMask.from_spans(spans, keys).dense()
     exact = ((query.double() @ key.double().T).relu() * weights[..., None]).sum(1)

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from nemo_rl.config.schema.loss import LossConfig
-from nemo_rl.losses.interface import ScoredTokens
+from nemo_rl.losses.interface import LossOutputs, ScoredTokens, SplitSamples
 from nemo_rl.losses.objective import Objective
+from nemo_rl.policy.spec import PassResult
 
 CORRECTED = {"use_importance_sampling_correction": True}
 BOUNDS = CORRECTED | {"truncated_importance_sampling_ratio": 1.2, "truncated_importance_sampling_ratio_min": 0.9}
@@ -109,6 +110,34 @@ def test_value_and_gradient(settings, splits):
         assert ours.item() == pytest.approx(expected.item(), abs=1e-12)
         leaves = [response.current for response in batch]
         torch.testing.assert_close(torch.autograd.grad(ours, leaves), torch.autograd.grad(expected, leaves))
+
+
+def softmax_loss(batch):
+    """Each token's loss depends on all of its response."""
+    weights = batch.logprobs.exp() / batch.response_sum(batch.logprobs.exp())
+    return LossOutputs(weights * batch.sampler_logprobs, {"weight": weights, "weight_max": weights})
+
+
+@pytest.mark.parametrize("settings", [*SETTINGS, {"custom": f"{__name__}.softmax_loss"}], ids=str)
+@pytest.mark.parametrize("is_first", [False, True])
+def test_splitting_trees_changes_no_loss_gradient_or_statistic(settings, is_first):
+    batch = responses(0)
+    leaves = [response.current for response in batch]
+    current, owners = torch.cat(leaves), torch.tensor([index for index, own in enumerate(leaves) for _ in own])
+    names = set(batch[0].columns) - ({"old"} if is_first else set())
+    columns = {name: torch.cat([response.columns[name] for response in batch]) for name in names}
+    loss = Objective(LossConfig(**settings), len(current), len(batch), 11)
+    expected, statistics = loss(ScoredTokens(current, current, columns, owners, len(batch)))
+
+    given = columns | ({"current": current.detach()} if loss.needs_whole_samples else {})
+    ours, total = 0, PassResult()
+    for own in torch.randperm(len(current), generator=torch.Generator().manual_seed(0)).chunk(3):
+        part = current[own], current[own], {name: values[own] for name, values in given.items()}, owners[own]
+        value, found = loss(ScoredTokens(*part, len(batch), split=SplitSamples(own, owners, given)))
+        ours += value
+        total.add(PassResult(statistics={name: float(number) for name, number in found.items()}))
+    assert total.statistics == pytest.approx({name: float(number) for name, number in statistics.items()})
+    torch.testing.assert_close(*(torch.autograd.grad(own, leaves, retain_graph=True) for own in (ours, expected)))
 
 
 @pytest.mark.parametrize("splits", [(0, 2), (0, 1, 2), (0, 0, 2)])
