@@ -12,7 +12,7 @@ class ChatRequest:
     """A setting that is None was not given."""
 
     # As chat templates take them: `content` is text, and an assistant's may have `reasoning_content` and `tool_calls`,
-    # whose `arguments` are a mapping. A tool's result has `tool_call_id`.
+    # whose `arguments` are a mapping. A tool's result has `tool_call_id`. Requests share these, so none is changed.
     messages: list[Message]
     tools: Schemas = field(default_factory=list)  # as Chat Completions writes them
     tool_choice: str = "auto"  # or "none", "required" or "function"
@@ -49,9 +49,6 @@ class RefusedRequest(Exception):
     def __init__(self, parameter: str, message: str) -> None:
         super().__init__(message)
         self.parameter = parameter
-
-
-Refused = RefusedRequest  # until its last users are renamed
 
 
 class ContextFull(Exception):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from nemo_rl.agents.chat import ChatRequest, ChatResponse, Session
 from nemo_rl.agents.endpoint.fields import Json
+from nemo_rl.agents.endpoint.histories import Histories
 from nemo_rl.agents.endpoint.stored import StoredResponses
 
 
@@ -13,6 +14,7 @@ class Call:
     is_retry: bool
     model: str
     session: Session
+    histories: Histories
     stored: StoredResponses
 
     async def complete(self, request: ChatRequest, parallel_tool_calls: bool) -> ChatResponse:

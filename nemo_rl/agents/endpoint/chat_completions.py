@@ -45,15 +45,17 @@ _TOOL = {"function": Fields({"function": dict}, no_effect="type cache_control")}
 async def create(call: Call) -> Reply:
     body = _REQUEST.check(call.body)
     options = within(body, "stream_options", _STREAM_OPTIONS.check) or {}
-    completion = _completion(call, await call.complete(_request(body), body.get("parallel_tool_calls") is not False))
+    completion = _completion(call, await call.complete(_request(call), body.get("parallel_tool_calls") is not False))
     return list(_chunks(completion, bool(options.get("include_usage")))) if body.get("stream") else completion
 
 
-def _request(body: Json) -> ChatRequest:
-    max_tokens = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-    request = shared.chat_request(
-        body, each(body, "messages", _message), each(body, "tools", _tool), max_tokens, "stop"
+def _request(call: Call) -> ChatRequest:
+    body = call.body
+    messages = call.histories.messages(
+        __name__, body["messages"], lambda start: each(body, "messages", _message, start)
     )
+    max_tokens = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
+    request = shared.chat_request(body, messages, each(body, "tools", _tool), max_tokens, "stop")
     if isinstance(body.get("tool_choice"), str):
         return shared.with_choice(request, body["tool_choice"], None)
     forced = within(body, "tool_choice", _tool)

@@ -92,14 +92,14 @@ def within[T](owner: Json, name: str, read: Callable[[Any], T]) -> T | None:
         raise _under(name, refusal) from None
 
 
-def each[T](owner: Json, name: str, read: Callable[[Any], T]) -> list[T]:
+def each[T](owner: Json, name: str, read: Callable[[Any], T], start: int = 0) -> list[T]:
     """Reads the items of a list. A refusal gets the item's place before its own."""
     done: list[T] = []
     try:
-        for item in owner.get(name) or ():
+        for item in (owner.get(name) or ())[start:]:
             done.append(read(item))
     except RefusedRequest as refusal:
-        raise _under(f"{name}[{len(done)}]", refusal) from None
+        raise _under(f"{name}[{start + len(done)}]", refusal) from None
     return done
 
 

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -48,25 +49,25 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 async def create(call: Call) -> Reply:
-    request = _request(call.body)
+    request = _request(call)
     choice = call.body.get("tool_choice") or {}
     message = _reply(call, await call.complete(request, not choice.get("disable_parallel_tool_use")))
     return list(_events(message)) if call.body.get("stream") else message
 
 
 async def count_tokens(call: Call) -> Reply:
-    return {"input_tokens": call.session.count_tokens(_request(call.body))}
+    return {"input_tokens": call.session.count_tokens(_request(call))}
 
 
-def _request(body: Json) -> ChatRequest:
-    _REQUEST.check(body)
+def _request(call: Call) -> ChatRequest:
+    body = _REQUEST.check(call.body)
     within(body, "thinking", _THINKING.check)
     within(body, "output_config", _OUTPUT_CONFIG.check)
     within(body, "context_management", _check_edits)
     choice = within(body, "tool_choice", lambda choice: one_of(_CHOICES, choice))
     if not body["messages"]:
         raise RefusedRequest("messages", "There must be at least one message.")
-    messages = [*_system(body), *_conversation(each(body, "messages", _role_and_blocks))]
+    messages = _system(body) + call.histories.messages(__name__, body["messages"], partial(_read_from, body))
     request = shared.chat_request(body, messages, each(body, "tools", _tool), "max_tokens", "stop_sequences")
     forced = body["tool_choice"]["name"] if choice == "tool" else None
     return shared.with_choice(request, "required" if choice == "any" else choice, forced)
@@ -85,6 +86,10 @@ def _system(body: Json) -> list[Message]:
     parts = [body["system"]] if isinstance(body.get("system"), str) else each(body, "system", shared.part_text)
     text = "\n".join(part for part in parts if not part.startswith(_BILLING_HEADER))
     return [{"role": "system", "content": text}] if text else []
+
+
+def _read_from(body: Json, start: int) -> list[Message]:
+    return list(_conversation(each(body, "messages", _role_and_blocks, start)))
 
 
 def _role_and_blocks(message: Any) -> tuple[str, list[Json]]:

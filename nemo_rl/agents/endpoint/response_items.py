@@ -18,11 +18,9 @@ _ITEMS = {
 _ROLES = {"user": "user", "system": "system", "developer": "system"}
 
 
-def read_items(owner: Json, name: str, stored: StoredResponses) -> list[Message]:
-    if isinstance(owner.get(name), str):
-        return [{"role": "user", "content": owner[name]}]
+def read_input(body: Json, stored: StoredResponses, start: int) -> list[Message]:
     reader = _Reader(stored)
-    each(owner, name, reader.add)
+    each(body, "input", reader.add, start)
     return reader.messages
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from nemo_rl.agents.chat import ChatRequest, ChatResponse, RefusedRequest
@@ -9,7 +10,7 @@ from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.chat_completions import FUNCTION, OPENAI_NO_EFFECT
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of, within
-from nemo_rl.agents.endpoint.response_items import read_items
+from nemo_rl.agents.endpoint.response_items import read_input
 from nemo_rl.data.chats import Message
 
 _REQUEST = Fields(
@@ -30,22 +31,27 @@ async def create(call: Call) -> Reply:
     within(body, "text", _TEXT.check)
     if "message.output_text.logprobs" in (body.get("include") or ()):
         raise RefusedRequest("include", "This endpoint does not return log-probabilities.")
-    previous = body.get("previous_response_id")
-    earlier = call.stored.conversation(previous) if previous else []
-    new = read_items(body, "input", call.stored)
-    if not earlier and not new:
+    if not (messages := _conversation(call)):
         raise RefusedRequest("input", "There must be at least one item.")
-    answer = await call.complete(_request(body, earlier + new), body.get("parallel_tool_calls") is not False)
+    answer = await call.complete(_request(body, messages), body.get("parallel_tool_calls") is not False)
     response = _response(call, answer)
     call.stored.add_output(response["id"], response["output"])
     if body.get("store") is not False:
         calls = [shared.tool_call(one.id, one.name, one.arguments) for one in answer.tool_calls]
-        call.stored.add_conversation(
-            response["id"], earlier, new, shared.assistant(answer.content, answer.reasoning, calls)
-        )
+        reply = shared.assistant(answer.content, answer.reasoning, calls)
+        call.stored.add_conversation(response["id"], [*messages, reply])
     if not body.get("stream"):
         return response
     return [event | {"sequence_number": number} for number, event in enumerate(_events(response))]
+
+
+def _conversation(call: Call) -> list[Message]:
+    items = call.body.get("input")
+    previous = call.body.get("previous_response_id")
+    earlier = call.stored.conversation(previous) if previous else []
+    if isinstance(items, str):
+        return [*earlier, {"role": "user", "content": items}]
+    return earlier + call.histories.messages(__name__, items or [], partial(read_input, call.body, call.stored))
 
 
 def _request(body: Json, messages: list[Message]) -> ChatRequest:

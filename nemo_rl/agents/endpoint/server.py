@@ -18,8 +18,10 @@ from nemo_rl.agents.chat import ContextFull, RefusedRequest, Session
 from nemo_rl.agents.endpoint import chat_completions, messages, replies, responses
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.fields import Json, parse
+from nemo_rl.agents.endpoint.histories import Histories
 from nemo_rl.agents.endpoint.stored import StoredResponses
 from nemo_rl.runtime.http import listening, owner_of, running, url_of
+from nemo_rl.tracking.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class _Episode:
     session: Session
     group: asyncio.TaskGroup
     calls: set[asyncio.Task[Response]] = field(default_factory=set)
+    histories: Histories = field(default_factory=Histories)
     stored: StoredResponses = field(default_factory=StoredResponses)
     is_open: bool = True
 
@@ -121,12 +124,12 @@ class EndpointServer:
 
     async def _answer(self, episode: _Episode, route: str, body: bytes, is_retry: bool) -> Response:
         try:
-            call = Call(parse(body, "body"), is_retry, self._model, episode.session, episode.stored)
+            call = Call(parse(body, "body"), is_retry, self._model, episode.session, episode.histories, episode.stored)
             return replies.success(await _ROUTES[route](call))
         except ContextFull as full:
             return replies.context_full(route, full)
         except RefusedRequest as refused:
-            self._warn(re.sub(r"\[\d+]", "", refused.parameter), f"{refused.parameter!r}: {refused}")
+            self._warn(re.sub(r"\[\d+]", "", refused.parameter), f"{refused.parameter}: {refused}")
             return replies.refusal(route.startswith("/messages"), refused)
         except Exception:
             episode.is_open = False  # the group takes no more tasks, and its block has yet to learn of that
@@ -140,7 +143,7 @@ class EndpointServer:
         """Once for each kind. An agent may hide the errors that it gets."""
         if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(kind)
-            logger.warning("The endpoint refused an agent's request. %s", message)
+            logger.warning("The endpoint refused an agent's request. %s", printable(message))
 
 
 async def _unless_hung_up(request: Request, call: asyncio.Task[Response], episode: _Episode) -> bool:

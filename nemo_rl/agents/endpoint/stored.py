@@ -1,8 +1,5 @@
 """An episode's results from the Responses API, to which its later requests may refer."""
 
-import msgspec
-import xxhash
-
 from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.agents.endpoint.fields import Json
 from nemo_rl.data.chats import Message
@@ -11,7 +8,6 @@ from nemo_rl.data.chats import Message
 class StoredResponses:
     def __init__(self) -> None:
         self._conversations: dict[str, list[Message]] = {}  # by the id of the response that each ends with
-        self._messages: dict[bytes, Message] = {}  # one copy of each, however often it is sent
         self._items: dict[str, Json] = {}
         self._response_of_call: dict[str, str] = {}
 
@@ -21,9 +17,8 @@ class StoredResponses:
             if "call_id" in item:
                 self._response_of_call[item["call_id"]] = response_id
 
-    def add_conversation(self, response_id: str, earlier: list[Message], new: list[Message], reply: Message) -> None:
-        digests = map(xxhash.xxh3_128_digest, map(msgspec.json.encode, new))
-        self._conversations[response_id] = [*earlier, *map(self._messages.setdefault, digests, new), reply]
+    def add_conversation(self, response_id: str, messages: list[Message]) -> None:
+        self._conversations[response_id] = messages
 
     def conversation(self, response_id: str) -> list[Message]:
         if response_id not in self._conversations:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import random
 
 import pytest
 
@@ -105,6 +106,34 @@ def test_every_kind_of_reply_is_the_same_message_when_it_comes_back(agent, api, 
 def test_a_reply_says_why_it_ended_and_counts_its_tokens(agent, api, reasons, stream):
     agent.script += [reply(), reply(calls=CALLS), reply(finish="length"), reply(stop_string="END")]
     assert [api(agent, [USER], stream) for _ in reasons] == [(reason, 11, 7) for reason in reasons]
+
+
+@every_api
+def test_earlier_requests_never_change_how_a_history_reads(agent, api):
+    """Histories grow side by side, and some are copied and then edited."""
+    rng, branches = random.Random(0), [([USER], [SYSTEM, USER])]
+    for number in range(24):
+        history, expected = rng.choice(branches)
+        if rng.random() < 0.3:
+            task = {"role": "user", "content": rng.choice([USER["content"], f"Task {number}"])}
+            branches.append((history := [task, *history[1:]], expected := [SYSTEM, task, *expected[2:]]))
+        agent.script.append(reply(f"Reply {number}", "", calls := rng.choice([[], CALLS])))
+        api(agent, history, False)
+        assert agent.requests[-1].messages == expected
+        history += [USER] * (not calls)
+        expected += as_messages(f"Reply {number}", "", calls) + [USER] * (not calls)
+
+
+@every_api
+def test_only_the_new_part_of_a_history_is_translated_and_a_fault_in_it_has_its_own_index(agent, api):
+    agent.script += [reply(calls=CALLS)] * 3
+    history = [USER]
+    for _ in range(3):
+        api(agent, history, False)
+    second, third = (request.messages[1:5] for request in agent.requests[1:])
+    assert len(second) == 4 and list(map(id, second)) == list(map(id, third))
+    with pytest.raises(Exception, match=rf"\[{len(history) + (api is chat)}]\.weight"):
+        api(agent, [*history, USER | {"weight": 1}], False)
 
 
 def test_the_settings_of_each_api_reach_the_session(agent):

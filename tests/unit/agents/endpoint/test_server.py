@@ -14,7 +14,6 @@ import pytest
 
 from nemo_rl.agents.chat import ChatToolCall
 from nemo_rl.agents.endpoint.server import serving
-from nemo_rl.agents.endpoint.stored import StoredResponses
 from nemo_rl.errors import UserError, WorkerLost
 from tests.support.endpoint import MAX_BYTES, Scripted, reply
 
@@ -91,6 +90,14 @@ def test_a_wrong_key_and_too_large_a_size_are_refused_before_the_body_is_sent():
             return await status_of(wrong), await status_of(large)
 
     assert asyncio.run(main()) == (401, 413)
+
+
+def test_an_sdk_reads_the_refusal_of_a_large_request_and_does_not_send_it_again(agent):
+    import anthropic
+
+    with pytest.raises(anthropic.APIStatusError, match=f"larger than {MAX_BYTES:,} bytes") as refused:
+        agent.anthropic.messages.create(**ASK, system="x" * 16 * MAX_BYTES)
+    assert (refused.value.status_code, refused.value.request.headers["x-stainless-retry-count"]) == (413, "0")
 
 
 def test_a_body_in_chunks_has_the_same_limit(agent):
@@ -192,13 +199,3 @@ def test_the_server_leaves_signals_alone_and_holds_its_port_only_while_it_runs()
         return urlsplit(server.base_url).port
 
     socket.create_server(("127.0.0.1", asyncio.run(main()))).close()
-
-
-def test_a_history_that_is_sent_again_is_stored_once():
-    stored = StoredResponses()
-    for name in "ab":
-        stored.add_conversation(name, [], json.loads(BODY)["messages"], {})
-    assert (
-        stored.conversation("a") == [*ASK["messages"], {}]
-        and stored.conversation("a")[0] is stored.conversation("b")[0]
-    )
