@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import eq
 from typing import Any, NamedTuple, Self
 
 from nemo_rl.agents.chat import ChatResponse
@@ -46,10 +47,14 @@ class AnsweredCall:
     children: list["AnsweredCall"] = field(default_factory=list)
     gists: list[Gist] = field(init=False)
     length: int = field(init=False)  # in messages, from the first
+    calls_before: int = field(init=False)  # the tool calls in the messages before its reply
 
     def __post_init__(self) -> None:
         self.gists = list(map(Gist.of, self.added))
         self.length = len(self.added) + (self.parent.length if self.parent else 0)
+        self.calls_before = sum(len(gist.calls) for gist in self.gists[:-1])
+        if self.parent:
+            self.calls_before += self.parent.calls_before + len(self.parent.gists[-1].calls)
 
 
 class Calls:
@@ -57,36 +62,37 @@ class Calls:
         self.answered: list[AnsweredCall] = []
         self._first: list[AnsweredCall] = []
         self._last_messages: list[Message] = []
-        self._last_gists: list[Gist] = []
-
-    def gists_of(self, messages: list[Message]) -> list[Gist]:
-        """A request usually repeats the last one's messages, and comparing them is quicker than reading them."""
-        known = len(self._last_messages) if messages[: len(self._last_messages)] == self._last_messages else 0
-        self._last_messages = list(messages)
-        self._last_gists = [*self._last_gists[:known], *map(Gist.of, messages[known:])]
-        return self._last_gists
+        self._last_matches: list[AnsweredCall] = []
 
     def add(self, call: AnsweredCall) -> None:
         self.answered.append(call)
         (call.parent.children if call.parent else self._first).append(call)
 
-    def continued_by(self, messages: list[Message], gists: list[Gist], tools: Schemas) -> AnsweredCall | None:
+    def continued_by(self, messages: list[Message], tools: Schemas) -> AnsweredCall | None:
         """The call whose messages and reply are the longest prefix. Among equal ones, ids and reasoning decide."""
-        matches, pending = [], [call for call in self._first if call.tools == tools]
+        matches = list(self._last_matches)  # most requests extend the last one, and the search goes on from there
+        if not (matches and matches[0].tools == tools and messages[: len(self._last_messages)] == self._last_messages):
+            matches = []
+        pending = [child for call in matches for child in call.children]
+        if not matches:
+            pending = [call for call in self._first if call.tools == tools]
         while pending:
             call = pending.pop()
-            if gists[call.length - len(call.gists) : call.length] == call.gists:
+            own = messages[call.length - len(call.gists) : call.length]
+            if len(own) == len(call.gists) and all(map(eq, call.gists, map(Gist.of, own))):
                 matches.append(call)
                 pending += call.children
         longest = max((call.length for call in matches), default=0)
         equal = [call for call in matches if call.length == longest]
+        self._last_messages, self._last_matches = messages[:longest], equal
         return max(equal, key=lambda call: _likeness(call, messages)) if len(equal) > 1 else next(iter(equal), None)
 
-    def divergence(self, parent: AnsweredCall | None, added: list[Gist], tools: Schemas) -> str:
+    def divergence(self, parent: AnsweredCall | None, messages: list[Message], tools: Schemas) -> str:
         """How the messages after the parent's reply differ from the nearest that followed it before."""
         siblings = parent.children if parent else self._first
         if not siblings:
             return ""
+        added = list(map(Gist.of, messages))
         shared, nearest = max(((_shared(call.gists, added), call) for call in siblings), key=lambda pair: pair[0])
         number = 1 + shared + (parent.length if parent else 0)
         if number == 1 and "system" in (added[0].role, nearest.gists[0].role):

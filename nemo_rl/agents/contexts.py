@@ -8,7 +8,7 @@ from nemo_rl.agents.calls import AGAIN, AnsweredCall, Calls
 from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.template import Template
-from nemo_rl.agents.token_tree import Place
+from nemo_rl.agents.token_tree import Place, TokenTree
 from nemo_rl.data.chats import Message
 from nemo_rl.records.trajectory import Tokens
 
@@ -26,7 +26,9 @@ class Context:
     reason: str  # why it does not simply go on from the last call; empty if it does
 
 
-def context_of(request: ChatRequest, calls: Calls, template: Template, settings: SessionSettings) -> Context:
+def context_of(
+    request: ChatRequest, calls: Calls, tree: TokenTree, template: Template, settings: SessionSettings
+) -> Context:
     messages, tools, limit = request.messages, request.tools, settings.max_total_tokens
     prefill = ""
     if messages and messages[-1]["role"] == "assistant":
@@ -35,18 +37,17 @@ def context_of(request: ChatRequest, calls: Calls, template: Template, settings:
         messages, prefill = messages[:-1], messages[-1]["content"]
     if not messages:
         raise RefusedRequest("messages", "There is no message to answer.")
-    gists = calls.gists_of(messages)
-    parent = calls.continued_by(messages, gists, tools)
+    parent = calls.continued_by(messages, tools)
     known = parent.length if parent else 0
-    reason, reused, text = calls.divergence(parent, gists[known:], tools), None, None
+    reason, reused, text = calls.divergence(parent, messages[known:], tools), None, None
     if reason == AGAIN and (prefill or request.is_retry):
         reason = "an assistant prefill" if prefill else ""
-    if parent and not settings.keeps_reasoning and template.rewrites(messages, known, tools, parent.has_reasoning):
+    if parent and not settings.keeps_reasoning and template.rewrites(parent, messages):
         reason = reason or "the template rewrites earlier turns"
-    elif parent and (text := template.after(messages, known, tools)) is None:
+    elif parent and (text := template.after(parent, messages)) is None:
         reason = reason or "the template puts the new messages among earlier ones"
     if parent and text is not None:
-        reused, path, new = parent.turn, parent.turn.path(), template.tokens(parent.rest + text, limit)
+        reused, path, new = parent.turn, tree.path(parent.turn), template.tokens(parent.rest + text, limit)
         has_ended_its_turn = path[-1] in template.control_tokens and new[:1].tolist() == [path[-1]]
         tokens = np.concatenate([path, new[int(has_ended_its_turn) :]])
     else:

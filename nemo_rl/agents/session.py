@@ -41,7 +41,7 @@ class TokenSession:
         self._is_out_of_room = False
 
     def count_tokens(self, request: ChatRequest) -> int:
-        return len(context_of(request, self._calls, self._template, self._settings).tokens)
+        return len(context_of(request, self._calls, self._tree, self._template, self._settings).tokens)
 
     async def complete(self, request: ChatRequest) -> ChatResponse:
         settings = self._settings
@@ -92,7 +92,7 @@ class TokenSession:
         if request.tools and request.tool_choice != "none":
             with refusing("tools"):
                 self._parser.require_calls()
-        context = context_of(request, self._calls, self._template, settings)
+        context = context_of(request, self._calls, self._tree, self._template, settings)
         self._is_out_of_room = True
         if len(context.tokens) >= settings.max_total_tokens:
             raise ContextFull(len(context.tokens), settings.max_total_tokens)

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from nemo_rl.agents.calls import AnsweredCall
 from nemo_rl.agents.chat import RefusedRequest
 from nemo_rl.agents.token_tree import common_length
 from nemo_rl.config.problems import RecipeError
@@ -65,23 +66,24 @@ class Template:
                 self._prompts[text] = tokens
         return tokens
 
-    def after(self, messages: list[Message], known: int, tools: Schemas) -> str | None:
-        """What follows the reply that ends `messages[:known]`. None if only rendering all of them can tell."""
+    def after(self, parent: AnsweredCall, messages: list[Message]) -> str | None:
+        """What follows the parent's reply. None if only rendering all the messages can tell."""
+        known = parent.length
         self._require_shown(messages, known)
         if self._moves_system_messages and any(message["role"] == "system" for message in messages[known:]):
             return None
-        _, is_marked, text = self._render(*self._window(messages, known, tools)).rpartition(_END)
+        _, is_marked, text = self._render(*self._window(parent, messages)).rpartition(_END)
         closing = self._closing(len(messages[known - 1].get("tool_calls", ())))
         return text[len(closing) :] if is_marked and text.startswith(closing) and _TOOL not in text else None
 
-    def rewrites(self, messages: list[Message], known: int, tools: Schemas, has_reasoning: bool) -> bool:
+    def rewrites(self, parent: AnsweredCall, messages: list[Message]) -> bool:
         """Whether the new messages make the template drop earlier reasoning, or a part of the generation prompt."""
-        window, shown, calls_before = self._window(messages, known, tools)
-        reply = len(window) - (len(messages) - known) - 1
-        if has_reasoning:
+        window, shown, calls_before = self._window(parent, messages)
+        reply = len(window) - (len(messages) - parent.length) - 1
+        if parent.has_reasoning:
             window[reply] |= {"reasoning_content": _THOUGHT}
         text, context = (self._render(own, shown, calls_before) for own in (window, window[:reply]))
-        return not text.startswith(context) or (has_reasoning and _THOUGHT not in text)
+        return not text.startswith(context) or (parent.has_reasoning and _THOUGHT not in text)
 
     def opening_of_call(self, name: str | None) -> Tokens:
         """The tokens with which every call of that tool begins, or every call of any tool."""
@@ -102,13 +104,13 @@ class Template:
                     break
         return np.concatenate(parts)
 
-    def _window(self, messages: list[Message], known: int, tools: Schemas) -> tuple[list[Message], Schemas, int]:
+    def _window(self, parent: AnsweredCall, messages: list[Message]) -> tuple[list[Message], Schemas, int]:
         """A short chat that ends like the real one, its tools, and the number of tool calls that it leaves out.
 
         It keeps what templates carry from one message to another: whether a system message came first, whether a tool
         has answered before (DeepSeek), the number of calls so far (Kimi), and the last calls' names (gpt-oss).
         """
-        calls_before = sum(len(message.get("tool_calls", ())) for message in messages[: known - 1])
+        known, calls_before, tools = parent.length, parent.calls_before, parent.tools
         window = [messages[0] | {"content": "S"}] * (messages[0]["role"] == "system") + [ASKING]
         if calls_before:
             window += _TOOL_USE

@@ -44,14 +44,21 @@ class Place(NamedTuple):
             yield place
             place = place.node.after
 
-    def path(self) -> Tokens:
-        return np.concatenate([node.tokens[:taken] for node, taken in self.upwards()][::-1])
-
 
 class TokenTree:
     def __init__(self) -> None:
         self.root = Place(Node(np.zeros(0, np.int32)), 0)
         self.size = 0
+        self._last_place, self._last_context = self.root, self.root.node.tokens
+
+    def path(self, end: Place) -> Tokens:
+        parts = []
+        for place in end.upwards():
+            if place == self._last_place:
+                parts.append(self._last_context)
+                break
+            parts.append(place.node.tokens[: place.taken])
+        return np.concatenate(parts[::-1])
 
     def longest_prefix(self, context: Tokens, start: Place) -> Place:
         """The longest path through `start` with which the context begins."""
@@ -66,10 +73,11 @@ class TokenTree:
         return best
 
     def add_context(self, context: Tokens, shared: Place, reason: str) -> Place:
-        if shared.length == len(context):
-            return shared
-        tokens = context[shared.length :].copy() if shared.length else context  # a group's prompt stays one array
-        return Place(self._add(Node(tokens, shared, reason)), len(tokens))
+        self._last_place, self._last_context = shared, context
+        if shared.length < len(context):
+            tokens = context[shared.length :].copy() if shared.length else context  # a group's prompt stays one array
+            self._last_place = Place(self._add(Node(tokens, shared, reason)), len(tokens))
+        return self._last_place
 
     def add_response(self, context: Place, response: Completion, reason: str) -> Node:
         """A response shares no tokens with another, since each has its own term in the loss."""
@@ -77,10 +85,11 @@ class TokenTree:
         added = self._add(Node(response.tokens, context, reason, kept))
         if (experts := response.routed_experts) is not None:
             for node, taken in Place(added, len(response.tokens) - 1).upwards():
+                if node.routed_experts is not None and len(node.routed_experts) >= taken:
+                    break  # a token keeps the experts that it was first routed to
                 known = experts[:0] if node.routed_experts is None else node.routed_experts
-                if len(known) < taken or node.routed_experts is None:  # a token keeps its first experts
-                    new = experts[node.position + len(known) : node.position + taken]
-                    node.routed_experts = np.concatenate([known, new])
+                new = experts[node.position + len(known) : node.position + taken]
+                node.routed_experts = np.concatenate([known, new])
         return added
 
     def trajectory(self, trained: Sequence[Node], group: int) -> Trajectory:
