@@ -24,7 +24,6 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from settings import measured
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
@@ -129,8 +128,8 @@ def ours(algorithm: str, folder: str, rows: Rows, tokens: int) -> Result:
 def flash_attention(module, query, key, value, mask, scaling, cu_seq_lens_q=None, max_length_q=None, **unused):
     """torch's kernels, as `flash_attn` has no wheel. Padding is on the right, so causal attention needs no mask."""
     if cu_seq_lens_q is None:
-        out = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=True)
-        return out.transpose(1, 2), None
+        max_length_q = query.shape[2]
+        cu_seq_lens_q = torch.arange(len(query) + 1, device=DEVICE) * max_length_q
     flat = (heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value))
     ends, longest = cu_seq_lens_q.int(), int(max_length_q)
     out = torch.ops.aten._flash_attention_forward(*flat, ends, ends, longest, longest, 0.0, True, False, scale=scaling)
