@@ -7,7 +7,7 @@ from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.schema.data import ANY_FILE, GYM, KINDS, PROCESSORS, DataConfig, DatasetConfig, Kind
 
 _NOUNS = {"prompts": "prompts for RL", "conversations": "conversations for SFT", "pairs": "preference pairs"}
-_GYM_KEYS = ("task", "task_options", "size")
+_ONLY_FOR = {"task": (GYM,), "task_options": (GYM,), "size": (GYM, "Seeds")}
 _KEYS: dict[str, tuple[Kind, ...]] = {
     "env_name": ("prompts",),
     "num_shots": ("prompts",),
@@ -31,7 +31,8 @@ def data_problems(data: DataConfig, kind: Kind) -> Iterator[Problem]:
             yield Problem(f"{key}.task", f"{GYM} needs a task.", f"Set {key}.task, such as to countdown.", (key,))
         for name in sorted(_unused_keys(source, key, kind) & as_written.model_fields_set):
             cause = f"It has no meaning for {source.dataset_name} as {key}."
-            hint = f"It is for {GYM}." if name in _GYM_KEYS else "ResponseDataset reads columns of your choice."
+            owners = " and ".join(_ONLY_FOR.get(name, ()))
+            hint = f"It is for {owners}." if owners else "ResponseDataset reads columns of your choice."
             yield Problem(f"{key}.{name}", cause, f"Remove it. {hint}")
         for name in ("prompt_file", "system_prompt_file"):
             if (file := getattr(source, name)) and not locate(file).is_file():
@@ -63,5 +64,5 @@ def _unused_keys(source: DatasetConfig, key: str, kind: Kind) -> set[str]:
     has_own_columns = kind == "prompts" and source.dataset_name != "ResponseDataset"
     columns = ("input_key", "output_key") if has_own_columns else ()
     training_only = ("split_validation_size", "weight") if "validation" in key else ()
-    gym_only = () if source.dataset_name == GYM else _GYM_KEYS
-    return set(filter(source.has_changed, columns + training_only + gym_only))
+    of_others = tuple(name for name, owners in _ONLY_FOR.items() if source.dataset_name not in owners)
+    return set(filter(source.has_changed, columns + training_only + of_others))

@@ -57,7 +57,8 @@ def _keys_of_sft(config: Config) -> list[Problem]:
 
 def _in_validation(config: Config, part: Subset[Example], others: list[Subset[Example]]) -> NDArray[np.bool_]:
     shared = shared_prompts(part, others)
-    if config.env[part.dataset.source.env_name].step and shared.any():
+    env = config.env[part.dataset.source.env_name]
+    if (env.step or env.has_agent) and shared.any():
         # A game may open with the same words each time, and then the rest of the row is the task.
         tasks = {repr(sorted(example.row.items())) for example in Examples(others)}
         candidates = Examples([part.where(shared)])

@@ -46,3 +46,16 @@ def products(seed: int) -> Iterator[Row]:
     for _ in range(65_536):
         a, b, c = (rng.randrange(1000, 1_000_000) for _ in range(3))
         yield {"input": f"What is {a} * {b} + {c}?", "output": str(a * b + c)}
+
+
+def seeds(count: int, is_validation: bool, seed: int) -> Iterator[Row]:
+    """For an environment that makes its own problems. Training gets even seeds and validation odd ones."""
+    first = random.Random(seed).randrange(1 << 30)
+    for number in range(first, first + count):
+        own = 2 * (number % (1 << 30)) + is_validation
+        yield {"input": seed_prompt(own), "seed": own}
+
+
+def seed_prompt(seed: object) -> str:
+    """It tells the rows of `seeds` apart, and is not shown to the model."""
+    return f"(seed {seed})"

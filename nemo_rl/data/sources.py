@@ -63,6 +63,8 @@ NAMED = {
 def format_of(source: DatasetConfig, key: str = "data") -> Format:
     if source.dataset_name == GYM:
         return Format("question", "answer", generate=partial(gym.rows, source, key))
+    if source.dataset_name == "Seeds":
+        return Format("input", None, generate=partial(generated.seeds, source.size, key.startswith("data.validation")))
     return NAMED.get(source.dataset_name) or Format(source.input_key, source.output_key)
 
 

@@ -8,10 +8,11 @@ from nemo_rl.config.schema.section import Section, follows, inert, only
 DatasetName = Literal[
     "ResponseDataset", "GSM8K", "gsm8k", "OpenMathInstruct-2", "DAPOMath17K", "DAPOMathAIME2024", "DeepScaler",
     "AIME2024", "Sums", "CommonestLetter", "SecretLetter", "Products", "openai_format", "squad", "tulu3_sft_mixture",
-    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference", "ReasoningGym", "CalculatorChats",
+    "BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference", "ReasoningGym",
+    "CalculatorChats", "Seeds",
 ]  # fmt: skip
 GYM = "ReasoningGym"
-GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products", "CalculatorChats", GYM)
+GENERATED = ("Sums", "CommonestLetter", "SecretLetter", "Products", "CalculatorChats", "Seeds", GYM)
 ANY_FILE = ("ResponseDataset", "openai_format", "BinaryPreferenceDataset", "PreferenceDataset")
 
 Kind = Literal["prompts", "conversations", "pairs"]  # of the rows that an algorithm trains on
@@ -20,7 +21,7 @@ KINDS: dict[str, tuple[Kind, ...]] = {
     **dict.fromkeys(["ResponseDataset", "CommonestLetter"], ("prompts", "conversations", "pairs")),
     **dict.fromkeys(["openai_format", "squad", "tulu3_sft_mixture"], ("conversations",)),
     **dict.fromkeys(["BinaryPreferenceDataset", "PreferenceDataset", "HelpSteer3", "Tulu3Preference"], ("pairs",)),
-    GYM: ("prompts",),
+    **dict.fromkeys([GYM, "Seeds"], ("prompts",)),
 }
 PROCESSORS: dict[str, Kind] = {
     "math_hf_data_processor": "prompts",
@@ -48,7 +49,7 @@ class DatasetConfig(Section):
     task_options: dict[str, Any] = Field(default_factory=dict)
     """These are the task's own settings, such as its difficulty."""
     size: PositiveInt = 1000
-    """`ReasoningGym` generates this many rows."""
+    """`ReasoningGym` and `Seeds` generate this many rows."""
     input_key: str = "input"
     """`ResponseDataset` reads the prompt from this column, as text or as chat messages."""
     output_key: str | None = "output"

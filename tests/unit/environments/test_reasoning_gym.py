@@ -178,7 +178,9 @@ def test_every_task_takes_its_defaults_pays_for_its_gold_and_compiles_no_answer(
             options["symbols"] = ["x"]
         for row in rows_of(task, 8, **options):
             assert (row["answer"] is None) == (task in WITHOUT_GOLDS) and ast.literal_eval(row["metadata"])
-            if row["answer"] is not None and scores(row, f"<answer>{row['answer']}</answer>")["correct"] != 1:
+            if "Integral(" in (row["answer"] or ""):  # the library left it unsolved, and would pay for that
+                assert score(row, row["answer"]) == 0
+            elif row["answer"] is not None and scores(row, f"<answer>{row['answer']}</answer>")["correct"] != 1:
                 faults.append((task, row["answer"]))
         if score(row, "(1).the_probe") >= 1 or any("the_probe" in names for names in executed):
             faults.append((task, "ran the answer, or paid for it"))
