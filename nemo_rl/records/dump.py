@@ -14,8 +14,9 @@ import pydantic
 
 from nemo_rl.errors import UserError
 from nemo_rl.files import writing_whole
+from nemo_rl.records.branches import positions_of, runs_of
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Branch, Floats, Trajectory
+from nemo_rl.records.trajectory import Branch, Floats, Sample, Trajectory
 
 FORMAT_VERSION = 2
 _KEY = b"nemo_rl.rollouts"  # the header's key in the schema's metadata
@@ -27,6 +28,7 @@ _SCHEMA = pa.schema(
     | {"logprobs": pa.list_(pa.float32()), "versions": pa.list_(pa.int32()), "routes": pa.list_(pa.uint16())}
     | {"trainer_logprobs": pa.list_(pa.float32()), "replayed_logprobs": pa.list_(pa.float32())}
     | {"branches": pa.list_(pa.struct({"start": pa.int64(), "parent": pa.int64(), "reason": pa.string()}))}  # since 2
+    | {"counts": pa.map_(pa.string(), pa.int64())}  # since 2
 )
 
 
@@ -52,6 +54,16 @@ class DumpRow:
     trained: bool  # False if dynamic sampling filtered its group out
     trainer_logprobs: Floats | None = None  # before the step's update, with the trainer's routing
     replayed_logprobs: Floats | None = None  # the same, with the engine's routed experts replayed
+
+    @property
+    def sample(self) -> Sample:
+        t = self.trajectory
+        return Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts, branches=t.branches)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """For each token of prompt and response, the number of tokens before it on its path."""
+        return positions_of(runs_of(self.sample))
 
 
 def sampling_to_json(sampling: Sampling) -> dict[str, Any]:
@@ -89,7 +101,7 @@ def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
                 raise ValueError("it holds no rollouts")
             header = DumpHeader(**fields)
             parts = file.iter_batches(_ROWS_AT_ONCE)
-            return header, [_as_row(part, index, header) for part in parts for index in range(len(part))]
+            return header, [_as_row(part, index, header, version) for part in parts for index in range(len(part))]
     except (OSError, ValueError, TypeError, KeyError, pa.ArrowException) as error:
         cause = f"{path} cannot be read as a rollout dump: {str(error).strip().splitlines()[0]}"
         raise UserError(f"{cause}\n  Copy it again, or name another.") from None
@@ -104,11 +116,11 @@ def _as_cells(row: DumpRow) -> dict[str, Any]:
         | {"prompt": t.prompt, "response": t.response, "written": t.loss_mask}
         | {"logprobs": t.logprobs, "versions": t.versions, "routes": routes}
         | {"trainer_logprobs": row.trainer_logprobs, "replayed_logprobs": row.replayed_logprobs}
-        | {"branches": list(map(asdict, t.branches))}
+        | {"branches": list(map(asdict, t.branches)), "counts": list(t.counts.items())}
     )
 
 
-def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
+def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader, version: int) -> DumpRow:
     def cell(name: str) -> Any:
         value = part[name][index]
         if value.is_valid and pa.types.is_list(value.type):
@@ -121,7 +133,7 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
         raise ValueError(f"in group {cell('group')}, the lengths of a response's columns disagree")
     if routes is not None:
         routes = routes.reshape(len(prompt) + len(response) - 1, *header.route_shape or ())
-    stored = part["branches"][index].as_py() if "branches" in part.schema.names else ()
+    stored, counts = (part[name][index].as_py() if version > 1 else () for name in ("branches", "counts"))
     branches = tuple(Branch(**branch) for branch in stored)
     starts = [len(prompt) - 1, *(branch.start for branch in branches), len(prompt) + len(response)]
     if any(a >= b for a, b in pairwise(starts)) or not all(-1 <= branch.parent < branch.start for branch in branches):
@@ -138,6 +150,7 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader) -> DumpRow:
         reward=cell("reward"),
         components=dict(cell("components")),
         routed_experts=routes,
+        counts=dict(counts),
         branches=branches,
     )
     messages = json.loads(cell("messages"))

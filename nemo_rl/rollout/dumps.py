@@ -17,9 +17,7 @@ from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, sampling_to_json, write_dump
-from nemo_rl.records.positions import positions_of
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Sample
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.rollout.rollouts import Group
@@ -113,13 +111,10 @@ class Dumps:
     async def _scored(self, batch: RolloutBatch) -> list[DumpRow]:
         await self.workers.give_to_policy()
         rows, policy = rows_of(batch), self.workers.policy
-        chosen = {index: row.trajectory for index, row in enumerate(rows) if row.trained and _has_response(row)}
+        chosen = {index: row.sample for index, row in enumerate(rows) if row.trained and _has_response(row)}
         if not chosen:
             return rows
-        samples = [
-            Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts, branches=t.branches)
-            for t in chosen.values()
-        ]
+        samples = list(chosen.values())
         columns = {"trainer_logprobs": [replace(sample, routed_experts=None) for sample in samples]}
         columns |= {"replayed_logprobs": samples} if samples[0].routed_experts is not None else {}
         for name, inputs in columns.items():
@@ -178,7 +173,7 @@ class DumpedBatches:
             raise refuse(
                 _READ_DIR, f"{path} holds token {largest}, which the model lacks.", f"Use {header.model_name}."
             )
-        longest = max(int(positions_of(row.trajectory).max()) + 1 for row in rows)
+        longest = max(int(row.positions.max()) + 1 for row in rows)
         if longest > policy.max_total_sequence_length:
             raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
         if policy.router_replay.enabled and not _has_routed_experts(model, header, rows):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.records.dump import DumpHeader, DumpRow
-from nemo_rl.records.positions import positions_of
 from nemo_rl.records.trajectory import Branch
 from nemo_rl.tracking.terminal import printable
 
@@ -23,7 +22,7 @@ def branch_reasons(rows: Sequence[DumpRow]) -> dict[str, int]:
 def episode_tree(header: DumpHeader, rows: Sequence[DumpRow], episode: int) -> dict[str, Any]:
     """Branch 0 begins with the prompt. A branch's `position` is the number of tokens that it shares."""
     row = rows[episode]
-    t, positions = row.trajectory, positions_of(row.trajectory)
+    t, positions = row.trajectory, row.positions
     branches = [Branch(0, -1), *t.branches]
     starts = [branch.start for branch in branches]
     labels = len(t.prompt) + np.flatnonzero(t.loss_mask)

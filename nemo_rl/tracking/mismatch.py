@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.records.dump import DumpHeader, DumpRow
-from nemo_rl.records.positions import positions_of
 
 _BANDS, _TOKENS_SHOWN, _LEAST_TOKENS = 8, 10, 16
 _NEGLIGIBLE = 1e-4  # a mean error
@@ -32,7 +31,7 @@ class DumpedTokens:
         trainer = np.concatenate([row.trainer_logprobs for row in rows])
         return cls(
             np.concatenate([t.response[t.loss_mask] for t in trajectories]),
-            np.concatenate([positions_of(t)[len(t.prompt) :][t.loss_mask] for t in trajectories]),
+            np.concatenate([row.positions[len(row.trajectory.prompt) :][row.trajectory.loss_mask] for row in rows]),
             np.concatenate([t.logprobs for t in trajectories]).astype(np.float64),
             np.concatenate([row.replayed_logprobs for row in rows]) if replayed else trainer,
             trainer if replayed else None,

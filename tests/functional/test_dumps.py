@@ -140,3 +140,24 @@ def test_dumps_that_do_not_fit_the_recipe_are_refused(original, tmp_path):
     train(tmp_path, f"{DUMPS}={{write_dir:'{tmp_path}/dumps',with_trainer_logprobs:false}}", recipe=TINY)
     assert read_dump(tmp_path / "dumps" / "step_2.parquet")[1][0].trainer_logprobs is None
     assert "holds no routes" in failure(tmp_path, f"{DUMPS}.read_dir={tmp_path}/dumps", *REPLAY, status=2)
+
+
+BRANCHING = [
+    *REPLAY,
+    "env.letters={reward:null,function:tests.support.branching_agent.agent,num_workers:1,max_failure_rate:0.9}",
+    "grpo={max_num_steps:1,num_prompts_per_step:4,num_generations_per_prompt:2,val_period:0}",
+    "policy={max_total_sequence_length:56,generation:{max_new_tokens:4}}",
+]
+
+
+def test_an_agents_trees_train_again_from_their_dump_and_diagnose_shows_them(tmp_path):
+    (first,) = train(tmp_path / "first", *BRANCHING, f"{DUMPS}.write_dir={tmp_path}/dumps")
+    (again,) = train(tmp_path / "again", *BRANCHING, f"{DUMPS}.read_dir={tmp_path}/dumps", engine="faults:NeverStarts")
+    names = "grad_norm loss token_mult_prob_error calls_per_sample agent_crashes"
+    assert all(again[f"train/{name}"] == first[f"train/{name}"] != 0 for name in names.split())
+    rows = read_dump(tmp_path / "dumps/step_1.parquet")[1]
+    assert max(len(row.positions) for row in rows) > 56  # the limit is on a path
+    assert min(len(row.trajectory.response) for row in rows) == 0
+    report = json.loads(run("diagnose", tmp_path / "dumps", "--json").stdout)
+    assert report["findings"] == ["Sampler and trainer agree."] and "beyond index_topk" in report["by_attention"]
+    assert {"message 3 (user) differs", "message 2 is an edited reply"} <= report["branch_reasons"].keys()

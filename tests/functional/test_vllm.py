@@ -257,3 +257,12 @@ def test_the_other_families_stay_exact_after_a_refit(checkpoints, tmp_path, fami
     precision, limit = ("bfloat16", 1.3) if family == "qwen3.5-moe" else ("float32", 1.001)
     overrides = [*on_checkpoint(checkpoints[f"vllm-{family}"]), "grpo.max_num_steps=2", f"policy.precision={precision}"]
     assert max(series(train(tmp_path, *SHORT, *VLLM, *overrides), "train/token_mult_prob_error")) < limit
+
+
+@pytest.mark.nightly
+def test_responses_that_an_agent_hangs_up_on_are_aborted_and_the_refit_goes_on(checkpoints, tmp_path):
+    overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "policy.generation.max_new_tokens=150"]
+    overrides += ["env.letters={reward:null,function:tests.support.branching_agent.impatient}"]
+    metrics = train(tmp_path, *overrides, "grpo={num_prompts_per_step:2,num_generations_per_prompt:4}")
+    assert len(metrics) == 3 and min(series(metrics, "train/unused_responses_per_sample")) > 0
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001

@@ -203,7 +203,9 @@ def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
 
     write_dump(tmp_path / "again.parquet", header, rows)
     again = pq.read_table(tmp_path / "again.parquet")
-    assert again.drop_columns("branches").equals(pq.read_table(path)) and not any(again["branches"].to_pylist())
+    assert again.drop_columns(["branches", "counts"]).equals(pq.read_table(path)) and not any(
+        again["branches"].to_pylist()
+    )
 
 
 def test_todays_dump_has_the_same_header(resumed):

@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from nemo_rl.cli.main import app
 from nemo_rl.errors import UserError
 from nemo_rl.records.dump import DumpHeader, DumpRow, read_dump, write_dump
-from nemo_rl.records.positions import positions_of
 from nemo_rl.records.trajectory import Branch, Trajectory
 
 # The paths are abcDE, abcDfG, abcDfH and iJ. A capital was sampled.
@@ -35,7 +34,7 @@ def diagnose(*arguments):
 def test_a_position_counts_along_the_path(tmp_path):
     crashed, row = read_dump(path := dumped(tmp_path))[1]
     assert row.trajectory.branches == BRANCHES and not len(crashed.trajectory.response)
-    assert positions_of(row.trajectory).tolist() == [0, 1, 2, 3, 4, 4, 5, 5, 0, 1]
+    assert row.positions.tolist() == [0, 1, 2, 3, 4, 4, 5, 5, 0, 1]
     report = json.loads(diagnose(path, "--json"))
     assert [(side["tokens"], side["error"]) for side in report["by_attention"].values()] == [(3, 0), (2, 0.375)]
     assert report["branch_reasons"] == {"edited": 2, "again \x1b[2J": 1}
