@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.algorithms.gae import turn_starts
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.schema.grpo import GrpoConfig, OnlineConfig
 from nemo_rl.data.prompts import Prompt
 from nemo_rl.environments.errors import blaming
 from nemo_rl.errors import RunError
-from nemo_rl.records.trajectory import Sample, Trajectory, branch_starts, turn_starts
+from nemo_rl.records.trajectory import Sample, Trajectory, masks_by_branch
 from nemo_rl.rollout.rollouts import Group
 
 # Peers that differ this much less than the response differs from them count as equal. Otherwise, leaving one out of
@@ -109,7 +110,14 @@ def _estimate(batch: AdvantageInputs) -> NDArray[np.float64]:
 
 
 def token_rewards(trajectory: Trajectory, total: float, config: OnlineConfig) -> NDArray[np.float64]:
-    """[labels]: a turn's reward is on its last token. The last turn has what is left of `total`, which is shaped."""
+    """[labels]: a turn's reward is on its last token. The last turn has what is left of `total`, which is shaped.
+
+    A tree has no rewards for turns, and each of its branches ends with `total`.
+    """
+    rewards = np.zeros(len(trajectory.logprobs))
+    if trajectory.branches:
+        rewards[np.cumsum([mask.sum() for mask in masks_by_branch(trajectory)]) - 1] = total
+        return rewards
     scaling = config.reward_scaling
     slope = (
         (scaling.target_max - scaling.target_min) / (scaling.source_max - scaling.source_min) if scaling.enabled else 1
@@ -117,9 +125,7 @@ def token_rewards(trajectory: Trajectory, total: float, config: OnlineConfig) ->
     turns = [
         message["reward"] for message in trajectory.messages if message["role"] == "assistant" and "reward" in message
     ]
-    rewards = np.zeros(len(trajectory.logprobs))
-    starts = turn_starts(trajectory.loss_mask, branch_starts(trajectory))
-    for next_start, reward in zip(starts[1:], turns[:-1], strict=False):
+    for next_start, reward in zip(turn_starts(trajectory.loss_mask)[1:], turns[:-1], strict=False):
         rewards[next_start - 1] = slope * reward
     rewards[-1] = total - rewards.sum()
     return rewards

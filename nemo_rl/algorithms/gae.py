@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.config.schema.ppo import GaeConfig
-from nemo_rl.records.trajectory import turn_starts
 
 Doubles = NDArray[np.float64]
 
@@ -18,14 +17,14 @@ class GaeResult:
     returns: Doubles  # [labels]: the critic's targets
 
 
-def estimate(
-    rewards: Doubles, values: Doubles, loss_mask: NDArray[np.bool_], config: GaeConfig, branches: Sequence[int] = ()
-) -> GaeResult:
-    """`values[i]` is the critic's value before label `i`. Nothing follows an episode's end, even a truncated one's.
+def turn_starts(loss_mask: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """The index of each turn's first token among the labels."""
+    return np.flatnonzero(np.diff(np.flatnonzero(loss_mask), prepend=-2) > 1)
 
-    A tree's turns are one chain, in the order of its response, since they are all actions towards one reward.
-    """
-    starts = turn_starts(loss_mask, branches) if config.gae_over == "turn" else np.arange(len(rewards))
+
+def estimate(rewards: Doubles, values: Doubles, loss_mask: NDArray[np.bool_], config: GaeConfig) -> GaeResult:
+    """`values[i]` is the critic's value before label `i`. Nothing follows an episode's end, even a truncated one's."""
+    starts = turn_starts(loss_mask) if config.gae_over == "turn" else np.arange(len(rewards))
     before = values[starts]
     errors = np.add.reduceat(rewards, starts) + config.gae_gamma * np.append(before[1:], 0) - before
     of_value, of_policy = (
@@ -38,6 +37,17 @@ def estimate(
         advantages=_discounted_sums(errors, config.gae_gamma * of_policy).repeat(lengths),
         returns=(_discounted_sums(errors, config.gae_gamma * of_value) + before).repeat(lengths),
     )
+
+
+def estimate_by_branch(
+    rewards: Doubles, values: Doubles, masks: Sequence[NDArray[np.bool_]], config: GaeConfig
+) -> GaeResult:
+    """Each branch of a tree is an episode of its own, since the critic's value in one knows nothing of the others."""
+    ends = np.cumsum([mask.sum() for mask in masks])[:-1]
+    results = [
+        estimate(*own, config) for own in zip(np.split(rewards, ends), np.split(values, ends), masks, strict=True)
+    ]
+    return GaeResult(np.concatenate([r.advantages for r in results]), np.concatenate([r.returns for r in results]))
 
 
 def normalised(advantages: Sequence[Doubles]) -> list[Doubles]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_rl.algorithms.advantages import ScoredSample
-from nemo_rl.algorithms.gae import estimate, explained_variance, normalised
+from nemo_rl.algorithms.gae import estimate_by_branch, explained_variance, normalised
 from nemo_rl.algorithms.update import COUNTS, Samples, Updater, combined, summarised
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
@@ -21,7 +21,7 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.critic.group import Critic
 from nemo_rl.policy.critic.spec import ActorCriticSpec
 from nemo_rl.policy.spec import PolicySpec
-from nemo_rl.records.trajectory import Sample, branch_starts
+from nemo_rl.records.trajectory import Sample, masks_by_branch
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.worker_groups import WorkerGroups
@@ -68,7 +68,7 @@ class PpoUpdater(Updater):
         with self.timer("advantage_calculation"):
             gae, bounds = self._ppo.adv_estimator, (self._ppo.advantage_clip_low, self._ppo.advantage_clip_high)
             estimates = [
-                estimate(sample.columns["reward"], own.astype(np.float64), sample.loss_mask, gae, branch_starts(sample))
+                estimate_by_branch(sample.columns["reward"], own.astype(np.float64), masks_by_branch(sample), gae)
                 for sample, own in zip(samples.values(), values, strict=True)
             ]
             advantages = [own.advantages for own in estimates]

@@ -1,6 +1,5 @@
 """The record that flows from the engines to the loss. Text is tokenised once, and never again."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -53,8 +52,8 @@ class Trajectory:
 
     @property
     def turns(self) -> int:
-        if self.branches:
-            return len(turn_starts(self.loss_mask, branch_starts(self)))
+        if self.branches:  # one may start with a turn, right after another's last
+            return sum(int(np.count_nonzero(np.diff(mask, prepend=0) > 0)) for mask in masks_by_branch(self))
         if len(self.logprobs) == len(self.response):
             return 1
         return 1 + int(np.count_nonzero(self.loss_mask[1:] > self.loss_mask[:-1]))
@@ -94,13 +93,7 @@ class Sample:
         return replace(self, columns=self.columns | columns)
 
 
-def branch_starts(record: Trajectory | Sample) -> list[int]:
-    """Where each branch starts in the response."""
-    return [branch.start - len(record.prompt) for branch in record.branches]
-
-
-def turn_starts(loss_mask: NDArray[np.bool_], branches: Sequence[int] = ()) -> NDArray[np.intp]:
-    """The index of each turn's first token among the labels. A turn ends at a gap in the mask, or at a branch."""
-    labels = np.flatnonzero(loss_mask)
-    is_first = np.diff(labels, prepend=-2) > 1
-    return np.flatnonzero(is_first | np.isin(labels, branches) if branches else is_first)
+def masks_by_branch(record: Trajectory | Sample) -> list[NDArray[np.bool_]]:
+    """The loss mask, cut at the start of each branch. Parts without a label are left out."""
+    masks = np.split(record.loss_mask, [branch.start - len(record.prompt) for branch in record.branches])
+    return [mask for mask in masks if mask.any()]

@@ -4,6 +4,10 @@ import numpy as np
 
 from nemo_rl.records.trajectory import Branch, Sample
 
+# Micro-batches that hold the tests' trees, and that do not.
+WHOLE = ["policy.sequence_packing.train_mb_tokens=400"]
+SPLIT = ["policy.max_total_sequence_length=28", "policy.sequence_packing={train_mb_tokens:28,logprob_mb_tokens:28}"]
+
 
 def random_tree(rng, prompt, branches, longest=9, vocab=288):
     """Branches leave from anywhere: the prompt, a response, a path's end, or nothing. Some have no label."""
@@ -45,7 +49,7 @@ def separate_paths(sample):
     while left.any():
         path = np.array(path_to(sample, np.flatnonzero(left)[-1]))
         labels = numbers[path[left[path]]]
-        columns = {name: np.broadcast_to(own, sample.loss_mask.sum())[labels] for name, own in sample.columns.items()}
+        columns = {name: own[labels] if np.ndim(own) else own for name, own in sample.columns.items()}
         routed = None if sample.routed_experts is None else sample.routed_experts[path[:-1]]
         yield Sample(tokens[path[:1]], tokens[path[1:]], left[path[1:]], columns, routed), labels
         left[path] = False

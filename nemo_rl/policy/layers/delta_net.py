@@ -1,4 +1,4 @@
-"""Gated DeltaNet. A shared prompt runs once, and its responses continue from its final state."""
+"""Gated DeltaNet. A shared prefix runs once, and its branches continue from its final state."""
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class DeltaNetLayer(nn.Module):
         return self.tensor.reduce_scatter(self.out_proj(self.norm(out).flatten(1) * F.silu(gate)))
 
     def _convolve(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        """The causal convolution over each token's sequence. At the start of a response, it reaches into the prompt."""
+        """The causal convolution over each token's sequence. At the start of a segment, it reaches into the parent."""
         padded, total = F.pad(x, (0, 0, 0, 1)), x.float() * self.conv1d[:, -1]
         for distance, earlier in enumerate(batch.earlier(self.shape.kernel - 1), start=1):
             total = total.addcmul(padded[earlier], self.conv1d[:, -1 - distance])

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from nemo_rl.algorithms.advantages import to_samples
-from nemo_rl.algorithms.gae import estimate, explained_variance, normalised
+from nemo_rl.algorithms.gae import estimate, estimate_by_branch, explained_variance, normalised
 from nemo_rl.config import load_config
 from nemo_rl.config.schema.ppo import GaeConfig
+from nemo_rl.records.trajectory import Branch, masks_by_branch
 from tests.support.groups import group, trajectory
 
 PPO = "ppo-glm5.2-tiny-1n0g-megatron"
@@ -82,3 +83,13 @@ def test_each_turns_reward_is_on_its_last_token_and_they_add_up_to_the_scaled_re
     assert several.sample.columns["reward"].tolist() == [0, 0.5, 0, 0, 0]
     assert one.sample.columns["reward"].tolist() == [0, 0, 1]
     assert failed.sample is None
+
+
+def test_each_branch_ends_with_the_reward_and_starts_a_turn():
+    one = trajectory(1.0)
+    arrays = {"response": np.arange(7), "loss_mask": np.arange(7) != 4, "logprobs": np.zeros(6)}
+    tree = replace(one, **arrays, branches=(Branch(len(one.prompt) + 2, len(one.prompt) - 1),))
+    (scored,) = to_samples([replace(group(1.0), trajectories=[tree])], load_config(PPO).online)
+    sample, config = scored.sample, GaeConfig(gae_over="turn", gae_gamma=0.5, gae_lambda=1)
+    result = estimate_by_branch(sample.columns["reward"], np.arange(6.0), masks_by_branch(sample), config)
+    assert tree.turns == 3 and result.returns.tolist() == [1, 1, 0.5, 0.5, 1, 1]

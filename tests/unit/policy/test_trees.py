@@ -13,11 +13,9 @@ from tests.support.models import gradients_by_stored_name, load_reference, refer
 from tests.support.ranks import on_ranks
 from tests.support.recipes import REPLAY, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, worst_error
-from tests.support.trees import random_trees, separate_paths
+from tests.support.trees import SPLIT, WHOLE, random_trees, separate_paths
 
 MTP = megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
-WHOLE = ["policy.sequence_packing.train_mb_tokens=400"]
-SPLIT = ["policy.max_total_sequence_length=28", "policy.sequence_packing={train_mb_tokens:28,logprob_mb_tokens:28}"]
 UNPACKED = ["policy.sequence_packing.enabled=false"]
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("nccl", marks=pytest.mark.gpu)])
 

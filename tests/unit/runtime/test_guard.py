@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
 from nemo_rl.losses.mismatch import mismatch_sums
-from nemo_rl.records.trajectory import Sample
+from nemo_rl.records.trajectory import Branch, Sample
 from nemo_rl.runtime.guard import Guard
 from tests.support.recipes import FLAGSHIP
 
@@ -23,6 +25,12 @@ def test_thousands_of_mismatching_tokens_give_one_bounded_summary(wrong):
     with pytest.raises(RunError, match="over 5000 tokens") as caught:
         GUARD.check_step(3, [sample([-1] * 5000)], [np.full(5000, wrong)])
     assert len(str(caught.value)) < 600
+
+
+def test_a_token_of_a_branch_is_named_by_its_position_on_its_path():
+    tree = replace(sample([-1] * 9), branches=(Branch(8, 2),))
+    with pytest.raises(RunError, match=r"The worst:\n  token 7 at position 4:"):
+        GUARD.check_step(3, [tree], [-1.0 - (np.arange(9) == 7)])
 
 
 def test_a_fault_beyond_index_topk_is_not_averaged_away():

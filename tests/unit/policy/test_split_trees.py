@@ -1,0 +1,115 @@
+"""An episode weighs the same however it was split: in a step's updates, for a critic, and under a teacher."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from nemo_rl.algorithms.advantages import ScoredSample
+from nemo_rl.algorithms.update import Updater
+from nemo_rl.errors import RunError
+from nemo_rl.runtime.guard import Guard
+from nemo_rl.tracking.timer import Timer
+from tests.support import distillation
+from tests.support.ranks import on_ranks
+from tests.support.recipes import on_checkpoint
+from tests.support.training import Rank, whole, worst_error
+from tests.support.trees import SPLIT, WHOLE, random_trees, separate_paths
+from tests.unit.policy import test_critic
+
+pytestmark = pytest.mark.slow
+
+BY_SAMPLE = {"loss_fn.token_level_loss": False}
+GSPO = ["loss_fn={sequence_level_importance_ratios:true,token_level_loss:false,reference_policy_kl_penalty:0.1}"]
+
+
+def episodes(separately=False):
+    samples = []
+    for number, tree in enumerate(random_trees(1, branches=9)):
+        weight = tree.columns["weight"]
+        columns = {"advantage": float(weight[0]), "sampler": weight / 9 - 6, "positive": 0, "environment": number % 2}
+        samples.append(replace(tree, columns=columns | {"returns": weight, "old_values": weight[::-1]}))
+    return [path for tree in samples for path, _ in separate_paths(tree)] if separately else samples
+
+
+def two_updates(device, overrides):
+    """The metrics of a step. Its second update is off policy, so the ratios are not 1."""
+    rank = Rank(device, [*overrides, *GSPO, "policy.train_global_batch_size=2"])
+
+    async def forward(samples, sampling, reference=False):
+        logprobs = rank.trainer.forward(rank.share(samples), sampling, reference).logprobs
+        return [logprobs[index] for index in range(len(samples))]
+
+    async def forward_backward(samples, sampling, loss):
+        splits.extend(bool(batch.whole) for batch in rank.share(samples))
+        return rank.trainer.forward_backward(rank.share(samples), sampling, loss)
+
+    async def step(number):
+        return rank.trainer.step(number)
+
+    policy, splits = SimpleNamespace(forward=forward, forward_backward=forward_backward, step=step), []
+    workers = SimpleNamespace(policy=policy, give_to_policy=lambda: asyncio.sleep(0))
+    updater = Updater(rank.config, workers, Guard(np.inf, 0, 0, None), Timer())
+    return asyncio.run(updater.train(1, [ScoredSample(own, 0, None) for own in episodes()], 0, None)), any(splits)
+
+
+def of_critic(device, overrides, separately):
+    samples = [own.with_columns(old=-6.0) for own in episodes(separately)]
+    with patch.object(test_critic, "batch", lambda: samples):
+        return test_critic.both_passes(device, overrides)
+
+
+def taught(device, overrides, changes, separately=False):
+    variants = {
+        over: changes | {"on_policy_distillation.kl_over": over} for over in ("sampled_token", "top_k", "vocabulary")
+    }
+    with patch.object(distillation, "distillation_samples", lambda _: episodes(separately)):
+        try:
+            return distillation.distil(device, overrides, variants)
+        except RunError as error:
+            return str(error)
+
+
+@pytest.fixture(scope="module")
+def runs(checkpoints):
+    base = on_checkpoint(checkpoints["qwen2"])
+    student = [*base, *distillation.taught_by(checkpoints["qwen3"], checkpoints["llama"])]
+    gspo = BY_SAMPLE | {"loss_fn.sequence_level_importance_ratios": True}
+    jobs = {
+        "whole": (two_updates, base + WHOLE),
+        "split": (two_updates, base + SPLIT),
+        "critic on paths": (of_critic, base, True),
+        "critic": (of_critic, base + SPLIT, False),
+        "student on paths": (taught, student, {}, True),
+        "student": (taught, student + SPLIT, {}),
+        "refused": (taught, student + SPLIT, gspo),
+    }
+    return {name: result for name, (result,) in on_ranks(1, jobs).items()}
+
+
+def test_sequence_level_ratios_give_the_same_step(runs):
+    (expected, first_splits), (actual, second_splits) = runs["whole"], runs["split"]
+    assert second_splits and not first_splits and abs(expected["probs_ratio"] - 1) > 1e-3
+    assert actual == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_a_critic_has_the_gradients_of_the_separate_paths(runs):
+    (statistics, gradients, _), expected = (
+        test_critic.outcome([runs[name]], "critic") for name in ("critic", "critic on paths")
+    )
+    assert statistics == pytest.approx(expected[0], rel=1e-5)
+    assert worst_error(gradients, expected[1])[0] < 1e-5
+
+
+@pytest.mark.parametrize("over", ["sampled_token", "top_k", "vocabulary"])
+def test_a_student_has_the_gradients_of_the_separate_paths(runs, over):
+    (result, gradients), (expected, of_paths) = runs["student"][over], runs["student on paths"][over]
+    assert result.statistics == pytest.approx(expected.statistics, rel=1e-4, abs=1e-6)
+    assert worst_error(whole([gradients]), whole([of_paths]))[0] < 1e-5
+
+
+def test_a_teachers_advantages_under_sequence_level_ratios_are_refused(runs):
+    assert "Raise policy.sequence_packing.train_mb_tokens" in runs["refused"]
