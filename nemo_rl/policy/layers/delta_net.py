@@ -53,10 +53,11 @@ class DeltaNetLayer(nn.Module):
 
     def _recur(self, inputs: list[Tensor], batch: TokenBatch) -> Tensor:
         states = inputs[3].new_zeros(1, self.heads, self.shape.key_dim, self.shape.value_dim)
-        out = torch.zeros_like(inputs[2])
-        for group in batch.segment_groups:
-            query, key, value, log_decay, beta = (tensor[group.tokens] for tensor in inputs)
-            outputs, last = delta_rule(query, key, value, log_decay, beta, states[group.parents], group.lengths)
+        groups, outputs = batch.segment_groups, []
+        order = torch.cat([group.tokens for group in groups])  # gathered once, however deep the tree is
+        by_group = (tensor[order].split([len(group.tokens) for group in groups]) for tensor in inputs)
+        for group, query, key, value, log_decay, beta in zip(groups, *by_group, strict=True):
+            out, last = delta_rule(query, key, value, log_decay, beta, states[group.parents], group.lengths)
             states = torch.cat([states[:1], last])
-            out = out.index_copy(0, group.tokens, outputs)
-        return out
+            outputs.append(out)
+        return torch.empty_like(inputs[2]).index_copy(0, order, torch.cat(outputs))
