@@ -208,6 +208,17 @@ def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
     )
 
 
+def test_a_dump_of_format_2_opens_whole_and_is_still_written_the_same(tmp_path):
+    header, rows = read_dump(path := ROOT / "tests/fixtures/dump_format_2/step_1.parquet")
+    for row, cells in zip(rows, pq.read_table(path).to_pylist(), strict=True):
+        assert list(map(vars, row.trajectory.branches)) == cells["branches"]
+        assert row.trajectory.counts == dict(cells["counts"])
+    assert [len(row.trajectory.response) for row in rows] == [0, 0, 0, 0, 72, 64, 73, 66]
+    assert all(len(row.trajectory.branches) == row.trajectory.counts["branches"] >= 3 for row in rows[4:])
+    write_dump(tmp_path / "again.parquet", header, rows)
+    assert pq.read_table(tmp_path / "again.parquet").equals(pq.read_table(path), check_metadata=True)
+
+
 def test_todays_dump_has_the_same_header(resumed):
     paths = RUN / "dumps/step_2.parquet", resumed["full"] / "dumps/step_3.parquet"
     old, new = (json.loads(pq.read_schema(path).metadata[b"nemo_rl.rollouts"]) for path in paths)
