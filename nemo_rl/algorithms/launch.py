@@ -54,6 +54,10 @@ class Launch(ABC):
     @abstractmethod
     async def build_loop(self, runtime: Runtime, workers: WorkerGroups) -> Loop: ...
 
+    def other_files(self) -> list[Path]:
+        """What every node must be able to read, beside the weights of the models in the policy's processes."""
+        return []
+
     def limits(self) -> dict[str, bool]:
         """Whether each key that can end the run has done so already."""
         return {
@@ -121,6 +125,6 @@ class Launch(ABC):
         locks = [folder / ".lock" for folder in folders]  # a node with another folder of that name does not see them
         self.status.enter("preflight" if joins_a_cluster(config.cluster) else "loading")
         functions = [absolute(path) for path in config.functions().values()]
-        placement = await runtime.reserve_devices(policy, folders, locks, functions)
+        placement = await runtime.reserve_devices(policy, folders, [*locks, *self.other_files()], functions)
         self.status.enter("loading")
         return await runtime.start(placement, policy, engine)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 from nemo_rl.algorithms.checkpoints import Checkpointer, RunData
 from nemo_rl.algorithms.distillation import Distiller, find_teachers
@@ -45,6 +46,9 @@ class OnlineLaunch(Launch):
         if not self.config.online.rollout_dumps.read_dir:
             return None
         return DumpedBatches(self.config, self.plan.model.architecture, self.candidates.start.total_steps + 1)
+
+    def other_files(self) -> list[Path]:
+        return sorted({file for own in self.inputs.reward_models for file in (own.spec.files or {}).values()})
 
     def limits(self) -> dict[str, bool]:
         validator = Validator.of(self.config, self.inputs, Engines([]), Timer())

@@ -16,6 +16,7 @@ from nemo_rl.errors import closest
 UNKNOWN = "This is an unknown key."
 # What PEFT and other trainers call an adapter's settings. No spelling leads from these to ours.
 _SYNONYMS = dict.fromkeys(["r", "rank", "lora_r", "lora_rank"], "dim") | {"lora_alpha": "alpha"}
+_SYNONYMS |= {"beta": "reference_policy_kl_penalty"}
 _PPO = ("ppo", "value")  # they repeat the keys of `grpo` and `policy`, which a slip elsewhere more likely means
 _WITH_COMMAS = re.compile(r"-?([1-9]\d{0,2}(,\d{3})+|\d+(?P<fraction>,\d+([eE][-+]?\d+)?))")
 

@@ -107,7 +107,7 @@ def _response_values(groups: Sequence[Group], overlong: Sequence[Example]) -> di
     if (verdicts := solved(groups)) is not None:
         values["accuracy"] = [*verdicts, *[[False]] * len(overlong)]
     unasked: list[Sequence[float]] = [[]] * len(overlong)
-    values["avg_length"] = [*([len(t.response) for t in own] for own in responses), *unasked]
+    values["avg_length"] = [*([len(t.logprobs) for t in own] for own in responses), *unasked]
     values["truncation_rate"] = [*([t.truncated for t in own] for own in responses), *unasked]
     values["all_equal_rate"] = [*([len(set(group.rewards)) <= 1] for group in groups), *unasked]
     return values

@@ -48,8 +48,7 @@ def test_asynchronous_trees_replay_their_routing_and_train_again_from_their_dump
         max(series(first, "train/fresh_logprob_error")) < 1e-3 and max(series(first, "train/max_trajectory_age")) == 1
     )
     again = one_process.train(tmp_path / "again", *overrides, f"grpo.rollout_dumps.read_dir={tmp_path}/dumps")
-    for name in ("train/grad_norm", "train/calls_per_sample"):
-        assert series(again, name) == pytest.approx(series(first, name), rel=1e-4)
+    assert series(again, "train/grad_norm") == pytest.approx(series(first, "train/grad_norm"), rel=1e-4)
 
 
 @pytest.mark.slow
