@@ -5,7 +5,7 @@ import math
 import os
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,9 @@ from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.responses import ResponseParser
 from nemo_rl.records.sampling import Completion, Request, Sampling
 
-_MOST_FUNCTIONS, _COMMANDS_A_CORE = 1024, 4
+_MOST_FUNCTIONS = 1024
+_COMMANDS_A_CORE = 4
+_ROOMS_AFTER_A_CRASH = (8, 1)  # episodes in a worker
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Agent:
         config = self._config
         most = _COMMANDS_A_CORE * len(os.sched_getaffinity(0)) if config.command else _MOST_FUNCTIONS
         self._slots = asyncio.Semaphore(config.max_agents or most)
+        self._slots_by_room: dict[float, asyncio.Semaphore] = {
+            room: asyncio.Semaphore(room * config.num_workers) for room in _ROOMS_AFTER_A_CRASH
+        }
         self._pool = Pool(self._start_worker, config.num_workers)
         _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # an episode has several sockets
@@ -79,17 +84,14 @@ class Agent:
 
     async def _run(self, task: Task, new_session: Callable[[], TokenSession]) -> AgentRun:
         """When a worker ends, its episodes start again among fewer others, until the one that ends it is alone."""
-        room = math.inf
+        key = f"env.{self._name}.{'function' if self._config.function else 'command'}"
         async with self._slots:
-            while True:
-                worker = self._pool.take(room)
-                try:
-                    await worker.ready(f"env.{self._name}.{'function' if self._config.function else 'command'}")
-                    return await self._run_on(worker, task, new_session())
-                except WorkerEnded as ended:
-                    room = max(1, ended.episodes // 4)
-                finally:
-                    worker.release()
+            for room in (math.inf, *_ROOMS_AFTER_A_CRASH):
+                async with self._slots_by_room.get(room, nullcontext()):
+                    with self._pool.worker(room) as worker, suppress(WorkerEnded):
+                        await worker.ready(key)
+                        return await self._run_on(worker, task, new_session())
+        return AgentRun(new_session(), CallFailed("its process ended"), 0, "agent_crashes")
 
     async def _run_on(self, worker: Worker, task: Task, session: TokenSession) -> AgentRun:
         config, key = self._config, f"env.{self._name}"

@@ -8,8 +8,8 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from nemo_rl.agents import messages
 from nemo_rl.agents.endpoint.server import Endpoint
@@ -24,9 +24,6 @@ _BUSY = 64  # episodes in each worker before another starts
 
 class WorkerEnded(Exception):
     """The process ended under several episodes, and any one of them may be the cause."""
-
-    def __init__(self, episodes: int) -> None:
-        self.episodes = episodes
 
 
 class Worker:
@@ -61,7 +58,7 @@ class Worker:
     async def run(self, task: Task, endpoint: Endpoint) -> Outcome:
         """If this is cancelled, the agent is stopped."""
         if self.listening.done():
-            raise WorkerEnded(self.load)
+            raise WorkerEnded
         number, loop = next(self._numbers), asyncio.get_running_loop()
         self._outcomes[number] = outcome = loop.create_future()
         self._writer.write(encoded(messages.Start(number, task, endpoint)))
@@ -109,7 +106,7 @@ class Worker:
             self._take(failure)
         outcomes, self._outcomes = self._outcomes, {}
         for outcome in (outcome for outcome in outcomes.values() if not outcome.done()):
-            outcome.set_result(failure) if len(outcomes) == 1 else outcome.set_exception(WorkerEnded(len(outcomes)))
+            outcome.set_result(failure) if len(outcomes) == 1 else outcome.set_exception(WorkerEnded())
 
     def _take(self, message: object) -> None:
         match message:
@@ -130,15 +127,19 @@ class Pool:
         self._start_worker, self._size = start_worker, size
         self._workers: list[Worker] = []
 
-    def take(self, room: float = math.inf) -> Worker:
-        """A worker for one more episode, which must `release` it. One with little `room` ends when it is empty."""
+    @contextmanager
+    def worker(self, room: float) -> Iterator[Worker]:
+        """A worker for one more episode. One with little `room` ends when it is empty."""
         self._workers = [worker for worker in self._workers if not worker.listening.done()]
         alike = [worker for worker in self._workers if worker.takes_more and worker.room == room and worker.load < room]
         worker = min(alike, key=lambda worker: worker.load, default=None)
         if not worker or (worker.load >= _BUSY and len(alike) < self._size):
             self._workers.append(worker := self._start_worker(room))
         worker.load += 1
-        return worker
+        try:
+            yield worker
+        finally:
+            worker.release()
 
     async def close(self) -> None:
         for worker in self._workers:

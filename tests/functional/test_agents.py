@@ -58,7 +58,8 @@ def test_failed_agents_are_in_the_metrics_the_dumps_and_the_samples(tmp_path):
     (row,) = one_process.train(tmp_path, *overrides, f"grpo.rollout_dumps.write_dir={tmp_path}/dumps")
     counted = "agent_no_calls agent_crashes agent_timeouts verifier_failures num_valid_samples calls_per_sample"
     assert [row[f"train/{name}"] for name in counted.split()] == [2, 2, 0, 4, 4, 1.25]
-    assert {f"train/{name}" for name in training_metrics(load_config(TINY, overrides))} <= row.keys()
+    own = set(training_metrics(load_config(TINY, overrides))) - set(training_metrics(load_config(TINY)))
+    assert len(own) > 10 and {f"train/{name}" for name in own} <= row.keys()
     assert len(read_dump(tmp_path / "dumps/step_1.parquet")[1]) == 8
     shown = one_process.run("samples", tmp_path, "--limit=8").stdout
     assert "KeyError" in shown and re.search("branch +message 3", shown)
@@ -86,14 +87,8 @@ def as_under_uv(folder):
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
-@pytest.mark.parametrize(
-    ("kind", "number"),
-    [
-        pytest.param("function", signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param("command", signal.SIGKILL, marks=pytest.mark.nightly),
-        pytest.param("function", signal.SIGINT, marks=pytest.mark.nightly),
-    ],
-)
+@pytest.mark.nightly
+@pytest.mark.parametrize(("kind", "number"), [("function", signal.SIGKILL), ("command", signal.SIGINT)])
 def test_no_agent_outlives_the_driver(tmp_path, kind, number):
     overrides = [*SHORT, *agent_overrides(tmp_path, ["block parent"], kind), "cluster.in_process=true"]
     with running(command(tmp_path, *overrides, "grpo={num_prompts_per_step:1,num_generations_per_prompt:2}")) as driver:

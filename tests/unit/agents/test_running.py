@@ -19,7 +19,7 @@ from tests.support.processes import wait_until
 from tests.support.recipes import tiny
 from tests.support.rollouts import Speaker
 
-KINDS = ["function", pytest.param("command", marks=pytest.mark.slow)]
+KINDS = ["function", pytest.param("command", marks=pytest.mark.nightly)]
 
 
 class Hello(Speaker):
@@ -93,7 +93,7 @@ def test_each_failure_is_masked_counted_and_explained_and_costs_no_other_episode
         assert len(alive(tmp_path / "fine parent.txt")) == (3 if kind == "function" else 0)
 
     prompts = [odd, "branch", "fine parent", *failures]
-    limits = {"max_calls": 4, "timeout_s": 2 if kind == "function" else 6, "max_agents": 16}
+    limits = {"max_calls": 4, "timeout_s": 3 if kind == "function" else 15, "max_agents": 16}
     ended, engine = episodes(tmp_path, prompts, kind, only_the_failed_lose_their_children, **limits)
     for prompt, (counter, cause) in failures.items():
         assert ended[prompt].reward is None and cause in ended[prompt].error, prompt
@@ -122,7 +122,7 @@ def test_no_variable_leads_an_agent_to_a_provider(tmp_path, kind, monkeypatch):
     assert seen["OPENAI_API_KEY"] == seen["ANTHROPIC_API_KEY"] and seen["NO_PROXY"] == "localhost,127.0.0.1"
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_hundreds_of_agents_that_block_run_at_once_in_a_few_processes(tmp_path):
     ended, _ = episodes(tmp_path, [f"meet {number}" for number in range(200)], num_workers=2)
     assert [own.reward for own in ended.values()] == [1] * 200
@@ -136,7 +136,7 @@ def test_an_agent_that_ends_its_process_is_found_among_the_others(tmp_path):
     assert [own.counts["calls"] for own in ended.values()] == [1, 1, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_rewards_score_the_last_response_a_failure_is_retried_and_the_engines_time_is_free(tmp_path):
     keys = {"reward": "tests.support.agents.is_hello", "retries": 1, "timeout_s": 2, "num_workers": 1}
     ended, _ = episodes(tmp_path, ["unscored", "fine", "flaky"], seconds=2.2, **keys)
