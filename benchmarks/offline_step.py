@@ -3,18 +3,22 @@
     uv run --with liger-kernel==0.8.7 benchmarks/offline_step.py [--tiny] [MODEL ...]
 
 The dense model is Qwen2.5-1.5B, and the MoE is four layers of Qwen3-30B-A3B, both with random weights. A step is 32
-rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Each side takes the fastest of
-its settings that fit, without recompute, and DPO's reference log-probabilities are computed before the clock starts.
-TRL gets FlashAttention, and is tried with and without Liger's kernels. Its SFT is tried padding-free and packed; its
-DPO can only pad. It has no float32 master weights, which favours it.
+rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Neither side recomputes, and DPO's
+reference log-probabilities are computed before the clock starts. TRL gets FlashAttention, and is tried with and without
+Liger's kernels. Its SFT takes the whole step as one padding-free batch, which on an H200 is faster than packing or
+smaller batches. Its DPO can only pad, and takes 4 pairs at a time, or 8 for the MoE. It has no float32 master weights,
+which favours it.
 
 A time counts only if the first step's loss and gradient norm agree on both sides. (DPO's first loss is ln 2 for any
 model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean nothing.
 """
 
 import argparse
+import gc
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -24,7 +28,6 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-from settings import measured
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from nemo_rl.config import Config, load_config
@@ -50,6 +53,7 @@ TINY = OPTIONS.tiny
 DEVICE, PRECISION = (torch.device("cpu"), "float32") if TINY else (torch.device("cuda", 0), "bfloat16")
 ROWS, LONGEST, STEPS = (8, 64, 3) if TINY else (32, 2048, 4)
 MODELS = {"dense": PUBLISHED["Qwen/Qwen2.5-1.5B"], "MoE": PUBLISHED["Qwen/Qwen3-30B-A3B"] | {"num_hidden_layers": 4}}
+PAIRS = {"dense": 4, "MoE": 8}  # in a micro-batch of TRL's
 TINY_SIZES = {
     "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16,
     "num_key_value_heads": 2, "num_experts": 16, "moe_intermediate_size": 32, "vocab_size": 512, "eos_token_id": 0,
@@ -100,10 +104,10 @@ def recipe(algorithm: str, folder: str, *overrides: str) -> Config:
     return load_config(f"{algorithm}-glm5.2-tiny-1n0g-megatron", [*keys, *overrides])
 
 
-def ours(algorithm: str, folder: str, rows: Rows, tokens: int) -> Result:
+def ours(algorithm: str, folder: str, rows: Rows) -> Result:
     from nemo_rl.policy.trainer import Trainer
 
-    sizes = f"policy.sequence_packing={{train_mb_tokens:{tokens},logprob_mb_tokens:{tokens}}}"
+    sizes = f"policy.sequence_packing={{train_mb_tokens:{20 * LONGEST},logprob_mb_tokens:{20 * LONGEST}}}"
     config = recipe(algorithm, folder, sizes, "policy.megatron_cfg.activation_checkpointing=false")
     trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
 
@@ -136,7 +140,7 @@ def flash_attention(module, query, key, value, mask, scaling, cu_seq_lens_q=None
     return out[0].unflatten(0, (len(query), -1)), None
 
 
-def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: int, batching: str) -> Result:
+def theirs(algorithm: str, folder: str, rows: Rows, pairs: int, liger: bool) -> Result:
     import trl
     from datasets import Dataset
 
@@ -156,6 +160,7 @@ def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: in
     )
     for name, parameter in model.to(DEVICE).named_parameters():
         parameter.requires_grad_(".mlp.gate." not in name)  # as ours
+    micro_batch = pairs if config.dpo else ROWS
     shared = {
         "max_steps": STEPS, "per_device_train_batch_size": micro_batch, "gradient_checkpointing": False,
         "gradient_accumulation_steps": ROWS,  # more than an epoch has, so that each step is all the rows
@@ -171,8 +176,7 @@ def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: in
             {"input_ids": np.r_[own.prompt, own.response], "labels": np.r_[[-100] * len(own.prompt), own.response]}
             for (own,) in rows
         ]
-        shared |= {"packing": batching == "packed", "padding_free": batching == "padding-free"}
-        shared |= {"max_length": None} if batching == "padding-free" else {}
+        shared |= {"padding_free": True, "max_length": None}
         build = partial(trl.SFTTrainer, args=trl.SFTConfig(folder, **shared))
     data = Dataset.from_list([{name: ids.tolist() for name, ids in row.items()} for row in columns])
     tokenizer = Tokenizer(config.policy.tokenizer, None).hf
@@ -183,23 +187,27 @@ def theirs(algorithm: str, folder: str, rows: Rows, liger: bool, micro_batch: in
     return Result(step_time(clock), first["loss"], first["grad_norm"])
 
 
-def peer_results(algorithm: str, folder: str, rows: Rows, liger: bool) -> list[tuple[Result, dict]]:
-    batching, sizes = (("padding-free", "packed"), (8, 32)) if algorithm == "sft" else (("padded",), (2, 4, 8))
-    measure = partial(theirs, algorithm, folder, rows)
-    return measured(measure, liger=(liger,), micro_batch=(2,) if TINY else sizes, batching=batching)
+def compare(name: str, folder: str, data: dict[str, Rows]) -> None:
+    def each(measure: Callable[..., Result], **settings) -> dict[str, Result]:
+        results = {}
+        for algorithm, rows in data.items():
+            results[algorithm] = measure(algorithm, folder, rows, **settings)
+            print(name, algorithm, measure.__name__, settings, results[algorithm], file=sys.stderr)
+            gc.collect()
+            torch.cuda.empty_cache()
+        return results
 
-
-def compare(name: str, algorithm: str, folder: str, rows: Rows, peers: list[tuple[Result, dict]]) -> None:
-    best, settings = measured(partial(ours, algorithm, folder, rows), tokens=(8 * LONGEST, 20 * LONGEST))[0]
-    peers = sorted(peers, key=lambda own: own[0].seconds)
-    for peer, chosen in peers:
-        np.testing.assert_allclose(peer.first_loss, best.first_loss, rtol=1e-4 if TINY else 0.02, err_msg=str(chosen))
-        np.testing.assert_allclose(peer.first_norm, best.first_norm, rtol=1e-3 if TINY else 0.05, err_msg=str(chosen))
-    (peer, chosen), tokens = peers[0], sum(len(own.prompt) + len(own.response) for row in rows for own in row)
-    print(
-        f"{name} {algorithm}: {tokens / best.seconds:,.0f} tokens/s with {settings}, "
-        f"{peer.seconds / best.seconds:.2f} times TRL's {tokens / peer.seconds:,.0f} with {chosen}"
-    )
+    our_results = each(ours)
+    # Liger comes last, as it patches transformers for good.
+    peers = {liger: each(theirs, pairs=PAIRS[name], liger=liger) for liger in (False, True)[: 1 if TINY else 2]}
+    for algorithm, own in our_results.items():
+        tokens = sum(len(sample.prompt) + len(sample.response) for row in data[algorithm] for sample in row)
+        print(f"{name} {algorithm}: {tokens / own.seconds:,.0f} tokens/s")
+        for liger, results in peers.items():
+            peer = results[algorithm]
+            np.testing.assert_allclose(peer.first_loss, own.first_loss, rtol=1e-4 if TINY else 0.02)
+            np.testing.assert_allclose(peer.first_norm, own.first_norm, rtol=1e-3 if TINY else 0.05)
+            print(f"  {peer.seconds / own.seconds:.2f} times TRL's {tokens / peer.seconds:,.0f}{' with Liger' * liger}")
 
 
 if __name__ == "__main__":
@@ -207,13 +215,12 @@ if __name__ == "__main__":
     import_megatron()
     dist.init_process_group("gloo" if TINY else "nccl", store=dist.HashStore(), rank=0, world_size=1)
     AttentionInterface.register("fused", flash_attention)
+    if not TINY:
+        from liger_kernel import set_impl
+
+        set_impl("nvidia-triton")  # with its default kernels, in CuTe DSL, four steps did not end in a minute
     for kind in OPTIONS.models:
         with tempfile.TemporaryDirectory() as scratch:
             size = write_model(MODELS[kind], scratch)
-            data = {"sft": random_rows(size, 1), "dpo": random_rows(size, 2)}
-            plain = {name: peer_results(name, scratch, rows, False) for name, rows in data.items()}
-            for name, rows in data.items():  # Liger comes last, as it patches transformers for good
-                compare(
-                    kind, name, scratch, rows, plain[name] + ([] if TINY else peer_results(name, scratch, rows, True))
-                )
+            compare(kind, scratch, {"sft": random_rows(size, 1), "dpo": random_rows(size, 2)})
     dist.destroy_process_group()
