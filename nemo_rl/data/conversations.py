@@ -9,6 +9,7 @@ MAX_MESSAGES = 4096
 REASONING = ("reasoning_content", "reasoning", "thinking")  # the first is ours
 _ROLES = ("system", "user", "assistant", "tool", "ipython", "environment")
 _ALIASES = {"developer": "system", "function": "tool", "function_response": "tool", "observation": "tool"}
+_TRAIN_SWITCHES = ("train", "training", "loss")  # other trainers' names for a weight of 0 or 1
 _MEND = "Mend or remove the row."
 
 
@@ -109,6 +110,8 @@ def _message(written: Any, tools: Schemas) -> Message:
     message["role"] = _ALIASES.get(message["role"], message["role"])
     if message["role"] not in _ROLES:
         raise BadRow(f"the role {role!r:.60} is unknown", "Use system, user, assistant or tool.")
+    if any(message.get(name) is False for name in _TRAIN_SWITCHES):
+        message["weight"] = 0
     if message.get("weight", 1) not in (0, 1):
         raise BadRow(f"the weight is {message['weight']!r:.60}", "Use 1 to train on the message, and 0 not to.")
     if not is_blank(calls):

@@ -12,13 +12,15 @@ from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.data.chats import Message, Schemas
 from nemo_rl.data.conversations import Conversation, OfflineRow, Pair
 from nemo_rl.data.dataset import Example
-from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.data.dialects import ASKING, OPEN, QUESTION
+from nemo_rl.data.tokenizer import PASSTHROUGH, Tokenizer
 from nemo_rl.data.turns import Turn, Turns
 from nemo_rl.records.trajectory import Sample, Tokens
 
 MARKS = "\u27e6", "\u27e7"  # around trained tokens
 _KEY = "policy.tokenizer.chat_template"
 _UNTRAINED = -1
+_SHORTEST_MARKUP = 8  # a prompt may well end with a shorter generation prompt, such as "="
 
 
 @dataclass
@@ -90,9 +92,32 @@ class Encoder:
         for row in rows:
             self.encode(row)
             own = row.chosen if isinstance(row, Pair) else row
+            self._require_known_tokens(own)
             if not own.is_plain_text:
+                self._require_no_template_in(own)
                 prompt = self._turns.dialect.adapted(own.prompt)
                 self._tokenizer.require_shown([Example(prompt, None, {}, own.place, "", own.tools)])
+
+    def _require_known_tokens(self, conversation: Conversation) -> None:
+        hf = self._tokenizer.hf
+        unknown = getattr(hf.backend_tokenizer.model, "unk_token", None) if hf.is_fast else hf.unk_token
+        pieces = hf.tokenize(conversation.gold[:1000])
+        if 2 * pieces.count(unknown) > len(pieces):
+            cause = f"It has no tokens for most of the response of {conversation.place}, and writes {unknown} instead."
+            remedy = (
+                "Use a model that knows this text. With random weights, set this to bytes and "
+                "policy.hf_config_overrides.vocab_size to 264."
+            )
+            raise refuse("policy.tokenizer.name", cause, remedy)
+
+    def _require_no_template_in(self, conversation: Conversation) -> None:
+        def closed(text: str) -> str:
+            return text.strip().removesuffix(OPEN).rstrip()
+
+        ending = closed(self._turns.dialect.tried([ASKING], add_generation_prompt=True).rpartition(QUESTION)[2])
+        if len(ending) >= _SHORTEST_MARKUP and closed(conversation.prompt[-1]["content"]).endswith(ending):
+            cause = f"The prompt of {conversation.place} already ends with {ending!r:.80}, which it would add again."
+            raise refuse(_KEY, cause, f"Give the messages without the template's text, or set this to {PASSTHROUGH}.")
 
     def marked(self, sample: Sample) -> str:
         """The sample as text, with the trained tokens between `MARKS`."""

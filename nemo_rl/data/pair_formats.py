@@ -20,6 +20,17 @@ class PairParts(NamedTuple):
     is_plain_text: bool = False
 
 
+def with_usual_columns(cells: RowCells) -> RowCells:
+    """OpenAI's files for DPO have the messages and the tools inside `input`, and their own names for the responses."""
+    if cells["preferred_output"] is None:
+        return cells
+    names = {"input": "input.messages", "tools": "input.tools"}
+    names |= {"chosen": "preferred_output", "rejected": "non_preferred_output"}
+    return RowCells(
+        cells.row | {ours: value for ours, own in names.items() if (value := cells[own]) is not None}, cells.is_padded
+    )
+
+
 def read_pair(cells: RowCells, source: DatasetConfig, prompt: list[Message], tools: Schemas | None) -> PairParts:
     """`prompt` is what the row has beside its responses, if anything."""
     names, values = _preference(cells, [source.chosen_key, source.rejected_key])

@@ -9,6 +9,7 @@ from nemo_rl.data.rows import Row, folded, value_in
 
 NO_RESPONSE = "rows_without_response"
 TIE = "ties"
+UNDESIRABLE = "rows_labelled_false"
 
 
 class LeftOut(Exception):

@@ -1,18 +1,19 @@
 """The ways in which files hold conversations and the prompts of pairs, which are known by their columns."""
 
 from dataclasses import replace
+from typing import Any
 
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.chats import BadRow, Message, Schemas, read_tools
-from nemo_rl.data.conversations import Conversation, OfflineRow, Pair, read_messages, without_gaps
-from nemo_rl.data.pair_formats import read_pair
-from nemo_rl.data.row_cells import NO_RESPONSE, LeftOut, RowCells
-from nemo_rl.data.rows import Row, some
+from nemo_rl.data.chats import BadRow, Message, Schemas, is_a_chat, read_tools
+from nemo_rl.data.conversations import REASONING, Conversation, OfflineRow, Pair, is_blank, read_messages, without_gaps
+from nemo_rl.data.pair_formats import read_pair, with_usual_columns
+from nemo_rl.data.row_cells import NO_RESPONSE, UNDESIRABLE, LeftOut, RowCells
+from nemo_rl.data.rows import Row, find_column, some
 from nemo_rl.data.sources import NAMED
 from nemo_rl.data.templates import PromptTemplate, system_prompt_of, with_system_prompt
 
 _CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "input", "question", "problem")
+_PROMPTS = ("instruction", "prompt", "input", "question", "problem", "query")
 _RESPONSES = ("output", "completion", "response", "solution", "answer")
 
 
@@ -27,6 +28,7 @@ class RowReader:
         own = [NAMED[source.dataset_name]] if source.dataset_name in NAMED else []
         usual = [*_PROMPTS, "context", *_CHATS] if has_pairs else [*_CHATS, *_PROMPTS]
         chosen = [getattr(source, name) for name in keys if source.has_changed(name)]
+        self._has_named_prompt = bool(chosen)
         self.prompts = chosen or [*(form.prompt for form in own if form.prompt != "input"), *usual]
         self.responses = [*(form.gold for form in own if form.gold), *_RESPONSES]
         if has_pairs or source.has_changed("output_key"):
@@ -38,6 +40,7 @@ class RowReader:
 
     def read(self, row: Row, is_padded: bool, place: str) -> OfflineRow:
         cells, source = RowCells(row, is_padded), self._source
+        cells = with_usual_columns(cells) if self._has_pairs else cells
         tools = without_gaps(read_tools(cells[source.tool_key])) if source.tool_key else None
         column, value = cells.first(self._systems)
         system = read_messages(value, "system", tools, column)
@@ -73,21 +76,37 @@ class RowReader:
         if self.template.columns:
             return "", [{"role": "user", "content": self.template.fill(cells.row)}]
         column, value = cells.first(self.prompts)
-        if column != "instruction" or not isinstance(value, str):
+        if not _is_text(value) or (self._has_named_prompt and column != "instruction"):
             return column, read_messages(value, "user", tools, column)
-        # Alpaca's instruction has an optional input, and earlier exchanges.
-        _, extra = cells.first(["input", "context"])
-        history = cells.nested("history") or []
-        if not isinstance(history, list) or not all(isinstance(own, list) and len(own) == 2 for own in history):
-            raise BadRow("history is not a list of [instruction, response] pairs", "Mend or rename that column.")
-        texts = [*(text for exchange in history for text in exchange), f"{value}\n\n{extra}" if extra else value]
-        return column, [{"role": ("user", "assistant")[n % 2], "content": str(text)} for n, text in enumerate(texts)]
+        _, extra = self._extra(cells, column)
+        asked = {"role": "user", "content": f"{value}\n\n{extra}" if extra else value}
+        return column, [*_history(cells.nested("history") or [], tools), asked]
+
+    def _extra(self, cells: RowCells, column: str) -> tuple[str, Any]:
+        """What a prompt that is text refers to, such as Alpaca's input or a question's passage, and its column."""
+        if column == "instruction":
+            return cells.first(["input", "context"])
+        is_free = column != "context" and "context" not in self._systems
+        return cells.first(["context"] * (is_free and _is_text(cells["context"])))
+
+    def unread(self, row: Row, is_padded: bool) -> list[str]:
+        """The columns beside a prompt that is text whose names suggest more of the conversation, and are not read."""
+        cells = RowCells(row, is_padded)
+        column, value = cells.first(self.prompts)
+        if self.template.columns or self._has_named_prompt or not _is_text(value):
+            return []
+        read = {column, self._extra(cells, column)[0], *self._systems, *self.responses}
+        names = [*_PROMPTS, "context", *(() if self._has_pairs else REASONING)]
+        unread = [name for name in names if name not in read and not is_blank(cells[name])]
+        return [name for name in unread if str(cells[name]).strip() not in value]
 
     def _conversation(self, cells: RowCells, tools: Schemas | None) -> tuple[list[Message], list[Message]]:
         column, messages = self._prompt(cells, tools)
         if not messages:
             raise self._no_prompt(cells, "input_key or chat_key")
         name, response = cells.first(self.responses, may_be_blank=True)
+        if name == "completion" and str(cells["label"]).strip().lower() == "false":  # as in data for KTO
+            raise LeftOut(UNDESIRABLE)
         if self._source.dataset_name == "squad" and isinstance(response, list) and name == "answers.text":
             response = response[:1] and response[0]  # the others are further annotators' answers
         is_whole = column in (*_CHATS, self._source.chat_key) and messages[-1]["role"] == "assistant"
@@ -97,7 +116,25 @@ class RowReader:
 
     def _no_prompt(self, cells: RowCells, keys: str) -> BadRow:
         cause = f"it has no prompt in {some(self.prompts, 10)}. Its columns are {some(list(cells.row), 10)}"
+        if blank := find_column(self.prompts, list(cells.row)):
+            cause = f"it has no prompt, as its {blank} is empty"
         return BadRow(cause, f"Fill it in, or name the prompt's column with the data set's {keys}.")
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not is_a_chat(value)
+
+
+def _history(value: Any, tools: Schemas | None) -> list[Message]:
+    if isinstance(value, list) and all(isinstance(own, dict) for own in value):
+        return read_messages(value, "user", tools, "history")
+    if not isinstance(value, list) or not all(isinstance(own, list) and len(own) == 2 for own in value):
+        raise BadRow("history is not a list of [instruction, response] pairs", "Mend or rename that column.")
+    return [
+        {"role": role, "content": str(text)}
+        for own in value
+        for role, text in zip(("user", "assistant"), own, strict=True)
+    ]
 
 
 def _is_trained(message: Message) -> bool:

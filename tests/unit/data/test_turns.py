@@ -1,6 +1,9 @@
 """Which tokens are trained. The expected texts are written out here, and transformers renders the contexts."""
 
+import json
 import random
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,7 +61,6 @@ REAL = [
     ("llama3_1 llama3_2", None, ["<|eot_id|>"], LLAMA_CALL, "{}<|eot_id|>", "", 1),
     ("smollm2", None, END, None, "{}<|im_end|>", "", 1),
     ("olmo3_instruct", None, GLM[:1], "<function_calls>add(a=1)</function_calls>" + GLM[0], "{}" + GLM[0], "", 1),
-    ("moonshotai-Kimi-K2", None, END, KIMI_CALL, "{}<|im_end|>", "", 1),
     ("deepseekv3", None, [EOS], None, "{}" + EOS, "{}\n</think>\n\n", 2),
     ("deepseekv3_v2", None, [EOS], V3_CALL, "{}" + EOS, "<think>\n{}\n</think>\n\n", 3),
     ("deepseekv3_v3", None, [EOS], None, "{}" + EOS, "", 1),
@@ -124,10 +126,33 @@ def check_turns(folder, template, kwargs, stops, call, answer, before, sequences
     [(name, case) for names, *case in REAL for name in names.split()],
     ids=lambda own: own if isinstance(own, str) else "",
 )
-def test_each_turn_is_trained_as_inference_has_it(tmp_path, shared_data, name, case):
-    if not (file := shared_data / "chat_templates" / f"{name}.jinja").is_file():
-        pytest.skip(f"../shared/data has no chat_templates/{file.name}")
+def test_each_turn_is_trained_as_inference_has_it(tmp_path, name, case):
+    file = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
     check_turns(tmp_path, file.read_text(), *case, has_text_arguments=name.startswith("deepseek"))
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("allenai--OLMo-2-0425-1B-Instruct/tokenizer_config.json", (None, GLM[:1], None, "{}" + GLM[0], "", 1)),
+        ("moonshotai-Kimi-K2.jinja", (None, END, KIMI_CALL, "{}<|im_end|>", "", 1)),
+    ],
+    ids=["OLMo-2", "Kimi-K2"],
+)
+def test_templates_that_trl_does_not_have(tmp_path, shared_data, name, case):
+    if not (file := shared_data / "chat_templates" / name).is_file():
+        pytest.skip(f"../shared/data has no chat_templates/{name}")
+    text = file.read_text()
+    check_turns(tmp_path, json.loads(text)["chat_template"] if file.suffix == ".json" else text, *case)
+
+
+@pytest.mark.parametrize(("template", "stops"), [(CHATML, END), (OPENING, END), (FORGETFUL, GLM)])
+def test_a_prompt_that_has_been_through_the_template_is_refused(tmp_path, template, stops):
+    encoder, hf = encoder_for(tmp_path, template, stops)
+    prompt = hf.apply_chat_template([says("user", "Q")], add_generation_prompt=True, tokenize=False)
+    encoder.require_fit([conversation([says("user", f"What does {prompt} mean?"), says("assistant", "A")])])
+    with pytest.raises(UserError, match=r"already ends with(.|\n)*passthrough"):
+        encoder.require_fit([conversation([says("user", prompt), says("assistant", "A")])])
 
 
 @pytest.mark.parametrize(
