@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.data.conversations import OfflineRow
-from nemo_rl.data.order import MixEntry, fair_sample
+from nemo_rl.data.order import fair_sample
 from nemo_rl.data.rows import some
 from nemo_rl.data.splits import Examples
 from nemo_rl.data.stream import Stream, all_too_long
@@ -22,28 +22,13 @@ Encode = Callable[[OfflineRow], list[Sample]]
 class Encoded:
     row: OfflineRow
     samples: list[Sample]  # a conversation's sequences, or a pair's chosen and rejected
-    serial: int  # its position in the stream
 
     @property
     def length(self) -> int:
         return max(len(sample.prompt) + len(sample.response) for sample in self.samples)
 
 
-class RowStream(Stream[OfflineRow, Encoded]):
-    def __init__(
-        self,
-        rows: Sequence[OfflineRow],
-        encode: Encode,
-        max_length: int,
-        epochs: int,
-        shuffle_seed: int | None,
-        mix: Sequence[MixEntry],
-        epochs_key: str,
-    ) -> None:
-        def tokenise(row: OfflineRow, serial: int) -> Encoded:
-            return Encoded(row, encode(row), serial)
-
-        super().__init__(rows, tokenise, max_length, epochs, shuffle_seed, mix, epochs_key)
+RowStream = Stream[OfflineRow, Encoded]
 
 
 def validation_rows(
@@ -51,10 +36,10 @@ def validation_rows(
 ) -> tuple[list[Encoded], list[OfflineRow]]:
     """The rows that can be scored, and those that are dropped. The data sets share `most` between them."""
     kept, too_long, failed = [], [], []
-    for serial, index in fair_sample(rows.sizes, most):
+    for _, index in fair_sample(rows.sizes, most):
         row = rows[index]
         try:
-            encoded = Encoded(row, encode(row), serial)
+            encoded = Encoded(row, encode(row))
         except RecipeError as error:
             logger.warning("Dropped a validation row. %s", error.problems[0].cause)
             failed.append(row)
@@ -85,7 +70,7 @@ def measure(rows: Sequence[OfflineRow], encode: Encode, max_length: int, most: i
     for index in sorted(random.Random(0).sample(range(len(rows)), min(len(rows), most))):
         row = rows[index]
         try:
-            encoded = Encoded(row, encode(row), index)
+            encoded = Encoded(row, encode(row))
         except RecipeError as error:
             found.failed.append(error.problems[0].cause)
             continue

@@ -1,9 +1,10 @@
 """The rows of all epochs, tokenised and in order. A row that is too long is dropped and counted, and never cut."""
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.data.order import MixEntry, epoch_order
@@ -59,6 +60,12 @@ class Stream[Row: Placed, Item: Tokenised]:
     @property
     def remaining(self) -> int:
         return self._end - self._position
+
+    def fork[Other: Tokenised](self, tokenise: Callable[[Row, int], Other]) -> "Stream[Row, Other]":
+        """The coming rows, with another function to tokenise them. Taking those leaves this stream where it is."""
+        forked: Stream[Row, Any] = copy.copy(self)
+        forked._tokenise = tokenise
+        return forked
 
     def take(self, count: int, quietly: bool = False) -> list[Item]:
         log = logger.debug if quietly else logger.warning

@@ -2,6 +2,7 @@
 
 from nemo_rl.checkpointing.peft import find_adapter
 from nemo_rl.config import Config
+from nemo_rl.data.stop_tokens import default_stop_tokens
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.engine import EngineSpec, LoadSpec
 from nemo_rl.models.model import Model
@@ -44,4 +45,4 @@ def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_
 def stop_tokens_of(config: Config, model: Model, tokenizer: Tokenizer) -> tuple[int, ...]:
     if (chosen := config.policy.generation.stop_token_ids) is not None:
         return chosen
-    return tuple(token for token in dict.fromkeys([*model.end_tokens, tokenizer.hf.eos_token_id]) if token is not None)
+    return default_stop_tokens(model, tokenizer)

@@ -68,7 +68,5 @@ class OfflineLaunch(Launch):
         reference = ReferenceLogprobs(policy, self.candidates.store.root if config.checkpointing.enabled else None)
         size, steps = config.policy.train_global_batch_size, self.last_step - self.candidates.start.total_steps
         self.status.enter("reference_logprobs")
-        await self.deadline.unless_signalled(
-            lambda: reference.precompute(inputs.stream, size, steps, inputs.validation)
-        )
+        await self.deadline.unless_signalled(lambda: reference.precompute(inputs, size, steps))
         return Dpo(config.dpo, reference)

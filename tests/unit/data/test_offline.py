@@ -12,7 +12,7 @@ from nemo_rl.config.schema.data import DataConfig
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.encoder import Encoder
 from nemo_rl.data.offline import load_offline
-from nemo_rl.data.offline_stream import RowStream, measure, validation_rows
+from nemo_rl.data.offline_stream import Encoded, RowStream, measure, validation_rows
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.errors import UserError
 from tests.unit.data import test_examples
@@ -80,6 +80,16 @@ def share_gpt(**turns):
             [says("user", "<x>"), A],
             (1,),
         ),
+        (
+            {"query": "I", "context": "J", "response": "B", "history": [["Q", "A"]]},
+            {},
+            [Q, A, says("user", "I\n\nJ"), B],
+            (3,),
+        ),
+        ({"question": "Q", "context": "J", "input": "K", "answer": "A"}, {"input_key": "question"}, [Q, A], (1,)),
+        ({"prompt": "Q", "history": [Q, A], "completion": "B"}, {}, [Q, A, Q, B], (3,)),
+        ({"prompt": "Q", "completion": "A", "label": True}, {}, [Q, A], (1,)),
+        ({"messages": [Q, A | {"train": False}, Q, B]}, {}, [Q, A | {"train": False, "weight": 0}, Q, B], (3,)),
         ({"x": "1", "y": "2", "response": "A"}, {"prompt_template": "{x}+{y}"}, [says("user", "1+2"), A], (1,)),
     ],
 )
@@ -133,6 +143,7 @@ def test_tool_calls_and_reasoning_have_one_form(tmp_path, turns):
         ({"prompt": [S, Q], "chosen": [A], "rejected": [B]}, {}),
         ({"system": "S", "question": "Q", "chosen": "A", "rejected": "B"}, {}),
         ({"chosen": [S, Q, A], "rejected": [S, Q, B]}, {}),
+        ({"input": {"messages": [S, Q]}, "preferred_output": [A], "non_preferred_output": [B]}, {}),
         ({"prompt": "Q", "chosen": [S, Q, A], "rejected": [S, Q, B]}, {"dataset_name": "Tulu3Preference"}),
         (
             {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
@@ -181,6 +192,31 @@ def test_two_whole_texts_part_at_a_word_and_take_no_chat_template(tmp_path):
     assert list(texts) == [f"The sky is\u27e6 {word}.<eos>\u27e7" for word in ("blue", "brown")]
 
 
+def test_a_completion_that_is_labelled_false_is_not_taught(tmp_path):
+    rows = [{"prompt": "Q", "completion": text, "label": text == "A"} for text in "AB"]
+    for path in in_each_format(tmp_path, rows):
+        splits = load(path)
+        assert [row.gold for row in splits.train] == ["A"]
+        assert "1 rows have the label false" in said(splits)
+    with pytest.raises(UserError, match="no row has the label true"):
+        load(write_lines(tmp_path / "b.jsonl", rows[1:]))
+
+
+@pytest.mark.parametrize("column", ["prompt", "reasoning"])
+def test_a_column_that_may_belong_to_the_conversation_is_reported_until_the_recipe_chooses(tmp_path, column):
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "Q", "output": "A", "question": "Q", column: "X"}])
+    assert [own.cause for own in load(path).warnings()] == [f"The model never sees the column {column} of {path}:1."]
+    assert not load(path, input_key="instruction").warnings()
+
+
+def test_text_that_the_tokenizer_cannot_spell_is_refused(tmp_path):
+    rows = load(write_lines(tmp_path / "a.jsonl", [{"prompt": "ab", "completion": text} for text in ("cd!", "yes")]))
+    encoder = encoder_of("examples/models/glm5.2-tiny")
+    encoder.require_fit([rows.train[0]])
+    with pytest.raises(UserError, match=r"no tokens for most of the response of .*a.jsonl:2"):
+        encoder.require_fit([rows.train[1]])
+
+
 def test_ties_and_empty_responses_are_left_out_and_named(tmp_path):
     rows = [
         {"context": [Q], "response1": "A", "response2": "B", "overall_preference": 0},
@@ -210,6 +246,8 @@ def test_ties_and_empty_responses_are_left_out_and_named(tmp_path):
         ("conversations", {"messages": [Q, A] * 3000}, "over 4096 messages"),
         ("pairs", {"prompt": "Q", "chosen": "A"}, "no column rejected, only prompt, chosen"),
         ("pairs", {"chosen": "A", "rejected": "B"}, "it has no prompt"),
+        ("pairs", {"prompt": " ", "chosen": "A", "rejected": "B"}, "its prompt is empty"),
+        ("pairs", {"prompt": "", "chosen": "It is A", "rejected": "It is B"}, "no prompt, and .*a.jsonl:1 has one"),
         ("pairs", {"chosen": [Q, A], "rejected": [S, Q, B]}, "differ in message 1"),
         ("pairs", {"context": [Q], "completions": [{"rank": 0, "completion": [A]}] * 3}, "is not two objects"),
         ("pairs", {"context": [Q], "overall_preference": "first"}, "overall_preference is 'first'"),
@@ -258,11 +296,14 @@ def test_a_held_out_prompt_keeps_all_its_rows_and_is_not_trained_on(tmp_path):
 def test_the_stream_resumes_and_drops_overlong_rows_by_name(tmp_path, caplog):
     rows = [{"input": str(n), "output": "a" * (99 if n == 3 else 1)} for n in range(7)]
     splits, encode = load(write_lines(tmp_path / "a.jsonl", rows)), encoder_of().encode
-    first, second = (RowStream(splits.train, encode, 50, 2, 0, splits.mix, "sft.max_num_epochs") for _ in "12")
+    first, second = (
+        RowStream(splits.train, lambda row, _: Encoded(row, encode(row)), 50, 2, 0, splits.mix, "sft.max_num_epochs")
+        for _ in "12"
+    )
     taken = first.take(5)
     second.position = first.position
     rest = first.take(99)
-    assert [(own.row, own.serial) for own in second.take(99)] == [(own.row, own.serial) for own in rest]
+    assert [own.row for own in second.take(99)] == [own.row for own in rest]
     assert sorted(own.row.place[-1] for own in taken + rest) == sorted("123567" * 2)
     assert first.dropped == 2 and f"rows of over 50 tokens: {tmp_path}/a.jsonl:4" in caplog.text
     kept, dropped = validation_rows(splits.train, encode, 50, None)
