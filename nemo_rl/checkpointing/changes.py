@@ -56,11 +56,15 @@ def check_changes(checkpoint: Checkpoint, settings: dict[str, Any], model: Model
     return [f"{key}: {change}" for key, change in changes_since(checkpoint, settings).items()]
 
 
-def check_settings(checkpoint: Checkpoint, settings: dict[str, Any], with_optimizer: bool, remedy: str) -> None:
-    """Refuses a change to the model, or to what the optimizer's state means."""
-    if (saved := algorithm_of(checkpoint.settings())) != (algorithm := algorithm_of(settings)):
+def check_algorithm(checkpoint: Checkpoint, algorithm: str) -> None:
+    if (saved := algorithm_of(checkpoint.settings())) != algorithm:
         cause = f"{checkpoint.folder} is of a {saved.upper()} run, and this recipe trains {algorithm.upper()}."
         raise refuse(algorithm, cause, "To start from its weights, name it as policy.model_name, and save elsewhere.")
+
+
+def check_settings(checkpoint: Checkpoint, settings: dict[str, Any], with_optimizer: bool, remedy: str) -> None:
+    """Refuses a change to the model, or to what the optimizer's state means."""
+    check_algorithm(checkpoint, algorithm_of(settings))
     before, now = leaves(checkpoint.settings()), leaves(settings)
     problems = [
         Problem(key, f"It changes the model: {checkpoint.folder} has {before.get(key)}.", remedy)

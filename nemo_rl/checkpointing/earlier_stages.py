@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from nemo_rl.checkpointing.branch import shared_folders
+from nemo_rl.checkpointing.changes import check_algorithm
 from nemo_rl.checkpointing.checkpoint import Checkpoint
 from nemo_rl.checkpointing.model_files import check_model_files
+from nemo_rl.checkpointing.store import CheckpointStore
 from nemo_rl.config import Config
 from nemo_rl.config.earlier_runs import MODEL_CHECKSUM, MODEL_NAME, checksum_of, named_models, step_at
 from nemo_rl.config.paths import locate
@@ -15,6 +17,7 @@ from nemo_rl.models.saved import find_saved
 
 def earlier_stage_problems(config: Config, trains: bool) -> Iterator[Problem]:
     yield from _other_weights(config)
+    yield from _other_stage_in_own_folder(config) if trains and config.checkpointing.enabled else ()
     keys: dict[str, str] = {}
     for key, name in named_models(config):
         keys.setdefault(name, key)
@@ -31,6 +34,21 @@ def earlier_stage_problems(config: Config, trains: bool) -> Iterator[Problem]:
         except UserError as error:
             cause, _, remedy = str(error).partition("\n  ")
             yield Problem(key, cause, remedy or "Name another step.")
+
+
+def _other_stage_in_own_folder(config: Config) -> Iterator[Problem]:
+    """A recipe that was copied from the stage before it may still save in that stage's folder."""
+    saved = CheckpointStore(config.checkpointing).newest_first()
+    is_read = any(
+        (step := step_at(name)) and step.resolve() in [own.folder for own in saved] for _, name in named_models(config)
+    )
+    if saved and not is_read and not saved[0].is_foreign():  # those two have messages of their own
+        try:
+            check_algorithm(saved[0], config.algorithm)
+        except RecipeError as error:
+            yield from error.problems
+        except UserError:  # the resume skips a damaged checkpoint
+            return
 
 
 def _other_weights(config: Config) -> Iterator[Problem]:

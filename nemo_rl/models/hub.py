@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.errors import closest
 from nemo_rl.models.saved import find_saved
 
 
@@ -36,4 +37,11 @@ def fetch(name: str, key: str, patterns: list[str]) -> Path:
     except Exception as error:  # the client raises its own errors and those of whichever HTTP library it uses
         cause = f"{name} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
         remedy = "Check the name and the network; a gated model needs HF_TOKEN."
-        raise Unavailable([Problem(key, cause, remedy)]) from None
+        raise Unavailable([Problem(key, cause, _similar_folder(name) + remedy)]) from None
+
+
+def _similar_folder(name: str) -> str:
+    """An earlier run's folder, such as results/sft, has the form of a Hub name."""
+    path = Path(name)
+    near = closest(path.name, [own.name for own in path.parent.glob("*/")], cutoff=0.7)
+    return f"Did you mean the folder {path.with_name(near[0])}? " if near else ""

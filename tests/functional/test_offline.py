@@ -78,7 +78,9 @@ def test_dpo_keeps_its_starting_weights_as_the_reference_when_a_run_is_extended_
     assert everything(folder) == everything(tmp_path / "unbroken")
     errors = one_process.run(*arguments("dpo", folder, "dpo.reference_policy_kl_penalty=1", steps=8), status=2).stderr
     assert "another experiment" in errors
-    assert "is of a DPO run" in one_process.run(*arguments("sft", folder), status=2).stderr
+    _, *as_sft = arguments("sft", folder)
+    assert "is of a DPO run" in one_process.run("train", *as_sft, status=2).stderr
+    assert "is of a DPO run" in one_process.run("check", *as_sft, status=2).stdout
 
 
 def test_sft_reports_transformers_loss_by_data_set_and_counts_what_is_too_long(tmp_path, checkpoints):
@@ -131,6 +133,8 @@ def test_check_shows_the_trained_tokens_and_names_a_malformed_row(tmp_path):
     chat = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "cd"}]
     (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
     check = ["check", "--config", "sft-glm5.2-tiny-1n0g-megatron", f"data.train={{_override_:true,data_path:{file}}}"]
+    assert "There is no validation data" in one_process.run(*check, status=2).stdout
+    check += ["sft.val_at_start=false", "sft.val_at_end=false"]
     assert "ab=⟦cd<eos>⟧" in one_process.run(*check).stdout
     file.write_text(file.read_text() + json.dumps({"messages": [{"role": "user"}, 7]}) + "\n")
     assert "chats.jsonl:2" in one_process.run(*check, status=2).stdout
