@@ -10,7 +10,7 @@ from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.checking.resources import Resources
 from nemo_rl.config import Config
 from nemo_rl.config.overrides import as_overrides
-from nemo_rl.config.problems import Change
+from nemo_rl.config.problems import Change, RecipeError
 from nemo_rl.models.model import Model
 from nemo_rl.planning import engines, policy
 from nemo_rl.planning.cost import CostModel
@@ -19,6 +19,7 @@ from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
 from nemo_rl.planning.plan import Plan, devices_of
+from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
 from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
 SHOWN = 8
@@ -47,9 +48,15 @@ class Search:
 
     def best(self) -> list[Suggestion]:
         """Each suggestion is checked as the user would check it, with its overrides on the command line."""
-        engine: Change | None = {} if self.config.offline else next(self._engines(), None)
+        try:
+            reward_models = plan_reward_models(self.config, use_published_sizes=self.subject.use_published_sizes)
+        except RecipeError:  # the report says what is wrong with the reward model
+            return []
+        engine: Change | None = {} if self.config.offline else next(self._engines(reward_models), None)
         teachers = self._teachers()
-        return [] if engine is None or teachers is None else list(islice(self._policies(engine, teachers), SHOWN))
+        if engine is None or teachers is None:
+            return []
+        return list(islice(self._policies(engine, teachers, reward_models), SHOWN))
 
     def current_cost(self) -> float | None:
         """The cost of the recipe as it is, if its layout is valid."""
@@ -74,23 +81,27 @@ class Search:
             return None
         return plan_teachers(config, models, ranks)
 
-    def _engines(self) -> Iterator[Change]:
+    def _engines(self, reward_models: list[RewardModelPlan]) -> Iterator[Change]:
         """The recipe's own layout if it will do, and otherwise the smallest replica."""
         config, gpus, per_node = self.config, devices_of(self.config)[1], self.config.cluster.ranks_per_node
         generation, sizes = config.policy.generation, _divisors(gpus)
         shapes = sorted(product(sizes, sizes), key=lambda shape: (max(shape), -shape[1], shape[0] > 8, -shape[0]))
+        gpu = beside_reward_models(self.gpu, config, reward_models)
         share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
         for change in ({}, *others) if generation.engine.shards else [{}]:
             tried = config.changed(change)
             if any(engines.engine_problems(tried.policy.generation, self.model, gpus, per_node)):
                 continue
-            if engine_memory(tried, self.model, self.gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
+            if engine_memory(tried, self.model, gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
                 yield change
 
-    def _policies(self, engine: Change, teachers: tuple[TeacherPlan, ...]) -> Iterator[Suggestion]:
+    def _policies(
+        self, engine: Change, teachers: tuple[TeacherPlan, ...], reward_models: list[RewardModelPlan]
+    ) -> Iterator[Suggestion]:
         base, taken = self.config.changed(dict(engine)), set()
-        of_engine, sharers = engine_memory(base, self.model, self.gpu), base.cluster.ranks_per_gpu
+        gpu = beside_reward_models(self.gpu, base, reward_models)
+        of_engine, sharers = engine_memory(base, self.model, gpu), base.cluster.ranks_per_gpu
         critic = self.subject.diagnose().critic if base.ppo else None
         room = USABLE * self.gpu.memory / sharers  # routing is uneven
         for seconds, change, plan in sorted(self._layouts(base, teachers), key=lambda entry: entry[0]):
@@ -105,7 +116,8 @@ class Search:
                 if not critic or any(critic_problems(config, self.model, critic, layout.ranks)):
                     continue
                 plan = replace(plan, critic=CriticPlan.of(config, critic, layout.ranks))
-            resources = Resources.of(config, plan, self.gpu, self.host_memory)
+            resources = Resources.of(config, plan, gpu, self.host_memory)
+            resources = replace(resources, memory=with_reward_models(resources.memory, config, plan, reward_models))
             overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
             fits = resources.memory.peak <= room and not any(resources.memory_warnings(config, plan))
             if fits and self.subject.diagnose(*overrides).plan:

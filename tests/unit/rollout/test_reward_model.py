@@ -9,6 +9,7 @@ import pytest
 
 from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.checking.scoring.scorer import Scorer
+from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.verdict import judge
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.errors import RunError
@@ -54,6 +55,18 @@ def test_check_counts_a_744b_reward_model_in_every_phase():
     for before, after in zip(alone.resources.memory.stages, beside.resources.memory.stages, strict=True):
         assert after.phases["training"]["weights"] - before.phases["training"]["weights"] == pytest.approx(weights)
         assert after.phases["generation"]["weights"] >= weights
+
+
+@pytest.mark.slow
+def test_a_suggested_layout_has_the_peak_that_check_gives_it_beside_the_reward_model():
+    keys = ["++env.math.model_name=Qwen/Qwen2.5-1.5B", "++env.math.random_init=true"]
+    subject = Subject("grpo_math_1B_megatron", keys)
+    found = subject.diagnose()
+    suggestions = Search(subject, found.recipe.config, found.model, GPUS["H100"], None).best()
+    assert suggestions
+    for own in suggestions:
+        verdict = judge(Subject(subject.name, [*keys, *own.overrides]), GPUS["H100"])
+        assert verdict.reward_models and verdict.resources.memory.peak == pytest.approx(own.peak_memory)
 
 
 def test_score_says_why_it_cannot_run_one():
