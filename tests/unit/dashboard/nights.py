@@ -34,7 +34,7 @@ def run(night, recipe="a", **fields):
     return history.Run(recipe=recipe, **{"started": FIRST + timedelta(days=night)} | usual | fields)
 
 
-def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed=1, **fields):
+def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed=1, algorithm="grpo", **fields):
     def series(*values):
         return MetricSeries(steps=list(range(1, len(values) + 1)), values=list(values))
 
@@ -58,7 +58,7 @@ def record(folder, night, recipe="a", reward=0.8, generation=6.0, text="4", seed
         )
         for step in (1, 4)
     ]
-    digest = Digest(series=curves, samples=samples, settings={"grpo.seed": seed})
+    digest = Digest(series=curves, samples=samples, settings={f"{algorithm}.seed": seed})
     entry = history.Entry(format_version=1, run=run(night, recipe, **fields), digest=digest)
     history.write(folder, entry)
 

@@ -135,6 +135,16 @@ def in_sight(locator):
     )
 
 
+def test_a_run_on_stored_responses_has_no_card_for_sampled_ones(browser, tmp_path):  # noqa: F811
+    record(tmp_path, 0, "pairs", algorithm="dpo")
+    write_page(read_recipes([tmp_path], None), tmp_path / "page.html")
+    with only_this_page(browser, address := (tmp_path / "page.html").as_uri()) as page:
+        visit(page, address, recipe="pairs")
+        expect(page.locator("#verdict")).to_be_visible()
+        expect(page.locator("#samples")).to_have_count(0)
+        expect(page.locator("main")).not_to_contain_text("false")
+
+
 def test_odd_runs_and_wrong_links_say_what_they_are(page, address):
     for view, selector, text in [
         ({"recipe": "steady"}, "#changes tbody", "grpo.seed01"),

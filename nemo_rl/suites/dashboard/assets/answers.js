@@ -35,7 +35,7 @@ function answersSection(runs, view) {
   const title = html("h2", {}, "Responses to one prompt");
   const prompts = promptsOf(runs);
   if (!prompts.length) {
-    const old = runs.find((run) => !run.samples);
+    const old = runs.find((run) => !run.samples && !trainsOffline(run.data));
     return old && section(title, leftOut("responses", old));
   }
   const prompt = prompts.find(({ id }) => id === view.prompt) ?? prompts[0];

@@ -90,7 +90,7 @@ async function recipePage(view) {
     openElsewhere(name, data, selected),
     verdict(name, data, selected),
     signalsSection(name, data.runs, selected),
-    samplesSection(name, run, view.step),
+    !trainsOffline(data) && samplesSection(name, run, view.step),
     regressionList(name, data),
   ];
 }

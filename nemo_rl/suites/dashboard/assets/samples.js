@@ -6,6 +6,9 @@ const stepName = ({ kind, step }) => `${kind === "val" ? "Validation" : "Step"} 
 
 const groupsOf = (step) => [...Map.groupBy(step.responses, (response) => response.group).values()];
 
+// SFT, DPO and reward models train on stored responses, and sample none.
+const trainsOffline = ({ configs }) => configs.flatMap(Object.keys).some((key) => /^(sft|dpo|rm)\./.test(key));
+
 function promptBox({ prompt, gold, dataset, row }) {
   const facts = [!row?.startsWith(dataset) && dataset, row, gold !== undefined && ["gold: ", html("code", {}, gold)]].filter(Boolean);
   return [html("pre", { class: "prompt" }, prompt),
