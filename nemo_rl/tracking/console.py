@@ -16,6 +16,7 @@ _SHOWN = {
     "train/loss": "loss {:+.4f}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad norm {:.3g}",
+    "critic/loss": "critic loss {:.4f}",
     "train/token_mult_prob_error": "prob error {:.5f}",
     "train/mean_gen_tokens_per_sample": "length {:.1f}",
     "timing/train/total_step_time": "{:.1f} s",
