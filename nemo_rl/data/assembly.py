@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.data.prefix_tree import Path, PrefixTree
-from nemo_rl.records.branches import Run, depth_first, paths_to
+from nemo_rl.data.prefix_tree import PrefixTree, TokenPath
+from nemo_rl.records.branches import TokenRun, depth_first, paths_to
 from nemo_rl.records.micro_batch import MicroBatch, Segment, WholeSamples
 from nemo_rl.records.trajectory import Sample
 
@@ -29,9 +29,9 @@ class PrefixGroup:
     labels: NDArray[np.bool_] | None = None  # [response]: those that a part trains
     is_full: bool = False  # the prompt's other samples are in another group, to fit or to keep the ranks even
 
-    def prefix_path(self, first: Sample) -> Path:
+    def prefix_path(self, first: Sample) -> TokenPath:
         routed = first.routed_experts
-        return Path(first.prompt[: self.prefix + 1], None if routed is None else routed[: self.prefix])
+        return TokenPath(first.prompt[: self.prefix + 1], None if routed is None else routed[: self.prefix])
 
 
 def assemble(
@@ -49,7 +49,7 @@ def assemble(
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     padding = -len(order) % multiple if len(order) else multiple
-    segments, positions = _segments([*runs, Run(len(order), len(order) + padding, -1)])
+    segments, positions = _segments([*runs, TokenRun(len(order), len(order) + padding, -1)])
 
     members, counts = [samples[index] for index in by_sample], list(map(len, by_sample.values()))
     nodes = _joined(list(by_sample.values()), np.int64)
@@ -89,22 +89,22 @@ def _add_sample(tree: PrefixTree, sample: Sample, prefix: Nodes, labels: NDArray
     labels = sample.loss_mask if labels is None else labels
     nodes = np.full(len(tokens), -1)  # the one that predicts each token
     nodes[1 : len(prefix) + 1] = prefix
-    for start, stop, parent in paths_to(sample, labels) if sample.branches else [Run(0, len(tokens), -1)]:
+    for start, stop, parent in paths_to(sample, labels) if sample.branches else [TokenRun(0, len(tokens), -1)]:
         if parent < 0:  # nothing predicts a path's first token, and the prompt's prefix is there already
             parent = start or len(prefix)
             start = parent + 1
         if start < stop:
-            path = Path(tokens, routed).cut(start - 1, stop - 1)
+            path = TokenPath(tokens, routed).cut(start - 1, stop - 1)
             if parent != start - 1:
                 inputs = np.r_[parent, start:stop]
-                path = Path(tokens[inputs], None if routed is None else routed[inputs[:-1]])
+                path = TokenPath(tokens[inputs], None if routed is None else routed[inputs[:-1]])
             nodes[start:stop] = tree.add(path, int(nodes[parent]))
     nodes = nodes[len(sample.prompt) :]
     assert (nodes[labels] >= 0).all(), "a path's first token cannot have a label"
     return np.where(labels, nodes, -1)[sample.loss_mask]
 
 
-def _segments(runs: list[Run]) -> tuple[tuple[Segment, ...], NDArray[np.int32]]:
+def _segments(runs: list[TokenRun]) -> tuple[tuple[Segment, ...], NDArray[np.int32]]:
     """Lays the runs end to end. The second result is each token's position."""
     segments: list[Segment] = []
     by_end: dict[int, Segment] = {}

@@ -10,25 +10,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.records.branches import Run
+from nemo_rl.records.branches import TokenRun
 from nemo_rl.records.trajectory import RoutedExperts, Tokens
 
 LEAST_SHARED = 64  # tokens that happen to be equal are shared from this many, which is one tile of attention
 
 
 @dataclass(slots=True)
-class Path:
+class TokenPath:
     tokens: Tokens  # [nodes + 1]: the last is no input
     routed_experts: RoutedExperts | None  # [nodes]
 
     def __len__(self) -> int:
         return len(self.tokens) - 1
 
-    def cut(self, start: int, stop: int) -> "Path":
+    def cut(self, start: int, stop: int) -> "TokenPath":
         routed = self.routed_experts
-        return Path(self.tokens[start : stop + 1], None if routed is None else routed[start:stop])
+        return TokenPath(self.tokens[start : stop + 1], None if routed is None else routed[start:stop])
 
-    def shared_with(self, other: "Path") -> int:
+    def shared_with(self, other: "TokenPath") -> int:
         """The number of equal nodes at the start. Nodes that were routed differently are replayed separately."""
         count = max(0, _first(self.tokens[: len(other.tokens)] != other.tokens[: len(self.tokens)]) - 1)
         if self.routed_experts is None or other.routed_experts is None:
@@ -45,12 +45,12 @@ class PrefixTree:
     """Nodes are numbered as they are added. Unless it `matches`, paths share only the parents that they name."""
 
     def __init__(self, matches: bool) -> None:
-        self.runs: list[Run] = []
-        self.paths: list[Path] = []  # one for each run
+        self.runs: list[TokenRun] = []
+        self.paths: list[TokenPath] = []  # one for each run
         self._matches = matches
         self._first_nodes: dict[tuple[int, bytes], int] = {}  # of the runs, by parent and key
 
-    def add(self, path: Path, parent: int) -> NDArray[np.int64]:
+    def add(self, path: TokenPath, parent: int) -> NDArray[np.int64]:
         """Returns the numbers of the path's nodes. Its first follows the node `parent`, or nothing if that is -1."""
         nodes, done = np.empty(len(path), np.int64), 0
         while self._matches and len(path) >= LEAST_SHARED:
@@ -62,7 +62,7 @@ class PrefixTree:
             path, parent, done = path.cut(count, len(path)), first + count - 1, done + count
         if len(path):
             nodes[done:] = np.arange(self._size, self._size + len(path))
-            self.runs.append(Run(self._size, self._size + len(path), parent))
+            self.runs.append(TokenRun(self._size, self._size + len(path), parent))
             self.paths.append(path)
         return nodes
 
@@ -70,7 +70,7 @@ class PrefixTree:
     def _size(self) -> int:
         return self.runs[-1].stop if self.runs else 0
 
-    def _match(self, path: Path, parent: int) -> tuple[int, int]:
+    def _match(self, path: TokenPath, parent: int) -> tuple[int, int]:
         """The first node and the length of a long match, in a run that follows `parent` or in the rest of its own."""
         first = self._first_nodes.get((parent, path.key()), parent + 1)
         index = bisect_right(self.runs, first, key=lambda run: run.start) - 1
