@@ -13,6 +13,9 @@ grpo:
 policy:
   tokenizer:
     chat_template: examples/prompts/smollm2_tools.jinja
+  megatron_cfg:
+    optimizer:
+      lr: 7e-5  # the weights are large, and smaller steps take long to change their bfloat16 values
   sequence_packing:
     train_mb_tokens: 8192
     logprob_mb_tokens: 8192
