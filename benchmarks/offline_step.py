@@ -3,11 +3,11 @@
     uv run --with liger-kernel==0.8.7 benchmarks/offline_step.py [--tiny] [MODEL ...]
 
 The dense model is Qwen2.5-1.5B, and the MoE is four layers of Qwen3-30B-A3B, both with random weights. A step is 32
-rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Neither side recomputes, and DPO's
-reference log-probabilities are computed before the clock starts. TRL gets FlashAttention, and is tried with and without
-Liger's kernels. Its SFT takes the whole step as one padding-free batch, which on an H200 is faster than packing or
-smaller batches. Its DPO can only pad, and takes 4 pairs at a time, or 8 for the MoE. It has no float32 master weights,
-which favours it.
+rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Neither side recomputes, and
+DPO's reference log-probabilities are computed before the clock starts. TRL gets FlashAttention, and is tried with and
+without Liger's kernels. Its SFT takes the whole step as one padding-free batch, which on an H200 is faster than packing
+or smaller batches. Its DPO can only pad, and takes 4 pairs at a time, or 8 for the MoE. It has no float32 master
+weights, which favours it.
 
 A time counts only if the first step's loss and gradient norm agree on both sides. (DPO's first loss is ln 2 for any
 model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean nothing.
