@@ -14,7 +14,7 @@ from typing import Any
 from nemo_rl.agents.endpoint.server import Endpoint, serving
 from nemo_rl.agents.limits import LimitedSession, TooManyCalls
 from nemo_rl.agents.messages import Outcome, Setup
-from nemo_rl.agents.pool import Pool, Worker, WorkerEnded
+from nemo_rl.agents.pool import AgentWorker, AgentWorkers, WorkerEnded
 from nemo_rl.agents.session import TokenSession
 from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.task import Task
@@ -60,7 +60,7 @@ class Agent:
         self._slots_by_room: dict[float, asyncio.Semaphore] = {
             room: asyncio.Semaphore(room * config.num_workers) for room in _ROOMS_AFTER_A_CRASH
         }
-        self._pool = Pool(self._start_worker, config.num_workers)
+        self._pool = AgentWorkers(self._start_worker, config.num_workers)
         _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))  # an episode has several sockets
         remedy = f"Choose a free env.{self._name}.endpoint_port, and an endpoint_host that is this machine's."
@@ -93,7 +93,7 @@ class Agent:
                         return await self._run_on(worker, task, new_session())
         return AgentRun(new_session(), CallFailed("its process ended"), 0, "agent_crashes")
 
-    async def _run_on(self, worker: Worker, task: Task, session: TokenSession) -> AgentRun:
+    async def _run_on(self, worker: AgentWorker, task: Task, session: TokenSession) -> AgentRun:
         config, key = self._config, f"env.{self._name}"
         limited = LimitedSession(session, config.max_calls, config.timeout_s)
         try:
@@ -108,17 +108,17 @@ class Agent:
             return AgentRun(session, failure, limited.calls, "agent_timeouts")
         return AgentRun(session, outcome, limited.calls, "agent_crashes" if isinstance(outcome, CallFailed) else None)
 
-    def _start_worker(self, room: float) -> Worker:
+    def _start_worker(self, room: float) -> AgentWorker:
         variables = agent_variables(self._server.base_url, NO_KEY, self._model)
         setup = Setup(self._config, is_debugged=self._cluster.in_process)
-        return Worker(setup, variables, room, self._cluster.heartbeat_timeout_s)
+        return AgentWorker(setup, variables, room, self._cluster.heartbeat_timeout_s)
 
 
 class _TimeIsUp(Exception):
     """Unlike a TimeoutError, it cannot be an engine's."""
 
 
-async def _within_time(worker: Worker, task: Task, endpoint: Endpoint, session: LimitedSession) -> Outcome:
+async def _within_time(worker: AgentWorker, task: Task, endpoint: Endpoint, session: LimitedSession) -> Outcome:
     def expire() -> None:
         if not worker.is_at_breakpoint:
             limit.reschedule(0)

@@ -26,7 +26,7 @@ class WorkerEnded(Exception):
     """The process ended under several episodes, and any one of them may be the cause."""
 
 
-class Worker:
+class AgentWorker:
     def __init__(self, setup: Setup, variables: dict[str, str], room: float, start_seconds: float) -> None:
         self.room = room  # for episodes
         self.load = 0
@@ -122,13 +122,13 @@ class Worker:
                 self._ready.set()
 
 
-class Pool:
-    def __init__(self, start_worker: Callable[[float], Worker], size: int) -> None:
+class AgentWorkers:
+    def __init__(self, start_worker: Callable[[float], AgentWorker], size: int) -> None:
         self._start_worker, self._size = start_worker, size
-        self._workers: list[Worker] = []
+        self._workers: list[AgentWorker] = []
 
     @contextmanager
-    def worker(self, room: float) -> Iterator[Worker]:
+    def worker(self, room: float) -> Iterator[AgentWorker]:
         """A worker for one more episode. One with little `room` ends when it is empty."""
         self._workers = [worker for worker in self._workers if not worker.listening.done()]
         alike = [worker for worker in self._workers if worker.takes_more and worker.room == room and worker.load < room]

@@ -21,15 +21,16 @@ _CALCULATOR: Any = {
 }
 
 
-def ask_for_the_secret(task: Task, endpoint: Endpoint) -> float:
-    """If the policy answers `?`, it is told the gold, which it must then repeat. A lucky guess earns nothing."""
+def ask_twice(task: Task, endpoint: Endpoint) -> dict[str, float]:
+    """A wrong answer gets a `?` and a second try, which earns less."""
     chat = _SHARED.with_options(base_url=endpoint.base_url, api_key=endpoint.api_key).chat.completions
     messages: list[Any] = task.messages
     first = chat.create(model=endpoint.model, messages=messages).choices[0].message
-    if first.content != "?":
-        return 0
-    messages += [first, {"role": "user", "content": task.gold}]
-    return float(chat.create(model=endpoint.model, messages=messages).choices[0].message.content == task.gold)
+    if first.content == task.gold:
+        return {"correct": 1}
+    messages += [first, {"role": "user", "content": "?"}]
+    second = chat.create(model=endpoint.model, messages=messages).choices[0].message
+    return {"correct": 0, "second_try": 0.25 * (second.content == task.gold)}
 
 
 async def use_the_calculator(task: Task, endpoint: Endpoint) -> None:

@@ -24,7 +24,7 @@ from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.values import as_components
 
 
-class _Episode:
+class _RunningAgent:
     def __init__(self, start: Start, setup: Setup, folder: str) -> None:
         self._start, self._setup, self._folder = start, setup, folder
         self._children = Children()
@@ -77,11 +77,11 @@ def _without_our_frames(error: BaseException) -> BaseException:
     return error.with_traceback(frames)
 
 
-class _Worker:
+class _AgentHost:
     def __init__(self, connection: socket.socket, folder: str) -> None:
         self._connection, self._folder = connection, folder
         self._incoming = connection.makefile("rb")
-        self._episodes: dict[int, _Episode] = {}
+        self._episodes: dict[int, _RunningAgent] = {}
         self._sending, self._debugger = threading.Lock(), threading.RLock()
 
     def serve(self) -> None:
@@ -97,7 +97,7 @@ class _Worker:
         self._send(messages.Ready())
         while message := self._receive():
             if isinstance(message, Start):
-                self._episodes[message.episode] = _Episode(message, setup, self._folder)
+                self._episodes[message.episode] = _RunningAgent(message, setup, self._folder)
                 threading.Thread(target=self._run, args=[message.episode], daemon=True).start()
             elif episode := self._episodes.get(message.episode):
                 threading.Thread(target=episode.stop, daemon=True).start()
@@ -133,4 +133,4 @@ def serve(connection: int, folder: str) -> None:
     os.set_inheritable(connection, False)
     track_subprocesses()
     with suppress(ConnectionError):
-        _Worker(socket.socket(fileno=connection), folder).serve()
+        _AgentHost(socket.socket(fileno=connection), folder).serve()

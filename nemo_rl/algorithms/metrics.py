@@ -28,9 +28,9 @@ class StepMetrics:
         self._tracker, self._config, self._plan = tracker, config.online, plan
         self._peak_flops, self._restarts = peak_flops, restarts
         self._monitor = NodeMonitor(config.logger, config.cluster)
-        # A dump does not say which environment a group had, and keeps no counts.
+        # A dump does not say which environment a group had.
         self._is_mixed = len(config.data.environments) > 1 and not config.online.rollout_dumps.read_dir
-        self._has_agents = bool(config.agents) and not config.online.rollout_dumps.read_dir
+        self._has_agents = bool(config.agents)
         self._is_async = config.asynchrony.max_age > 0
         self.timer, self.validation_timer = Timer(), Timer()
         self._step_started = time.perf_counter()

@@ -20,7 +20,7 @@ def test_agents_train_with_colocated_vllm(tmp_path):
     }
     recipe = miniature("grpo-qwen3-30b-a3b-2n8g-megatron", tmp_path, changes)
     overrides = [*mix_of(tmp_path, VOCAB, AGENTS), f"grpo.rollout_dumps.write_dir={tmp_path}/dumps"]
-    metrics = train(tmp_path / "logs", *overrides, recipe=recipe)
+    metrics = train(tmp_path / "logs", *overrides, "policy.max_total_sequence_length=1024", recipe=recipe)
     print(series(metrics, "train/token_mult_prob_error"))
     assert len(metrics) == 3
     assert_trained_on_trees(metrics, tmp_path / "dumps", AGENTS, limit=1.03)

@@ -3,8 +3,8 @@
 [[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-MAX_STEPS=100
+MAX_STEPS=40
 train_and_check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.001' \
-    'mean(data["train/calls_per_sample"], -10) > 1.9' \
-    'data["validation/accuracy"]["100"] > 0.8'
+    'max(data["train/calls_per_sample"]) > 1.5' \
+    'data["validation/accuracy"]["40"] > 0.8'

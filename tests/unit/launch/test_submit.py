@@ -182,7 +182,7 @@ def test_each_of_several_rewards_is_checked_and_runs_from_its_copy(home):
 def test_an_agent_runs_from_its_copy_and_keeps_its_data_sets(home, agent):
     (home / "mine").mkdir()
     (home / "mine/solver.py").write_text("async def agent(task, endpoint): ...")
-    named = agent or "function: nemo_rl.agents.toy.ask_for_the_secret"
+    named = agent or "function: nemo_rl.agents.toy.ask_twice"
     (home / "run.yaml").write_text(f"defaults: {TINY}\nenv:\n  agent:\n    {named}\n")
     submit("run.yaml", [], time="5")
     ((config, _, _),) = sent(home)
