@@ -45,7 +45,7 @@ class AgentEpisode:
 
     def response(self) -> EndedEpisode:
         example, tree = self._example, self._tree
-        *history, last = dropwhile(lambda message: message["role"] != "assistant", tree.messages)
+        *history, last = dropwhile(lambda message: message["role"] != "assistant", self._after_the_prompt())
         attempt = Attempt(example.messages, last["content"], tree.finish_reason, example.gold, example.row, history)
         return EndedEpisode(attempt, self._rewards, tree.response, int(tree.versions.max()))
 
@@ -67,10 +67,14 @@ class AgentEpisode:
         self._rewards = outcome or {}
         return None
 
-    def _messages(self, reward: float | None) -> list[dict[str, Any]]:
-        """They follow the row's prompt, unless the agent began otherwise. The last response has the whole reward."""
+    def _after_the_prompt(self) -> list[dict[str, Any]]:
+        """All the messages, if the agent did not begin with the row's."""
         messages, prompt = self._tree.messages, self._example.messages
-        messages = messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+        return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+
+    def _messages(self, reward: float | None) -> list[dict[str, Any]]:
+        """The last response has the whole reward."""
+        messages = self._after_the_prompt()
         responses = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         rewards = dict.fromkeys(responses[:-1], 0.0) | dict.fromkeys(responses[-1:], reward)
         return [own | {"reward": rewards[index]} if index in rewards else own for index, own in enumerate(messages)]

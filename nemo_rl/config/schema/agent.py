@@ -31,7 +31,7 @@ class AgentKeys(Section):
     max_agents: PositiveInt | None = None
     """This many episodes run at once. Null means 1,024 for a function, and 4 for each CPU core for a command."""
     endpoint_host: str = Field(default="127.0.0.1", min_length=1)
-    """The endpoint listens on this address. With `0.0.0.0`, other machines can reach it."""
+    """The [endpoint](endpoint.md) listens on this address. With `0.0.0.0`, other machines can reach it."""
     endpoint_port: int = Field(default=0, ge=0, le=65535)
     """The endpoint listens on this port. 0 takes a free one."""
     max_request_mb: PositiveFloat = 16
