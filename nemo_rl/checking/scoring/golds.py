@@ -5,18 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nemo_rl.checking.scoring.scorer import Scorer, Task, Transcript
-from nemo_rl.checking.scoring.text import (
-    FAILED,
-    ONLY_AN_AGENT,
-    SOLVED,
-    TOTAL,
-    excerpt,
-    mean,
-    names_in,
-    number,
-    values_of,
-    weight_of,
-)
+from nemo_rl.checking.scoring.text import FAILED, SOLVED, TOTAL, excerpt, mean, names_in, number, values_of, weight_of
 from nemo_rl.checking.text import table
 from nemo_rl.data.dataset import Example
 from nemo_rl.data.splits import Source
@@ -40,9 +29,6 @@ def score_golds(scorer: Scorer, dataset: Source[Example], limit: int, form: str 
         dataset.example(int(dataset.rows[i])) for i in np.linspace(0, len(dataset.rows) - 1, count).round().astype(int)
     ]
     environment = scorer.environments[examples[0].env_name]
-    if environment.config.has_agent and not environment.rewards:
-        yield f"{dataset.source.name}: {ONLY_AN_AGENT.format(environment.name)}"
-        return
     with_gold = [example for example in examples if example.gold is not None]
     form = form or _best_form(scorer, environment, with_gold[:_PROBES])
     groups = scorer.score([_task(example, form) for example in examples])

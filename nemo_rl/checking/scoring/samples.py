@@ -147,8 +147,6 @@ def _comparison(environment: Environment, rescored: Sequence[_Rescored]) -> Iter
     yield f"{title}\n{table([('mean', 'weight', 'logged', 'now', 'changed'), *rows])}"
     if environment.config.episode_runner:
         yield "The episode runner was not run, so the rewards of replies that it makes itself are missing now."
-    if environment.config.has_agent:
-        yield "The agent was not run, so the rewards that it gave are missing now."
     changed.sort(key=lambda pair: (-pair[1].get(TOTAL, 0), -max(pair[1].values())))
     if changed:
         yield "\n".join(["The largest changes:", *(_change(*pair) for pair in changed[:_MOST_SHOWN])])

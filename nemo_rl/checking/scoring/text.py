@@ -6,7 +6,6 @@ from nemo_rl.config.secrets import concealed
 from nemo_rl.environments.environment import Environment
 from nemo_rl.environments.score import Score
 
-ONLY_AN_AGENT = "Only its agent gives env.{} a reward, and this command runs no agent.\n  Try it with nemo-rl rehearse."
 TOTAL = "(reward)"  # no entry of `rewards` can have such a name
 SOLVED = "(solved)"
 _LONGEST_EXCERPT = 100

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nemo_rl.checking.scoring.scorer import Scorer, Transcript
-from nemo_rl.checking.scoring.text import ONLY_AN_AGENT, excerpt, names_in, number, values_of, weight_of
+from nemo_rl.checking.scoring.text import excerpt, names_in, number, values_of, weight_of
 from nemo_rl.checking.text import table
 from nemo_rl.data.dataset import Example
 from nemo_rl.data.splits import Source
@@ -25,8 +25,6 @@ def find_row(datasets: Sequence[Source[Example]], row: str | None) -> Example:
 
 def score_typed(scorer: Scorer, example: Example, responses: Sequence[str]) -> Iterator[str]:
     environment = scorer.environments[example.env_name]
-    if environment.config.has_agent and not environment.rewards:
-        raise UserError(ONLY_AN_AGENT.format(environment.name))
     (scores,) = scorer.score([(example, list(map(Transcript.of, responses)))])
     gold = "none" if example.gold is None else excerpt(example.gold)
     prompt = excerpt(example.messages[-1]["content"])

@@ -214,11 +214,4 @@ def test_a_run_trains_on_a_server_masks_its_failures_and_stops_without_one(serve
         deaf.bind(("127.0.0.1", 0))
         url = f"env.agent.options.url=http://127.0.0.1:{deaf.getsockname()[1]}"
         said = one_process.run(*one_process.training(tmp_path / "down", *small, url, recipe=RECIPE), status=1).stderr
-    print(said)
     assert "Start it, or correct options.url" in said
-
-
-@pytest.mark.nightly
-def test_score_says_that_only_the_agent_has_a_reward():
-    assert "runs no agent" in one_process.run("score", "--config", RECIPE).stdout
-    assert "runs no agent" in one_process.run("score", "--config", RECIPE, "--response", "a", status=2).stderr
