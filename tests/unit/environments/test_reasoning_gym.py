@@ -46,13 +46,14 @@ def on(task, *overrides):
 def test_a_mix_has_its_weights_its_options_and_validation_rows_of_its_own():
     splits = load_examples(config := load_config(RECIPE))
     assert config.data.validation_names == ["chain_sum", "gcd"] and [part.weight for part in splits.mix] == [3, 1]
-    train, validation = ({e.messages[0]["content"] for e in part} for part in (splits.train, splits.validation))
+    train, validation = ({e.messages[-1]["content"] for e in part} for part in (splits.train, splits.validation))
     assert len(validation) > 60 and len(train) > 240 and not train & validation
     for example in splits.train:
         if example.dataset == "chain_sum":
             expression = ast.literal_eval(example.row["metadata"])["expression"]
             first, sign, second = expression.split()
-            assert expression in example.messages[0]["content"] and int(example.gold) == int(first) + int(sign + second)
+            assert expression in example.messages[-1]["content"]
+            assert int(example.gold) == int(first) + int(sign + second)
 
 
 def test_nearby_seeds_and_validation_get_other_rows_and_the_same_seed_the_same():

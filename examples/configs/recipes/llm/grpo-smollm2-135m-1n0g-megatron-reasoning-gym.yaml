@@ -1,13 +1,20 @@
 # SmolLM2 learns two of reasoning-gym's tasks, on a laptop. It needs `uv sync --extra reasoning-gym`.
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-smollm2-135m-1n0g-megatron.yaml
+grpo:
+  max_val_samples: 32
+policy:
+  generation:
+    max_new_tokens: 4
 data:
   _override_: true
   default:
     dataset_name: ReasoningGym
     size: 200
     split_validation_size: 0.2
-    prompt_template: "{}"  # the model is too small to follow the usual request for <answer> tags
+    # The model is too small to follow the usual request for <answer> tags, so examples show it a bare answer.
+    prompt_template: "{}"
+    num_shots: 2
     env_name: gym
   train:
     - task: chain_sum
