@@ -25,9 +25,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from nemo_rl.agents.endpoint.server import Endpoint, serving
-from nemo_rl.agents.session import TokenSession
-from nemo_rl.agents.session_settings import SessionSettings
-from nemo_rl.agents.template import Template
+from nemo_rl.agents.tokens.session import TokenSession
+from nemo_rl.agents.tokens.settings import SessionSettings
+from nemo_rl.agents.tokens.template import Template
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.responses import ResponseParser

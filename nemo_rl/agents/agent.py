@@ -15,10 +15,10 @@ from nemo_rl.agents.endpoint.server import Endpoint, serving
 from nemo_rl.agents.limits import LimitedSession, TooManyCalls
 from nemo_rl.agents.messages import Outcome, Setup
 from nemo_rl.agents.pool import AgentWorker, AgentWorkers, WorkerEnded
-from nemo_rl.agents.session import TokenSession
-from nemo_rl.agents.session_settings import SessionSettings
 from nemo_rl.agents.task import Task
-from nemo_rl.agents.template import Template
+from nemo_rl.agents.tokens.session import TokenSession
+from nemo_rl.agents.tokens.settings import SessionSettings
+from nemo_rl.agents.tokens.template import Template
 from nemo_rl.agents.variables import NO_KEY, agent_variables
 from nemo_rl.config import Config
 from nemo_rl.data.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from nemo_rl.agents.session_settings import SessionSettings
+from nemo_rl.agents.tokens.settings import SessionSettings
 from nemo_rl.checking.resources import decimal_size
 from nemo_rl.config import Config
 from nemo_rl.models.architecture import Architecture

@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from nemo_rl.agents.chat import ChatRequest
-from nemo_rl.agents.session import TokenSession
-from nemo_rl.agents.session_settings import SessionSettings
-from nemo_rl.agents.template import Template
+from nemo_rl.agents.tokens.session import TokenSession
+from nemo_rl.agents.tokens.settings import SessionSettings
+from nemo_rl.agents.tokens.template import Template
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.responses import ResponseParser

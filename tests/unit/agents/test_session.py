@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.agents.chat import ChatRequest, ContextFull, RefusedRequest
-from nemo_rl.agents.token_tree import common_length
+from nemo_rl.agents.tokens.tree import common_length
 from nemo_rl.records.sampling import Sampling
 from tests.support.sessions import TOOLS, Episode, echoed, results, says
 

@@ -6,7 +6,7 @@ from operator import eq
 from typing import Any, NamedTuple, Self
 
 from nemo_rl.agents.chat import ChatResponse
-from nemo_rl.agents.token_tree import Place
+from nemo_rl.agents.tokens.tree import Place
 from nemo_rl.data.chats import Message, Schemas, without_nulls
 from nemo_rl.data.dialects import CLOSE, OPEN
 

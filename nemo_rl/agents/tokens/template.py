@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from nemo_rl.agents.calls import AnsweredCall
 from nemo_rl.agents.chat import RefusedRequest
-from nemo_rl.agents.token_tree import common_length
+from nemo_rl.agents.tokens.calls import AnsweredCall
+from nemo_rl.agents.tokens.tree import common_length
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.data.chats import Message, Schemas, tool_name
 from nemo_rl.data.conversations import Conversation

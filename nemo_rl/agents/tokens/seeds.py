@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.agents.calls import AnsweredCall
+from nemo_rl.agents.tokens.calls import AnsweredCall
 from nemo_rl.records.trajectory import Tokens
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.agents.calls import AnsweredCall
 from nemo_rl.agents.chat import ChatResponse
-from nemo_rl.agents.template import Template
+from nemo_rl.agents.tokens.calls import AnsweredCall
+from nemo_rl.agents.tokens.template import Template
 from nemo_rl.data.chats import Message, tool_name
 from nemo_rl.records.trajectory import Tokens
 

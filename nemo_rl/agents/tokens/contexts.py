@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nemo_rl.agents.calls import AGAIN, AnsweredCall, Calls
 from nemo_rl.agents.chat import ChatRequest, RefusedRequest
-from nemo_rl.agents.session_settings import SessionSettings
-from nemo_rl.agents.template import Template
-from nemo_rl.agents.token_tree import Place, TokenTree
+from nemo_rl.agents.tokens.calls import AGAIN, AnsweredCall, Calls
+from nemo_rl.agents.tokens.settings import SessionSettings
+from nemo_rl.agents.tokens.template import Template
+from nemo_rl.agents.tokens.tree import Place, TokenTree
 from nemo_rl.data.chats import Message
 from nemo_rl.records.trajectory import Tokens
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nemo_rl.agents.calls import AnsweredCall, Calls
 from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, RefusedRequest
-from nemo_rl.agents.contexts import Context, context_of
-from nemo_rl.agents.replies import as_message, cut_at_stop, logged_messages, tool_counts
-from nemo_rl.agents.seeds import Draw, Seeds
-from nemo_rl.agents.session_settings import SessionSettings
-from nemo_rl.agents.template import Template, refusing
-from nemo_rl.agents.token_tree import Node, Place, TokenTree
+from nemo_rl.agents.tokens.calls import AnsweredCall, Calls
+from nemo_rl.agents.tokens.contexts import Context, context_of
+from nemo_rl.agents.tokens.replies import as_message, cut_at_stop, logged_messages, tool_counts
+from nemo_rl.agents.tokens.seeds import Draw, Seeds
+from nemo_rl.agents.tokens.settings import SessionSettings
+from nemo_rl.agents.tokens.template import Template, refusing
+from nemo_rl.agents.tokens.tree import Node, Place, TokenTree
 from nemo_rl.data.dialects import CLOSE
 from nemo_rl.environments.responses import ResponseParser
 from nemo_rl.errors import RunError
