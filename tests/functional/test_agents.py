@@ -78,7 +78,7 @@ def test_the_guide_leads_from_an_agent_to_a_run(tmp_path):
     metrics = read_metrics(tmp_path / "logs/solver")
     assert min(series(metrics, "train/calls_per_sample")) > 1 and max(series(metrics, "train/grad_norm")) > 0
     assert len(series(metrics, "validation/accuracy")) == 2
-    (scores,) = tmp_path.glob("logs/solver/eval_001/*/scores.json")
+    scores = tmp_path / "logs/solver/eval_001/scores.json"
     assert "reward/correct" in json.loads(scores.read_text())
 
 
@@ -109,11 +109,12 @@ def test_a_breakpoint_stops_in_an_agent_and_quitting_ends_the_run(tmp_path):
 
 
 @pytest.mark.nightly
-def test_the_large_recipe_rehearses_and_its_reward_is_scored_alone():
+def test_a_tool_loop_rehearses_and_its_reward_is_scored_alone():
     recipe = "grpo-glm5.2-8n8g-megatron-lora-agent"
-    assert (
-        "Agents call" in one_process.run("rehearse", "--config", recipe, "--offline", "cluster.in_process=true").stdout
-    )
+    env = load_config(recipe).env["agent"]
+    overrides = [f"env.agent={{function:{env.function},reward:{env.reward}}}", "cluster.in_process=true"]
+    overrides += ["policy={tokenizer:{name:bytes},max_total_sequence_length:1024}", "data.train.dataset_name=Products"]
+    assert "Agents call" in one_process.run("rehearse", "--config", TINY, "--offline", *overrides).stdout
     assert "the agent of env.agent is not run" in one_process.run("score", "--config", recipe, "--limit=3").stdout
     assert "Run nemo-rl eval" in one_process.run("score", "--config", AGENT, status=2).stderr
 

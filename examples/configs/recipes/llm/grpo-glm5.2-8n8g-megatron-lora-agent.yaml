@@ -1,5 +1,5 @@
 # LoRA on GLM-5.2 on 64 H200s. An agent that uses the openai SDK gives it a calculator for long products.
-# Largest hardware it has run on: none. It has been rehearsed on a CPU.
+# Largest hardware it has run on: none.
 defaults: grpo-glm5.2-8n8g-megatron-lora.yaml
 policy:
   max_total_sequence_length: 4096
