@@ -11,7 +11,8 @@ import torch
 from nemo_rl.checkpointing.store import find_checkpoint, newest_first
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import RunError
-from tests.support import mishaps, one_process
+from tests.functional.test_vllm import VLLM
+from tests.support import mishaps, one_process, recipes
 from tests.support.recipes import read_metrics, series
 
 pytestmark = pytest.mark.slow
@@ -115,3 +116,19 @@ def test_asynchronous_rollouts_come_from_older_weights(tmp_path):
     generation = "policy.generation={colocated:{enabled:false,offload_policy:null},guard:{max_drift_per_step:1}}"
     train(tmp_path, "ppo.async_ppo.enabled=true", generation)
     assert series(read_metrics(tmp_path), "train/max_trajectory_age") == [0, 1, 1]
+
+
+@NIGHTLY
+@pytest.mark.vllm
+def test_with_vllm_the_engine_follows_the_policy_and_never_the_critic(checkpoints, tmp_path):
+    keys = [
+        *SMALL,
+        *(key for key in VLLM if not key.startswith("grpo.")),
+        *recipes.on_checkpoint(checkpoints["vllm-dense"]),
+    ]
+    metrics = recipes.train(
+        tmp_path, *keys, recipe="ppo-glm5.2-tiny-1n0g-megatron", script=recipes.ROOT / "examples/run_ppo.py"
+    )
+    assert [norm > 0 for norm in series(metrics, "train/grad_norm")] == [False, True, True]
+    assert min(series(metrics, "critic/grad_norm")) > 0
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
