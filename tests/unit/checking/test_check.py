@@ -81,6 +81,7 @@ WARNINGS = {
     "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "ppo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
+    "grpo-glm5.2-tiny-1n0g-megatron-rm": ["env.reward_model.random_init"],
 }
 
 
