@@ -1,4 +1,5 @@
-# SmolLM2 learns two of reasoning-gym's tasks, on a laptop. It needs `uv sync --extra reasoning-gym`.
+# SmolLM2 trains on two of reasoning-gym's tasks, on a laptop. Its ten steps are too few to show learning.
+# It needs `uv sync --extra reasoning-gym`.
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-smollm2-135m-1n0g-megatron.yaml
 grpo:
