@@ -1,10 +1,13 @@
-"""A calculator for the model to call."""
+"""A calculator for the model to call, and a reward for using it."""
 
 import ast
 import operator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
+
+from nemo_rl.environments.attempt import Attempt
+from nemo_rl.environments.toy import last_integer
 
 MAX_CHARACTERS, MAX_BITS = 500, 4000
 _OPERATORS: dict[type, Any] = {
@@ -35,6 +38,11 @@ def calculate(expression: str) -> str:
     except ZeroDivisionError:
         raise ValueError("division by zero.") from None
     return str(value.numerator) if value.denominator == 1 else f"{Decimal(value.numerator) / value.denominator:.12g}"
+
+
+def stated_result(attempt: Attempt) -> float:
+    """As `last_integer`, but a number in a `<tool_call>`, even a malformed one, is no answer."""
+    return 0.0 if "tool_call>" in attempt.answer else last_integer(attempt)
 
 
 def _value(node: ast.expr) -> Fraction:

@@ -4,7 +4,7 @@
 [[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 
-MAX_STEPS=15
+MAX_STEPS=10
 exit_if_max_steps_reached
 if [[ $0 != */slurm_script ]]; then # under sbatch, `train` starts Ray and runs this script again
     cd "$PROJECT_ROOT"
@@ -16,5 +16,5 @@ train "policy.model_name=$(_literal "$CKPT_DIR/sft")" "checkpointing.checkpoint_
 check_metrics \
     'max(data["train/token_mult_prob_error"]) < 1.06' \
     'mean(data["train/tool_calls_per_sample"], -3) > 0.9' \
-    'data["validation/accuracy"]["15"] - data["validation/accuracy"]["0"] > 0.25' \
-    'data["validation/accuracy"]["15"] > 0.8'
+    'data["validation/accuracy"]["10"] - data["validation/accuracy"]["0"] > 0.25' \
+    'data["validation/accuracy"]["10"] > 0.8'

@@ -6,7 +6,7 @@
 defaults: grpo-smollm2-135m-1n1g-megatron.yaml
 grpo:
   num_prompts_per_step: 8
-  max_num_steps: 15
+  max_num_steps: 10
   max_val_samples: 128
   val_num_generations_per_prompt: 1
   val_period: 0
@@ -16,6 +16,7 @@ policy:
   megatron_cfg:
     optimizer:
       lr: 7e-5  # the weights are large, and smaller steps take long to change their bfloat16 values
+      adam_beta1: 0  # with momentum, the policy goes on changing once every answer is right, until it only calls
   sequence_packing:
     train_mb_tokens: 8192
     logprob_mb_tokens: 8192
@@ -28,12 +29,11 @@ data:
 env:
   agent:
     function: nemo_rl.agents.toy.use_the_calculator
-    reward: nemo_rl.environments.toy.last_integer
+    reward: nemo_rl.environments.calculator.stated_result
     max_calls: 2
     num_workers: 4
 checkpointing:
   checkpoint_dir: results/grpo-smollm2-135m-1n1g-megatron-calculator
-  save_period: 15
   save_optimizer: false
 logger:
   log_dir: logs/grpo-smollm2-135m-1n1g-megatron-calculator
