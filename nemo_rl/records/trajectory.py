@@ -52,8 +52,8 @@ class Trajectory:
 
     @property
     def turns(self) -> int:
-        if self.branches:  # one may start with a turn, right after another's last
-            return sum(int(np.count_nonzero(np.diff(mask, prepend=0) > 0)) for mask in masks_by_branch(self))
+        if "calls" in self.counts:  # an agent's responses may adjoin
+            return self.counts["calls"]
         if len(self.logprobs) == len(self.response):
             return 1
         return 1 + int(np.count_nonzero(self.loss_mask[1:] > self.loss_mask[:-1]))

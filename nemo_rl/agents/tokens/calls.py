@@ -1,19 +1,21 @@
 """Finding the earlier call that a request continues, by its messages, and saying why it continues none."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, NamedTuple, Self
 
 from nemo_rl.agents.chat import ChatResponse
-from nemo_rl.agents.tokens.tree import Place
+from nemo_rl.agents.tokens.seeds import Draw
+from nemo_rl.agents.tokens.tree import Prefix
 from nemo_rl.data.chats import Message, Schemas, without_nulls
 from nemo_rl.data.dialects import CLOSE, OPEN
 
 AGAIN = "the same messages again"
 
 
-class Gist(NamedTuple):
+class NormalisedMessage(NamedTuple):
     """What is left of a message when clients have re-serialised it: no ids, reasoning, nulls or outer whitespace."""
 
     role: str
@@ -39,49 +41,48 @@ class AnsweredCall:
     response: ChatResponse
     text: str  # as it was sampled
     malformed_calls: int
-    turn: Place  # the end of what the agent was told: before the stop token or the stop string
+    turn: Prefix  # the end of what the agent was told: before the stop token or the stop string
     rest: str  # what it was told of the token in which the stop string began
     has_reasoning: bool  # in it, or earlier on its path
     reason: str
-    is_used: bool = True
-    children: list["AnsweredCall"] = field(default_factory=list)
-    gists: list[Gist] = field(init=False)
+    draw: Draw
+    normalised: list[NormalisedMessage] = field(init=False)
     length: int = field(init=False)  # in messages, from the first
     calls_before: int = field(init=False)  # the tool calls in the messages before its reply
 
     def __post_init__(self) -> None:
-        self.gists = list(map(Gist.of, self.added))
+        self.normalised = list(map(NormalisedMessage.of, self.added))
         self.length = len(self.added) + (self.parent.length if self.parent else 0)
-        self.calls_before = sum(len(gist.calls) for gist in self.gists[:-1])
+        self.calls_before = sum(len(message.calls) for message in self.normalised[:-1])
         if self.parent:
-            self.calls_before += self.parent.calls_before + len(self.parent.gists[-1].calls)
+            self.calls_before += self.parent.calls_before + len(self.parent.normalised[-1].calls)
 
 
 class Calls:
     def __init__(self) -> None:
         self.answered: list[AnsweredCall] = []
-        self._first: list[AnsweredCall] = []
+        self._children = defaultdict[AnsweredCall | None, list[AnsweredCall]](list)  # apart, as in `TokenTree`
         self._last_messages: list[Message] = []
         self._last_matches: list[AnsweredCall] = []
 
     def add(self, call: AnsweredCall) -> None:
         self.answered.append(call)
-        (call.parent.children if call.parent else self._first).append(call)
+        self._children[call.parent].append(call)
 
     def continued_by(self, messages: list[Message], tools: Schemas) -> AnsweredCall | None:
         """The call whose messages and reply are the longest prefix. Among equal ones, ids and reasoning decide."""
         matches = list(self._last_matches)  # most requests extend the last one, and the search goes on from there
         if not (matches and matches[0].tools == tools and messages[: len(self._last_messages)] == self._last_messages):
             matches = []
-        pending = [child for call in matches for child in call.children]
+        pending = [child for call in matches for child in self._children[call]]
         if not matches:
-            pending = [call for call in self._first if call.tools == tools]
+            pending = [call for call in self._children[None] if call.tools == tools]
         while pending:
             call = pending.pop()
-            own = messages[call.length - len(call.gists) : call.length]
-            if len(own) == len(call.gists) and all(map(eq, call.gists, map(Gist.of, own))):
+            own = messages[call.length - len(call.normalised) : call.length]
+            if len(own) == len(call.normalised) and all(map(eq, call.normalised, map(NormalisedMessage.of, own))):
                 matches.append(call)
-                pending += call.children
+                pending += self._children[call]
         longest = max((call.length for call in matches), default=0)
         equal = [call for call in matches if call.length == longest]
         self._last_messages, self._last_matches = messages[:longest], equal
@@ -89,24 +90,23 @@ class Calls:
 
     def divergence(self, parent: AnsweredCall | None, messages: list[Message], tools: Schemas) -> str:
         """How the messages after the parent's reply differ from the nearest that followed it before."""
-        siblings = parent.children if parent else self._first
-        if not siblings:
+        if not (siblings := self._children[parent]):
             return ""
-        added = list(map(Gist.of, messages))
-        shared, nearest = max(((_shared(call.gists, added), call) for call in siblings), key=lambda pair: pair[0])
+        added = list(map(NormalisedMessage.of, messages))
+        shared, nearest = max(((_shared(call.normalised, added), call) for call in siblings), key=lambda pair: pair[0])
         number = 1 + shared + (parent.length if parent else 0)
-        if number == 1 and "system" in (added[0].role, nearest.gists[0].role):
+        if number == 1 and "system" in (added[0].role, nearest.normalised[0].role):
             return "another system prompt"
         if nearest.tools != tools:
             return "other tools"
         if shared == len(added):
-            return AGAIN if shared == len(nearest.gists) - 1 else "fewer messages"
-        if added[shared].role == "assistant" and shared == len(nearest.gists) - 1:
+            return AGAIN if shared == len(nearest.normalised) - 1 else "fewer messages"
+        if added[shared].role == "assistant" and shared == len(nearest.normalised) - 1:
             return f"message {number} is an edited reply"
         return f"message {number} ({added[shared].role}) differs"
 
 
-def _shared(first: list[Gist], second: list[Gist]) -> int:
+def _shared(first: list[NormalisedMessage], second: list[NormalisedMessage]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
 
@@ -118,7 +118,7 @@ def _likeness(last: AnsweredCall, messages: list[Message]) -> tuple[int, int]:
         ours, theirs = call.added[-1], messages[call.length - 1]
         same += _ids(ours) == _ids(theirs)
         same += call.response.reasoning.strip() == theirs.get("reasoning_content", "").strip()
-        used += call.is_used
+        used += call.draw.is_used
         call = call.parent
     return same, used
 

@@ -8,7 +8,7 @@ from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.agents.tokens.calls import AGAIN, AnsweredCall, Calls
 from nemo_rl.agents.tokens.settings import SessionSettings
 from nemo_rl.agents.tokens.template import Template
-from nemo_rl.agents.tokens.tree import Place, TokenTree
+from nemo_rl.agents.tokens.tree import Prefix, TokenTree
 from nemo_rl.data.chats import Message
 from nemo_rl.records.trajectory import Tokens
 
@@ -22,7 +22,7 @@ class Context:
     prefill: str
     parent: AnsweredCall | None
     added: list[Message]  # after the parent's reply
-    reused: Place | None  # None if all messages were rendered
+    reused: Prefix | None  # None if all messages were rendered
     reason: str  # why it does not simply go on from the last call; empty if it does
 
 
@@ -34,6 +34,8 @@ def context_of(
     if messages and messages[-1]["role"] == "assistant":
         if messages[-1].get("tool_calls"):
             raise RefusedRequest("messages", "The last message calls a tool. Add its result.")
+        if messages[-1].get("reasoning_content"):
+            raise RefusedRequest("messages", "The last message has reasoning, and only text can be continued.")
         messages, prefill = messages[:-1], messages[-1]["content"]
     if not messages:
         raise RefusedRequest("messages", "There is no message to answer.")

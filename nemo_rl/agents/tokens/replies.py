@@ -33,6 +33,12 @@ def cut_at_stop(template: Template, tokens: Tokens, stop_strings: Sequence[str])
     return Cut(size, text[len(before) : start], string)
 
 
+def without_prefill(content: str, prefill: str) -> str:
+    """The parser may have stripped the content, and so the prefill's outer whitespace."""
+    forms = prefill, prefill.lstrip(), prefill.strip()
+    return content.removeprefix(next(filter(content.startswith, forms), ""))
+
+
 def as_message(response: ChatResponse, prefill: str) -> Message:
     message: Message = {"role": "assistant", "content": prefill + response.content}
     calls = [

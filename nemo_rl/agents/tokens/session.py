@@ -9,11 +9,11 @@ import numpy as np
 from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, RefusedRequest
 from nemo_rl.agents.tokens.calls import AnsweredCall, Calls
 from nemo_rl.agents.tokens.contexts import Context, context_of
-from nemo_rl.agents.tokens.replies import as_message, cut_at_stop, logged_messages, tool_counts
+from nemo_rl.agents.tokens.replies import as_message, cut_at_stop, logged_messages, tool_counts, without_prefill
 from nemo_rl.agents.tokens.seeds import Draw, Seeds
 from nemo_rl.agents.tokens.settings import SessionSettings
 from nemo_rl.agents.tokens.template import Template, refusing
-from nemo_rl.agents.tokens.tree import Node, Place, TokenTree
+from nemo_rl.agents.tokens.tree import Node, Prefix, TokenTree
 from nemo_rl.data.dialects import CLOSE
 from nemo_rl.environments.responses import ResponseParser
 from nemo_rl.errors import RunError
@@ -35,8 +35,13 @@ class TokenSession:
         seed: int,
         engine: Callable[[Request], Awaitable[Completion]],
     ) -> None:
-        self._template, self._parser, self._settings, self._engine = template, parser, settings, engine
-        self._tree, self._calls, self._seeds = TokenTree(), Calls(), Seeds(seed)
+        self._template = template
+        self._parser = parser
+        self._settings = settings
+        self._engine = engine
+        self._tree = TokenTree()
+        self._calls = Calls()
+        self._seeds = Seeds(seed)
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._is_out_of_room = False
 
@@ -47,7 +52,7 @@ class TokenSession:
         settings = self._settings
         try:
             is_overridden = settings.is_overridden(request)
-            context, place = self._admit(request)
+            context, prefix = self._admit(request)
         except (RefusedRequest, ContextFull):
             self._counts["refused_calls"] += 1
             raise
@@ -59,7 +64,7 @@ class TokenSession:
         try:
             completion = await self._engine(asked)
         except BaseException:
-            draw.is_wanted = False
+            draw.is_lost = True
             self._counts["unused_responses"] += 1
             raise
         if (largest := completion.tokens.max()) >= (size := self._template.tokenizer.size):
@@ -67,13 +72,13 @@ class TokenSession:
                 f"The engine sampled token {largest} for {settings.section}, and the tokenizer has only {size}.\n"
                 "  A sound model gives its padding no weight. Check the tokenizer, or lower policy.generation.top_p."
             )
-        draw.call = self._call(request, context, self._tree.add_response(place, completion, context.reason), draw)
-        self._calls.add(draw.call)
-        return draw.call.response
+        call = self._call(request, context, self._tree.add_response(prefix, completion, context.reason), draw)
+        self._calls.add(call)
+        return call.response
 
     def trajectory(self, group: int) -> Trajectory | None:
         """The episode, without a reward. None if the agent got no response."""
-        if not (used := [call for call in self._calls.answered if call.is_used]):
+        if not (used := [call for call in self._calls.answered if call.draw.is_used]):
             return None
         tree = self._tree.trajectory([call.turn.node for call in used], group)
         counts = tool_counts(used)
@@ -87,7 +92,7 @@ class TokenSession:
             messages=logged_messages(used),
         )
 
-    def _admit(self, request: ChatRequest) -> tuple[Context, Place]:
+    def _admit(self, request: ChatRequest) -> tuple[Context, Prefix]:
         settings, tree = self._settings, self._tree
         if request.tools and request.tool_choice != "none":
             with refusing("tools"):
@@ -105,9 +110,8 @@ class TokenSession:
         if parent and not context.reason and shared.length < parent.turn.node.end:
             ending = "stop string" if parent.response.stop_string else "stop token"
             context = replace(context, reason=f"the template does not repeat the reply's {ending}")
-        while parent and not parent.is_used:  # the agent has the reply after all
-            parent.is_used = True
-            parent = parent.parent
+        if parent:
+            parent.draw.is_continued = True
         return context, tree.add_context(context.tokens, shared, context.reason)
 
     def _call(self, request: ChatRequest, context: Context, node: Node, draw: Draw) -> AnsweredCall:
@@ -118,7 +122,7 @@ class TokenSession:
         text += response_text(hf, np.concatenate([opening, node.tokens[: cut.tokens]])) + cut.rest
         parsed = self._parser.parse_text(text, [] if request.tool_choice == "none" else request.tools)
         response = ChatResponse(
-            parsed.content.removeprefix(context.prefill) if context.prefill else parsed.content,
+            without_prefill(parsed.content, context.prefill),
             parsed.reasoning,
             [
                 ChatToolCall(f"call_{draw.seed:016x}{number}", call.name, call.arguments)
@@ -137,9 +141,9 @@ class TokenSession:
             response=response,
             text=text,
             malformed_calls=parsed.malformed_calls,
-            turn=Place(node, cut.tokens),
+            turn=Prefix(node, cut.tokens),
             rest=cut.rest,
             has_reasoning=bool(parsed.reasoning or CLOSE in text or (parent and parent.has_reasoning)),
             reason=context.reason,
-            is_used=draw.is_wanted,
+            draw=draw,
         )

@@ -24,12 +24,10 @@ class SessionSettings:
 
     @classmethod
     def of(cls, config: Config, env_name: str, sampling: Sampling, max_new_tokens: int) -> Self:
-        """Validation has its own `sampling` and `max_new_tokens`."""
-        keys, generation, longest = (
-            config.env[env_name],
-            config.policy.generation,
-            config.policy.max_total_sequence_length,
-        )
+        """Validation has its own `sampling`."""
+        keys = config.env[env_name]
+        generation = config.policy.generation
+        longest = config.policy.max_total_sequence_length
         return cls(
             f"env.{env_name}",
             sampling,

@@ -1,5 +1,6 @@
 """An episode's tokens as a tree. Every context that the engine was given is a path in it, and is stored once."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,11 +14,10 @@ from nemo_rl.records.trajectory import Branch, RoutedExperts, Tokens, Trajectory
 @dataclass(eq=False)
 class Node:
     tokens: Tokens
-    after: "Place | None" = None
+    after: "Prefix | None" = None
     reason: str = ""  # why it is a branch, if it turns out to be one
     sampled: Completion | None = None
     routed_experts: RoutedExperts | None = None  # of its first tokens: those that have been an input
-    children: list["Node"] = field(default_factory=list)
     position: int = field(init=False)  # of its first token
 
     def __post_init__(self) -> None:
@@ -28,7 +28,7 @@ class Node:
         return self.position + len(self.tokens)
 
 
-class Place(NamedTuple):
+class Prefix(NamedTuple):
     """The path that ends with a node's first `taken` tokens."""
 
     node: Node
@@ -38,29 +38,31 @@ class Place(NamedTuple):
     def length(self) -> int:
         return self.node.position + self.taken
 
-    def upwards(self) -> Iterator["Place"]:
-        place: Place | None = self
-        while place:
-            yield place
-            place = place.node.after
+    def upwards(self) -> Iterator["Prefix"]:
+        prefix: Prefix | None = self
+        while prefix:
+            yield prefix
+            prefix = prefix.node.after
 
 
 class TokenTree:
     def __init__(self) -> None:
-        self.root = Place(Node(np.zeros(0, np.int32)), 0)
+        self.root = Prefix(Node(np.zeros(0, np.int32)), 0)
         self.size = 0
-        self._last_place, self._last_context = self.root, self.root.node.tokens
+        # Apart from the nodes, or cycles would keep their arrays until the driver's next, rare, garbage collection.
+        self._children = defaultdict[Node, list[Node]](list)
+        self._last_prefix, self._last_context = self.root, self.root.node.tokens
 
-    def path(self, end: Place) -> Tokens:
+    def path(self, end: Prefix) -> Tokens:
         parts = []
-        for place in end.upwards():
-            if place == self._last_place:
+        for prefix in end.upwards():
+            if prefix == self._last_prefix:
                 parts.append(self._last_context)
                 break
-            parts.append(place.node.tokens[: place.taken])
+            parts.append(prefix.node.tokens[: prefix.taken])
         return np.concatenate(parts[::-1])
 
-    def longest_prefix(self, context: Tokens, start: Place) -> Place:
+    def longest_prefix(self, context: Tokens, start: Prefix) -> Prefix:
         """The longest path through `start` with which the context begins."""
         if not start.taken and start.node.after:  # an empty reply
             start = start.node.after
@@ -68,23 +70,23 @@ class TokenTree:
         while pending:
             node, taken = pending.pop()
             end = taken + common_length(node.tokens[taken:], context[node.position + taken :])
-            best = max(best, Place(node, end), key=lambda place: place.length)
-            pending += [Place(child, 0) for child in node.children if child.position <= node.position + end]
+            best = max(best, Prefix(node, end), key=lambda prefix: prefix.length)
+            pending += [Prefix(child, 0) for child in self._children[node] if child.position <= node.position + end]
         return best
 
-    def add_context(self, context: Tokens, shared: Place, reason: str) -> Place:
-        self._last_place, self._last_context = shared, context
+    def add_context(self, context: Tokens, shared: Prefix, reason: str) -> Prefix:
+        self._last_prefix, self._last_context = shared, context
         if shared.length < len(context):
             tokens = context[shared.length :].copy() if shared.length else context  # a group's prompt stays one array
-            self._last_place = Place(self._add(Node(tokens, shared, reason)), len(tokens))
-        return self._last_place
+            self._last_prefix = Prefix(self._add(Node(tokens, shared, reason)), len(tokens))
+        return self._last_prefix
 
-    def add_response(self, context: Place, response: Completion, reason: str) -> Node:
+    def add_response(self, context: Prefix, response: Completion, reason: str) -> Node:
         """A response shares no tokens with another, since each has its own term in the loss."""
         kept = Completion(response.tokens, response.logprobs, response.finish_reason, response.versions)
         added = self._add(Node(response.tokens, context, reason, kept))
         if (experts := response.routed_experts) is not None:
-            for node, taken in Place(added, len(response.tokens) - 1).upwards():
+            for node, taken in Prefix(added, len(response.tokens) - 1).upwards():
                 if node.routed_experts is not None and len(node.routed_experts) >= taken:
                     break  # a token keeps the experts that it was first routed to
                 known = experts[:0] if node.routed_experts is None else node.routed_experts
@@ -96,7 +98,7 @@ class TokenTree:
         """The responses in `trained`, and what leads to them, depth first."""
         needed: dict[Node, int] = {}
         for response in trained:
-            for node, taken in Place(response, len(response.tokens)).upwards():
+            for node, taken in Prefix(response, len(response.tokens)).upwards():
                 if needed.get(node, -1) >= taken:
                     break
                 needed[node] = taken
@@ -122,7 +124,7 @@ class TokenTree:
 
     def _add(self, node: Node) -> Node:
         assert node.after
-        node.after.node.children.append(node)
+        self._children[node.after.node].append(node)
         self.size += len(node.tokens)
         return node
 
@@ -134,7 +136,7 @@ class TokenTree:
             starts[node] = size
             if parent != size - 1:
                 branches.append(Branch(size, parent, node.reason or "a parallel call"))
-            children = sorted((child for child in node.children if child in needed), key=lambda c: -c.position)
+            children = sorted((child for child in self._children[node] if child in needed), key=lambda c: -c.position)
             pending += [(child, size + child.position - node.position - 1) for child in reversed(children)]
             size += needed[node]
         return starts, branches

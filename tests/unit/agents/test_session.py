@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -90,6 +92,49 @@ def test_a_response_that_the_agent_never_got_is_not_trained_and_its_retry_has_it
     assert len(set(first)) == 1 and second not in first
 
 
+def test_a_reply_that_is_being_continued_is_not_dropped_by_a_retry():
+    episode = Episode()
+
+    async def agent():
+        got = echoed(await episode.call(ASKING, "Got" + END))
+        more = asyncio.create_task(episode.call([*ASKING, got, says("user", "More")], "Then" + END, delay=9))
+        await asyncio.sleep(0)
+        await episode.call(ASKING, "Other" + END, is_retry=True)
+        await more
+
+    asyncio.run(agent())
+    assert trained(episode) == f"Got{END}Then{END}Other{END}"
+    assert len({request.seed for request, _ in episode.served}) == 3
+
+
+def test_a_retry_does_not_drop_the_reply_of_a_call_that_came_in_between():
+    episode = Episode()
+
+    async def agent():
+        lost = asyncio.create_task(episode.call(ASKING, "Never" + END, delay=9))
+        await asyncio.sleep(0)
+        lost.cancel()
+        await asyncio.wait([lost])
+        await episode.call(ASKING, "Between" + END)
+        await episode.call(ASKING, "Retried" + END, is_retry=True)
+
+    asyncio.run(agent())
+    assert trained(episode) == f"Between{END}Retried{END}"
+    assert len({request.seed for request, _ in episode.served}) == 2
+
+
+def test_a_sessions_arrays_are_freed_with_it_and_wait_for_no_garbage_collection():
+    episode = Episode()
+    gc.disable()
+    try:
+        episode.ask([*ASKING, echoed(episode.ask(ASKING)), says("user", "More")])
+        arrays = [weakref.ref(completion.tokens) for _, completion in episode.served]
+        del episode.session, episode.served
+        assert [array() is None for array in arrays] == [True, True]
+    finally:
+        gc.enable()
+
+
 def test_seeds_do_not_depend_on_the_order_of_parallel_calls():
     def seeds(order, seed=0):
         episode = Episode(seed=seed)
@@ -144,6 +189,12 @@ def test_a_prefill_is_context_and_closes_the_reasoning_that_the_template_opens()
     episode.ask([*ASKING, says("assistant", "It is 4."), says("user", "More")], "x")
     episode.ask([*ASKING, says("assistant", "It was")], " 5.<|user|>")
     assert reasons(episode) == ["an assistant prefill"] and trained(episode) == " 4.<|user|>x 5.<|user|>"
+
+
+@pytest.mark.parametrize(("prefill", "reply"), [("\n{", "}"), ("It is ", "")])
+def test_a_prefill_with_outer_whitespace_is_not_returned(prefill, reply):
+    response = Episode("glm5_2").ask([*ASKING, says("assistant", prefill)], reply + "<|user|>")
+    assert response.content == reply
 
 
 def test_a_turn_that_the_model_ends_with_the_wrong_role_is_ended_as_the_template_would():
@@ -219,6 +270,7 @@ def test_text_that_spells_a_special_token_stays_text():
         ("qwen3_6", {"messages": ASKING[:1]}, "No user query"),
         ("qwen2_5", {"messages": [says("user", "\ud800")]}, "the tokenizer failed"),
         ("qwen2_5", {"messages": []}, "no message"),
+        ("qwen3", {"messages": [*ASKING, says("assistant", "So", reasoning_content="T")]}, "has reasoning"),
         ("qwen2_5", {"messages": ASKING, "tool_choice": "required"}, "needs tools"),
         ("smollm2", {"messages": ASKING, "tools": TOOLS}, "writes no tool calls"),
         ("deepseekv3_v5", {"messages": ASKING, "tools": TOOLS}, "does not show the tool add"),

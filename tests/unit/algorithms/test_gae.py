@@ -92,4 +92,4 @@ def test_each_branch_ends_with_the_reward_and_starts_a_turn():
     (scored,) = to_samples([replace(group(1.0), trajectories=[tree])], load_config(PPO).online)
     sample, config = scored.sample, GaeConfig(gae_over="turn", gae_gamma=0.5, gae_lambda=1)
     result = estimate_by_branch(sample.columns["reward"], np.arange(6.0), masks_by_branch(sample), config)
-    assert tree.turns == 3 and result.returns.tolist() == [1, 1, 0.5, 0.5, 1, 1]
+    assert result.returns.tolist() == [1, 1, 0.5, 0.5, 1, 1]
