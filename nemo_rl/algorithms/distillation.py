@@ -14,6 +14,8 @@ from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teachers import teachers_of
 from nemo_rl.policy.spec import DistillationSpec, PolicySpec
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.tracking.metrics import Metrics
 
 
@@ -58,6 +60,19 @@ class Distiller(Updater):
                     column = {"environment": names.index(environments[index]) if environments[index] else -1}
                     result[index] = replace(sample, columns=sample.columns | column, teacher_logprobs=answer)
         return result
+
+    async def _current_columns(self, samples: list[Sample]) -> list[dict[str, Floats]]:
+        """Over sampled tokens the divergence is a part of the advantage, so a tree's other parts need that too."""
+        columns = await super()._current_columns(samples)
+        if self.config.on_policy_distillation.kl_over != "sampled_token":
+            return columns
+        logprobs = [own["current"] for own in columns]
+        if (unfiltered := Sampling(self._sampling.temperature)) != self._sampling:
+            logprobs = await self.workers.policy.forward(samples, unfiltered)
+        for own, sample, student in zip(columns, samples, logprobs, strict=True):
+            assert sample.teacher_logprobs
+            own[KL] = student - sample.teacher_logprobs.parts[0]
+        return columns
 
     def _objective(self, loss: Objective) -> Objective:
         grpo = self.config.online

@@ -18,7 +18,7 @@ from nemo_rl.losses.objective import Objective
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
-from nemo_rl.records.trajectory import Sample
+from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.metrics import Metrics
@@ -104,8 +104,12 @@ class Updater(BaseUpdater):
         split = [sample for sample in samples if packing.may_split(sample)] if loss.needs_whole_samples else []
         if not split:
             return samples
-        current = dict(zip(split, await self.workers.policy.forward(split, self._sampling), strict=True))
-        return [sample.with_columns(current=current.get(sample, 0.0)) for sample in samples]
+        columns = dict(zip(split, await self._current_columns(split), strict=True))
+        unread = dict.fromkeys(columns[split[0]], 0.0)
+        return [sample.with_columns(**columns.get(sample, unread)) for sample in samples]
+
+    async def _current_columns(self, samples: list[Sample]) -> list[dict[str, Floats]]:
+        return [{"current": logprobs} for logprobs in await self.workers.policy.forward(samples, self._sampling)]
 
     def _is_trusted(self, sample: Sample) -> bool:
         error = np.exp(np.abs(sample.columns["sampler"] - sample.columns["old"])).mean()

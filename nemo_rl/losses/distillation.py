@@ -1,6 +1,7 @@
 """The objective of a training update, plus the KL divergence from a teacher. docs/algorithm.md has the formulas.
 
-It also reads the column `environment`, an index into `environments`.
+It also reads the column `environment`, an index into `environments`. Over sampled tokens, a split tree that needs the
+column `current` also needs `teacher_kl`.
 """
 
 from dataclasses import dataclass, replace
@@ -8,7 +9,6 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from nemo_rl.config.schema.distillation import DistillationConfig
-from nemo_rl.errors import RunError
 from nemo_rl.losses.interface import ScoredTokens
 from nemo_rl.losses.objective import Objective
 
@@ -35,12 +35,12 @@ class DistillationObjective(Objective):
         if not scored.samples:  # a micro-batch that only keeps its rank in step
             return super().__call__(scored)
         assert scored.teacher_kl is not None
-        kl, weighted = scored.teacher_kl.detach(), self.distillation.kl_weight * scored.teacher_kl
+        kl = scored.teacher_kl.detach()
         if self.distillation.kl_over == "sampled_token":
-            loss, statistics = super().__call__(self._penalised(scored, weighted))
+            loss, statistics = super().__call__(self._penalised(scored, kl))
         else:
             loss, statistics = super().__call__(scored)
-            loss = loss + (weighted * self.shares(scored)).sum()
+            loss = loss + (self.distillation.kl_weight * scored.teacher_kl * self.shares(scored)).sum()
         for index, name in enumerate(self.environments):
             in_environment = scored.columns["environment"] == index
             statistics |= {
@@ -49,18 +49,15 @@ class DistillationObjective(Objective):
             }
         return loss, statistics | {"loss": loss.detach(), KL: kl.sum() / self.tokens}
 
-    def _penalised(self, scored: ScoredTokens, penalty: Tensor) -> ScoredTokens:
+    def _penalised(self, scored: ScoredTokens, kl: Tensor) -> ScoredTokens:
         """The reverse KL's gradient is the policy gradient, with each token's log-ratio as a negative advantage."""
-        if scored.split and (self.config.sequence_level_importance_ratios or self.config.custom):
-            raise RunError(
-                "An episode's tree is larger than a micro-batch. With on_policy_distillation.kl_over=sampled_token, "
-                "loss_fn.sequence_level_importance_ratios and loss_fn.custom need it whole.\n"
-                "  Raise policy.sequence_packing.train_mb_tokens, or set kl_over to top_k."
-            )
-        advantage = scored.columns["advantage"] - penalty
-        if self.advantage_bounds != (None, None):
-            advantage = advantage.clamp(*self.advantage_bounds)
-        if split := scored.split:  # the other parts' advantages give this one no gradient
-            spread = split.columns["advantage"].index_copy(0, split.own, advantage)
-            scored = replace(scored, split=replace(split, columns=split.columns | {"advantage": spread}))
-        return replace(scored, columns=scored.columns | {"advantage": advantage})
+
+        def penalised(columns: dict[str, Tensor], kl: Tensor) -> dict[str, Tensor]:
+            advantage = columns["advantage"] - self.distillation.kl_weight * kl
+            if self.advantage_bounds != (None, None):
+                advantage = advantage.clamp(*self.advantage_bounds)
+            return columns | {"advantage": advantage}
+
+        if (split := scored.split) and self.needs_whole_samples:
+            split = replace(split, columns=penalised(split.columns, split.columns[KL].index_copy(0, split.own, kl)))
+        return replace(scored, columns=penalised(scored.columns, kl), split=split)
