@@ -1,4 +1,4 @@
-# SmolLM2 trains on two of reasoning-gym's tasks, on a laptop. Its ten steps are too few to show learning.
+# SmolLM2 trains on two of reasoning-gym's tasks, on a laptop. It has not shown learning in its ten steps.
 # It needs `uv sync --extra reasoning-gym`.
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-smollm2-135m-1n0g-megatron.yaml
