@@ -266,3 +266,12 @@ def test_responses_that_an_agent_hangs_up_on_are_aborted_and_the_refit_goes_on(c
     metrics = train(tmp_path, *overrides, "grpo={num_prompts_per_step:2,num_generations_per_prompt:4}")
     assert len(metrics) == 3 and min(series(metrics, "train/unused_responses_per_sample")) > 0
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
+
+
+@pytest.mark.nightly
+def test_an_abort_frees_the_blocks_of_a_running_response(checkpoints, tmp_path):
+    overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-dense"]), "grpo.max_num_steps=1"]
+    result = run(broken("vllm_faults:AbortsALongResponse", tmp_path, *overrides))
+    assert result.returncode == 0, result.stderr
+    log = (tmp_path / "exp_001/workers/engine-0.log").read_text()
+    assert set(re.findall("ended .*, free .*", log)) == {"ended [-2], free False; aborted {-1: None}, free True"}

@@ -3,11 +3,13 @@ import re
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 
 from nemo_rl.generation.vllm.arguments import engine_arguments
 from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
+from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.faults import with_first_values
 from tests.support.processes import writers_of
@@ -21,6 +23,22 @@ class KeepsItsPrefixCache(VllmEngine):
             return True
 
         self._llm.reset_prefix_cache = pretend
+
+
+class AbortsALongResponse(VllmEngine):
+    """vLLM cannot empty its prefix cache while a request holds a block of it, which shows whether one does."""
+
+    async def wake(self):
+        await super().wake()
+        long, short = (Request(np.array([2, 3], np.int32), 0, n, Sampling(), ignores_stops=True) for n in (190, 1))
+        self.submit({-1: long, -2: short})
+        first = await self.collect()
+        await self.pause()  # so that it cannot simply end
+        before = await self._llm.reset_prefix_cache()
+        self.abort({-1})
+        aborted = await self.collect()
+        print(f"ended {list(first)}, free {before}; aborted {aborted}, free {await self._llm.reset_prefix_cache()}")
+        await super().wake()
 
 
 class LosesItsCoreTwice(VllmEngine):
