@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import zlib
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -84,7 +85,7 @@ class Episode:
 
     def trajectory(self):
         """After checking that each trained token has the context, the values and the experts that the engine had."""
-        t = self.session.trajectory(7)
+        t = copy(self.session).trajectory(7)  # the session itself may go on
         tokens, parents = np.concatenate([t.prompt, t.response]), np.arange(len(t.prompt) + len(t.response)) - 1
         for branch in t.branches:
             assert branch.parent < branch.start >= len(t.prompt) and branch.reason

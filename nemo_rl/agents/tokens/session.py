@@ -77,13 +77,15 @@ class TokenSession:
         return call.response
 
     def trajectory(self, group: int) -> Trajectory | None:
-        """The episode, without a reward. None if the agent got no response."""
-        if not (used := [call for call in self._calls.answered if call.draw.is_used]):
+        """Ends the session. The result has no reward, and is None if the agent got no response."""
+        tokens, answered = self._tree, self._calls.answered
+        del self._tree, self._calls  # the traceback of a stopped agent holds the session until a garbage collection
+        if not (used := [call for call in answered if call.draw.is_used]):
             return None
-        tree = self._tree.trajectory([call.turn.node for call in used], group)
+        tree = tokens.trajectory([call.turn.node for call in used], group)
         counts = tool_counts(used)
         counts.update(self._counts, calls=len(used), branches=len(tree.branches))
-        counts["unused_responses"] += len(self._calls.answered) - len(used)
+        counts["unused_responses"] += len(answered) - len(used)
         return replace(
             tree,
             finish_reason="length" if self._is_out_of_room else used[-1].response.finish_reason,

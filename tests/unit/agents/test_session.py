@@ -6,6 +6,7 @@ import gc
 import json
 import random
 import weakref
+from copy import copy
 
 import numpy as np
 import pytest
@@ -211,7 +212,7 @@ def test_other_sampling_is_refused_by_name_or_overridden_and_counted(name, value
         RefusedRequest, match=rf"policy.generation.{name} .*env.agent.override_sampling=true"
     ) as refusal:
         episode.ask(ASKING, **{name: value})
-    assert refusal.value.parameter == name and not episode.served and episode.session.trajectory(0) is None
+    assert refusal.value.parameter == name and not episode.served and copy(episode.session).trajectory(0) is None
     episode.ask(ASKING, temperature=1, top_p=1, top_k=-1)
     assert [episode.trajectory().counts[key] for key in ("refused_calls", "overridden_calls")] == [1, 0]
     episode = Episode(overrides_sampling=True)
