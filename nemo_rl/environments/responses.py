@@ -112,7 +112,7 @@ def _call(form: ResponseFormat, text: str, tools: Schemas) -> ToolCall:
     try:
         call = chat_parsing.parse_response(text, form.one_call, prefix="")["call"]
         name = call["name"]
-        arguments = call.get("arguments", {})
+        arguments = call["arguments"] if len(call) > 1 else {}  # under another key, they would be lost
         if form.has_bare_values:
             arguments = typed(name, arguments, tools)
         require_portable([name, arguments])

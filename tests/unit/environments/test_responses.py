@@ -136,6 +136,7 @@ def test_a_call_that_is_cut_short_or_damaged_is_never_another_call(name):
         '{"name": 3}',
         '{"name": ""}',
         '{"name": "f", "arguments": "{}"}',
+        '{"name": "f", "parameters": {"x": 1}}',
         '{"name": "f", "arguments": {"x": NaN}}',
         '{"name": "f", "arguments": {"s": "\\ud83d"}}',
         '{"name": "f", "arguments": {"l": ' + "[" * 66 + "]" * 66 + "}}",
