@@ -56,10 +56,7 @@ def _request(call: Call) -> ChatRequest:
     )
     max_tokens = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
     request = shared.chat_request(body, messages, each(body, "tools", _tool), max_tokens, "stop")
-    if isinstance(body.get("tool_choice"), str):
-        return shared.with_choice(request, body["tool_choice"], None)
-    forced = within(body, "tool_choice", _tool)
-    return shared.with_choice(request, None, forced["function"]["name"] if forced else None)
+    return shared.with_openai_choice(request, body, _tool)
 
 
 def _message(message: Any) -> Message:

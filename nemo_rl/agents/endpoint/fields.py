@@ -18,6 +18,8 @@ Kinds = Mapping[str, Any]  # for each name a type, or a tuple of types
 NUMBER, TEXT = (int, float), (str, list)
 _KIND_NAMES = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "a list"}
 _TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep."
+_REMEDIES = dict.fromkeys(("response_format", "format"), " For structured output, force a tool.")
+_REMEDIES["n"] = " Send a request for each response."
 _decode = msgspec.json.Decoder(dict).decode
 
 
@@ -67,7 +69,8 @@ class Fields:
 
     def _fault(self, name: str) -> str:
         if name in self.only:
-            return f"This endpoint supports only {' or '.join(map(json.dumps, self.only[name]))}."
+            values = " or ".join(map(json.dumps, self.only[name]))
+            return f"This endpoint supports only {values}.{_REMEDIES.get(name, '')}"
         if name in self._kinds:
             return f"It must be {' or '.join(_KIND_NAMES.get(kind, 'an object') for kind in self._kinds[name])}."
         return "This endpoint does not support it. Leave it out."

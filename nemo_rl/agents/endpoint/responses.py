@@ -57,10 +57,7 @@ def _conversation(call: Call) -> list[Message]:
 def _request(body: Json, messages: list[Message]) -> ChatRequest:
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     request = shared.chat_request(body, system + messages, each(body, "tools", _tool), "max_output_tokens")
-    if isinstance(body.get("tool_choice"), str):
-        return shared.with_choice(request, body["tool_choice"], None)
-    forced = within(body, "tool_choice", _tool)
-    return shared.with_choice(request, None, forced["function"]["name"] if forced else None)
+    return shared.with_openai_choice(request, body, _tool)
 
 
 def _tool(tool: Any) -> Json:

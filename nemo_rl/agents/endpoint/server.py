@@ -32,6 +32,7 @@ _ROUTES: dict[str, Callable[[Call], Awaitable[Reply]]] = {
     "/messages/count_tokens": messages.count_tokens,
 }
 _VERSION = re.compile(r"^(/+v1(?=/))*/*")  # Anthropic's SDK adds its own /v1 to the base URL, and OpenAI's does not
+_OUR_KEY = re.compile("sk-[0-9a-f]{48}")
 _WRONG_KEY = "The API key is missing or wrong, or its episode has ended."
 _MAX_WARNINGS = 16
 
@@ -92,6 +93,8 @@ class EndpointServer:
         anthropic = route.startswith("/messages") or (route not in _ROUTES and "anthropic-version" in headers)
         keys = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
         if not (episode := self._episodes.get(owner_of(keys[0])) or self._episodes.get(owner_of(keys[1]))):
+            if not any(map(_OUR_KEY.fullmatch, keys)):  # a stopped agent may well call once more
+                self._warn("key", "Its key is no episode's. Give every client the endpoint.api_key of its episode.")
             return replies.error(anthropic, 401, _WRONG_KEY)
         if request.method == "GET" and (route == "/models" or route.startswith("/models/")):
             return replies.success(_models(self._model, as_list=route == "/models"))

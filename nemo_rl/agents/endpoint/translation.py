@@ -2,12 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nemo_rl.agents.chat import ChatRequest, RefusedRequest
-from nemo_rl.agents.endpoint.fields import NUMBER, Fields, Json, each, parse
+from nemo_rl.agents.endpoint.fields import NUMBER, Fields, Json, each, parse, within
 from nemo_rl.data.chats import Message, Schemas, tool_name
 from nemo_rl.generation.limits import STOP_CHARACTERS, STOP_STRINGS, TEMPERATURE
 
@@ -97,6 +97,13 @@ def _stop_strings(name: str, value: str | Sequence[Any]) -> tuple[str, ...]:
     if len(strings) > STOP_STRINGS or not all(type(one) is str and 0 < len(one) <= STOP_CHARACTERS for one in strings):
         raise RefusedRequest(name, f"Give at most {STOP_STRINGS} strings, each of 1 to {STOP_CHARACTERS} characters.")
     return strings
+
+
+def with_openai_choice(request: ChatRequest, body: Json, read_tool: Callable[[Any], Json]) -> ChatRequest:
+    if isinstance(body.get("tool_choice"), str):
+        return with_choice(request, body["tool_choice"], None)
+    forced = within(body, "tool_choice", read_tool)
+    return with_choice(request, None, tool_name(forced) if forced else None)
 
 
 def with_choice(request: ChatRequest, choice: str | None, forced: str | None) -> ChatRequest:

@@ -149,3 +149,15 @@ def test_no_wrong_value_anywhere_ends_the_episode_or_reaches_the_session_malform
     for message in (message for request in agent.requests for message in request.messages):
         assert message["role"] in ("system", "user", "assistant", "tool") and type(message["content"]) is str
         assert all(type(call["function"]["arguments"]) is dict for call in message.get("tool_calls", ()))
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "remedy"),
+    [
+        (CHAT, {"messages": [], "n": 2}, "Send a request for each"),
+        (CHAT, {"messages": [], "response_format": {"type": "json_object"}}, "force a tool"),
+        ("/responses", {"text": {"format": {"type": "json_object"}}}, "force a tool"),
+    ],
+)
+def test_a_refusal_says_what_to_do_instead(agent, route, body, remedy):
+    assert remedy in agent.post(route, body).json()["error"]["message"]

@@ -15,7 +15,7 @@ import pytest
 from nemo_rl.agents.chat import ChatToolCall
 from nemo_rl.agents.endpoint.server import serving
 from nemo_rl.errors import UserError, WorkerLost
-from tests.support.endpoint import MAX_BYTES, Scripted, reply
+from tests.support.endpoint import MAX_BYTES, Scripted, in_a_thread, reply
 
 pytestmark = pytest.mark.xdist_group("endpoint")
 
@@ -115,6 +115,16 @@ def test_other_routes_and_compressed_bodies_are_refused_with_one_warning_each(ag
     assert [agent.post("/messages", ASK | {"a\x1b[2J": 1}).status_code for _ in range(2)] == [400, 400]
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert len(warnings) == 3 and "/embeddings" in warnings[0] and all(map(str.isprintable, warnings))
+
+
+def test_a_key_of_no_episode_gets_a_warning_that_does_not_show_it(http, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("nemo_rl"), "propagate", True)
+    with in_a_thread() as episode:
+        with episode(Scripted()) as ended:
+            pass
+        for key, warnings in [(ended.api_key, 0), ("sk-of-a-provider", 1), ("", 1)]:
+            assert http.post(f"{ended.base_url}/messages", headers={"x-api-key": key}).status_code == 401
+            assert caplog.text.count("endpoint.api_key") == warnings and "sk-" not in caplog.text
 
 
 def test_half_a_surrogate_pair_from_the_model_does_not_end_the_episode(agent):
