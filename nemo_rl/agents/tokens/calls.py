@@ -1,7 +1,8 @@
 """Finding the earlier call that a request continues, by its messages, and saying why it continues none."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import eq
 from typing import Any, NamedTuple, Self
@@ -62,12 +63,26 @@ class Calls:
     def __init__(self) -> None:
         self.answered: list[AnsweredCall] = []
         self._children = defaultdict[AnsweredCall | None, list[AnsweredCall]](list)  # apart, as in `TokenTree`
+        self._unanswered: list[tuple[Schemas, list[NormalisedMessage]]] = []  # the calls in flight that continue none
         self._last_messages: list[Message] = []
         self._last_matches: list[AnsweredCall] = []
 
     def add(self, call: AnsweredCall) -> None:
         self.answered.append(call)
         self._children[call.parent].append(call)
+
+    @contextmanager
+    def in_flight(self, parent: AnsweredCall | None, messages: list[Message], tools: Schemas) -> Iterator[None]:
+        """Lets `divergence` tell apart sub-agents that start at once."""
+        entries = (
+            [] if parent else [(tools, [*map(NormalisedMessage.of, messages), NormalisedMessage("assistant", "")])]
+        )
+        self._unanswered += entries
+        try:
+            yield
+        finally:
+            for entry in entries:
+                self._unanswered.remove(entry)
 
     def continued_by(self, messages: list[Message], tools: Schemas) -> AnsweredCall | None:
         """The call whose messages and reply are the longest prefix. Among equal ones, ids and reasoning decide."""
@@ -90,18 +105,22 @@ class Calls:
 
     def divergence(self, parent: AnsweredCall | None, messages: list[Message], tools: Schemas) -> str:
         """How the messages after the parent's reply differ from the nearest that followed it before."""
-        if not (siblings := self._children[parent]):
+        siblings = [(call.tools, call.normalised) for call in self._children[parent]] + (
+            [] if parent else self._unanswered
+        )
+        if not siblings:
             return ""
         added = list(map(NormalisedMessage.of, messages))
-        shared, nearest = max(((_shared(call.normalised, added), call) for call in siblings), key=lambda pair: pair[0])
+        its_tools, nearest = max(siblings, key=lambda sibling: _shared(sibling[1], added))
+        shared = _shared(nearest, added)
         number = 1 + shared + (parent.length if parent else 0)
-        if number == 1 and "system" in (added[0].role, nearest.normalised[0].role):
+        if number == 1 and "system" in (added[0].role, nearest[0].role):
             return "another system prompt"
-        if nearest.tools != tools:
+        if its_tools != tools:
             return "other tools"
         if shared == len(added):
-            return AGAIN if shared == len(nearest.normalised) - 1 else "fewer messages"
-        if added[shared].role == "assistant" and shared == len(nearest.normalised) - 1:
+            return AGAIN if shared == len(nearest) - 1 else "fewer messages"
+        if added[shared].role == "assistant" and shared == len(nearest) - 1:
             return f"message {number} is an edited reply"
         return f"message {number} ({added[shared].role}) differs"
 

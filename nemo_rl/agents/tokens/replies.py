@@ -54,7 +54,8 @@ def logged_messages(calls: Sequence[AnsweredCall]) -> list[dict[str, Any]]:
     for index, call in enumerate(calls):
         own = [*call.added[:-1], {"role": "assistant", "content": call.text}]
         if index and (call.reason or call.parent is not calls[index - 1]):
-            own[0] = own[0] | {"branch": call.reason or "it continues an earlier call"}
+            otherwise = "it continues an earlier call" if call.parent else "a parallel call"
+            own[0] = own[0] | {"branch": call.reason or otherwise}
         messages += own
     return messages
 

@@ -62,7 +62,8 @@ class TokenSession:
         draw = self._seeds.draw(context.tokens, request.is_retry)
         asked = Request(context.tokens, draw.seed, min(room, request.max_tokens or room), settings.sampling, strings)
         try:
-            completion = await self._engine(asked)
+            with self._calls.in_flight(context.parent, context.added, request.tools):
+                completion = await self._engine(asked)
         except BaseException:
             draw.is_lost = True
             self._counts["unused_responses"] += 1

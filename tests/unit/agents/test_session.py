@@ -13,6 +13,8 @@ import pytest
 
 from nemo_rl.agents.chat import ChatRequest, ContextFull, RefusedRequest
 from nemo_rl.agents.tokens.tree import common_length
+from nemo_rl.data.packing import Packing, pack_sequences
+from nemo_rl.records.dump import DumpRow
 from nemo_rl.records.sampling import Sampling
 from tests.support.sessions import TOOLS, Episode, echoed, results, says
 
@@ -70,6 +72,21 @@ def test_a_request_that_diverges_shares_the_longest_prefix_and_says_why(change, 
     assert (branch.reason, branch.parent + 1) == (reason, common_length(*(r.prompt for r, _ in episode.served[1:])))
     assert trained(episode) == f"Yes.{END}" * 3 and (t.counts["calls"], t.counts["branches"]) == (3, 1)
     assert [message["branch"] for message in t.messages if "branch" in message] == [reason]
+
+
+def test_sub_agents_that_start_at_once_are_told_apart_by_their_prompts():
+    episode = Episode()
+
+    async def agent():
+        cancelled = asyncio.create_task(episode.call([says("user", "Never")], "", delay=9))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        chats = [[says("system", name), ASKING[1]] for name in "ABC"]
+        await asyncio.gather(*(episode.call(chat, END, delay=9 - n) for n, chat in enumerate(chats)))
+
+    asyncio.run(agent())
+    assert reasons(episode) == ["another system prompt"] * 2
 
 
 def test_a_response_that_the_agent_never_got_is_not_trained_and_its_retry_has_its_seed():
@@ -352,3 +369,30 @@ def test_whatever_an_agent_does_each_response_is_trained_once_in_the_context_tha
         assert t.loss_mask.sum() == sum(response.completion_tokens for response in got)
         branches += len(t.branches)
     assert branches > 100
+
+
+@pytest.mark.parametrize("limit", [700, 100_000])
+def test_the_trainer_gets_each_sampled_token_once_with_the_engines_context_and_experts(limit):
+    episodes = [Episode("qwen3", keeps_reasoning=bool(seed % 2)) for seed in range(4)]
+    for seed, episode in enumerate(episodes):
+        asyncio.run(random_agent(episode, random.Random(seed)))
+    trees = [episode.trajectory() for episode in episodes]
+    samples = [DumpRow(t, [], True).sample.with_columns(label=np.arange(len(t.versions))) for t in trees]
+    batches = [batch for shard in pack_sequences(samples, Packing(limit, None), 2) for batch in shard.micro_batches()]
+    seen = []
+    for batch in batches:
+        previous = batch.previous_tokens().tolist()
+        for end, token, member, label in zip(
+            batch.scored, batch.labels, batch.sample_index, batch.columns["label"].astype(int), strict=True
+        ):
+            seen.append((index := batch.samples[member], label))
+            versions, path = trees[index].versions, [end]
+            request, completion = episodes[index].served[versions[label]]
+            while previous[path[-1]] >= 0:
+                path.append(previous[path[-1]])
+            earlier = np.count_nonzero(versions[:label] == versions[label])
+            assert np.array_equal(batch.tokens[path[::-1]], np.r_[request.prompt, completion.tokens[:earlier]])
+            assert np.array_equal(batch.routed_experts[path[::-1]], completion.routed_experts[: len(path)])
+            assert token == completion.tokens[earlier] and batch.positions[end] == len(path) - 1
+    assert sorted(seen) == [(index, label) for index, t in enumerate(trees) for label in range(len(t.versions))]
+    assert any(batch.whole for batch in batches) == (limit == 700)
