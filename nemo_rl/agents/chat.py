@@ -42,6 +42,23 @@ class ChatResponse:
     completion_tokens: int
     stop_string: str | None = None  # the one of the request's that ended it
 
+    def as_message(self, prefill: str = "") -> Message:
+        calls = [tool_call(call.id, call.name, call.arguments) for call in self.tool_calls]
+        return assistant(prefill + self.content, self.reasoning, calls)
+
+
+def assistant(content: str, reasoning: str, calls: list[Message]) -> Message:
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def tool_call(call_id: str, name: str, arguments: dict[str, Any]) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
 
 class RefusedRequest(Exception):
     """A request that cannot be answered as it asks. The agent gets the message as its API's error 400."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nemo_rl.agents.chat import ChatRequest, ChatResponse
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, assistant, tool_call
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of, within
@@ -63,7 +63,7 @@ def _message(message: Any) -> Message:
     role = one_of(_ROLES, message, "role")
     if role == "assistant":
         reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-        return shared.assistant(shared.text_of(message, "content", ""), reasoning, each(message, "tool_calls", _call))
+        return assistant(shared.text_of(message, "content", ""), reasoning, each(message, "tool_calls", _call))
     text = shared.text_of(message, "content")
     if role == "tool":
         read = shared.tool_result(message["tool_call_id"], text)
@@ -75,7 +75,7 @@ def _message(message: Any) -> Message:
 def _call(call: Any) -> Json:
     one_of(_CALL, call, default="function")
     arguments = within(call, "function", lambda function: shared.read_arguments(_CALLED.check(function)))
-    return shared.tool_call(call["id"], call["function"]["name"], arguments or {})
+    return tool_call(call["id"], call["function"]["name"], arguments or {})
 
 
 def _tool(tool: Any) -> Json:
@@ -89,7 +89,7 @@ def _completion(call: Call, response: ChatResponse) -> Json:
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": shared.write_arguments(c.arguments)}}
         for c in response.tool_calls
     ]
-    message = shared.assistant(response.content, response.reasoning, calls)
+    message = assistant(response.content, response.reasoning, calls)
     if calls and not response.content:
         message["content"] = None
     reason = "tool_calls" if calls and response.finish_reason == "stop" else response.finish_reason

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain, groupby
 from typing import Any
 
-from nemo_rl.agents.chat import ChatRequest, ChatResponse, RefusedRequest
+from nemo_rl.agents.chat import ChatRequest, ChatResponse, RefusedRequest, assistant, tool_call
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.call import Call, Reply
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of, within
@@ -123,10 +123,10 @@ def _assistant(blocks: Iterator[Json]) -> Message:
     calls = []
     for block in blocks:
         if (kind := block["type"]) == "tool_use":
-            calls.append(shared.tool_call(block["id"], block["name"], block["input"]))
+            calls.append(tool_call(block["id"], block["name"], block["input"]))
         else:
             texts[kind].append(block[kind])
-    return shared.assistant("".join(texts["text"]), "".join(texts["thinking"]), calls)
+    return assistant("".join(texts["text"]), "".join(texts["thinking"]), calls)
 
 
 def _reply(call: Call, response: ChatResponse) -> Json:

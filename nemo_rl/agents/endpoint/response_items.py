@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl.agents.chat import RefusedRequest
+from nemo_rl.agents.chat import RefusedRequest, tool_call
 from nemo_rl.agents.endpoint import translation as shared
 from nemo_rl.agents.endpoint.fields import TEXT, Fields, Json, each, one_of
 from nemo_rl.agents.endpoint.stored import StoredResponses
@@ -36,7 +36,7 @@ class _Reader:
         if kind == "message":
             self._add_message(item)
         elif kind == "function_call":
-            self._add_call(shared.tool_call(item["call_id"], item["name"], shared.read_arguments(item)))
+            self._add_call(tool_call(item["call_id"], item["name"], shared.read_arguments(item)))
         elif kind == "function_call_output":
             self.messages.append(shared.tool_result(item["call_id"], shared.text_of(item, "output")))
         elif kind == "reasoning":

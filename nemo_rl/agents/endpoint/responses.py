@@ -37,9 +37,7 @@ async def create(call: Call) -> Reply:
     response = _response(call, answer)
     call.stored.add_output(response["id"], response["output"])
     if body.get("store") is not False:
-        calls = [shared.tool_call(one.id, one.name, one.arguments) for one in answer.tool_calls]
-        reply = shared.assistant(answer.content, answer.reasoning, calls)
-        call.stored.add_conversation(response["id"], [*messages, reply])
+        call.stored.add_conversation(response["id"], [*messages, answer.as_message()])
     if not body.get("stream"):
         return response
     return [event | {"sequence_number": number} for number, event in enumerate(_events(response))]

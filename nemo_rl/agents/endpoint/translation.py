@@ -33,19 +33,6 @@ def part_text(part: Any) -> str:
     return TEXT_PART.check(part)["text"]
 
 
-def assistant(content: str, reasoning: str, calls: list[Json]) -> Message:
-    message: Message = {"role": "assistant", "content": content}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if calls:
-        message["tool_calls"] = calls
-    return message
-
-
-def tool_call(call_id: str, name: str, arguments: Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def tool_result(call_id: str, content: str) -> Message:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl.agents.chat import ChatResponse
 from nemo_rl.agents.tokens.calls import AnsweredCall
 from nemo_rl.agents.tokens.template import Template
-from nemo_rl.data.chats import Message, tool_name
+from nemo_rl.data.chats import tool_name
 from nemo_rl.records.trajectory import Tokens
 
 
@@ -37,15 +36,6 @@ def without_prefill(content: str, prefill: str) -> str:
     """The parser may have stripped the content, and so the prefill's outer whitespace."""
     forms = prefill, prefill.lstrip(), prefill.strip()
     return content.removeprefix(next(filter(content.startswith, forms), ""))
-
-
-def as_message(response: ChatResponse, prefill: str) -> Message:
-    message: Message = {"role": "assistant", "content": prefill + response.content}
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in response.tool_calls
-    ]
-    return message | {"tool_calls": calls} if calls else message
 
 
 def logged_messages(calls: Sequence[AnsweredCall]) -> list[dict[str, Any]]:

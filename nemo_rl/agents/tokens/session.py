@@ -9,7 +9,7 @@ import numpy as np
 from nemo_rl.agents.chat import ChatRequest, ChatResponse, ChatToolCall, ContextFull, RefusedRequest
 from nemo_rl.agents.tokens.calls import AnsweredCall, Calls
 from nemo_rl.agents.tokens.contexts import Context, context_of
-from nemo_rl.agents.tokens.replies import as_message, cut_at_stop, logged_messages, tool_counts, without_prefill
+from nemo_rl.agents.tokens.replies import cut_at_stop, logged_messages, tool_counts, without_prefill
 from nemo_rl.agents.tokens.seeds import Draw, Seeds
 from nemo_rl.agents.tokens.settings import SessionSettings
 from nemo_rl.agents.tokens.template import Template, refusing
@@ -140,7 +140,7 @@ class TokenSession:
         return AnsweredCall(
             parent=parent,
             tools=parent.tools if parent else request.tools,
-            added=[*context.added, as_message(response, context.prefill)],
+            added=[*context.added, response.as_message(context.prefill)],
             response=response,
             text=text,
             malformed_calls=parsed.malformed_calls,

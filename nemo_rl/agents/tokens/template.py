@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from nemo_rl.agents.chat import RefusedRequest
+from nemo_rl.agents.chat import RefusedRequest, assistant, tool_call
 from nemo_rl.agents.tokens.calls import AnsweredCall
 from nemo_rl.agents.tokens.tree import common_length
 from nemo_rl.config.problems import RecipeError
@@ -29,8 +29,7 @@ _PLACE = "the agent's messages"
 
 
 def _calling(name: str, arguments: dict[str, Any], count: int = 1) -> Message:
-    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call] * count}
+    return assistant("", "", [tool_call("call00001", name, arguments)] * count)
 
 
 _TOOL_USE = [_calling("f", {"a": 1}), {"role": "tool", "content": "1", "tool_call_id": "call00001"}]
