@@ -1,5 +1,6 @@
 """Running a command as an agent. It gets the task in files, and leaves its reward in one."""
 
+import ast
 import json
 import os
 import subprocess
@@ -69,7 +70,15 @@ def _read_reward(path: Path) -> dict[str, float]:
     with path.open("rb") as file:
         text = file.read(_MAX_REWARD_BYTES)
     try:
-        return as_components(json.loads(text))
-    except (ValueError, TypeError, OverflowError, RecursionError):
+        return as_components(_value_of(text))
+    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError):
         kind = "not a finite number or a JSON object of them"
         raise CallFailed(f"$NEMO_RL_REWARD_FILE holds {text.decode(errors='replace')!r:.80}, {kind}", kind) from None
+
+
+def _value_of(text: bytes) -> object:
+    """JSON, or what Python and bc print: `True`, `{'a': 1}` and `.5`."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text.decode("utf-8-sig").strip())
