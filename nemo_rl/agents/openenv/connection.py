@@ -1,6 +1,7 @@
 """One episode's session on an OpenEnv server."""
 
 import asyncio
+import logging
 import random
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -12,11 +13,15 @@ from openenv.core.client_types import StepResult
 from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
+logger = logging.getLogger(__name__)
+
 CERTIFICATES = httpx.create_ssl_context()  # shared, since reading them takes longer than a step does
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 2
 _SECONDS_TO_CLOSE = 2
 _action_schemas: dict[str, dict[str, Any]] = {}  # by URL, of the servers that have answered this process
+_SECONDS_TO_WARN = 10
+_warned: set[str] = set()  # the URLs that this process has long waited for
 
 
 class _Client(GenericEnvClient):
@@ -64,13 +69,17 @@ class OpenEnvSession:
         if self._url not in _action_schemas:
             _action_schemas[self._url] = await self._read_schema()
         pause = _FIRST_PAUSE
+        waited = 0.0
         while True:
             try:
                 with self._explained("reset"):
                     return await self._client.reset(**arguments)
-            except ConnectionError:
+            except ConnectionError as error:
+                if waited >= _SECONDS_TO_WARN and self._url not in _warned:
+                    _warned.add(self._url)
+                    logger.warning("Episodes wait for up to %g s, since %s", patience, error)
                 seconds = random.uniform(pause, 2 * pause)  # or all would return together
-                if (patience := patience - seconds) < 0:
+                if (waited := waited + seconds) > patience:
                     raise
             await self._client.close()
             await asyncio.sleep(seconds)

@@ -144,7 +144,9 @@ def test_mcp_tools_are_offered_and_run_in_the_episodes_own_session(servers, epis
 
 
 @slow
-def test_episodes_wait_for_a_full_server_and_say_so_if_it_stays_full(servers, episode):
+def test_episodes_wait_for_a_full_server_and_say_so_if_it_stays_full(servers, episode, monkeypatch, caplog):
+    monkeypatch.setattr("nemo_rl.agents.openenv.connection._SECONDS_TO_WARN", 0)
+
     async def crowd(server):
         played = await asyncio.gather(*(episode(server.url, "a", "end") for _ in range(6)))
         assert [(own.reward, own.texts[-1]) for own in played] == [(0.5, "Step 1.")] * 6
@@ -159,6 +161,7 @@ def test_episodes_wait_for_a_full_server_and_say_so_if_it_stays_full(servers, ep
 
     with servers.running(sessions=1) as server:
         asyncio.run(crowd(server))
+    assert caplog.text.count("Episodes wait for up to") == 1
 
 
 @slow
