@@ -17,11 +17,17 @@ from typing import Any
 
 from nemo_rl.agents import messages
 from nemo_rl.agents.children import Children, current_children, track_subprocesses
+from nemo_rl.agents.clients import Caller, current_caller, share_clients
 from nemo_rl.agents.command import run_command
 from nemo_rl.agents.messages import GRACE_SECONDS, LENGTH, Outcome, Setup, Start
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.environments.errors import CallFailed
 from nemo_rl.environments.values import as_components
+
+_ANOTHER_KEY = (
+    "it called the policy with a key that is not its episode's. Episodes share the module and os.environ, so keep "
+    "endpoint.api_key in neither. A client that they share must be made with no key"
+)
 
 
 class _RunningAgent:
@@ -33,6 +39,12 @@ class _RunningAgent:
 
     def run(self) -> Outcome:
         current_children.set(self._children)
+        current_caller.set(caller := Caller(self._start.endpoint))
+        _own_working_folder()
+        outcome = self._outcome()
+        return CallFailed(_ANOTHER_KEY) if caller.used_another_key else outcome  # even if it caught the error
+
+    def _outcome(self) -> Outcome:
         try:
             rewards = self._call()
         except BaseException as error:  # sys.exit and a cancellation too
@@ -70,6 +82,18 @@ class _RunningAgent:
         return await task
 
 
+def _own_working_folder() -> None:
+    """After this, `os.chdir` moves only this thread and what it starts."""
+    try:
+        os.unshare(os.CLONE_FS)
+    except OSError:  # as under Docker's default seccomp profile
+        os.chdir = _refuse_chdir
+
+
+def _refuse_chdir(path: object) -> None:
+    raise PermissionError("os.chdir would move every episode on this machine. Pass cwd=..., or run a command")
+
+
 def _without_our_frames(error: BaseException) -> BaseException:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith((__name__, "asyncio.")):
@@ -90,6 +114,7 @@ class _AgentHost:
         sys.breakpointhook = self._break if setup.is_debugged else sys.breakpointhook
         try:
             if setup.config.function:
+                share_clients(os.environ["OPENAI_BASE_URL"])
                 import_function(setup.config.function)
         except (Exception, SystemExit) as error:
             self._send(CallFailed.of(error))

@@ -124,7 +124,8 @@ class Launch(ABC):
         folders = [Path(name).expanduser().resolve() for name in names]
         locks = [folder / ".lock" for folder in folders]  # a node with another folder of that name does not see them
         self.status.enter("preflight" if joins_a_cluster(config.cluster) else "loading")
-        functions = [absolute(path) for path in config.functions().values()]
+        agents = {f"env.{name}.function" for name in config.agents}  # they run on the driver's node alone
+        functions = [absolute(path) for key, path in config.functions().items() if key not in agents]
         placement = await runtime.reserve_devices(policy, folders, [*locks, *self.other_files()], functions)
         self.status.enter("loading")
         return await runtime.start(placement, policy, engine)

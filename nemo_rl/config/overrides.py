@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 PLACE, LAYER = "command line", 1_000
 _NO_OVERRIDE = (
     "This is not an override.",
-    """Write key=value. Quote a value that holds `=`, `,` or brackets: "key='a=b'".""",
+    """Write key=value. Quote a value that holds `=`, `,`, `>`, quotes or brackets: "key='a=b'".""",
 )
 
 

@@ -13,6 +13,9 @@ from nemo_rl.config.tree import walk
 _NUMBER = re.compile(r"(?i)[-+]?(((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)(\.[\d_]*)?|\.\d+)(e[-+]?\d+)?|0x\w+|\.?(inf|nan))")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)", re.ASCII)
 _WHOLE_VARIABLE = re.compile(r"(Bearer )?\$[A-Z][A-Z\d_]+(/.*)?", re.DOTALL)
+_COMMAND = re.compile(r"env\.[^.]+\.command(\.\d+)?")
+_SHELL_SCRIPT = re.compile(r"\b(ba|da|z)?sh( -\w+)* -\w*c ")
+_EPISODE_VARIABLE = re.compile(r"(OPENAI|ANTHROPIC)_(BASE_URL|API_BASE|API_KEY|MODEL)|NEMO_RL_(TASK|REWARD)_FILE")
 
 
 def as_typed(key: str, text: str, parsed: bool | float) -> Any:
@@ -33,9 +36,20 @@ def text_problems(values: dict[str, Any]) -> Iterator[Problem]:
         if is_name and not text.strip() and not _is_an_entry(key):
             yield Problem(key, "It is empty.", "Give it a value, or remove it. Is a variable unset?")
         elif (is_name or _WHOLE_VARIABLE.fullmatch(text)) and not is_prose and (name := shell_variable_in(text)):
-            cause = f"No shell reads a recipe, so ${name} is not replaced."
-            fix = {key: _VARIABLE.sub(r"${oc.env:\1}", text)}
-            yield Problem(key, cause, f"Write ${{oc.env:{name}}}.", fixes=(fix,))
+            yield from _unexpanded(values, key, text, name)
+
+
+def _unexpanded(values: dict[str, Any], key: str, text: str, name: str) -> Iterator[Problem]:
+    cause = f"No shell reads a recipe, so ${name} is not replaced."
+    if _COMMAND.fullmatch(key):
+        command = values["env"][key.split(".")[1]]["command"]
+        if _SHELL_SCRIPT.search(command if isinstance(command, str) else " ".join(map(str, command))):
+            return
+        if _EPISODE_VARIABLE.fullmatch(name):  # oc.env would give the driver's, which leads to a real provider
+            yield Problem(key, cause, "Each episode sets it. To use it, write the command as [sh, -c, 'the line'].")
+            return
+    fix = {key: _VARIABLE.sub(r"${oc.env:\1}", text)}
+    yield Problem(key, cause, f"Write ${{oc.env:{name}}}.", fixes=(fix,))
 
 
 def shell_variable_in(text: str) -> str | None:

@@ -88,7 +88,8 @@ def _empty(prompt: Prompt) -> Trajectory:
 def _no_response(calls: int) -> CallFailed:
     if calls:
         return CallFailed("it got no response, since each of its calls was refused or abandoned")
-    return CallFailed("it got no response from the policy. Its client needs the endpoint's base_url and api_key")
+    causes = "the endpoint refused its requests, as a warning then says, or its client lacks the base_url and api_key"
+    return CallFailed(f"it got no response from the policy. Either {causes}")
 
 
 def _no_reward(name: str, function: str | None) -> CallFailed:

@@ -82,6 +82,10 @@ async def obedient(task, endpoint, folder=""):
     return 1
 
 
+def swapped(endpoint, task):
+    return 1
+
+
 def is_hello(attempt):
     return float(attempt.answer == "hello")
 

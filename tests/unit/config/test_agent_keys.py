@@ -44,6 +44,9 @@ def test_a_commands_script_is_the_file_that_python_runs(line, script):
         (f"env.agent={{function:{AGENT},tools:[a.b]}}", "runs the episodes"),
         ("env.agent={command:[sh],options:{a:1}}", "A command takes none"),
         ("env.agent.command='sh a.sh | tee log'", "No shell reads it"),
+        ("env.agent.command='aider --url $OPENAI_BASE_URL'", r"Each episode sets it.*\[sh, -c"),
+        ("env.agent.command=[aider,'--out=$NEMO_RL_REWARD_FILE']", "Each episode sets it"),
+        ("env.agent.command=[python,-c,'$HOME']", "oc.env:HOME"),
         ("env.agent.command=[]", "a program with its arguments"),
         ("env.letters.max_calls=3", "It is for an agent"),
         (f"env.other.function={AGENT}", "No data set uses this environment"),
@@ -62,6 +65,7 @@ def test_a_mistake_is_refused(override, cause):
             "errors",
             "cannot be called with a task and an endpoint",
         ),
+        (["env.agent.function=tests.support.agents.swapped"], "errors", "the task first"),
         ([f"env.agent={{function:{AGENT},options:{{foldr:a}}}}"], "errors", "foldr"),
         (["env.agent.function=tests.support.agents.obedeint"], "errors", "obedeint"),
         (["env.agent.command=[no-such-program]"], "warnings", "no program no-such-program"),
@@ -73,6 +77,11 @@ def test_check_finds_what_would_stop_an_agent(overrides, kind, cause, capsys):
     with pytest.raises(SystemExit):
         main(["check", "--config", TINY, "--json", *overrides])
     assert cause in str(json.loads(capsys.readouterr().out)[kind])
+
+
+@pytest.mark.parametrize("command", ["[sh,-c,'echo $X >$NEMO_RL_REWARD_FILE']", "\"bash -e -lc 'a $OPENAI_MODEL'\""])
+def test_a_shell_may_read_its_own_variables(command):
+    assert "$" in tiny(f"env.agent.command={command}").env["agent"].command[-1]
 
 
 def test_check_says_how_large_the_trees_may_grow(capsys):
