@@ -45,7 +45,7 @@ def share_clients(base_url: str) -> None:
     def submit_in_context(pool: Any, function: Any, /, *arguments: Any, **options: Any) -> Future[Any]:
         return submit(pool, copy_context().run, function, *arguments, **options)
 
-    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[assignment,method-assign]
+    ThreadPoolExecutor.submit = submit_in_context  # type: ignore[method-assign]
 
 
 def _patch_transports(library: ModuleType, base_url: str) -> None:
