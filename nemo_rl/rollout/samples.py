@@ -54,5 +54,10 @@ def _storable(text: str | None, conceal: Callable[[str], str]) -> str | None:
     return text and conceal(text).encode(errors="backslashreplace").decode()
 
 
-def _with_storable_texts(values: Mapping[str, Any], conceal: Callable[[str], str]) -> dict[str, Any]:
-    return {name: _storable(value, conceal) if isinstance(value, str) else value for name, value in values.items()}
+def _with_storable_texts(value: Any, conceal: Callable[[str], str]) -> Any:
+    """An agent's messages may have tool calls, whose arguments are nested."""
+    if isinstance(value, Mapping):
+        return {_with_storable_texts(name, conceal): _with_storable_texts(own, conceal) for name, own in value.items()}
+    if isinstance(value, list):
+        return [_with_storable_texts(own, conceal) for own in value]
+    return _storable(value, conceal) if isinstance(value, str) else value

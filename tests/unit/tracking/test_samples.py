@@ -17,7 +17,7 @@ from nemo_rl.algorithms.metrics import _training_samples
 from nemo_rl.cli.main import app
 from nemo_rl.errors import UserError
 from nemo_rl.rollout.batches import RolloutBatch
-from nemo_rl.rollout.samples import logged_samples
+from nemo_rl.rollout.samples import _with_storable_texts, logged_samples
 from nemo_rl.tracking.sample_files import find_files
 from nemo_rl.tracking.sample_search import SampleFilter, in_order, uniform_prompts
 from nemo_rl.tracking.samples import read_samples, sample_files, write_samples
@@ -237,3 +237,9 @@ def test_a_sweeps_folder_names_its_runs(tmp_path):
     (tmp_path / "lr=1/metrics.jsonl").touch()
     with pytest.raises(UserError, match=r"holds no samples.\n  Name one of its runs: .*lr=1"):
         find_files(tmp_path)
+
+
+def test_a_secret_in_a_tool_calls_arguments_is_concealed():
+    message = {"content": None, "tool_calls": [{"function": {"arguments": {"s3": ["a s3", 3]}}}]}
+    stored = _with_storable_texts(message, lambda text: text.replace("s3", "X"))
+    assert stored == {"content": None, "tool_calls": [{"function": {"arguments": {"X": ["a X", 3]}}}]}
