@@ -127,7 +127,7 @@ class StepMetrics:
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         return {
             "reward": self._mean_reward(groups),
-            "avg_turns_per_sample": fmean(t.counts.get("calls", t.turns) for t in trajectories),
+            "avg_turns_per_sample": fmean(t.turns for t in trajectories),
             "mean_gen_tokens_per_sample": fmean(len(trajectory.logprobs) for trajectory in trajectories),
             "verifier_failures": sum(trajectory.reward is None for trajectory in trajectories),
         }

@@ -80,6 +80,8 @@ def _rewards(config: Config) -> Iterator[Problem]:
         yield Problem(key, cause, f"Shorten {key}.", (other, "grpo.reward_shaping.enabled"))
     policy, key = config.policy, "grpo.reward_shaping.max_response_length"
     longest = policy.generation.max_new_tokens if config.max_turns == 1 else policy.max_total_sequence_length
+    if config.agents:  # the branches of an episode may together hold more than one sequence
+        longest = policy.generation.max_new_tokens * config.max_turns
     if by_length and (start := shaping.max_response_length - shaping.overlong_buffer_length) >= longest:
         cause = f"The penalty starts after {start} tokens, and no response has more than {longest}."
         involved = ("grpo.reward_shaping.enabled", "policy.generation.max_new_tokens")

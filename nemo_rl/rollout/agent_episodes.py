@@ -47,7 +47,7 @@ class AgentEpisode:
         example, tree = self._example, self._tree
         *history, last = dropwhile(lambda message: message["role"] != "assistant", self._after_the_prompt())
         attempt = Attempt(example.messages, last["content"], tree.finish_reason, example.gold, example.row, history)
-        return EndedEpisode(attempt, self._rewards, tree.response, int(tree.versions.max()))
+        return EndedEpisode(attempt, self._rewards, tree.response[tree.loss_mask], int(tree.versions.max()))
 
     def trajectory(self, score: Score) -> Trajectory:
         return replace(self._tree, messages=self._messages(score.reward), **score.fields())

@@ -86,6 +86,10 @@ def swapped(endpoint, task):
     return 1
 
 
+def length(completion_ids, **_):
+    return [len(own) for own in completion_ids]
+
+
 def is_hello(attempt):
     return float(attempt.answer == "hello")
 

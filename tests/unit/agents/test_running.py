@@ -144,6 +144,12 @@ def test_rewards_score_the_last_response_a_failure_is_retried_and_the_engines_ti
 
 
 @pytest.mark.slow
+def test_a_trl_reward_gets_only_the_sampled_tokens(tmp_path):
+    tree = episodes(tmp_path, ["branch"], reward="tests.support.agents.length")[0]["branch"]
+    assert tree.reward - 1.5 == len(tree.logprobs) < len(tree.response)
+
+
+@pytest.mark.slow
 def test_too_many_failures_stop_the_run_and_the_agents_that_are_left(tmp_path):
     with pytest.raises(
         RunError, match=r"(?s)The agent of env.agent failed on 1 of 2 .*agents.py:\d+.*max_failure_rate"

@@ -84,6 +84,13 @@ def test_a_shell_may_read_its_own_variables(command):
     assert "$" in tiny(f"env.agent.command={command}").env["agent"].command[-1]
 
 
+def test_an_overlong_penalty_may_start_beyond_one_sequence_since_branches_add_up():
+    shaping = "grpo.reward_shaping={enabled:true,max_response_length:100,overlong_buffer_length:10}"
+    assert tiny(f"env.agent.function={AGENT}", shaping).policy.max_total_sequence_length < 90
+    with pytest.raises(UserError, match="no response has more than 20"):
+        tiny(f"env.agent={{function:{AGENT},max_calls:10}}", shaping)
+
+
 def test_check_says_how_large_the_trees_may_grow(capsys):
     overrides = [f"env.agent={{function:{AGENT},max_episode_tokens:1000}}", "policy.router_replay.enabled=false"]
     with pytest.raises(SystemExit):

@@ -141,6 +141,7 @@ def test_a_reward_that_no_data_set_names_is_refused_wherever_the_data_is_set(chi
 def test_every_metric_of_real_runs_may_rank_checkpoints():
     logged = json.loads((ROOT / "tests/unit/suites/metric_names.json").read_text())
     recipes = [f"{TINY}-async", "grpo-glm5.2-8n8g-megatron-lora-calculator", "distillation-glm5.2-tiny-1n0g-megatron"]
+    recipes.append(f"{TINY}-agent")
     known = {f"train/{name}" for recipe in recipes for name in training_metrics(load_config(recipe))}
     assert {name for name in logged if name.startswith("train/")} - known == {
         "train/preference_loss",
