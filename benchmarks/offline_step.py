@@ -1,11 +1,11 @@
 """SFT and DPO tokens per second on one GPU, against TRL's trainers on the same weights and rows.
 
-    uv run --with liger-kernel==0.8.7 benchmarks/offline_step.py [--tiny] [MODEL ...]
+    uv run --with liger-kernel==0.8.7 benchmarks/offline_step.py [--tiny] [--tokens N] [dense] [MoE]
 
 The dense model is Qwen2.5-1.5B, and the MoE is four layers of Qwen3-30B-A3B, both with random weights. A step is 32
 rows of random lengths, with AdamW's update. A pair's prompt counts twice on both sides. Neither side recomputes, and
 DPO's reference log-probabilities are computed before the clock starts. TRL gets FlashAttention, and is tried with and
-without Liger's kernels. Its SFT takes the whole step as one padding-free batch, which on an H200 is faster than packing
+without Liger's kernels. Its SFT takes the largest padding-free batch that fits, which on an H200 is faster than packing
 or smaller batches. Its DPO can only pad, and takes 4 pairs at a time, or 8 for the MoE. It has no float32 master
 weights, which favours it.
 
@@ -48,6 +48,7 @@ from nemo_rl.runtime.specs import policy_spec
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--tiny", action="store_true")
 parser.add_argument("models", nargs="*", default=["dense", "MoE"])
+parser.add_argument("--tokens", type=int, default=16384, help="in a micro-batch of ours")
 OPTIONS = parser.parse_args()
 TINY = OPTIONS.tiny
 DEVICE, PRECISION = (torch.device("cpu"), "float32") if TINY else (torch.device("cuda", 0), "bfloat16")
@@ -107,7 +108,7 @@ def recipe(algorithm: str, folder: str, *overrides: str) -> Config:
 def ours(algorithm: str, folder: str, rows: Rows) -> Result:
     from nemo_rl.policy.trainer import Trainer
 
-    sizes = f"policy.sequence_packing={{train_mb_tokens:{20 * LONGEST},logprob_mb_tokens:{20 * LONGEST}}}"
+    sizes = f"policy.sequence_packing={{train_mb_tokens:{OPTIONS.tokens},logprob_mb_tokens:{OPTIONS.tokens}}}"
     config = recipe(algorithm, folder, sizes, "policy.megatron_cfg.activation_checkpointing=false")
     trainer = Trainer(policy_spec(config, make_plan(config)), DEVICE, timedelta(minutes=5))
 
@@ -141,6 +142,18 @@ def flash_attention(module, query, key, value, mask, scaling, cu_seq_lens_q=None
 
 
 def theirs(algorithm: str, folder: str, rows: Rows, pairs: int, liger: bool) -> Result:
+    """With the largest micro-batch that fits."""
+    for micro_batch in (pairs, pairs // 2) if algorithm == "dpo" else (ROWS, 16, 11, 8):
+        try:
+            return trl_steps(algorithm, folder, rows, micro_batch, liger)
+        except torch.OutOfMemoryError:
+            print(f"A micro-batch of {micro_batch} does not fit.", file=sys.stderr)
+        gc.collect()
+        torch.cuda.empty_cache()
+    sys.exit("The GPU is too small.")
+
+
+def trl_steps(algorithm: str, folder: str, rows: Rows, micro_batch: int, liger: bool) -> Result:
     import trl
     from datasets import Dataset
 
@@ -160,7 +173,6 @@ def theirs(algorithm: str, folder: str, rows: Rows, pairs: int, liger: bool) -> 
     )
     for name, parameter in model.to(DEVICE).named_parameters():
         parameter.requires_grad_(".mlp.gate." not in name)  # as ours
-    micro_batch = pairs if config.dpo else ROWS
     shared = {
         "max_steps": STEPS, "per_device_train_batch_size": micro_batch, "gradient_checkpointing": False,
         "gradient_accumulation_steps": ROWS,  # more than an epoch has, so that each step is all the rows
