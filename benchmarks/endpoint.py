@@ -9,6 +9,7 @@ history in each call, and a third of them speak each API. They write their own H
 
 import argparse
 import asyncio
+import gc
 import importlib.util
 import json
 import multiprocessing
@@ -163,6 +164,8 @@ class Bench:
 async def main(bench, options):
     async with serving("policy") as server:
         await bench.episodes(server, APIS, 3, 0)  # the template is compiled and examined once
+        gc.set_threshold(200_000)  # both as in a run's driver
+        gc.freeze()
         print(
             "| API | Earlier turns | Request, KB | A call, ms of CPU | Reading it, ms of CPU |\n|---|---|---|---|---|"
         )

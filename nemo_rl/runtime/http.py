@@ -57,6 +57,7 @@ async def running(app: ASGIApp, listener: socket.socket) -> AsyncIterator[asynci
         ws="none",
         log_config=None,
         access_log=False,
+        proxy_headers=False,
         timeout_graceful_shutdown=5,
         timeout_keep_alive=120,
     )

@@ -23,9 +23,9 @@ _REMEDIES["n"] = " Send a request for each response."
 _decode = msgspec.json.Decoder(dict).decode
 
 
-def parse(text: bytes | str, name: str) -> Json:
+def parse(text: bytes | str, name: str, decode: Callable[[bytes | str], Json] = _decode) -> Json:
     try:
-        value = _decode(text)
+        value = decode(text)
     except RecursionError:
         raise RefusedRequest(name, _TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_rl.data.chats import Message
 
-_KEPT = 32  # an episode has one history for each of its agents that run at once
+KEPT = 32  # an episode has one history for each of its agents that run at once
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Histories:
     """One episode's. A message that is sent again is the same object, so it is stored once and compares quickly."""
 
     def __init__(self) -> None:
-        self._recent = deque[_History](maxlen=_KEPT)
+        self._recent = deque[_History](maxlen=KEPT)
 
     def messages(self, api: str, items: list[Any], translate_from: Callable[[int], list[Message]]) -> list[Message]:
         continued = (old for old in self._recent if old.api == api and items[: len(old.items)] == old.items)

@@ -16,8 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from nemo_rl.agents.chat import ContextFull, RefusedRequest, Session
 from nemo_rl.agents.endpoint import chat_completions, messages, replies, responses
+from nemo_rl.agents.endpoint.bodies import Bodies
 from nemo_rl.agents.endpoint.call import Call, Reply
-from nemo_rl.agents.endpoint.fields import Json, parse
+from nemo_rl.agents.endpoint.fields import Json
 from nemo_rl.agents.endpoint.histories import Histories
 from nemo_rl.agents.endpoint.stored import StoredResponses
 from nemo_rl.runtime.http import listening, owner_of, running, url_of
@@ -51,6 +52,7 @@ class _Episode:
     session: Session
     group: asyncio.TaskGroup
     calls: set[asyncio.Task[Response]] = field(default_factory=set)
+    bodies: Bodies = field(default_factory=Bodies)
     histories: Histories = field(default_factory=Histories)
     stored: StoredResponses = field(default_factory=StoredResponses)
     is_open: bool = True
@@ -127,7 +129,8 @@ class EndpointServer:
 
     async def _answer(self, episode: _Episode, route: str, body: bytes, is_retry: bool) -> Response:
         try:
-            call = Call(parse(body, "body"), is_retry, self._model, episode.session, episode.histories, episode.stored)
+            fields = episode.bodies.parse(body)
+            call = Call(fields, is_retry, self._model, episode.session, episode.histories, episode.stored)
             return replies.success(await _ROUTES[route](call))
         except ContextFull as full:
             return replies.context_full(route, full)
