@@ -145,7 +145,12 @@ class Tokenizer:
     def _tokens(self, text: str, place: str = "an environment's reply") -> Tokens:
         """The template has placed every special token, so the tokenizer adds no second BOS."""
         with _failing_on(place):
-            return np.array(self.hf.encode(text, add_special_tokens=False, verbose=False), np.int32)
+            if not self.hf.is_fast:
+                return np.array(self.hf.encode(text, add_special_tokens=False, verbose=False), np.int32)
+            backend = self.hf.backend_tokenizer  # transformers would spend a third of the time on offsets
+            backend.no_truncation()
+            backend.no_padding()
+            return np.array(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
 
 
 @contextmanager

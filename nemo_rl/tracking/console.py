@@ -67,7 +67,8 @@ def _validation_summary(metrics: Metrics, prefix: str) -> str:
 def show_samples(samples: Sequence[LoggedSample]) -> None:
     """Logs samples as Python literals, so that a model's output cannot drive the terminal."""
     for sample in samples:
-        logger.info("  %r -> %r (reward %s)", excerpt(sample.prompt), excerpt(sample.response), sample.reward)
+        reward = "failed" if sample.reward is None else f"{sample.reward:g}"
+        logger.info("  %r -> %r (reward %s)", excerpt(sample.prompt), excerpt(sample.response), reward)
 
 
 def excerpt(text: str) -> str:

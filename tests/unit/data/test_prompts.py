@@ -52,6 +52,16 @@ def test_a_tokenizer_and_a_template_that_both_add_bos_give_one(tmp_path):
     assert tokenizer.hf.encode("a") == [0, 1] and tokenizer.encode(example("aa")).tolist() == [0, 1, 1]
 
 
+def test_truncation_and_padding_in_a_tokenizers_file_do_not_apply(tmp_path):
+    backend = Backend(models.BPE({"<s>": 0, "a": 1}, []))
+    backend.enable_truncation(3)
+    backend.enable_padding(length=3)
+    template = "{{ messages[0].content }}"
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(TokenizerConfig(name=str(tmp_path)), 2)
+    assert [tokenizer.encode(example("a" * count)).tolist() for count in (1, 5)] == [[1], [1] * 5]
+
+
 def test_a_prompt_reaches_the_model_unchanged_with_the_templates_variables():
     template, text = "{{ messages[0].content }}{% if think %}!{% endif %}", "{x} {{y}} ${HOME} \u2028 é"
     tokenizer = Tokenizer(

@@ -27,7 +27,7 @@ def test_metrics_are_strict_json_and_the_console_shows_progress(tmp_path, caplog
     track(tmp_path)
     assert read_metrics(tmp_path)[1] == STEP | {"step": 2, "train/grad_norm": None, "format_version": 1}
     assert "step 1/5 | reward 0.500" in caplog.text and "0:02:00 left" in caplog.text
-    assert r"  '\x1b[2J?' -> '\x9b31m\r\u202e' (reward 1.0)" in caplog.messages
+    assert r"  '\x1b[2J?' -> '\x9b31m\r\u202e' (reward 1)" in caplog.messages
 
 
 def test_a_second_run_keeps_the_first_ones_metrics(tmp_path):
