@@ -1,5 +1,5 @@
 # A random, tiny GLM-5.2 learns by DPO to prefer the commonest letter to another. It needs no download.
-# Largest hardware it has run on: CPU.
+# Largest hardware it has run on: one H200, for four steps.
 defaults: sft-glm5.2-tiny-1n0g-megatron.yaml
 sft: null
 dpo:

@@ -1,5 +1,5 @@
 # The tiny GLM-5.2 learns its task with PPO and LoRA. Its critic is an adapter and a head on the policy's base.
-# Largest hardware it has run on: 2 CPU cores.
+# Largest hardware it has run on: one H200, for twelve steps.
 defaults: ppo-glm5.2-tiny-1n0g-megatron.yaml
 policy:
   router_replay:

@@ -1,5 +1,5 @@
 # The tiny GLM-5.2 learns its task with PPO, from one response to each prompt. Its critic is a second model.
-# Largest hardware it has run on: 2 CPU cores.
+# Largest hardware it has run on: one H200, for twelve steps.
 defaults: grpo-glm5.2-tiny-1n0g-megatron.yaml
 grpo: null
 ppo:

@@ -1,5 +1,5 @@
 # A random, tiny GLM-5.2 becomes a reward model that scores the commonest letter above another. It needs no download.
-# Largest hardware it has run on: CPU.
+# Largest hardware it has run on: one H200, for four steps.
 defaults: sft-glm5.2-tiny-1n0g-megatron.yaml
 sft: null
 rm:

@@ -1,6 +1,6 @@
 # A random, tiny GLM-5.2 is fine-tuned to name the commonest of about 27 letters. It needs no download.
 # docs/post-training.md goes on from its checkpoint with DPO and GRPO.
-# Largest hardware it has run on: CPU.
+# Largest hardware it has run on: one H200, for four steps.
 sft:
   max_num_steps: 20
   val_at_start: true
