@@ -33,6 +33,14 @@ class Move(Action):
     squares: int
 
 
+class Guess(Action):
+    guess: int
+
+
+class Hint(Observation):
+    hint: str
+
+
 class Heard(Observation):
     text: str
 
@@ -101,6 +109,18 @@ class Echo(Environment):
     @property
     def state(self):
         return State()
+
+
+class Hinting(Echo):
+    """Pays 1 for any guess."""
+
+    def reset(self, seed=None):
+        super().reset(seed)
+        return Hint(hint="Guess.")
+
+    def step(self, action):
+        super().step(action)
+        return Hint(hint="Higher.", reward=1)
 
 
 class Counter(MCPEnvironment):
