@@ -18,6 +18,10 @@ from tests.support import one_process
 from tests.support.recipes import TINY
 
 RECIPE = "grpo-smollm2-135m-1n0g-megatron-reasoning-gym"
+MIX = [
+    "data.default={dataset_name: ReasoningGym, size: 200, split_validation_size: 0.2, env_name: gym}",
+    "data.train=[{task: chain_sum, task_options: {max_terms: 2, max_digits: 2}, weight: 3}, {task: gcd, weight: 1}]",
+]
 ENV = f"env.letters.reward={gym.REWARD}"
 WITHOUT_GOLDS = {"boxnet", "graph_color", "propositional_logic", "rubiks_cube", "rush_hour"}
 EVALUATING = "binary_matrix n_queens spiral_matrix string_insertion countdown intermediate_integration "
@@ -44,7 +48,7 @@ def on(task, *overrides):
 
 
 def test_a_mix_has_its_weights_its_options_and_validation_rows_of_its_own():
-    splits = load_examples(config := load_config(RECIPE))
+    splits = load_examples(config := load_config(RECIPE, MIX))
     assert config.data.validation_names == ["chain_sum", "gcd"] and [part.weight for part in splits.mix] == [3, 1]
     train, validation = ({e.messages[-1]["content"] for e in part} for part in (splits.train, splits.validation))
     assert len(validation) > 60 and len(train) > 240 and not train & validation
@@ -191,9 +195,9 @@ def test_every_task_takes_its_defaults_pays_for_its_gold_and_compiles_no_answer(
 
 @pytest.mark.nightly
 def test_the_commands_work_with_a_task(tmp_path):
-    scored = one_process.run("score", "--config", RECIPE, "--limit", "5").stdout
+    scored = one_process.run("score", "--config", RECIPE, "--limit", "5", *MIX).stdout
     assert scored.count("(env.gym)") == 2 and "warning: All" not in scored and "empty response" not in scored
-    assert "Did you mean gcd?" in one_process.run("check", "--config", RECIPE, "data.train.1.task=gdc", status=2).stdout
+    assert "Did you mean gcd?" in one_process.run("check", "--config", RECIPE, "data.train.task=gdc", status=2).stdout
 
     task = on("ransom_note", "policy.max_total_sequence_length=600", "env.letters.reward_noise=0.1")
     saving = ["checkpointing.enabled=true", f"checkpointing.checkpoint_dir={tmp_path / 'saved'}"]

@@ -1,29 +1,25 @@
-# SmolLM2 trains on two of reasoning-gym's tasks, on a laptop. It has not shown learning in its ten steps.
+# SmolLM2 learns one of reasoning-gym's tasks, on a laptop: to name the person whom a question asks about.
 # It needs `uv sync --extra reasoning-gym`.
 # Largest hardware it has run on: 2 CPU cores.
 defaults: grpo-smollm2-135m-1n0g-megatron.yaml
 grpo:
-  max_val_samples: 32
+  max_val_samples: 48
 policy:
   generation:
-    max_new_tokens: 4
+    max_new_tokens: 6
 data:
   _override_: true
-  default:
-    dataset_name: ReasoningGym
-    size: 200
-    split_validation_size: 0.2
-    # The model is too small to follow the usual request for <answer> tags, so examples show it a bare answer.
-    prompt_template: "{}"
-    num_shots: 2
-    env_name: gym
   train:
-    - task: chain_sum
-      task_options: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 2}
-      weight: 3
-    - task: gcd
-      task_options: {max_value: 30}
-      weight: 1
+    dataset_name: ReasoningGym
+    task: needle_haystack
+    task_options: {min_num_statements: 2, max_num_statements: 3}
+    size: 200
+    split_validation_size: 0.25
+    # The model is too small to follow the usual request for <answer> tags, so an example shows it a bare answer.
+    system_prompt: Answer with one word.
+    prompt_template: "{}"
+    num_shots: 1
+    env_name: gym
 env:
   gym:
     reward: nemo_rl.environments.reasoning_gym.score_answer
