@@ -48,7 +48,10 @@ class OnlineLaunch(Launch):
         return DumpedBatches(self.config, self.plan.model.architecture, self.candidates.start.total_steps + 1)
 
     def other_files(self) -> list[Path]:
-        return sorted({file for own in self.inputs.reward_models for file in (own.spec.files or {}).values()})
+        files = {file for own in self.inputs.reward_models for file in (own.spec.files or {}).values()}
+        if folder := self.config.policy.generation.delta_refit.folder:
+            files.add(Path(folder).expanduser().resolve() / ".lock")  # shows that every node has this very folder
+        return sorted(files)
 
     def limits(self) -> dict[str, bool]:
         validator = Validator.of(self.config, self.inputs, Engines([]), Timer())
@@ -64,6 +67,8 @@ class OnlineLaunch(Launch):
             logger.info("The rollouts come from dumps, so no engine starts and no validation runs.")
         if folder := config.online.rollout_dumps.write_dir:
             self.closing.enter_context(claim_folder(folder, "grpo.rollout_dumps.write_dir"))
+        if folder := config.policy.generation.delta_refit.folder:
+            self.closing.enter_context(claim_folder(folder, "policy.generation.delta_refit.shared_dir"))
         distillation = find_teachers(config, plan, self.inputs.tokenizer)
         policy = replace(policy_spec(config, plan, resumes=bool(self.candidates.chosen)), distillation=distillation)
         policy = with_critic(policy, config, plan, self.inputs.tokenizer) if plan.critic else policy

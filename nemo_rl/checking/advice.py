@@ -88,6 +88,9 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
         yield Problem(key, "It has no effect on the embedded engine.", "Remove it, or use vllm.")
     for key in () if generation.colocated.enabled else filter(recipe.config.at, _ONLY_COLOCATED):
         yield Problem(key, "It frees nothing that is needed, as the engines are not colocated.", "Remove it.")
+    if generation.delta_refit.enabled and recipe.config.policy.engine_precision == "float32":
+        cause = "In float32 a step changes nearly every trained weight, so a delta is hardly smaller than a full refit."
+        yield Problem("policy.generation.delta_refit.enabled", cause, "Generate in bfloat16, or turn it off.")
     if (asynchrony := recipe.config.asynchrony).recomputes_cache and asynchrony.max_age and not asynchrony.in_flight:
         key = "grpo.async_grpo.recompute_kv_cache_after_weight_updates"
         yield Problem(key, "It has no effect while in_flight_weight_updates is off.", "Turn that on, or remove it.")

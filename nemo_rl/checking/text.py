@@ -111,7 +111,7 @@ def _online_rows(config: Config, plan: Plan, resources: Resources) -> dict[str, 
         "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
         "Refit": (
             f"{decimal_size(resources.model_bytes)} of weights{' once' * bool(plan.model.lora)}; "
-            f"after a step, each engine worker receives "
+            f"after a step, each engine worker receives {'at most ' * policy.generation.delta_refit.enabled}"
             f"{decimal_size(engine.refit_bytes)}, {decimal_size(engine.refit_bytes * engines.ranks)} in all"
         ),
     }

@@ -22,7 +22,12 @@ _SWITCHES = ("resume_from_best", "resume_optimizer", "resume_data_position")
 _RECORD = "branched_from"
 _CHECKPOINT_DIR = "checkpointing.checkpoint_dir"
 _LOG_DIR = "logger.log_dir"
-WRITTEN_FOLDERS = (_CHECKPOINT_DIR, _LOG_DIR, "grpo.rollout_dumps.write_dir")
+WRITTEN_FOLDERS = (
+    _CHECKPOINT_DIR,
+    _LOG_DIR,
+    "grpo.rollout_dumps.write_dir",
+    "policy.generation.delta_refit.shared_dir",
+)
 _OWN_FOLDER = f"Give the branch a folder of its own. To go on with that run itself, leave out {RESUME_FROM}."
 
 

@@ -13,6 +13,7 @@ from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.distillation import DISTILLATION
+from nemo_rl.config.schema.refit import DELTA_REFIT
 from nemo_rl.config.tree import Tree, walk
 from nemo_rl.config.unsupported_keys import SCORERS
 from nemo_rl.errors import closest
@@ -26,6 +27,7 @@ _SWITCHES = (
     ("grpo.reward_scaling.", "grpo.reward_scaling.enabled", True, "rewards would not be scaled"),
     ("grpo.reward_shaping.", "grpo.reward_shaping.enabled", True, "no response would be penalised"),
     ("grpo.async_grpo.", "grpo.async_grpo.enabled", True, "rollouts would be synchronous"),
+    (f"{DELTA_REFIT}.", f"{DELTA_REFIT}.enabled", True, "refits would not use the folder"),
     (f"{_OPTIMIZER}.muon_", f"{_OPTIMIZER}.optimizer", "muon", "another optimizer would train"),
     (f"{_OPTIMIZER}.sgd_", f"{_OPTIMIZER}.optimizer", "sgd", "another optimizer would train"),
     (f"{DISTILLATION}.topk_logits_k", f"{DISTILLATION}.kl_over", "top_k", "the KL would be over other tokens"),

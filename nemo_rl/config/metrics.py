@@ -46,6 +46,7 @@ def training_metrics(config: Config) -> list[str]:
         " ".join(f"{name}_per_sample" for name in TOOL_COUNTS): has_tools,
         " ".join([*(f"{name}_per_sample" for name in AGENT_COUNTS), *AGENT_FAILURES]): config.agents,
         "avg_trajectory_age max_trajectory_age refitted_in_flight_rate fresh_logprob_error": config.asynchrony.max_age,
+        "refit_delta_bytes refit_delta_share": policy.generation.delta_refit.enabled,
         "teacher_kl": distils,
         "mtp_loss": policy.megatron_cfg.mtp_num_layers,
         "router_replay/rerouted_share": policy.router_replay.enabled,

@@ -7,6 +7,7 @@ from nemo_rl.config.critic import ppo_conflicts
 from nemo_rl.config.distillation_conflicts import distillation_conflicts
 from nemo_rl.config.env_conflicts import env_conflicts
 from nemo_rl.config.problems import Problem
+from nemo_rl.config.refit_conflicts import delta_refit_conflicts
 from nemo_rl.config.schema import Config
 from nemo_rl.config.schema.loss import LossConfig
 
@@ -21,6 +22,7 @@ def online_conflicts(config: Config) -> Iterator[Problem]:
     yield from _asynchrony(config)
     yield from _fp8(config)
     yield from _dumps(config)
+    yield from delta_refit_conflicts(config)
     yield from _custom_functions(config)
     yield from ppo_conflicts(config) if config.ppo else distillation_conflicts(config)
 

@@ -33,6 +33,7 @@ def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath
         "logger.log_dir": config.logger.log_dir,
         "checkpointing.checkpoint_dir": config.checkpointing.checkpoint_dir if config.checkpointing.enabled else None,
         "grpo.rollout_dumps.write_dir": config.at("grpo.rollout_dumps.write_dir"),
+        "policy.generation.delta_refit.shared_dir": config.policy.generation.delta_refit.folder,
     }
     read = {"grpo.rollout_dumps.read_dir": config.at("grpo.rollout_dumps.read_dir")}
     if needs_parent(config):

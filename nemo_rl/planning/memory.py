@@ -6,11 +6,13 @@ These estimates assume that the policy and the engine offload all they can. `off
 import math
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 
 from nemo_rl.config import Config
 from nemo_rl.config.schema.generation import EngineOffload
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
+from nemo_rl.planning.delta_memory import PREVIOUS_WEIGHTS, copies_by_rank, uses_deltas
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.parameters import Stage
@@ -81,7 +83,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     engine = engine_memory(config, plan.model, gpu)
     stages = [estimate_stage(config, plan, stage, engine) for stage in range(len(plan.policy.stages))]
     phases = {"generation": engine.parts | {"buffers": engine.bucket, "overhead": CONTEXT}}
-    phases["refit"] = phases["generation"] | {"buffers": engine.bucket + engine.loading}
+    phases["refit"] = phases["generation"] | {"buffers": engine.bucket * (1 + uses_deltas(config)) + engine.loading}
     engine_rank = None if plan.colocated or config.offline else RankMemory(phases, {"processes": 2 * _PROCESS})
 
     per_stage = plan.policy.ranks // len(stages)
@@ -90,7 +92,19 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     for first in range(0, plan.policy.ranks, per_node):
         hosts = [stages[rank // per_stage].host for rank in range(first, min(first + per_node, plan.policy.ranks))]
         nodes.append({part: sum(host[part] for host in hosts) for part in hosts[0]})
+    if uses_deltas(config):
+        nodes = _with_previous_weights(nodes, config, plan, engine.refit_bytes)
     return Memory(stages, engine, engine_rank, max(nodes, key=lambda node: sum(node.values())))
+
+
+def _with_previous_weights(nodes: list[Parts], config: Config, plan: Plan, of_a_worker: float) -> list[Parts]:
+    """The policy's nodes with their senders' copies, and an engines' node with its workers'."""
+    senders = [sum(own) for own in batched(copies_by_rank(plan), policy_ranks_per_node(config, plan))]
+    workers = min(plan.engines.ranks, config.cluster.ranks_per_node or plan.engines.ranks)
+    if config.cluster.num_nodes == 1:
+        return [nodes[0] | {PREVIOUS_WEIGHTS: (senders[0] + workers) * of_a_worker}]
+    nodes = [node | {PREVIOUS_WEIGHTS: copies * of_a_worker} for node, copies in zip(nodes, senders, strict=True)]
+    return [*nodes, {"processes": workers * 2 * _PROCESS, PREVIOUS_WEIGHTS: workers * of_a_worker}]
 
 
 def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
@@ -160,6 +174,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         slack = FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
     phases["refit"]["buffers"] += engine.loading * plan.colocated
+    phases["refit"]["buffers"] += 2 * engine.bucket * uses_deltas(config)  # a message, and its chunks
     if config.offline:
         del phases["generation"], phases["refit"]
     return RankMemory(phases, host)

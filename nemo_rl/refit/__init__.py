@@ -6,5 +6,6 @@
 4. Receivers (receiver.py): the worker checksums the tensors, quantises them if need be, and loads them.
 5. Checksums (verification.py): the driver compares both ends', and checks that the engine's parameters changed.
 
+In a delta refit, step 3 carries only what changed (delta.py), and may go through files (shared_folder.py).
 coordinator.py drives these steps. runtime/refit.py adds offloading, and compares log-probabilities afterwards.
 """

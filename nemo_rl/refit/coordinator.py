@@ -10,7 +10,8 @@ from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.plan import ITEM_BYTES, choose_senders, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection
-from nemo_rl.refit.source import WeightSource
+from nemo_rl.refit.shared_folder import SharedFolder
+from nemo_rl.refit.source import Traffic, WeightSource
 from nemo_rl.refit.target import WeightTarget
 from nemo_rl.refit.verification import ChecksumVerifier
 from nemo_rl.refit.weight_sets import WeightSet
@@ -29,6 +30,8 @@ class WeightTransfer:
     _engines: Sequence[RemoteWorker[WeightTarget]]
     _transfers: dict[WeightSet, _Transfer]
     _transmitters: Sequence[RemoteWorker[WeightSource]]  # the trainers, unless they share memory with the engines
+    _sends_deltas: bool
+    _through_folder: bool
 
     @classmethod
     async def connect(
@@ -38,7 +41,8 @@ class WeightTransfer:
         weight_sets: Mapping[WeightSet, Sequence[Weight]],
         dtype: str,
         bucket_bytes: int,
-        store: StoreAddress | None,
+        store: StoreAddress | SharedFolder | None,
+        sends_deltas: bool = False,
     ) -> "WeightTransfer":
         """Plans the refits and opens the transports. The two sides meet at `store`, which is None if colocated."""
         holders = find_holders(await call_all(trainers, WeightSource.shard_indices))
@@ -59,26 +63,50 @@ class WeightTransfer:
         await call_all(trainers, WeightSource.plan_refit, stored_once(plans))
         sources = [store] * len(trainers) if store else await call_all(trainers, WeightSource.share_refit_buffer)
         connections = {
-            d.name: Connection({key: plan.deliveries[d.name].buckets for key, plan in plans.items()}, sources[sender])
+            d.name: Connection(
+                {key: plan.deliveries[d.name].buckets for key, plan in plans.items()}, sources[sender], sends_deltas
+            )
             for d, sender in zip(destinations, senders, strict=True)
         }
         calls = [trainer.call(WeightSource.open_refit_links, store) for trainer in trainers if store]
         for engine, workers in zip(engines, by_engine, strict=True):
             calls.append(engine.call(WeightTarget.connect, {d.name: connections[d.name] for d in workers}))
         await asyncio.gather(*calls)
-        return cls(trainers, engines, transfers, () if store is None else trainers)
+        return cls(
+            trainers,
+            engines,
+            transfers,
+            () if store is None else trainers,
+            sends_deltas,
+            isinstance(store, SharedFolder),
+        )
 
-    async def send(self, version: int) -> int:
-        """Runs one refit, and returns the bytes of one copy. Under LoRA, only the first carries the frozen base."""
+    async def send(self, version: int) -> dict[str, float]:
+        """Runs one refit, and returns its sizes as metrics. Under LoRA, only the first carries the frozen base."""
+        traffic: list[Traffic] = []
         for weight_set, transfer in self._transfers.items():
             beginning = call_all(self._engines, WeightTarget.begin_refit, weight_set)
             sent = (await asyncio.gather(call_all(self._trainers, WeightSource.checksums, weight_set), beginning))[0]
             for round_ in range(transfer.rounds):
                 await call_all(self._trainers, WeightSource.stage, weight_set, round_)
+                if self._sends_deltas:
+                    traffic += await self._send_delta(weight_set, round_)
+                    continue
                 sending = call_all(self._transmitters, WeightSource.transmit, weight_set, round_)
                 await asyncio.gather(sending, call_all(self._engines, WeightTarget.receive, round_))
             transfer.verifier.verify(version, sent, await call_all(self._engines, WeightTarget.finish_refit, version))
-        size = sum(transfer.size for transfer in self._transfers.values())
+        metrics: dict[str, float] = {"refit_bytes": sum(transfer.size for transfer in self._transfers.values())}
+        if self._sends_deltas:
+            moved = sum(own.sent for own in traffic)
+            metrics |= {"refit_delta_bytes": moved, "refit_delta_share": moved / sum(own.full for own in traffic)}
         if WeightSet.ADAPTER in self._transfers:
             self._transfers = {WeightSet.ADAPTER: self._transfers[WeightSet.ADAPTER]}
-        return size
+        return metrics
+
+    async def _send_delta(self, weight_set: WeightSet, round_: int) -> list[Traffic]:
+        sending = call_all(self._transmitters, WeightSource.transmit_delta, weight_set, round_)
+        if not self._through_folder:
+            return (await asyncio.gather(sending, call_all(self._engines, WeightTarget.receive, round_)))[0]
+        traffic = await sending  # first, since a file system may remember that a file was missing
+        await call_all(self._engines, WeightTarget.receive, round_)
+        return traffic

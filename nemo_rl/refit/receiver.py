@@ -10,7 +10,9 @@ from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.errors import RunError
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.refit.checksum import ADAPTER, Digests, checksums, digests
+from nemo_rl.refit.delta import DeltaDecoder
 from nemo_rl.refit.plan import Bucket
+from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
 from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, synchronize, view
 from nemo_rl.refit.weight_sets import WeightSet
 
@@ -21,7 +23,8 @@ Quantiser = Callable[[str, Tensor], tuple[Tensor, Tensor] | None]  # values and 
 @dataclass(frozen=True)
 class Connection:
     buckets: dict[WeightSet, list[Bucket]]
-    source: SharedBuffer | StoreAddress
+    source: SharedBuffer | StoreAddress | SharedFolder
+    sends_deltas: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,17 @@ class Receiver:
         self._last_parameters: Digests = {}
         self._loaded: list[tuple[str, int]] = []
         self._received: list[tuple[str, list[int]]] = []
-        self._link = None
+        self._link: Link | FolderLink | None = None
+        self._decoder = DeltaDecoder() if connection.sends_deltas else None
         if isinstance(connection.source, SharedBuffer):
             self._buffer = connection.source.open(device)
         else:
             size = max(map(buffer_bytes, self._buckets.values()))
             self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-            self._link = Link(connection.source, name, sending=False, device=device)
+            if isinstance(connection.source, SharedFolder):
+                self._link = FolderLink(connection.source, name)
+            else:
+                self._link = Link(connection.source, name, sending=False, device=device)
 
     def begin(self, weight_set: WeightSet, parameters: Iterable[tuple[str, Tensor]]) -> None:
         """Under LoRA the frozen base is never sent again, so it must be as the last refit left it, even after sleep."""
@@ -75,7 +82,9 @@ class Receiver:
         synchronize(self._device)  # the sender is about to overwrite the buffer
 
     def _read(self, bucket: Bucket) -> NamedTensors:
-        if self._link:
+        if self._decoder and self._link and bucket:
+            self._decoder.fill((self.weight_set, bucket[0]), self._buffer, bucket, self._link.receive())
+        elif isinstance(self._link, Link):
             self._link.transfer(self._buffer, bucket)
         return [(entry.name, view(self._buffer, entry)) for entry in bucket]
 

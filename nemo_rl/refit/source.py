@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,9 +10,19 @@ from torch import Tensor
 from nemo_rl.distributed.actor import Worker
 from nemo_rl.distributed.process_group import Membership, StoreAddress
 from nemo_rl.refit.assembly import Assembler
+from nemo_rl.refit.delta import DeltaEncoder, spans_of
 from nemo_rl.refit.plan import RefitPlan, ShardIndex
+from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
 from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, device_identity, synchronize
 from nemo_rl.refit.weight_sets import WeightSet
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that a sender's deltas took, and those that a full refit would have taken."""
+
+    sent: int
+    full: int
 
 
 class WeightSource(Worker, ABC):
@@ -35,7 +46,8 @@ class WeightSource(Worker, ABC):
         self._assemblers = {key: Assembler(plan.holders, plan.buckets_by_rank) for key, plan in plans.items()}
         self._buffer_bytes = max(buffer_bytes(plan.buckets_by_rank[rank]) for plan in plans.values())
         self._served = [name for name, d in plans[WeightSet.MODEL].deliveries.items() if d.sender == rank]
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, Link | FolderLink] = {}
+        self._encoder = DeltaEncoder()  # empty, so a connection's first refit is whole
 
     def close_refit_links(self) -> None:
         links, self._links = self._links, {}
@@ -46,9 +58,12 @@ class WeightSource(Worker, ABC):
         self._buffer, shared = SharedBuffer.create(self._buffer_bytes, self.device)
         return shared
 
-    def open_refit_links(self, address: StoreAddress) -> None:
+    def open_refit_links(self, address: StoreAddress | SharedFolder) -> None:
         self._buffer = torch.empty(self._buffer_bytes, dtype=torch.uint8, device=self.device)
-        self._links = {name: Link(address, name, sending=True, device=self.device) for name in self._served}
+        if isinstance(address, SharedFolder):
+            self._links = {name: FolderLink(address, name) for name in self._served}
+        else:
+            self._links = {name: Link(address, name, sending=True, device=self.device) for name in self._served}
 
     def checksums(self, weight_set: WeightSet) -> dict[str, list[int]]:
         return self._assemblers[weight_set].checksums(self.tensor, self.device)
@@ -61,4 +76,14 @@ class WeightSource(Worker, ABC):
         """Sends the staged bucket. The transfer runs in a thread, so that `close_refit_links` can abort it."""
         deliveries = self._plans[weight_set].deliveries
         for name, link in self._links.items():
+            assert isinstance(link, Link)
             await asyncio.to_thread(link.transfer, self._buffer, deliveries[name].buckets[round_])
+
+    async def transmit_delta(self, weight_set: WeightSet, round_: int) -> Traffic:
+        """As `transmit`, but sends only what differs from this round of the last refit."""
+        links, deliveries = self._links, self._plans[weight_set].deliveries
+        buckets, sent = {name: deliveries[name].buckets[round_] for name in links}, 0
+        for name, message in self._encoder.messages((weight_set, round_), self._buffer, buckets):
+            await asyncio.to_thread(links[name].send, message)
+            sent += len(message)
+        return Traffic(sent, sum(end - start for bucket in buckets.values() for start, end in spans_of(bucket)))

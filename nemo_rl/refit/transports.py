@@ -85,6 +85,7 @@ class Link:
     """A communicator between a sender and one engine worker, apart from either side's process groups."""
 
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
+        self._device = device
         store = dist.PrefixStore(f"refit/{address.connection}/{name}", address.connect())
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         # An NCCL error then raises where the link is waited for. torch's watchdog would end the process.
@@ -93,15 +94,27 @@ class Link:
 
     def transfer(self, buffer: Tensor, bucket: Bucket) -> None:
         """Both ends call this, with the same bucket."""
-        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in _contiguous_ranges(bucket)]:
+        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in contiguous_ranges(bucket)]:
             work.wait()
+
+    def send(self, message: Tensor) -> None:
+        """Sends bytes whose number the other end, which calls `receive`, does not know."""
+        for tensor in (torch.tensor([len(message)], device=self._device), message):
+            self._group.broadcast(tensor, 0).wait()
+
+    def receive(self) -> Tensor:
+        size = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._group.broadcast(size, 0).wait()
+        message = torch.empty(int(size), dtype=torch.uint8, device=self._device)
+        self._group.broadcast(message, 0).wait()
+        return message
 
     def abort(self) -> None:
         """Ends a transfer in another thread. NCCL would wait for a dead peer, and keep the GPU busy meanwhile."""
         self._group.abort()
 
 
-def _contiguous_ranges(bucket: Bucket) -> list[tuple[int, int]]:
+def contiguous_ranges(bucket: Bucket) -> list[tuple[int, int]]:
     runs: list[tuple[int, int]] = []
     for entry in bucket:
         goes_on = runs and 0 <= entry.offset - runs[-1][1] < ALIGNMENT

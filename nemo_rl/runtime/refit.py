@@ -4,10 +4,12 @@ The transfer compares checksums. Then engine and trainer score one fixed sequenc
 """
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched, count
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Floats, Sample, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
+from nemo_rl.refit.shared_folder import SharedFolder
 from nemo_rl.refit.source import WeightSource
 from nemo_rl.runtime.adapter_probes import AdapterProbes
 from nemo_rl.runtime.guard import Guard
@@ -26,15 +29,23 @@ from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 
+logger = logging.getLogger(__name__)
+
 _PROBE_TOKENS, _ADAPTER_PROBE_TOKENS = 48, 64
 _AUDITED_RESPONSES, _AUDITED_TOKENS = 8, 12
 
 
 async def connect(
-    spec: PolicySpec, sources: Sequence[RemoteWorker[WeightSource]], engines: Engines, store: StoreAddress | None
+    spec: PolicySpec,
+    sources: Sequence[RemoteWorker[WeightSource]],
+    engines: Engines,
+    store: StoreAddress | SharedFolder | None,
+    sends_deltas: bool = False,
 ) -> WeightTransfer:
     dtype, bucket_bytes = spec.config.engine_precision, int(spec.config.generation.refit_bucket_mb * 2**20)
-    return await WeightTransfer.connect(sources, engines.workers, spec.weight_sets, dtype, bucket_bytes, store)
+    return await WeightTransfer.connect(
+        sources, engines.workers, spec.weight_sets, dtype, bucket_bytes, store, sends_deltas
+    )
 
 
 @dataclass
@@ -58,7 +69,7 @@ class Refit:
         with self.timer("prepare_for_generation/total"):
             # The trainer scores the probe beside the engines, unless they are about to take its memory.
             early = await self.score_probe() if self.workers.offload.policy_frees_memory else None
-            size = await self.transfer(version)
+            sizes = await self.transfer(version)
             expected, answers, fresh, drafts = await asyncio.gather(
                 self.score_probe() if early is None else asyncio.sleep(0, early),
                 engines.probe(self.probe),
@@ -66,7 +77,7 @@ class Refit:
                 engines.draft_metrics(),
             )
             errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
-            metrics = {"refit_probe_error": max(errors), "refit_bytes": size}
+            metrics = {"refit_probe_error": max(errors)} | sizes
             metrics |= (
                 {"fresh_logprob_error": await self._audit(version, fresh, self.audit_sampling)}
                 if self.audit_sampling
@@ -74,23 +85,31 @@ class Refit:
             )
         return metrics | drafts
 
-    async def transfer(self, version: int) -> int:
-        """Sends the weights and gives the engines the devices. The result is the bytes of one copy."""
-        policy = self.workers.policy
+    async def transfer(self, version: int) -> Metrics:
+        """Sends the weights and gives the engines the devices. The result has the refit's sizes."""
         with self.timer("prepare_for_generation/offload"):
             await self.workers.share_for_refit()
         with self.timer("prepare_for_generation/transfer_and_update_weights"):
             self.is_transferring = True
             if not self._transfer:
-                store = (
-                    None if self.through_shared_memory else replace(policy.store, connection=next(self._connections))
-                )
-                self._transfer = await connect(policy.spec, policy.workers, self.workers.engines, store)
-            size = await self._transfer.send(version)
+                self._transfer = await self._connect()
+            sizes = await self._transfer.send(version)
             self.is_transferring = False
         with self.timer("prepare_for_generation/wake"):
             await self.workers.give_to_engines()
-        return size
+        return sizes
+
+    async def _connect(self) -> WeightTransfer:
+        policy = self.workers.policy
+        delta = policy.spec.config.generation.delta_refit
+        store: StoreAddress | SharedFolder | None = None
+        if delta.folder:
+            store = SharedFolder.replacing_earlier(Path(delta.folder).expanduser().resolve())
+        elif not self.through_shared_memory:
+            store = replace(policy.store, connection=next(self._connections))
+        if delta.enabled:
+            logger.info("This refit sends every weight, as an engine is new. The next ones send only the changes.")
+        return await connect(policy.spec, policy.workers, self.workers.engines, store, delta.enabled)
 
     def disconnect(self) -> None:
         """The next transfer connects anew, as it must once an engine has been replaced."""

@@ -11,6 +11,7 @@ from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.refit.weight_sets import WeightSet
+from tests.support.delta_refits import Recording, Spoiling
 from tests.support.faults import with_first_values
 from tests.support.processes import writers_of
 
@@ -153,3 +154,11 @@ class Forgetful(RefitExtension):
             if name.endswith(".q_b_proj"):
                 module.forward = module.base_layer.forward
         return super().refit_destination(engine)
+
+
+class Records(Recording, VllmEngine):
+    pass
+
+
+class GetsHalfAFile(Spoiling, VllmEngine):
+    pass

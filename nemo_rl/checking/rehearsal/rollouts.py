@@ -25,6 +25,9 @@ def shrink_rollouts(miniature: Miniature, plan: Plan, folder: Path) -> None:
     dumps = {"write_dir": miniature.real.online.rollout_dumps.write_dir and str(folder / "dumps")}
     what = "Rollout dumps: the run generates and trains, and writes any into its own folder."
     miniature.replace(what, {"grpo.rollout_dumps": dumps})
+    delta = miniature.real.policy.generation.delta_refit
+    if delta.enabled and (delta.shared_dir or miniature.real.cluster.in_process):  # one process has no Gloo link
+        miniature.changes[f"{_GENERATION}.delta_refit.shared_dir"] = str(folder / "refits")
 
 
 def _shrink_step(miniature: Miniature) -> None:

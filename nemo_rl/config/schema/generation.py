@@ -3,6 +3,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from nemo_rl.config.schema.engines import ENGINE_TYPES, EngineType
+from nemo_rl.config.schema.refit import DeltaRefitConfig
 from nemo_rl.config.schema.section import Section, follows, inert, only
 
 _PORTS = "free ports are chosen by the system"
@@ -95,13 +96,14 @@ class GenerationConfig(Section):
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512
     """Weights move in buckets of this size, or of the largest tensor's."""
+    delta_refit: DeltaRefitConfig
     colocated: ColocationConfig
     guard: GuardConfig
     vllm_cfg: VllmConfig
     vllm_kwargs: dict[str, Any] | None = Field(default_factory=dict)
     """Further arguments of vLLM's engine."""
 
-    refit_transport: Any = only(None, "refits use CUDA IPC when colocated and NCCL otherwise")
+    refit_transport: Any = only(None, "refits use CUDA IPC when colocated and NCCL otherwise; see also `delta_refit`")
     refit_cfg: Any = inert("it configures other transports")
     port_range_low: Any = inert(_PORTS)
     port_range_high: Any = inert(_PORTS)
