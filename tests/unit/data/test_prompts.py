@@ -58,7 +58,7 @@ def test_truncation_and_padding_in_a_tokenizers_file_do_not_apply(tmp_path):
     backend.enable_padding(length=3)
     template = "{{ messages[0].content }}"
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(tmp_path)
-    tokenizer = Tokenizer(TokenizerConfig(name=str(tmp_path)), 2)
+    tokenizer = Tokenizer(TokenizerConfig(name=str(tmp_path)), None)
     assert [tokenizer.encode(example("a" * count)).tolist() for count in (1, 5)] == [[1], [1] * 5]
 
 
