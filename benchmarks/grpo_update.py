@@ -11,7 +11,6 @@ script on a CPU, with the tiny GLM-5.2.
 import os
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -21,7 +20,7 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
-from settings import measured
+from settings import measured, now
 from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback
 
 from nemo_rl.config import load_config
@@ -48,12 +47,6 @@ CONFIG = load_config(RECIPE)
 class Result:
     seconds: float
     first_norm: float
-
-
-def now() -> float:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def result_of(clock: list[float], norms: list[float]) -> Result:

@@ -14,10 +14,8 @@ model.) `--tiny` tries the script on a CPU, with tiny models, and its times mean
 """
 
 import argparse
-import gc
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -28,6 +26,7 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
+from settings import free_memory, now
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
 
 from nemo_rl.config import Config, load_config
@@ -67,12 +66,6 @@ class Result:
     seconds: float
     first_loss: float
     first_norm: float
-
-
-def now() -> float:
-    if not TINY:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def step_time(clock: list[float]) -> float:
@@ -148,8 +141,7 @@ def theirs(algorithm: str, folder: str, rows: Rows, pairs: int, liger: bool) -> 
             return trl_steps(algorithm, folder, rows, micro_batch, liger)
         except torch.OutOfMemoryError:
             print(f"A micro-batch of {micro_batch} does not fit.", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
     sys.exit("The GPU is too small.")
 
 
@@ -205,8 +197,7 @@ def compare(name: str, folder: str, data: dict[str, Rows]) -> None:
         for algorithm, rows in data.items():
             results[algorithm] = measure(algorithm, folder, rows, **settings)
             print(name, algorithm, measure.__name__, settings, results[algorithm], file=sys.stderr)
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_memory()
         return results
 
     our_results = each(ours)

@@ -1,7 +1,8 @@
-"""Trying each combination of a benchmark's settings."""
+"""Timing a benchmark's settings, one after another on one GPU."""
 
 import gc
 import sys
+import time
 from collections.abc import Callable
 from itertools import product
 
@@ -18,6 +19,17 @@ def measured[Result](measure: Callable[..., Result], **choices: tuple) -> list[t
             print(*found[-1], file=sys.stderr)
         except torch.OutOfMemoryError:
             print(f"{settings} does not fit.", file=sys.stderr)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
     return sorted(found, key=lambda own: own[0].seconds)
+
+
+def now() -> float:
+    """The time once the GPU, if one is in use, has finished its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -12,8 +12,6 @@ a CPU, with tiny models, and its times mean nothing.
 """
 
 import argparse
-import gc
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import median
@@ -21,6 +19,7 @@ from statistics import median
 import numpy as np
 import torch
 import torch.distributed as dist
+from settings import free_memory, now
 
 from nemo_rl.config import load_config
 from nemo_rl.config.schema.cluster import ClusterConfig
@@ -58,12 +57,6 @@ class Result:
     logprobs: np.ndarray
     loss: float
     grad_norm: float
-
-
-def now() -> float:
-    if not TINY:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def episode(rng: np.random.Generator, vocabulary: int, advantage: float) -> tuple[Sample, list[Sample]]:
@@ -134,6 +127,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo" if TINY else "nccl", store=dist.HashStore(), rank=0, world_size=1)
     for model in OPTIONS.models:
         compare(model)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
     dist.destroy_process_group()
