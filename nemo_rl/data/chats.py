@@ -145,3 +145,9 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(child) for name, child in value.items() if child is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many messages, or characters, the two begin with alike."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (first, second) in pairs if first != second), min(len(one), len(other)))

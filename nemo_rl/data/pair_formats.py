@@ -1,11 +1,10 @@
 """The ways in which files hold a preference pair's responses, with the prompt beside them or inside both."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nemo_rl.config.schema.data import DatasetConfig
-from nemo_rl.data.chats import BadRow, Message, Schemas, is_a_chat
+from nemo_rl.data.chats import BadRow, Message, Schemas, is_a_chat, shared_length
 from nemo_rl.data.conversations import is_blank, read_messages
 from nemo_rl.data.row_cells import NO_RESPONSE, TIE, LeftOut, RowCells
 from nemo_rl.data.rows import find_field, some
@@ -47,7 +46,7 @@ def read_pair(cells: RowCells, source: DatasetConfig, prompt: list[Message], too
         raise LeftOut(TIE)
     if prompt and all(side[0]["role"] == "assistant" for side in sides):
         return PairParts(prompt, sides)
-    shared = _shared_length(*sides)
+    shared = shared_length(*sides)
     if not all(side[shared:] for side in sides):
         raise LeftOut(NO_RESPONSE)
     if any(side[shared]["role"] != "assistant" for side in sides):
@@ -88,14 +87,9 @@ def _in_order[Item](lead: float, both: list[Item]) -> list[Item]:
     return both if lead < 0 else both[::-1]
 
 
-def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((n for n, (first, second) in pairs if first != second), min(len(one), len(other)))
-
-
 def _continuations(texts: list[str]) -> PairParts:
     """The prompt is the whole words with which both texts start."""
-    shared = texts[0][: _shared_length(texts[0].rstrip(), texts[1].rstrip())]
+    shared = texts[0][: shared_length(texts[0].rstrip(), texts[1].rstrip())]
     prompt = shared[: max(map(shared.rfind, " \n")) + 1].rstrip()
     responses: list[list[Message]] = [[{"role": "assistant", "content": text[len(prompt) :]}] for text in texts]
     return PairParts([{"role": "user", "content": prompt}] * bool(prompt), responses, is_plain_text=True)

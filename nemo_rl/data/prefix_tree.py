@@ -30,7 +30,7 @@ class TokenPath:
 
     def shared_with(self, other: "TokenPath") -> int:
         """The number of equal nodes at the start. Nodes that were routed differently are replayed separately."""
-        count = max(0, _first(self.tokens[: len(other.tokens)] != other.tokens[: len(self.tokens)]) - 1)
+        count = max(0, common_length(self.tokens, other.tokens) - 1)
         if self.routed_experts is None or other.routed_experts is None:
             return count
         return _first((self.routed_experts[:count] != other.routed_experts[:count]).any((1, 2)))
@@ -79,6 +79,10 @@ class PrefixTree:
         known = self.paths[index]
         count = path.shared_with(known.cut(first - self.runs[index].start, len(known)))
         return first, count if count >= LEAST_SHARED else 0
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    return _first(first[: len(second)] != second[: len(first)])
 
 
 def _first(mask: NDArray[np.bool_]) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from nemo_rl.agents.chat import ChatResponse
 from nemo_rl.agents.tokens.seeds import Draw
 from nemo_rl.agents.tokens.tree import Prefix
-from nemo_rl.data.chats import Message, Schemas, without_nulls
+from nemo_rl.data.chats import Message, Schemas, shared_length, without_nulls
 from nemo_rl.data.dialects import CLOSE, OPEN
 
 AGAIN = "the same messages again"
@@ -111,8 +111,8 @@ class Calls:
         if not siblings:
             return ""
         added = list(map(NormalisedMessage.of, messages))
-        its_tools, nearest = max(siblings, key=lambda sibling: _shared(sibling[1], added))
-        shared = _shared(nearest, added)
+        its_tools, nearest = max(siblings, key=lambda sibling: shared_length(sibling[1], added))
+        shared = shared_length(nearest, added)
         number = 1 + shared + (parent.length if parent else 0)
         if number == 1 and "system" in (added[0].role, nearest[0].role):
             return "another system prompt"
@@ -123,11 +123,6 @@ class Calls:
         if added[shared].role == "assistant" and shared == len(nearest) - 1:
             return f"message {number} is an edited reply"
         return f"message {number} ({added[shared].role}) differs"
-
-
-def _shared(first: list[NormalisedMessage], second: list[NormalisedMessage]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))
 
 
 def _likeness(last: AnsweredCall, messages: list[Message]) -> tuple[int, int]:

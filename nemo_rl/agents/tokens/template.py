@@ -12,11 +12,11 @@ import numpy as np
 
 from nemo_rl.agents.chat import RefusedRequest, assistant, tool_call
 from nemo_rl.agents.tokens.calls import AnsweredCall
-from nemo_rl.agents.tokens.tree import common_length
 from nemo_rl.config.problems import RecipeError
 from nemo_rl.data.chats import Message, Schemas, tool_name
 from nemo_rl.data.conversations import Conversation
 from nemo_rl.data.dialects import ANSWERING, ASKING, CLOSE, OPEN
+from nemo_rl.data.prefix_tree import common_length
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.data.turns import Turns
 from nemo_rl.records.trajectory import Tokens

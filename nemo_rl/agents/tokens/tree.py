@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nemo_rl.data.prefix_tree import common_length
 from nemo_rl.records.sampling import Completion
 from nemo_rl.records.trajectory import Branch, RoutedExperts, Tokens, Trajectory
 
@@ -140,12 +141,6 @@ class TokenTree:
             pending += [(child, size + child.position - node.position - 1) for child in reversed(children)]
             size += needed[node]
         return starts, branches
-
-
-def common_length(first: Tokens, second: Tokens) -> int:
-    size = min(len(first), len(second))
-    differing = np.flatnonzero(first[:size] != second[:size])
-    return int(differing[0]) if len(differing) else size
 
 
 def _routed_experts(parts: dict[Node, Tokens]) -> RoutedExperts | None:

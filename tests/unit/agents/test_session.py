@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from nemo_rl.agents.chat import ChatRequest, ContextFull, RefusedRequest
-from nemo_rl.agents.tokens.tree import common_length
 from nemo_rl.data.packing import Packing, pack_sequences
+from nemo_rl.data.prefix_tree import common_length
 from nemo_rl.records.dump import DumpRow
 from nemo_rl.records.sampling import Sampling
 from tests.support.sessions import TOOLS, Episode, echoed, results, says
