@@ -1,11 +1,12 @@
 """A linear layer, with one matrix or one for each expert, and an optional LoRA adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the input, the weight, and the experts' `ends`
 _RANK_MULTIPLE = 8  # a grouped GEMM needs rows of a multiple of 16 bytes
 
 
@@ -47,6 +48,7 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty((experts, outputs, inputs) if experts else (outputs, inputs)))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.adapter: LoraFactors | None = None
+        self.product: Product | None = None  # takes the place of torch's product with the weight
 
     def matrix(self) -> Tensor:
         """The weight with its adapter merged in. Only a module that is always merged may be used this way."""
@@ -56,13 +58,21 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """With experts, the tokens are sorted by expert, and `ends` says where each expert's tokens stop."""
         if self.adapter is None or self.adapter.merged:
-            return _product(x, self.matrix(), ends, self.bias)
+            return self._times(x, self.matrix(), ends, self.bias)
         if not self.adapter.enabled:
-            return _product(x, self.weight, ends, self.bias)
+            return self._times(x, self.weight, ends, self.bias)
         a, b = self.adapter.factors(x.dtype)
         # The large product comes last, so that a block's recomputation can stop short of it.
         out = _product(_product(x, a, ends), b, ends, self.bias)
-        return out.addmm_(x, self.weight.T) if ends is None else out.add_(_product(x, self.weight, ends))
+        if ends is None and not self.product:
+            return out.addmm_(x, self.weight.T)
+        return out.add_(self._times(x, self.weight, ends))
+
+    def _times(self, x: Tensor, weight: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        if not self.product:
+            return _product(x, weight, ends, bias)
+        out = self.product(x, weight, ends)
+        return out if bias is None else out + bias
 
 
 def _product(x: Tensor, matrix: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:
