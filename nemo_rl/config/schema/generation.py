@@ -92,6 +92,8 @@ class GenerationConfig(Section):
     stop_token_ids: tuple[NonNegativeInt, ...] | None = None
     """Null: the end-of-text tokens of the model, its generation config and its tokenizer."""
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
+    exact: bool = False
+    """The sampler's and the trainer's log-probabilities are equal to the bit, or the run stops. See exact.md."""
     cpu_replicas: PositiveInt = 1
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512
