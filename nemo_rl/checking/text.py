@@ -107,7 +107,7 @@ def _online_rows(config: Config, plan: Plan, resources: Resources) -> dict[str, 
         ),
         "Offload": plan.on_gpus and plan.colocated and resources.memory.offload.summary(),
         "Step": f"{samples:,} samples in {updates} update(s); {_prompt_sharing(policy)}",
-        "Agents": f"\n{'':<13}".join(agent_summaries(config, plan.model.architecture)),
+        "Agents": f"\n{'':<13}".join(agent_summaries(config, plan)),
         "KV cache": f"{engine.cache_tokens:,} tokens an engine, or {sequences:,} full sequences" * plan.on_gpus,
         "Refit": (
             f"{decimal_size(resources.model_bytes)} of weights{' once' * bool(plan.model.lora)}; "

@@ -14,6 +14,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.delta_memory import PREVIOUS_WEIGHTS, copies_by_rank, uses_deltas
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
+from nemo_rl.planning.episodes import largest_episode
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
@@ -113,14 +114,17 @@ def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int,
     if config.offline:
         in_a_pass = config.offline.val_global_batch_size
         length *= 1 + (config.row_kind == "pairs")  # a pair stays in one micro-batch
+        largest = length
     else:
         in_a_pass = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
+        largest = largest_episode(config)
     samples = math.ceil((policy.train_global_batch_size if training else in_a_pass) / plan.policy.data)
     if by_tokens := policy.batching_by_tokens:
         tokens = max(length, by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens)
     else:
         tokens = length * (policy.train_micro_batch_size if training else policy.logprob_batch_size)
-    return min(tokens, samples * length), math.ceil(samples / (tokens // length))
+    sequences = samples * math.ceil(largest / length)  # a large tree is split
+    return min(tokens, samples * largest), math.ceil(sequences / (tokens // length))
 
 
 def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory) -> RankMemory:

@@ -16,7 +16,9 @@ from nemo_rl.config.recipe import load_recipe
 from nemo_rl.errors import UserError
 from nemo_rl.launch.prepare import fetch_inputs
 from nemo_rl.planning.hardware import GPUS
+from nemo_rl.planning.memory import micro_batch_tokens
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.planning.teacher_memory import teacher_bytes_per_step
 from nemo_rl.planning.teachers import teachers_of
 from tests.support.distillation import DISTILLING, TEACHERS, TWO_ENVIRONMENTS, distillation, layout_of, taught_by
 from tests.support.recipes import ROOT, SHORT, TINY, on_checkpoint, tiny
@@ -181,3 +183,13 @@ def test_a_miniature_keeps_the_teachers_family_and_each_of_its_axes(tmp_path):
         "DP",
         "EP",
     }
+
+
+def test_an_agents_branches_count_towards_the_teachers_scores_and_fill_a_micro_batch():
+    agent = "env.letters={reward:null,function:nemo_rl.agents.toy.ask_twice,max_calls:50,max_episode_tokens:960}"
+    sizes = ["policy={max_total_sequence_length:48,train_global_batch_size:2}", "policy.generation.max_new_tokens=40"]
+    found = Subject(DISTILLING, [agent, *sizes, *SAMPLED]).diagnose()
+    config = found.recipe.config
+    episodes = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
+    assert teacher_bytes_per_step(config, found.plan) == episodes * 960 * 4
+    assert micro_batch_tokens(config, found.plan, training=True) == (512, 4)

@@ -95,4 +95,4 @@ def test_check_says_how_large_the_trees_may_grow(capsys):
     overrides = [f"env.agent={{function:{AGENT},max_episode_tokens:1000}}", "policy.router_replay.enabled=false"]
     with pytest.raises(SystemExit):
         main(["check", "--config", TINY, *overrides])
-    assert "1,000 tokens, trained in parts of 512; 256 such trees take 3.33 MB" in capsys.readouterr().out
+    assert "1,000 tokens, in micro-batches of 512; 256 such trees take 3.33 MB" in capsys.readouterr().out
