@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of the input, the weight, and the experts' `ends`
+# Of the input, the weight, the experts' `ends`, and the router's weights.
+Product = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 _RANK_MULTIPLE = 8  # a grouped GEMM needs rows of a multiple of 16 bytes
 
 
@@ -49,29 +50,38 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.adapter: LoraFactors | None = None
         self.product: Product | None = None  # takes the place of torch's product with the weight
+        self.rounding: Callable[[Tensor], Tensor] | None = None  # applied to the weight before any use
 
     def matrix(self) -> Tensor:
         """The weight with its adapter merged in. Only a module that is always merged may be used this way."""
         assert self.adapter is None or self.adapter.merged
-        return self.adapter.added_to(self.weight) if self.adapter else self.weight
+        return self.adapter.added_to(self._values()) if self.adapter else self._values()
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """With experts, the tokens are sorted by expert, and `ends` says where each expert's tokens stop."""
+    def forward(self, x: Tensor, ends: Tensor | None = None, router_weights: Tensor | None = None) -> Tensor:
+        """With experts, the tokens are sorted by expert, and `ends` says where each expert's tokens stop.
+
+        `router_weights` are those that the rows of `x` have been multiplied by.
+        """
         if self.adapter is None or self.adapter.merged:
-            return self._times(x, self.matrix(), ends, self.bias)
+            return self._times(x, self.matrix(), ends, router_weights, self.bias)
         if not self.adapter.enabled:
-            return self._times(x, self.weight, ends, self.bias)
+            return self._times(x, self._values(), ends, router_weights, self.bias)
         a, b = self.adapter.factors(x.dtype)
         # The large product comes last, so that a block's recomputation can stop short of it.
         out = _product(_product(x, a, ends), b, ends, self.bias)
         if ends is None and not self.product:
-            return out.addmm_(x, self.weight.T)
-        return out.add_(self._times(x, self.weight, ends))
+            return out.addmm_(x, self._values().T)
+        return out.add_(self._times(x, self._values(), ends, router_weights))
 
-    def _times(self, x: Tensor, weight: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    def _values(self) -> Tensor:
+        return self.rounding(self.weight) if self.rounding else self.weight
+
+    def _times(
+        self, x: Tensor, weight: Tensor, ends: Tensor | None, router_weights: Tensor | None, bias: Tensor | None = None
+    ) -> Tensor:
         if not self.product:
             return _product(x, weight, ends, bias)
-        out = self.product(x, weight, ends)
+        out = self.product(x, weight, ends, router_weights)
         return out if bias is None else out + bias
 
 
