@@ -14,9 +14,9 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.base import read_tensor
 from nemo_rl.config.problems import RecipeError, refuse
-from nemo_rl.models.hub import fetch
+from nemo_rl.models.hub import MAX_CONFIG_BYTES, fetch
 from nemo_rl.models.lora import Lora, kind_of
-from nemo_rl.models.model import MAX_CONFIG_BYTES, Model
+from nemo_rl.models.model import Model
 from nemo_rl.models.table import SCORE_HEAD, Weight
 from nemo_rl.models.targets import ALWAYS_MERGED, PEFT, has_interleaved_experts
 

@@ -1,12 +1,21 @@
 """A model's files, from a folder or the Hugging Face Hub."""
 
+import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from nemo_rl.config.paths import locate
-from nemo_rl.config.problems import Problem, RecipeError
+from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.errors import closest
 from nemo_rl.models.saved import find_saved
+
+MAX_CONFIG_BYTES = 4 << 20
+_INDEX = "model.safetensors.index.json"
 
 
 class Unavailable(RecipeError):
@@ -38,6 +47,49 @@ def fetch(name: str, key: str, patterns: list[str]) -> Path:
         cause = f"{name} is not a folder, and the Hub did not give it: {str(error).strip().splitlines()[0]}"
         remedy = "Check the name and the network; a gated model needs HF_TOKEN."
         raise Unavailable([Problem(key, cause, _similar_folder(name) + remedy)]) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise refuse("policy.model_name", f"{path} cannot be read: {error}.", "Name a Hugging Face model.") from None
+
+
+def fetch_weights(name: str) -> Path:
+    return fetch(name, "policy.model_name", ["model*.safetensors", _INDEX])
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder / name for name in set(_index(folder).values())) or sorted(folder.glob("model*.safetensors"))
+
+
+def tensor_names(name: str) -> set[str]:
+    """The names of a model's stored tensors. A model with an index is not downloaded for them."""
+    names = set(_index(fetch(name, "policy.model_name", [_INDEX])))
+    for path in () if names else weight_files(fetch_weights(name)):
+        with open_weights(path) as file:
+            names.update(file.keys())
+    return names
+
+
+@contextmanager
+def open_weights(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise refuse("policy.model_name", f"{path} cannot be read: {error}.", "Download or copy it again.") from None
+
+
+def _index(folder: Path) -> dict[str, str]:
+    """The file of each tensor, if the folder has an index."""
+    try:
+        return dict(json.loads((folder / _INDEX).read_bytes())["weight_map"]) if (folder / _INDEX).exists() else {}
+    except (ValueError, KeyError, TypeError):
+        raise refuse("policy.model_name", f"{folder / _INDEX} is damaged.", "Download or copy it again.") from None
 
 
 def _similar_folder(name: str) -> str:

@@ -1,11 +1,9 @@
 """From a recipe's `model_name` to the model's architecture and table."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.paths import locate
@@ -17,18 +15,19 @@ from nemo_rl.config.tree import merged
 from nemo_rl.errors import closest, did_you_mean
 from nemo_rl.models import bridged
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.base_precision import published_quantisation, read_quantisation
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.families import MULTIMODAL, read_architecture
 from nemo_rl.models.hf_config import HfConfig
-from nemo_rl.models.hub import fetch
+from nemo_rl.models.hub import fetch, read_json
 from nemo_rl.models.locations import QUANTISATIONS, is_readable
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED
+from nemo_rl.models.quantised import Form, Quantisation
 from nemo_rl.models.saved import find_saved
 from nemo_rl.models.table import SCORE_HEAD, Role, Weight
 from nemo_rl.models.targets import PEFT, choose_targets
 
-MAX_CONFIG_BYTES = 4 << 20
 _CLASSIFIER = "ForSequenceClassification"
 
 
@@ -42,6 +41,7 @@ class Model:
     generation_config: dict[str, Any] = field(default_factory=dict)  # the base's, which an export keeps
     family: str | None = None  # the import path of the user's function, if one described the model
     has_new_head: bool = False  # the starting weights are a language model's, and lack the score head
+    quantisation: Quantisation | None = None  # of an adapter's frozen base
 
     @cached_property
     def table(self) -> list[Weight]:
@@ -70,6 +70,10 @@ class Model:
         if self.lora is None:
             return weight
         return replace(weight, float32=True) if weight.name == SCORE_HEAD else replace(weight, role=Role.FROZEN)
+
+    def form_of(self, weight: Weight) -> Form | None:
+        """The form that a weight is held in, if it is a quantised matrix of a frozen base."""
+        return self.quantisation.form if self.quantisation and self.quantisation.covers(weight) else None
 
     def with_score_head(self) -> "Model":
         """The model as transformers' class for sequence classification with one label has it."""
@@ -111,13 +115,13 @@ def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model
         fixes = ({"policy.random_init": False},)
         raise RecipeError([Problem("policy.random_init", cause, "Set it to false.", ("policy.model_name",), fixes)])
     if locate(name).is_file():
-        stored = _read_json(locate(name))
+        stored = read_json(locate(name))
     elif use_published_sizes and has_published_sizes(name):
         stored = PUBLISHED[name]
     else:
         folder = fetch(name, "policy.model_name", ["config.json", "generation_config.json"])
-        stored, file = _read_json(folder / "config.json"), folder / "generation_config.json"
-        generation = _read_json(file) if file.exists() else {}
+        stored, file = read_json(folder / "config.json"), folder / "generation_config.json"
+        generation = read_json(file) if file.exists() else {}
     overrides = policy.hf_config_overrides or {}
     stored = {key: value for key, value in stored.items() if key != bridged.KEY}  # an export's may be out of date
     if policy.megatron_bridge and policy.model_family:
@@ -137,7 +141,12 @@ def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model
         raise refuse(
             f"{PEFT}.restore_from", f"{name} holds the adapter to start from already.", "Remove one of the two."
         )
-    return model
+    if not (form := peft.base_precision):
+        return model
+    source = None if policy.random_init or locate(name).is_file() else name
+    if source and use_published_sizes and has_published_sizes(name):
+        return replace(model, quantisation=published_quantisation(form, name, model.architecture))
+    return replace(model, quantisation=read_quantisation(form, source, model.architecture, model.lora))
 
 
 def _adapted(model: Model, config: PeftConfig) -> Model:
@@ -186,12 +195,3 @@ def unknown_key(section: str, name: str, value: Any, known: Iterable[str], cause
     key, near = f"{section}.{name}", closest(name, known)
     fixes = tuple({key: ..., f"{section}.{meant}": value} for meant in near)
     return Problem(key, cause, did_you_mean(near, "Remove it."), fixes=fixes)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ValueError(f"it is larger than {MAX_CONFIG_BYTES >> 20} MiB")
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise refuse("policy.model_name", f"{path} cannot be read: {error}.", "Name a Hugging Face model.") from None

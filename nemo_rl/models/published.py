@@ -13,6 +13,9 @@ _GLM_5 = _GLM | {
     "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "index_n_heads": 32, "index_head_dim": 128,
     "index_topk": 2048,
 }  # fmt: skip
+_GLM_5_2 = _GLM_5 | {
+    "index_topk_freq": 4, "index_skip_topk_offset": 3, "max_position_embeddings": 1_048_576, "rope_theta": 8e6,
+}  # fmt: skip
 _DEEPSEEK = {
     "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,
     "num_attention_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
@@ -32,12 +35,17 @@ _QWEN_3_5 = {
     "max_position_embeddings": 262_144, "eos_token_id": 248_044,
 }  # fmt: skip
 
+# The other models are published in bfloat16.
+PUBLISHED_FORMS = {
+    "deepseek-ai/DeepSeek-V3": "fp8", "deepseek-ai/DeepSeek-V3.2": "fp8", "moonshotai/Kimi-K2-Instruct": "fp8",
+    "moonshotai/Kimi-K2.5": "int4", "openai/gpt-oss-20b": "mxfp4", "zai-org/GLM-5.2-FP8": "fp8",
+}  # fmt: skip
+
 PUBLISHED: dict[str, dict[str, Any]] = {
     "zai-org/GLM-5": _GLM_5,
     "zai-org/GLM-5.1": _GLM_5,
-    "zai-org/GLM-5.2": _GLM_5 | {
-        "index_topk_freq": 4, "index_skip_topk_offset": 3, "max_position_embeddings": 1_048_576, "rope_theta": 8e6,
-    },
+    "zai-org/GLM-5.2": _GLM_5_2,
+    "zai-org/GLM-5.2-FP8": _GLM_5_2,
     "zai-org/GLM-4.7-Flash": _GLM | {
         "model_type": "glm4_moe_lite", "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10_240,
         "num_attention_heads": 20, "q_lora_rank": 768, "first_k_dense_replace": 1, "n_routed_experts": 64,

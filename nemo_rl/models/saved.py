@@ -18,9 +18,11 @@ from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.secrets import as_if_stored_now, revealed
 from nemo_rl.config.tree import walk
 from nemo_rl.models.lora import Lora
+from nemo_rl.models.quantised import Form
 
 INDEX = INDEX_IN_A_STEP.name
 SUMMARY = "summary.json"  # the index's checksum and the files' sizes. Format 1 has none, and is unsorted.
+BASE_PRECISION = "policy.megatron_cfg.peft.base_precision"
 _KEY = "policy.model_name"
 
 
@@ -56,6 +58,10 @@ class SavedModel:
         if not self.lora or self.settings.get("policy.random_init"):
             return None
         return revealed(self.settings[_KEY], f"{self.folder}/config.yaml: {_KEY}", "name an export of the checkpoint")
+
+    @property
+    def base_precision(self) -> Form | None:
+        return self.settings.get(BASE_PRECISION) if self.lora else None
 
     @property
     def seed(self) -> int:

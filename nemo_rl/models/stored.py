@@ -1,24 +1,21 @@
 """A checkpoint on disk: which file holds each tensor, checked against the table before anything starts."""
 
-import json
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.errors import first_of
+from nemo_rl.models.base_precision import stored_form
 from nemo_rl.models.fp8 import SCALE, scale_shape
-from nemo_rl.models.hub import fetch
+from nemo_rl.models.hub import fetch_weights, open_weights, weight_files
 from nemo_rl.models.locations import QUANTISATIONS, Location, stored
 from nemo_rl.models.model import Model
-from nemo_rl.models.saved import AdapterFiles, SavedModel, find_saved
-from nemo_rl.models.table import HEAD, SCORE_HEAD
+from nemo_rl.models.quantised import Quantisation
+from nemo_rl.models.saved import BASE_PRECISION, AdapterFiles, SavedModel, find_saved
+from nemo_rl.models.table import HEAD, SCORE_HEAD, Role
 
-_INDEX = "model.safetensors.index.json"
-_PLAIN_TYPES = ("BF16", "F16", "F32")
+_PLAIN_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _INTEGER_TYPES = {"packed": ("I32",), "shape": ("I32", "I64"), "blocks": ("U8",), "scales": ("U8",)}  # by ending
 _NOT_OF_THE_TEXT_MODEL = ("model.visual.", "mtp.", "vision_tower.", "mm_projector.")
 _CHECK_THE_CONFIG = "Check that config.json and policy.hf_config_overrides describe these weights."
@@ -58,25 +55,24 @@ def _with_base(saved: SavedModel, shapes: _Shapes, model: Model, mtp_layers: int
 
 
 def _in_safetensors(model_name: str, model: Model, mtp_layers: int) -> dict[str, Path]:
-    folder = fetch(model_name, "policy.model_name", ["model*.safetensors", _INDEX])
-    files, shapes, in_fp8 = {}, {}, []
-    for path in _files(folder):
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in (name for name in file.offset_keys() if not _is_left_out(name, model)):
-                    tensor = file.get_slice(name)
-                    if tensor.get_dtype() == "F8_E4M3":
-                        in_fp8.append(name)
-                    elif tensor.get_dtype() not in _INTEGER_TYPES.get(name.rpartition("_")[2], _PLAIN_TYPES):
-                        raise _error(f"{name} is stored as {tensor.get_dtype()}.", f"Use bfloat16, {QUANTISATIONS}.")
-                    files[name], shapes[name] = path, tuple(tensor.get_shape())
-        except (SafetensorError, OSError) as error:
-            raise _error(f"{path} cannot be read: {error}.", "Download or copy it again.") from None
+    if not (paths := weight_files(folder := fetch_weights(model_name))):
+        raise _error(f"{folder} holds no model.safetensors.", "For random weights, set policy.random_init to true.")
+    files, shapes, dtypes = {}, {}, {}
+    for path in paths:
+        with open_weights(path) as file:
+            for name in (name for name in file.offset_keys() if not _is_left_out(name, model)):
+                tensor = file.get_slice(name)
+                files[name], shapes[name], dtypes[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
+                if dtypes[name] not in ("F8_E4M3", *_INTEGER_TYPES.get(name.rpartition("_")[2], _PLAIN_TYPES)):
+                    raise _error(f"{name} is stored as {dtypes[name]}.", f"Use bfloat16, {QUANTISATIONS}.")
+    in_fp8 = [name for name, dtype in dtypes.items() if dtype == "F8_E4M3"]
 
     locations = {weight.name: stored(weight, model.architecture, files) for weight in model.table}
     _check(model, mtp_layers, locations, shapes, {name + SCALE: scale_shape(shapes[name]) for name in in_fp8})
     if stacked := [name for name in in_fp8 if len(shapes[name]) != 2]:
         raise _error(f"{stacked[0]} is in FP8, and only single matrices can be read so.", "Use a bfloat16 checkpoint.")
+    if model.quantisation:
+        _check_forms(model, model.quantisation, dtypes)
     return files
 
 
@@ -97,15 +93,18 @@ def _check(
         raise _error(f"The checkpoint holds {first_of(wrong, 3)}.", _CHECK_THE_CONFIG)
 
 
-def _files(folder: Path) -> Iterable[Path]:
-    if (folder / _INDEX).exists():
-        try:
-            return {folder / name for name in json.loads((folder / _INDEX).read_bytes())["weight_map"].values()}
-        except (ValueError, KeyError):
-            raise _error(f"{folder / _INDEX} is damaged.", "Download or copy it again.") from None
-    if files := sorted(folder.glob("model*.safetensors")):
-        return files
-    raise _error(f"{folder} holds no model.safetensors.", "For random weights, set policy.random_init to true.")
+def _check_forms(model: Model, quantisation: Quantisation, dtypes: dict[str, str]) -> None:
+    """config.json and each layer's first expert chose the forms. A tensor in another would be quantised unasked."""
+    for weight in model.table:
+        if weight.role is Role.CARRIED or not (location := stored(weight, model.architecture, dtypes)):
+            continue
+        expected = model.form_of(weight) if quantisation.is_published else None
+        if (found := stored_form(weight, model.architecture, dtypes)) != expected:
+            cause = f"{weight.name} is stored {f'in {found}' if found else 'unquantised'}, unlike the rest."
+            raise refuse(BASE_PRECISION, cause, "Check quantization_config in config.json, or set this key to null.")
+        if found == "int4" and (dtype := _PLAIN_TYPES[dtypes[f"{location.name}_scale"]]) != quantisation.scale_dtype:
+            cause = f"{location.name}_scale is in {dtype}, and config.json describes {quantisation.scale_dtype}."
+            raise refuse(BASE_PRECISION, cause, f"Set dtype to {dtype} in config.json.")
 
 
 def _is_left_out(name: str, model: Model) -> bool:

@@ -31,6 +31,7 @@ class Weight:
     float32: bool = False  # whatever the model's precision
     layer: int | None = None
     expert: int | None = None
+    dtype: str | None = None  # only for the values or the scales of a quantised matrix
 
     @property
     def size(self) -> int:

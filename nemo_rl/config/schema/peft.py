@@ -32,6 +32,8 @@ class PeftConfig(Section):
     lora_B_init_method: Literal["zero", "xavier", "kaiming", "normal"] = "zero"
     restore_from: str | None = None
     """Start from the PEFT adapter in this folder, or with this Hub name."""
+    base_precision: Literal["fp8", "int4", "nf4", "mxfp4"] | None = None
+    """Hold the frozen base's matrices in this form. A quantised checkpoint needs the form that it is stored in."""
 
     dropout: Any = only(0, "dropout is not implemented, since the sampler has none")
     lora_dtype: Any = only(None, "adapters are kept in float32, and compute in `policy.precision`")
