@@ -81,7 +81,7 @@ def to_samples(groups: Sequence[Group], config: OnlineConfig) -> list[ScoredSamp
         if not isinstance(config, GrpoConfig):
             columns["reward"] = token_rewards(trajectory, totals[trajectory], config)
         tokens = trajectory.prompt, trajectory.response, trajectory.loss_mask
-        return Sample(*tokens, columns, trajectory.routed_experts, branches=trajectory.branches)
+        return Sample(*tokens, columns, trajectory.replay, branches=trajectory.branches)
 
     return [ScoredSample(sample(t), advantages.get(t, 0.0), g.prompt) for g in groups for t in g.trajectories]
 

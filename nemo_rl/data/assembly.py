@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nemo_rl.data.prefix_tree import PrefixTree, TokenPath
 from nemo_rl.records.branches import TokenRun, depth_first, paths_to
 from nemo_rl.records.micro_batch import MicroBatch, Segment, WholeSamples
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.trajectory import Sample
 
 Nodes = NDArray[np.int64]
@@ -30,8 +31,7 @@ class PrefixGroup:
     is_full: bool = False  # the prompt's other samples are in another group, to fit or to keep the ranks even
 
     def prefix_path(self, first: Sample) -> TokenPath:
-        routed = first.routed_experts
-        return TokenPath(first.prompt[: self.prefix + 1], None if routed is None else routed[: self.prefix])
+        return TokenPath(first.prompt[: self.prefix + 1], first.replay.at(slice(self.prefix)))
 
 
 def assemble(
@@ -63,7 +63,11 @@ def assemble(
     )
     is_split = len(whole.own) < len(nodes)
     own = whole.own if is_split else slice(None)
-    routed = [path.routed_experts for path in tree.paths if path.routed_experts is not None]
+    replay = Replay.joined([path.replay for path in tree.paths]).at(order if runs != tree.runs else slice(None))
+    kept_sets = [
+        sets.at(scored >= 0) if (sets := sample.replay.kept_sets) and is_split else sets
+        for sample, scored in zip(members, by_sample.values(), strict=True)
+    ]
     return MicroBatch(
         tokens=np.pad(_joined([path.tokens[:-1] for path in tree.paths], np.int32)[order], (0, padding)),
         positions=positions,
@@ -73,7 +77,7 @@ def assemble(
         sample_index=whole.sample_index[own],
         samples=tuple(by_sample),
         columns={name: values[own] for name, values in whole.columns.items()},
-        routed_experts=np.concatenate(routed)[order if runs != tree.runs else slice(None)] if routed else None,
+        replay=replay.with_kept_sets(kept_sets),
         teacher_logprobs=tuple(
             replace(teacher, parts=tuple(part[scored >= 0] for part in teacher.parts)) if is_split else teacher
             for sample, scored in zip(members, by_sample.values(), strict=True)
@@ -85,7 +89,7 @@ def assemble(
 
 def _add_sample(tree: PrefixTree, sample: Sample, prefix: Nodes, labels: NDArray[np.bool_] | None) -> Nodes:
     """Adds what follows `prefix`. Returns the node that scores each label, or -1 for one that is not in `labels`."""
-    tokens, routed = np.concatenate([sample.prompt, sample.response]), sample.routed_experts
+    tokens = np.concatenate([sample.prompt, sample.response])
     labels = sample.loss_mask if labels is None else labels
     nodes = np.full(len(tokens), -1)  # the one that predicts each token
     nodes[1 : len(prefix) + 1] = prefix
@@ -94,10 +98,10 @@ def _add_sample(tree: PrefixTree, sample: Sample, prefix: Nodes, labels: NDArray
             parent = start or len(prefix)
             start = parent + 1
         if start < stop:
-            path = TokenPath(tokens, routed).cut(start - 1, stop - 1)
+            path = TokenPath(tokens, sample.replay).cut(start - 1, stop - 1)
             if parent != start - 1:
                 inputs = np.r_[parent, start:stop]
-                path = TokenPath(tokens[inputs], None if routed is None else routed[inputs[:-1]])
+                path = TokenPath(tokens[inputs], sample.replay.at(inputs[:-1]))
             nodes[start:stop] = tree.add(path, int(nodes[parent]))
     nodes = nodes[len(sample.prompt) :]
     assert (nodes[labels] >= 0).all(), "a path's first token cannot have a label"

@@ -18,8 +18,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import itemgetter
 
-import numpy as np
-
 from nemo_rl.data import prefix_tree
 from nemo_rl.data.assembly import PrefixGroup, assemble
 from nemo_rl.data.partition import partition, split_tree
@@ -27,7 +25,7 @@ from nemo_rl.records.branches import paths_to
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.trajectory import Sample
 
-# The end of a prompt fills no block of vLLM's cache, so it is computed for each response, and may be routed otherwise.
+# The end of a prompt fills no block of vLLM's cache, so it is computed for each response, and its choices may differ.
 _UNCACHED_TOKENS = 128
 # Large bundles spread less evenly over the ranks, so a group joins one only if that saves this share of its tokens.
 _LEAST_SAVING = 1 / 8
@@ -93,7 +91,9 @@ def _prefix_groups(samples: Sequence[Sample], packing: Packing, ranks: int) -> I
             by_prompt.setdefault(index if sample.pair is None else sample.pair, []).append(index)
         else:
             key = keys.get(id(sample.prompt)) or keys.setdefault(id(sample.prompt), sample.prompt.tobytes())
-            by_prompt.setdefault(key if sample.routed_experts is None else (key, _routing(sample)), []).append(index)
+            # An engine may compute one prompt twice, and choose differently. Each is replayed, so they share nothing.
+            choices = sample.replay.key(max(0, len(sample.prompt) - _UNCACHED_TOKENS))
+            by_prompt.setdefault((key, choices), []).append(index)
     prefixes = [_shared_tokens(samples, indices) for indices in by_prompt.values()]
     shared = sum(prefix * len(indices) for prefix, indices in zip(prefixes, by_prompt.values(), strict=True))
     per_rank = math.ceil((sum(lengths) - shared) / ranks)  # a larger group is split rather than leave ranks idle
@@ -116,20 +116,11 @@ def _parts(index: int, sample: Sample, limit: int) -> Iterator[PrefixGroup]:
         yield PrefixGroup([index], tokens, max(0, min(reach, len(sample.prompt)) - 1), labels)
 
 
-def _routing(sample: Sample) -> bytes:
-    """An engine may route one prompt to different experts twice. Each routing is replayed, so they share nothing."""
-    assert sample.routed_experts is not None
-    return sample.routed_experts[: max(0, len(sample.prompt) - _UNCACHED_TOKENS)].tobytes()
-
-
 def _shared_tokens(samples: Sequence[Sample], indices: list[int]) -> int:
-    """The prompt is shared up to its first token whose routed experts differ, and never its last, whose label does."""
-    length = len(samples[indices[0]].prompt) - 1
-    if len(indices) == 1 or samples[indices[0]].routed_experts is None:
-        return length
+    """The prompt is shared up to its first token with different choices, and never its last, whose label differs."""
+    first, length = samples[indices[0]].replay, len(samples[indices[0]].prompt) - 1
     start = max(0, length - _UNCACHED_TOKENS)
-    ends = [routed[start:length] for index in indices if (routed := samples[index].routed_experts) is not None]
-    return start + int(np.append((np.stack(ends) != ends[0]).any((0, 2, 3)), True).argmax())
+    return min((first.shared_with(samples[index].replay, start, length) for index in indices[1:]), default=length)
 
 
 def _bundles(groups: list[PrefixGroup], samples: Sequence[Sample], packing: Packing, ranks: int) -> list[_Bundle]:

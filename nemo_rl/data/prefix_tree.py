@@ -5,13 +5,15 @@ and all of a node's children have the same input, which the MTP layer needs.
 """
 
 from bisect import bisect_right
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.records.branches import TokenRun
-from nemo_rl.records.trajectory import RoutedExperts, Tokens
+from nemo_rl.records.replay import Replay
+from nemo_rl.records.trajectory import Tokens
 
 LEAST_SHARED = 64  # tokens that happen to be equal are shared from this many, which is one tile of attention
 
@@ -19,26 +21,21 @@ LEAST_SHARED = 64  # tokens that happen to be equal are shared from this many, w
 @dataclass(slots=True)
 class TokenPath:
     tokens: Tokens  # [nodes + 1]: the last is no input
-    routed_experts: RoutedExperts | None  # [nodes]
+    replay: Replay  # [nodes]
 
     def __len__(self) -> int:
         return len(self.tokens) - 1
 
     def cut(self, start: int, stop: int) -> "TokenPath":
-        routed = self.routed_experts
-        return TokenPath(self.tokens[start : stop + 1], None if routed is None else routed[start:stop])
+        return TokenPath(self.tokens[start : stop + 1], self.replay.at(slice(start, stop)))
 
     def shared_with(self, other: "TokenPath") -> int:
-        """The number of equal nodes at the start. Nodes that were routed differently are replayed separately."""
-        count = max(0, common_length(self.tokens, other.tokens) - 1)
-        if self.routed_experts is None or other.routed_experts is None:
-            return count
-        return _first((self.routed_experts[:count] != other.routed_experts[:count]).any((1, 2)))
+        """The number of equal nodes at the start. Nodes at which the engine chose differently are replayed apart."""
+        return self.replay.shared_with(other.replay, 0, max(0, common_length(self.tokens, other.tokens) - 1))
 
-    def key(self) -> bytes:
+    def key(self) -> Hashable:
         """Equal for paths that share `LEAST_SHARED` nodes."""
-        routed = b"" if self.routed_experts is None else self.routed_experts[:LEAST_SHARED].tobytes()
-        return self.tokens[: LEAST_SHARED + 1].astype(np.int32, copy=False).tobytes() + routed
+        return self.tokens[: LEAST_SHARED + 1].astype(np.int32, copy=False).tobytes(), self.replay.key(LEAST_SHARED)
 
 
 class PrefixTree:
@@ -48,7 +45,7 @@ class PrefixTree:
         self.runs: list[TokenRun] = []
         self.paths: list[TokenPath] = []  # one for each run
         self._matches = matches
-        self._first_nodes: dict[tuple[int, bytes], int] = {}  # of the runs, by parent and key
+        self._first_nodes: dict[tuple[int, Hashable], int] = {}  # of the runs, by parent and key
 
     def add(self, path: TokenPath, parent: int) -> NDArray[np.int64]:
         """Returns the numbers of the path's nodes. Its first follows the node `parent`, or nothing if that is -1."""
@@ -82,9 +79,5 @@ class PrefixTree:
 
 
 def common_length(first: Tokens, second: Tokens) -> int:
-    return _first(first[: len(second)] != second[: len(first)])
-
-
-def _first(mask: NDArray[np.bool_]) -> int:
-    """The index of the first true entry, or the length."""
-    return first if len(mask) and mask[first := int(mask.argmax())] else len(mask)
+    differs = first[: len(second)] != second[: len(first)]
+    return index if len(differs) and differs[index := int(differs.argmax())] else len(differs)

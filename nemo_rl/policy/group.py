@@ -28,6 +28,7 @@ from nemo_rl.policy.lora.pool_worker import PoolWorker
 from nemo_rl.policy.lora.store import StoreCapacity
 from nemo_rl.policy.spec import PassResult, PolicySpec, Update
 from nemo_rl.policy.worker import PolicyWorker
+from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample, TeacherLogprobs
 
@@ -52,8 +53,8 @@ class Policy:
 
     async def forward(self, samples: Sequence[Sample], sampling: Sampling, reference: bool = False) -> list[Floats]:
         """The log-probabilities of each sample's labels, under the current weights or the reference model's."""
-        if reference:  # the reference model chooses its own experts
-            samples = [replace(sample, routed_experts=None) for sample in samples]
+        if reference:  # the reference model makes its own choices
+            samples = [replace(sample, replay=NO_REPLAY) for sample in samples]
         result = await self.run_pass(self.spec, samples, False, PolicyWorker.forward, sampling, reference)
         return [result.logprobs[index] for index in range(len(samples))]
 
@@ -66,11 +67,11 @@ class Policy:
         return await self.run_pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)
 
     async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
-        """The teacher's log-probabilities of each sample. A teacher chooses its own experts."""
+        """The teacher's log-probabilities of each sample. A teacher makes its own choices."""
         assert self.spec.distillation
         if not samples:
             return []
-        plain = [replace(sample, routed_experts=None, columns={}) for sample in samples]
+        plain = [replace(sample, replay=NO_REPLAY, columns={}) for sample in samples]
         spec = self.spec.distillation.teachers[teacher]
         result = await self.run_pass(spec, plain, False, StudentWorker.teacher_forward, teacher, temperature)
         return [result.teacher_logprobs[index] for index in range(len(samples))]

@@ -15,6 +15,7 @@ import pydantic
 from nemo_rl.errors import UserError
 from nemo_rl.files import writing_whole
 from nemo_rl.records.branches import positions_of, runs_of
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Branch, Floats, Sample, Trajectory
 
@@ -58,7 +59,7 @@ class DumpRow:
     @property
     def sample(self) -> Sample:
         t = self.trajectory
-        return Sample(t.prompt, t.response, t.loss_mask, routed_experts=t.routed_experts, branches=t.branches)
+        return Sample(t.prompt, t.response, t.loss_mask, replay=t.replay, branches=t.branches)
 
     @property
     def positions(self) -> np.ndarray:
@@ -109,7 +110,7 @@ def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
 
 def _as_cells(row: DumpRow) -> dict[str, Any]:
     t = row.trajectory
-    routes = None if t.routed_experts is None else t.routed_experts.ravel().astype(np.uint16)
+    routes = None if t.replay.routed_experts is None else t.replay.routed_experts.ravel().astype(np.uint16)
     return (
         {"group": t.group, "trained": row.trained, "messages": json.dumps(row.messages, default=str), "text": t.text}
         | {"finish_reason": t.finish_reason, "reward": t.reward, "components": list(t.components.items())}
@@ -149,7 +150,7 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader, version: int) 
         text=cell("text"),
         reward=cell("reward"),
         components=dict(cell("components")),
-        routed_experts=routes,
+        replay=Replay(routes),
         counts=dict(counts),
         branches=branches,
     )

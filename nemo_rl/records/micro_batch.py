@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.records.trajectory import Floats, RoutedExperts, TeacherLogprobs, Tokens
+from nemo_rl.records.replay import NO_REPLAY, Replay, RoutedExperts
+from nemo_rl.records.trajectory import Floats, TeacherLogprobs, Tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +39,13 @@ class MicroBatch:
     sample_index: NDArray[np.int64]  # [labels]: an index into `samples`, ascending
     samples: tuple[int, ...]  # which samples of the whole batch these are
     columns: dict[str, Floats]  # each [labels]
-    routed_experts: RoutedExperts | None = None  # to replay; padding comes last, and has none
+    replay: Replay = NO_REPLAY  # by `tokens` and by `labels`; padding comes last, and has none
     teacher_logprobs: tuple[TeacherLogprobs, ...] = ()  # by sample: they are large, and only the last stage joins them
     whole: WholeSamples | None = None  # None if every sample is whole
+
+    @property
+    def routed_experts(self) -> RoutedExperts | None:
+        return self.replay.routed_experts
 
     def visible_spans(self) -> NDArray[np.int32]:
         """[tokens, 2 * ranges]: the starts and stops of the ranges of keys that a token attends to, in order.

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from nemo_rl.config.schema.generation import GenerationConfig
-from nemo_rl.records.trajectory import FinishReason, Floats, RoutedExperts, Tokens, Versions
+from nemo_rl.records.replay import NO_REPLAY, Replay, RoutedExperts
+from nemo_rl.records.trajectory import FinishReason, Floats, Tokens, Versions
 
 
 @dataclass(frozen=True)
@@ -41,5 +42,13 @@ class Completion:
     logprobs: Floats
     finish_reason: FinishReason
     versions: Versions
-    routed_experts: RoutedExperts | None = None
+    replay: Replay = NO_REPLAY
     text: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.replay, Replay):
+            object.__setattr__(self, "replay", Replay(self.replay))
+
+    @property
+    def routed_experts(self) -> RoutedExperts | None:
+        return self.replay.routed_experts

@@ -1,15 +1,17 @@
 """The record that flows from the engines to the loss. Text is tokenised once, and never again."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_rl.records.replay import NO_REPLAY, Replay
+from nemo_rl.records.replay import RoutedExperts as RoutedExperts
+
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Versions = NDArray[np.int32]  # of the weights that sampled each token: the number of steps before them
-RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, MoE layers, experts a token]
 FinishReason = Literal["stop", "length"]
 
 
@@ -18,7 +20,7 @@ class Branch:
     """Makes a sequence a tree: the token at `start` follows the one at `parent`, and not the one before it.
 
     Both count from the start of the prompt, through the response. The last token of a path is no input, so its entry
-    among the routed experts means nothing.
+    in the replay means nothing.
     """
 
     start: int  # never in the prompt
@@ -38,7 +40,7 @@ class Trajectory:
     text: str = ""
     reward: float | None = None  # the weighted sum that is trained on; None if a part of it failed
     components: dict[str, float] = field(default_factory=dict)  # the named rewards, unweighted
-    routed_experts: RoutedExperts | None = None  # the engine's, for every token of prompt and response but the last
+    replay: Replay = NO_REPLAY
     counts: dict[str, int] = field(default_factory=dict)  # of an episode's events, for the metrics
     error: str | None = None  # why a reward failed. If it has weight 0, `reward` is still there.
     # What follows the prompt in an episode of several turns. Each assistant message has its turn's `reward`.
@@ -79,11 +81,16 @@ class Sample:
     response: Tokens
     loss_mask: NDArray[np.bool_]  # [response]: the tokens that have a label
     columns: dict[str, Any] = field(default_factory=dict)  # each [labels], or one number for all of them
-    routed_experts: RoutedExperts | None = None  # to replay
+    replay: Replay = NO_REPLAY
     labels: Tokens | None = None  # [response]: the tokens to score, where they are not those that come next
     teacher_logprobs: TeacherLogprobs | None = None
     pair: int | None = None  # the two samples of a preference pair have one number, and stay in one micro-batch
     branches: tuple[Branch, ...] = ()  # by `start`
+    routed_experts: InitVar[Any] = ...
+
+    def __post_init__(self, routed_experts: Any) -> None:
+        if routed_experts is not ...:
+            object.__setattr__(self, "replay", Replay(routed_experts))
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

@@ -17,6 +17,7 @@ from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, sampling_to_json, write_dump
+from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.inputs import Inputs
@@ -48,7 +49,7 @@ class DumpWriter:
             logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
 
     def write(self, folder: str | Path, step: int, batch: RolloutBatch, rows: Sequence[DumpRow]) -> Path:
-        routed_experts = next((ids for row in rows if (ids := row.trajectory.routed_experts) is not None), None)
+        routed_experts = next((ids for row in rows if (ids := row.trajectory.replay.routed_experts) is not None), None)
         indexer = self.model.indexer
         tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
         header = DumpHeader(
@@ -115,8 +116,10 @@ class Dumps:
         if not chosen:
             return rows
         samples = list(chosen.values())
-        columns = {"trainer_logprobs": [replace(sample, routed_experts=None) for sample in samples]}
-        columns |= {"replayed_logprobs": samples} if samples[0].routed_experts is not None else {}
+        columns = {
+            "trainer_logprobs": [replace(sample, replay=sample.replay.without("routed_experts")) for sample in samples]
+        }
+        columns |= {"replayed_logprobs": samples} if samples[0].replay.routed_experts is not None else {}
         for name, inputs in columns.items():
             scores = await uninterrupted(policy.forward(inputs, Sampling.of(self.writer.config.policy.generation)))
             for index, logprobs in zip(chosen, scores, strict=True):
@@ -160,7 +163,7 @@ class DumpedBatches:
     def _group(self, rows: list[DumpRow], step: int) -> Group:
         first, replays = rows[0].trajectory, self._config.policy.router_replay.enabled
         example = Example(rows[0].messages, None, {}, str(dump_path(self._folder, step)), "")
-        trajectories = [row.trajectory if replays else replace(row.trajectory, routed_experts=None) for row in rows]
+        trajectories = [row.trajectory if replays else replace(row.trajectory, replay=NO_REPLAY) for row in rows]
         return Group(Prompt(example, first.prompt, first.group), trajectories)
 
     def _read(self, step: int) -> tuple[DumpHeader, list[DumpRow]]:
@@ -183,7 +186,7 @@ class DumpedBatches:
 
 
 def _has_routed_experts(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
-    chosen = (row.trajectory.routed_experts for row in filter(_has_response, rows))
+    chosen = (row.trajectory.replay.routed_experts for row in filter(_has_response, rows))
     experts = model.experts.count if model.experts else 0
     return header.route_shape == model.route_shape and all(ids is not None and ids.max() < experts for ids in chosen)
 

@@ -18,6 +18,7 @@ from nemo_rl.environments.score import Score
 from nemo_rl.environments.values import as_components, as_reply
 from nemo_rl.errors import RunError
 from nemo_rl.records.reasoning import opening_of
+from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Tokens, Trajectory
 from nemo_rl.rollout.inputs import Inputs
@@ -60,6 +61,7 @@ class Episode:
         self._prompt, self._seed, self._inputs, self._settings, self._engine = prompt, seed, inputs, settings, engine
         self._environment = inputs.environments[prompt.example.env_name]
         self._responses: list[Completion] = []
+        self._replay = NO_REPLAY  # of all turns so far
         self._replies: list[Tokens] = []  # what follows each response but the last
         self._history: list[dict[str, Any]] = []
         self._last_reply = NO_REPLY
@@ -86,7 +88,8 @@ class Episode:
             )
         if opening := opening_of(tokenizer.hf, context):
             response = replace(response, text=opening + response.text)
-        self._responses.append(response)
+        self._replay = self._replay.continued_by(response.replay) if self._responses else response.replay
+        self._responses.append(replace(response, replay=NO_REPLAY))
         self._turns.append(_Turn(len(self._history)))
         if calls := self._inputs.call_readers[example.env_name](response.text):
             mistakes = sum(self._environment.toolbox.mistake_in(call) is not None for call in calls)
@@ -158,7 +161,7 @@ class Episode:
             finish_reason="length" if self._is_out_of_room else last.finish_reason,
             group=self._prompt.serial,
             text="".join(f"{message['content']}\n" for message in self._history) + last.text,
-            routed_experts=last.routed_experts,
+            replay=self._replay,
             counts=self._counts,
             **score.fields(),
         )
@@ -169,17 +172,13 @@ class Episode:
         return np.concatenate([self._prompt.tokens, *self._parts()]) if self._responses else self._prompt.tokens
 
     def _with_earlier_turns(self, trajectory: Trajectory) -> Trajectory:
-        parts, experts = self._parts(), trajectory.routed_experts
-        for earlier in reversed(self._responses[:-1]):  # a token keeps the experts that it was first routed to
-            if experts is not None and earlier.routed_experts is not None:
-                experts = np.concatenate([earlier.routed_experts, experts[len(earlier.routed_experts) :]])
+        parts = self._parts()
         return replace(
             trajectory,
             response=np.concatenate(parts),
             loss_mask=loss_mask(list(map(len, parts))),
             logprobs=np.concatenate([response.logprobs for response in self._responses]),
             versions=np.concatenate([response.versions for response in self._responses]),
-            routed_experts=experts,
             messages=self._messages(trajectory.reward),
         )
 

@@ -234,7 +234,7 @@ def test_vllms_routes_are_replayed_exactly(checkpoints, tmp_path):
     assert series(metrics, "train/router_replay/rerouted_share") == [0, 0]
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
     header, rows = read_dump(tmp_path / "dumps" / "step_2.parquet")
-    assert header.route_shape == [2, 2] and len(set(rows[0].trajectory.routed_experts.ravel())) > 4
+    assert header.route_shape == [2, 2] and len(set(rows[0].trajectory.replay.routed_experts.ravel())) > 4
 
 
 @pytest.mark.nightly

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl.distributed.imports import hiding
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.trajectory import Sample
 
 VOCAB = 288
@@ -214,5 +215,5 @@ def with_routes(samples, seed):
             routed_experts[: len(sample.prompt) - 1] = prompts.setdefault(id(sample.prompt), routed_experts)[
                 : len(sample.prompt) - 1
             ]
-        routed.append(replace(sample, routed_experts=routed_experts))
+        routed.append(replace(sample, replay=Replay(routed_experts)))
     return routed

@@ -30,7 +30,7 @@ class Speaker:
         text = self.speak(self.hf.decode(request.prompt))
         tokens = np.array([*self.hf.encode(text), self.hf.eos_token_id], np.int32)[: request.max_new_tokens]
         reason = "stop" if tokens[-1] == self.hf.eos_token_id else "length"
-        return Completion(tokens, -tokens.astype(np.float32), reason, 0 * tokens, None, text)
+        return Completion(tokens, -tokens.astype(np.float32), reason, 0 * tokens, text=text)
 
 
 def with_rollouts(work, engines, prompts, env, gold=None, row=None, template=None, vocabulary=None, **settings):

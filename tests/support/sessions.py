@@ -18,6 +18,7 @@ from nemo_rl.agents.tokens.template import Template
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.responses import ResponseParser
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.sampling import Completion, Sampling
 from tests.support.chat_templates import encoder_for
 
@@ -92,7 +93,7 @@ class Episode:
             parents[branch.start] = branch.parent
         labels = len(t.prompt) + np.flatnonzero(t.loss_mask)
         assert len(labels) == len(t.logprobs) and (t.versions == -t.logprobs).all()
-        assert len(t.routed_experts) == len(tokens) - 1 and (np.diff(t.routed_experts, axis=2) != 0).all()
+        assert len(t.replay.routed_experts) == len(tokens) - 1 and (np.diff(t.replay.routed_experts, axis=2) != 0).all()
         on_a_path = set()
         for number in set(t.versions.tolist()):
             (request, completion), own = self.served[number], labels[t.versions == number].tolist()
@@ -102,7 +103,7 @@ class Episode:
             path.reverse()
             assert tokens[path].tolist() == [*request.prompt.tolist(), *completion.tokens.tolist()]
             assert path[len(request.prompt) :] == own
-            assert (t.routed_experts[path[:-1]] == completion.routed_experts).all()
+            assert (t.replay.routed_experts[path[:-1]] == completion.replay.routed_experts).all()
             on_a_path.update(path)
         assert len(on_a_path) == len(tokens)
         return t
@@ -117,7 +118,7 @@ class Episode:
         reason = "stop" if len(tokens) == len(whole) else "length"
         logprobs, versions = np.full(len(tokens), -number, np.float32), np.full(len(tokens), number, np.int32)
         experts = experts_of(np.concatenate([request.prompt, tokens[:-1]]))
-        self.served.append((request, Completion(tokens, logprobs, reason, versions, experts)))
+        self.served.append((request, Completion(tokens, logprobs, reason, versions, Replay(experts))))
         return self.served[-1][1]
 
     def encode(self, text):

@@ -50,6 +50,7 @@ def separate_paths(sample):
         path = np.array(path_to(sample, np.flatnonzero(left)[-1]))
         labels = numbers[path[left[path]]]
         columns = {name: own[labels] if np.ndim(own) else own for name, own in sample.columns.items()}
-        routed = None if sample.routed_experts is None else sample.routed_experts[path[:-1]]
-        yield Sample(tokens[path[:1]], tokens[path[1:]], left[path[1:]], columns, routed), labels
+        sets = sample.replay.kept_sets
+        replay = sample.replay.at(path[:-1]).with_kept_sets([sets and sets.at(labels)])
+        yield Sample(tokens[path[:1]], tokens[path[1:]], left[path[1:]], columns, replay), labels
         left[path] = False

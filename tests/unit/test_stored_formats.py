@@ -196,10 +196,10 @@ def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
             sample[key] for key in ("group", "response", "finish_reason", "reward", "components")
         ]
         arrays = {"prompt": t.prompt, "response": t.response, "written": t.loss_mask, "logprobs": t.logprobs}
-        arrays |= {"versions": t.versions, "routes": t.routed_experts.ravel()}
+        arrays |= {"versions": t.versions, "routes": t.replay.routed_experts.ravel()}
         arrays |= {"trainer_logprobs": row.trainer_logprobs, "replayed_logprobs": row.replayed_logprobs}
         assert all(array.tolist() == cells[name] for name, array in arrays.items())
-        assert t.routed_experts.shape == (len(t.prompt) + len(t.response) - 1, 1, 2)
+        assert t.replay.routed_experts.shape == (len(t.prompt) + len(t.response) - 1, 1, 2)
 
     write_dump(tmp_path / "again.parquet", header, rows)
     again = pq.read_table(tmp_path / "again.parquet")

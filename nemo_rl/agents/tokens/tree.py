@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nemo_rl.data.prefix_tree import common_length
+from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.sampling import Completion
-from nemo_rl.records.trajectory import Branch, RoutedExperts, Tokens, Trajectory
+from nemo_rl.records.trajectory import Branch, Tokens, Trajectory
 
 
 @dataclass(eq=False)
@@ -18,7 +19,7 @@ class Node:
     after: "Prefix | None" = None
     reason: str = ""  # why it is a branch, if it turns out to be one
     sampled: Completion | None = None
-    routed_experts: RoutedExperts | None = None  # of its first tokens: those that have been an input
+    replay: Replay = NO_REPLAY  # of its first tokens: those that have been an input
     position: int = field(init=False)  # of its first token
 
     def __post_init__(self) -> None:
@@ -84,15 +85,13 @@ class TokenTree:
 
     def add_response(self, context: Prefix, response: Completion, reason: str) -> Node:
         """A response shares no tokens with another, since each has its own term in the loss."""
-        kept = Completion(response.tokens, response.logprobs, response.finish_reason, response.versions)
+        kept = replace(response, replay=response.replay.only(["kept_sets"]), text="")
         added = self._add(Node(response.tokens, context, reason, kept))
-        if (experts := response.routed_experts) is not None:
-            for node, taken in Prefix(added, len(response.tokens) - 1).upwards():
-                if node.routed_experts is not None and len(node.routed_experts) >= taken:
-                    break  # a token keeps the experts that it was first routed to
-                known = experts[:0] if node.routed_experts is None else node.routed_experts
-                new = experts[node.position + len(known) : node.position + taken]
-                node.routed_experts = np.concatenate([known, new])
+        for node, taken in Prefix(added, len(response.tokens) - 1).upwards() if response.replay.token_count else ():
+            if (known := node.replay.token_count) >= taken > 0:
+                break  # a token keeps the choices of the first call that computed it
+            new = response.replay.at(slice(node.position + known, node.position + taken))
+            node.replay = Replay.joined([node.replay, new] if known else [new])
         return added
 
     def trajectory(self, trained: Sequence[Node], group: int) -> Trajectory:
@@ -119,7 +118,7 @@ class TokenTree:
             versions=np.concatenate([response.versions for response in responses]),
             finish_reason=responses[-1].finish_reason,
             group=group,
-            routed_experts=_routed_experts(parts),
+            replay=_layers_choices(parts).with_kept_sets([response.replay.kept_sets for response in responses]),
             branches=tuple(branches),
         )
 
@@ -143,14 +142,12 @@ class TokenTree:
         return starts, branches
 
 
-def _routed_experts(parts: dict[Node, Tokens]) -> RoutedExperts | None:
-    """A path's last token has none, and gets those of the token before it, which are at least distinct."""
-    rows: list[RoutedExperts] = []
+def _layers_choices(parts: dict[Node, Tokens]) -> Replay:
+    """A path's last token has none, and gets those of the token before it, whose experts are at least distinct."""
+    rows: list[Replay] = []
     for node, tokens in parts.items():
-        if node.routed_experts is None:
-            return None
-        if len(known := node.routed_experts[: len(tokens)]):
+        if (known := node.replay.at(slice(len(tokens)))).token_count:
             rows.append(known)
-        if len(known) < len(tokens):
-            rows.append(rows[-1][-1:])
-    return np.concatenate(rows)[:-1]
+        if rows and known.token_count < len(tokens):
+            rows.append(rows[-1].at(slice(-1, None)))
+    return Replay.joined(rows).at(slice(-1))

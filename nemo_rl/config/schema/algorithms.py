@@ -17,6 +17,8 @@ ROLLOUT_KEYS = (
     "policy.generation",
     "policy.generation_batch_size",
     "policy.router_replay",
+    "policy.indexer_replay",
+    "policy.sampling_replay",
     "cluster.max_engine_restarts",
 )
 

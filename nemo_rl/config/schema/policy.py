@@ -46,6 +46,20 @@ class RouterReplay(Section):
     """Train with the experts that the engine chose for each token (R3)."""
 
 
+class IndexerReplay(Section):
+    is_optional = True
+
+    enabled: bool = False
+    """Train with the keys that the engine's sparse-attention indexer selected for each token."""
+
+
+class SamplingReplay(Section):
+    enabled: bool = True
+    """With top-k or top-p, normalise over the tokens that the engine kept, wherever it can return them."""
+    max_kept_tokens: PositiveInt = 1024
+    """The largest kept set that is stored. The trainer computes a larger one again from its own logits."""
+
+
 class RewardModelConfig(Section):
     is_optional = True
 
@@ -92,6 +106,8 @@ class PolicyConfig(Section):
     sequence_packing: SequencePacking
     dynamic_batching: DynamicBatching
     router_replay: RouterReplay
+    indexer_replay: IndexerReplay
+    sampling_replay: SamplingReplay
     reward_model_cfg: RewardModelConfig
     megatron_cfg: MegatronConfig
     generation: GenerationConfig

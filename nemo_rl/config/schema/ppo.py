@@ -93,6 +93,7 @@ class ValueConfig(Section):
             "tokenizer": policy.tokenizer.model_copy(update={"name": self.model_name}),
             "reward_model_cfg": policy.reward_model_cfg.model_copy(update={"enabled": True}),
             "router_replay": policy.router_replay.model_copy(update={"enabled": False}),
+            "indexer_replay": policy.indexer_replay.model_copy(update={"enabled": False}),
             "generation": policy.generation.model_copy(update={"vllm_kwargs": {}}),  # a critic drafts no tokens
         }
         return policy.model_copy(update=own | parts)

@@ -23,8 +23,9 @@ from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.generation.vllm.failures import VllmLog
+from nemo_rl.records.replay import Replay, RoutedExperts
 from nemo_rl.records.sampling import Completion, Request
-from nemo_rl.records.trajectory import Floats, RoutedExperts, Tokens, Versions
+from nemo_rl.records.trajectory import Floats, Tokens, Versions
 from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.verification import Acknowledgement
@@ -174,9 +175,9 @@ class VllmEngine(Engine):
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
-        routed_experts = self._routed_experts(output.routed_experts, len(request.prompt) + len(tokens) - 1)
+        replay = Replay(self._routed_experts(output.routed_experts, len(request.prompt) + len(tokens) - 1))
         logprobs = _chosen(output.logprobs, tokens)
-        return Completion(tokens, logprobs, output.finish_reason, versions, routed_experts, self._spec.text_of(tokens))
+        return Completion(tokens, logprobs, output.finish_reason, versions, replay, self._spec.text_of(tokens))
 
     def _routed_experts(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
         """vLLM's array has entries for the dense layers too, and may run on past a stop string."""

@@ -392,7 +392,9 @@ def test_the_trainer_gets_each_sampled_token_once_with_the_engines_context_and_e
                 path.append(previous[path[-1]])
             earlier = np.count_nonzero(versions[:label] == versions[label])
             assert np.array_equal(batch.tokens[path[::-1]], np.r_[request.prompt, completion.tokens[:earlier]])
-            assert np.array_equal(batch.routed_experts[path[::-1]], completion.routed_experts[: len(path)])
+            assert np.array_equal(
+                batch.replay.routed_experts[path[::-1]], completion.replay.routed_experts[: len(path)]
+            )
             assert token == completion.tokens[earlier] and batch.positions[end] == len(path) - 1
     assert sorted(seen) == [(index, label) for index, t in enumerate(trees) for label in range(len(t.versions))]
     assert any(batch.whole for batch in batches) == (limit == 700)

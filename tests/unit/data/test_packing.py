@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nemo_rl.data.packing import Packing
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.trajectory import Sample
 from tests.support.models import random_samples, with_routes
 from tests.support.packing import pack
@@ -15,7 +16,7 @@ def test_every_label_is_scored_once_with_exactly_its_own_context(seed):
     samples = random_samples(seed, groups=rng.integers(1, 7), group_size=rng.integers(1, 6))
     samples = with_routes(samples, seed) if seed % 3 else samples
     for sample in samples[1::4] if seed % 3 else ():
-        sample.routed_experts[rng.integers(len(sample.routed_experts))] += 1
+        sample.replay.routed_experts[rng.integers(len(sample.replay.routed_experts))] += 1
     ranks, multiple = int(rng.integers(1, 6)), int(rng.choice([1, 2, 8]))
     packing = Packing(int(rng.integers(5, 20)) * 8, None, multiple) if seed % 2 else Packing(None, 3, multiple)
     by_rank, seen = pack(samples, packing, ranks), []
@@ -33,8 +34,8 @@ def test_every_label_is_scored_once_with_exactly_its_own_context(seed):
                 context = np.r_[a:b, c:d]
                 assert batch.tokens[context].tolist() == [*sample.prompt, *sample.response[:place]]
                 assert batch.positions[context].tolist() == list(range(len(context)))
-                assert sample.routed_experts is None or np.array_equal(
-                    batch.routed_experts[context], sample.routed_experts[: len(context)]
+                assert sample.replay.routed_experts is None or np.array_equal(
+                    batch.replay.routed_experts[context], sample.replay.routed_experts[: len(context)]
                 )
                 assert batch.labels[pair] == sample.response[place]
                 assert previous[batch.scored[pair]] == [-1, *context][-2]
@@ -53,8 +54,8 @@ def test_a_groups_prompt_is_computed_once():
 @pytest.mark.parametrize(("differs_at", "tokens"), [(490, 490 + 8 * 15), (499, 499 + 8 * 6), (10, 2 * 500 + 8 * 5)])
 def test_a_prompt_is_shared_as_far_as_it_was_routed_alike(differs_at, tokens):
     samples = group(np.arange(501, dtype=np.int32), 8, 5)
-    samples = [replace(sample, routed_experts=np.zeros((505, 3, 2), np.uint8)) for sample in samples]
-    samples[3].routed_experts[differs_at] = 1
+    samples = [replace(sample, replay=Replay(np.zeros((505, 3, 2), np.uint8))) for sample in samples]
+    samples[3].replay.routed_experts[differs_at] = 1
     ((batch,),) = pack(samples, Packing(9999, None), 1)
     assert len(batch.tokens) == tokens
 

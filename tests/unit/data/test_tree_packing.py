@@ -8,6 +8,7 @@ import pytest
 
 from nemo_rl.data import partition, prefix_tree
 from nemo_rl.data.packing import Packing
+from nemo_rl.records.replay import Replay
 from nemo_rl.records.trajectory import Branch, Sample
 from tests.support.packing import pack
 from tests.support.trees import path_to, random_tree, random_trees, separate_paths
@@ -17,7 +18,7 @@ def routed_by_token(sample, rng):
     """Equal tokens are routed alike, but for the odd one."""
     tokens = np.r_[sample.prompt, sample.response][:-1]
     routed = (tokens + (rng.random(len(tokens)) < 0.02)).astype(np.uint8)
-    return replace(sample, routed_experts=np.tile(routed[:, None, None], (1, 2, 2)))
+    return replace(sample, replay=Replay(np.tile(routed[:, None, None], (1, 2, 2))))
 
 
 def size(by_rank):
@@ -52,8 +53,8 @@ def test_every_label_of_a_tree_is_scored_once_with_exactly_its_own_path(seed, mo
                 assert batch.positions[context].tolist() == list(range(len(path)))
                 assert previous[context].tolist() == [-1, *context[:-1]]
                 assert np.array_equal(batch.tokens[context[:-1] + 1], tokens[path[1:]])  # what the MTP layer embeds
-                if sample.routed_experts is not None:
-                    assert np.array_equal(batch.routed_experts[context], sample.routed_experts[path])
+                if sample.replay.routed_experts is not None:
+                    assert np.array_equal(batch.replay.routed_experts[context], sample.replay.routed_experts[path])
     assert all((own == 1).all() for own in times)
 
 

@@ -26,7 +26,7 @@ def test_logprobs_gradients_and_the_rerouted_share_match_transformers(checkpoint
 
     def force(column, router, inputs, output):
         logits, _, own = output
-        routed_experts = torch.tensor(sample.routed_experts[:, column]).long()
+        routed_experts = torch.tensor(sample.replay.routed_experts[:, column]).long()
         counts[:] += int((own[:-1].sort().values != routed_experts.sort().values).any(1).sum()), len(routed_experts)
         choices = torch.cat([routed_experts, own[-1:]])  # the last token predicts nothing
         weights = logits.sigmoid().gather(1, choices)

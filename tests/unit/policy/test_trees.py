@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from nemo_rl.data import prefix_tree
+from nemo_rl.records.replay import Replay
 from tests.support.models import gradients_by_stored_name, load_reference, reference_logprobs
 from tests.support.ranks import on_ranks
 from tests.support.recipes import REPLAY, megatron, on_checkpoint
@@ -26,7 +27,7 @@ def trees(replays):
     routes = rng.random((len(samples), 200, 3, 8)).argsort()[..., :2].astype(np.uint8)
     routes[:, :9] = routes[0, :9]
     lengths = [len(sample.prompt) + len(sample.response) - 1 for sample in samples]
-    routed = [replace(s, routed_experts=own[:n]) for s, own, n in zip(samples, routes, lengths, strict=True)]
+    routed = [replace(s, replay=Replay(own[:n])) for s, own, n in zip(samples, routes, lengths, strict=True)]
     return routed if replays else samples
 
 
@@ -45,7 +46,7 @@ def transformers_side(folder, replays):
 
     def force(column, router, inputs, output):
         logits, _, own = output
-        choices = torch.cat([torch.tensor(path.routed_experts[:, column]).long(), own[-1:]])
+        choices = torch.cat([torch.tensor(path.replay.routed_experts[:, column]).long(), own[-1:]])
         weights = logits.sigmoid().gather(1, choices)
         return logits, weights / weights.sum(1, keepdim=True) * model.config.routed_scaling_factor, choices
 
