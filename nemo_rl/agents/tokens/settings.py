@@ -5,9 +5,8 @@ from typing import Self
 
 from nemo_rl.agents.chat import ChatRequest, RefusedRequest
 from nemo_rl.config import Config
+from nemo_rl.planning.episodes import episode_limit
 from nemo_rl.records.sampling import Sampling
-
-_CONTEXTS_IN_AN_EPISODE = 32
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,13 @@ class SessionSettings:
         """Validation has its own `sampling`."""
         keys = config.env[env_name]
         generation = config.policy.generation
-        longest = config.policy.max_total_sequence_length
         return cls(
             f"env.{env_name}",
             sampling,
             Sampling.of(generation),
             max_new_tokens,
-            longest,
-            keys.max_episode_tokens or _CONTEXTS_IN_AN_EPISODE * longest,
+            config.policy.max_total_sequence_length,
+            episode_limit(config, env_name),
             tuple(generation.stop_strings or ()),
             keys.keep_reasoning,
             keys.override_sampling,
