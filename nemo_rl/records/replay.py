@@ -2,16 +2,16 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nemo_rl.config.schema.policy import ReplayKind as ReplayKind
 
 RoutedExperts = NDArray[np.uint8 | np.uint16]  # [tokens, MoE layers, experts a token]
 # [tokens]: a `bytes` object for each, which holds the keys that its indexers selected, by position on its own path.
 # It is empty within `index_topk`. They are large, and arrays that are cut or joined refer to the same objects.
 Selections = NDArray[np.object_]
-ReplayKind = Literal["routed_experts", "selections", "kept_sets"]
 _BY_TOKEN: tuple[ReplayKind, ...] = ("routed_experts", "selections")
 REPLAY_KINDS: tuple[ReplayKind, ...] = (*_BY_TOKEN, "kept_sets")
 
@@ -26,6 +26,10 @@ class KeptSets:
     @classmethod
     def joined(cls, parts: Sequence["KeptSets"]) -> "KeptSets":
         return cls(np.concatenate([part.tokens for part in parts]), np.concatenate([part.sizes for part in parts]))
+
+    @classmethod
+    def of(cls, sets: Sequence[np.ndarray]) -> "KeptSets":
+        return cls(np.concatenate([[], *sets]).astype(np.int32), np.array(list(map(len, sets)), np.int32))
 
     def at(self, index: np.ndarray | slice) -> "KeptSets":
         sizes, ends = self.sizes[index], self.sizes.cumsum()[index]

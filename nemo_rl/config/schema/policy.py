@@ -7,6 +7,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.section import Section, follows, inert, switched_off
 
 _FLAT = "micro-batches are flat, with no padding"
+ReplayKind = Literal["routed_experts", "selections", "kept_sets"]
 
 
 class TokenizerConfig(Section):
@@ -44,6 +45,8 @@ class RouterReplay(Section):
 
     enabled: bool = False
     """Train with the experts that the engine chose for each token (R3)."""
+    measure_only: bool = False
+    """Record the engine's choices for `nemo-rl diagnose`, and train without them."""
 
 
 class IndexerReplay(Section):
@@ -51,6 +54,8 @@ class IndexerReplay(Section):
 
     enabled: bool = False
     """Train with the keys that the engine's sparse-attention indexer selected for each token."""
+    measure_only: bool = False
+    """Record the engine's choices for `nemo-rl diagnose`, and train without them."""
 
 
 class SamplingReplay(Section):
@@ -118,6 +123,29 @@ class PolicyConfig(Section):
     optimizer: Any = inert("it configures DTensor; see `policy.megatron_cfg.optimizer`")
     scheduler: Any = inert("it configures DTensor; see `policy.megatron_cfg.scheduler`")
     draft: Any = switched_off("draft models are not implemented")
+
+    @property
+    def replay_kinds(self) -> tuple[ReplayKind, ...]:
+        """The choices that the engines record during training."""
+        generation = self.generation
+        filters = generation.top_p < 1 or generation.top_k is not None
+        is_on: dict[ReplayKind, bool] = {
+            "routed_experts": self.router_replay.enabled,
+            "selections": self.indexer_replay.enabled,
+            "kept_sets": self.sampling_replay.enabled and filters and not self.kept_sets_obstacle,
+        }
+        return tuple(kind for kind in is_on if is_on[kind])
+
+    @property
+    def kept_sets_obstacle(self) -> str | None:
+        """Why the engine can return no kept set."""
+        generation, limit = self.generation, self.sampling_replay.max_kept_tokens
+        if generation.top_p == 1 and (generation.top_k or 0) > limit:
+            return f"top_k is above policy.sampling_replay.max_kept_tokens = {limit}"
+        for name in ("logits_processors", "enable_batch_sharded_sampling"):
+            if generation.engine_kwargs.get(name):
+                return f"vLLM returns none with {name}"
+        return None
 
     @property
     def engine_item_bytes(self) -> int:
