@@ -58,6 +58,7 @@ def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
     peft, kwargs = policy.megatron_cfg.peft, policy.generation.engine_kwargs
     needed = {
         "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
+        "return_sampling_mask": ("policy.sampling_replay.enabled", "kept_sets" in policy.replay_kinds),
         "enable_lora": (f"{PEFT}.enabled", peft.enabled),
         "max_lora_rank": (f"{PEFT}.enabled", peft.enabled),
         "lora_target_modules": (f"{PEFT}.enabled", peft.enabled),

@@ -33,6 +33,7 @@ _FEATURES_OF_OURS = dict.fromkeys(_OF_LORA.split(), "policy.megatron_cfg.peft") 
     "quantization": f"{_VLLM}.precision",
     "quantization_config": f"{_VLLM}.precision",
     "enable_return_routed_experts": "policy.router_replay.enabled",
+    "return_sampling_mask": "policy.sampling_replay.enabled",
 }
 _SET_BY_US = """
 load_format weight_transfer_config worker_extension_cls generation_config distributed_executor_backend enable_sleep_mode
