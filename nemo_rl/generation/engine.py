@@ -16,6 +16,7 @@ from nemo_rl.models.model import Model
 from nemo_rl.models.table import module_of
 from nemo_rl.planning.vllm_limits import VllmLimits
 from nemo_rl.records.reasoning import response_text
+from nemo_rl.records.replay import ReplayKind
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
 from nemo_rl.refit.target import WeightTarget
@@ -45,13 +46,18 @@ class EngineSpec:
     stop_tokens: tuple[int, ...]
     tokenizer: Any
     loading: LoadSpec = LoadSpec()
-    returns_routed_experts: bool = False
+    replay_kinds: tuple[ReplayKind, ...] = ()  # the choices that a completion records
+    max_kept_tokens: int = 0  # a larger kept set is recorded as empty
     asynchrony: Asynchrony = Asynchrony()  # noqa: RUF009
     may_stop_at_strings: bool = False  # the recipe or an environment has stop strings
     is_deterministic: bool = False
     cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
     limits: VllmLimits | None = None  # None: vLLM's defaults
     offload: EngineOffload | None = None
+
+    @property
+    def returns_routed_experts(self) -> bool:
+        return "routed_experts" in self.replay_kinds
 
     def stop_strings(self, request: Request) -> tuple[str, ...]:
         strings = self.config.stop_strings if request.stop_strings is None else request.stop_strings

@@ -147,7 +147,7 @@ class Refit:
 
     async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:
         samples = [
-            replace(Sample.scoring(self._audited_prompt, completion.tokens), routed_experts=completion.routed_experts)
+            replace(Sample.scoring(self._audited_prompt, completion.tokens), replay=completion.replay)
             for completions in answers.values()
             for completion in completions
         ]

@@ -46,7 +46,7 @@ def launch(
     with phase("reading the tokenizer"):
         tokenizer = Tokenizer(config.policy.tokenizer, plan.model.architecture.vocab_size)
     engine = engine_spec(config, plan, tokenizer, requests_have_stop_strings=True)
-    engine = replace(engine, returns_routed_experts=False, asynchrony=Asynchrony())  # clients run their own loops
+    engine = replace(engine, replay_kinds=(), asynchrony=Asynchrony())  # clients run their own loops
     with claim_folder(root, "checkpointing.checkpoint_dir"):
         checkpoints = AdapterCheckpoints(root)
         logs = new_launch_folder(Path(config.logger.log_dir).expanduser(), "serve")

@@ -20,6 +20,7 @@ from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
 from nemo_rl.generation.vllm.experts import ExpertPlacementCheck
+from nemo_rl.generation.vllm.kept_sets import limit_in_worker
 from nemo_rl.generation.vllm.shards import ShardProxy, absent_layers, local_experts, local_shards
 from nemo_rl.models.fp8 import BLOCK, SCALE
 from nemo_rl.models.lora import is_factor
@@ -114,6 +115,9 @@ WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
 
 class RefitExtension:
     """The worker extension, whose methods vLLM mixes into its worker class."""
+
+    def limit_kept_sets(self: Any, limit: int) -> None:
+        limit_in_worker(limit)
 
     def refit_destination(self: Any, engine: str) -> bytes:
         transfer = self.weight_transfer_engine

@@ -43,7 +43,7 @@ def test_padded_cached_decoding_gives_the_logprobs_of_a_plain_pass(checkpoints, 
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_each_token_of_a_response_that_is_refitted_midway_names_its_weights(checkpoints, recomputes):
     folder = checkpoints["glm5.2"]
-    engine = embedded_engine(folder, asynchrony=Asynchrony(1, True, recomputes), returns_routed_experts=True)
+    engine = embedded_engine(folder, asynchrony=Asynchrony(1, True, recomputes), replay_kinds=("routed_experts",))
     old, new = load_reference(folder), load_reference(folder)
     new.model.embed_tokens.weight.data *= 1.5
 
