@@ -16,6 +16,9 @@ from nemo_rl.refit.verification import refit_error
 
 _WORST_SHOWN = 3
 _LEAST_TAIL = 16
+_NOT_EXACT = (
+    "An operation differs between vLLM and the trainer here. See docs/exact.md, or turn off policy.generation.exact."
+)
 
 
 class Mismatch(RunError):
@@ -32,10 +35,13 @@ class Guard:
     sparse_from: int | None  # the first position that sparse attention affects
     last_step: float = math.inf  # the last that is checked
     drift: float = 0  # what one step's updates may add, for tokens that were sampled before them
+    exact: bool = False  # then the limits are 0
 
     @classmethod
     def of(cls, policy: PolicyConfig, model: Architecture) -> "Guard":
         config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
+        if policy.generation.exact:
+            return cls(0, 0, config.max_adapter_error, None, exact=True)
         if policy.generation.rounds_to_fp8:
             step = probe = 0.3
         elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/performance.md
@@ -60,6 +66,8 @@ class Guard:
         errors = np.abs(sampled - trained)
         tokens = np.concatenate([sample.response[sample.loss_mask] for sample in samples])
         positions = np.concatenate([positions_of(runs_of(s))[len(s.prompt) :][s.loss_mask] for s in samples])
+        if self.exact:
+            raise Mismatch(f"At step {step} {_differing_bits(sampled, trained, positions)}\n  {_NOT_EXACT}")
         worst = "".join(
             f"\n  token {tokens[i]} at position {positions[i]}: sampler {sampled[i]:.4f}, trainer {trained[i]:.4f}"
             for i in np.argsort(errors)[::-1][:_WORST_SHOWN]
@@ -68,6 +76,14 @@ class Guard:
             f"At step {step} the sampler and the trainer disagree: log-probabilities differ by {errors.mean():.4g} "
             f"on average over {len(errors)} tokens, and the limit is {self.step_limit:g}. The worst:{worst}"
         )
+
+    def check_training_pass(self, step: int, mean_error: float) -> None:
+        """For a pass with gradients, which gives only its mean error. `check_step` has accepted a pass without."""
+        if self.exact and not self.allows(step, mean_error):
+            raise Mismatch(
+                f"At step {step} the pass that trains differs from the sampler by {mean_error:.4g} on average, "
+                f"though a pass without gradients does not.\n  {_NOT_EXACT}"
+            )
 
     def check_audit(self, version: int, engine: str, sampled: Sequence[Floats], trainer: Sequence[Floats]) -> float:
         error = float(np.abs(np.concatenate(sampled) - np.concatenate(trainer)).mean())
@@ -84,6 +100,9 @@ class Guard:
             cause = f"{engine} has a stale prefix cache: it served {probe.cached_tokens} tokens from the old weights."
             raise refit_error(version, cause)
         errors = np.abs(probe.logprobs - trainer)
+        if self.exact and errors.any():
+            where = _differing_bits(probe.logprobs, trainer, 1 + np.arange(len(trainer)))
+            raise refit_error(version, f"On the probe sequence in {engine}, {where} {_NOT_EXACT}")
         parts = {"the probe sequence": errors}
         if self.sparse_from and len(errors) >= self.sparse_from + _LEAST_TAIL:
             parts["the probe's tokens beyond index_topk"] = errors[self.sparse_from :]
@@ -96,3 +115,13 @@ class Guard:
                     "so the engine loaded one wrongly, kept old weights, or computes another model.",
                 )
         return float(errors.mean())
+
+
+def _differing_bits(sampled: Floats, trained: Floats, positions: np.ndarray) -> str:
+    differing = np.flatnonzero(sampled != trained)
+    first = differing[positions[differing].argmin()]
+    return (
+        f"exact mode finds other log-probabilities in the sampler than in the trainer for {len(differing)} of "
+        f"{len(sampled)} tokens, by up to {np.abs(sampled - trained).max():.3g}. The earliest is at position "
+        f"{positions[first]}: sampler {sampled[first]:.9g}, trainer {trained[first]:.9g}."
+    )

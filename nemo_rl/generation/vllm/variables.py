@@ -3,6 +3,7 @@
 import math
 
 from nemo_rl.generation.engine import EngineSpec
+from nemo_rl.planning.exact import EXACT_VARIABLES
 
 _TIME_LIMITS = ("VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS")
 
@@ -13,4 +14,6 @@ def vllm_variables(spec: EngineSpec) -> dict[str, str]:
         variables["VLLM_RELOAD_MODE"] = "layerwise"
     if spec.cluster.ranks_per_gpu > 1:
         variables["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
+    if spec.config.exact:
+        variables |= EXACT_VARIABLES
     return variables | (spec.config.vllm_cfg.env_vars or {})

@@ -39,12 +39,18 @@ class GroupedAttentionLayer(nn.Module):
         key, value = self._local_heads(key), self._local_heads(value)  # [tokens, heads, dim]
         if not shape.norms_span_heads:
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = batch.rotate(query), batch.rotate(key)
+        query, key = self._rotate(query, batch), self._rotate(key, batch)
         if self.mesh.context.size > 1:
             key, value = batch.all_keys(torch.cat([key, value], 1)).chunk(2, 1)
-        out = attend(query, key, value, batch.mask(self._window), sinks=self.sinks)
+        out = self._attend(query, key, value, batch)
         out = tensor.reduce_scatter(self.o_proj((out * gate.sigmoid() if shape.gated else out).flatten(1)))
         return out + self.o_proj.bias_of_sum if shape.output_bias else out  # type: ignore[operator]
+
+    def _rotate(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        return batch.rotate(x)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch) -> Tensor:
+        return attend(query, key, value, batch.mask(self._window), sinks=self.sinks)
 
     def _local_heads(self, columns: Tensor) -> Tensor:
         """With fewer key-value heads than tensor ranks, each rank projects a part of its head and gathers the rest."""

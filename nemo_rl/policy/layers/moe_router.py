@@ -23,18 +23,27 @@ class MoERouter(nn.Module):
 
     def forward(self, x: Tensor, batch: TokenBatch) -> tuple[Tensor, Tensor]:
         """Returns each token's experts and their weights, both [tokens, top-k]."""
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        logits = F.linear(x.to(self.dtype), self.weight.to(self.dtype), bias)
-        scores = logits.softmax(1) if self.shape.softmax else logits.sigmoid()
+        logits = self.logits(x)
+        scores = self.scores(logits)
         ranking = logits if self.shape.softmax else self._in_best_groups(scores + self.e_score_correction_bias)
         choices = ranking.topk(self.shape.per_token).indices
-        routed_experts = batch.micro_batch.routed_experts
+        routed_experts = batch.micro_batch.replay.routed_experts
         if routed_experts is not None and self._column < routed_experts.shape[1]:  # an MTP layer has none
             choices = self._replayed(choices, routed_experts[:, self._column], batch)
+        return choices, self.weights_of(choices, scores)
+
+    def logits(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return F.linear(x.to(self.dtype), self.weight.to(self.dtype), bias)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1) if self.shape.softmax else logits.sigmoid()
+
+    def weights_of(self, choices: Tensor, scores: Tensor) -> Tensor:
         weights = scores.gather(1, choices)
         if self.shape.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return choices, (weights * self.shape.scale).float()
+        return (weights * self.shape.scale).float()
 
     def _in_best_groups(self, ranking: Tensor) -> Tensor:
         """Group-limited routing, as in DeepSeek-V3: a group's score is the sum of its two best experts' scores."""

@@ -60,3 +60,24 @@ def test_the_limits_in_bfloat16(recipe, limits):
     found = Subject(recipe, []).diagnose()
     guard = Guard.of(found.recipe.config.policy, found.model.architecture)
     assert (guard.step_limit, guard.probe_limit) == limits
+
+
+EXACT = Guard(0, 0, 0.5, None, exact=True)
+
+
+def test_exact_mode_stops_at_one_differing_bit_and_says_where():
+    trainer = np.full(5000, -1, np.float32)
+    EXACT.check_step(3, [sample(trainer)], [trainer])
+    assert EXACT.check_probe(1, "engine 0", Probe(trainer, 0), trainer) == 0
+    sampled = np.where(np.isin(np.arange(5000), [7, 4000]), np.nextafter(trainer, 0), trainer)
+    with pytest.raises(RunError, match=r"step 3 .* 2 of 5000 tokens.* position 9: sampler -0.99999994, trainer -1\."):
+        EXACT.check_step(3, [sample(sampled)], [trainer])
+    with pytest.raises(RunError, match=r"engine 0, .* 2 of 5000 tokens.* position 8:"):
+        EXACT.check_probe(1, "engine 0", Probe(sampled, 0), trainer)
+
+
+def test_in_exact_mode_the_pass_that_trains_is_judged_itself():
+    GUARD.check_training_pass(3, 0.051)
+    EXACT.check_training_pass(3, 0)
+    with pytest.raises(RunError, match="the pass that trains"):
+        EXACT.check_training_pass(3, 1e-12)
