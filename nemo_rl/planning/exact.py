@@ -19,7 +19,7 @@ _KERNEL_CHOICES = """
 attention_backend attention_config kernel_config moe_backend linear_backend ir_op_priority model_impl
 model_class_overrides logits_processors masked_token_ids decode_context_parallel_size prefill_context_parallel_size
 """
-_VOCABULARY_MULTIPLE = 16
+VOCABULARY_MULTIPLE = 16
 _INVARIANT_ROUTER_BELOW = 256
 
 
@@ -57,8 +57,8 @@ def _of_model(model: Model) -> list[str]:
         ),
     }
     of_sizes = {
-        f"the order of the sampler's log-softmax depends on the batch unless {_VOCABULARY_MULTIPLE} divides "
-        f"the vocabulary, which has {shape.vocab_size} tokens": shape.vocab_size % _VOCABULARY_MULTIPLE,
+        f"the order of the sampler's log-softmax depends on the batch unless {VOCABULARY_MULTIPLE} divides "
+        f"the vocabulary, which has {shape.vocab_size} tokens": shape.vocab_size % VOCABULARY_MULTIPLE,
         f"the weights of vLLM's sigmoid router depend on the batch from {_INVARIANT_ROUTER_BELOW} experts on": (
             experts and not experts.softmax and experts.groups == 1 and experts.count >= _INVARIANT_ROUTER_BELOW
         ),
