@@ -17,6 +17,7 @@ from nemo_rl.data.templates import system_prompt_of
 from nemo_rl.data.tokenizer import PASSTHROUGH, Tokenizer
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.targets import PEFT
+from nemo_rl.planning.exact import EXACT, VOCABULARY_MULTIPLE
 from nemo_rl.planning.plan import Plan
 
 BATCH = 4  # the rows of an offline step
@@ -64,7 +65,8 @@ def _shrink_model(miniature: Miniature, plan: Plan, folder: Path, offline: bool)
         miniature.changes["policy.tokenizer.chat_template"] = PASSTHROUGH
     tokenizer = loaded.hf
     # Random weights sample every id, so the vocabulary has no padding; tensor ranks need it even.
-    tokenizer.add_tokens(["<|rehearsal|>"] * (len(tokenizer) % 2))
+    multiple = VOCABULARY_MULTIPLE if real.policy.generation.exact else 2
+    tokenizer.add_tokens([f"<|rehearsal{'|' * number}|>" for number in range(-len(tokenizer) % multiple)])
     tokenizer.save_pretrained(folder / "tokenizer")  # beside a config.json, it would load as that family's
     miniature.replace(
         f"The model: {write_config(miniature, plan.model, len(tokenizer), ends, folder)}.",
@@ -122,6 +124,7 @@ def _fit_to_gpus(miniature: Miniature, plan: Plan, folder: Path) -> None:
 def _move_to_the_cpu(miniature: Miniature) -> None:
     miniature.replace("Precision: float32.", {"policy.precision": "float32"})
     miniature.replace("Megatron's kernel for sparse attention: plain torch.", {SPARSE_KERNEL: "triton"})
+    miniature.replace("Exact mode, which needs a GPU: off.", {EXACT: False})
     miniature.changes |= {"cluster.gpus_per_node": 0, "cluster.ranks_per_gpu": 1}
 
 
