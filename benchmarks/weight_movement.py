@@ -93,7 +93,7 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     sent = gathered(dict(zip(tensors, checksums(tensors.values(), trainer.device), strict=True)))
     for round_ in range(plan.rounds):
         assembler.assemble(round_, tensors.__getitem__, buffer)
-        receiver.receive(round_, lambda name, tensor: None, lambda tensors: None)
+        receiver.receive(round_, lambda tensors: None)
     assert dict(receiver.receipt([]).received) == {
         k: [sent[ranks[0]][k] for ranks in parts] for k, parts in holders.items()
     }

@@ -11,15 +11,25 @@ _LEAST_PEAK = 1e-4  # so that a block of zeros has a scale
 
 
 def quantise(matrix: Tensor, powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
+    scales = block_scales(matrix, powers_of_two)
+    return to_fp8(matrix, scales), scales
+
+
+def block_scales(matrix: Tensor, powers_of_two: bool) -> Tensor:
     """Each block's largest value becomes e4m3's largest, or as near as a scale that is a power of two allows."""
+    scales = _blocks(matrix).abs().amax((1, 3)).float().clamp(min=_LEAST_PEAK) / _LARGEST
+    return scales.log2().ceil().exp2() if powers_of_two else scales
+
+
+def to_fp8(matrix: Tensor, scales: Tensor) -> Tensor:
+    values = (_blocks(matrix) * scales.reciprocal()[:, None, :, None]).to(torch.float8_e4m3fn)
+    return values.flatten(2).flatten(0, 1)[: matrix.shape[0], : matrix.shape[1]].contiguous()
+
+
+def _blocks(matrix: Tensor) -> Tensor:
     rows, columns = matrix.shape
-    padded = F.pad(matrix, (0, -columns % BLOCK, 0, -rows % BLOCK))
-    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))  # [down, BLOCK, across, BLOCK]
-    scales = blocks.abs().amax((1, 3)).float().clamp(min=_LEAST_PEAK) / _LARGEST
-    if powers_of_two:
-        scales = scales.log2().ceil().exp2()
-    values = (blocks * scales.reciprocal()[:, None, :, None]).to(torch.float8_e4m3fn)
-    return values.view(padded.shape)[:rows, :columns].contiguous(), scales
+    padded = F.pad(matrix, (0, -columns % BLOCK, 0, -rows % BLOCK)) if rows % BLOCK or columns % BLOCK else matrix
+    return padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))  # [down, BLOCK, across, BLOCK]
 
 
 def dequantise(values: Tensor, scales: Tensor, offsets: tuple[int, ...] = (0, 0)) -> Tensor:

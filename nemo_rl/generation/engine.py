@@ -5,15 +5,12 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.config.schema.asynchrony import Asynchrony
 from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.config.schema.generation import EngineOffload, GenerationConfig
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import module_of
+from nemo_rl.models.quantised import Quantisation
 from nemo_rl.planning.vllm_limits import VllmLimits
 from nemo_rl.records.reasoning import response_text
 from nemo_rl.records.replay import ReplayKind
@@ -27,13 +24,7 @@ class LoadSpec:
     """How an engine loads the tensors that a refit sends."""
 
     lora: Lora | None = None
-    fp8_modules: frozenset[str] = frozenset()
-    powers_of_two: bool = False
-
-    def in_fp8(self, name: str, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The FP8 values and scales of a matrix that the engine quantises, or None for any other tensor."""
-        is_quantised = tensor.dim() == 2 and module_of(name) in self.fp8_modules
-        return quantise(tensor, self.powers_of_two) if is_quantised else None
+    quantisation: Quantisation | None = None  # the matrices that arrive as values and scales
 
 
 @dataclass(frozen=True)

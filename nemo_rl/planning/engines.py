@@ -8,7 +8,7 @@ from nemo_rl.config.schema.engines import EMBEDDED
 from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
-from nemo_rl.planning.fp8 import fp8_problems
+from nemo_rl.planning.engine_weights import quantisation_problems
 from nemo_rl.planning.vllm_arguments import argument_problems, limit_problems
 
 _VLLM = "policy.generation.vllm_cfg"
@@ -51,7 +51,7 @@ def engine_problems(
 ) -> Iterator[Problem]:
     """Without a model, only the problems that do not depend on it."""
     vllm = generation.vllm_cfg
-    yield from fp8_problems(generation, model) if model else ()
+    yield from quantisation_problems(generation, model) if model else ()
     yield from argument_problems(generation.engine_kwargs)
     yield from limit_problems(generation.engine_kwargs, vllm.max_model_len)
     if model and (indexer := model.architecture.indexer) and indexer.in_fp8 and not gpus:

@@ -1,10 +1,10 @@
-"""FP8 rollouts: what a recipe quantises, and whether the engines' layout can hold that."""
+"""FP8 rollouts: which matrices a recipe quantises."""
 
 from collections.abc import Iterator
 
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.generation import GenerationConfig
-from nemo_rl.models.fp8 import BLOCK, can_be_fp8, has_keyword, rollout_modules
+from nemo_rl.models.fp8 import can_be_fp8, has_keyword, rollout_modules
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import has_interleaved_experts
 
@@ -30,14 +30,5 @@ def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem
         if not any(has_keyword(weight, keyword) for weight in model.served_outline):
             cause, remedy = f"No tensor's name holds {keyword}.", f"A name is like {matrices[0].name}."
             yield Problem(f"{_VLLM}.quantization_ignored_layer_kws", cause, remedy, (precision,))
-    quantised = [weight for weight in matrices if weight.module in modules]
-    if not quantised:
+    if not any(weight.module in modules for weight in matrices):
         yield Problem(precision, "Every matrix is kept out of FP8.", "Keep fewer in bf16, or remove it.")
-    tensor = vllm.tensor_parallel_size if generation.engine.shards else 1
-    divided = (w for w in quantised if tensor > 1 and (w.expert is None or vllm.expert_parallel_size == 1))
-    if uneven := [size for w in divided if w.split is not None and (size := w.shape[w.split]) % (tensor * BLOCK)]:
-        cause = (
-            f"In FP8 a shard must hold whole {BLOCK}x{BLOCK} blocks, and a matrix of {min(uneven):,} rows "
-            f"over {tensor} ranks does not."
-        )
-        yield Problem(f"{_VLLM}.tensor_parallel_size", cause, "Lower it.", (precision,))

@@ -1,14 +1,17 @@
 """What a refit brings one engine worker, and what the worker holds meanwhile. A run asks vLLM's layers instead."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from nemo_rl.config import Config
 from nemo_rl.models.architecture import GroupedAttention
+from nemo_rl.models.fp8 import scale_shape
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import Role, Weight
 from nemo_rl.models.targets import has_interleaved_experts
+from nemo_rl.planning.engine_weights import engine_quantisation, sent_bytes
 
 _VOCABULARY_MULTIPLE = 64  # vLLM pads to it
 
@@ -42,14 +45,18 @@ def layerwise_bytes(config: Config, model: Model) -> float:
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:
     """The bytes of each weight on a worker that has its layer."""
-    owners, item = config.policy.generation.vllm_cfg.expert_parallel_size, config.policy.engine_item_bytes
-    is_gpt_oss = has_interleaved_experts(model.served_outline)
-    return {
-        w: (4 if w.float32 else item)
-        * (w.size if is_gpt_oss else w.size // _shards(config, model, w))
-        * (1 if w.expert is None else model.copies(w) // owners)
-        for w in weights
-    }
+    owners, whole = config.policy.generation.vllm_cfg.expert_parallel_size, sent_bytes(config.policy, model)
+    is_gpt_oss, held = (
+        has_interleaved_experts(model.served_outline),
+        engine_quantisation(config.policy.generation, model),
+    )
+
+    def shard(weight: Weight) -> int:
+        """Every worker gets all of a matrix's FP8 scales."""
+        scales = 4 * math.prod(scale_shape(weight.shape)) if held and held.form == "fp8" and held.covers(weight) else 0
+        return scales + (whole(weight) - scales) // (1 if is_gpt_oss else _shards(config, model, weight))
+
+    return {w: shard(w) * (1 if w.expert is None else model.copies(w) // owners) for w in weights}
 
 
 def _shards(config: Config, model: Model, weight: Weight) -> int:

@@ -66,7 +66,7 @@ class Assembler:
             if piece not in outgoing:
                 values = piece.cut(sent_part(piece.name))
                 outgoing[piece] = values.to(buffer.device, getattr(torch, piece.dtype)).contiguous()
-            operations.append(dist.P2POp(dist.isend, outgoing[piece], rank))
+            operations.append(dist.P2POp(dist.isend, outgoing[piece].view(-1).view(torch.uint8), rank))
         sent_part.cache_clear()
         for entry in self._buckets[round_]:
             targets = view(buffer, entry).chunk(entry.pieces, entry.axis)
@@ -75,7 +75,7 @@ class Assembler:
                     target.copy_(piece.cut(local_part(entry.name)))
                     continue
                 incoming = target if target.is_contiguous() else target.new_empty(target.shape)
-                operations.append(dist.P2POp(dist.irecv, incoming, piece.source))
+                operations.append(dist.P2POp(dist.irecv, incoming.view(-1).view(torch.uint8), piece.source))
                 if incoming is not target:
                     staged.append((target, incoming))
         for work in dist.batch_isend_irecv(operations) if operations else ():

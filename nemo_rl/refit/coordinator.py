@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from nemo_rl.distributed.pickling import stored_once
 from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.distributed.workers import RemoteWorker, call_all
+from nemo_rl.models.quantised import ITEM_BYTES, Quantisation
 from nemo_rl.models.table import Weight
-from nemo_rl.refit.plan import ITEM_BYTES, choose_senders, find_holders, make_refit_plan
+from nemo_rl.refit.encoding import Encoding
+from nemo_rl.refit.plan import choose_senders, dtype_of, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.shared_folder import SharedFolder
 from nemo_rl.refit.source import Traffic, WeightSource
@@ -43,6 +45,8 @@ class WeightTransfer:
         bucket_bytes: int,
         store: StoreAddress | SharedFolder | None,
         sends_deltas: bool = False,
+        quantisation: Quantisation | None = None,
+        powers_of_two: bool = False,
     ) -> "WeightTransfer":
         """Plans the refits and opens the transports. The two sides meet at `store`, which is None if colocated."""
         holders = find_holders(await call_all(trainers, WeightSource.shard_indices))
@@ -52,15 +56,17 @@ class WeightTransfer:
         senders = choose_senders(destinations, devices, colocated=store is None)
         # The buffer may have to hold the largest tensor anyway, and a round costs the same calls whatever its size.
         bucket_bytes = max(bucket_bytes, ITEM_BYTES[dtype] * max(w.size for w in weight_sets[WeightSet.MODEL]))
-        plans, transfers = {}, {}
-        for weight_set, weights in weight_sets.items():
-            held = {weight.name: holders[weight.name] for weight in weights}
+        powers_of_two |= any(destination.needs_powers_of_two for destination in destinations)
+        plans, encodings, transfers = {}, {}, {}
+        for weight_set, unencoded in weight_sets.items():
+            encodings[weight_set] = encoding = Encoding.of(unencoded, holders, dtype, quantisation, powers_of_two)
+            weights, held = encoding.tensors(unencoded, holders)
             plan = make_refit_plan(weights, held, destinations, senders, len(trainers), dtype, bucket_bytes)
-            size = sum(weight.size * ITEM_BYTES["float32" if weight.float32 else dtype] for weight in weights)
+            size = sum(weight.size * ITEM_BYTES[dtype_of(weight, dtype)] for weight in weights)
             plans[weight_set] = plan
             transfers[weight_set] = _Transfer(plan.rounds, size, ChecksumVerifier(weights, held, destinations))
 
-        await call_all(trainers, WeightSource.plan_refit, stored_once(plans))
+        await call_all(trainers, WeightSource.plan_refit, stored_once(plans), stored_once(encodings))
         sources = [store] * len(trainers) if store else await call_all(trainers, WeightSource.share_refit_buffer)
         connections = {
             d.name: Connection(

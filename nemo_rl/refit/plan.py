@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.lora import is_factor
+from nemo_rl.models.quantised import ITEM_BYTES
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.order import load_orders
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 ALIGNMENT = 256
 
 Holders = dict[str, list[list[int]]]  # for each part of a tensor, the ranks that have it
@@ -60,6 +60,7 @@ class Destination:
     experts: frozenset[int] | None = None  # None: all of them
     shards: Mapping[str, ShardIndex] = field(default_factory=dict)  # by `Weight.module`; other modules are whole
     absent_layers: frozenset[int] = frozenset()  # the layers of its engine's other pipeline stages
+    needs_powers_of_two: bool = False  # as FP8 scales; its kernels would round a block with any other again
 
     @property
     def layout(self) -> Hashable:
@@ -91,6 +92,10 @@ class RefitPlan:
     @property
     def rounds(self) -> int:
         return len(self.buckets_by_rank[0])
+
+
+def dtype_of(weight: Weight, usual: str) -> str:
+    return weight.dtype or ("float32" if weight.float32 else usual)
 
 
 def shards_by_layout(weights: Sequence[Weight], workers: list[Destination]) -> dict[Hashable, dict[str, ShardIndex]]:
@@ -153,7 +158,7 @@ def _fill_buckets(
     """A shard larger than `bucket_bytes` has a bucket to itself."""
     buckets: list[Bucket] = []
     for weight, shard in shards:
-        entry_dtype = "float32" if weight.float32 else dtype
+        entry_dtype = dtype_of(weight, dtype)
         axis, count = weight.split or 0, pieces[weight.name] // shard.count
         if weight.shape[axis] % shard.count:
             raise RunError(f"An engine has {shard.count} shards of {weight.name}, which is {weight.shape}.")

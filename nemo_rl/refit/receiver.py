@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.errors import RunError
-from nemo_rl.models.fp8 import SCALE
 from nemo_rl.refit.checksum import ADAPTER, Digests, checksums, digests
 from nemo_rl.refit.delta import DeltaDecoder
 from nemo_rl.refit.plan import Bucket
@@ -17,7 +16,6 @@ from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, synchroni
 from nemo_rl.refit.weight_sets import WeightSet
 
 NamedTensors = list[tuple[str, Tensor]]
-Quantiser = Callable[[str, Tensor], tuple[Tensor, Tensor] | None]  # values and scales, for a matrix held in FP8
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Connection:
 class Receipt:
     destination: str
     received: list[tuple[str, list[int]]]  # each tensor that arrived, with the checksum of each piece
-    loaded: Digests  # what the loader was given, after quantisation
+    loaded: Digests  # what the loader was given
     parameters: Digests  # the model's parameters and its adapter afterwards
 
 
@@ -63,22 +61,16 @@ class Receiver:
             cause = "its copy of the frozen base has changed since the last refit"
             raise RunError(f"{cause}, so its rollouts would be wrong.")
 
-    def receive(self, round_: int, quantise: Quantiser, load: Callable[[NamedTensors], object]) -> None:
-        """Checksums one bucket and loads it. `load` gets a quantised matrix as its values and then its scales."""
+    def receive(self, round_: int, load: Callable[[NamedTensors], object]) -> None:
+        """Checksums one bucket and loads it. The tensors that `load` gets are views of the buffer."""
         bucket = self._buckets[self.weight_set][round_]
         entries, tensors = {entry.name: entry for entry in bucket}, self._read(bucket)
         pieces = (piece for name, t in tensors for piece in t.chunk(entries[name].pieces, entries[name].axis))
         sums = iter(checksums(pieces, self._device))
         received = [(name, [next(sums) for _ in range(entries[name].pieces)]) for name, _ in tensors]
         self._received += received
-        in_fp8 = {name: pair for name, tensor in tensors if (pair := quantise(name, tensor))}
-        # A change may be lost in quantisation, so such a matrix is judged by its values and scales.
-        self._loaded += self._checksums((name, half) for name, pair in in_fp8.items() for half in pair)
-        self._loaded += [(name, hash(tuple(by_piece))) for name, by_piece in received if name not in in_fp8]
-        weights: NamedTensors = []
-        for name, tensor in tensors:
-            weights += zip((name, name + SCALE), in_fp8[name], strict=True) if name in in_fp8 else [(name, tensor)]
-        load(weights)
+        self._loaded += [(name, hash(tuple(by_piece))) for name, by_piece in received]
+        load(tensors)
         synchronize(self._device)  # the sender is about to overwrite the buffer
 
     def _read(self, bucket: Bucket) -> NamedTensors:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from nemo_rl.distributed.actor import Worker
 from nemo_rl.distributed.process_group import Membership, StoreAddress
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.refit.assembly import Assembler
 from nemo_rl.refit.delta import DeltaEncoder, spans_of
+from nemo_rl.refit.encoding import Encoding, PartEncoder
 from nemo_rl.refit.plan import RefitPlan, ShardIndex
 from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
 from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, device_identity, synchronize
@@ -34,20 +36,21 @@ class WeightSource(Worker, ABC):
     def shard_indices(self) -> dict[str, ShardIndex]: ...
 
     @abstractmethod
-    def tensor(self, name: str) -> Tensor:
-        """This rank's part of a tensor that `shard_indices` names."""
+    def tensor(self, name: str) -> Tensor | QuantisedMatrix:
+        """This rank's part of a tensor that `shard_indices` names, as it is held."""
 
     def device_identity(self) -> str:
         return device_identity(self.device)
 
-    def plan_refit(self, plans: dict[WeightSet, RefitPlan]) -> None:
-        rank = self.member.rank
+    def plan_refit(self, plans: dict[WeightSet, RefitPlan], encodings: dict[WeightSet, Encoding]) -> None:
+        rank, parts = self.member.rank, self.shard_indices()
+        self._encoders = {key: PartEncoder(own, parts, self.tensor, self.device) for key, own in encodings.items()}
         self._plans = plans
         self._assemblers = {key: Assembler(plan.holders, plan.buckets_by_rank) for key, plan in plans.items()}
         self._buffer_bytes = max(buffer_bytes(plan.buckets_by_rank[rank]) for plan in plans.values())
         self._served = [name for name, d in plans[WeightSet.MODEL].deliveries.items() if d.sender == rank]
         self._links: dict[str, Link | FolderLink] = {}
-        self._encoder = DeltaEncoder()  # empty, so a connection's first refit is whole
+        self._deltas = DeltaEncoder()  # empty, so a connection's first refit is whole
 
     def close_refit_links(self) -> None:
         links, self._links = self._links, {}
@@ -66,10 +69,12 @@ class WeightSource(Worker, ABC):
             self._links = {name: Link(address, name, sending=True, device=self.device) for name in self._served}
 
     def checksums(self, weight_set: WeightSet) -> dict[str, list[int]]:
-        return self._assemblers[weight_set].checksums(self.tensor, self.device)
+        """Begins a refit. Every rank calls this."""
+        self._encoders[weight_set].find_scales()
+        return self._assemblers[weight_set].checksums(self._encoders[weight_set].part, self.device)
 
     def stage(self, weight_set: WeightSet, round_: int) -> None:
-        self._assemblers[weight_set].assemble(round_, self.tensor, self._buffer)
+        self._assemblers[weight_set].assemble(round_, self._encoders[weight_set].part, self._buffer)
         synchronize(self.device)
 
     async def transmit(self, weight_set: WeightSet, round_: int) -> None:
@@ -83,7 +88,7 @@ class WeightSource(Worker, ABC):
         """As `transmit`, but sends only what differs from this round of the last refit."""
         links, deliveries = self._links, self._plans[weight_set].deliveries
         buckets, sent = {name: deliveries[name].buckets[round_] for name in links}, 0
-        for name, message in self._encoder.messages((weight_set, round_), self._buffer, buckets):
+        for name, message in self._deltas.messages((weight_set, round_), self._buffer, buckets):
             await asyncio.to_thread(links[name].send, message)
             sent += len(message)
         return Traffic(sent, sum(end - start for bucket in buckets.values() for start, end in spans_of(bucket)))

@@ -35,7 +35,7 @@ def view(buffer: Tensor, entry: BucketEntry) -> Tensor:
 
 
 def buffer_bytes(buckets: list[Bucket]) -> int:
-    return max((entry.end for bucket in buckets for entry in bucket), default=1)
+    return max((end for bucket in buckets for _, end in contiguous_ranges(bucket)), default=1)
 
 
 def synchronize(device: torch.device) -> None:
@@ -115,8 +115,9 @@ class Link:
 
 
 def contiguous_ranges(bucket: Bucket) -> list[tuple[int, int]]:
+    """Each ends on a whole 16-bit word, which is what a delta compares."""
     runs: list[tuple[int, int]] = []
     for entry in bucket:
         goes_on = runs and 0 <= entry.offset - runs[-1][1] < ALIGNMENT
-        runs.append((runs.pop()[0] if goes_on else entry.offset, entry.end))
+        runs.append((runs.pop()[0] if goes_on else entry.offset, entry.end + entry.end % 2))
     return runs

@@ -17,6 +17,7 @@ from nemo_rl.config import Config
 from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.distributed.workers import RemoteWorker
 from nemo_rl.generation.group import Engines
+from nemo_rl.planning.engine_weights import engine_quantisation
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Floats, Sample, Tokens
@@ -42,9 +43,17 @@ async def connect(
     store: StoreAddress | SharedFolder | None,
     sends_deltas: bool = False,
 ) -> WeightTransfer:
-    dtype, bucket_bytes = spec.config.engine_precision, int(spec.config.generation.refit_bucket_mb * 2**20)
+    policy, generation = spec.config, spec.config.generation
     return await WeightTransfer.connect(
-        sources, engines.workers, spec.weight_sets, dtype, bucket_bytes, store, sends_deltas
+        sources,
+        engines.workers,
+        spec.weight_sets,
+        policy.engine_precision,
+        int(generation.refit_bucket_mb * 2**20),
+        store,
+        sends_deltas,
+        engine_quantisation(generation, spec.model),
+        generation.vllm_cfg.pow2_weight_scaling_factors,
     )
 
 

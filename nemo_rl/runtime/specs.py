@@ -7,7 +7,7 @@ from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.engine import EngineSpec, LoadSpec
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
-from nemo_rl.planning.fp8 import fp8_modules
+from nemo_rl.planning.engine_weights import engine_quantisation
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.spec import PolicySpec
 
@@ -33,9 +33,9 @@ def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_
         batch_size=policy.generation_batch_size,
         stop_tokens=stop_tokens_of(config, model, tokenizer),
         tokenizer=tokenizer.hf,
-        loading=LoadSpec(model.lora, fp8_modules(generation, model), generation.vllm_cfg.pow2_weight_scaling_factors),
         replay_kinds=policy.replay_kinds,
         max_kept_tokens=policy.sampling_replay.max_kept_tokens,
+        loading=LoadSpec(model.lora, engine_quantisation(generation, model)),
         asynchrony=config.asynchrony,
         may_stop_at_strings=bool(generation.stop_strings) or requests_have_stop_strings,
         is_deterministic=policy.megatron_cfg.deterministic_mode,

@@ -50,6 +50,7 @@ class EmbeddedEngine(Engine):
         self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
         self._locations = {w.name: in_transformers(w, spec.model.architecture) for w in spec.model.weights}
         self._factors: dict[str, Tensor] = {}  # received in the current refit
+        self._scales: dict[str, Tensor] = {}  # of the FP8 matrices that are still to come
         lora = spec.loading.lora
         self._adapter = TransformersLora(self._model, lora, spec.model.served_outline) if lora else None
         self._merged = {self._locations[w.name].name for w in spec.model.weights if lora and lora.merges(w)}
@@ -92,7 +93,7 @@ class EmbeddedEngine(Engine):
         self._receiver.begin(weight_set, self._tensors.items())
 
     async def receive(self, round_: int) -> None:
-        self._receiver.receive(round_, self._spec.loading.in_fp8, self._load)
+        self._receiver.receive(round_, self._load)
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         self._version = version
@@ -119,14 +120,15 @@ class EmbeddedEngine(Engine):
             parameter.fill_(torch.nan)
 
     def _load(self, tensors: NamedTensors) -> None:
-        scales = {name.removesuffix(SCALE): tensor for name, tensor in tensors if name.endswith(SCALE)}
-        for name, tensor in (entry for entry in tensors if not entry[0].endswith(SCALE)):
-            if is_factor(name):
-                self._factors[name] = tensor.clone()
+        for name, tensor in tensors:
+            if is_factor(name) or name.endswith(SCALE):
+                (self._factors if is_factor(name) else self._scales)[name] = tensor.clone()
                 continue
+            if tensor.dtype == torch.float8_e4m3fn:
+                tensor = dequantise(tensor, self._scales.pop(name + SCALE))
             location = self._locations[name]
             target = self._tensors[location.name][location.index]
             target = target.T if location.transposed else target
             if target.shape != tensor.shape:
                 raise RunError(f"{name} arrived as {tuple(tensor.shape)}, and the model has {tuple(target.shape)}.")
-            target.copy_(dequantise(tensor, scales[name]) if name in scales else tensor)
+            target.copy_(tensor)

@@ -16,9 +16,10 @@ from nemo_rl.config.problems import refuse
 from nemo_rl.config.tree import merged
 from nemo_rl.distributed.caches import node_cache
 from nemo_rl.generation.engine import EngineRank, EngineSpec
+from nemo_rl.generation.vllm.exact import exact_arguments
 from nemo_rl.generation.vllm.extension import TRANSPORT
+from nemo_rl.generation.vllm.stored import quantization_config_of
 from nemo_rl.models.families import unknown_to
-from nemo_rl.models.fp8 import quantization_config
 from nemo_rl.models.model import Model
 from nemo_rl.planning.engines import fp8_cache_of
 from nemo_rl.planning.vllm_arguments import argument_problems
@@ -30,6 +31,8 @@ _TIME_LIMITS = (
     "cpu_distributed_timeout_seconds",
     "data_parallel_coordinator_startup_timeout_seconds",
 )
+# A quantised base keeps its activations, as in the trainer. Marlin does that for every form, and takes adapters.
+_WEIGHT_ONLY_DEFAULTS = {"linear_backend": "marlin", "moe_backend": "marlin"}
 _CPU_DEFAULTS = {"kv_cache_memory_bytes": 512 << 20, "kernel_config": {"enable_jit_warmup": False}}
 
 
@@ -91,6 +94,8 @@ def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
             "master_port": rank.ports[1],
         }
     assert all(any(argument_problems({name: True})) for name in arguments), "vllm_kwargs would be silently overridden"
+    if spec.config.exact:  # the plan has refused these in `vllm_kwargs`
+        arguments |= exact_arguments(spec.model)
     if limits := spec.limits:  # the plan has taken these from `vllm_kwargs`, if they are there
         arguments["max_num_seqs"], arguments["max_num_batched_tokens"] = limits.sequences, limits.batched_tokens
         arguments["kv_cache_memory_bytes"] = limits.cache_bytes
@@ -105,15 +110,17 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
     if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
         defaults["trust_remote_code"] = True
     defaults |= _SHARED_GPU_DEFAULTS if spec.cluster.ranks_per_gpu > 1 else {}
+    if spec.loading.quantisation and spec.on_gpus and not spec.config.in_fp8:
+        defaults |= _WEIGHT_ONLY_DEFAULTS
     return defaults | ({} if spec.on_gpus else _CPU_DEFAULTS)
 
 
 def _model_folder(spec: EngineSpec) -> Path:
     """A folder with a config and no weights, named by its contents, since vLLM's compile cache goes by the path."""
     hf_config = dict(spec.model.hf_config)
-    if spec.loading.fp8_modules:
+    if held := spec.loading.quantisation:
         table = [weight for weights in spec.model.outline.values() for weight in weights]
-        hf_config["quantization_config"] = quantization_config(table, spec.loading.fp8_modules)
+        hf_config["quantization_config"] = quantization_config_of(held, table)
     with tempfile.TemporaryDirectory(dir=node_cache()) as scratch:
         draft = Path(scratch)
         (draft / "config.json").write_text(json.dumps(hf_config, sort_keys=True))

@@ -11,43 +11,68 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from nemo_rl.errors import RunError
 from nemo_rl.refit.receiver import NamedTensors
 
-_MATRIX = re.compile(r".*\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+_MATRIX = re.compile(r".*\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight(?:_packed)?")
 _COMPARED = 32  # a matrix's first values, which are enough to tell it from any other
+_QUANTISED = (torch.int32, torch.float8_e4m3fn)
 _LABEL = "layer {}'s experts.{}.{}_proj"
 
 
 class ExpertPlacementCheck:
     """Checks one refit. A kernel's layout may hide a matrix, so only one that is found elsewhere is an error."""
 
-    def __init__(self) -> None:
-        self._loaded: dict[str, bytes] = {}  # each matrix's first values, by its label
+    def __init__(self, counts_codes: bool = False) -> None:
+        """Marlin reorders a matrix's codes. With `counts_codes`, a matrix is also known by how often it has each."""
+        self._starts: dict[str, bytes] = {}  # each matrix's first values, by its label
+        self._counts: dict[str, Tensor] | None = {} if counts_codes else None
 
     def record(self, tensors: NamedTensors) -> None:
-        matrices = [(found, tensor) for name, tensor in tensors if (found := _MATRIX.fullmatch(name))]
+        matrices = [(found.groups(), tensor) for name, tensor in tensors if (found := _MATRIX.fullmatch(name))]
         starts = [tensor[0, :_COMPARED].view(torch.uint8) for _, tensor in matrices]
         on_host = torch.cat(starts).cpu().split(list(map(len, starts))) if starts else ()
-        for (found, _), values in zip(matrices, on_host, strict=True):
-            self._loaded[_LABEL.format(*found.groups())] = values.numpy().tobytes()
+        for ((layer, expert, kind), tensor), values in zip(matrices, on_host, strict=True):
+            self._starts[_LABEL.format(layer, expert, kind)] = values.numpy().tobytes()
+            if self._counts is not None and tensor.dtype in _QUANTISED:
+                label = _LABEL.format(layer, expert, "down" if kind == "down" else "gate_up")
+                self._counts[label] = _code_counts(tensor) + self._counts.get(label, 0)
 
     def check(self, model: nn.Module) -> None:
-        """Call this before vLLM lays the weights out for its kernels."""
-        origins = {values: label for label, values in self._loaded.items()}
-        for label, values in _first_values(model) if origins else ():
-            if values != self._loaded.get(label, values) and values in origins:
-                raise RunError(f"it holds {origins[values]} in the place of {label}, so its rollouts would be wrong.")
+        """Call this before a direct reload lays the weights out for vLLM's kernels."""
+        counts = {label: own.numpy().tobytes() for label, own in (self._counts or {}).items()}
+        for loaded, held in ((self._starts, _first_values(model)), (counts, _counted_codes(model))):
+            origins = {mark: label for label, mark in loaded.items()}
+            for label, mark in held if origins else ():
+                if mark != loaded.get(label, mark) and mark in origins:
+                    raise RunError(f"it holds {origins[mark]} in the place of {label}, so its rollouts would be wrong.")
 
 
 def _first_values(model: nn.Module) -> Iterator[tuple[str, bytes]]:
-    modules: Iterator[tuple[str, Any]] = model.named_modules()
-    for name, module in modules:
-        if not (isinstance(module, RoutedExperts) and _is_plain(module.w13_weight) and _is_plain(module.w2_weight)):
-            continue
-        layer = re.findall(r"layers\.(\d+)", name)[0]
-        gate, up = module.w13_weight.detach().chunk(2, 1)
-        local = range(len(gate)) if module.expert_map is None else module.expert_map.tolist()  # -1: on another rank
-        for kind, stack in {"gate": gate, "up": up, "down": module.w2_weight.detach()}.items():
+    for layer, local, gate_up, down in _stacks(model):
+        for kind, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
             starts = stack[:, 0, :_COMPARED].contiguous().view(torch.uint8).cpu().numpy()
-            yield from ((_LABEL.format(layer, n, kind), starts[i].tobytes()) for n, i in enumerate(local) if i >= 0)
+            yield from ((_LABEL.format(layer, n, kind), starts[i].tobytes()) for n, i in local.items())
+
+
+def _counted_codes(model: nn.Module) -> Iterator[tuple[str, bytes]]:
+    for layer, local, *stacks in _stacks(model):
+        for kind, stack in zip(("gate_up", "down"), stacks, strict=True):
+            for expert, index in local.items() if stack.dtype in _QUANTISED else ():
+                yield _LABEL.format(layer, expert, kind), _code_counts(stack[index]).numpy().tobytes()
+
+
+def _code_counts(matrix: Tensor) -> Tensor:
+    """How often each value of 4 bits occurs, but for 0, with which a kernel may pad."""
+    octets = torch.bincount(matrix.contiguous().view(torch.uint8).flatten(), minlength=256).cpu().view(16, 16)
+    return (octets.sum(0) + octets.sum(1))[1:]
+
+
+def _stacks(model: nn.Module) -> Iterator[tuple[str, dict[int, int], Tensor, Tensor]]:
+    """Each loaded layer's number, the index of each expert that this rank has, and its two stacks of matrices."""
+    for name, module in model.named_modules():
+        stacks: list[Any] = [module._parameters.get(own) for own in ("w13_weight", "w2_weight")]
+        if isinstance(module, RoutedExperts) and all(map(_is_plain, stacks)):
+            indices = range(len(stacks[0])) if module.expert_map is None else module.expert_map.tolist()
+            local = {expert: index for expert, index in enumerate(indices) if index >= 0}
+            yield re.findall(r"layers\.(\d+)", name)[0], local, stacks[0].detach(), stacks[1].detach()
 
 
 def _is_plain(weight: Any) -> bool:

@@ -5,10 +5,9 @@ vLLM's calls carry only plain types, so our records cross as pickles. Both ends 
 
 import logging
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
@@ -21,10 +20,10 @@ from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
 from nemo_rl.generation.vllm.experts import ExpertPlacementCheck
 from nemo_rl.generation.vllm.kept_sets import limit_in_worker
-from nemo_rl.generation.vllm.shards import ShardProxy, absent_layers, local_experts, local_shards
-from nemo_rl.models.fp8 import BLOCK, SCALE
+from nemo_rl.generation.vllm.reloading import finish_experts, share_scales
+from nemo_rl.generation.vllm.shards import absent_layers, local_experts, local_shards
+from nemo_rl.generation.vllm.stored import as_stored
 from nemo_rl.models.lora import is_factor
-from nemo_rl.models.table import CONVOLUTION
 from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import NamedTensors, Receiver
 from nemo_rl.refit.transports import device_identity
@@ -55,13 +54,20 @@ class VerifiedTransfer(WeightTransferEngine):
         entries = (e for buckets in connections[self.name].buckets.values() for bucket in buckets for e in bucket)
         self._sharded = {entry.name: entry for entry in entries if entry.shard.count > 1}
         self._factors: dict[str, Tensor] = {}
-        if self._loading.fp8_modules and is_deep_gemm_e8m0_used():  # vLLM would round other scales' blocks again
-            self._loading = replace(self._loading, powers_of_two=True)
+        if (
+            (held := self._loading.quantisation)
+            and held.form == "fp8"
+            and held.is_published
+            and is_deep_gemm_e8m0_used()
+        ):
+            cause = "DeepGEMM would round the published FP8 base again, to scales that are powers of two"
+            raise RunError(f"{cause}.\n  Remove VLLM_USE_DEEP_GEMM_E8M0 from policy.generation.vllm_cfg.env_vars.")
+        self._has_quantised_base = bool(self._loading.lora and held)
         if self._loading.lora:  # it would warn of each module that an adapter's refit leaves alone
             layerwise.logger.setLevel(logging.ERROR)
 
     def start_weight_update(self) -> None:
-        self._experts = ExpertPlacementCheck()
+        self._experts = ExpertPlacementCheck(counts_codes=self._has_quantised_base)
         with unwrapped(self.model):
             start_reload(self.model)
 
@@ -74,12 +80,14 @@ class VerifiedTransfer(WeightTransferEngine):
             self._experts.record(tensors)
             self._load(tensors)
 
-        self.receiver.receive(update_info.index, self._loading.in_fp8, load)
+        self.receiver.receive(update_info.index, load)
 
     def finish_weight_update(self) -> None:
         with unwrapped(self.model):
             self._experts.check(self.model)
             finish_reload(self.model, self.model_config, self.device)
+            if self._has_quantised_base:
+                share_scales(self.model)
         if self._factors and self._loading.lora:
             replace_adapter(self.worker, self._loading.lora, self._factors)
             self._factors = {}
@@ -94,20 +102,12 @@ class VerifiedTransfer(WeightTransferEngine):
                 self._factors[name] = tensor.clone()
                 continue
             # A layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that.
-            is_safe = reloads_directly(self.model) or tensor.dtype == torch.float8_e4m3fn
-            weights.append((name, self._as_stored(name, tensor if is_safe else tensor.clone())))
+            tensor = tensor if reloads_directly(self.model) else tensor.clone()
+            weights += as_stored(name, tensor, self._sharded.get(name), _is_gpt_oss(self.model_config))
         with unwrapped(self.model):
             self.model.load_weights(weights)
-
-    def _as_stored(self, name: str, tensor: Tensor) -> Tensor:
-        """A tensor in the form that vLLM's loaders expect of a checkpoint. They take gpt-oss's experts one by one."""
-        if entry := self._sharded.get(name.removesuffix(SCALE)):
-            if name.endswith(SCALE) and entry.shape[entry.axis] % BLOCK:
-                raise RunError(f"A shard of {entry.name} is {entry.shape}, and FP8 needs whole blocks of {BLOCK}.")
-            return ShardProxy(name, tensor, entry.axis, entry.shard)
-        if name.endswith(CONVOLUTION):
-            return tensor[:, None]
-        return tensor.t() if ".experts." in name and _is_gpt_oss(self.model_config) else tensor
+            if weights and self._has_quantised_base:
+                finish_experts(self.model, tensors[-1][0])
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
@@ -124,8 +124,9 @@ class RefitExtension:
         transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
         with unwrapped(model := self.get_model()):
             shards = {} if _is_gpt_oss(self.model_config) else local_shards(model)  # its loader slices for itself
-        device = device_identity(self.device)
-        return pickle.dumps(Destination(transfer.name, device, local_experts(model), shards, absent_layers(model)))
+        layout, device = (local_experts(model), shards, absent_layers(model)), device_identity(self.device)
+        in_fp8 = self.model_config.quantization == "fp8"
+        return pickle.dumps(Destination(transfer.name, device, *layout, in_fp8 and is_deep_gemm_e8m0_used()))
 
     def refit_begin(self: Any, weight_set: str) -> None:
         self.weight_transfer_engine.receiver.begin(WeightSet(weight_set), self.get_model().named_parameters())

@@ -9,10 +9,11 @@ import pytest
 
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import read_model
+from nemo_rl.models.quantised import ITEM_BYTES
 from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.hardware import GPUS
 from nemo_rl.planning.refit_sizes import layerwise_bytes, received_bytes
-from nemo_rl.refit.plan import ITEM_BYTES, Destination, ShardIndex, choose_senders, find_holders, make_refit_plan
+from nemo_rl.refit.plan import Destination, ShardIndex, choose_senders, find_holders, make_refit_plan
 from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
 from tests.support.recipes import lora, tiny
 

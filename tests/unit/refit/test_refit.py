@@ -6,15 +6,12 @@ import pytest
 import torch
 
 from nemo_rl.errors import RunError
-from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.models.model import read_model
 from nemo_rl.refit.checksum import checksums, digests
 from nemo_rl.refit.checksum_triton import positional_sums
-from nemo_rl.refit.plan import Destination, make_refit_plan
-from nemo_rl.refit.receiver import Connection, Receipt, Receiver
-from nemo_rl.refit.transports import SharedBuffer, view
+from nemo_rl.refit.plan import Destination
+from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
-from nemo_rl.refit.weight_sets import WeightSet
 from tests.support.recipes import tiny
 from tests.unit.kernels.cases import gpu, interpreted
 
@@ -130,16 +127,3 @@ def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_paramete
     refit(0)
     with pytest.raises(RunError, match="weights in layer 1's MLP: it") if is_stale else nullcontext():
         refit(1)
-
-
-def test_a_change_that_fp8_rounds_away_was_never_handed_over():
-    weight, cpu = next(w for w in WEIGHTS if w.name.endswith("o_proj.weight")), torch.device("cpu")
-    plan = make_refit_plan([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
-    (buckets,), (buffer, shared) = plan.buckets_by_rank, SharedBuffer.create(2 * weight.size, cpu)
-    receiver, receipts = Receiver("w", Connection({WeightSet.MODEL: buckets}, shared), cpu), []
-    for value in (0.5, 0.5 + 2**-8, 0.75):
-        view(buffer, buckets[0][0]).fill_(1)[0, 0] = value
-        receiver.receive(0, LoadSpec(fp8_modules=frozenset([weight.module])).in_fp8, lambda tensors: None)
-        receipts.append(receiver.receipt([]))
-    first, rounded_away, changed = receipts
-    assert first.received != rounded_away.received and first.loaded == rounded_away.loaded != changed.loaded

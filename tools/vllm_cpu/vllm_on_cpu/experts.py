@@ -13,17 +13,22 @@ from torch import Tensor
 from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as methods
-from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8, CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import (
+    CPUExpertsFp8,
+    CPUExpertsInt4,
+    CPUExpertsMxfp4,
+    CPUUnquantizedExperts,
+)
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import select_unquantized_moe_backend
 
-from vllm_on_cpu.fp8 import dequantised
+from vllm_on_cpu import four_bits, fp8
 
 _GPT_OSS = SimpleNamespace(alpha=1.702, limit=7.0)
 
 
 def install() -> None:
     CPUUnquantizedExperts.process_weights_after_loading = lambda experts, layer: None
-    for kernel in (CPUUnquantizedExperts, CPUExpertsFp8):
+    for kernel in (CPUUnquantizedExperts, CPUExpertsFp8, CPUExpertsInt4, CPUExpertsMxfp4):
         kernel.apply, kernel.supports_lora, kernel._lora_context = _apply, staticmethod(lambda: True), None
         kernel.set_lora_context = lambda experts, layer: setattr(experts, "_lora_context", layer)
     FusedMoEWithLoRA.set_mapping = lambda layer, punica: layer._moe_kernel.fused_experts.set_lora_context(layer)
@@ -50,7 +55,8 @@ def _apply(
 ) -> None:
     activation = settings["activation"].value
     assert activation in ("silu", "swigluoai") and not settings["apply_router_weight_on_input"]
-    if isinstance(experts, CPUExpertsFp8):
+    if experts.w1_scale is not None:
+        dequantised = fp8.dequantised if isinstance(experts, CPUExpertsFp8) else four_bits.dequantised
         w1, w2 = (dequantised(*own, output.dtype) for own in ((w1, experts.w1_scale), (w2, experts.w2_scale)))
     gates, ups = w1.chunk(2, 1)
     if layer := experts._lora_context:  # every request here has the adapter in the first slot
@@ -71,7 +77,8 @@ def _apply(
         if activation == "silu":
             out = F.linear(F.silu(F.linear(x[rows], gate)) * F.linear(x[rows], up), down)
         else:
-            inner = SwigluOAIAndMul.forward_native(_GPT_OSS, F.linear(x[rows], w1[expert], experts.w1_bias[expert]))
-            out = F.linear(inner, down, experts.w2_bias[expert])
+            first, second = (bias[expert].to(x.dtype) for bias in (experts.w1_bias, experts.w2_bias))
+            inner = SwigluOAIAndMul.forward_native(_GPT_OSS, F.linear(x[rows], w1[expert], first))
+            out = F.linear(inner, down, second)
         total[rows] += out * topk_weights[rows, choices, None]
     output.copy_(total)

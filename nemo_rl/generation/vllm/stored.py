@@ -1,0 +1,45 @@
+"""A refit's tensors as vLLM's loaders expect them of a checkpoint, and the config that such a checkpoint would have."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_rl.generation.vllm.shards import ShardProxy
+from nemo_rl.models.fp8 import quantization_config
+from nemo_rl.models.locations import GROUP, INT4, MXFP4
+from nemo_rl.models.quantised import Quantisation
+from nemo_rl.models.table import CONVOLUTION, Weight
+from nemo_rl.refit.plan import BucketEntry
+
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+
+
+def quantization_config_of(held: Quantisation, weights: Sequence[Weight]) -> dict[str, Any]:
+    """`weights` has the first expert for all, which is the one that vLLM looks up."""
+    if held.form == "fp8":
+        return quantization_config(weights, held.modules)
+    if held.form == "mxfp4":
+        return {"quant_method": "mxfp4"}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"base": {"targets": ["Linear"], "weights": _INT4}},
+        "ignore": [w.name.removesuffix(".weight") for w in weights if len(w.shape) == 2 and not held.covers(w)],
+    }
+
+
+def as_stored(name: str, tensor: Tensor, entry: BucketEntry | None, is_gpt_oss: bool) -> Iterator[tuple[str, Tensor]]:
+    """`entry` is given if the tensor is a shard. gpt-oss's experts are taken one by one."""
+    if entry:
+        tensor = ShardProxy(name, tensor, entry.axis, entry.shard)
+    # A module is complete only with its shape. vLLM counts elements, and has one shape for an expert's gate and up.
+    if name.endswith(INT4) and not (".experts." in name and ".up_proj." in name):
+        yield f"{name.removesuffix(INT4)}_shape", torch.tensor([tensor.shape[0], 8 * tensor.shape[1]])
+    if name.endswith(CONVOLUTION):
+        yield name, tensor[:, None]
+    elif is_gpt_oss and name.endswith((MXFP4, "_scales")):
+        yield name.replace(".weight_", "_"), tensor
+    else:
+        yield name, tensor.t() if is_gpt_oss and ".experts." in name else tensor
