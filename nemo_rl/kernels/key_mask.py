@@ -53,8 +53,11 @@ class KeyMask:
 
     def dense(self) -> Tensor:
         """The mask as [tokens, keys] of bool."""
-        octets = self.words.T.flatten().view(torch.uint8).view(-1, len(self.words) * 8, 1)
-        return (octets & _bit_values(octets.device)).bool().flatten(1)[:, : self.keys]
+        return unpack_bits(self.octets())[:, : self.keys]
+
+    def octets(self) -> Tensor:
+        """The mask as [tokens, bytes] of uint8, in which the lowest bit comes first."""
+        return self.words.T.flatten().view(torch.uint8).view(-1, len(self.words) * 8)
 
     def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
         if (row_block, by_key) not in self._tiles:
@@ -76,6 +79,11 @@ def pack_bits(visible: Tensor) -> Tensor:
     """Packs [tokens, keys] of bool into the words of a `KeyMask`."""
     bits = F.pad(visible, (0, -visible.shape[1] % TILE)).unflatten(1, (-1, 8))
     return (bits * _bit_values(visible.device)).sum(2, dtype=torch.uint8).view(torch.int64).T
+
+
+def unpack_bits(octets: Tensor) -> Tensor:
+    """Turns [tokens, bytes] of uint8 into [tokens, keys] of bool."""
+    return (octets[..., None] & _bit_values(octets.device)).bool().flatten(1)
 
 
 def _bit_values(device: torch.device) -> Tensor:

@@ -28,6 +28,7 @@ class Objective:
     samples: int
     positive_tokens: int
     mtp_weight: float = 0.0
+    trains_indexer: bool = False  # its loss is computed in the layers, from every sample
     # Samples without a gradient get no pass. They stay in the loss's denominators, and not in the statistics'.
     skipped_tokens: int = 0
     skipped_samples: int = 0
@@ -37,7 +38,7 @@ class Objective:
         """Whether a sample's gradient is 0 when its advantage is."""
         config = self.config
         other_terms = config.reference_policy_kl_penalty or config.positive_example_nll_weight or self.mtp_weight
-        return not (other_terms or config.custom)
+        return not (other_terms or config.custom or self.trains_indexer)
 
     @property
     def needs_whole_samples(self) -> bool:

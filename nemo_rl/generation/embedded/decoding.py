@@ -1,7 +1,7 @@
 """The embedded engine's sampling loop. It prefills a group's prompt once, and drops sequences as they finish."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
+from nemo_rl.generation.embedded.choices import ChoiceRecorder
 from nemo_rl.generation.engine import EngineSpec
+from nemo_rl.records.replay import KeptSets, Replay
 from nemo_rl.records.sampling import Completion, Request, Sampling
-from nemo_rl.records.trajectory import FinishReason, Floats, RoutedExperts, Tokens
+from nemo_rl.records.trajectory import FinishReason, Floats, Tokens
 
 _SCORED_AT_ONCE = 1024
 
@@ -25,7 +27,8 @@ class SequenceState:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # the version of the weights that sampled each token
-    routed_experts: list[RoutedExperts] = field(default_factory=list)
+    choices: list[Replay] = field(default_factory=list)  # one for each forward pass
+    kept_sets: list[np.ndarray] = field(default_factory=list)
 
     @property
     def context(self) -> Tokens:
@@ -35,8 +38,9 @@ class SequenceState:
     def completion(self, reason: FinishReason, spec: EngineSpec) -> Completion:
         tokens, versions = np.array(self.tokens, np.int32), np.array(self.versions, np.int32)
         logprobs = np.array(self.logprobs, np.float32)
-        routed_experts = np.concatenate(self.routed_experts) if self.routed_experts else None
-        return Completion(tokens, logprobs, reason, versions, routed_experts, spec.text_of(tokens))
+        kept_sets = KeptSets.of(self.kept_sets) if "kept_sets" in spec.replay_kinds else None
+        replay = replace(Replay.joined(self.choices), kept_sets=kept_sets)
+        return Completion(tokens, logprobs, reason, versions, replay, spec.text_of(tokens))
 
 
 class Decoder:
@@ -46,10 +50,7 @@ class Decoder:
         self.version = -1
         self.running = asyncio.Event()
         self.running.set()
-        self._choices: dict[Any, Tensor] = {}  # each MoE layer's routed experts in the latest forward pass
-        for name, module in model.named_modules() if spec.returns_routed_experts else ():
-            if name.endswith(".mlp.experts"):
-                module.register_forward_pre_hook(lambda experts, inputs: self._choices.update({experts: inputs[1]}))
+        self._choices = ChoiceRecorder(model, spec)
 
     @torch.no_grad()
     def score(self, tokens: Tokens) -> Floats:
@@ -65,7 +66,10 @@ class Decoder:
         version, cache = self.version, DynamicCache(config=self._model.config)
         logits, mask = self._prefill(batch, cache)
         while True:
-            tokens, logprobs = sample(logits, batch[0].request.sampling, [s.random.random() for s in batch])
+            tokens, logprobs, is_kept = sample(logits, batch[0].request.sampling, [s.random.random() for s in batch])
+            if "kept_sets" in self.spec.replay_kinds:
+                for sequence, kept_set in zip(batch, _kept_sets(is_kept, self.spec.max_kept_tokens), strict=True):
+                    sequence.kept_sets.append(kept_set)
             for sequence, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 sequence.tokens.append(token)
                 sequence.logprobs.append(logprob)
@@ -84,9 +88,8 @@ class Decoder:
                 return batch
             mask = F.pad(mask, (0, 1), value=1)
             logits = self._forward(tokens[:, None], mask, cache)
-            if (routed_experts := self._routed_experts(len(batch))) is not None:
-                for sequence, experts in zip(batch, routed_experts, strict=True):
-                    sequence.routed_experts.append(experts)
+            for sequence, choices in zip(batch, self._choices.take(mask, 1), strict=True):
+                sequence.choices.append(choices)
 
     async def _yield_until_running(self) -> None:
         await asyncio.sleep(0)
@@ -102,20 +105,13 @@ class Decoder:
         logits = self._forward(ids.long(), mask, cache)
 
         sources = [list(distinct).index(id(context)) for context in contexts]
-        if (routed_experts := self._routed_experts(len(distinct))) is not None:
-            for sequence, context, source in zip(batch, contexts, sources, strict=True):
-                recorded = sum(map(len, sequence.routed_experts))
-                sequence.routed_experts.append(routed_experts[source, width - len(context) + recorded :])
+        choices = self._choices.take(mask, width)
+        for sequence, source in zip(batch, sources, strict=True):
+            recorded = sum(part.token_count for part in sequence.choices)
+            sequence.choices.append(choices[source].at(slice(recorded, None)))
         copies = torch.tensor(sources, device=device)
         cache.reorder_cache(copies)
         return logits[copies], mask[copies]
-
-    def _routed_experts(self, sequences: int) -> RoutedExperts | None:
-        """The routed experts of the latest forward pass: [sequences, tokens, MoE layers, top_k]."""
-        if not (self._choices and (experts := self.spec.model.architecture.experts)):
-            return None
-        choices = torch.stack(list(self._choices.values()), 1).unflatten(0, (sequences, -1))
-        return choices.cpu().numpy().astype(np.min_scalar_type(experts.count - 1))
 
     @torch.no_grad()
     def _forward(self, ids: Tensor, mask: Tensor, cache: Any) -> Tensor:
@@ -132,11 +128,14 @@ class Decoder:
         return "length" if len(sequence.tokens) >= sequence.request.max_new_tokens else None
 
 
-def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[Tensor, Tensor]:
-    """Inverse-CDF sampling, from one uniform number a sequence. Returns the tokens and their log-probabilities."""
+def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[Tensor, Tensor, Tensor]:
+    """Inverse-CDF sampling, from one uniform number a sequence.
+
+    Returns the tokens, their log-probabilities, and a mask of what top-k and top-p kept.
+    """
     if not sampling.temperature:
         logprobs, tokens = logits.log_softmax(1).max(1)
-        return tokens, logprobs
+        return tokens, logprobs, logits > -torch.inf
     logits = logits / sampling.temperature
     if sampling.top_k is not None:
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)
@@ -146,4 +145,10 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: list[float]) -> tuple[T
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], logits > -torch.inf
+
+
+def _kept_sets(is_kept: Tensor, limit: int) -> list[np.ndarray]:
+    """Each row's tokens, or none if there are more than `limit`."""
+    is_kept = is_kept & (is_kept.sum(1, keepdim=True) <= limit)
+    return np.split(is_kept.nonzero()[:, 1].cpu().numpy(), is_kept.sum(1).cumsum(0)[:-1].tolist())

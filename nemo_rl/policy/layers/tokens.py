@@ -1,15 +1,18 @@
 """A micro-batch on this rank's device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.architecture import Rope
-from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.policy.layers.rope import Rotation
 from nemo_rl.records.micro_batch import MicroBatch, Segment
 
@@ -23,6 +26,17 @@ class SegmentGroup:
     parents: Tensor  # each segment's parent in the previous group, counted from 1; 0 for none
 
 
+class IndexerLoss(NamedTuple):
+    coefficient: float
+    labels: int  # of the whole update
+
+    @classmethod
+    def of(cls, coefficient: float, batches: Sequence[MicroBatch], device: torch.device) -> "IndexerLoss":
+        """Every rank calls this with its micro-batches of one update."""
+        labels = torch.tensor(sum(len(batch.labels) for batch in batches), device=device)
+        return cls(coefficient, max(1, int(Axis.of(parallel_state.get_data_parallel_group()).sum(labels))))
+
+
 class TokenBatch:
     """The tokens of this context-parallel rank, with their masks and positions.
 
@@ -30,8 +44,16 @@ class TokenBatch:
     its tokens are divided again among the tensor ranks (sequence parallelism), and that part is called the shard.
     """
 
-    def __init__(self, micro_batch: MicroBatch, rope: Rope, mesh: Mesh, device: torch.device) -> None:
+    def __init__(
+        self,
+        micro_batch: MicroBatch,
+        rope: Rope,
+        mesh: Mesh,
+        device: torch.device,
+        indexer_loss: IndexerLoss | None = None,
+    ) -> None:
         self.micro_batch, self.mesh, self._rope, self._device = micro_batch, mesh, rope, device
+        self.indexer_loss = indexer_loss
         by_rank = np.arange(len(micro_batch.tokens))[None]
         if (ranks := mesh.context.size) > 1:
             chunks = by_rank.reshape(2 * ranks, -1)
@@ -43,6 +65,7 @@ class TokenBatch:
         self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # numbers of keys that a token sees
         self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's keys, by the layer that chose them
         self.replay_counts: dict[int, Tensor] = {}  # by MoE layer, the two counts that `REPLAY_COUNTS` names
+        self.statistics: dict[str, Tensor] = {}  # this rank's parts of sums over all ranks
         self._masks: dict[int, KeyMask] = {}  # by window
 
     def tensor(self, values: np.ndarray) -> Tensor:
@@ -60,6 +83,14 @@ class TokenBatch:
     def shard(self, values: np.ndarray) -> Tensor:
         """This tensor rank's shard of `local(values)`."""
         return self.mesh.tensor.shard(self.local(values))
+
+    def count(self, statistics: dict[str, Tensor]) -> None:
+        self.statistics |= {name: value + self.statistics.get(name, 0) for name, value in statistics.items()}
+
+    @cached_property
+    def shard_tokens(self) -> np.ndarray:
+        """The indices in the micro-batch of the shard's tokens."""
+        return self._local.reshape(self.mesh.tensor.size, -1)[self.mesh.tensor.rank]
 
     def locate(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns which entries of `tokens`, a list of token indices, are on this context rank, and where they are."""

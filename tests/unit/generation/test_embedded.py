@@ -62,7 +62,9 @@ def test_each_token_of_a_response_that_is_refitted_midway_names_its_weights(chec
     for request, own in zip(REQUESTS[2:], asyncio.run(refit_midway())[2:], strict=True):
         whole, is_new = Sample.scoring(request.prompt, own.tokens), own.versions == 0
         before, after = (reference_logprobs(model, whole, 0.8).detach().numpy() for model in (old, new))
-        assert is_new[-1] and not is_new[0] and len(own.routed_experts) == len(request.prompt) + len(own.tokens) - 1
+        assert (
+            is_new[-1] and not is_new[0] and len(own.replay.routed_experts) == len(request.prompt) + len(own.tokens) - 1
+        )
         assert np.allclose(own.logprobs[~is_new], before[~is_new], atol=1e-4)
         assert np.allclose(own.logprobs[is_new], after[is_new], atol=1e-4) == recomputes
         assert np.abs(own.logprobs - before)[is_new].min() > 1e-4
@@ -80,7 +82,7 @@ def scripted(monkeypatch, scripts):
     for seed, script in enumerate(scripts):
         plans |= dict(zip(np.random.default_rng(seed).random(len(script)), script, strict=True))
     monkeypatch.setattr(
-        decoding, "sample", lambda _, __, us: (torch.tensor([plans[u] for u in us]), torch.zeros(len(us)))
+        decoding, "sample", lambda _, __, us: (torch.tensor([plans[u] for u in us]), torch.zeros(len(us)), None)
     )
     return [Request(np.array([2, 3], np.int32), seed, 4, Sampling()) for seed in range(len(scripts))]
 
@@ -105,7 +107,7 @@ def test_a_stop_string_may_span_tokens(checkpoints, monkeypatch):
 @pytest.mark.parametrize(("sampling", "expected"), [(Sampling(0.5), -0.1429), (Sampling(0.5, top_p=0.9), -0.1269)])
 def test_sampler_and_trainer_apply_the_same_temperature_and_nucleus(sampling, expected):
     logits = torch.tensor([[2.0, 1.0, 0.0]])
-    tokens, logprobs = sample(logits, sampling, [0.0])
+    tokens, logprobs, _ = sample(logits, sampling, [0.0])
     assert (tokens.item(), logprobs.item()) == pytest.approx((0, expected), abs=1e-4)
     assert trainer_logprobs(logits, tokens, sampling)[0].tolist() == pytest.approx([expected, -0.1429], abs=1e-4)
 
@@ -115,7 +117,7 @@ def test_they_agree_under_any_filter(seed):
     rng = np.random.default_rng(seed)
     sampling = Sampling(rng.uniform(0.3, 2), rng.choice([1, rng.uniform(0.1, 1)]), rng.choice([None, 1, 7, 99]))
     logits = torch.tensor(rng.normal(size=(16, 40)) * 2, dtype=torch.float32)
-    tokens, logprobs = sample(logits, sampling, rng.random(16).tolist())
+    tokens, logprobs, _ = sample(logits, sampling, rng.random(16).tolist())
     torch.testing.assert_close(trainer_logprobs(logits, tokens, sampling)[:, 0], logprobs)
 
 
@@ -126,5 +128,5 @@ def test_a_token_just_outside_the_trainers_nucleus_stays_finite():
 
 def test_tokens_are_drawn_in_proportion():
     logits = torch.tensor([0.5, 0.0, 0.2, 0.3]).log().expand(1000, -1)
-    tokens, _ = sample(logits, Sampling(), (np.arange(1000) / 1000 + 5e-4).tolist())
+    tokens, *_ = sample(logits, Sampling(), (np.arange(1000) / 1000 + 5e-4).tolist())
     assert tokens.bincount().tolist() == [500, 0, 200, 300]
