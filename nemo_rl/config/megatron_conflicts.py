@@ -90,7 +90,10 @@ def _optimizer(megatron: MegatronConfig) -> Iterator[Problem]:
 
 
 def _adapter(megatron: MegatronConfig) -> Iterator[Problem]:
-    mtp = f"{_MEGATRON}.mtp_num_layers"
+    mtp, fp8 = f"{_MEGATRON}.mtp_num_layers", f"{_MEGATRON}.fp8_cfg.enabled"
+    if megatron.peft.enabled and megatron.peft.base_precision and megatron.fp8_cfg.enabled:
+        cause = "Refused: FP8 training quantises the weights for each product, and would round a quantised base again."
+        yield Problem(fp8, cause, "Set it to false.", (f"{_MEGATRON}.peft.base_precision",), ({fp8: False},))
     if megatron.peft.enabled and megatron.mtp_num_layers:
         cause = "Refused: adapting the MTP layer is not implemented."
         yield Problem(mtp, cause, "Set it to 0.", (_PEFT,), ({mtp: 0, f"{_MEGATRON}.mtp_loss_scaling_factor": 0},))

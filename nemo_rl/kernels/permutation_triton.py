@@ -22,11 +22,11 @@ def _move(Tokens, Pairs, Index, DIM: tl.constexpr, CHOICES: tl.constexpr, BLOCK:
         tl.store(Tokens + token * DIM + columns, total, columns < DIM)
 
 
-def permute_fused(rows: Tensor, positions: Tensor, permuting: bool) -> Tensor:
-    """`positions` is [tokens, choices], int64."""
+def permute_fused(rows: Tensor, positions: Tensor, count: int, permuting: bool) -> Tensor:
+    """`positions` is [tokens, choices], int64, and points into `count` rows."""
     dim = rows.shape[1]
     block = min(2048, padded(dim))
-    out = rows.new_empty(positions.numel() if permuting else len(positions), dim)
+    out = rows.new_empty(count if permuting else len(positions), dim)
     tensors = (rows.contiguous(), out) if permuting else (out, rows.contiguous())
     _move[len(positions), triton.cdiv(dim, block)](*tensors, positions, dim, positions.shape[1], block, permuting)
     return out

@@ -1,12 +1,14 @@
 """Products with a frozen matrix that is held in FP8 or in 4 bits. The activations keep their precision."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Form = Literal["fp8", "int4", "nf4", "mxfp4"]
+from nemo_rl.kernels import backend
+from nemo_rl.kernels.fp8 import product
+from nemo_rl.models.quantised import Form
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
 # What each code of 4 bits stands for. NF4's levels are quantiles of a normal distribution (Dettmers et al., 2023).
@@ -29,8 +31,21 @@ class QuantisedMatrix:
     values: Tensor  # uint8. FP8: e4m3's bits, [.., rows, columns]. Otherwise [.., rows, columns / 2], low bits first.
     scales: Tensor  # floating, [.., rows, groups]: a row's columns are divided evenly among its groups
 
+    @property
+    def columns(self) -> int:
+        return self.values.shape[-1] * (1 if self.form == "fp8" else 2)
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale. The kernels need a power of two."""
+        return self.columns // self.scales.shape[-1]
+
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         """Each level is multiplied by its scale in float32, and rounded once."""
+        if backend.is_fused("quantised", self.values.device):
+            from nemo_rl.kernels.quantised_triton import dequantise_fused
+
+            return dequantise_fused(self, dtype)
         if self.form == "fp8":
             levels = self.values.view(torch.float8_e4m3fn).float()
         else:
@@ -52,12 +67,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
-        return _times(x, matrix.dequantised(x.dtype).mT, ends)
+        return product(x, matrix.dequantised(x.dtype).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _times(d_out.contiguous(), ctx.matrix.dequantised(d_out.dtype), ctx.ends), None, None
-
-
-def _times(x: Tensor, matrix: Tensor, ends: Tensor | None) -> Tensor:
-    return x @ matrix if ends is None else torch._grouped_mm(x, matrix, ends)
+        return product(d_out.contiguous(), ctx.matrix.dequantised(d_out.dtype), ctx.ends), None, None

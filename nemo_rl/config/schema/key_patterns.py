@@ -69,7 +69,6 @@ KEY_PATTERNS = (
     ),
     Keys(Inert("the model's config names its family"), _MEGATRON, "converter_type"),
     Keys(Inert("the run counts its own steps"), _MEGATRON, "train_iters"),
-    Keys(Inert("it applies to FP8 training only"), _MEGATRON, "first_last_layers_bf16 num_layers_at_*_in_bf16"),
     Keys(Inert("the models are text-only"), f"{{{_MEGATRON},{_PART}freeze_config}}", "freeze_{vision,audio,sound}_*"),
     Keys(Refused("the router has no auxiliary loss"), _MEGATRON, "moe_aux_loss_coeff moe_z_loss_coeff"),
     Keys(Refused("no token is dropped or rerouted"), _MEGATRON, "*capacity* moe_router_force_* moe_input_jitter_eps"),

@@ -2,16 +2,19 @@ from typing import Any, Literal, get_args
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
+from nemo_rl.config.schema.fp8 import Fp8Config
 from nemo_rl.config.schema.layout import LayoutConfig
 from nemo_rl.config.schema.loop import Limit
 from nemo_rl.config.schema.optimizer import OptimizerConfig
 from nemo_rl.config.schema.peft import PeftConfig
-from nemo_rl.config.schema.section import Refused, Section, follows, inert, only, or_else, switched_off
+from nemo_rl.config.schema.section import Inert, Refused, Section, follows, inert, only, or_else
 
 SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
-Kernel = Literal["attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs", "gradient_sums"]
+Kernel = Literal[
+    "attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs", "gradient_sums", "fp8", "quantised"
+]
 _BLOCKS = {"mlp": "mlp"} | dict.fromkeys(["core_attn", "mla_up_proj", "layernorm"], "core_attn")
 _BLOCKS |= dict.fromkeys(["moe", "moe_act", "shared_experts"], "moe")
 
@@ -101,6 +104,11 @@ class MegatronConfig(LayoutConfig):
     """Allow only operations that repeat bit for bit, in the trainer and in the embedded engine."""
     env_vars: dict[str, str] | None = None
     """These environment variables are set in every policy worker."""
+    fp8_cfg: Fp8Config
+    first_last_layers_bf16: bool = False
+    """Keep the first and last layers out of FP8 training."""
+    num_layers_at_start_in_bf16: NonNegativeInt = 1
+    num_layers_at_end_in_bf16: NonNegativeInt = 1
     model_overrides: ModelOverrides | None = None
     freeze_config: FrozenParts | None = None
     peft: PeftConfig
@@ -116,13 +124,20 @@ class MegatronConfig(LayoutConfig):
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
     moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
     mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")
-    fp8_cfg: Any = switched_off("FP8 training is not implemented")
     force_reconvert_from_hf: Any = inert("weights load with no conversion step")
     use_gloo_process_groups: Any = inert("the device decides")
     use_fused_linear_logprobs: Any = inert("the head is always chunked")
     fused_linear_logprobs_chunk_size: Any = inert("see `policy.logprob_chunk_size`")
     defer_fp32_logits: Any = inert("logits become float32 a chunk at a time")
     moe_grouped_gemm: Any = inert("the layers have their own kernels")
+
+    @classmethod
+    def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
+        if name.endswith("_bf16") and not (values.get("fp8_cfg") or {}).get("enabled"):
+            return Inert("it applies to FP8 training only")
+        if name.endswith("_in_bf16") and not values.get("first_last_layers_bf16"):
+            return Inert("`first_last_layers_bf16` is off")
+        return None
 
     def recomputes(self, block: Block) -> bool:
         if self.recompute_granularity == "full":

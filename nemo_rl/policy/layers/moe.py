@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
+from nemo_rl.kernels.fp8 import fp8_product
 from nemo_rl.kernels.swiglu import swiglu
 from nemo_rl.models.architecture import Experts
+from nemo_rl.models.fp8 import BLOCK
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mlp
@@ -44,10 +46,15 @@ class GroupedExperts(nn.Module):
         self.gate_up_proj = Linear(hidden, 2 * size, experts=self.count)
         self.down_proj = Linear(size, hidden, experts=self.count)
 
+    @property
+    def row_multiple(self) -> int:
+        """In FP8, a block of rows must belong to one expert."""
+        return BLOCK if self.gate_up_proj.product is fp8_product else 1
+
     def forward(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Tokens are sorted by expert. The router's weights scale the activation, which is narrower than the output."""
         ends = counts.cumsum(0, dtype=torch.int32)
-        return self.down_proj(swiglu(self.gate_up_proj(x, ends), weights), ends)
+        return self.down_proj(swiglu(self.gate_up_proj(x, ends), weights), ends, weights)
 
 
 class ClampedExperts(GroupedExperts):

@@ -1,6 +1,7 @@
 """MoE token dispatchers, which take tokens to their experts and back. `choices` and `weights` are [tokens, top-k]."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,14 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.kernels.permutation import Permutation
 from nemo_rl.policy.layers.mesh import Mesh
 
-Compute = Callable[[Tensor, Tensor, Tensor], Tensor]  # takes tokens sorted by local expert, their weights, and counts
+
+class Compute(Protocol):
+    row_multiple: int  # each expert's rows are padded to a multiple of this
+
+    def __call__(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Takes tokens sorted by local expert, their weights, and each expert's count."""
+
+
 Dispatcher = Callable[[Tensor, Tensor, Tensor, Compute, int, Mesh], Tensor]
 
 
@@ -29,9 +37,8 @@ def choose_dispatcher(config: MegatronConfig, mesh: Mesh) -> Dispatcher:
 
 
 def _local(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:
-    by_expert = Permutation.of(choices, local)
-    weights = weights.flatten().gather(0, by_expert.order)[:, None]  # the gradient of indexing would sort again
-    return by_expert.unpermute(compute(by_expert.permute(x), weights, by_expert.counts))
+    by_expert = Permutation.of(choices, local).aligned(compute.row_multiple)
+    return by_expert.unpermute(compute(by_expert.permute(x), by_expert.spread(weights), by_expert.counts))
 
 
 def _all_to_all(x: Tensor, choices: Tensor, weights: Tensor, compute: Compute, local: int, mesh: Mesh) -> Tensor:

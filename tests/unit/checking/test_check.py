@@ -102,7 +102,7 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         "grpo.max_num_step": "grpo.max_num_step=3",
         "loss_fn.reference_policy_kl_type": "loss_fn.reference_policy_kl_type=K3",
         "policy.train_global_batch_size": "policy.train_global_batch_size=100",
-        "policy.megatron_cfg.fp8_cfg": "policy.megatron_cfg.fp8_cfg.enabled=true",
+        "policy.megatron_cfg.distributed_data_parallel_config.use_custom_fsdp": "policy.megatron_cfg.distributed_data_parallel_config.use_custom_fsdp=true",  # noqa: E501
         "policy.megatron_cfg.expert_model_parallel_size": "policy.megatron_cfg.expert_model_parallel_size=128",
         "policy.megatron_cfg.num_layers_in_first_pipeline_stage": "policy.megatron_cfg={num_layers_in_first_pipeline_stage:9,num_layers_in_last_pipeline_stage:9}",  # noqa: E501
         f"{VLLM}.expert_parallel_size": f"{VLLM}.expert_parallel_size=48",

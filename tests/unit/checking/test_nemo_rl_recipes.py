@@ -30,10 +30,7 @@ FAILING = {
         grpo-nemotron3-super-120BA12B-32n4g-async-1off grpo-nemotron3-super-120BA12B-32n4g
         grpo-nemotron3-super-120BA12B-32n8g-async-1off grpo-nano-v2-12b-1n4g-megatron grpo-nano-v2-12b-1n8g-megatron
         grpo-nanov3-30BA3B-2n8g-megatron-lora""",
-    "fp8_cfg": """
-        grpo-llama3.1-8b-instruct-2n8g-megatron-fp8-e2e grpo-llama3.1-8b-instruct-2n8g-megatron-fp8-e2e-tq_mooncake
-        grpo-llama3.1-8b-instruct-2n8g-fp8-async-1off grpo-moonlight-16ba3b-4n8g-megatron-fp8-e2e
-        grpo-qwen3.5-9b-1n8g-megatron-fp8""",
+    "quantization_ignored_layer_kws": "grpo-qwen3.5-9b-1n8g-megatron-fp8",
     "draft": "grpo-qwen3-1.7b-1n8g-megatron-eagle3 grpo-qwen3-1.7b-1n8g-megatron-eagle3-tq_mooncake",
     "enable_prefix_caching": """
         grpo-qwen3-30ba3b-10n8g-megatron-cp2-r3-async grpo-qwen3-30ba3b-10n8g-megatron-cp2-r3-async-single-controller
