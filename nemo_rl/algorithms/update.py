@@ -13,7 +13,7 @@ from nemo_rl.algorithms.base_updater import BaseUpdater
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.supervisor import uninterrupted
-from nemo_rl.losses.mismatch import ERROR
+from nemo_rl.losses.mismatch import ERROR, as_metrics
 from nemo_rl.losses.objective import Objective
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
@@ -27,7 +27,14 @@ from nemo_rl.tracking.timer import Timer
 logger = logging.getLogger(__name__)
 
 _LEAST_JUDGED = 16
-COUNTS = ("flops", "num_valid_samples", "num_skipped_samples", "global_valid_seqs", "global_valid_toks")
+COUNTS = (
+    "flops",
+    "num_valid_samples",
+    "num_skipped_samples",
+    "global_valid_seqs",
+    "global_valid_toks",
+    "differing_tokens",
+)
 _NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0} | dict.fromkeys(COUNTS, 0)
 Samples = dict[int, Sample]  # those that take part in the loss, by their place in the step
 
@@ -132,13 +139,14 @@ class Updater(BaseUpdater):
     async def _judge(self, step: int, samples: list[Sample], mean_error: float, guard: Guard) -> None:
         if not guard.allows(step, mean_error) and "old" not in samples[0].columns:
             guard.check_step(step, samples, await self.workers.policy.forward(samples, self._sampling))
+            guard.check_training_pass(step, mean_error)
 
     def _statistics(self, result: PassResult, samples: list[Sample], loss: Objective, of_update: Metrics) -> Metrics:
         counts = {"num_valid_samples": len(samples), "num_skipped_samples": loss.skipped_samples}
         counts |= {"global_valid_seqs": len(samples), "global_valid_toks": loss.tokens}
         rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
         replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
-        return result.statistics | replay | of_update | counts
+        return as_metrics(result.statistics, loss.tokens - loss.skipped_tokens) | replay | of_update | counts
 
     def _loss(self, samples: list[Sample]) -> tuple[Objective, list[Sample]]:
         """The loss, and the samples that need a pass. The guard always gets some to judge."""

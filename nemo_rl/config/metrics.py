@@ -24,7 +24,7 @@ _ALWAYS_LOGGED = """
     loss kl_penalty approx_entropy sampling_importance_ratio is_oob_ratio probs_ratio probs_ratio_min probs_ratio_max
     probs_ratio_clamped probs_ratio_clamped_min probs_ratio_clamped_max token_mult_prob_error gen_kl_error
     policy_kl_error js_divergence_error grad_norm lr wd num_valid_samples num_skipped_samples global_valid_seqs
-    global_valid_toks skipped_updates refit_probe_error refit_bytes engine_restarts policy_restarts
+    global_valid_toks skipped_updates refit_probe_error refit_bytes engine_restarts policy_restarts differing_tokens
 """
 _PER_ENVIRONMENT = "reward share avg_turns_per_sample mean_gen_tokens_per_sample verifier_failures"
 _VALIDATION = (

@@ -7,7 +7,7 @@ import torch
 from nemo_rl.checking.diagnosis import Subject
 from nemo_rl.errors import RunError
 from nemo_rl.generation.engine import Probe
-from nemo_rl.losses.mismatch import mismatch_sums
+from nemo_rl.losses.mismatch import as_metrics, mismatch_sums
 from nemo_rl.records.trajectory import Branch, Sample
 from nemo_rl.runtime.guard import Guard
 from tests.support.recipes import FLAGSHIP
@@ -46,10 +46,11 @@ def test_the_metrics_estimate_the_divergences():
     drawn = [0, 0, 1, 2]
     for estimator in ("k1", "k3"):
         sums = mismatch_sums(*(torch.tensor(np.log(own[drawn])) for own in (g, p)), estimator)
-        metrics = {name: float(total) / len(drawn) for name, total in sums.items()}
+        metrics = as_metrics({name: float(total) / len(drawn) for name, total in sums.items()}, len(drawn))
         assert metrics["gen_kl_error"] == pytest.approx((g * np.log(g / p)).sum(), abs=1e-6)
     assert metrics["token_mult_prob_error"] == pytest.approx((g * np.maximum(g / p, p / g)).sum())
     assert metrics["policy_kl_error"] == pytest.approx((g * (g / p - 1 - np.log(g / p))).sum(), abs=1e-6)
+    assert metrics["differing_tokens"] == 4
     assert 0 < metrics["js_divergence_error"] < metrics["gen_kl_error"]
 
 
