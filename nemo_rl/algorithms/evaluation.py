@@ -57,7 +57,7 @@ def evaluate(config: Config, plan: Plan, models: Sequence[EvalModel]) -> tuple[d
 
 async def _score(start: _EngineStart, inputs: Inputs, folder: EvalFolder, runtime: Runtime) -> dict[str, PromptScores]:
     config = runtime.config
-    engine = inputs.engine_spec(config, start.plan)
+    engine = replace(inputs.engine_spec(config, start.plan), replay_kinds=())  # nothing is trained
     standalone = await runtime.start_engines(engine, start.spec, start.models[0].tensors)
     await inputs.start(runtime)
     validator = Validator.of(config, inputs, standalone.engines, Timer())

@@ -19,8 +19,15 @@ def logprob_terms(hidden: Tensor, weight: Tensor, columns: Tensor, temperature: 
 
     Logits are divided by `temperature` first. A slice has about `at_once` logits.
     """
+    return terms_and_logits(hidden, weight, columns, columns.new_empty(2, 0), temperature, at_once)[0]
+
+
+def terms_and_logits(
+    hidden: Tensor, weight: Tensor, columns: Tensor, entries: Tensor, temperature: float, at_once: int
+) -> tuple[Tensor, Tensor]:
+    """`logprob_terms`, and the logits at `entries`, which are [2, count]: distinct pairs of a token and a column."""
     has_backward = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _Terms.apply(hidden, weight, columns, temperature, at_once, has_backward)
+    return _Terms.apply(hidden, weight, columns, entries, temperature, at_once, has_backward)
 
 
 def terms_reference(logits: Tensor, columns: Tensor, temperature: float) -> Tensor:
@@ -54,6 +61,12 @@ def _matrix(buffer: Tensor, offset: int, rows: int, columns: int) -> Tensor:
     return buffer[offset : offset + rows * columns].view(rows, columns)
 
 
+def _places(entries: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Each entry's index in a flat slice, and whether it is in the slice. The others spread out, and do not collide."""
+    rows, columns = entries
+    return rows * (stop - start) + (columns - start) % (stop - start), (columns >= start) & (columns < stop)
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds `left @ right` to the float32 `total`. Only a GPU gives a float32 product of narrower factors."""
     if total.is_cuda and left.dtype != total.dtype:
@@ -65,8 +78,15 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 class _Terms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, columns: Tensor, temperature: float, at_once: int, has_backward: bool
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        columns: Tensor,
+        entries: Tensor,
+        temperature: float,
+        at_once: int,
+        has_backward: bool,
+    ) -> tuple[Tensor, Tensor]:
         rows, vocabulary = len(hidden), len(weight)
         is_trained = has_backward and weight.requires_grad
         # At this stride, a slice's gradient overwrites no later slice's logits.
@@ -77,23 +97,28 @@ class _Terms(torch.autograd.Function):
         buffer = weight.new_empty(weight.numel() if is_trained else kept * stride)
         scratch = weight.new_empty(rows * width * (kept < vocabulary))
         parts = []
+        picked = hidden.new_zeros(entries.shape[1])
         for start, stop in slices:
             where = (buffer, start * stride) if stop <= kept else (scratch, 0)
             logits = torch.mm(hidden, weight[start:stop].T, out=_matrix(*where, rows, stop - start))
             parts.append(_kernels(hidden.device)[0](logits, columns - start, temperature))
+            if len(picked):
+                places, is_inside = _places(entries, start, stop)
+                picked = logits.view(-1)[places].where(is_inside, picked)
         chosen, log_sums = torch.stack(parts, 1)
         terms = torch.stack([chosen.sum(0), log_sums.logsumexp(0)])
-        ctx.save_for_backward(hidden, weight, columns, terms, buffer)
+        ctx.save_for_backward(hidden, weight, columns, entries, terms, buffer)
         ctx.layout, ctx.temperature = (slices, width, kept, stride), temperature
-        return terms
+        return terms, picked.float() / temperature
 
     @staticmethod
-    def backward(ctx: Any, d_terms: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, terms, buffer = ctx.saved_tensors
+    def backward(ctx: Any, d_terms: Tensor, d_picked: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, columns, entries, terms, buffer = ctx.saved_tensors
         slices, width, kept, stride = ctx.layout
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = buffer.view(weight.shape) if ctx.needs_input_grad[1] else None
         scratch, d_terms = weight.new_empty(len(hidden) * width), d_terms.contiguous()
+        d_picked = (d_picked / ctx.temperature).to(weight.dtype)
         for start, stop in slices:
             d_logits = _matrix(scratch, 0, len(hidden), stop - start)
             if stop <= kept:
@@ -101,8 +126,11 @@ class _Terms(torch.autograd.Function):
             else:
                 logits = torch.mm(hidden, weight[start:stop].T, out=d_logits)
             _kernels(hidden.device)[1](logits, columns - start, ctx.temperature, terms[1], d_terms, d_logits)
+            if len(d_picked):
+                places, is_inside = _places(entries, start, stop)
+                d_logits.view(-1).index_add_(0, places, d_picked * is_inside)
             if d_hidden is not None:
                 _add_product(d_hidden, d_logits, weight[start:stop])
             if d_weight is not None:
                 torch.mm(d_logits.T, hidden, out=d_weight[start:stop])
-        return d_hidden, d_weight, None, None, None, None
+        return d_hidden, d_weight, None, None, None, None, None

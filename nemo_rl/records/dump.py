@@ -15,13 +15,16 @@ import pydantic
 from nemo_rl.errors import UserError
 from nemo_rl.files import writing_whole
 from nemo_rl.records.branches import positions_of, runs_of
-from nemo_rl.records.replay import Replay
+from nemo_rl.records.dump_replay import replay_cells, replay_of
+from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Branch, Floats, Sample, Trajectory
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = b"nemo_rl.rollouts"  # the header's key in the schema's metadata
 _ROWS_AT_ONCE = 64
+_ROWS_WITH_SELECTIONS = 4  # at once, since one may take 100 MB
+_SINCE_3 = ("kept_tokens", "kept_sizes", "selections")
 _SCHEMA = pa.schema(
     {"group": pa.int64(), "trained": pa.bool_(), "messages": pa.string(), "text": pa.string()}
     | {"finish_reason": pa.string(), "reward": pa.float64(), "components": pa.map_(pa.string(), pa.float64())}
@@ -30,6 +33,8 @@ _SCHEMA = pa.schema(
     | {"trainer_logprobs": pa.list_(pa.float32()), "replayed_logprobs": pa.list_(pa.float32())}
     | {"branches": pa.list_(pa.struct({"start": pa.int64(), "parent": pa.int64(), "reason": pa.string()}))}  # since 2
     | {"counts": pa.map_(pa.string(), pa.int64())}  # since 2
+    | {"kept_tokens": pa.list_(pa.int32()), "kept_sizes": pa.list_(pa.int32())}  # since 3
+    | {"selections": pa.list_(pa.large_binary())}  # since 3
 )
 
 
@@ -46,6 +51,7 @@ class DumpHeader:
     dropped_prompts: int
     prompts_drawn: int  # by the run so far
     token_texts: dict[str, str]  # by id, for the tokens in the responses
+    breakdown: dict[str, Any] | None = None  # since 3: the mismatch by cause, as tracking/breakdown.py stores it
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,8 @@ class DumpRow:
     trajectory: Trajectory
     messages: list[dict[str, Any]]
     trained: bool  # False if dynamic sampling filtered its group out
-    trainer_logprobs: Floats | None = None  # before the step's update, with the trainer's routing
-    replayed_logprobs: Floats | None = None  # the same, with the engine's routed experts replayed
+    trainer_logprobs: Floats | None = None  # before the step's update, with nothing replayed
+    replayed_logprobs: Floats | None = None  # the same, with all the choices that the engine recorded
 
     @property
     def sample(self) -> Sample:
@@ -86,8 +92,10 @@ def write_dump(path: Path, header: DumpHeader, rows: Sequence[DumpRow]) -> None:
         writing_whole(path) as file,
         pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
     ):
-        for part in batched(rows, _ROWS_AT_ONCE):
-            writer.write_table(pa.Table.from_pylist(list(map(_as_cells, part)), schema))
+        is_large = any("selections" in row.trajectory.replay.kinds for row in rows)
+        cells = map(_as_cells, rows, [NO_REPLAY, *(row.trajectory.replay for row in rows)])
+        for part in batched(cells, _ROWS_WITH_SELECTIONS if is_large else _ROWS_AT_ONCE):
+            writer.write_table(pa.Table.from_pylist(list(part), schema))
 
 
 def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
@@ -101,39 +109,44 @@ def read_dump(path: Path) -> tuple[DumpHeader, list[DumpRow]]:
             if not file.metadata.num_rows:
                 raise ValueError("it holds no rollouts")
             header = DumpHeader(**fields)
-            parts = file.iter_batches(_ROWS_AT_ONCE)
-            return header, [_as_row(part, index, header, version) for part in parts for index in range(len(part))]
+            rows: list[DumpRow] = []
+            for part in file.iter_batches(min(_ROWS_AT_ONCE, file.metadata.row_group(0).num_rows)):
+                for index in range(len(part)):
+                    rows.append(
+                        _as_row(part, index, header, version, rows[-1].trajectory.replay if rows else NO_REPLAY)
+                    )
+            return header, rows
     except (OSError, ValueError, TypeError, KeyError, pa.ArrowException) as error:
         cause = f"{path} cannot be read as a rollout dump: {str(error).strip().splitlines()[0]}"
         raise UserError(f"{cause}\n  Copy it again, or name another.") from None
 
 
-def _as_cells(row: DumpRow) -> dict[str, Any]:
+def _as_cells(row: DumpRow, previous: Replay) -> dict[str, Any]:
     t = row.trajectory
-    routes = None if t.replay.routed_experts is None else t.replay.routed_experts.ravel().astype(np.uint16)
     return (
         {"group": t.group, "trained": row.trained, "messages": json.dumps(row.messages, default=str), "text": t.text}
         | {"finish_reason": t.finish_reason, "reward": t.reward, "components": list(t.components.items())}
         | {"prompt": t.prompt, "response": t.response, "written": t.loss_mask}
-        | {"logprobs": t.logprobs, "versions": t.versions, "routes": routes}
+        | {"logprobs": t.logprobs, "versions": t.versions}
+        | replay_cells(t.replay, previous)
         | {"trainer_logprobs": row.trainer_logprobs, "replayed_logprobs": row.replayed_logprobs}
         | {"branches": list(map(asdict, t.branches)), "counts": list(t.counts.items())}
     )
 
 
-def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader, version: int) -> DumpRow:
+def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader, version: int, previous: Replay) -> DumpRow:
     def cell(name: str) -> Any:
+        if version < 3 and name in _SINCE_3:
+            return None
         value = part[name][index]
         if value.is_valid and pa.types.is_list(value.type):
             return value.values.to_numpy(zero_copy_only=False, writable=True)
         return value.as_py()
 
-    prompt, response, routes = cell("prompt"), cell("response"), cell("routes")
+    prompt, response = cell("prompt"), cell("response")
     loss_mask, logprobs, versions = cell("written"), cell("logprobs"), cell("versions")
     if len(loss_mask) != len(response) or not len(logprobs) == len(versions) == loss_mask.sum():
         raise ValueError(f"in group {cell('group')}, the lengths of a response's columns disagree")
-    if routes is not None:
-        routes = routes.reshape(len(prompt) + len(response) - 1, *header.route_shape or ())
     stored, counts = (part[name][index].as_py() if version > 1 else () for name in ("branches", "counts"))
     branches = tuple(Branch(**branch) for branch in stored)
     starts = [len(prompt) - 1, *(branch.start for branch in branches), len(prompt) + len(response)]
@@ -150,7 +163,7 @@ def _as_row(part: pa.RecordBatch, index: int, header: DumpHeader, version: int) 
         text=cell("text"),
         reward=cell("reward"),
         components=dict(cell("components")),
-        replay=Replay(routes),
+        replay=replay_of(cell, len(prompt) + len(response) - 1, response[loss_mask], header.route_shape, previous),
         counts=dict(counts),
         branches=branches,
     )

@@ -85,6 +85,13 @@ class Replay:
         """Adds a later turn, which computed these tokens again. A token keeps the choices that it had first."""
         return Replay.joined([self, replace(later.at(slice(self.token_count, None)), kept_sets=later.kept_sets)])
 
+    def interned(self, tokens: int, known: dict[bytes, bytes]) -> "Replay":
+        """Its first selections become the equal objects in `known`, or join it. A group's prompt is then held once."""
+        assert self.selections is not None
+        selections = self.selections.copy()
+        selections[:tokens] = [known.setdefault(row, row) for row in selections[:tokens]]
+        return replace(self, selections=selections)
+
     def shared_with(self, other: "Replay", start: int, stop: int) -> int:
         """The first token from `start` at which the layers' choices differ, or `stop`."""
         for kind, rows in self._by_token.items():

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, r
 from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import RolloutBatch
+from nemo_rl.rollout.dumped_replay import check_replay
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.rollout.rollouts import Group
 from nemo_rl.runtime.guard import Mismatch
@@ -48,7 +50,14 @@ class DumpWriter:
                 dump_path(folder, number).rename(dump_path(aside, number))
             logger.info("%d earlier dump(s) moved to %s.", len(later), aside)
 
-    def write(self, folder: str | Path, step: int, batch: RolloutBatch, rows: Sequence[DumpRow]) -> Path:
+    def write(
+        self,
+        folder: str | Path,
+        step: int,
+        batch: RolloutBatch,
+        rows: Sequence[DumpRow],
+        breakdown: dict[str, Any] | None = None,
+    ) -> Path:
         routed_experts = next((ids for row in rows if (ids := row.trajectory.replay.routed_experts) is not None), None)
         indexer = self.model.indexer
         tokens = np.unique(np.concatenate([row.trajectory.response for row in rows])).tolist()
@@ -62,6 +71,7 @@ class DumpWriter:
             batch.dropped_prompts,
             batch.prompts_drawn,
             dict(zip(map(str, tokens), self.inputs.tokenizer.hf.batch_decode([[t] for t in tokens]), strict=True)),
+            breakdown,
         )
         write_dump(dump_path(folder, step), header, rows)
         return dump_path(folder, step)
@@ -116,10 +126,8 @@ class Dumps:
         if not chosen:
             return rows
         samples = list(chosen.values())
-        columns = {
-            "trainer_logprobs": [replace(sample, replay=sample.replay.without("routed_experts")) for sample in samples]
-        }
-        columns |= {"replayed_logprobs": samples} if samples[0].replay.routed_experts is not None else {}
+        columns = {"trainer_logprobs": [replace(sample, replay=NO_REPLAY) for sample in samples]}
+        columns |= {"replayed_logprobs": samples} if samples[0].replay.kinds else {}
         for name, inputs in columns.items():
             scores = await uninterrupted(policy.forward(inputs, Sampling.of(self.writer.config.policy.generation)))
             for index, logprobs in zip(chosen, scores, strict=True):
@@ -139,8 +147,11 @@ class DumpedBatches:
         if (gap := next(step for step in count(first_step) if step not in steps)) < steps[-1]:
             raise refuse(_READ_DIR, f"{self._folder} has later dumps, and none of step {gap}.", "Bring it there.")
         self._last = steps[-1]
+        _, rows = self._read(self._last)
+        if "kept_sets" in config.policy.replay_kinds and not any(row.trajectory.replay.kept_sets for row in rows):
+            logger.warning("The dumps hold no kept sets, so the trainer applies top-k and top-p to its own logits.")
         # The guard can judge only rollouts of the trainer's weights. A generate-only run's are all of step 0.
-        newest = max(int(row.trajectory.versions.max(initial=0)) for row in self._read(self._last)[1])
+        newest = max(int(row.trajectory.versions.max(initial=0)) for row in rows)
         self.last_fresh_step = 1 + newest + config.asynchrony.max_age
         if self.last_fresh_step < self._last:
             logger.warning("After step %d the dumps are off-policy, and the guard is off.", self.last_fresh_step)
@@ -161,9 +172,9 @@ class DumpedBatches:
         return RolloutBatch(trained, generated, header.rounds, header.dropped_prompts, header.prompts_drawn)
 
     def _group(self, rows: list[DumpRow], step: int) -> Group:
-        first, replays = rows[0].trajectory, self._config.policy.router_replay.enabled
+        first, kinds = rows[0].trajectory, self._config.policy.replay_kinds
         example = Example(rows[0].messages, None, {}, str(dump_path(self._folder, step)), "")
-        trajectories = [row.trajectory if replays else replace(row.trajectory, replay=NO_REPLAY) for row in rows]
+        trajectories = [replace(row.trajectory, replay=row.trajectory.replay.only(kinds)) for row in rows]
         return Group(Prompt(example, first.prompt, first.group), trajectories)
 
     def _read(self, step: int) -> tuple[DumpHeader, list[DumpRow]]:
@@ -179,16 +190,8 @@ class DumpedBatches:
         longest = max(int(row.positions.max()) + 1 for row in rows)
         if longest > policy.max_total_sequence_length:
             raise refuse("policy.max_total_sequence_length", f"{path} has a sequence of {longest} tokens.", "Raise it.")
-        if policy.router_replay.enabled and not _has_routed_experts(model, header, rows):
-            cause = f"{path} holds no routes of this model."
-            raise refuse("policy.router_replay.enabled", cause, "Turn it off, or write the dumps with it on.")
+        check_replay(path, header, list(filter(_has_response, rows)), policy, model)
         return header, rows
-
-
-def _has_routed_experts(model: Architecture, header: DumpHeader, rows: list[DumpRow]) -> bool:
-    chosen = (row.trajectory.replay.routed_experts for row in filter(_has_response, rows))
-    experts = model.experts.count if model.experts else 0
-    return header.route_shape == model.route_shape and all(ids is not None and ids.max() < experts for ids in chosen)
 
 
 def _has_response(row: DumpRow) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from nemo_rl.environments.failures import Failures
 from nemo_rl.environments.score import NONE_APPLIES, Score
 from nemo_rl.errors import RunError
 from nemo_rl.generation.group import Affinity, Engines
-from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.sampling import Completion, Request, Sampling
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.rollout.agent_episodes import AgentEpisode
 from nemo_rl.rollout.episodes import Episode, EpisodeSettings, seeds
@@ -101,10 +101,16 @@ class Rollouts:
             raise RunError(f"{cause}\n  To see what the rewards return, run nemo-rl score.")
         return groups
 
+    async def _generate(self, affinity: Affinity, known: dict[bytes, bytes], request: Request) -> Completion:
+        completion = await self.engines.generate(request, affinity=affinity)
+        if completion.replay.selections is None:
+            return completion
+        return replace(completion, replay=completion.replay.interned(len(request.prompt), known))
+
     async def _group(self, prompt: Prompt, failures: Mapping[str, Failures], on_generated: Callable[[], None]) -> Group:
         example = prompt.example
         environment = self.inputs.environments[example.env_name]
-        engine = partial(self.engines.generate, affinity=Affinity())
+        engine = partial(self._generate, Affinity(), {})
         kind = AgentEpisode if environment.config.has_agent else Episode
         episodes = [
             kind(prompt, seed, self.inputs, self.settings, engine)

@@ -185,6 +185,9 @@ def test_the_server_still_writes_the_same_record(server):
         assert read_json(server.find(address).folder / "checkpoint.json") == read_json(old.folder / "checkpoint.json")
 
 
+SINCE_DUMP_3 = ["kept_tokens", "kept_sizes", "selections"]
+
+
 def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
     header, rows = read_dump(path := RUN / "dumps/step_2.parquet")
     assert (header.step, header.prompts_drawn, header.index_topk, header.token_texts["4"]) == (2, 4, 16, "b")
@@ -203,7 +206,7 @@ def test_a_dump_opens_whole_and_is_still_written_the_same(tmp_path):
 
     write_dump(tmp_path / "again.parquet", header, rows)
     again = pq.read_table(tmp_path / "again.parquet")
-    assert again.drop_columns(["branches", "counts"]).equals(pq.read_table(path)) and not any(
+    assert again.drop_columns(["branches", "counts", *SINCE_DUMP_3]).equals(pq.read_table(path)) and not any(
         again["branches"].to_pylist()
     )
 
@@ -216,13 +219,15 @@ def test_a_dump_of_format_2_opens_whole_and_is_still_written_the_same(tmp_path):
     assert [len(row.trajectory.response) for row in rows] == [0, 0, 0, 0, 72, 64, 73, 66]
     assert all(len(row.trajectory.branches) == row.trajectory.counts["branches"] >= 3 for row in rows[4:])
     write_dump(tmp_path / "again.parquet", header, rows)
-    assert pq.read_table(tmp_path / "again.parquet").equals(pq.read_table(path), check_metadata=True)
+    assert pq.read_table(tmp_path / "again.parquet").drop_columns(SINCE_DUMP_3).equals(pq.read_table(path))
+    assert read_dump(tmp_path / "again.parquet")[0] == header
 
 
 def test_todays_dump_has_the_same_header(resumed):
     paths = RUN / "dumps/step_2.parquet", resumed["full"] / "dumps/step_3.parquet"
     old, new = (json.loads(pq.read_schema(path).metadata[b"nemo_rl.rollouts"]) for path in paths)
-    assert new == old | {"format_version": 2, "step": 3, "prompts_drawn": 6, "token_texts": new["token_texts"]}
+    own = {name: new[name] for name in ("token_texts", "breakdown")}
+    assert new == old | own | {"format_version": 3, "step": 3, "prompts_drawn": 6}
 
 
 def test_a_log_folder_opens_as_its_release_read_it():

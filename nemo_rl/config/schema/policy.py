@@ -137,6 +137,15 @@ class PolicyConfig(Section):
         return tuple(kind for kind in is_on if is_on[kind])
 
     @property
+    def measured_kinds(self) -> tuple[ReplayKind, ...]:
+        """The choices that are recorded only to measure the mismatch, and that training leaves out."""
+        sections: dict[ReplayKind, RouterReplay | IndexerReplay] = {
+            "routed_experts": self.router_replay,
+            "selections": self.indexer_replay,
+        }
+        return tuple(kind for kind, section in sections.items() if section.enabled and section.measure_only)
+
+    @property
     def kept_sets_obstacle(self) -> str | None:
         """Why the engine can return no kept set."""
         generation, limit = self.generation, self.sampling_replay.max_kept_tokens

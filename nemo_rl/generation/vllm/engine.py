@@ -5,6 +5,7 @@ import itertools
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.generation.vllm.failures import VllmLog
+from nemo_rl.generation.vllm.kept_sets import kept_sets_of
 from nemo_rl.records.replay import Replay, RoutedExperts
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens, Versions
@@ -53,6 +55,8 @@ class VllmEngine(Engine):
         self._log = VllmLog()
         with self._log.explaining_start_failure():
             self._llm = AsyncLLM.from_engine_args(engine_arguments(spec, rank), stat_loggers=loggers)
+        # This is the front end's copy, by which it would refuse requests without a top-k. See `limit_in_worker`.
+        self._llm.model_config.return_sampling_mask = False
 
     async def watch(self) -> None:
         """A call to a dead engine core never returns, so this watches for its death as well as for its silence."""
@@ -123,6 +127,8 @@ class VllmEngine(Engine):
     async def connect(self, connections: dict[str, Connection]) -> None:
         pickled = pickle.dumps((connections, self._spec.loading))
         await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"pickled": pickled}))
+        if "kept_sets" in self._spec.replay_kinds:
+            await self._llm.collective_rpc("limit_kept_sets", args=(self._spec.max_kept_tokens,))
 
     async def begin_refit(self, weight_set: WeightSet) -> None:
         if self._weights_asleep:
@@ -176,13 +182,15 @@ class VllmEngine(Engine):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
         replay = Replay(self._routed_experts(output.routed_experts, len(request.prompt) + len(tokens) - 1))
+        if "kept_sets" in self._spec.replay_kinds:
+            replay = replace(replay, kept_sets=kept_sets_of(output.sampling_mask, len(tokens)))
         logprobs = _chosen(output.logprobs, tokens)
         return Completion(tokens, logprobs, output.finish_reason, versions, replay, self._spec.text_of(tokens))
 
     def _routed_experts(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
         """vLLM's array has entries for the dense layers too, and may run on past a stop string."""
         model = self._spec.model.architecture
-        if not self._spec.returns_routed_experts:
+        if "routed_experts" not in self._spec.replay_kinds:
             return None
         if returned is None or len(returned) < tokens or returned.shape[1] < model.num_layers:
             raise RunError(f"vLLM returned no routed experts, or too few, for a sequence of {tokens} tokens.")

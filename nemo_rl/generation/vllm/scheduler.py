@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
 from vllm.v1.request import Request
 
 
@@ -20,6 +20,8 @@ class _Unsent:
     tokens: list[int] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)  # copied, since a view would keep a step's pinned memory
     routed_experts: list[np.ndarray] = field(default_factory=list)
+    kept_tokens: bytearray = field(default_factory=bytearray)
+    kept_ends: list[int] = field(default_factory=list)  # of each sampled token's set among them
 
     def add(self, output: EngineCoreOutput) -> None:
         self.tokens += output.new_token_ids
@@ -27,12 +29,19 @@ class _Unsent:
             self.logprobs += output.new_logprobs.logprobs[:, 0].tobytes()
         if output.routed_experts is not None:
             self.routed_experts.append(output.routed_experts)
+        if (mask := output.new_sampling_mask) is not None:
+            start = self.kept_ends[-1] if self.kept_ends else 0
+            self.kept_ends += [start + len(mask.token_ids)] if mask.offsets is None else list(start + mask.offsets[1:])
+            self.kept_tokens += mask.token_ids.astype(np.int32, copy=False).tobytes()
 
     def put_into(self, last: EngineCoreOutput) -> EngineCoreOutput:
         logprobs, unread_ranks = np.frombuffer(self.logprobs, np.float32), np.ones(len(self.tokens), np.int64)
         last.new_token_ids = self.tokens
         last.new_logprobs = LogprobsLists(np.array(self.tokens)[:, None], logprobs[:, None], unread_ranks)
         last.routed_experts = np.concatenate(self.routed_experts) if self.routed_experts else None
+        if self.kept_ends:
+            kept_tokens = np.frombuffer(self.kept_tokens, np.int32)
+            last.new_sampling_mask = SamplingMaskLists(kept_tokens, np.array([0, *self.kept_ends]))
         return last
 
 
