@@ -10,6 +10,7 @@ from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 
 _REPLAY, _VLLM, _KWARGS = "policy.router_replay.enabled", "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
+_SAMPLING_REPLAY = "policy.sampling_replay.enabled"
 _SPECULATION = f"{_KWARGS}.speculative_config"
 _MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
 _SPECULATION_KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
@@ -24,6 +25,13 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
     yield from _lora_problems(policy, model) if model and policy.generation.engine.shards else ()
     yield from _engine_limits(policy, model)
     yield from _switched_off_in_vllm(policy)
+
+
+def kept_set_advice(policy: PolicyConfig) -> Iterator[Problem]:
+    """Warns where the trainer will apply top-k and top-p to its own logits, though the recipe asks for replay."""
+    if policy.sampling_replay.enabled and (obstacle := policy.kept_sets_obstacle):
+        cause = f"The trainer computes its own kept sets, which may differ from the engine's, since {obstacle}."
+        yield Problem(_SAMPLING_REPLAY, cause, "Change that, or turn this off.")
 
 
 def _against_megatrons_kernel(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[str]:
@@ -58,7 +66,7 @@ def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
     peft, kwargs = policy.megatron_cfg.peft, policy.generation.engine_kwargs
     needed = {
         "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
-        "return_sampling_mask": ("policy.sampling_replay.enabled", "kept_sets" in policy.replay_kinds),
+        "return_sampling_mask": (_SAMPLING_REPLAY, "kept_sets" in policy.replay_kinds),
         "enable_lora": (f"{PEFT}.enabled", peft.enabled),
         "max_lora_rank": (f"{PEFT}.enabled", peft.enabled),
         "lora_target_modules": (f"{PEFT}.enabled", peft.enabled),

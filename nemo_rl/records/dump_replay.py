@@ -33,7 +33,7 @@ def replay_of(
         if len(selections) != tokens or None in selections:
             raise ValueError(f"in group {cell('group')}, a response lacks the selections of some tokens")
     sets = None if kept is None and sizes is None else KeptSets(kept, sizes)
-    if sets and (kept is None or sizes is None or not _are_sets_of(sets, labels)):
+    if sets and (kept is None or sizes is None or not sets.are_of(labels)):
         raise ValueError(f"in group {cell('group')}, the kept sets are not those of a response's tokens")
     return Replay(routes, selections, sets)
 
@@ -44,12 +44,3 @@ def _aligned(replay: Replay, tokens: int) -> Selections:
     if replay.selections is not None:
         rows[: len(replay.selections)] = replay.selections[:tokens]
     return rows
-
-
-def _are_sets_of(sets: KeptSets, labels: Tokens) -> bool:
-    """Each set that was recorded has its label once."""
-    sizes = sets.sizes
-    if len(sizes) != len(labels) or (sizes < 0).any() or sizes.sum() != len(sets.tokens) or (sets.tokens < 0).any():
-        return False
-    owners = np.repeat(np.arange(len(sizes)), sizes)
-    return np.array_equal(owners[sets.tokens == labels[owners]], np.flatnonzero(sizes))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_rl.records.replay import NO_REPLAY, Replay, RoutedExperts
+from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.trajectory import Floats, TeacherLogprobs, Tokens
 
 
@@ -42,10 +42,6 @@ class MicroBatch:
     replay: Replay = NO_REPLAY  # by `tokens` and by `labels`; padding comes last, and has none
     teacher_logprobs: tuple[TeacherLogprobs, ...] = ()  # by sample: they are large, and only the last stage joins them
     whole: WholeSamples | None = None  # None if every sample is whole
-
-    @property
-    def routed_experts(self) -> RoutedExperts | None:
-        return self.replay.routed_experts
 
     def visible_spans(self) -> NDArray[np.int32]:
         """[tokens, 2 * ranges]: the starts and stops of the ranges of keys that a token attends to, in order.

@@ -35,6 +35,14 @@ class KeptSets:
         sizes, ends = self.sizes[index], self.sizes.cumsum()[index]
         return KeptSets(self.tokens[np.repeat(ends - sizes.cumsum(), sizes) + np.arange(sizes.sum())], sizes)
 
+    def are_of(self, sampled: np.ndarray) -> bool:
+        """Whether there is a set for each sampled token, and each that was recorded has its token once."""
+        sizes, tokens = self.sizes, self.tokens
+        if len(sizes) != len(sampled) or (sizes < 0).any() or sizes.sum() != len(tokens) or (tokens < 0).any():
+            return False
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        return np.array_equal(owners[tokens == sampled[owners]], np.flatnonzero(sizes))
+
 
 @dataclass(frozen=True, eq=False)
 class Replay:

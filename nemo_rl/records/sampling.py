@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nemo_rl.config.schema.generation import GenerationConfig
-from nemo_rl.records.replay import NO_REPLAY, Replay, RoutedExperts
+from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.trajectory import FinishReason, Floats, Tokens, Versions
 
 
@@ -44,11 +44,3 @@ class Completion:
     versions: Versions
     replay: Replay = NO_REPLAY
     text: str = ""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.replay, Replay):
-            object.__setattr__(self, "replay", Replay(self.replay))
-
-    @property
-    def routed_experts(self) -> RoutedExperts | None:
-        return self.replay.routed_experts

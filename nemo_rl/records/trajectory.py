@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_rl.records.replay import NO_REPLAY, Replay
-from nemo_rl.records.replay import RoutedExperts as RoutedExperts
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]

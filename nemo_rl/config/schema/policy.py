@@ -127,12 +127,10 @@ class PolicyConfig(Section):
     @property
     def replay_kinds(self) -> tuple[ReplayKind, ...]:
         """The choices that the engines record during training."""
-        generation = self.generation
-        filters = generation.top_p < 1 or generation.top_k is not None
         is_on: dict[ReplayKind, bool] = {
             "routed_experts": self.router_replay.enabled,
             "selections": self.indexer_replay.enabled,
-            "kept_sets": self.sampling_replay.enabled and filters and not self.kept_sets_obstacle,
+            "kept_sets": self.sampling_replay.enabled and self._filters and not self.kept_sets_obstacle,
         }
         return tuple(kind for kind in is_on if is_on[kind])
 
@@ -147,14 +145,20 @@ class PolicyConfig(Section):
 
     @property
     def kept_sets_obstacle(self) -> str | None:
-        """Why the engine can return no kept set."""
+        """Why the engine can return none of the kept sets that top-k and top-p have."""
         generation, limit = self.generation, self.sampling_replay.max_kept_tokens
+        if not self._filters:
+            return None
         if generation.top_p == 1 and (generation.top_k or 0) > limit:
             return f"top_k is above policy.sampling_replay.max_kept_tokens = {limit}"
         for name in ("logits_processors", "enable_batch_sharded_sampling"):
             if generation.engine_kwargs.get(name):
                 return f"vLLM returns none with {name}"
         return None
+
+    @property
+    def _filters(self) -> bool:
+        return self.generation.top_p < 1 or self.generation.top_k is not None
 
     @property
     def engine_item_bytes(self) -> int:

@@ -5,7 +5,6 @@ import itertools
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,8 +23,7 @@ from nemo_rl.generation.vllm.adapter import REQUEST
 from nemo_rl.generation.vllm.arguments import adapted_modules, engine_arguments
 from nemo_rl.generation.vllm.drafts import DraftCounter
 from nemo_rl.generation.vllm.failures import VllmLog
-from nemo_rl.generation.vllm.kept_sets import kept_sets_of
-from nemo_rl.records.replay import Replay, RoutedExperts
+from nemo_rl.generation.vllm.replay import replay_in
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens, Versions
 from nemo_rl.refit.plan import Destination
@@ -181,23 +179,9 @@ class VllmEngine(Engine):
         if output.finish_reason not in ("stop", "length"):
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'.")
         tokens = np.array(output.token_ids, np.int32)
-        replay = Replay(self._routed_experts(output.routed_experts, len(request.prompt) + len(tokens) - 1))
-        if "kept_sets" in self._spec.replay_kinds:
-            replay = replace(replay, kept_sets=kept_sets_of(output.sampling_mask, len(tokens)))
+        replay = replay_in(output, len(request.prompt), self._spec)
         logprobs = _chosen(output.logprobs, tokens)
         return Completion(tokens, logprobs, output.finish_reason, versions, replay, self._spec.text_of(tokens))
-
-    def _routed_experts(self, returned: np.ndarray | None, tokens: int) -> RoutedExperts | None:
-        """vLLM's array has entries for the dense layers too, and may run on past a stop string."""
-        model = self._spec.model.architecture
-        if "routed_experts" not in self._spec.replay_kinds:
-            return None
-        if returned is None or len(returned) < tokens or returned.shape[1] < model.num_layers:
-            raise RunError(f"vLLM returned no routed experts, or too few, for a sequence of {tokens} tokens.")
-        routed_experts: RoutedExperts = returned[:tokens, model.routed_layers]
-        if (np.diff(np.sort(routed_experts), axis=2) == 0).any():
-            raise RunError("vLLM returned the same routed expert twice for a token, so it did not record them all.")
-        return routed_experts
 
     async def _run(self, prompt: Tokens, use: str, is_urgent: bool, **settings: Any) -> tuple[Any, Versions]:
         """With in-flight refits, tokens are streamed, to learn which version of the weights sampled each."""

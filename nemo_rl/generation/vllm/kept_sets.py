@@ -6,15 +6,9 @@ that top-p alone has kept sets too, and validation may sample in any way.
 
 from collections.abc import Callable
 from functools import cache
-from itertools import chain
 from typing import Any
 
-import numpy as np
-from vllm.outputs import SamplingMask
 from vllm.platforms import current_platform
-
-from nemo_rl.errors import RunError
-from nemo_rl.records.replay import KeptSets
 
 
 @cache
@@ -30,10 +24,3 @@ def limit_in_worker(limit: int) -> None:
         return as_lists(masks._replace(counts=masks.counts * (masks.counts <= limit)), *arguments)
 
     Masks.tolists = limited
-
-
-def kept_sets_of(mask: SamplingMask | None, tokens: int) -> KeptSets:
-    if mask is None or len(mask.token_ids) != tokens:
-        raise RunError(f"vLLM did not return a kept set for each of a response's {tokens} tokens.")
-    sizes = np.fromiter(map(len, mask.token_ids), np.int32, tokens)
-    return KeptSets(np.fromiter(chain.from_iterable(mask.token_ids), np.int32, sizes.sum()), sizes)
