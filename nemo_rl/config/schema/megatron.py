@@ -10,6 +10,7 @@ from nemo_rl.config.schema.peft import PeftConfig
 from nemo_rl.config.schema.section import Inert, Refused, Section, follows, inert, only, or_else
 
 SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
+INDEXER_LOSS = "policy.megatron_cfg.model_overrides.dsa_indexer_loss_coeff"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
 Kernel = Literal[
@@ -51,8 +52,17 @@ class SaveConfig(Section):
 class ModelOverrides(Section):
     other_keys = Refused("Megatron's own layers are not used; see `policy.hf_config_overrides`", neutral=())
 
+    dsa_indexer_loss_coeff: NonNegativeFloat | None = 0.0
+    """The weight of the loss that trains a LoRA adapter on sparse attention's indexer. See indexer.md."""
+
+    dsa_indexer_use_sparse_loss: Any = only(True, "the indexer's loss covers only the selected keys")
     dsa_indexer_rope_interleaved: Any = only(True, "the indexer is implemented as GLM-5 has it")
     dsa_indexer_k_norm_epsilon: Any = only(1e-6, "the indexer is implemented as GLM-5 has it")
+
+    @classmethod
+    def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
+        is_unread = name == "dsa_indexer_use_sparse_loss" and not values.get("dsa_indexer_loss_coeff")
+        return Inert("the indexer is not trained") if is_unread else None
 
 
 class FrozenParts(Section):
@@ -138,6 +148,10 @@ class MegatronConfig(LayoutConfig):
         if name.endswith("_in_bf16") and not values.get("first_last_layers_bf16"):
             return Inert("`first_last_layers_bf16` is off")
         return None
+
+    @property
+    def indexer_loss_coeff(self) -> float:
+        return (self.model_overrides and self.model_overrides.dsa_indexer_loss_coeff) or 0.0
 
     def recomputes(self, block: Block) -> bool:
         if self.recompute_granularity == "full":
