@@ -11,7 +11,9 @@ from nemo_rl.models.table import HEAD, Role, Weight
 
 PEFT, ALL_LINEAR = "policy.megatron_cfg.peft", "all-linear"
 # vLLM's sparse attention multiplies by kv_b_proj's matrix itself, and its GLM classes have no adapter on the head.
-ALWAYS_MERGED = ("kv_b_proj", "lm_head")
+# It also copies the indexer's matrices into a fused one, which no adapter reaches.
+INDEXER_MODULES = ("indexer.wq_b", "indexer.wk", "indexer.weights_proj")
+ALWAYS_MERGED = ("kv_b_proj", "lm_head", *INDEXER_MODULES)
 _MEGATRON_NAMES = {
     "q_proj": "linear_qkv", "k_proj": "linear_qkv", "v_proj": "linear_qkv", "o_proj": "linear_proj",
     "q_a_proj": "linear_q_down_proj", "q_b_proj": "linear_q_up_proj",
@@ -61,6 +63,10 @@ def has_interleaved_experts(weights: Sequence[Weight]) -> bool:
     return any(weight.module.endswith(".experts.gate_up_proj") for weight in weights)
 
 
+def adapts_indexer(lora: Lora | None) -> bool:
+    return bool(lora and any(module.endswith(INDEXER_MODULES) for module in lora.targets))
+
+
 def is_experts_output(module: str) -> bool:
     return module.endswith(".experts.down_proj")
 
@@ -93,9 +99,6 @@ def _unusable(targets: Sequence[Weight]) -> list[Problem]:
     key, modules = f"{PEFT}.target_modules", {weight.module for weight in targets}
     if not targets:
         return [Problem(f"{PEFT}.exclude_modules", "It leaves no target.", "Exclude less.", (key,))]
-    if frozen := [weight.module for weight in targets if weight.role is Role.FROZEN]:
-        cause = f"Refused: {frozen[0]} only selects keys, and no loss that gives the indexer a gradient is implemented."
-        return [Problem(key, cause, "Leave the indexer out.")]
     gates, ups = ({m.removesuffix(end) for m in modules if m.endswith(end)} for end in ("s.gate_proj", "s.up_proj"))
     if any(module.endswith(".expert") for module in gates ^ ups):
         cause = "PEFT and vLLM adapt the routed experts' gate_proj and up_proj only together."

@@ -12,6 +12,7 @@ from nemo_rl.planning.critic import CriticPlan, critic_problems, read_critic
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.exact import exact_problems
 from nemo_rl.planning.features import feature_problems
+from nemo_rl.planning.indexer import indexer_loss_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
 from nemo_rl.planning.teachers import TeacherModels, TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
@@ -97,6 +98,7 @@ def plan_problems(
         *(() if config.offline else engine_problems(config.policy.generation, model, engine_gpus, per_node)),
         *feature_problems(config.policy, model, per_node > 0),
         *exact_problems(config, model),
+        *(indexer_loss_problems(config.policy.megatron_cfg, model) if trains else ()),
         *(teacher_problems(config, model, teachers or {}, ranks) if trains else ()),
         *(critic_problems(config, model, critic, ranks) if trains else ()),
     ]

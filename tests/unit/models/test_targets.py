@@ -34,6 +34,8 @@ DEFAULT = LATENT | mlps("gate", "up", "down") - {"mlp.experts.down_proj"}
         ({"target_modules": "'experts.*.down_proj'"}, {"mlp.experts.down_proj"}),
         ({"target_modules": "'*.mlp.experts.linear_fc2'"}, {"mlp.experts.down_proj"}),
         ({"target_modules": "'self_attn.*'"}, LATENT),
+        ({"target_modules": "'indexer.*'"}, {f"self_attn.indexer.{name}" for name in ("wq_b", "wk", "weights_proj")}),
+        ({"target_modules": "linear_wk"}, {"self_attn.indexer.wk"}),
         ({"target_modules": "'layers.0.*'"}, LATENT | mlps("gate", "up", "down", of=["mlp"])),
     ],
 )
@@ -49,8 +51,6 @@ def test_names_choose_targets(settings, expected):
         ({"target_modules": "embed_tokens"}, "matches no module"),
         ({"target_modules": "mlp.gate"}, "matches no module"),
         ({"target_modules": "experts.2.down_proj"}, "matches no module"),
-        ({"target_modules": "wq_b"}, "gives the indexer a gradient"),
-        ({"target_modules": "'indexer.*'"}, "gives the indexer a gradient"),
         ({"target_modules": "up_proj"}, "only together"),
         ({"exclude_modules": "lm_head"}, "lm_head matches no target"),
         ({"exclude_modules": "'*'"}, "leaves no target"),
