@@ -25,7 +25,8 @@ def check_base_fingerprint(stored: StoredTensors, first_row: Tensor) -> None:
     if not torch.equal(first_row.to("cpu", expected.dtype), expected):
         raise UserError(
             f"{stored.folder} holds an adapter for other base weights than these.\n"
-            "  Use the model that it was trained on. A random base needs the same seed and kind of device."
+            "  Use the model and the peft.base_precision that it was trained on. "
+            "A random base needs the same seed and kind of device."
         )
 
 

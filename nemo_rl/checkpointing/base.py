@@ -2,23 +2,27 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4
-from nemo_rl.checkpointing.fp8 import dequantise
+from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4, to_int4, to_mxfp4, to_nf4
+from nemo_rl.checkpointing.fp8 import from_fp8, quantise
+from nemo_rl.checkpointing.regions import Region, quantised_region
 from nemo_rl.checkpointing.tensors import StoredTensors
-from nemo_rl.models.fp8 import SCALE
-from nemo_rl.models.locations import INT4, MXFP4, Location, stored
+from nemo_rl.kernels.quantised import QuantisedMatrix
+from nemo_rl.models.fp8 import BLOCK, SCALE
+from nemo_rl.models.locations import GROUP, INT4, Location, stored
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
+from nemo_rl.models.quantised import Form
 from nemo_rl.models.saved import INDEX, AdapterFiles
 from nemo_rl.models.table import EMBEDDING, HEAD, SCORE_HEAD, Weight
 
-Region = tuple[slice, ...]
+__all__ = ["BaseWeights", "Region", "adapters_base", "random_tensor", "read_tensor"]
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,39 @@ class BaseWeights:
     model: Model
     files: dict[str, Path] | None  # None: random weights
     seed: int
-    device: torch.device  # where random weights are made; a GPU gives other values than a CPU
+    device: torch.device  # where random weights are made, which differ between a GPU and a CPU
 
     def read(self, weight: Weight, region: Region = ()) -> Tensor:
+        """The values that a run computes with. A quantised matrix is dequantised to float32."""
+        held = self.held(weight, region)
+        return held if isinstance(held, Tensor) else held.dequantised(torch.float32)
+
+    def held(self, weight: Weight, region: Region = ()) -> Tensor | QuantisedMatrix:
+        """The weight in the form that `peft.base_precision` gives it."""
+        if not (form := self.model.form_of(weight)):
+            return self._values(weight, region)
+        return quantised_region(partial(self._in_form, form, weight), weight.shape, region)
+
+    def _in_form(self, form: Form, weight: Weight, blocks: Region) -> QuantisedMatrix:
+        if matrix := self._already_quantised(weight, blocks):
+            assert matrix.form == form, "read_quantisation refuses another form"
+            return matrix
+        values = self._values(weight, blocks).to(self.device)
+        if form == "fp8":  # vLLM's kernels round any scale that is no power of two
+            return from_fp8(*quantise(values, powers_of_two=True))
+        return {"int4": to_int4, "mxfp4": to_mxfp4, "nf4": to_nf4}[form](values)
+
+    def _already_quantised(self, weight: Weight, blocks: Region) -> QuantisedMatrix | None:
+        """The matrix as a checkpoint stores it, or as the run that trained the adapter held it."""
+        if isinstance(self.files, AdapterFiles):
+            base = adapters_base(self.files, self.model)
+            form = base.model.form_of(weight)
+            return base._in_form(form, weight, blocks) if form else base._already_quantised(weight, blocks)
+        if self.files and (location := stored(weight, self.model.architecture, self.files)):
+            return _read_quantised(self.files, location, blocks) if _is_quantised(self.files, location) else None
+        return None
+
+    def _values(self, weight: Weight, region: Region) -> Tensor:
         if weight.name == HEAD and self.model.lora and self.model.lora.unties:
             weight = replace(weight, name=EMBEDDING)
         if isinstance(self.files, AdapterFiles) and weight.name != SCORE_HEAD and not is_factor(weight.name):
@@ -40,7 +74,7 @@ class BaseWeights:
         if self.files is not None:
             location = stored(weight, self.model.architecture, self.files)
             assert location, "find_tensors has seen every weight"
-            return _read_location(self.files, location, region)
+            return _read_location(self.files, location, weight.shape, region)
         if weight.init != "normal":
             return torch.full(weight.shape, float(weight.init == "ones"), device=self.device)[region]
         return random_tensor(weight.name, weight.shape, self.seed, self.model.architecture.init_std, self.device)[
@@ -61,9 +95,8 @@ def adapters_base(files: AdapterFiles, model: Model) -> BaseWeights:
     """The weights that an earlier run's adapter was trained on."""
     saved = files.saved
     on_gpu = files.base is None and saved.settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
-    return BaseWeights(
-        replace(model, lora=saved.lora), files.base, saved.seed, torch.device("cuda" if on_gpu else "cpu")
-    )
+    as_trained = replace(model, lora=saved.lora, quantisation=files.quantisation)
+    return BaseWeights(as_trained, files.base, saved.seed, torch.device("cuda" if on_gpu else "cpu"))
 
 
 def _read_saved(index: Path, name: str, region: Region = ()) -> Tensor:
@@ -77,22 +110,31 @@ def random_tensor(name: str, shape: tuple[int, ...], seed: int, std: float, devi
     return torch.empty(shape, device=device).normal_(0, std, generator=generator)
 
 
-def _read_location(files: dict[str, Path], location: Location, region: Region) -> Tensor:
-    if not (location.index or location.encoding):
-        return read_weight(files, location.name, region)
-    parts = [read_tensor(files[name], name, location.index) for name in location.tensors()]
-    if location.encoding:
-        return {INT4: from_int4, MXFP4: from_mxfp4}[location.encoding](*parts[:2])[region]
-    return (parts[0].T if location.transposed else parts[0])[region].contiguous()
+def _read_location(files: dict[str, Path], location: Location, shape: tuple[int, ...], region: Region) -> Tensor:
+    if _is_quantised(files, location):
+        return quantised_region(partial(_read_quantised, files, location), shape, region).dequantised(torch.float32)
+    if not location.index:
+        return read_tensor(files[location.name], location.name, region)
+    tensor = read_tensor(files[location.name], location.name, location.index)
+    return (tensor.T if location.transposed else tensor)[region].contiguous()
 
 
-def read_weight(files: dict[str, Path], name: str, region: Region = ()) -> Tensor:
-    """A weight that is stored in FP8 is dequantised to float32."""
-    tensor = read_tensor(files[name], name, region)
-    if name + SCALE not in files:
-        return tensor
-    offsets = tuple(axis.start for axis in region) or (0, 0)
-    return dequantise(tensor, read_tensor(files[name + SCALE], name + SCALE), offsets)
+def _is_quantised(files: dict[str, Path], location: Location) -> bool:
+    return bool(location.encoding) or location.name + SCALE in files
+
+
+def _read_quantised(files: dict[str, Path], location: Location, blocks: Region) -> QuantisedMatrix:
+    def read(name: str, rows_in_one: int, columns_in_one: int) -> Tensor:
+        steps = zip(blocks, (rows_in_one, columns_in_one), strict=True)
+        region = (slice(axis.start // step, -(-axis.stop // step)) for axis, step in steps)
+        return read_tensor(files[name], name, (*location.index, *region))
+
+    if not location.encoding:
+        return from_fp8(read(location.name, 1, 1), read(location.name + SCALE, BLOCK, BLOCK))
+    values, scales, *_ = location.tensors()
+    if location.encoding == INT4:
+        return from_int4(read(values, 1, 8), read(scales, 1, GROUP))
+    return from_mxfp4(read(values, 1, GROUP), read(scales, 1, GROUP))
 
 
 def read_tensor(file: Path, name: str, region: tuple[int | slice, ...] = ()) -> Tensor:

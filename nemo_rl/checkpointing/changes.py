@@ -15,6 +15,7 @@ from nemo_rl.models.families import MODEL_FAMILY
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.lora import kind_of
 from nemo_rl.models.model import Model, describe
+from nemo_rl.models.saved import BASE_PRECISION
 from nemo_rl.models.targets import PEFT
 
 _DEFINE_THE_MODEL = (
@@ -25,6 +26,7 @@ _DEFINE_THE_MODEL = (
     "policy.precision",
     "policy.megatron_cfg.mtp_num_layers",
     "policy.megatron_cfg.freeze_moe_router",
+    BASE_PRECISION,
 )
 _OF_AN_ADAPTER = ("enabled", "dim", "alpha", "target_modules", "exclude_modules", "expert_layout")
 _DEFINE_THE_CRITIC = (

@@ -1,9 +1,12 @@
 """Blockwise FP8 quantisation: a matrix in e4m3, with a float32 scale for each block."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.fp8 import BLOCK
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -17,8 +20,14 @@ def quantise(matrix: Tensor, powers_of_two: bool = False) -> tuple[Tensor, Tenso
 
 def block_scales(matrix: Tensor, powers_of_two: bool) -> Tensor:
     """Each block's largest value becomes e4m3's largest, or as near as a scale that is a power of two allows."""
-    scales = _blocks(matrix).abs().amax((1, 3)).float().clamp(min=_LEAST_PEAK) / _LARGEST
-    return scales.log2().ceil().exp2() if powers_of_two else scales
+    peaks = _blocks(matrix).abs().amax((1, 3)).float().clamp(min=_LEAST_PEAK)
+    return least_power_of_two(peaks, _LARGEST) if powers_of_two else peaks / _LARGEST
+
+
+def least_power_of_two(peaks: Tensor, largest: float) -> Tensor:
+    """The least that brings `peaks` within `largest`. A GPU would round a quotient or a logarithm unlike a CPU."""
+    (fractions, exponents), (fraction, exponent) = peaks.frexp(), math.frexp(largest)
+    return ((exponents - exponent + (fractions > fraction) + 127).clamp(min=1) << 23).view(torch.float32)
 
 
 def to_fp8(matrix: Tensor, scales: Tensor) -> Tensor:
@@ -32,10 +41,13 @@ def _blocks(matrix: Tensor) -> Tensor:
     return padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))  # [down, BLOCK, across, BLOCK]
 
 
-def dequantise(values: Tensor, scales: Tensor, offsets: tuple[int, ...] = (0, 0)) -> Tensor:
-    """`values` is the part of the matrix that starts at `offsets`, and `scales` covers the whole matrix."""
-    rows, columns = (
-        (torch.arange(size, device=values.device) + offset) // BLOCK
-        for size, offset in zip(values.shape, offsets, strict=True)
-    )
-    return values.float() * scales.float()[rows][:, columns]
+def from_fp8(values: Tensor, scales: Tensor) -> QuantisedMatrix:
+    """Gives every row the scales of its blocks."""
+    rows, columns = values.shape
+    down = torch.arange(rows, device=values.device) // BLOCK
+    across = torch.arange(0, columns, math.gcd(BLOCK, columns), device=values.device) // BLOCK
+    return QuantisedMatrix("fp8", values.view(torch.uint8), scales.float()[down][:, across])
+
+
+def dequantise(values: Tensor, scales: Tensor) -> Tensor:
+    return from_fp8(values, scales).dequantised(torch.float32)

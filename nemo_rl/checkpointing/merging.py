@@ -1,9 +1,10 @@
 """Finding the base that an adapter was trained on, and measuring how much of the adapter survives a merge."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
+from nemo_rl.models.base_precision import read_quantisation
 from nemo_rl.models.fp8 import can_be_fp8
 from nemo_rl.models.model import Model
+from nemo_rl.models.quantised import Form
+from nemo_rl.models.saved import BASE_PRECISION
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import Weight
 from nemo_rl.models.targets import PEFT, merged_units
@@ -45,6 +49,10 @@ class AdapterBase:
     def overrides(self) -> dict[str, Any]:
         return dict(self._settings["policy.hf_config_overrides"] or {})
 
+    @property
+    def base_precision(self) -> Form | None:
+        return self._settings.get(BASE_PRECISION)
+
     def merged_modules(self, model: Model) -> frozenset[str]:
         """The targets that the trainer and the engines added to the base's weights."""
         assert model.lora
@@ -57,12 +65,17 @@ class AdapterBase:
         model = replace(
             model, cut_short="num_hidden_layers" in self.overrides, has_new_head=model.architecture.score_head
         )
+        if form := self.base_precision:
+            name = None if self.is_random else self.name
+            with self._needing_base():
+                model = replace(model, quantisation=read_quantisation(form, name, model.architecture, model.lora))
         if self.is_random:
             on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
             seed = int(self._settings[f"{algorithm_of(self._settings)}.seed"])
             base = BaseWeights(model, None, seed, torch.device("cuda" if on_gpu else "cpu"))
         else:
-            base = BaseWeights(model, self._files(model), 0, torch.device("cpu"))
+            with self._needing_base():
+                base = BaseWeights(model, find_tensors(self.name, model), 0, torch.device("cpu"))
         check_base_fingerprint(stored, base.read(fingerprinted_weight(model))[0])
         return AdaptedWeights(
             base, lambda factor: stored.read(factor.name), getattr(torch, self._settings["policy.precision"])
@@ -72,9 +85,10 @@ class AdapterBase:
     def _settings(self) -> dict[str, Any]:
         return dict(walk(self.checkpoint.settings()))
 
-    def _files(self, model: Model) -> dict[str, Path]:
+    @contextmanager
+    def _needing_base(self) -> Iterator[None]:
         try:
-            return find_tensors(self.name, model)
+            yield
         except UserError as error:
             raise UserError(
                 f"{error}\n  This export needs the adapter's base. Say where it is with --base, "

@@ -1,6 +1,7 @@
 """Which matrices `peft.base_precision` holds quantised: those that a checkpoint stores so, or else the projections."""
 
 from collections.abc import Container, Sequence
+from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.problems import Problem, RecipeError, refuse
@@ -8,7 +9,7 @@ from nemo_rl.errors import first_of
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.fp8 import SCALE, can_be_fp8
-from nemo_rl.models.hub import fetch, read_json, tensor_names
+from nemo_rl.models.hub import FLOAT_TYPES, fetch, open_weights, read_json, tensor_files
 from nemo_rl.models.locations import GROUP, INT4, MXFP4, stored
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED_FORMS
@@ -37,13 +38,12 @@ def read_quantisation(form: Form, name: str | None, model: Architecture, lora: L
     if not (name and (settings := config.get("quantization_config"))):
         return _on_load(form, model, name)
     _refuse_other_form(form, _METHODS.get(settings.get("quant_method")), f"{name} is stored in")
-    names = tensor_names(name)
-    weights = [w for w in _matrices(model) if stored_form(w, model, names)] if names else _usual(form, model)
+    files = tensor_files(name)
+    weights = [w for w in _matrices(model) if stored_form(w, model, files)] if files else _usual(form, model)
     if others := [weight.name for weight in weights if not _is_linear(weight)]:
         cause = f"{name} stores {first_of(others, 3)} in {form}, and only the layers' projections can be held so."
         raise refuse(BASE_PRECISION, cause, "Set it to null, and the weights are dequantised as they load.")
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return _of(weights, form, True, dtype if dtype in ("float16", "float32") else "bfloat16")
+    return _of(weights, form, True, _int4_scale_dtype(files, config) if form == "int4" else "bfloat16")
 
 
 def published_quantisation(form: Form, name: str, model: Architecture) -> Quantisation:
@@ -80,6 +80,15 @@ def _of(weights: Sequence[Weight], form: Form, is_published: bool, scale_dtype: 
     if not weights:
         raise refuse(BASE_PRECISION, f"No matrix of this model would be held in {form}.", "Set it to null.")
     return Quantisation(form, frozenset(weight.module for weight in weights), is_published, scale_dtype)
+
+
+def _int4_scale_dtype(files: dict[str, Path], config: dict[str, Any]) -> str:
+    """Until the weights are downloaded, it is taken to be the model's own type."""
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if (name := next((name for name in files if name.endswith(".weight_scale")), None)) and files[name].exists():
+        with open_weights(files[name]) as file:
+            dtype = FLOAT_TYPES.get(file.get_slice(name).get_dtype())
+    return str(dtype) if dtype in FLOAT_TYPES.values() else "bfloat16"
 
 
 def _matrices(model: Architecture) -> list[Weight]:

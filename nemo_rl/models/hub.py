@@ -15,6 +15,7 @@ from nemo_rl.errors import closest
 from nemo_rl.models.saved import find_saved
 
 MAX_CONFIG_BYTES = 4 << 20
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # by safetensors' names
 _INDEX = "model.safetensors.index.json"
 
 
@@ -66,13 +67,14 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder / name for name in set(_index(folder).values())) or sorted(folder.glob("model*.safetensors"))
 
 
-def tensor_names(name: str) -> set[str]:
-    """The names of a model's stored tensors. A model with an index is not downloaded for them."""
-    names = set(_index(fetch(name, "policy.model_name", [_INDEX])))
-    for path in () if names else weight_files(fetch_weights(name)):
+def tensor_files(name: str) -> dict[str, Path]:
+    """The file of each of a model's tensors. A model with an index is not downloaded for this."""
+    folder = fetch(name, "policy.model_name", [_INDEX])
+    files = {tensor: folder / file for tensor, file in _index(folder).items()}
+    for path in () if files else weight_files(fetch_weights(name)):
         with open_weights(path) as file:
-            names.update(file.keys())
-    return names
+            files |= dict.fromkeys(file.keys(), path)
+    return files
 
 
 @contextmanager

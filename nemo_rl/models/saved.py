@@ -18,7 +18,7 @@ from nemo_rl.config.schema.algorithms import algorithm_of
 from nemo_rl.config.secrets import as_if_stored_now, revealed
 from nemo_rl.config.tree import walk
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.quantised import Form
+from nemo_rl.models.quantised import Form, Quantisation
 
 INDEX = INDEX_IN_A_STEP.name
 SUMMARY = "summary.json"  # the index's checksum and the files' sizes. Format 1 has none, and is unsorted.
@@ -149,9 +149,17 @@ def base_for_peft(name: str, lora: Lora) -> str | None:
 class AdapterFiles(dict[str, Path]):
     """The file of each tensor of an adapter's checkpoint and of its base."""
 
-    def __init__(self, saved: SavedModel, base: dict[str, Path] | None, names: list[str], is_merged: bool) -> None:
+    def __init__(
+        self,
+        saved: SavedModel,
+        base: dict[str, Path] | None,
+        quantisation: Quantisation | None,
+        names: list[str],
+        is_merged: bool,
+    ) -> None:
         super().__init__((base or {}) | dict.fromkeys(names, saved.index))
         self.saved = saved
         self.base = base  # None: random weights
+        self.quantisation = quantisation  # of the base, as the adapter was trained on it
         self.is_merged = is_merged  # otherwise the run goes on training the adapter
         self.checked_for: set[str] = set()  # precisions

@@ -6,16 +6,15 @@ from pathlib import Path
 
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.errors import first_of
-from nemo_rl.models.base_precision import stored_form
+from nemo_rl.models.base_precision import read_quantisation, stored_form
 from nemo_rl.models.fp8 import SCALE, scale_shape
-from nemo_rl.models.hub import fetch_weights, open_weights, weight_files
+from nemo_rl.models.hub import FLOAT_TYPES, fetch_weights, open_weights, weight_files
 from nemo_rl.models.locations import QUANTISATIONS, Location, stored
 from nemo_rl.models.model import Model
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.saved import BASE_PRECISION, AdapterFiles, SavedModel, find_saved
 from nemo_rl.models.table import HEAD, SCORE_HEAD, Role
 
-_PLAIN_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _INTEGER_TYPES = {"packed": ("I32",), "shape": ("I32", "I64"), "blocks": ("U8",), "scales": ("U8",)}  # by ending
 _NOT_OF_THE_TEXT_MODEL = ("model.visual.", "mtp.", "vision_tower.", "mm_projector.")
 _CHECK_THE_CONFIG = "Check that config.json and policy.hf_config_overrides describe these weights."
@@ -44,14 +43,17 @@ def _with_base(saved: SavedModel, shapes: _Shapes, model: Model, mtp_layers: int
             f"The adapter in {saved.folder} does not fit the model in {first_of(wrong, 3)}.", _CHECK_THE_CONFIG
         )
     is_cut = model.cut_short or "policy.hf_config_overrides.num_hidden_layers" in saved.settings
-    as_trained = replace(model, lora=saved.lora, cut_short=is_cut, has_new_head=True)
+    name, form = saved.base_name, saved.base_precision
     try:
-        base = find_tensors(name, as_trained, mtp_layers) if (name := saved.base_name) else None
+        quantisation = read_quantisation(form, name, model.architecture, saved.lora) if form else None
+        as_trained = replace(model, lora=saved.lora, cut_short=is_cut, has_new_head=True)
+        as_trained = replace(as_trained, quantisation=quantisation or model.quantisation)
+        base = find_tensors(name, as_trained, mtp_layers) if name else None
     except RecipeError as error:
         problem = error.problems[0]
         cause = f"{saved.folder} holds an adapter, and its base cannot be read. {problem.cause}"
         raise _error(cause, f"{problem.remedy} A relative path starts from the folder that you run in.") from None
-    return AdapterFiles(saved, base, [weight.name for weight in held], is_merged)
+    return AdapterFiles(saved, base, quantisation, [weight.name for weight in held], is_merged)
 
 
 def _in_safetensors(model_name: str, model: Model, mtp_layers: int) -> dict[str, Path]:
@@ -63,7 +65,7 @@ def _in_safetensors(model_name: str, model: Model, mtp_layers: int) -> dict[str,
             for name in (name for name in file.offset_keys() if not _is_left_out(name, model)):
                 tensor = file.get_slice(name)
                 files[name], shapes[name], dtypes[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
-                if dtypes[name] not in ("F8_E4M3", *_INTEGER_TYPES.get(name.rpartition("_")[2], _PLAIN_TYPES)):
+                if dtypes[name] not in ("F8_E4M3", *_INTEGER_TYPES.get(name.rpartition("_")[2], FLOAT_TYPES)):
                     raise _error(f"{name} is stored as {dtypes[name]}.", f"Use bfloat16, {QUANTISATIONS}.")
     in_fp8 = [name for name, dtype in dtypes.items() if dtype == "F8_E4M3"]
 
@@ -102,9 +104,11 @@ def _check_forms(model: Model, quantisation: Quantisation, dtypes: dict[str, str
         if (found := stored_form(weight, model.architecture, dtypes)) != expected:
             cause = f"{weight.name} is stored {f'in {found}' if found else 'unquantised'}, unlike the rest."
             raise refuse(BASE_PRECISION, cause, "Check quantization_config in config.json, or set this key to null.")
-        if found == "int4" and (dtype := _PLAIN_TYPES[dtypes[f"{location.name}_scale"]]) != quantisation.scale_dtype:
-            cause = f"{location.name}_scale is in {dtype}, and config.json describes {quantisation.scale_dtype}."
-            raise refuse(BASE_PRECISION, cause, f"Set dtype to {dtype} in config.json.")
+        if found == "int4" and (dtype := FLOAT_TYPES[dtypes[f"{location.name}_scale"]]) != quantisation.scale_dtype:
+            cause = (
+                f"{location.name}_scale is in {dtype}, and the scales were taken to be in {quantisation.scale_dtype}."
+            )
+            raise refuse(BASE_PRECISION, cause, "Run this again if they were only now downloaded, or set it to null.")
 
 
 def _is_left_out(name: str, model: Model) -> bool:

@@ -4,11 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch import Tensor, nn
 
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.table import EMBEDDING, Weight
 from nemo_rl.policy.layers.mesh import Axis, Mesh
+from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.plan import ShardIndex
 
@@ -62,18 +65,36 @@ class Shard(ShardLayout):
         return bool(vars(self.parameter).get("shared") or (self.weight.split is None and axis.rank))
 
 
+@dataclass(frozen=True, eq=False)
+class QuantisedShard(ShardLayout):
+    """A frozen weight's shard in a quantised matrix."""
+
+    parameter: QuantisedWeight
+
+    @property
+    def data(self) -> Tensor | QuantisedMatrix:
+        return self.parameter.view(self.start, self.shape[0])
+
+    def load(self, value: Tensor | QuantisedMatrix) -> None:
+        for own, given in zip(_tensors_of(self.data), _tensors_of(value), strict=True):
+            assert own.shape == given.shape
+            own.copy_(given)
+
+
+def _tensors_of(held: Tensor | QuantisedMatrix) -> tuple[Tensor, ...]:
+    return (held,) if isinstance(held, Tensor) else (held.values, held.scales)
+
+
 def shards_of(parameter: nn.Parameter) -> list[ShardLayout]:
     return vars(parameter)[_BOUND]
 
 
 def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
     """Finds each weight's shard in the model. Also freezes parameters, and marks them for Megatron's reductions."""
-    mesh, filled, shards = model.builder.mesh, Counter[nn.Parameter](), []
+    filled, shards = Counter[nn.Parameter](), []
     contents = defaultdict[nn.Parameter, list[ShardLayout]](list)
-    for weight, parameter in _local_weights(model, weights):
-        axis = Axis() if weight.split is None else mesh.tensor if weight.expert is None else mesh.expert_tensor
-        shape = tuple(size // axis.size if index == weight.split else size for index, size in enumerate(weight.shape))
-        layout = ShardLayout(weight, filled[parameter], shape, ShardIndex(axis.rank, axis.size))
+    for layout, parameter in _layouts(model, weights, nn.Parameter):
+        weight = layout.weight
         shards.append(Shard(**vars(layout), parameter=parameter))
         contents[parameter].append(layout)  # a Shard would make a cycle, which delays freeing the parameter
         filled[parameter] += layout.size
@@ -92,7 +113,24 @@ def bind(model: Transformer, weights: Sequence[Weight]) -> list[Shard]:
     return shards
 
 
-def _local_weights(model: Transformer, weights: Sequence[Weight]) -> Iterator[tuple[Weight, nn.Parameter]]:
+def bind_quantised(model: Transformer, weights: Sequence[Weight]) -> list[QuantisedShard]:
+    """The shards that `bind` leaves out."""
+    return [QuantisedShard(**vars(own), parameter=held) for own, held in _layouts(model, weights, QuantisedWeight)]
+
+
+def _layouts[Holder](
+    model: Transformer, weights: Sequence[Weight], kind: type[Holder]
+) -> Iterator[tuple[ShardLayout, Holder]]:
+    mesh, filled = model.builder.mesh, Counter[Holder]()
+    for weight, holder in _local_weights(model, weights):
+        if isinstance(holder, kind):
+            axis = Axis() if weight.split is None else mesh.tensor if weight.expert is None else mesh.expert_tensor
+            shape = tuple(size // axis.size if at == weight.split else size for at, size in enumerate(weight.shape))
+            yield (layout := ShardLayout(weight, filled[holder], shape, ShardIndex(axis.rank, axis.size))), holder
+            filled[holder] += layout.size
+
+
+def _local_weights(model: Transformer, weights: Sequence[Weight]) -> Iterator[tuple[Weight, object]]:
     experts, axis = model.builder.model.experts, model.builder.mesh.expert
     parameters = dict(model.named_parameters())
     for weight in weights:
@@ -104,4 +142,4 @@ def _local_weights(model: Transformer, weights: Sequence[Weight]) -> Iterator[tu
         elif weight.layer in model.layers and (
             experts is None or weight.expert is None or weight.expert * axis.size // experts.count == axis.rank
         ):
-            yield weight, model.layers[weight.layer].get_parameter(weight.parameter)
+            yield weight, attrgetter(weight.parameter)(model.layers[weight.layer])

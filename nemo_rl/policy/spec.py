@@ -12,6 +12,7 @@ from nemo_rl.checkpointing.earlier_adapter import check_earlier_adapter
 from nemo_rl.checkpointing.peft import holds_head, read_factor
 from nemo_rl.config.schema.distillation import DistillationConfig
 from nemo_rl.config.schema.policy import PolicyConfig
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.saved import AdapterFiles
@@ -47,6 +48,12 @@ class PolicySpec:
     @property
     def weight_sets(self) -> dict[WeightSet, list[Weight]]:
         return weight_sets_of(self.model, drafts=bool(self.config.generation.speculation))
+
+    def held_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor | QuantisedMatrix:
+        """As `initial_value`, but a matrix of a quantised base is not dequantised."""
+        if self.model.form_of(weight):
+            return BaseWeights(self.model, self.files, self.seed, device).held(weight, region)
+        return self.initial_value(weight, device, region)
 
     def initial_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
         if weight.name == SCORE_HEAD and self.adapter_file and holds_head(self.adapter_file):

@@ -9,6 +9,7 @@ from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, AdaptedWeights, chec
 from nemo_rl.checkpointing.base import BaseWeights
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.distributed.process_group import Membership, join_process_group
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.table import Weight
 from nemo_rl.policy.spec import PolicySpec
@@ -37,9 +38,11 @@ class StoredWeights(WeightSource):
     def shard_indices(self) -> dict[str, ShardIndex]:
         return dict.fromkeys(self._local, ShardIndex(0, 1))
 
-    def tensor(self, name: str) -> Tensor:
-        weight, lora = self._local[name], self._spec.model.lora
-        return self._adapted.merged(weight) if lora and lora.merges(weight) else self._read(weight)
+    def tensor(self, name: str) -> Tensor | QuantisedMatrix:
+        weight, model = self._local[name], self._spec.model
+        if model.lora and model.lora.merges(weight):
+            return self._adapted.merged(weight)
+        return self._base.held(weight) if model.form_of(weight) else self._read(weight)
 
     def _read(self, weight: Weight) -> Tensor:
         if self._stored and (is_factor(weight.name) or not self._spec.model.lora):

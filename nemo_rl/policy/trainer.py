@@ -21,13 +21,14 @@ from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
 from nemo_rl.policy.layers.decoder import LayerBuilder
 from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.quantised_weight import values_of
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.lora.adapters import Adapters
 from nemo_rl.policy.lora.optimizer import AdapterOptimizer
 from nemo_rl.policy.optim.full import FullOptimizer
 from nemo_rl.policy.optim.optimizer import Optimizer
-from nemo_rl.policy.shards import bind
+from nemo_rl.policy.shards import QuantisedShard, Shard, bind, bind_quantised
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult, PolicySpec, Update
 from nemo_rl.records.micro_batch import MicroBatch
 from nemo_rl.records.sampling import Sampling
@@ -47,23 +48,29 @@ class Trainer:
         """Builds the model and its optimizer in Megatron's current process groups."""
         config = spec.config.megatron_cfg
         self.device, self._spec = device, spec
-        self.model = build_model(spec, device)
+        is_exact = spec.config.generation.exact and not spec.model.architecture.score_head
+        self.model = build_model(spec, device, is_exact)
         lora, weights = spec.model.lora, spec.model.weights_with_mtp(config.mtp_num_layers)
         if lora and self.model.post_process and spec.model.architecture.score_head:
             self.model.score_head.float()
-        self.base = bind(self.model, list(map(spec.model.as_held, weights)))
+        weights = list(map(spec.model.as_held, weights))
+        plain, quantised = bind(self.model, weights), bind_quantised(self.model, weights)
+        self.base: list[Shard | QuantisedShard] = [*plain, *quantised]
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
-        head = [shard for shard in self.base if shard.weight.name == SCORE_HEAD]
-        self.shards = [*self.adapters.shards, *head] if self.adapters else self.base  # what a checkpoint holds
+        head = [shard for shard in plain if shard.weight.name == SCORE_HEAD]
+        self.shards = [*self.adapters.shards, *head] if self.adapters else plain  # what a checkpoint holds
         if lora or spec.keeps_reference or not spec.resumes:
-            for shard in dict.fromkeys([*self.base, *self.shards]):
+            for shard in dict.fromkeys([*plain, *self.shards]):
                 shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
+        for frozen in quantised:
+            frozen.load(spec.held_value(frozen.weight, device, frozen.region))
         self.optimizer: Optimizer = (AdapterOptimizer if lora else FullOptimizer)(self.model, self.shards, config)
         parameters = list(self.model.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         copies_reference = spec.keeps_reference and (not lora or spec.continues_adapter)
         self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if copies_reference}
-        self._weights = [Offloader(trained), Offloader((p for p in parameters if not p.requires_grad), constant=True)]
+        constant = [*(parameter for parameter in parameters if not parameter.requires_grad), *self.model.buffers()]
+        self._weights = [Offloader(trained), Offloader(constant, constant=True)]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
         adapters = None if self._spec.continues_adapter else self.adapters
@@ -108,7 +115,7 @@ class Trainer:
         if not self.adapters or torch.distributed.get_rank():
             return []
         name = fingerprinted_weight(self._spec.model).name
-        (row,) = (shard.data[0] for shard in self.base if shard.weight.name == name)
+        (row,) = (values_of(s.data, self.model.builder.dtype)[0] for s in self.base if s.weight.name == name)
         return [Piece(BASE_FINGERPRINT, tuple(row.shape), (0,), row.to("cpu", copy=True))]
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
@@ -149,11 +156,16 @@ class Trainer:
             torch.cuda.empty_cache()
 
 
-def build_model(spec: PolicySpec, device: torch.device) -> Transformer:
+def build_model(spec: PolicySpec, device: torch.device, is_exact: bool = False) -> Transformer:
     """This rank's stage, in Megatron's current process groups. Its weights have no values yet."""
     config, mesh = spec.config, Mesh.from_megatron()
-    builder = LayerBuilder(spec.model.architecture, config.megatron_cfg, mesh, getattr(torch, config.precision), device)
+    dtype = getattr(torch, config.precision)
+    builder = LayerBuilder(spec.model.architecture, config.megatron_cfg, mesh, dtype, device, spec.model)
     stage = parallel_state.get_pipeline_model_parallel_rank()
+    if is_exact:
+        from nemo_rl.policy.exact.transformer import ExactTransformer  # which imports vLLM
+
+        return ExactTransformer(builder, spec.layout, stage, config.logprob_chunk_size)
     return Transformer(builder, spec.layout, stage, config.logprob_chunk_size)
 
 

@@ -23,3 +23,5 @@ def check_recipe(config: Config) -> None:
     )
     if config.policy.router_replay.enabled:
         logger.warning("policy.router_replay has no effect here: the SDK carries no routed experts to the trainer.")
+    if config.policy.indexer_replay.enabled:
+        logger.warning("policy.indexer_replay has no effect here: the SDK carries no selected keys to the trainer.")

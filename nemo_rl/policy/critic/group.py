@@ -11,6 +11,7 @@ from nemo_rl.policy.critic.spec import ActorCriticSpec
 from nemo_rl.policy.critic.worker import ActorCriticWorker
 from nemo_rl.policy.group import Policy
 from nemo_rl.policy.spec import Update
+from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.trajectory import Floats, Sample
 
 
@@ -47,5 +48,5 @@ class Critic:
 
 
 def _plain(samples: Sequence[Sample], *columns: str) -> list[Sample]:
-    """The critic chooses its own experts."""
-    return [replace(s, routed_experts=None, columns={name: s.columns[name] for name in columns}) for s in samples]
+    """The critic makes its own choices."""
+    return [replace(s, replay=NO_REPLAY, columns={name: s.columns[name] for name in columns}) for s in samples]

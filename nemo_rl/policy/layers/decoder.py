@@ -1,6 +1,6 @@
 """A decoder layer, and the multi-token prediction (MTP) layer that wraps one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +13,18 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.config.schema.megatron import Block, MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.model import Model
+from nemo_rl.models.quantised import Quantisation
+from nemo_rl.models.table import Weight
 from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mlp
 from nemo_rl.policy.layers.moe import MoELayer
 from nemo_rl.policy.layers.norms import norm_of
+from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.tokens import TokenBatch
 
 
@@ -32,6 +37,7 @@ class LayerBuilder:
     mesh: Mesh
     dtype: torch.dtype
     device: torch.device
+    base: Model | None = None  # says which matrices are held quantised
 
     def norm(self) -> nn.Module:
         return norm_of(self.model, self.model.hidden_size)
@@ -43,6 +49,8 @@ class LayerBuilder:
         try:
             with torch.device("meta"):
                 module = make(*args)
+                if isinstance(module, DecoderLayer) and self.base and self.base.quantisation:
+                    _quantise(module, self.base.outline[module.layer_number - 1], self.base.quantisation)
         finally:
             torch.set_default_dtype(previous)
         return module.to_empty(device=self.device)
@@ -93,6 +101,16 @@ def _attention(builder: LayerBuilder, layer: int) -> nn.Module:
     return LatentAttentionLayer(model.attention, model.hidden_size, layer, mesh, builder.config.sparse_attention_kernel)
 
 
+def _quantise(layer: DecoderLayer, weights: Sequence[Weight], quantisation: Quantisation) -> None:
+    """Replaces each parameter that has a quantised matrix, before it has any memory."""
+    for parameter in dict.fromkeys(weight.parameter for weight in weights if quantisation.covers(weight)):
+        linear = layer.get_submodule(parameter.removesuffix(".weight"))
+        fused = [weight for weight in weights if weight.parameter == parameter]
+        held = QuantisedWeight(layer.get_parameter(parameter), fused, quantisation)
+        del linear.weight
+        linear.weight = held
+
+
 def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:
     """Offloads a saved activation. Autograd saves weights too, and those stay on the device."""
     is_weight = isinstance(saved, nn.Parameter) or isinstance(saved._base, nn.Parameter)
@@ -106,7 +124,7 @@ class MtpLayer(DecoderLayer):
         super().__init__(builder, layer)
         hidden, eps = builder.model.hidden_size, builder.model.norm_eps
         self.enorm, self.hnorm, self.final_layernorm = (nn.RMSNorm(hidden, eps) for _ in range(3))
-        self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+        self.eh_proj = Linear(2 * hidden, hidden)
 
     def predict(self, hidden: Tensor, next_embedding: Tensor, batch: TokenBatch) -> Tensor:
         joined = self.eh_proj(torch.cat([self.enorm(next_embedding), self.hnorm(hidden)], 1))

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nemo_rl.policy.layers.quantised_weight import QuantisedWeight, matrix_product
 
 # Of the input, the weight, the experts' `ends`, and the router's weights.
 Product = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
@@ -46,7 +49,8 @@ class LoraFactors(nn.Module):
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False, experts: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty((experts, outputs, inputs) if experts else (outputs, inputs)))
+        shape = (experts, outputs, inputs) if experts else (outputs, inputs)
+        self.weight: nn.Parameter | QuantisedWeight = nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.adapter: LoraFactors | None = None
         self.product: Product | None = None  # takes the place of torch's product with the weight
@@ -62,28 +66,44 @@ class Linear(nn.Module):
 
         `router_weights` are those that the rows of `x` have been multiplied by.
         """
-        if self.adapter is None or self.adapter.merged:
-            return self._times(x, self.matrix(), ends, router_weights, self.bias)
-        if not self.adapter.enabled:
-            return self._times(x, self._values(), ends, router_weights, self.bias)
+        is_quantised = isinstance(self.weight, QuantisedWeight)
+        if not (self.adapter and self.adapter.enabled):
+            return self._times_weight(x, ends, router_weights, self.bias)
+        if self.adapter.merged and is_quantised:  # recomputed, or every layer's dequantised matrix would be kept
+            return checkpoint(
+                self._times_matrix, x, ends, router_weights, use_reentrant=False, preserve_rng_state=False
+            )
+        if self.adapter.merged:
+            return self._times_matrix(x, ends, router_weights)
         a, b = self.adapter.factors(x.dtype)
         # The large product comes last, so that a block's recomputation can stop short of it.
-        out = _product(_product(x, a, ends), b, ends, self.bias)
-        if ends is None and not self.product:
+        out = matrix_product(matrix_product(x, a, ends), b, ends, self.bias)
+        if ends is None and not (self.product or is_quantised):
             return out.addmm_(x, self._values().T)
-        return out.add_(self._times(x, self._values(), ends, router_weights))
+        return out.add_(self._times_weight(x, ends, router_weights, None))
 
     def _values(self) -> Tensor:
+        if isinstance(self.weight, QuantisedWeight):
+            return self.weight.dequantised()
         return self.rounding(self.weight) if self.rounding else self.weight
 
-    def _times(
-        self, x: Tensor, weight: Tensor, ends: Tensor | None, router_weights: Tensor | None, bias: Tensor | None = None
+    def _times_weight(
+        self, x: Tensor, ends: Tensor | None, router_weights: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        if not self.product:
-            return _product(x, weight, ends, bias)
-        out = self.product(x, weight, ends, router_weights)
-        return out if bias is None else out + bias
+        if isinstance(self.weight, QuantisedWeight) and not self.product:
+            return _plus(self.weight.times(x, ends), bias)
+        return self._times(x, self._values(), ends, router_weights, bias)
+
+    def _times_matrix(self, x: Tensor, ends: Tensor | None, router_weights: Tensor | None) -> Tensor:
+        return self._times(x, self.matrix(), ends, router_weights, self.bias)
+
+    def _times(
+        self, x: Tensor, weight: Tensor, ends: Tensor | None, router_weights: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        if self.product:
+            return _plus(self.product(x, weight, ends, router_weights), bias)
+        return matrix_product(x, weight, ends, bias)
 
 
-def _product(x: Tensor, matrix: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, matrix, bias) if matrix.dim() == 2 else torch._grouped_mm(x, matrix.transpose(1, 2), ends)
+def _plus(out: Tensor, bias: Tensor | None) -> Tensor:
+    return out if bias is None else out + bias

@@ -3,20 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from nemo_rl.checkpointing.base import random_tensor
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.table import Weight
 from nemo_rl.policy.layers.linear import LoraFactors
+from nemo_rl.policy.layers.quantised_weight import QuantisedWeight, values_of
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.policy.shards import Shard, bind
+from nemo_rl.policy.shards import QuantisedShard, Shard, bind
+
+_Fused = nn.Parameter | QuantisedWeight
 
 
 class Adapters:
-    def __init__(self, model: Transformer, base: Sequence[Shard], lora: Lora) -> None:
+    def __init__(self, model: Transformer, base: Sequence[Shard | QuantisedShard], lora: Lora) -> None:
         targets = [shard for shard in base if lora.adapts(shard.weight)]
         self._lora = lora
         self._adapters = _attach(model, targets, lora)
@@ -24,12 +29,13 @@ class Adapters:
         self._saved: list[Tensor] | None = None  # the real factors, during probes
 
     @torch.no_grad()
-    def merged(self, shard: Shard) -> Tensor:
-        """The shard's values as the forward pass uses them, with the adapter added if it is a merged one."""
-        adapter = self._adapters.get(shard.parameter)
-        if not (adapter and adapter.merged):
-            return shard.data
-        return shard.within(adapter.added_to(shard.parameter.data)).clone()
+    def merged(self, shard: Shard | QuantisedShard) -> Tensor | QuantisedMatrix:
+        """The shard as it is held. One that an engine is sent merged has the values that the forward pass uses."""
+        adapter, fused = self._adapters.get(shard.parameter), shard.parameter
+        if adapter and adapter.merged:
+            values = fused.dequantised() if isinstance(fused, QuantisedWeight) else fused.data
+            return shard.within(adapter.added_to(values)).clone()
+        return values_of(shard.data, fused.dtype) if self._lora.merges(shard.weight) else shard.data
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -59,22 +65,24 @@ class Adapters:
             self._saved = None
 
 
-def _attach(model: Transformer, targets: Sequence[Shard], lora: Lora) -> dict[nn.Parameter, LoraFactors]:
+def _attach(model: Transformer, targets: Sequence[Shard | QuantisedShard], lora: Lora) -> dict[_Fused, LoraFactors]:
     """Attaches one pair of factors to each fused matrix that holds a target."""
-    spans: dict[nn.Parameter, dict[range, Weight]] = {}
+    spans: dict[_Fused, dict[range, Weight]] = {}
     for shard in targets:
         outputs, inputs = shard.parameter.shape[-2:]
         first = shard.start // inputs % outputs
         spans.setdefault(shard.parameter, {})[range(first, first + shard.shape[0])] = shard.weight
 
-    adapters = {}
+    adapters, device = {}, model.builder.device
     for module in list(model.modules()):
-        if (matrix := dict(module.named_parameters(recurse=False)).get("weight")) in spans:
+        if (
+            matrix := dict(chain(module.named_parameters(recurse=False), module.named_children())).get("weight")
+        ) in spans:
             *experts, outputs, inputs = matrix.shape
             rows, weight = list(spans[matrix]), next(iter(spans[matrix].values()))
             shapes = (lora.rank * len(rows), inputs), (sum(map(len, rows)), lora.rank)
             a, b = (
-                matrix.new_empty((*(experts if factor.expert is not None else ()), *shape), dtype=torch.float32)
+                torch.empty(*experts * (factor.expert is not None), *shape, dtype=torch.float32, device=device)
                 for factor, shape in zip(lora.factors_of(weight), shapes, strict=True)
             )
             adapters[matrix] = module.adapter = LoraFactors(a, b, rows, outputs, lora.scale, lora.merges(weight))

@@ -6,11 +6,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nemo_rl.checkpointing.base import read_weight
+from nemo_rl.checkpointing.base import _read_location
 from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.errors import UserError
 from nemo_rl.models.fp8 import SCALE, can_be_fp8
+from nemo_rl.models.locations import Location
 from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
 from tests.support.models import load_reference, random_samples, read_tensors, reference_logprobs
@@ -45,13 +46,13 @@ def test_any_part_reads_as_that_part_of_the_whole_within_e4m3s_precision(tmp_pat
     matrix, rng = random_matrix(seed), np.random.default_rng(seed)
     values, scales = quantise(matrix)
     restored = dequantise(values, scales)
-    step = dequantise(torch.ones_like(matrix), scales) * 2**-10  # half of the smallest
+    step = dequantise(torch.ones_like(matrix).to(values.dtype), scales) * 2**-10  # half of the smallest
     assert ((restored - matrix).abs() <= matrix.float().abs() / 16 * 1.001 + step).all()
     files = {"w": tmp_path / "values", "w" + SCALE: tmp_path / "scales"}
     for (name, file), tensor in zip(files.items(), (values, scales), strict=True):
         save_file({name: tensor}, file)
     region = tuple(slice(int(rng.integers(size)), size) for size in matrix.shape)
-    assert torch.equal(read_weight(files, "w", region), restored[region])
+    assert torch.equal(_read_location(files, Location("w", matrix.shape), matrix.shape, region), restored[region])
 
 
 def test_the_matrices_in_fp8_are_those_of_the_published_checkpoint(shared_data):
