@@ -17,9 +17,11 @@ from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss, TokenValues
 from nemo_rl.models.table import SCORE_HEAD
+from nemo_rl.planning.fp8_training import training_modules
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
 from nemo_rl.policy.layers.decoder import LayerBuilder
+from nemo_rl.policy.layers.fp8 import use_fp8
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.quantised_weight import values_of
 from nemo_rl.policy.layers.tokens import TokenBatch
@@ -55,6 +57,7 @@ class Trainer:
             self.model.score_head.float()
         weights = list(map(spec.model.as_held, weights))
         plain, quantised = bind(self.model, weights), bind_quantised(self.model, weights)
+        use_fp8(self.model, plain, training_modules(spec.config, spec.model))
         self.base: list[Shard | QuantisedShard] = [*plain, *quantised]
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
         head = [shard for shard in plain if shard.weight.name == SCORE_HEAD]
