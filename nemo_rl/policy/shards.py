@@ -4,12 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 from torch import Tensor, nn
 
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.table import EMBEDDING, Weight
+from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.transformer import Transformer
@@ -142,4 +142,14 @@ def _local_weights(model: Transformer, weights: Sequence[Weight]) -> Iterator[tu
         elif weight.layer in model.layers and (
             experts is None or weight.expert is None or weight.expert * axis.size // experts.count == axis.rank
         ):
-            yield weight, attrgetter(weight.parameter)(model.layers[weight.layer])
+            owner, _, name = weight.parameter.rpartition(".")
+            holder = holder_of(model.layers[weight.layer].get_submodule(owner), name)
+            assert holder is not None, f"the layers have no {weight.parameter}"
+            yield weight, holder
+
+
+def holder_of(module: nn.Module, name: str = "weight") -> nn.Parameter | QuantisedWeight | None:
+    """The module's parameter of that name, or the quantised matrix that has taken its place."""
+    if isinstance(module, Linear) and module.quantised and name == "weight":
+        return module.quantised
+    return dict(module.named_parameters(recurse=False)).get(name)

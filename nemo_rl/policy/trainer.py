@@ -57,7 +57,8 @@ class Trainer:
             self.model.score_head.float()
         weights = list(map(spec.model.as_held, weights))
         plain, quantised = bind(self.model, weights), bind_quantised(self.model, weights)
-        use_fp8(self.model, plain, training_modules(spec.config, spec.model))
+        if in_fp8 := training_modules(spec.config, spec.model):
+            use_fp8(self.model, plain, in_fp8)
         self.base: list[Shard | QuantisedShard] = [*plain, *quantised]
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
         head = [shard for shard in plain if shard.weight.name == SCORE_HEAD]

@@ -106,9 +106,8 @@ def _quantise(layer: DecoderLayer, weights: Sequence[Weight], quantisation: Quan
     for parameter in dict.fromkeys(weight.parameter for weight in weights if quantisation.covers(weight)):
         linear = layer.get_submodule(parameter.removesuffix(".weight"))
         fused = [weight for weight in weights if weight.parameter == parameter]
-        held = QuantisedWeight(layer.get_parameter(parameter), fused, quantisation)
+        linear.quantised = QuantisedWeight(layer.get_parameter(parameter), fused, quantisation)
         del linear.weight
-        linear.weight = held
 
 
 def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:

@@ -49,8 +49,8 @@ class LoraFactors(nn.Module):
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False, experts: int | None = None) -> None:
         super().__init__()
-        shape = (experts, outputs, inputs) if experts else (outputs, inputs)
-        self.weight: nn.Parameter | QuantisedWeight = nn.Parameter(torch.empty(shape))
+        self.weight = nn.Parameter(torch.empty((experts, outputs, inputs) if experts else (outputs, inputs)))
+        self.quantised: QuantisedWeight | None = None  # if it is set, there is no `weight`
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.adapter: LoraFactors | None = None
         self.product: Product | None = None  # takes the place of torch's product with the weight
@@ -66,10 +66,9 @@ class Linear(nn.Module):
 
         `router_weights` are those that the rows of `x` have been multiplied by.
         """
-        is_quantised = isinstance(self.weight, QuantisedWeight)
         if not (self.adapter and self.adapter.enabled):
             return self._times_weight(x, ends, router_weights, self.bias)
-        if self.adapter.merged and is_quantised:  # recomputed, or every layer's dequantised matrix would be kept
+        if self.adapter.merged and self.quantised:  # recomputed, or every layer's dequantised matrix would be kept
             return checkpoint(
                 self._times_matrix, x, ends, router_weights, use_reentrant=False, preserve_rng_state=False
             )
@@ -78,20 +77,20 @@ class Linear(nn.Module):
         a, b = self.adapter.factors(x.dtype)
         # The large product comes last, so that a block's recomputation can stop short of it.
         out = matrix_product(matrix_product(x, a, ends), b, ends, self.bias)
-        if ends is None and not (self.product or is_quantised):
+        if ends is None and not (self.product or self.quantised):
             return out.addmm_(x, self._values().T)
         return out.add_(self._times_weight(x, ends, router_weights, None))
 
     def _values(self) -> Tensor:
-        if isinstance(self.weight, QuantisedWeight):
-            return self.weight.dequantised()
+        if self.quantised:
+            return self.quantised.dequantised()
         return self.rounding(self.weight) if self.rounding else self.weight
 
     def _times_weight(
         self, x: Tensor, ends: Tensor | None, router_weights: Tensor | None, bias: Tensor | None
     ) -> Tensor:
-        if isinstance(self.weight, QuantisedWeight) and not self.product:
-            return _plus(self.weight.times(x, ends), bias)
+        if self.quantised and not self.product:
+            return _plus(self.quantised.times(x, ends), bias)
         return self._times(x, self._values(), ends, router_weights, bias)
 
     def _times_matrix(self, x: Tensor, ends: Tensor | None, router_weights: Tensor | None) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from nemo_rl.models.table import Weight
 from nemo_rl.policy.layers.linear import LoraFactors
 from nemo_rl.policy.layers.quantised_weight import QuantisedWeight, values_of
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.policy.shards import QuantisedShard, Shard, bind
+from nemo_rl.policy.shards import QuantisedShard, Shard, bind, holder_of
 
 _Fused = nn.Parameter | QuantisedWeight
 
@@ -75,9 +74,7 @@ def _attach(model: Transformer, targets: Sequence[Shard | QuantisedShard], lora:
 
     adapters, device = {}, model.builder.device
     for module in list(model.modules()):
-        if (
-            matrix := dict(chain(module.named_parameters(recurse=False), module.named_children())).get("weight")
-        ) in spans:
+        if (matrix := holder_of(module)) is not None and matrix in spans:
             *experts, outputs, inputs = matrix.shape
             rows, weight = list(spans[matrix]), next(iter(spans[matrix].values()))
             shapes = (lora.rank * len(rows), inputs), (sum(map(len, rows)), lora.rank)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.layers.quantised_weight import values_of
+from nemo_rl.policy.shards import holder_of
 from tests.support.adapters import EVERYTHING, Float64, trained_adapter
 from tests.support.models import load_reference, read_tensors
 from tests.support.quantised import quantised_copies
@@ -152,7 +153,7 @@ def copies_of_experts(device, overrides):
     """How often a layer's experts are made in floating point as it is built, and kept for the backward pass."""
     with Allocations() as built:
         rank = Rank(device, overrides)
-    shape, kept = tuple(rank.trainer.model.layers[1].mlp.experts.gate_up_proj.weight.shape), []
+    shape, kept = tuple(holder_of(rank.trainer.model.layers[1].mlp.experts.gate_up_proj).shape), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
         rank.update(1, groups=1)
     return built.shapes[shape], kept.count(shape) + kept.count((shape[0], shape[2], shape[1]))
