@@ -13,7 +13,8 @@ from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.keys import schema_keys
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
-from nemo_rl.planning.memory import micro_batch_tokens
+from nemo_rl.planning.episodes import micro_batch_tokens
+from nemo_rl.planning.features import kept_set_advice
 from nemo_rl.planning.plan import Plan, segment_problems
 from nemo_rl.planning.policy import PIPELINE
 from nemo_rl.planning.teacher_memory import teacher_bytes_per_step
@@ -41,6 +42,7 @@ def advice(recipe: Recipe, plan: Plan | None) -> Iterator[Problem]:
     yield from _keys_without_effect(recipe)
     yield from _lengths(recipe.config)
     yield from () if recipe.config.offline else _determinism(recipe.config)
+    yield from () if recipe.config.offline else kept_set_advice(recipe.config.policy)
     yield from unseen_files(recipe.config)
     yield from segment_problems(recipe.config.cluster)
     yield from _distillation(recipe.config, plan) if recipe.config.on_policy_distillation.enabled else ()

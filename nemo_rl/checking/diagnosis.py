@@ -74,7 +74,8 @@ class Subject:
     def _model(self, policy: PolicyConfig) -> Model | RecipeError:
         """The result is cached, so that trying a fix does not ask the Hub again."""
         described_by = policy.model_name, policy.hf_config_overrides, policy.model_family, policy.megatron_bridge
-        key = repr((described_by, policy.generation.backend, policy.megatron_cfg.peft, policy.reward_model_cfg))
+        held_as = policy.random_init, policy.generation.backend, policy.megatron_cfg.peft, policy.reward_model_cfg
+        key = repr((described_by, held_as))
         if key not in self._models:
             try:
                 self._models[key] = read_model(policy, self.use_published_sizes)

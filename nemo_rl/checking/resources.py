@@ -14,6 +14,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.table import Role
 from nemo_rl.planning.critic_memory import CRITIC_TRAINING
+from nemo_rl.planning.engine_weights import sent_bytes
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.memory import Memory
 from nemo_rl.planning.offload import plan_memory
@@ -42,18 +43,19 @@ class Resources:
     host_memory: float  # of a node
     memory: Memory
     disk: Disk | None
-    model_bytes: int  # in the engine's precision
+    model_bytes: int  # as a refit sends it
 
     @classmethod
     def of(cls, config: Config, plan: Plan, gpu: Gpu, host_memory: float | None = None) -> "Resources":
         if host_memory is None and not plan.on_gpus:
             host_memory = psutil.virtual_memory().total
+        model, sent = plan.model, sent_bytes(config.policy, plan.model)
         return cls(
             gpu,
             host_memory or gpu.host_memory * config.cluster.gpus_per_node,
             plan_memory(config, plan, gpu),
             _disk(config, plan) if config.checkpointing.enabled else None,
-            plan.model.parameters * config.policy.engine_item_bytes,
+            sum(sent(w) * model.copies(w) for w in model.served_outline if w.role is not Role.CARRIED),
         )
 
     def memory_warnings(self, config: Config, plan: Plan) -> Iterator[Problem]:

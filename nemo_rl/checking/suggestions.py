@@ -7,6 +7,7 @@ from itertools import islice, product
 from typing import Any
 
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.quantised_base import with_quantised_base
 from nemo_rl.checking.resources import Resources
 from nemo_rl.config import Config
 from nemo_rl.config.overrides import as_overrides
@@ -16,8 +17,9 @@ from nemo_rl.planning import engines, policy
 from nemo_rl.planning.cost import CostModel
 from nemo_rl.planning.critic import CriticPlan, critic_problems
 from nemo_rl.planning.engine_memory import engine_memory
+from nemo_rl.planning.episodes import micro_batch_tokens
 from nemo_rl.planning.hardware import USABLE, Gpu
-from nemo_rl.planning.memory import estimate_stage, micro_batch_tokens
+from nemo_rl.planning.memory import estimate_stage
 from nemo_rl.planning.plan import Plan, devices_of
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
 from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
@@ -47,6 +49,18 @@ class Search:
     host_memory: float | None
 
     def best(self) -> list[Suggestion]:
+        """A quantised base changes the model a little, so it is suggested only where no layout fits without one."""
+        if found := self._fitting():
+            return found
+        for overrides, subject, diagnosis in with_quantised_base(self.subject, self.config):
+            assert diagnosis.recipe and diagnosis.model and diagnosis.model.quantisation
+            search = replace(self, subject=subject, config=diagnosis.recipe.config, model=diagnosis.model)
+            if found := search._fitting():
+                base = f", base in {diagnosis.model.quantisation.form}"
+                return [replace(s, layout=s.layout + base, overrides=overrides + s.overrides) for s in found]
+        return []
+
+    def _fitting(self) -> list[Suggestion]:
         """Each suggestion is checked as the user would check it, with its overrides on the command line."""
         try:
             reward_models = plan_reward_models(self.config, use_published_sizes=self.subject.use_published_sizes)
@@ -99,7 +113,7 @@ class Search:
     def _policies(
         self, engine: Change, teachers: tuple[TeacherPlan, ...], reward_models: list[RewardModelPlan]
     ) -> Iterator[Suggestion]:
-        base, taken = self.config.changed(dict(engine)), set()
+        base, settled = self.config.changed(dict(engine)), set[tuple[int, ...]]()
         gpu = beside_reward_models(self.gpu, base, reward_models)
         of_engine, sharers = engine_memory(base, self.model, gpu), base.cluster.ranks_per_gpu
         critic = self.subject.diagnose().critic if base.ppo else None
@@ -110,7 +124,11 @@ class Search:
             config = base.changed(change)
             # Most do not fit, and the longest stage shows that quickly.
             longest = max(range(len(layout.stages)), key=lambda stage: len(layout.stages[stage]))
-            if axes in taken or estimate_stage(config, plan, longest, of_engine).peak > room:
+            if axes in settled:
+                continue
+            if (stage := estimate_stage(config, plan, longest, of_engine)).peak > room:
+                resident = stage.phases.get("refit") or {"weights": stage.phases["training"]["weights"]}
+                settled |= {axes} if sum(resident.values()) > room else set()  # no recompute or offload helps there
                 continue
             if config.ppo:  # its layout follows the policy's, where the recipe gives it no other
                 if not critic or any(critic_problems(config, self.model, critic, layout.ranks)):
@@ -121,7 +139,7 @@ class Search:
             overrides = as_overrides({k: v for k, v in {**change, **engine}.items() if v != self.config.at(k)})
             fits = resources.memory.peak <= room and not any(resources.memory_warnings(config, plan))
             if fits and self.subject.diagnose(*overrides).plan:
-                taken.add(axes)
+                settled.add(axes)
                 savings = ", recompute" * change[_RECOMPUTE] + ", optimizer offload" * change[_OFFLOAD]
                 yield Suggestion(layout.summary() + savings, seconds, sharers * resources.memory.peak, overrides)
 

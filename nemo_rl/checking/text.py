@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from nemo_rl.checking.agents import agent_summaries
+from nemo_rl.checking.quantised_base import base_summary
 from nemo_rl.checking.resources import Resources, decimal_size, size
 from nemo_rl.checking.suggestions import Suggestion
 from nemo_rl.checking.verdict import Verdict
@@ -77,6 +78,7 @@ def _overview(config: Config, plan: Plan, resources: Resources, reward_models: l
     kind = "GPU" if plan.on_gpus else "CPU"
     rows = {
         "Model": f"{policy.model_name}: {plan.model.parameters:,} parameters{source}",
+        "Base": base_summary(config, plan.model),
         "Adapter": plan.model.lora and _adapter(plan.model, plan.model.lora),
         "Policy": f"{plan.policy.ranks} {kind} rank(s): {plan.policy.summary()}; layers {stages}",
         "Teachers": f"\n{'':<13}".join(map(_teacher, plan.teachers)),

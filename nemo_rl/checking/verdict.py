@@ -1,5 +1,6 @@
 """The whole result of checking a recipe."""
 
+import shlex
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -8,12 +9,15 @@ from nemo_rl.checking.data import DataReport
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
 from nemo_rl.checking.fixes import fix_for_all, with_fixes
 from nemo_rl.checking.functions import FunctionReport
-from nemo_rl.checking.resources import Resources
+from nemo_rl.checking.quantised_base import with_quantised_base
+from nemo_rl.checking.resources import Resources, size
 from nemo_rl.checking.suggestions import Suggestion
+from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.planning.hardware import Gpu
+from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
 from nemo_rl.planning.vllm_arguments import vllms_arguments
 
@@ -112,11 +116,33 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
         verdict.warnings += recipe.without_consequences(advice(recipe, None if diagnosis.errors else plan))
     _add_reward_models(verdict, subject, recipe)
     if subject.trains and plan and not verdict.diagnosis.errors:
-        alone = Resources.of(config, plan, beside_reward_models(gpu, config, verdict.reward_models), host_memory)
-        memory = with_reward_models(alone.memory, config, plan, verdict.reward_models)
-        verdict.resources = resources = replace(alone, gpu=gpu, memory=memory)
-        verdict.warnings += [*resources.memory_warnings(config, plan), *resources.disk_warnings()]
+        verdict.resources = resources = _resources(config, plan, gpu, host_memory, verdict.reward_models)
+        if shortfalls := list(resources.memory_warnings(config, plan)):
+            hint = _smaller_base(subject, config, resources, verdict.reward_models) if plan.on_gpus else ""
+            verdict.warnings += [replace(shortfalls[0], remedy=shortfalls[0].remedy + hint), *shortfalls[1:]]
+        verdict.warnings += resources.disk_warnings()
     return verdict
+
+
+def _resources(
+    config: Config, plan: Plan, gpu: Gpu, host_memory: float | None, reward_models: list[RewardModelPlan]
+) -> Resources:
+    alone = Resources.of(config, plan, beside_reward_models(gpu, config, reward_models), host_memory)
+    return replace(alone, gpu=gpu, memory=with_reward_models(alone.memory, config, plan, reward_models))
+
+
+def _smaller_base(subject: Subject, config: Config, now: Resources, reward_models: list[RewardModelPlan]) -> str:
+    """A sentence on the most exact form of base with which the recipe fits, or else on the one that needs least."""
+    least, hint = now.memory.peak, ""
+    for overrides, _, found in with_quantised_base(subject, config):
+        if found.recipe and found.plan and not found.errors:
+            then = _resources(found.recipe.config, found.plan, now.gpu, now.host_memory, reward_models)
+            if not any(then.memory_warnings(found.recipe.config, found.plan)):
+                return f"\n  It fits with a quantised base: {shlex.join(overrides)}"
+            if (peak := then.memory.peak) < least:
+                need = size(peak * config.cluster.ranks_per_gpu)
+                least, hint = peak, f"\n  With a quantised base a GPU needs {need}: {shlex.join(overrides)}"
+    return hint
 
 
 def _add_reward_models(verdict: Verdict, subject: Subject, recipe: Recipe) -> None:

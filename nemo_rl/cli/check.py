@@ -9,7 +9,7 @@ import typer
 
 from nemo_rl.checking.data import check_data, is_local
 from nemo_rl.checking.diagnosis import Diagnosis, Subject
-from nemo_rl.checking.functions import check_functions
+from nemo_rl.checking.functions import FunctionReport, check_functions
 from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.text import paragraphs
 from nemo_rl.checking.verdict import Verdict, judge
@@ -19,7 +19,7 @@ from nemo_rl.config.resolved import as_yaml, sources
 from nemo_rl.config.secrets import with_no_secret
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.errors import UserError
-from nemo_rl.planning.hardware import gibibytes, gpu_named
+from nemo_rl.planning.hardware import gibibytes, gpu_named, gpu_problems
 from nemo_rl.tracking.terminal import printable
 
 
@@ -51,6 +51,7 @@ def check(
     recipe, model = verdict.diagnosis.recipe, verdict.diagnosis.model
     if recipe:
         verdict.add_problems(check_functions(recipe))
+        verdict.add_problems(FunctionReport(list(gpu_problems(recipe.config, card))))
     # Which tokens are trained is the first thing to check in SFT, so rows on this machine are always read.
     data = data or bool(recipe and recipe.config.offline and not verdict.diagnosis.errors and is_local(recipe.config))
     if data and recipe and not any(map(recipe.is_invalid, ("data", "policy.tokenizer"))):

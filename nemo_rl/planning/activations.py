@@ -4,12 +4,13 @@ Micro-batches are taken to be full, every token to be in the loss mask, and expe
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.kernels.tuning import INDEX_SCORES_AT_ONCE, LOGITS_AT_ONCE, PAIRS_AT_ONCE, gathers
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
+from nemo_rl.models.fp8 import BLOCK
 from nemo_rl.planning.policy import PolicyLayout
 
 
@@ -20,21 +21,27 @@ class Cost:
     forward: float  # at the peak of a pass without gradients
 
 
+@dataclass
 class Pass:
-    """One micro-batch of `tokens` through a stage. `filters` says whether sampling has top-k or top-p."""
+    """One micro-batch of `tokens` through a stage."""
 
-    def __init__(
-        self, model: Architecture, config: PolicyConfig, layout: PolicyLayout, stage: int, tokens: int, filters: bool
-    ) -> None:
-        self.model, self.config, self.layout = model, config, layout
-        self.stage, self.tokens, self.filters = stage, tokens, filters
+    model: Architecture
+    config: PolicyConfig
+    layout: PolicyLayout
+    stage: int
+    tokens: int
+    filters: bool  # whether sampling has top-k or top-p
+    in_fp8: frozenset[str] = frozenset()  # the modules whose products run on FP8 kernels
+
+    def __post_init__(self) -> None:
+        model, config, layout = self.model, self.config, self.layout
         self._item = config.item_bytes
         self._trains_base = not config.megatron_cfg.peft.enabled
-        self._local_tokens = tokens / layout.context
+        self._local_tokens = self.tokens / layout.context
         # Between layers, each tensor-parallel rank has a shard of the local tokens' hidden states.
         self._state = self._item * model.hidden_size * self._local_tokens / layout.tensor
         self._vocabulary = 1 if model.score_head else model.vocab_size // layout.tensor
-        self._is_last = stage == len(layout.stages) - 1
+        self._is_last = self.stage == len(layout.stages) - 1
         self._is_sparse = bool(model.indexer and config.max_total_sequence_length > model.indexer.top_k)
 
     def without_gradients(self) -> float:
@@ -85,9 +92,17 @@ class Pass:
     def _blocks(self, layer: int) -> dict[Block, Cost]:
         experts, delta_net = self.model.experts_in(layer), self.model.delta_net_in(layer)
         attention = self._delta_net(delta_net) if delta_net else self._attention()
+        if (saved := self._saved(layer, "self_attn.o_proj")) < 1:  # attention's kernel keeps its own output too
+            out = self._item * self._local_tokens * self.model.attention.heads * self.model.attention.value_dim
+            attention = replace(attention, kept=attention.kept + saved * out / self.layout.tensor)
         if experts:
-            return {"core_attn": attention, "moe": self._moe(experts)}
-        return {"core_attn": attention, "mlp": self._mlp(self.model.mlp_size)}
+            return {"core_attn": attention, "moe": self._moe(experts, layer)}
+        return {"core_attn": attention, "mlp": self._mlp(self.model.mlp_size, self._saved(layer, "mlp.down_proj"))}
+
+    def _saved(self, layer: int, module: str) -> float:
+        """The share of its input's bytes that a product keeps. An adapter keeps the input as it is."""
+        keeps_fp8 = self._trains_base and f"model.layers.{layer}.{module}" in self.in_fp8
+        return (1 + 4 / BLOCK) / self._item if keeps_fp8 else 1
 
     def _delta_net(self, shape: DeltaNet) -> Cost:
         """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 tokens."""
@@ -119,14 +134,17 @@ class Pass:
         value = item * self.tokens * heads * shape.value_dim
         return Cost(kept + key + expanded, out + query + key + value, kept + key + expanded)
 
-    def _mlp(self, size: int) -> Cost:
+    def _mlp(self, size: int, saved: float) -> Cost:
         units, gathered = self._item * self._local_tokens * size / self.layout.tensor, self._state * self.layout.tensor
         gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size * self._trains_base
-        return Cost(self._state + gathered + 3 * units, max(2 * units, gradient - units), gathered + 3 * units)
+        kept = self._state + saved * gathered + (2 + saved) * units
+        return Cost(kept, max(2 * units, gradient - units), gathered + 3 * units)
 
-    def _moe(self, experts: Experts) -> Cost:
+    def _moe(self, experts: Experts, layer: int) -> Cost:
         megatron, layout, hidden = self.config.megatron_cfg, self.layout, self.model.hidden_size
         routed = self._state * experts.per_token * layout.expert_tensor
+        if self.in_fp8:  # each expert's rows are padded to whole blocks
+            routed += self._item * hidden * (BLOCK - 1) * experts.count / layout.expert
         units = routed / hidden * experts.size / layout.expert_tensor
         router_input = self._state / self._item * (8 if megatron.moe_router_dtype == "fp64" else 4)
         gradient = self._item * experts.count / layout.expert * 2 * experts.size / layout.expert_tensor * hidden
@@ -136,8 +154,10 @@ class Pass:
             moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's tokens, and float32 sums
         elif ranks > 1:
             moving += 2 * routed
-        shared = self._mlp(experts.shared_size) if experts.shared_size else Cost(self._state, 0, 0)
-        kept = routed + (9 if experts.clamped else 3) * units + router_input * (not megatron.freeze_moe_router)
+        saved, of_shared = (self._saved(layer, f"mlp.{name}.down_proj") for name in ("experts", "shared_experts"))
+        shared = self._mlp(experts.shared_size, of_shared) if experts.shared_size else Cost(self._state, 0, 0)
+        kept = saved * (routed + units) + (8 if experts.clamped else 2) * units
+        kept += router_input * (not megatron.freeze_moe_router)
         backward = max(moving, routed + units + gradient / 2, routed + gradient - units) + self._state
         forward = routed + max(3 * units, moving + units) + self._state
         return Cost(kept + shared.kept, max(backward, shared.backward - kept), forward)

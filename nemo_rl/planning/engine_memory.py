@@ -6,7 +6,7 @@ from nemo_rl.config import Config
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import Role, Weight
-from nemo_rl.planning.fp8 import fp8_modules
+from nemo_rl.planning.engine_weights import held_bytes
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.refit_sizes import bucket_bytes, layerwise_bytes, received_bytes
 from nemo_rl.planning.vllm_limits import VllmLimits, vllm_limits, vllm_workspace
@@ -33,7 +33,6 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
 
     served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.speculation else [])
     served = [weight for weight in served if weight.role is not Role.CARRIED]
-    in_fp8 = fp8_modules(generation, model) if generation.engine.fp8_kernels else ()  # otherwise it only rounds
     factors, merged = [], served
     if lora := model.lora:
         factors, merged = lora.factors(w for w in served if not lora.merges(w)), list(filter(lora.merges, served))
@@ -44,7 +43,8 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
         is_whole = weight.split is None or (1 < tensor < expert and ".mlp." in weight.name)
         return model.copies(weight) / (expert if is_owned else 1 if is_whole else tensor) / stages
 
-    weights = sum(w.size * share(w) * (1 if w.module in in_fp8 else item) for w in served + factors)
+    size = held_bytes(policy, model)
+    weights = sum(size(w) * share(w) for w in served) + sum(item * w.size * share(w) for w in factors)
     bucket = bucket_bytes(config, served)
 
     length = policy.max_total_sequence_length

@@ -1,8 +1,11 @@
 """The GPUs that a recipe can be checked against."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from nemo_rl.config import Config
+from nemo_rl.config.problems import Problem
 from nemo_rl.errors import UserError
 
 GIB = 1 << 30
@@ -21,6 +24,7 @@ class Gpu:
     host_memory: float = 256 * GIB
     host_link: float = 25e9
     taken: float = 0  # the bytes that the driver and other programs hold
+    is_hopper: bool = True
 
     @property
     def free(self) -> float:
@@ -28,11 +32,11 @@ class Gpu:
 
 
 GPUS = {
-    "A100": Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9),
+    "A100": Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9, is_hopper=False),
     "H100": Gpu("H100", 79 * GIB, 989e12, 450e9, 50e9),
     "H200": Gpu("H200", 139 * GIB, 989e12, 450e9, 50e9),
-    "GB200": Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, host_memory=240 * GIB, host_link=200e9),
-    "B200": Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9),
+    "GB200": Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, host_memory=240 * GIB, host_link=200e9, is_hopper=False),
+    "B200": Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9, is_hopper=False),
 }
 
 
@@ -42,6 +46,15 @@ def gpu_named(text: str) -> Gpu:
         return GPUS[text.upper()]
     size = gibibytes(text, f"--gpu {text}: not a GPU that is known.\n  Give a size, as in 48GB, or {', '.join(GPUS)}.")
     return replace(GPUS["H100"], name=f"GPU of {size / GIB:g} GiB", memory=size)
+
+
+def gpu_problems(config: Config, gpu: Gpu) -> Iterator[Problem]:
+    """For a GPU that the user has named. This machine's may not be the one that trains."""
+    megatron, prefix = config.policy.megatron_cfg, "policy.megatron_cfg"
+    has_kernels = config.policy.precision == "bfloat16" and "fp8" not in megatron.reference_kernels
+    if megatron.fp8_cfg.enabled and has_kernels and config.cluster.gpus_per_node and not gpu.is_hopper:
+        cause = f"The FP8 kernels need a Hopper GPU (H100, H200), which the {gpu.name} is not."
+        yield Problem(f"{prefix}.fp8_cfg.enabled", cause, f"Turn it off, or add fp8 to {prefix}.reference_kernels.")
 
 
 def gpu_here(which: str = "0") -> Gpu | None:

@@ -3,7 +3,6 @@
 These estimates assume that the policy and the engine offload all they can. `offload.py` adds back what may stay.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import batched
@@ -14,10 +13,13 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.planning.activations import Pass
 from nemo_rl.planning.delta_memory import PREVIOUS_WEIGHTS, copies_by_rank, uses_deltas
 from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
-from nemo_rl.planning.episodes import largest_episode
+from nemo_rl.planning.episodes import micro_batch_tokens
+from nemo_rl.planning.fp8_training import training_modules
 from nemo_rl.planning.hardware import GIB, Gpu
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
+from nemo_rl.planning.products import product_workspace
+from nemo_rl.planning.replay_memory import REPLAYED, replay_bytes_on_a_node
 
 Parts = dict[str, float]  # bytes
 
@@ -95,7 +97,8 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
         nodes.append({part: sum(host[part] for host in hosts) for part in hosts[0]})
     if uses_deltas(config):
         nodes = _with_previous_weights(nodes, config, plan, engine.refit_bytes)
-    return Memory(stages, engine, engine_rank, max(nodes, key=lambda node: sum(node.values())))
+    fullest = max(nodes, key=lambda node: sum(node.values()))
+    return Memory(stages, engine, engine_rank, fullest | {REPLAYED: replay_bytes_on_a_node(config, plan)})
 
 
 def _with_previous_weights(nodes: list[Parts], config: Config, plan: Plan, of_a_worker: float) -> list[Parts]:
@@ -106,25 +109,6 @@ def _with_previous_weights(nodes: list[Parts], config: Config, plan: Plan, of_a_
         return [nodes[0] | {PREVIOUS_WEIGHTS: (senders[0] + workers) * of_a_worker}]
     nodes = [node | {PREVIOUS_WEIGHTS: copies * of_a_worker} for node, copies in zip(nodes, senders, strict=True)]
     return [*nodes, {"processes": workers * 2 * _PROCESS, PREVIOUS_WEIGHTS: workers * of_a_worker}]
-
-
-def micro_batch_tokens(config: Config, plan: Plan, training: bool) -> tuple[int, int]:
-    """The tokens in a full micro-batch, and the micro-batches that one data-parallel rank runs for an update."""
-    policy, length = config.policy, config.policy.max_total_sequence_length
-    if config.offline:
-        in_a_pass = config.offline.val_global_batch_size
-        length *= 1 + (config.row_kind == "pairs")  # a pair stays in one micro-batch
-        largest = length
-    else:
-        in_a_pass = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
-        largest = largest_episode(config)
-    samples = math.ceil((policy.train_global_batch_size if training else in_a_pass) / plan.policy.data)
-    if by_tokens := policy.batching_by_tokens:
-        tokens = max(length, by_tokens.train_mb_tokens if training else by_tokens.logprob_mb_tokens)
-    else:
-        tokens = length * (policy.train_micro_batch_size if training else policy.logprob_batch_size)
-    sequences = samples * math.ceil(largest / length)  # a large tree is split
-    return min(tokens, samples * largest), math.ceil(sequences / (tokens // length))
 
 
 def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory) -> RankMemory:
@@ -142,7 +126,9 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     gradients = stage.trained * (4 if in_fp32 else item)
 
     filters = generation.top_p < 1 or generation.top_k is not None
-    pass_of = partial(Pass, plan.model.architecture, policy, layout, index, filters=filters)
+    in_fp8 = training_modules(policy, plan.model) if plan.on_gpus else frozenset()
+    copies = product_workspace(plan.model, stage, item, in_fp8)
+    pass_of = partial(Pass, plan.model.architecture, policy, layout, index, filters=filters, in_fp8=in_fp8)
     tokens, count = micro_batch_tokens(config, plan, training=True)
     activations, on_host = pass_of(tokens).with_gradients(in_flight=min(count, len(layout.stages) - index))
     updating = offloaded * masters + 4 * optimized * (not in_fp32) + _workspace(megatron, stage, optimized)
@@ -154,9 +140,9 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     beside = engine.parts if plan.colocated else {}
     phases = {
         "generation": dict(beside),
-        "log-probabilities": held | {"activations": scoring},
+        "log-probabilities": held | {"activations": scoring + copies},
         # The update comes after the last backward pass, so the two never add up.
-        "training": held | {"gradients": gradients, "activations": max(activations, updating)},
+        "training": held | {"gradients": gradients, "activations": max(activations + copies, updating)},
         "refit": {"weights": weights} | {part: size for part, size in beside.items() if part != "KV cache"},
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }

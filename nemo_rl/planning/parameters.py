@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
-from nemo_rl.models.table import EMBEDDING, HEAD, Role, Weight
+from nemo_rl.models.table import COLUMNS, EMBEDDING, HEAD, Role, Weight
 from nemo_rl.planning.policy import PolicyLayout
 
 # Megatron's distributed optimizer starts a parameter, and ends a bucket, on multiples of these.
@@ -22,7 +22,10 @@ def is_matrix(weight: Weight) -> bool:
 
 @dataclass(frozen=True)
 class Parameter:
+    weights: list[Weight]  # the entries of the outline that are stacked in it
     size: int
+    quantised: int  # how many of its elements are
+    quantised_bytes: int  # of those, with their scales
     trained: bool
     of_experts: bool
     has_a_bucket: bool  # true of an embedding that another stage has too
@@ -48,8 +51,12 @@ class Stage:
         parameters = []
         for weights in fused.values():
             weight, are_matrices = weights[-1], all(map(is_matrix, weights))
+            quantised = list(filter(model.form_of, weights))
             parameter = Parameter(
-                size=sum(_shard_size(w, model, layout) for w in weights),
+                weights,
+                size=sum(_on_a_rank(w.size, w, model, layout) for w in weights),
+                quantised=sum(_on_a_rank(w.size, w, model, layout) for w in quantised),
+                quantised_bytes=sum(_quantised_bytes(w, model, layout) for w in quantised),
                 trained=weight.is_trained(config.freeze_moe_router),
                 of_experts=weight.expert is not None,
                 has_a_bucket=shared and weight.name == EMBEDDING,
@@ -65,7 +72,7 @@ class Stage:
         return sum(parameter.size for parameter in self.parameters if parameter.trained)
 
     def weight_bytes(self, item: int) -> int:
-        return sum(parameter.size * (4 if parameter.float32 else item) for parameter in self.parameters)
+        return sum((p.size - p.quantised) * (4 if p.float32 else item) + p.quantised_bytes for p in self.parameters)
 
     def optimized(self, rank: int) -> tuple[int, int]:
         """The elements for which this rank keeps the optimizer's state, and the bytes of their moments."""
@@ -82,9 +89,20 @@ class Stage:
                 yield from zip(bucket, _share(bucket, replica, replicas), strict=True)
 
 
-def _shard_size(weight: Weight, model: Model, layout: PolicyLayout) -> int:
-    expert, tensor = (1, layout.tensor) if weight.expert is None else (layout.expert, layout.expert_tensor)
-    return weight.size * model.copies(weight) // expert // (1 if weight.split is None else tensor)
+def _on_a_rank(whole: int, weight: Weight, model: Model, layout: PolicyLayout) -> int:
+    """A rank's part of an entry of the outline, given the elements or the bytes of one whole tensor."""
+    owners = 1 if weight.expert is None else layout.expert
+    return whole * model.copies(weight) // owners // _shards(weight, layout)
+
+
+def _shards(weight: Weight, layout: PolicyLayout) -> int:
+    return 1 if weight.split is None else layout.tensor if weight.expert is None else layout.expert_tensor
+
+
+def _quantised_bytes(weight: Weight, model: Model, layout: PolicyLayout) -> int:
+    assert model.quantisation
+    whole = model.quantisation.held_bytes(weight, _shards(weight, layout) if weight.split == COLUMNS else 1)
+    return _on_a_rank(whole, weight, model, layout)
 
 
 def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> Iterator[Weight]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from nemo_rl.config import Config
 from nemo_rl.kernels.tuning import LOGITS_AT_ONCE
 from nemo_rl.planning.activations import Pass
-from nemo_rl.planning.episodes import largest_episode
-from nemo_rl.planning.memory import COMMUNICATOR, FRAGMENTATION, Memory, Parts, RankMemory, micro_batch_tokens
+from nemo_rl.planning.episodes import micro_batch_tokens, most_generated
+from nemo_rl.planning.memory import COMMUNICATOR, FRAGMENTATION, Memory, Parts, RankMemory
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.teachers import TeacherPlan
@@ -65,10 +65,8 @@ def _comparing(config: Config, plan: Plan) -> tuple[float, float]:
 
 def teacher_bytes_per_step(config: Config, plan: Plan) -> float:
     """The bytes of the teachers' log-probabilities, or hidden states, for a step of the largest episodes."""
-    grpo, policy = config.online, config.policy
-    generated = min(policy.generation.max_new_tokens * config.max_turns, largest_episode(config))
-    samples = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
-    return samples * generated * _teacher_bytes_per_token(config, plan)
+    samples = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
+    return samples * most_generated(config) * _teacher_bytes_per_token(config, plan)
 
 
 def _teacher_bytes_per_token(config: Config, plan: Plan) -> int:

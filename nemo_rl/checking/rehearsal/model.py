@@ -14,7 +14,7 @@ from nemo_rl.models.model import Model
 # Each size is applied where the config has the key. Few index heads would make ties, which engines break differently.
 _SIZES = {
     "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16, "q_lora_rank": 32,
-    "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 16,
+    "kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 16,
     "moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 2, "index_n_heads": 32,
     "index_head_dim": 16, "index_topk": 16, "num_experts": 8, "num_local_experts": 8, "sliding_window": 16,
     "shared_expert_intermediate_size": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,

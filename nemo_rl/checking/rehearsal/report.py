@@ -50,6 +50,12 @@ def features_proved(config: Config, model: Model, teachers_layouts: list[str]) -
         yield f"LoRA: {use} each of {kinds} kind(s) of target, and the adapter exports to PEFT."
     if config.policy.router_replay.enabled:
         yield "Routing replay, of the experts that the engine chose."
+    if "selections" in config.policy.replay_kinds:
+        yield "Indexer replay, of the keys that the engine selected."
+    if "kept_sets" in config.policy.replay_kinds:
+        yield "Sampling replay, of the tokens that top-k and top-p kept."
+    if config.policy.megatron_cfg.fp8_cfg.enabled:
+        yield "Training with products that are rounded to FP8, forward and backward."
     if config.policy.generation.in_fp8:
         yield "Rollouts from weights that are rounded to FP8, with importance correction."
 

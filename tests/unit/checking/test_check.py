@@ -73,12 +73,14 @@ NEED_H200S = """
 dapo-glm5.1-8n8g-megatron-lora dapo-glm5.2-16n8g-megatron-lora-cp dapo-glm5.2-8n8g-megatron-lora
 dapo-glm5.2-8n8g-megatron-lora-fp8 grpo-glm5.1-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora
 grpo-glm5.2-8n8g-megatron-lora-calculator ppo-glm5.2-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora-agent
+grpo-glm5.2-1n8g-megatron-qlora
 """
 NEVER_SPARSE = "policy.max_total_sequence_length"
 WARNINGS = {
     FLAGSHIP: ["grpo.num_prompts_per_step", NEVER_SPARSE],
     "grpo-glm5.1-8n8g-megatron-lora": [NEVER_SPARSE],
     "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
+    "grpo-glm5.2-1n8g-megatron-qlora": [NEVER_SPARSE],
     "ppo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
     "grpo-glm5.2-tiny-1n0g-megatron-rm": ["env.reward_model.random_init"],

@@ -15,8 +15,8 @@ from nemo_rl.checking.verdict import judge
 from nemo_rl.config.recipe import load_recipe
 from nemo_rl.errors import UserError
 from nemo_rl.launch.prepare import fetch_inputs
+from nemo_rl.planning.episodes import micro_batch_tokens
 from nemo_rl.planning.hardware import GPUS
-from nemo_rl.planning.memory import micro_batch_tokens
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.planning.teacher_memory import teacher_bytes_per_step
 from nemo_rl.planning.teachers import teachers_of
