@@ -46,10 +46,6 @@ class EngineSpec:
     limits: VllmLimits | None = None  # None: vLLM's defaults
     offload: EngineOffload | None = None
 
-    @property
-    def returns_routed_experts(self) -> bool:
-        return "routed_experts" in self.replay_kinds
-
     def stop_strings(self, request: Request) -> tuple[str, ...]:
         strings = self.config.stop_strings if request.stop_strings is None else request.stop_strings
         return () if request.ignores_stops else strings or ()

@@ -9,7 +9,7 @@ from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.models.quantised import ITEM_BYTES, Quantisation
 from nemo_rl.models.table import Weight
-from nemo_rl.refit.encoding import Encoding
+from nemo_rl.refit.encoding import RefitEncoding
 from nemo_rl.refit.plan import choose_senders, dtype_of, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.shared_folder import SharedFolder
@@ -59,7 +59,7 @@ class WeightTransfer:
         powers_of_two |= any(destination.needs_powers_of_two for destination in destinations)
         plans, encodings, transfers = {}, {}, {}
         for weight_set, unencoded in weight_sets.items():
-            encodings[weight_set] = encoding = Encoding.of(unencoded, holders, dtype, quantisation, powers_of_two)
+            encodings[weight_set] = encoding = RefitEncoding.of(unencoded, holders, dtype, quantisation, powers_of_two)
             weights, held = encoding.tensors(unencoded, holders)
             plan = make_refit_plan(weights, held, destinations, senders, len(trainers), dtype, bucket_bytes)
             size = sum(weight.size * ITEM_BYTES[dtype_of(weight, dtype)] for weight in weights)

@@ -23,7 +23,7 @@ from nemo_rl.refit.plan import Holders, ShardIndex
 
 
 @dataclass(frozen=True)
-class Encoding:
+class RefitEncoding:
     dtype: str  # of the other weights, and of a matrix before it is quantised
     quantisation: Quantisation | None = None
     powers_of_two: bool = False
@@ -38,7 +38,7 @@ class Encoding:
         dtype: str,
         quantisation: Quantisation | None = None,
         powers_of_two: bool = False,
-    ) -> "Encoding":
+    ) -> "RefitEncoding":
         matrices = tuple(filter(quantisation.covers, weights)) if quantisation else ()
         divided = frozenset(weight.name for weight in matrices if len(holders[weight.name]) > 1)
         return cls(dtype, quantisation, powers_of_two, matrices, divided)
@@ -61,7 +61,7 @@ class PartEncoder:
 
     def __init__(
         self,
-        encoding: Encoding,
+        encoding: RefitEncoding,
         parts: Mapping[str, ShardIndex],
         held: Callable[[str], Tensor | QuantisedMatrix],
         device: torch.device,

@@ -12,7 +12,7 @@ from nemo_rl.distributed.process_group import Membership, StoreAddress
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.refit.assembly import Assembler
 from nemo_rl.refit.delta import DeltaEncoder, spans_of
-from nemo_rl.refit.encoding import Encoding, PartEncoder
+from nemo_rl.refit.encoding import PartEncoder, RefitEncoding
 from nemo_rl.refit.plan import RefitPlan, ShardIndex
 from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
 from nemo_rl.refit.transports import Link, SharedBuffer, buffer_bytes, device_identity, synchronize
@@ -42,7 +42,7 @@ class WeightSource(Worker, ABC):
     def device_identity(self) -> str:
         return device_identity(self.device)
 
-    def plan_refit(self, plans: dict[WeightSet, RefitPlan], encodings: dict[WeightSet, Encoding]) -> None:
+    def plan_refit(self, plans: dict[WeightSet, RefitPlan], encodings: dict[WeightSet, RefitEncoding]) -> None:
         rank, parts = self.member.rank, self.shard_indices()
         self._encoders = {key: PartEncoder(own, parts, self.tensor, self.device) for key, own in encodings.items()}
         self._plans = plans

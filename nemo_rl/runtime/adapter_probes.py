@@ -9,7 +9,7 @@ import numpy as np
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.lora import Lora, kind_of
-from nemo_rl.models.targets import PEFT
+from nemo_rl.models.targets import INDEXER_MODULES, PEFT
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.records.trajectory import Floats, Sample, Tokens
 from nemo_rl.runtime.worker_groups import WorkerGroups
@@ -35,7 +35,8 @@ class AdapterProbes:
         """`transfer` refits the engines, and gives them the devices."""
         await self.workers.give_to_policy()
         (base,), shares = await self.workers.policy.forward([self._prompt], Sampling(), reference=True), {}
-        kinds = sorted(set(map(kind_of, self.lora.targets)))
+        # An indexer changes nothing in so short a text. It is sent merged, so the refit's checksums cover it.
+        kinds = sorted({kind_of(module) for module in self.lora.targets if not module.endswith(INDEXER_MODULES)})
         for number, kind in enumerate(kinds, start=1):
             with phase(f"checking LoRA target {number} of {len(kinds)}, {kind}"):
                 await self._choose_strength(kind, base, max(_LEAST_EFFECT, _ABOVE_NOISE * noise))

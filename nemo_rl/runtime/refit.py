@@ -53,7 +53,7 @@ async def connect(
         store,
         sends_deltas,
         engine_quantisation(generation, spec.model),
-        generation.vllm_cfg.pow2_weight_scaling_factors,
+        generation.vllm_cfg.pow2_weight_scaling_factors or policy.megatron_cfg.fp8_cfg.enabled,
     )
 
 

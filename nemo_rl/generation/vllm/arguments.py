@@ -18,6 +18,7 @@ from nemo_rl.distributed.caches import node_cache
 from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.exact import exact_arguments
 from nemo_rl.generation.vllm.extension import TRANSPORT
+from nemo_rl.generation.vllm.indexer import CAPTURE_ARGUMENTS
 from nemo_rl.generation.vllm.stored import quantization_config_of
 from nemo_rl.models.families import unknown_to
 from nemo_rl.models.model import Model
@@ -47,6 +48,7 @@ def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
     config, model = spec.config.vllm_cfg, spec.model.architecture
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     plain_cache = spec.precision if model.indexer else "auto"  # with an indexer, "auto" means FP8 on Blackwell
+    returns_routed_experts = bool({"routed_experts", "selections"} & set(spec.replay_kinds))  # they travel together
     arguments: dict[str, Any] = {
         "model": str(_model_folder(spec)),
         "load_format": "dummy",
@@ -57,8 +59,8 @@ def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
         "max_model_len": config.max_model_len,
         "gpu_memory_utilization": spec.limits.share_of_gpu if spec.limits else config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
-        "enable_prefix_caching": "routed_experts" in spec.replay_kinds or config.enable_prefix_caching,
-        "enable_return_routed_experts": "routed_experts" in spec.replay_kinds,
+        "enable_prefix_caching": returns_routed_experts or config.enable_prefix_caching,
+        "enable_return_routed_experts": returns_routed_experts,
         "return_sampling_mask": "kept_sets" in spec.replay_kinds,
         "kv_cache_dtype": plain_cache if config.kv_cache_dtype == "auto" else fp8_cache_of(config, model),
         "enable_sleep_mode": spec.on_gpus and spec.offload in ("cache", "everything"),
@@ -109,6 +111,7 @@ def _defaults(spec: EngineSpec) -> dict[str, Any]:
     defaults["disable_log_stats"] = not spec.config.speculation
     if type(spec.tokenizer).__module__.startswith("transformers_modules."):  # the recipe has trusted its code
         defaults["trust_remote_code"] = True
+    defaults |= CAPTURE_ARGUMENTS if "selections" in spec.replay_kinds else {}
     defaults |= _SHARED_GPU_DEFAULTS if spec.cluster.ranks_per_gpu > 1 else {}
     if spec.loading.quantisation and spec.on_gpus and not spec.config.in_fp8:
         defaults |= _WEIGHT_ONLY_DEFAULTS

@@ -15,7 +15,7 @@ from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
 from nemo_rl.refit.delta import DeltaDecoder, DeltaEncoder
-from nemo_rl.refit.encoding import Encoding
+from nemo_rl.refit.encoding import RefitEncoding
 from nemo_rl.refit.plan import Destination, ShardIndex, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receiver
 from nemo_rl.refit.source import WeightSource
@@ -69,7 +69,7 @@ def refit(device, parts, shards, held_as, sent_as, powers_of_two=False):
     source, weights, modules = Source(device, parts, held_as), list(WEIGHTS.values()), frozenset(["m0", "m1"])
     workers = [Destination(str(n), "cpu", shards=dict.fromkeys(modules, ShardIndex(n, shards))) for n in range(shards)]
     holders = find_holders(gathered(source.shard_indices()))
-    encoding = Encoding.of(weights, holders, "bfloat16", sent_as and Quantisation(sent_as, modules), powers_of_two)
+    encoding = RefitEncoding.of(weights, holders, "bfloat16", sent_as and Quantisation(sent_as, modules), powers_of_two)
     tensors, holders = encoding.tensors(weights, holders)
     plan = make_refit_plan(tensors, holders, workers, range(shards), RANKS, "bfloat16", 60_000)
     source.plan_refit({MODEL: plan}, {MODEL: encoding})

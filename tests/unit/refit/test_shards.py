@@ -9,7 +9,7 @@ import torch.distributed as dist
 from nemo_rl.distributed.process_group import Membership
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
-from nemo_rl.refit.encoding import Encoding
+from nemo_rl.refit.encoding import RefitEncoding
 from nemo_rl.refit.plan import Destination, ShardIndex, find_holders, make_refit_plan
 from nemo_rl.refit.receiver import Connection, Receiver
 from nemo_rl.refit.source import WeightSource
@@ -44,7 +44,7 @@ def refit(device, parts, shards):
     dist.all_gather_object(shard_indices, source.shard_indices())
     holders, senders = find_holders(shard_indices), [index % RANKS for index in range(len(workers))]
     plan = make_refit_plan(list(WEIGHTS.values()), holders, workers, senders, RANKS, "float32", 1_200)
-    source.plan_refit({WeightSet.MODEL: plan}, {WeightSet.MODEL: Encoding("float32")})
+    source.plan_refit({WeightSet.MODEL: plan}, {WeightSet.MODEL: RefitEncoding("float32")})
     shared = source.share_refit_buffer()
     receivers = {
         name: Receiver(name, Connection({WeightSet.MODEL: delivery.buckets}, shared), device)
