@@ -24,7 +24,7 @@ from nemo_rl.policy.layers.decoder import LayerBuilder
 from nemo_rl.policy.layers.fp8 import use_fp8
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.quantised_weight import values_of
-from nemo_rl.policy.layers.tokens import TokenBatch
+from nemo_rl.policy.layers.tokens import IndexerLoss, TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.lora.adapters import Adapters
 from nemo_rl.policy.lora.optimizer import AdapterOptimizer
@@ -135,8 +135,8 @@ class Trainer:
                 result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
             return value
 
-        if counts := run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not trains):
-            result.statistics |= zip(REPLAY_COUNTS, torch.stack(counts).sum(0).tolist(), strict=True)
+        of_layers = run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not trains)
+        result.statistics |= {name: value.item() for name, value in of_layers.items()}
         self._release_memory(level=2 if trains else 1)
         return result
 
@@ -175,18 +175,22 @@ def build_model(spec: PolicySpec, device: torch.device, is_exact: bool = False) 
 
 def run_pipeline(
     module: Any, builder: LayerBuilder, batches: Sequence[MicroBatch], finish: _Finish, forward_only: bool
-) -> list[Tensor]:
-    """Runs Megatron's pipeline schedule. Returns routing replay's counts for each micro-batch and MoE layer."""
-    replay_counts: list[Tensor] = []
+) -> dict[str, Tensor]:
+    """Runs Megatron's pipeline schedule. Returns the sums of the layers' statistics on this rank."""
+    statistics: dict[str, Tensor] = {}
+    coefficient = 0 if forward_only else builder.config.indexer_loss_coeff
+    indexer_loss = IndexerLoss.of(coefficient, batches, builder.device) if coefficient else None
 
     def loss_func(batch: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
         loss = finish(batch, hidden)
         return hidden.new_zeros(()) if loss is None else loss, torch.tensor(0, dtype=torch.int), None
 
     def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-        batch = TokenBatch(next(queue), builder.model.rope, builder.mesh, builder.device)
+        batch = TokenBatch(next(queue), builder.model.rope, builder.mesh, builder.device, indexer_loss)
         hidden = model(batch)
-        replay_counts.extend(batch.replay_counts.values())
+        for counts in batch.replay_counts.values():
+            batch.count(dict(zip(REPLAY_COUNTS, counts, strict=True)))
+        statistics.update({name: value + statistics.get(name, 0) for name, value in batch.statistics.items()})
         return hidden, partial(loss_func, batch)
 
     get_forward_backward_func()(
@@ -198,7 +202,7 @@ def run_pipeline(
         micro_batch_size=1,
         forward_only=forward_only,
     )
-    return replay_counts
+    return statistics
 
 
 def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:

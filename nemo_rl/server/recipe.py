@@ -4,6 +4,7 @@ import logging
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
+from nemo_rl.config.schema.megatron import INDEXER_LOSS
 from nemo_rl.models.targets import PEFT
 
 logger = logging.getLogger(__name__)
@@ -15,6 +16,9 @@ def check_recipe(config: Config) -> None:
         raise refuse(f"{PEFT}.enabled", "A server trains only LoRA adapters.", "Set it to true, or use a LoRA recipe.")
     if peft.restore_from:
         raise refuse(f"{PEFT}.restore_from", "Each client of a server starts its own adapter.", "Remove it.")
+    if config.policy.megatron_cfg.indexer_loss_coeff:
+        cause = "Refused: clients give their own losses, and none of those trains an indexer."
+        raise refuse(INDEXER_LOSS, cause, f"Set it to 0, and leave the indexer out of {PEFT}.target_modules.")
     if config.checkpointing.resume_from:
         raise refuse("checkpointing.resume_from", "Each client of a server starts its own adapter.", "Remove it.")
     logger.info(
