@@ -135,7 +135,9 @@ class Trainer:
                 result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
             return value
 
-        of_layers = run_pipeline(self.optimizer.module, self.model.builder, batches, finish, forward_only=not trains)
+        coefficient = self._spec.config.megatron_cfg.indexer_loss_coeff
+        indexer_loss = IndexerLoss.of(coefficient, batches, self.device) if trains and coefficient else None
+        of_layers = run_pipeline(self.optimizer.module, self.model.builder, batches, finish, not trains, indexer_loss)
         result.statistics |= {name: value.item() for name, value in of_layers.items()}
         self._release_memory(level=2 if trains else 1)
         return result
@@ -174,12 +176,15 @@ def build_model(spec: PolicySpec, device: torch.device, is_exact: bool = False) 
 
 
 def run_pipeline(
-    module: Any, builder: LayerBuilder, batches: Sequence[MicroBatch], finish: _Finish, forward_only: bool
+    module: Any,
+    builder: LayerBuilder,
+    batches: Sequence[MicroBatch],
+    finish: _Finish,
+    forward_only: bool,
+    indexer_loss: IndexerLoss | None = None,
 ) -> dict[str, Tensor]:
     """Runs Megatron's pipeline schedule. Returns the sums of the layers' statistics on this rank."""
     statistics: dict[str, Tensor] = {}
-    coefficient = 0 if forward_only else builder.config.indexer_loss_coeff
-    indexer_loss = IndexerLoss.of(coefficient, batches, builder.device) if coefficient else None
 
     def loss_func(batch: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
         loss = finish(batch, hidden)
