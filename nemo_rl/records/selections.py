@@ -19,7 +19,7 @@ _CHECKED_AT_ONCE = 256  # tokens
 def packed(bits: Bits, first: int, top_k: int) -> Selections:
     """Validates and stores an engine's [tokens, layers, bytes], whose first token is at position `first`.
 
-    A token before position `top_k` has no choice to make, and its bits are not read.
+    The bytes fill whole words of 64 bits. Those of a token before position `top_k`, which has no choice, are not read.
     """
     selections = np.full(len(bits), b"", object)
     for start in range(max(0, top_k - first), len(bits), _CHECKED_AT_ONCE):
@@ -44,9 +44,10 @@ def _bytes_at(position: int) -> int:
 
 def _validate(bits: Bits, first: int, top_k: int) -> None:
     """A key that is listed twice sets one bit, so the count also shows that the keys are distinct."""
-    is_later = np.arange(8 * bits.shape[2]) > np.arange(first, first + len(bits))[:, None]
-    later = (bits & np.packbits(is_later, 1, bitorder="little")[:, None]).any(2)
-    counts = np.bitwise_count(bits).sum(2, dtype=np.int32)
+    words, past = bits.view(np.uint64), first // 64  # the words before `past` hold only earlier keys
+    is_later = np.arange(64 * past, 64 * words.shape[2]) > np.arange(first, first + len(bits))[:, None]
+    later = (words[..., past:] & np.packbits(is_later, 1, bitorder="little").view(np.uint64)[:, None]).any(2)
+    counts = np.bitwise_count(words).sum(2, dtype=np.int32)
     if len(wrong := np.argwhere(later | (counts != top_k))):
         token, column = wrong[0]
         fault = "a key after the token" if later[token, column] else f"{counts[token, column]} distinct keys"
