@@ -64,7 +64,7 @@ def _linears(model: nn.Module, shards: Sequence[Shard], modules: frozenset[str])
 
 
 def _unquantised(model: nn.Module) -> Iterator[Linear]:
-    return (module for module in model.modules() if isinstance(module, Linear) and module.weight.is_floating_point())
+    return (module for module in model.modules() if isinstance(module, Linear) and not module.quantised)
 
 
 def _straight_through(weight: Tensor) -> Tensor:
