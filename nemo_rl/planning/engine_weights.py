@@ -30,8 +30,8 @@ def engine_quantisation(generation: GenerationConfig, model: Model) -> Quantisat
         return None
     weights = [w for w in model.served_outline if not (model.lora and model.lora.merges(w))]
     modules = base.modules & rollout_modules(weights, generation.vllm_cfg, model.architecture.num_layers)
-    if base.form == "mxfp4" and modules != base.modules:  # vLLM has all layers' experts in MXFP4, or none
-        return None
+    if base.form == "mxfp4" and any(base.covers(w) and w.module not in modules for w in model.served_outline):
+        return None  # vLLM has all layers' experts in MXFP4, or none
     return replace(base, modules=modules) if modules else None
 
 

@@ -6,7 +6,20 @@ from huggingface_hub import try_to_load_from_cache
 from tests.functional.test_vllm import VLLM
 from tests.support import one_process
 from tests.support.delta_refits import APART, BFLOAT16, deltas, recorded
-from tests.support.recipes import FP8, SHORT, TINY, broken, failure, megatron, on_checkpoint, read_metrics, run, series
+from tests.support.miniatures import GENERATION, miniature
+from tests.support.recipes import (
+    FP8,
+    SHORT,
+    TINY,
+    broken,
+    failure,
+    megatron,
+    on_checkpoint,
+    read_metrics,
+    run,
+    series,
+    train,
+)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,6 +68,31 @@ def test_an_asynchronous_run_over_gloo_gives_a_replaced_engine_every_weight(tmp_
     on_ray("delta_refits:DiesOnce", tmp_path, *overrides)
     before, replaced, after = shares(tmp_path)
     assert before < 0.9 and replaced == pytest.approx(1, abs=1e-3) and after < 0.9
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("own", [[], FP8], ids=["bf16", "fp8"])
+def test_several_policy_ranks_send_two_engines_what_full_refits_give_them(tmp_path, own):
+    """Each engine has its own sender, which gathers from both ranks. In FP8, those divide every block."""
+    overrides = [*BFLOAT16, *own, "cluster.cpu_ranks=2", *megatron(tp=2, ep=2), "policy.generation.cpu_replicas=2"]
+    with_deltas = on_ray("delta_refits:Records", tmp_path / "delta", *overrides, *deltas())
+    assert len(set(with_deltas.values())) == 3 and all(0 < share < 0.9 for share in shares(tmp_path / "delta"))
+    assert recorded(tmp_path / "delta", engine=1) == with_deltas
+    assert on_ray("delta_refits:Records", tmp_path / "full", *overrides) == with_deltas
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bfloat16", "fp8"])
+def test_deltas_from_two_ranks_reach_vllm_over_nccl(tmp_path, precision):
+    """Every refit's checksums are of whole tensors, so a run that ends has had exactly the policy's weights."""
+    changes = {f"{GENERATION}.colocated.enabled": False, f"{GENERATION}.delta_refit.enabled": True}
+    changes |= {f"{GENERATION}.vllm_cfg.enforce_eager": True, f"{GENERATION}.vllm_cfg.precision": precision}
+    changes |= {"loss_fn.use_importance_sampling_correction": True, "policy.megatron_cfg.optimizer.lr": 1e-6}
+    recipe = miniature("grpo-qwen3-30b-a3b-2n8g-megatron", tmp_path, changes)
+    two_ranks = ["cluster.ranks_per_gpu=3", *megatron(ep=2)]  # and one for the engine
+    print(moved := series(metrics := train(tmp_path / "logs", *two_ranks, recipe=recipe), "train/refit_delta_share"))
+    assert len(moved) == 3 and all(0 < share < 0.3 for share in moved)
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.1
 
 
 @pytest.mark.vllm

@@ -22,9 +22,9 @@ def deltas(folder=None):
     return [f"{DELTA}.enabled=true", *([f"{DELTA}.shared_dir={folder}"] if folder else [])]
 
 
-def recorded(log_dir, output=""):
-    """By version, the checksums of the parameters of engine 0's workers."""
-    logs = "".join(path.read_text() for path in Path(log_dir).glob("exp_001/workers/engine-0*.log"))
+def recorded(log_dir, output="", engine=0):
+    """By version, the checksums of the parameters of an engine's workers."""
+    logs = "".join(path.read_text() for path in Path(log_dir).glob(f"exp_001/workers/engine-{engine}*.log"))
     return {int(version): held for version, held in re.findall(r"version (\d+) holds (.+)", logs + output)}
 
 

@@ -124,6 +124,24 @@ class SwapsExperts(WithBrokenWorkers):
     workers = "Swapping"
 
 
+class MisplacesExperts(WithBrokenWorkers):
+    """Its workers exchange experts 0 and 1 of every layer from the start."""
+
+    workers = "Misplacing"
+
+
+class Misplacing(RefitExtension):
+    def refit_destination(self, engine):
+        model = self.get_model()
+        load = model.load_weights
+
+        def swapped(name):
+            return re.sub(r"(?<=\.experts\.)[01](?=\.)", lambda number: str(1 - int(number[0])), name)
+
+        model.load_weights = lambda tensors: load([(swapped(name), tensor) for name, tensor in tensors])
+        return super().refit_destination(engine)
+
+
 class Stale(RefitExtension):
     def refit_destination(self, engine):
         transfer, first = self.weight_transfer_engine, {}
