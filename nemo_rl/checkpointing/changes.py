@@ -103,6 +103,9 @@ def _check_optimizer(checkpoint: Checkpoint, section: str, before: dict[str, Any
 
 def check_adapter(checkpoint: Checkpoint, model: Model, remedy: str) -> None:
     if (stored := checkpoint.lora()) == model.lora:
+        form = leaves(checkpoint.settings()).get(BASE_PRECISION) if stored else None
+        if form != (model.quantisation and model.quantisation.form):
+            raise refuse(BASE_PRECISION, f"{checkpoint.folder} was trained with {form or 'null'}.", remedy)
         return
     held = "a whole model"
     if stored:

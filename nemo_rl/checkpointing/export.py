@@ -13,19 +13,18 @@ from nemo_rl.checkpointing.adapted import AdaptedWeights
 from nemo_rl.checkpointing.changes import model_without_recipe
 from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, DamagedCheckpoint
 from nemo_rl.checkpointing.classifier import has_own_class, with_class
-from nemo_rl.checkpointing.fp8 import quantise
 from nemo_rl.checkpointing.merging import AdapterBase, share_kept
 from nemo_rl.checkpointing.model_files import check_model_files
 from nemo_rl.checkpointing.output import Tensors, new_folder, write_safetensors
 from nemo_rl.checkpointing.peft import write_adapter
+from nemo_rl.checkpointing.quantised_export import Held, as_held, in_fp8, stored_tensors
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError
-from nemo_rl.models.fp8 import SCALE, can_be_fp8, quantization_config
 from nemo_rl.models.locations import exported
 from nemo_rl.models.model import Model
+from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.saved import base_for_peft
 from nemo_rl.models.table import EMBEDDING, HEAD, SCORE_HEAD
-from nemo_rl.models.targets import has_interleaved_experts
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,8 @@ def export(
     lossy: bool = False,
 ) -> None:
     """Writes a whole model. An adapter is merged into `base`, or into the model that it was trained on."""
-    stored, model = _open(checkpoint, fp8)
+    stored, model = _open(checkpoint)
+    quantisation = in_fp8(model) if fp8 else None
     with new_folder(target) as draft:
         if model.lora:
             origin = AdapterBase(checkpoint, base)
@@ -55,38 +55,53 @@ def export(
             tensors = _merged(adapted, model.lora.targets)
         else:
             tensors = _trained(checkpoint, stored, model)
-        _write_model(checkpoint, draft, model, tensors, file_bytes, _fp8_modules(model) if fp8 else frozenset())
+        _write_model(checkpoint, draft, model, tensors, file_bytes, quantisation)
 
 
 def export_adapter(checkpoint: Checkpoint, target: Path, base: str | None = None) -> None:
     """Writes the whole adapter as PEFT's files for the original base."""
     stored, model = _open(checkpoint)
-    name = AdapterBase(checkpoint, base).name
+    origin = AdapterBase(checkpoint, base)
+    name = origin.name
     assert model.lora
     with new_folder(target) as draft:
         _write_adapter(checkpoint, draft, model, stored, base_for_peft(name, model.lora) or name)
         if model.architecture.score_head:
             with_class(model.hf_config, draft)
             logger.info("Load its base with num_labels=1 and pad_token_id=%s.", model.hf_config.get("pad_token_id"))
+    if form := origin.base_precision:
+        logger.info("It was trained on %s in %s, and gives other results on a base in another form.", name, form)
 
 
 def export_as_trained(
-    checkpoint: Checkpoint, target: Path, file_bytes: int, fp8: bool = False, base: str | None = None
+    checkpoint: Checkpoint,
+    target: Path,
+    file_bytes: int,
+    fp8: bool = False,
+    base: str | None = None,
+    quantised: bool = False,
 ) -> None:
-    """Writes an adapter as the run's engines held it, along with their base if that was not the original one."""
-    stored, model = _open(checkpoint, fp8)
+    """Writes an adapter as the run's engines held it, along with their base if that was not the original one.
+
+    A quantised base is written as its dequantised values, or with `quantised` in its own form.
+    """
+    stored, model = _open(checkpoint)
     origin = AdapterBase(checkpoint, base)
     assert model.lora
     merged = origin.merged_modules(model)
+    if fp8 and (form := origin.base_precision):
+        raise UserError(f"The base is in {form}, and --fp8 would quantise it again.\n  Use --quantised, or neither.")
+    quantisation = in_fp8(model, but=merged) if fp8 else None
     needs_a_class = model.architecture.score_head and not has_own_class(model.hf_config)
-    is_another_base = merged or fp8 or origin.overrides or origin.is_random
-    if not (is_another_base or needs_a_class) and base_for_peft(origin.name, model.lora):
+    is_another_base = merged or fp8 or quantised or origin.overrides or origin.is_random or needs_a_class
+    if not is_another_base and base_for_peft(origin.name, model.lora) and not origin.was_quantised(model):
         return export_adapter(checkpoint, target, base)
     rest = model.lora.targets - merged
-    in_fp8 = _fp8_modules(model) - merged if fp8 else frozenset()
     with new_folder(target) as draft:
-        tensors = _merged(origin.open(model, stored), merged)
-        _write_model(checkpoint, draft / "base" if rest else draft, model, tensors, file_bytes, in_fp8)
+        adapted = origin.open(model, stored)
+        kept = as_held(adapted.base.model, merged) if quantised else None
+        tensors = _merged(adapted, merged, kept)
+        _write_model(checkpoint, draft / "base" if rest else draft, model, tensors, file_bytes, kept or quantisation)
         if rest:
             model = replace(model, lora=replace(model.lora, targets=rest))
             _write_adapter(checkpoint, draft / "adapter", model, stored, str(target.resolve() / "base"))
@@ -94,28 +109,28 @@ def export_as_trained(
         logger.info("The trained model is %s with %s on top of it.", target / "base", target / "adapter")
 
 
-def _open(checkpoint: Checkpoint, fp8: bool = False) -> tuple[StoredTensors, Model]:
+def _open(checkpoint: Checkpoint) -> tuple[StoredTensors, Model]:
     check_model_files(checkpoint)
-    stored, model = StoredTensors(checkpoint.tensors), model_without_recipe(checkpoint)
-    if fp8 and has_interleaved_experts(model.served_outline):
-        raise UserError("Neither transformers nor vLLM reads gpt-oss in FP8.\n  Leave out --fp8.")
-    return stored, model
+    return StoredTensors(checkpoint.tensors), model_without_recipe(checkpoint)
 
 
 def _write_model(
-    checkpoint: Checkpoint, folder: Path, model: Model, tensors: Tensors, file_bytes: int, in_fp8: frozenset[str]
+    checkpoint: Checkpoint,
+    folder: Path,
+    model: Model,
+    tensors: Held,
+    file_bytes: int,
+    quantisation: Quantisation | None,
 ) -> None:
-    """`in_fp8` names the modules whose matrices are quantised."""
     config = checkpoint.hf_config()
     _copy_model_files(checkpoint, folder)
     if model.architecture.score_head:
         config = with_class(config, folder)
         served = {weight.name for weight in model.weights}  # an MTP layer predicts tokens, and is of no use here
         tensors = (named for named in tensors if named[0] in served)
-    if in_fp8:
-        config["quantization_config"] = quantization_config(model.table, in_fp8)
-        tensors = _in_fp8(tensors, {w.name for w in model.table if can_be_fp8(w) and w.module in in_fp8})
-    names = write_safetensors(folder, _stacked(tensors, model), file_bytes)
+    if quantisation:
+        config["quantization_config"] = quantisation.hf_config(model.table)
+    names = write_safetensors(folder, _stacked(stored_tensors(tensors, model, quantisation), model), file_bytes)
     if config.get("num_nextn_predict_layers") and not any(".eh_proj." in name for name in names):
         config["num_nextn_predict_layers"] = 0
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -135,10 +150,6 @@ def _copy_model_files(checkpoint: Checkpoint, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
 
 
-def _fp8_modules(model: Model) -> frozenset[str]:
-    return frozenset(weight.module for weight in model.table if can_be_fp8(weight))
-
-
 def _trained(checkpoint: Checkpoint, stored: StoredTensors, model: Model) -> Tensors:
     names = sorted(name for name in stored.blocks if not name.startswith(OPTIMIZER_STATE))
     held = {name: tuple(stored.blocks[name][0].shape) for name in names}
@@ -151,8 +162,8 @@ def _trained(checkpoint: Checkpoint, stored: StoredTensors, model: Model) -> Ten
     return ((name, stored.read(_source_of(name, HEAD in held))) for name in names)
 
 
-def _merged(adapted: AdaptedWeights, modules: frozenset[str]) -> Tensors:
-    """The base's tensors, with the adapters of `modules` merged in."""
+def _merged(adapted: AdaptedWeights, modules: frozenset[str], kept: Quantisation | None = None) -> Held:
+    """The base's tensors, with the adapters of `modules` merged in. Those that `kept` covers stay quantised."""
     model, files = adapted.base.model, adapted.base.files
     weights = {weight.name: weight for weight in model.table}
     served = {weight.name for weight in model.weights}
@@ -160,6 +171,8 @@ def _merged(adapted: AdaptedWeights, modules: frozenset[str]) -> Tensors:
         weight = weights[_source_of(name, HEAD in served)]
         if name == SCORE_HEAD:  # trained whole, beside the factors
             yield name, adapted.read_factor(weight)
+        elif kept and kept.covers(weight):
+            yield name, adapted.base.held(weight)
         else:
             yield name, (adapted.merged(weight) if weight.module in modules else adapted.frozen(weight)).cpu()
 
@@ -169,11 +182,6 @@ def _source_of(name: str, has_head: bool) -> str:
     if name.endswith(".shared_head.head.weight"):
         return HEAD if has_head else EMBEDDING
     return EMBEDDING if name.endswith(".embed_tokens.weight") else name
-
-
-def _in_fp8(tensors: Tensors, matrices: set[str]) -> Tensors:
-    for name, tensor in tensors:
-        yield from zip((name, name + SCALE), quantise(tensor), strict=True) if name in matrices else [(name, tensor)]
 
 
 def _stacked(tensors: Tensors, model: Model) -> Tensors:

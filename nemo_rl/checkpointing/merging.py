@@ -21,8 +21,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.base_precision import read_quantisation
 from nemo_rl.models.fp8 import can_be_fp8
 from nemo_rl.models.model import Model
-from nemo_rl.models.quantised import Form
-from nemo_rl.models.saved import BASE_PRECISION
+from nemo_rl.models.quantised import Form, Quantisation
+from nemo_rl.models.saved import BASE_PRECISION, find_saved
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.models.table import Weight
 from nemo_rl.models.targets import PEFT, merged_units
@@ -53,6 +53,12 @@ class AdapterBase:
     def base_precision(self) -> Form | None:
         return self._settings.get(BASE_PRECISION)
 
+    def was_quantised(self, model: Model) -> bool:
+        """Whether this run, or one whose adapter it went on with, quantised the base as it loaded."""
+        stages = saved.lineage() if not self.is_random and (saved := find_saved(self.name)) else []
+        form = next(filter(None, [self.base_precision, *(stage.base_precision for stage in stages)]), None)
+        return bool((held := self._quantisation(form, model)) and not held.is_published)
+
     def merged_modules(self, model: Model) -> frozenset[str]:
         """The targets that the trainer and the engines added to the base's weights."""
         assert model.lora
@@ -65,10 +71,7 @@ class AdapterBase:
         model = replace(
             model, cut_short="num_hidden_layers" in self.overrides, has_new_head=model.architecture.score_head
         )
-        if form := self.base_precision:
-            name = None if self.is_random else self.name
-            with self._needing_base():
-                model = replace(model, quantisation=read_quantisation(form, name, model.architecture, model.lora))
+        model = replace(model, quantisation=self._quantisation(self.base_precision, model))
         if self.is_random:
             on_gpu = self._settings.get("cluster.gpus_per_node") and torch.cuda.is_available()
             seed = int(self._settings[f"{algorithm_of(self._settings)}.seed"])
@@ -84,6 +87,11 @@ class AdapterBase:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         return dict(walk(self.checkpoint.settings()))
+
+    def _quantisation(self, form: Form | None, model: Model) -> Quantisation | None:
+        name = None if self.is_random or not form else self.name
+        with self._needing_base():
+            return read_quantisation(form, name, model.architecture, model.lora) if form else None
 
     @contextmanager
     def _needing_base(self) -> Iterator[None]:

@@ -59,7 +59,7 @@ def write_safetensors(folder: Path, tensors: Tensors, file_bytes: int) -> list[s
     total = flushed = 0
     for name, tensor in tensors:
         # Some loaders want scales in the same file as their matrix.
-        if shard and total + tensor.nbytes > flushed + file_bytes and not name.endswith(SCALE):
+        if shard and total + tensor.nbytes > flushed + file_bytes and not name.endswith((SCALE, "_scale", "_shape")):
             flush()
             flushed = total
         shard[name] = tensor

@@ -100,7 +100,7 @@ def _shared_base(config: Config) -> Iterator[Problem]:
     of_layers = (key.removeprefix("value.") for key in schema_keys() if key.startswith("value.megatron_cfg."))
     own = (*(f"megatron_cfg.{name}" for name in _OF_A_TRAINER), "megatron_cfg.model_overrides", *_OF_THE_PROCESS)
     names = [name for name in of_layers if _is_setting(name) and not any(is_within(name, part) for part in own)]
-    for name in ("model_name", *_OF_THE_MODEL, "precision", *names):
+    for name in ("model_name", *_OF_THE_MODEL, "precision", "megatron_cfg.peft.base_precision", *names):
         key, other = f"value.{name}", f"policy.{name}"
         if (config.at(key) or None) != (config.at(other) or None) and not name.startswith(_NOT_INHERITED):
             cause = f"The critic runs on the policy's base, and {other} is {spelled(config.at(other))}."

@@ -11,7 +11,7 @@ from nemo_rl.models.table import CONVOLUTION, Weight
 QUANTISATIONS = "FP8 in blocks of 128 x 128, MXFP4, and symmetric INT4 in groups of 32"
 GROUP = 32  # values that share a scale, in either format of four bits
 INT4, MXFP4 = "_packed", "_blocks"  # the endings of their tensors' names
-_INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,6 @@ def is_readable(quantization: Any) -> bool:
     if has(quantization, {"quant_method": "compressed-tensors", "format": "pack-quantized"}):
         groups = quantization.get("config_groups")
         schemes = [group.get("weights") for group in groups.values() if has(group, {})] if has(groups, {}) else []
-        return bool(schemes) and all(has(scheme, _INT4_WEIGHTS) for scheme in schemes)
+        return bool(schemes) and all(has(scheme, INT4_WEIGHTS) for scheme in schemes)
     fp8 = {name: LAYOUT[name] for name in ("quant_method", "weight_block_size")}
     return has(quantization, fp8) or has(quantization, {"quant_method": "mxfp4"})

@@ -1,11 +1,12 @@
 """The matrices of an adapter's frozen base that are held in FP8 or in 4 bits, and the tensors that store each."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from nemo_rl.models.fp8 import BLOCK, SCALE, scale_shape
-from nemo_rl.models.locations import GROUP, INT4, MXFP4
+from nemo_rl.models.fp8 import BLOCK, SCALE, quantization_config, scale_shape
+from nemo_rl.models.locations import GROUP, INT4, INT4_WEIGHTS, MXFP4
 from nemo_rl.models.table import Role, Weight
 
 Form = Literal["fp8", "int4", "nf4", "mxfp4"]
@@ -41,6 +42,20 @@ class Quantisation:
         }[self.form]
         values, scales = (replace(weight, name=weight.name + e, shape=shape, dtype=t) for e, shape, t in tensors)
         return values, scales
+
+    def hf_config(self, weights: Sequence[Weight]) -> dict[str, Any]:
+        """The `quantization_config` of a checkpoint that stores `weights` in this way. NF4 has none."""
+        if self.form == "fp8":
+            return quantization_config(weights, self.modules)
+        if self.form == "mxfp4":
+            return {"quant_method": "mxfp4"}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"base": {"targets": ["Linear"], "weights": INT4_WEIGHTS}},
+            "ignore": [w.name.removesuffix(".weight") for w in weights if len(w.shape) == 2 and not self.covers(w)],
+        }
 
     def group(self, weight: Weight, column_shards: int = 1) -> int:
         """How many values of a row share a scale in the trainer. A shard that cuts a group repeats its scale."""

@@ -4,6 +4,7 @@ Nothing here uses our quantisers: the values come from compressed-tensors, from 
 """
 
 import json
+import re
 
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -61,6 +62,14 @@ def in_mxfp4(stack):
     blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
     scales = torch.randint(-3, 0, blocks.shape[:3]).add(127 + stack.std().log2().round()).byte()
     return {"_blocks": blocks, "_scales": scales}, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+
+def projections(left_out, multiple=1):
+    def is_quantised(name, tensor):
+        is_projection = re.search(r"layers\..*(proj|wq_b|wk)", name) and tensor.dim() == 2
+        return is_projection and not re.search(left_out, name) and tensor.shape[1] % multiple == 0
+
+    return is_quantised
 
 
 def write(folder, config, tensors):

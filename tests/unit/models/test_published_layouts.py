@@ -6,7 +6,6 @@ import re
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
-from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from nemo_rl.checkpointing.base import BaseWeights
@@ -14,16 +13,8 @@ from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.models.stored import find_tensors
 from tests.support.models import load_reference, read_tensors
+from tests.support.quantised import INT4, write
 from tests.support.recipes import on_checkpoint, tiny
-
-INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
-
-
-def write(folder, config, tensors):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return folder
 
 
 def loaded(folder):

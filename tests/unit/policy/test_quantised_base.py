@@ -1,6 +1,5 @@
 """An adapter on a quantised base, against float64 maths on the dequantised model."""
 
-import re
 from collections import Counter
 
 import numpy as np
@@ -15,7 +14,7 @@ from nemo_rl.policy.layers.quantised_weight import values_of
 from nemo_rl.policy.shards import holder_of
 from tests.support.adapters import EVERYTHING, Float64, trained_adapter
 from tests.support.models import load_reference, read_tensors
-from tests.support.quantised import quantised_copies
+from tests.support.quantised import projections, quantised_copies
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, total, whole, worst_error
@@ -23,14 +22,6 @@ from tests.unit.policy.test_families import reference_pass
 from tests.unit.policy.test_lora import assert_scores_alike
 
 pytestmark = pytest.mark.slow
-
-
-def projections(left_out, multiple=1):
-    def is_quantised(name, tensor):
-        is_projection = re.search(r"layers\..*(proj|wq_b|wk)", name) and tensor.dim() == 2
-        return is_projection and not re.search(left_out, name) and tensor.shape[1] % multiple == 0
-
-    return is_quantised
 
 
 # The family, the form, whether the checkpoint is stored so, and which tensors are quantised.
