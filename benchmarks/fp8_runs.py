@@ -5,7 +5,7 @@
 
 `loss` trains 100 SFT steps in each precision, on the same batches of the file's `question` and `answer`.
 `mismatch` runs 6 GRPO steps with FP8 rollouts in vLLM. vLLM needs whole blocks, so the model is padded with zeros from
-576 columns to 640 and from 9 heads to 12, which leaves its function as it was.
+576 columns to 768 and from 9 heads to 12, which leaves its function as it was.
 """
 
 import sys
@@ -19,7 +19,7 @@ from runs import Rows, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL, FP8 = "HuggingFaceTB/SmolLM2-135M-Instruct", "policy.megatron_cfg.fp8_cfg.enabled"
-SFT = ["policy.precision=bfloat16", "cluster.gpus_per_node=1", "cluster.in_process=true", "sft.max_num_steps=100"]
+SFT = ["policy.precision=bfloat16", "cluster.gpus_per_node=1", "sft.max_num_steps=100"]
 SFT += ["policy.train_global_batch_size=32", "policy.max_total_sequence_length=1024", "sft.val_period=0"]
 SFT += ["policy.sequence_packing.train_mb_tokens=16384", "policy.sequence_packing.logprob_mb_tokens=16384"]
 GRPO = ["grpo.max_num_steps=6", "grpo.val_period=0", "grpo.val_at_start=false", "grpo.val_at_end=false"]
@@ -56,12 +56,11 @@ def save_padded(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16")
     for name, weight in model.named_parameters():
         if weight.dim() == 1:  # a norm's mean now includes the zeros
-            weight.data = F.pad(weight.data * (576 / 640) ** 0.5, (0, 64))
+            weight.data = F.pad(weight.data * (576 / 768) ** 0.5, (0, 192))
             continue
-        rows, columns = ({576: 640, 192: 256}.get(size, size) for size in weight.shape)
-        rows, columns = 768 if ".q_proj" in name else rows, 768 if ".o_proj" in name else columns
+        rows, columns = ({576: 768, 192: 256}.get(size, size) for size in weight.shape)
         weight.data = F.pad(weight.data, (0, columns - weight.shape[1], 0, rows - weight.shape[0]))
-    model.config.update({"hidden_size": 640, "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64})
+    model.config.update({"hidden_size": 768, "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64})
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
 

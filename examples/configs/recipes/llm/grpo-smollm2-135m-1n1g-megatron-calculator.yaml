@@ -17,6 +17,9 @@ policy:
     optimizer:
       lr: 7e-5  # the weights are large, and smaller steps take long to change their bfloat16 values
       adam_beta1: 0  # with momentum, the policy goes on changing once every answer is right, until it only calls
+    scheduler:
+      lr_decay_style: linear  # at the full rate, one late update can undo all that was learned
+      lr_decay_iters: ${grpo.max_num_steps}
   sequence_packing:
     train_mb_tokens: 8192
     logprob_mb_tokens: 8192
