@@ -54,7 +54,7 @@ def mismatch(*overrides: str) -> None:
 
 def save_padded(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16")
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         if weight.dim() == 1:  # a norm's mean now includes the zeros
             weight.data = F.pad(weight.data * (576 / 768) ** 0.5, (0, 192))
             continue
