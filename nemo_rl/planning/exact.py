@@ -66,7 +66,7 @@ def _of_model(model: Model) -> list[str]:
             experts and not experts.softmax and not (experts.normalize and max(experts.groups, experts.per_token) <= 32)
         ),
     }
-    return [cause for cause, applies in (of_family if any(of_family.values()) else of_sizes).items() if applies][:2]
+    return [cause for cause, applies in (of_family if any(of_family.values()) else of_sizes).items() if applies][:1]
 
 
 def _of_settings(config: Config) -> Iterator[tuple[str, str, object]]:

@@ -1,0 +1,29 @@
+"""Whole runs in exact mode, with vLLM on one GPU."""
+
+import pytest
+
+from nemo_rl.planning import engines
+from nemo_rl.planning.exact import EXACT
+from tests.support.miniatures import GENERATION, VLLM, miniature
+from tests.support.recipes import series, train
+
+pytestmark = pytest.mark.gpu
+
+# A cache of few tokens at once makes vLLM cut its prefills, which the trainer does not.
+CHUNKED = {f"{VLLM}.enforce_eager": True, f"{GENERATION}.vllm_kwargs.max_num_batched_tokens": 64}
+SETTINGS = {
+    "llama": ("grpo-smollm2-135m-1n1g-megatron", {}),
+    "qwen2.5": ("grpo-qwen2.5-1.5b-2n8g-megatron-yarn", CHUNKED | {f"{GENERATION}.temperature": 0.7}),
+    "qwen3-moe": ("grpo-qwen3-30b-a3b-2n8g-megatron", {f"{VLLM}.enforce_eager": True, engines.PIPELINE: 2}),
+    "glm4.5": ("grpo-glm4.5-air-4n8g-megatron", {f"{GENERATION}.colocated.offload_engine": "everything"}),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_no_bit_differs(tmp_path, setting):
+    recipe, changes = SETTINGS[setting]
+    changes = changes | {EXACT: True, "policy.router_replay.enabled": False}
+    metrics = train(tmp_path / "logs", recipe=miniature(recipe, tmp_path, changes))
+    assert series(metrics, "train/token_mult_prob_error") == [1, 1, 1]
+    assert series(metrics, "train/differing_tokens") == series(metrics, "train/refit_probe_error") == [0, 0, 0]
+    assert min(series(metrics, "train/grad_norm")) > 0

@@ -1,0 +1,125 @@
+"""The exact layers against the ordinary ones. Without a GPU, plain torch stands in for vLLM's kernels."""
+
+import sys
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_rl.planning.exact import EXACT
+from nemo_rl.planning.plan import make_plan
+from nemo_rl.records.sampling import Sampling
+from tests.support import plain_kernels
+from tests.support.ranks import on_ranks
+from tests.support.recipes import megatron, on_checkpoint
+from tests.support.training import SAMPLING, Outcome, Rank, total, worst_error
+from tests.support.trees import WHOLE, random_trees
+
+ON, BFLOAT16 = [f"{EXACT}=true"], ["policy.precision=bfloat16"]
+SCALED = ["+policy.hf_config_overrides.routed_scaling_factor=2.5"]
+MODELS = {"llama": [], "qwen2": [], "qwen3": [], "qwen3-moe": [], "glm4.5": SCALED}
+MODELS["glm4.5"] += megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
+LAYOUTS = {
+    "dp": [],
+    "pp": megatron(pp=2),
+    "cp": megatron(cp=2, activation_checkpointing="true"),
+    "ep": megatron(ep=2),
+    "ep allgather": megatron(ep=2, moe_token_dispatcher_type="allgather"),
+}
+KERNELS = "linear norm norm_of_sum rotate attend swiglu route experts sum_of_experts scaled logprobs"
+CHUNKED = ["policy.logprob_chunk_size=7"]
+
+
+class TreeRank(Rank):
+    def __init__(self, device, overrides):
+        if device.type == "cpu":
+            sys.modules["nemo_rl.policy.exact.kernels"] = plain_kernels
+        super().__init__(device, [*WHOLE, *overrides], lambda config: make_plan(config.changed({EXACT: False})))
+
+    def samples(self, seed):
+        return random_trees(seed, system=40) + super().samples(seed)
+
+    def logprobs(self, sampling=SAMPLING):
+        return self.trainer.forward(self.share(self.samples(1)), sampling)
+
+
+def one_update(device, overrides):
+    rank = TreeRank(device, ["policy.max_total_sequence_length=128", *overrides])
+    return {"forward": rank.logprobs(), "at 1": rank.logprobs(Sampling())} | rank.update(1)
+
+
+def joined(logprobs):
+    return np.concatenate([logprobs[sample] for sample in sorted(logprobs)])
+
+
+@pytest.fixture(scope="module")
+def launch(checkpoints):
+    def job(family, *overrides):
+        return one_update, [*on_checkpoint(checkpoints[family]), *MODELS[family], *overrides]
+
+    @cache
+    def results(ranks, device="cpu"):
+        precision = BFLOAT16 * (device != "cpu")
+        jobs = {name: job("glm4.5", *ON, *precision, *layout) for name, layout in LAYOUTS.items()}
+        if ranks == 1:
+            kinds = {"float32": [], "exact": ON + precision + CHUNKED} | ({"ordinary": precision} if precision else {})
+            jobs = {(family, kind): job(family, *own) for family in MODELS for kind, own in kinds.items()}
+        return on_ranks(ranks, jobs, device)
+
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*MODELS, *LAYOUTS])
+def test_values_and_gradients_are_the_ordinary_layers(launch, case):
+    ranks = launch(2)[case] if case in LAYOUTS else launch(1)[case, "exact"]
+    actual, expected = Outcome.of(ranks), Outcome.of(launch(1)[case if case in MODELS else "glm4.5", "float32"])
+    np.testing.assert_allclose(joined(actual.logprobs), joined(expected.logprobs), atol=1e-4)
+    np.testing.assert_array_equal(joined(total(rank["forward"] for rank in ranks).logprobs), joined(actual.logprobs))
+    assert worst_error(actual.gradients, expected.gradients)[0] < 1e-4
+
+
+def with_each_kernel_wrong(device, overrides):
+    def trained():
+        return joined(TreeRank(device, overrides).update(1)["pass"].logprobs)
+
+    def wrong(kernel):
+        def call(*arguments, **settings):
+            out = kernel(*arguments, **settings)
+            return (out[0], 1.1 * out[1]) if isinstance(out, tuple) else 1.1 * out
+
+        return call
+
+    right, changes = trained(), {}
+    for name in KERNELS.split():
+        with mock.patch.object(plain_kernels, name, wrong(getattr(plain_kernels, name))):
+            changes[name] = np.abs(trained() - right).max()
+    return changes
+
+
+@pytest.mark.slow
+def test_the_pass_that_trains_takes_its_values_from_every_kernel(checkpoints):
+    overrides = [*on_checkpoint(checkpoints["glm4.5"]), *ON, "policy.max_total_sequence_length=128"]
+    (changes,) = on_ranks(1, {"": (with_each_kernel_wrong, overrides)})[""]
+    assert min(changes.values()) > 0.01, changes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MODELS)
+def test_with_vllms_kernels_the_gradients_are_as_close_to_float32_as_ever(launch, family):
+    runs = {kind: Outcome.of(launch(1, "nccl")[family, kind]) for kind in ("float32", "ordinary", "exact")}
+    flat = {kind: torch.cat([own.flatten() for own in run.gradients.values()]) for kind, run in runs.items()}
+    errors = {kind: float((flat[kind] - flat["float32"]).norm() / flat["float32"].norm()) for kind in flat}
+    print(family, errors)
+    assert errors["exact"] < 1.5 * errors["ordinary"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_with_vllms_kernels_a_layout_changes_no_bit(launch, layout):
+    (alone,) = launch(1, "nccl")["glm4.5", "exact"]
+    for own, theirs in (("forward", "forward"), ("pass", "forward"), ("at 1", "at 1")):
+        logprobs = total(rank[own] for rank in launch(2, "nccl")[layout]).logprobs
+        np.testing.assert_array_equal(joined(logprobs), joined(alone[theirs].logprobs))
