@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema.engines import VLLM
+from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.architecture import LatentAttention
 from nemo_rl.models.model import Model
 
@@ -17,7 +17,8 @@ _VLLM = f"{_GENERATION}.vllm_cfg"
 _FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "glm4_moe")
 _KERNEL_CHOICES = """
 attention_backend attention_config kernel_config moe_backend linear_backend ir_op_priority model_impl
-model_class_overrides logits_processors masked_token_ids decode_context_parallel_size prefill_context_parallel_size
+model_class_overrides enable_batch_sharded_sampling logits_processors masked_token_ids
+decode_context_parallel_size prefill_context_parallel_size
 """
 VOCABULARY_MULTIPLE = 16
 _INVARIANT_ROUTER_BELOW = 256
@@ -29,15 +30,14 @@ def exact_problems(config: Config, model: Model | None) -> Iterator[Problem]:
     off = {EXACT: False}
     for operation in _of_machine(config) or (_of_model(model) if model else ()):
         yield Problem(EXACT, f"Refused: {operation}.", "Turn it off.", fixes=(off,))
-    for key, operation, value in _of_settings(config):
-        shown = {None: "null", False: "false"}.get(value, value) if value is not ... else None
-        remedy = f"Set it to {shown}" if shown else "Remove it"
+    for key, operation, value in (*_of_settings(config), *(_of_sampling(config.policy, model) if model else ())):
+        remedy = "Remove it" if value in (None, ...) else f"Set it to {str(value).lower()}"
         cause = f"Refused in exact mode: {operation}."
         yield Problem(key, cause, f"{remedy}, or turn off {EXACT}.", (EXACT,), ({key: value}, off))
 
 
 def _of_machine(config: Config) -> list[str]:
-    if config.cluster.gpus_per_node and config.policy.generation.engine is VLLM:
+    if config.cluster.gpus_per_node and config.policy.generation.engine.batch_invariant:
         return []
     return ["the matrix products are exact only with vLLM's batch-invariant kernels, which need vLLM and a GPU"]
 
@@ -82,9 +82,8 @@ def _of_settings(config: Config) -> Iterator[tuple[str, str, object]]:
         f"{_MEGATRON}.tensor_model_parallel_size": (f"tensor parallelism {partial_sums}", 1),
         f"{_MEGATRON}.expert_tensor_parallel_size": (f"tensor parallelism {partial_sums}", 1),
         f"{_MEGATRON}.peft.enabled": ("the products of vLLM's LoRA kernels have no exact layer", False),
+        f"{_MEGATRON}.fp8_cfg.enabled": ("FP8 products have no exact layer", False),
         "policy.router_replay.enabled": ("routing has nothing to replay, since both sides choose alike", False),
-        f"{_GENERATION}.top_p": ("vLLM's cut of the distribution depends on the batch", 1),
-        f"{_GENERATION}.top_k": ("vLLM's cut of the distribution depends on the batch", None),
         f"{_GENERATION}.guard.max_logprob_error": ("the guard allows no difference at all", None),
         f"{_GENERATION}.guard.max_probe_error": ("the guard allows no difference at all", None),
     }
@@ -102,3 +101,19 @@ def _of_settings(config: Config) -> Iterator[tuple[str, str, object]]:
     ]
     chosen += [f"{_VLLM}.env_vars.{name}" for name in EXACT_VARIABLES if name in (generation.vllm_cfg.env_vars or {})]
     yield from ((key, "it changes which kernels vLLM runs, and the trainer must run the same", ...) for key in chosen)
+
+
+def _of_sampling(policy: PolicyConfig, model: Model) -> Iterator[tuple[str, str, object]]:
+    generation, replay, vocabulary = policy.generation, policy.sampling_replay, model.architecture.vocab_size
+    if generation.top_p == 1 and generation.top_k is None:
+        return
+    operation = "vLLM's cut for top-k and top-p depends on the batch, so the trainer needs every set that it kept"
+    largest = min(
+        2 * (generation.top_k or vocabulary), vocabulary
+    )  # top-k also keeps the tokens that tie with its last
+    if not replay.enabled:
+        yield "policy.sampling_replay.enabled", operation, True
+    elif replay.max_kept_tokens < largest and generation.top_k:
+        yield "policy.sampling_replay.max_kept_tokens", operation, largest
+    elif replay.max_kept_tokens < largest:
+        yield f"{_GENERATION}.top_k", f"{operation}, and top-p alone may keep any number", replay.max_kept_tokens // 2

@@ -9,11 +9,12 @@ from tests.support.recipes import series, train
 
 pytestmark = pytest.mark.gpu
 
-# A cache of few tokens at once makes vLLM cut its prefills, which the trainer does not.
+# vLLM then cuts its prefills, which the trainer does not.
 CHUNKED = {f"{VLLM}.enforce_eager": True, f"{GENERATION}.vllm_kwargs.max_num_batched_tokens": 64}
+FILTERED = {f"{GENERATION}.temperature": 0.7, f"{GENERATION}.top_k": 50, f"{GENERATION}.top_p": 0.9}
 SETTINGS = {
     "llama": ("grpo-smollm2-135m-1n1g-megatron", {}),
-    "qwen2.5": ("grpo-qwen2.5-1.5b-2n8g-megatron-yarn", CHUNKED | {f"{GENERATION}.temperature": 0.7}),
+    "qwen2.5": ("grpo-qwen2.5-1.5b-2n8g-megatron-yarn", CHUNKED | FILTERED),
     "qwen3-moe": ("grpo-qwen3-30b-a3b-2n8g-megatron", {f"{VLLM}.enforce_eager": True, engines.PIPELINE: 2}),
     "glm4.5": ("grpo-glm4.5-air-4n8g-megatron", {f"{GENERATION}.colocated.offload_engine": "everything"}),
 }

@@ -13,6 +13,7 @@ class EngineType:
     paged_cache: bool = False  # continuous batching, in a KV cache that is sized at the start for `max_model_len`
     sets_precision: bool = False  # it computes in `vllm_cfg.precision`, rather than in the policy's
     fp8_kernels: bool = False  # for weights, the KV cache and sparse attention's indexer
+    batch_invariant: bool = False  # on a GPU, it has kernels that the trainer can call too, for exact mode
     max_stop_strings: int | None = None
     max_temperature: float | None = None
     latent_norm_eps: float | None = None  # in latent attention, if it ignores the model's `rms_norm_eps` there
@@ -31,6 +32,7 @@ VLLM = EngineType(
     paged_cache=True,
     sets_precision=True,
     fp8_kernels=True,
+    batch_invariant=True,
     max_stop_strings=4,
     max_temperature=2,
 )

@@ -14,6 +14,8 @@ def vllm_variables(spec: EngineSpec) -> dict[str, str]:
         variables["VLLM_RELOAD_MODE"] = "layerwise"
     if spec.cluster.ranks_per_gpu > 1:
         variables["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"
+    if (held := spec.loading.quantisation) and held.form == "fp8" and held.is_published:
+        variables["VLLM_USE_DEEP_GEMM_E8M0"] = "0"  # or DeepGEMM rounds the base again, to scales in powers of two
     if spec.config.exact:
         variables |= EXACT_VARIABLES
     return variables | (spec.config.vllm_cfg.env_vars or {})

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nemo_rl.errors import RunError
 from nemo_rl.kernels.tuning import LOGITS_AT_ONCE
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.exact import kernels
@@ -17,6 +18,7 @@ from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder
 from nemo_rl.policy.layers.head import HeadInputs
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
+from nemo_rl.records.replay import KeptSets
 from nemo_rl.records.sampling import Sampling
 
 _LOGITS_AT_ONCE = LOGITS_AT_ONCE // 4  # they are held in float32 too
@@ -42,16 +44,29 @@ class _ExactBuilder(LayerBuilder):
 
 class _ExactHeadInputs(HeadInputs):
     def logprobs(self, labels: np.ndarray, sampling: Sampling) -> Tensor:
-        assert not sampling.filters
-        return differentiable(partial(self._exact, labels, sampling), partial(super().logprobs, labels, sampling))
+        ordinary, sets = partial(super().logprobs, labels, sampling), self.batch.micro_batch.replay.kept_sets
+        if not sampling.filters:
+            return differentiable(partial(self._exact, labels, sampling.temperature, None), ordinary)
+        if len(labels) and not (sets and sets.sizes.all()):
+            raise RunError(
+                "Exact mode needs the tokens that top-k and top-p kept, and a sampled token has no record of them.\n"
+                "  Raise policy.sampling_replay.max_kept_tokens."
+            )
+        return differentiable(partial(self._exact, labels, sampling.temperature, sets), ordinary)
 
-    def _exact(self, labels: np.ndarray, sampling: Sampling) -> Tensor:
-        local_labels = self.batch.tensor(labels[self.local])
-        out = self.states.new_empty(len(local_labels), 2, dtype=torch.float32)
+    def _exact(self, labels: np.ndarray, temperature: float, sets: KeptSets | None) -> Tensor:
+        out = self.states.new_empty(len(self.local), 2, dtype=torch.float32)
         chunk = self.chunk or max(1, _LOGITS_AT_ONCE // len(self.head))
         for rows in (slice(start, start + chunk) for start in range(0, len(out), chunk)):
+            chosen = self.batch.tensor(labels[self.local[rows]])
             logits = kernels.linear(self.states[rows], self.head)
-            if sampling.temperature != 1:  # otherwise vLLM's sampler leaves them in bfloat16
-                logits = kernels.scaled(logits, sampling.temperature)
-            out[rows] = kernels.logprobs(logits, local_labels[rows])[:, None]
+            if temperature != 1 or sets:  # otherwise vLLM's sampler leaves them in bfloat16
+                logits = kernels.scaled(logits, temperature)
+            out[rows] = kernels.logprobs(logits, chosen)[:, None]
+            if sets:
+                out[rows, 0] = kernels.logprobs(self._only(sets.at(self.local[rows]), logits), chosen)
         return out
+
+    def _only(self, sets: KeptSets, logits: Tensor) -> Tensor:
+        kept = self.batch.tensor(np.arange(len(logits)).repeat(sets.sizes)), self.batch.tensor(sets.tokens).long()
+        return torch.full_like(logits, -torch.inf).index_put_(kept, logits[kept])

@@ -51,7 +51,7 @@ def test_the_other_families_are_accepted(recipe):
         (f"{GENERATION}.vllm_cfg.tensor_parallel_size", 3, "partial sums"),
         (f"{MEGATRON}.tensor_model_parallel_size", 3, "partial sums"),
         (f"{MEGATRON}.peft.enabled", "true", "LoRA"),
-        (f"{GENERATION}.top_p", 0.9, "cut"),
+        (f"{MEGATRON}.fp8_cfg.enabled", "true", "FP8"),
         (f"{GENERATION}.guard.max_logprob_error", 0.1, "no difference"),
         ("grpo.async_grpo.enabled", "true", "stale"),
         (f"{GENERATION}.vllm_kwargs.speculative_config", "{method:mtp}", "speculative"),
@@ -62,6 +62,20 @@ def test_the_other_families_are_accepted(recipe):
 def test_a_setting_is_refused_by_its_operation(key, value, operation):
     (problem,) = problems(SMOLLM2, f"{GENERATION}.colocated.enabled=false", f"++{key}={value}")
     assert problem.key == key and operation in problem.cause
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ("generation:{top_p:0.9,top_k:512}", []),
+        ("generation:{top_k:513}", ["policy.sampling_replay.max_kept_tokens"]),
+        ("generation:{top_p:0.9}", [f"{GENERATION}.top_k"]),
+        ("generation:{top_p:0.9},sampling_replay:{max_kept_tokens:49152}", []),
+        ("generation:{top_k:5},sampling_replay:{enabled:false}", ["policy.sampling_replay.enabled"]),
+    ],
+)
+def test_top_k_and_top_p_need_every_kept_set(settings, keys):
+    assert [problem.key for problem in problems(SMOLLM2, f"policy={{{settings}}}")] == keys
 
 
 def test_check_refuses():

@@ -1,6 +1,7 @@
 """The exact layers against the ordinary ones. Without a GPU, plain torch stands in for vLLM's kernels."""
 
 import sys
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -10,8 +11,10 @@ import torch
 
 from nemo_rl.planning.exact import EXACT
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.records.replay import KeptSets, Replay
 from nemo_rl.records.sampling import Sampling
 from tests.support import plain_kernels
+from tests.support.models import VOCAB
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, total, worst_error
@@ -32,6 +35,11 @@ KERNELS = "linear norm norm_of_sum rotate attend swiglu route experts sum_of_exp
 CHUNKED = ["policy.logprob_chunk_size=7"]
 
 
+def labels_and_neighbours(sample):
+    sets = [(label + np.arange(1 + label % 5)) % VOCAB for label in sample.response[sample.loss_mask]]
+    return KeptSets(np.concatenate(sets).astype(np.int32), np.array(list(map(len, sets)), np.int32))
+
+
 class TreeRank(Rank):
     def __init__(self, device, overrides):
         if device.type == "cpu":
@@ -39,7 +47,8 @@ class TreeRank(Rank):
         super().__init__(device, [*WHOLE, *overrides], lambda config: make_plan(config.changed({EXACT: False})))
 
     def samples(self, seed):
-        return random_trees(seed, system=40) + super().samples(seed)
+        samples = random_trees(seed, system=40) + super().samples(seed)
+        return [replace(own, replay=Replay(kept_sets=labels_and_neighbours(own))) for own in samples]
 
     def logprobs(self, sampling=SAMPLING):
         return self.trainer.forward(self.share(self.samples(1)), sampling)
@@ -47,11 +56,16 @@ class TreeRank(Rank):
 
 def one_update(device, overrides):
     rank = TreeRank(device, ["policy.max_total_sequence_length=128", *overrides])
-    return {"forward": rank.logprobs(), "at 1": rank.logprobs(Sampling())} | rank.update(1)
+    passes = {"forward": SAMPLING, "at 1": Sampling(), "filtered": Sampling(top_k=5)}
+    return {name: rank.logprobs(sampling) for name, sampling in passes.items()} | rank.update(1)
 
 
 def joined(logprobs):
     return np.concatenate([logprobs[sample] for sample in sorted(logprobs)])
+
+
+def of_pass(ranks, name):
+    return joined(total(rank[name] for rank in ranks).logprobs)
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +89,12 @@ def launch(checkpoints):
 @pytest.mark.parametrize("case", [*MODELS, *LAYOUTS])
 def test_values_and_gradients_are_the_ordinary_layers(launch, case):
     ranks = launch(2)[case] if case in LAYOUTS else launch(1)[case, "exact"]
-    actual, expected = Outcome.of(ranks), Outcome.of(launch(1)[case if case in MODELS else "glm4.5", "float32"])
+    ordinary = launch(1)[case if case in MODELS else "glm4.5", "float32"]
+    for name in ("at 1", "filtered"):
+        np.testing.assert_allclose(of_pass(ranks, name), of_pass(ordinary, name), atol=1e-4)
+    actual, expected = Outcome.of(ranks), Outcome.of(ordinary)
     np.testing.assert_allclose(joined(actual.logprobs), joined(expected.logprobs), atol=1e-4)
-    np.testing.assert_array_equal(joined(total(rank["forward"] for rank in ranks).logprobs), joined(actual.logprobs))
+    np.testing.assert_array_equal(of_pass(ranks, "forward"), of_pass(ranks, "pass"))
     assert worst_error(actual.gradients, expected.gradients)[0] < 1e-4
 
 
@@ -119,7 +136,6 @@ def test_with_vllms_kernels_the_gradients_are_as_close_to_float32_as_ever(launch
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_with_vllms_kernels_a_layout_changes_no_bit(launch, layout):
-    (alone,) = launch(1, "nccl")["glm4.5", "exact"]
-    for own, theirs in (("forward", "forward"), ("pass", "forward"), ("at 1", "at 1")):
-        logprobs = total(rank[own] for rank in launch(2, "nccl")[layout]).logprobs
-        np.testing.assert_array_equal(joined(logprobs), joined(alone[theirs].logprobs))
+    ranks, alone = launch(2, "nccl")[layout], launch(1, "nccl")["glm4.5", "exact"]
+    for own, theirs in (("forward", "forward"), ("pass", "forward"), ("at 1", "at 1"), ("filtered", "filtered")):
+        np.testing.assert_array_equal(of_pass(ranks, own), of_pass(alone, theirs))
