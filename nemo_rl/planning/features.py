@@ -1,4 +1,4 @@
-"""What routing replay, speculative decoding, LoRA and Megatron's kernels ask of the model and of other settings."""
+"""What replay, speculative decoding, LoRA and Megatron's kernels ask of the model and of other settings."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.architecture import LatentAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
+from nemo_rl.planning.indexer import INDEXER_REPLAY, indexer_replay_problems
 
 _REPLAY, _VLLM, _KWARGS = "policy.router_replay.enabled", "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
 _SAMPLING_REPLAY = "policy.sampling_replay.enabled"
@@ -21,6 +22,9 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
         for cause in _against_megatrons_kernel(policy, model, on_gpus):
             yield Problem(SPARSE_KERNEL, cause, "Use triton.", fixes=({SPARSE_KERNEL: "triton"},))
     yield from _replay_problems(policy, model) if policy.router_replay.enabled else ()
+    if policy.indexer_replay.enabled:
+        yield from indexer_replay_problems(policy, model)
+        yield from _capture_problems(policy, INDEXER_REPLAY, "choices of the indexer")
     yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
     yield from _lora_problems(policy, model) if model and policy.generation.engine.shards else ()
     yield from _engine_limits(policy, model)
@@ -64,8 +68,9 @@ def _engine_limits(policy: PolicyConfig, model: Model | None) -> Iterator[Proble
 def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
     """Arguments that a feature needs, and `vllm_kwargs` turns off. `argument_problems` refuses turning them on."""
     peft, kwargs = policy.megatron_cfg.peft, policy.generation.engine_kwargs
+    replay = _REPLAY if policy.router_replay.enabled else INDEXER_REPLAY
     needed = {
-        "enable_return_routed_experts": (_REPLAY, policy.router_replay.enabled),
+        "enable_return_routed_experts": (replay, policy.router_replay.enabled or policy.indexer_replay.enabled),
         "return_sampling_mask": (_SAMPLING_REPLAY, "kept_sets" in policy.replay_kinds),
         "enable_lora": (f"{PEFT}.enabled", peft.enabled),
         "max_lora_rank": (f"{PEFT}.enabled", peft.enabled),
@@ -80,6 +85,10 @@ def _switched_off_in_vllm(policy: PolicyConfig) -> Iterator[Problem]:
 def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
     if model and not model.architecture.route_shape:
         yield Problem(_REPLAY, "The model has no experts.", "Turn it off.", fixes=({_REPLAY: False},))
+    yield from _capture_problems(policy, _REPLAY, "routed experts")
+
+
+def _capture_problems(policy: PolicyConfig, replay: str, choices: str) -> Iterator[Problem]:
     vllm, engine, kwargs = policy.generation.vllm_cfg, policy.generation.engine, policy.generation.engine_kwargs
     obstacles = {
         f"{_VLLM}.pipeline_parallel_size": (engine.shards and vllm.pipeline_parallel_size > 1, 1),
@@ -89,8 +98,8 @@ def _replay_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Prob
         obstacles[f"{_KWARGS}.{name}"] = kwargs.get(name, 1) != 1, 1
     for key, (is_set, value) in obstacles.items():
         if is_set:
-            cause = "Refused: with this setting vLLM cannot return the routed experts that are to be replayed."
-            yield Problem(key, cause, f"Remove it, or turn off {_REPLAY}.", (_REPLAY,), ({key: value},))
+            cause = f"Refused: with this setting vLLM cannot return the {choices} that are to be replayed."
+            yield Problem(key, cause, f"Remove it, or turn off {replay}.", (replay,), ({key: value},))
 
 
 def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
