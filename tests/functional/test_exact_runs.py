@@ -23,7 +23,11 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_no_bit_differs(tmp_path, setting):
     recipe, changes = SETTINGS[setting]
-    changes = changes | {EXACT: True, "policy.router_replay.enabled": False}
+    changes = changes | {
+        EXACT: True,
+        "policy.router_replay.enabled": False,
+        "policy.hf_config_overrides": {"vocab_size": 272},
+    }
     metrics = train(tmp_path / "logs", recipe=miniature(recipe, tmp_path, changes))
     assert series(metrics, "train/token_mult_prob_error") == [1, 1, 1]
     assert series(metrics, "train/differing_tokens") == series(metrics, "train/refit_probe_error") == [0, 0, 0]
