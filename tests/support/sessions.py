@@ -18,7 +18,7 @@ from nemo_rl.agents.tokens.template import Template
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.environments.responses import ResponseParser
-from nemo_rl.records.replay import Replay
+from nemo_rl.records.replay import KeptSets, Replay
 from nemo_rl.records.sampling import Completion, Sampling
 from tests.support.chat_templates import encoder_for
 
@@ -85,7 +85,7 @@ class Episode:
         return self.hf.decode(self.served[-1][0].prompt)
 
     def trajectory(self):
-        """After checking that each trained token has the context, the values and the experts that the engine had."""
+        """After checking that each trained token has the context, the values and the choices that the engine had."""
         t = copy(self.session).trajectory(7)  # the session itself may go on
         tokens, parents = np.concatenate([t.prompt, t.response]), np.arange(len(t.prompt) + len(t.response)) - 1
         for branch in t.branches:
@@ -104,6 +104,10 @@ class Episode:
             assert tokens[path].tolist() == [*request.prompt.tolist(), *completion.tokens.tolist()]
             assert path[len(request.prompt) :] == own
             assert (t.replay.routed_experts[path[:-1]] == completion.replay.routed_experts).all()
+            assert (t.replay.selections[path[:-1]] == completion.replay.selections).all()
+            assert np.array_equal(
+                t.replay.kept_sets.at(t.versions == number).tokens, completion.replay.kept_sets.tokens
+            )
             on_a_path.update(path)
         assert len(on_a_path) == len(tokens)
         return t
@@ -118,7 +122,10 @@ class Episode:
         reason = "stop" if len(tokens) == len(whole) else "length"
         logprobs, versions = np.full(len(tokens), -number, np.float32), np.full(len(tokens), number, np.int32)
         experts = experts_of(np.concatenate([request.prompt, tokens[:-1]]))
-        self.served.append((request, Completion(tokens, logprobs, reason, versions, Replay(experts))))
+        selections = np.array([row.tobytes() for row in experts], object)
+        sets = KeptSets.of([np.r_[token, -np.arange(number % 3)] for token in tokens])
+        replay = Replay(experts, selections, sets)
+        self.served.append((request, Completion(tokens, logprobs, reason, versions, replay)))
         return self.served[-1][1]
 
     def encode(self, text):
