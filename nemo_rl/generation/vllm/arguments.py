@@ -19,7 +19,6 @@ from nemo_rl.generation.engine import EngineRank, EngineSpec
 from nemo_rl.generation.vllm.exact import exact_arguments
 from nemo_rl.generation.vllm.extension import TRANSPORT
 from nemo_rl.generation.vllm.indexer import CAPTURE_ARGUMENTS
-from nemo_rl.generation.vllm.stored import quantization_config_of
 from nemo_rl.models.families import unknown_to
 from nemo_rl.models.model import Model
 from nemo_rl.planning.engines import fp8_cache_of
@@ -123,7 +122,7 @@ def _model_folder(spec: EngineSpec) -> Path:
     hf_config = dict(spec.model.hf_config)
     if held := spec.loading.quantisation:
         table = [weight for weights in spec.model.outline.values() for weight in weights]
-        hf_config["quantization_config"] = quantization_config_of(held, table)
+        hf_config["quantization_config"] = held.hf_config(table)
     with tempfile.TemporaryDirectory(dir=node_cache()) as scratch:
         draft = Path(scratch)
         (draft / "config.json").write_text(json.dumps(hf_config, sort_keys=True))

@@ -1,33 +1,14 @@
-"""A refit's tensors as vLLM's loaders expect them of a checkpoint, and the config that such a checkpoint would have."""
+"""A refit's tensors as vLLM's loaders expect them of a checkpoint."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from nemo_rl.generation.vllm.shards import ShardProxy
-from nemo_rl.models.fp8 import quantization_config
-from nemo_rl.models.locations import GROUP, INT4, MXFP4
-from nemo_rl.models.quantised import Quantisation
-from nemo_rl.models.table import CONVOLUTION, Weight
+from nemo_rl.models.locations import INT4, MXFP4
+from nemo_rl.models.table import CONVOLUTION
 from nemo_rl.refit.plan import BucketEntry
-
-_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
-
-
-def quantization_config_of(held: Quantisation, weights: Sequence[Weight]) -> dict[str, Any]:
-    """`weights` has the first expert for all, which is the one that vLLM looks up."""
-    if held.form == "fp8":
-        return quantization_config(weights, held.modules)
-    if held.form == "mxfp4":
-        return {"quant_method": "mxfp4"}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"base": {"targets": ["Linear"], "weights": _INT4}},
-        "ignore": [w.name.removesuffix(".weight") for w in weights if len(w.shape) == 2 and not held.covers(w)],
-    }
 
 
 def as_stored(name: str, tensor: Tensor, entry: BucketEntry | None, is_gpt_oss: bool) -> Iterator[tuple[str, Tensor]]:
