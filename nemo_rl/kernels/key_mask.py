@@ -53,11 +53,7 @@ class KeyMask:
 
     def dense(self) -> Tensor:
         """The mask as [tokens, keys] of bool."""
-        return unpack_bits(self.octets())[:, : self.keys]
-
-    def octets(self) -> Tensor:
-        """The mask as [tokens, bytes] of uint8, in which the lowest bit comes first."""
-        return self.words.T.flatten().view(torch.uint8).view(-1, len(self.words) * 8)
+        return unpack_bits(self.words.T.flatten().view(torch.uint8).view(-1, len(self.words) * 8))[:, : self.keys]
 
     def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
         if (row_block, by_key) not in self._tiles:

@@ -33,16 +33,15 @@ def pack_spans(spans: Tensor, keys: int) -> Tensor:
     return words
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_keys"])
-def _set_bits(Indices, Words, num_rows, num_keys, SLOTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["num_rows"])
+def _set_bits(Indices, Words, num_rows, SLOTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
     row, slots = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     keys = tl.load(Indices + row * SLOTS + slots, slots < SLOTS, -1).to(tl.int64)
-    inside = (keys >= 0) & (keys < num_keys)  # vLLM's warm-up leaves its indices uninitialised
-    tl.atomic_or(Words + keys // TILE * num_rows + row, 1 << (keys & (TILE - 1)), inside, sem="relaxed")
+    tl.atomic_or(Words + keys // TILE * num_rows + row, 1 << (keys & (TILE - 1)), keys >= 0, sem="relaxed")
 
 
 def pack_indices(indices: Tensor, keys: int) -> Tensor:
     rows, slots = indices.shape
     words = indices.new_zeros(triton.cdiv(keys, TILE), rows, dtype=torch.int64)
-    _set_bits[rows,](indices.contiguous(), words, rows, keys, slots, padded(slots), TILE)
+    _set_bits[rows,](indices.contiguous(), words, rows, slots, padded(slots), TILE)
     return words

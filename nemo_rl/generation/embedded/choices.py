@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.generation.engine import EngineSpec
-from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.generation.selection_bits import WORD, write_bits
 from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.selections import packed
 
@@ -51,10 +51,9 @@ class ChoiceRecorder:
         """[sequences, tokens, indexers, bytes]. transformers counts keys from the start of the padding."""
         if not self._keys:
             return None
-        padding = (mask == 0).sum(1, dtype=torch.int32).view(-1, 1, 1)
-        layers = []
-        for keys in self._keys.values():
-            positions = (keys - padding).clamp(min=-1).flatten(0, 1)
-            layers.append(KeyMask.from_indices(positions, mask.shape[1]).octets().unflatten(0, keys.shape[:2]).cpu())
+        padding = (mask == 0).sum(1, dtype=torch.int32).view(-1, 1, 1, 1)
+        keys = torch.stack(list(self._keys.values()), 2) - padding
         self._keys.clear()
-        return torch.stack(layers, 2).numpy()
+        words = keys.new_empty(*keys.shape[:3], -(-mask.shape[1] // (2 * WORD)) * 2)
+        write_bits(words.flatten(0, 2), keys.flatten(0, 2))
+        return words.view(torch.uint8).cpu().numpy()

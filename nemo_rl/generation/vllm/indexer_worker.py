@@ -9,7 +9,7 @@ from vllm.distributed.aux_output_connector import worker as aux_output
 from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCapturer
 from vllm.v1.worker.gpu_worker import Worker
 
-from nemo_rl.kernels.key_mask import TILE, KeyMask
+from nemo_rl.generation.selection_bits import WORD, write_bits
 
 
 class CapturingWorker(Worker):
@@ -19,10 +19,10 @@ class CapturingWorker(Worker):
         super().load_model(**options)
         decoder, config = self.model_runner.get_model().model, self.vllm_config
         attentions = [layer.self_attn for layer in decoder.layers if layer.self_attn.indexer is not None]
-        multiple = config.model_config.get_num_experts_per_tok()  # so that the bits fill whole layers of experts
-        words = -(-config.model_config.max_model_len // (TILE * multiple)) * multiple
+        multiple = 2 * config.model_config.get_num_experts_per_tok()  # whole layers of experts, and of 64 bits
+        words = -(-config.model_config.max_model_len // (WORD * multiple)) * multiple
         shape = config.scheduler_config.max_num_batched_tokens, len(attentions), words
-        bits = torch.zeros(shape, dtype=torch.int64, device=self.device)
+        bits = torch.zeros(shape, dtype=torch.int32, device=self.device)
         for column, attention in enumerate(attentions):
             attention.register_forward_hook(partial(_record, bits[:, column]))
         aux_output.RoutedExpertsCapturer = partial(_SelectionCapturer, bits)
@@ -30,8 +30,7 @@ class CapturingWorker(Worker):
 
 def _record(bits: Tensor, attention: Any, inputs: Any, output: Tensor) -> None:
     """All layers write to one buffer, so each is read at once. A CUDA graph records these kernels with the layer's."""
-    indices = attention.topk_indices_buffer[: len(output)]
-    bits[: len(output)] = KeyMask.from_indices(indices, TILE * bits.shape[1]).words.T
+    write_bits(bits[: len(output)], attention.topk_indices_buffer[: len(output)])
 
 
 class _SelectionCapturer(RoutedExpertsCapturer):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nemo_rl.errors import RunError
+from nemo_rl.generation.selection_bits import write_bits
 from nemo_rl.generation.vllm.indexer import selections_in
 from nemo_rl.models.model import read_model
 from nemo_rl.records.sampling import Request, Sampling
@@ -73,3 +74,13 @@ def test_a_wrong_capture_is_an_error(position, later, fault):
     keys[position, 1, position + later] |= later > 0
     with pytest.raises(RunError, match=f"At position {position}, indexer 1 has {fault}"):
         packed(np.packbits(keys[5:], 2, "little"), 5, 16)
+
+
+@pytest.mark.parametrize("wrong", [-1, 64, 2**31 - 1, 3, 31])
+def test_a_key_that_is_missing_repeated_or_out_of_range_fails_validation(wrong):
+    words, keys = torch.ones(2, 2, dtype=torch.int32), torch.tensor([[3, 31, 40, 4], [3, 31, 4, wrong]]).int()
+    write_bits(words, keys)
+    bits = words.view(torch.uint8).numpy()[:, None]
+    assert keys_in(packed(bits[:1], 40, 4)[0], 40) == [[3, 4, 31, 40]]
+    with pytest.raises(RunError, match="position 41"):
+        packed(bits, 40, 4)
