@@ -32,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rms_norm_batch_invariant(x, weight, eps)  # type: ignore[return-value]
+    return rms_norm_batch_invariant(x, weight, eps)
 
 
 def norm_of_sum(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -39,7 +39,7 @@ class _ExactBuilder(LayerBuilder):
         return ExactNorm(self.model.hidden_size, self.model.norm_eps, of_sum=True)
 
     def build[Module: nn.Module](self, make: Callable[..., Module], *args: Any) -> Module:
-        return super().build(ExactDecoderLayer if make is DecoderLayer else make, *args)  # type: ignore[arg-type]
+        return super().build(ExactDecoderLayer if make is DecoderLayer else make, *args)  # type: ignore[return-value]
 
 
 class _ExactHeadInputs(HeadInputs):
