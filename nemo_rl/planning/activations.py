@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.kernels.tuning import INDEX_SCORES_AT_ONCE, LOGITS_AT_ONCE, PAIRS_AT_ONCE, gathers
+from nemo_rl.kernels.tuning import LOGITS_AT_ONCE, PAIRS_AT_ONCE, gathers
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
 from nemo_rl.models.fp8 import BLOCK
+from nemo_rl.planning.indexer_memory import indexer_loss_bytes, selecting_bytes
 from nemo_rl.planning.policy import PolicyLayout
 
 
@@ -43,10 +44,12 @@ class Pass:
         self._vocabulary = 1 if model.score_head else model.vocab_size // layout.tensor
         self._is_last = self.stage == len(layout.stages) - 1
         self._is_sparse = bool(model.indexer and config.max_total_sequence_length > model.indexer.top_k)
+        self._selecting = selecting_bytes(model, config, self._local_tokens / layout.tensor) * self._is_sparse
+        self._indexer_loss = indexer_loss_bytes(model, config, self._local_tokens, layout.tensor)
 
     def without_gradients(self) -> float:
         blocks = [cost.forward for layer in self._layers() for cost in self._blocks(layer).values()]
-        return self._masks() + 3 * self._state + max(*blocks, self._selecting(), self._head().forward)
+        return self._masks() + 3 * self._state + max(*blocks, self._selecting, self._head().forward)
 
     def with_gradients(self, in_flight: int) -> tuple[float, float]:
         """The peak on the device, and what is offloaded to the host."""
@@ -54,7 +57,7 @@ class Pass:
         for layer in self._layers():
             cost, on_host = self._layer(layer)
             kept, offloaded = kept + cost.kept, offloaded + on_host
-            peak = max(peak, kept + cost.backward, kept + self._selecting())
+            peak = max(peak, kept + cost.backward, kept + self._selecting + self._indexer_loss)
         head = self._head()
         gradient = self._item * self._vocabulary * self.model.hidden_size * self._trains_base
         embedding = gradient * (1 + self.model.tied_head)
@@ -119,7 +122,7 @@ class Pass:
             key = item * self.tokens * max(1, shape.kv_heads / tensor) * shape.head_dim
             projected = out + 2 * key / self.layout.context
             kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
-            kept += 3 * out * shape.gated
+            kept += 3 * out * shape.gated + out * self.config.generation.exact  # vLLM's output, beside ours
             return Cost(kept + projected * shape.qk_norm, 2 * out + 2 * key, 2 * projected + out)
         query = item * local * heads * (shape.nope_dim + shape.rope_dim)
         latents = item * (shape.q_rank * local * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + local / tensor))
@@ -160,6 +163,9 @@ class Pass:
         kept += router_input * (not megatron.freeze_moe_router)
         backward = max(moving, routed + units + gradient / 2, routed + gradient - units) + self._state
         forward = routed + max(3 * units, moving + units) + self._state
+        if self.config.generation.exact:  # vLLM's experts run last, on a copy of each token for each of its experts
+            forward = 3 * routed + moving + max(units, 3 * units - routed) + self._state
+            backward = max(backward, forward)
         return Cost(kept + shared.kept, max(backward, shared.backward - kept), forward)
 
     def _masks(self) -> float:
@@ -169,14 +175,6 @@ class Pass:
             return bits
         selections = sum(layer in indexer.layers for layer in self._layers())
         return selections * (4 * self._local_tokens * indexer.top_k if self._gathers else bits)
-
-    def _selecting(self) -> float:
-        if not (self.model.indexer and self._is_sparse):
-            return 0
-        local, indexer = self._local_tokens / self.layout.tensor, self.model.indexer
-        query = self._item * local * indexer.heads * indexer.head_dim
-        scores = min(local * self.config.max_total_sequence_length, INDEX_SCORES_AT_ONCE)
-        return query + max(query, 4 * scores + 4 * local * indexer.top_k)
 
     def _head(self) -> Cost:
         if not self._is_last:

@@ -20,6 +20,7 @@ from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.products import product_workspace
 from nemo_rl.planning.replay_memory import REPLAYED, replay_bytes_on_a_node
+from nemo_rl.planning.vllm_limits import capture_buffer
 
 Parts = dict[str, float]  # bytes
 
@@ -98,7 +99,7 @@ def estimate_memory(config: Config, plan: Plan, gpu: Gpu) -> Memory:
     if uses_deltas(config):
         nodes = _with_previous_weights(nodes, config, plan, engine.refit_bytes)
     fullest = max(nodes, key=lambda node: sum(node.values()))
-    return Memory(stages, engine, engine_rank, fullest | {REPLAYED: replay_bytes_on_a_node(config, plan)})
+    return Memory(stages, engine, engine_rank, fullest | {REPLAYED: replay_bytes_on_a_node(config, plan, engine)})
 
 
 def _with_previous_weights(nodes: list[Parts], config: Config, plan: Plan, of_a_worker: float) -> list[Parts]:
@@ -163,6 +164,8 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     for phase, parts in phases.items():
         slack = FRAGMENTATION * sum(parts.values()) * (phase != "generation")
         parts |= {"buffers": engine.bucket, "overhead": overhead + slack}
+        if plan.colocated and phase not in ("generation", "refit"):
+            parts["buffers"] += capture_buffer(config, plan.model.architecture)
     phases["refit"]["buffers"] += engine.loading * plan.colocated
     phases["refit"]["buffers"] += 2 * engine.bucket * uses_deltas(config)  # a message, and its chunks
     if config.offline:

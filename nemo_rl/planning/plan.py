@@ -9,13 +9,13 @@ from nemo_rl.config.schema.cluster import ClusterConfig
 from nemo_rl.models.architecture import Architecture, Yarn
 from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.critic import CriticPlan, critic_problems, read_critic
-from nemo_rl.planning.engine_weights import trainer_shard_problems
 from nemo_rl.planning.engines import EngineLayout, engine_layout, engine_problems
 from nemo_rl.planning.exact import exact_problems
 from nemo_rl.planning.features import feature_problems
 from nemo_rl.planning.fp8_training import fp8_training_problems
 from nemo_rl.planning.indexer import indexer_loss_problems
 from nemo_rl.planning.policy import PolicyLayout, policy_layout, policy_problems
+from nemo_rl.planning.quantised_base import base_layout_problems
 from nemo_rl.planning.teachers import TeacherModels, TeacherPlan, plan_teachers, teacher_problems, teachers_of
 
 _RESOURCES = "policy.generation.colocated.resources"
@@ -98,7 +98,7 @@ def plan_problems(
         *(_context_problems(config, architecture) if architecture else ()),
         *(policy_problems(config.policy.megatron_cfg, architecture, ranks, per_node) if trains else ()),
         *(() if config.offline else engine_problems(config.policy.generation, model, engine_gpus, per_node)),
-        *(trainer_shard_problems(config.policy, model) if model and trains and not config.offline else ()),
+        *(base_layout_problems(config.policy, model, not config.offline) if model and trains else ()),
         *(fp8_training_problems(config.policy, model) if model and trains else ()),
         *feature_problems(config.policy, model, per_node > 0),
         *exact_problems(config, model),

@@ -4,8 +4,10 @@ import math
 
 from nemo_rl.config import Config
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.planning.engine_memory import EngineMemory
 from nemo_rl.planning.episodes import episodes_held, largest_episode, most_generated
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
+from nemo_rl.planning.vllm_limits import captured_bytes
 
 REPLAYED = "choices to replay"
 
@@ -29,14 +31,16 @@ def replay_bytes(config: Config, model: Architecture, tokens: int) -> dict[str, 
     return {kind: sizes[kind] for kind in policy.replay_kinds}
 
 
-def replay_bytes_on_a_node(config: Config, plan: Plan) -> float:
+def replay_bytes_on_a_node(config: Config, plan: Plan, engine: EngineMemory) -> float:
     """The driver has every episode. A step's are also in Ray's object store, and in the ranks that train on them."""
     if config.offline:
         return 0
     each = sum(replay_bytes(config, plan.model.architecture, largest_episode(config)).values())
     in_a_step = config.online.num_prompts_per_step * config.online.num_generations_per_prompt
     on_ranks = policy_ranks_per_node(config, plan) * math.ceil(in_a_step / plan.policy.data)
-    return each * (episodes_held(config) + in_a_step + on_ranks)
+    engines = math.ceil(config.cluster.ranks_per_node / plan.engines.engine_ranks)
+    cached = engines * engine.cache_tokens * captured_bytes(config, plan.model.architecture)  # beside vLLM's KV cache
+    return each * (episodes_held(config) + in_a_step + on_ranks) + cached
 
 
 def _bitmaps(tokens: int) -> int:

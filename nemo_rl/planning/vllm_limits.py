@@ -64,7 +64,22 @@ def vllm_workspace(config: Config, model: Model) -> float:
     scored = min(_SCORED_TOKENS, vllm.max_model_len) if indexer else 0  # of the refit's probe, where it is long
     logits = shape.vocab_size * (16 * sequences + 10 * scored)
     optional = _GRAPHS * (not vllm.enforce_eager) + _ADAPTERS * bool(model.lora) + _INDEX_SCORES * bool(indexer)
-    return _LIBRARIES + optional + logits + values * config.policy.engine_item_bytes
+    selections = 3 * capture_buffer(config, shape)  # with the copies of two steps in flight
+    return _LIBRARIES + optional + logits + selections + values * config.policy.engine_item_bytes
+
+
+def captured_bytes(config: Config, model: Architecture) -> int:
+    """vLLM's bytes for a token's selections under indexer replay: a bit for each indexer and each position."""
+    generation, indexer, experts = config.policy.generation, model.indexer, model.experts
+    if not (config.policy.indexer_replay.enabled and generation.engine.paged_cache and indexer and experts):
+        return 0
+    positions = generation.vllm_cfg.max_model_len + -generation.vllm_cfg.max_model_len % (64 * experts.per_token)
+    return sum(layer < model.num_layers for layer in indexer.layers) * positions // 8
+
+
+def capture_buffer(config: Config, model: Architecture) -> int:
+    """The selections of one of vLLM's steps. The buffer stays on the GPU while the engine sleeps."""
+    return _batch(config)[1] * captured_bytes(config, model)
 
 
 def _batch(config: Config) -> tuple[int, int]:

@@ -29,6 +29,7 @@ def shrink_critic(miniature: Miniature, critic: CriticPlan, folder: Path, vocabu
     if not critic.shares_base:
         description = write_config(miniature, critic.model, vocabulary, [], folder)
         miniature.replace(f"The critic: {description}.", {"value.model_name": str(folder)})
+        changes["value.random_init"] = True
     if lora := critic.model.lora:
         lists = {"target_modules": sorted(set(map(kind_of, lora.targets))), "exclude_modules": [], "merged_modules": []}
         changes |= {in_critics_words(f"{PEFT}.{key}"): value for key, value in (lists | {"restore_from": None}).items()}

@@ -68,6 +68,7 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         links = "the network" if cluster.num_nodes > 1 else "the GPUs' links"
         yield "NCCL", "over sockets" if shared else f"over {links}"
     yield "Precision", policy.precision + ", FP8 weights in the engine" * generation.in_fp8
+    yield from [("Frozen base", plan.model.quantisation.form)] if plan.model.quantisation else ()
     yield "Kernels", "Triton" + "".join(f", plain {name}" for name in megatron.reference_kernels)
     if generation.engine.shards:
         axes = {"TP": vllm.tensor_parallel_size, "PP": vllm.pipeline_parallel_size, "EP": vllm.expert_parallel_size}
@@ -80,6 +81,10 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         "Sparse attention": indexer and policy.max_total_sequence_length > indexer.top_k,
         "LoRA": plan.model.lora,
         "Routing replay": policy.router_replay.enabled,
+        "Indexer replay": policy.indexer_replay.enabled,
+        "Sampling replay": "kept_sets" in policy.replay_kinds and not config.offline,
+        "Exact mode": generation.exact,
+        "FP8 training": megatron.fp8_cfg.enabled,
         "FP8 cache": generation.has_fp8_cache,
         "MTP training": megatron.mtp_num_layers,
         "MTP drafts": generation.speculation,

@@ -5,12 +5,14 @@ from pathlib import Path
 from nemo_rl.checking.rehearsal.changes import CONTEXT, LENGTH, LONGEST_PROMPT, Miniature
 from nemo_rl.checking.rehearsal.critic import shrink_critic
 from nemo_rl.checking.rehearsal.data import shrink_data
-from nemo_rl.checking.rehearsal.model import write_config
+from nemo_rl.checking.rehearsal.model import kept_layers, write_config
+from nemo_rl.checking.rehearsal.published import publish
 from nemo_rl.checking.rehearsal.reward_models import shrink_reward_models
 from nemo_rl.checking.rehearsal.rollouts import shrink_rollouts
 from nemo_rl.checking.rehearsal.teachers import shrink_teachers
 from nemo_rl.config import Config
 from nemo_rl.config.paths import locate
+from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.config.schema.policy import TokenizerConfig
 from nemo_rl.data.templates import system_prompt_of
@@ -34,10 +36,13 @@ _TEMPLATE_FOR_CONVERSATIONS = (
 def shrink(config: Config, plan: Plan, folder: Path, offline: bool, on_gpus: bool = False) -> Miniature:
     miniature = Miniature(config, on_gpus)
     vocabulary = _shrink_model(miniature, plan, folder / "model", offline)
+    if (base := plan.model.quantisation) and base.is_published:
+        publish(miniature, base, folder / "model")
     if plan.teachers:
         shrink_teachers(miniature, plan, folder, vocabulary, offline)
     shrink_reward_models(miniature, folder, offline)
     _fit_adapter_to_the_model(miniature, plan)
+    _keep_few_layers_out_of_fp8(miniature, len(kept_layers(plan.model.architecture)))
     shrink_data(miniature, offline)
     _move_to_this_machine(miniature, folder)
     _fit_to_gpus(miniature, plan, folder) if on_gpus else _move_to_the_cpu(miniature)
@@ -98,6 +103,18 @@ def _fit_adapter_to_the_model(miniature: Miniature, plan: Plan) -> None:
         lists = {"target_modules": lora.targets, "merged_modules": merged, "exclude_modules": set[str]()}
         miniature.changes |= {f"{PEFT}.{key}": sorted(set(map(kind_of, names))) for key, names in lists.items()}
         miniature.replace("The adapter to start from: a new one.", {f"{PEFT}.restore_from": None})
+
+
+def _keep_few_layers_out_of_fp8(miniature: Miniature, layers: int) -> None:
+    """The recipe's layers in bfloat16 could be all that the miniature has."""
+    real, vllm = miniature.real, "policy.generation.vllm_cfg"
+    ends = [[f"{vllm}.{name}" for name in LAYERS_IN_BF16]]
+    if real.policy.megatron_cfg.first_last_layers_bf16:
+        ends.append([f"policy.megatron_cfg.num_layers_at_{end}_in_bf16" for end in ("start", "end")])
+    kept = {first: min(1, real.at(first)) for first, _ in ends}
+    kept |= {last: min(int(layers > 2), real.at(last)) for _, last in ends}
+    kept_out = kept | {f"{vllm}.quantization_ignored_layer_kws": None}
+    miniature.replace("Kept out of FP8: at most a layer at each end.", kept_out)
 
 
 def _shrink_offline_step(miniature: Miniature) -> None:

@@ -48,6 +48,11 @@ def features_proved(config: Config, model: Model, teachers_layouts: list[str]) -
         kinds = len(set(map(kind_of, model.lora.targets)))
         use = "training adapts" if config.offline else "the engine applies"
         yield f"LoRA: {use} each of {kinds} kind(s) of target, and the adapter exports to PEFT."
+    if base := model.quantisation:
+        source = "read from a checkpoint in that form" if base.is_published else "quantised as it loads"
+        yield f"A frozen base in {base.form}, {source}."
+    if config.policy.megatron_cfg.indexer_loss_coeff:
+        yield "The indexer's own loss, which trains its adapter."
     if config.policy.router_replay.enabled:
         yield "Routing replay, of the experts that the engine chose."
     if "selections" in config.policy.replay_kinds:
@@ -74,5 +79,9 @@ def unproved(config: Config, tiny: Config, plan: Plan, ran_on_gpus: bool) -> Ite
         yield "NCCL, the network, and the axes together at their real sizes."
     if config.policy.generation.engine != tiny.policy.generation.engine:
         yield "vLLM: its model, its layout, its arguments' values, its sleep and its cache."
+    if plan.on_gpus and config.policy.megatron_cfg.fp8_cfg.enabled:
+        yield "The FP8 kernels. A CPU rounds as they do, and multiplies in float32."
+    if config.policy.generation.exact:
+        yield "That the sampler's and the trainer's log-probabilities are equal to the bit."
     if config.policy.generation.speculation:
         yield "Speculative decoding, which the embedded engine lacks."

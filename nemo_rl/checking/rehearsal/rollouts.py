@@ -7,7 +7,6 @@ from nemo_rl.checking.rehearsal.changes import LENGTH, NEW_TOKENS, Miniature
 from nemo_rl.checking.rehearsal.gpus import engine_keys
 from nemo_rl.config.metrics import named_ks
 from nemo_rl.config.schema.engines import EMBEDDED
-from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.planning.hardware import GPUS, gpu_here
 from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import Plan
@@ -81,10 +80,6 @@ def _ensure_a_gradient(miniature: Miniature) -> None:
 
 def _shrink_engines(miniature: Miniature, plan: Plan) -> None:
     """A miniature would fit beside its engine, so it is told to offload what the real run would."""
-    vllm, prefix = miniature.real.policy.generation.vllm_cfg, f"{_GENERATION}.vllm_cfg"
-    kept = {f"{prefix}.{name}": min(1, getattr(vllm, name)) for name in LAYERS_IN_BF16}
-    kept_out = kept | {f"{prefix}.quantization_ignored_layer_kws": None}
-    miniature.replace("Kept out of FP8: at most a layer at each end.", kept_out)
     offload = plan_memory(miniature.real, plan, replace(gpu_here() or GPUS["H100"], taken=0)).offload
     miniature.changes |= {
         "cluster.max_engine_restarts": 0,

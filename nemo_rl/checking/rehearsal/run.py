@@ -23,6 +23,7 @@ from nemo_rl.config.problems import RecipeError
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.models.hub import Unavailable
 from nemo_rl.models.model import read_model
+from nemo_rl.models.saved import BASE_PRECISION
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.critic import read_critic
 from nemo_rl.planning.plan import Plan, make_plan
@@ -79,7 +80,7 @@ def _rehearse(config: Config, plan: Plan, offline: bool, folder: Path, gpus: lis
         export_adapter(checkpoint, folder / "adapter")
     if model.lora and can_be_read_back(model):
         find_adapter(str(folder / "adapter"), model)
-    exported = tiny.changed({"policy.model_name": str(folder / "export")}).policy
+    exported = tiny.changed({"policy.model_name": str(folder / "export"), BASE_PRECISION: None}).policy
     tensors = find_tensors(exported.model_name, read_model(exported), exported.megatron_cfg.mtp_num_layers)
     left_to = "Only GPUs can show" if plan.on_gpus and not gpus else "Only the real run can show"
     sections = {
