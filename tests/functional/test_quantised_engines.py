@@ -1,9 +1,18 @@
 """Whole runs in which vLLM holds a LoRA run's quantised base."""
 
+import json
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from nemo_rl.checkpointing.base import BaseWeights
+from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.config import load_config
+from nemo_rl.models.fp8 import LAYOUT, SCALE, can_be_fp8
 from nemo_rl.models.model import read_model
 from nemo_rl.planning import engines
 from nemo_rl.planning.refit_sizes import received_bytes
@@ -29,7 +38,6 @@ ADAPTER = {f"{PEFT}.enabled": True, "policy.megatron_cfg.freeze_moe_router": Tru
 ON_A_GPU = {  # the recipe, what changes in it, and the most that token_mult_prob_error may be
     "glm5.2-int4": (GLM_LORA, SLEEPS | {BASE: "int4", f"{miniatures.VLLM}.enforce_eager": False}, 1.03),
     "glm5.2-fp8": (GLM_LORA, EAGER | SLEEPS | {BASE: "fp8"}, 1.03),
-    "glm5.2-fp8-products": (GLM_LORA, EAGER | SLEEPS | FP8_PRODUCTS | {BASE: "fp8"}, 1.15),
     "glm5.2-int4-own-experts": (GLM_LORA, EAGER | {BASE: "int4", engines.TENSOR: 2, engines.EXPERT: 2}, 1.03),
     "qwen3-moe-int4-shards": (QWEN_MOE, EAGER | ADAPTER | {BASE: "int4", engines.TENSOR: 2}, 1.03),
     "gpt-oss-mxfp4": (
@@ -61,6 +69,27 @@ def test_int4_experts_that_change_places_stop_the_run(checkpoints, tmp_path):
     overrides = [*VLLM, *on_checkpoint(checkpoints["vllm-fp8"]), *ADAPTED, f"{BASE}=int4"]
     errors = failure(broken("vllm_faults:MisplacesExperts", tmp_path, *overrides))
     assert re.search(r"holds layer 1's experts\.1\.\w+ in the place of layer 1's experts\.0\.", errors)
+
+
+def publish_in_fp8(recipe):
+    """Stores a miniature's random weights as GLM's are published, with scales that are not powers of two."""
+    policy = load_config(recipe).policy
+    model, folder, tensors = read_model(policy), Path(policy.model_name), {}
+    for weight in model.weights:
+        values = BaseWeights(replace(model, quantisation=None), None, 0, torch.device("cpu")).read(weight)
+        if can_be_fp8(weight):
+            values, tensors[weight.name + SCALE] = quantise(values)
+        tensors[weight.name] = values
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": LAYOUT}))
+
+
+@pytest.mark.gpu
+def test_vllm_takes_a_base_that_is_published_in_fp8(tmp_path):
+    publish_in_fp8(recipe := miniatures.miniature(GLM_LORA, tmp_path, EAGER | SLEEPS | FP8_PRODUCTS | {BASE: "fp8"}))
+    metrics = train(tmp_path / "logs", "policy.random_init=false", recipe=recipe)
+    assert len(errors := series(metrics, "train/token_mult_prob_error")) == 3 and max(errors) < 1.15
 
 
 @pytest.mark.gpu
