@@ -69,9 +69,9 @@ def quantisation_problems(generation: GenerationConfig, model: Model) -> Iterato
     if base.form == "fp8" and base.is_published and not generation.in_fp8:
         cause = "With bfloat16 activations, vLLM would round the scales of a checkpoint that is published in FP8."
         yield Problem(_PRECISION, cause, "Set it to fp8.", (BASE_PRECISION,), ({_PRECISION: "fp8"},))
-    if cause := _lacking(held, model):
+    if lacking := _lacking(held, model):
         remedy = "Use nf4 or null, and vLLM holds the base in bfloat16."
-        yield Problem(BASE_PRECISION, cause, "Set it to null." if base.is_published else remedy)
+        yield Problem(BASE_PRECISION, lacking, "Set it to null." if base.is_published else remedy)
     elif base.form != "mxfp4":  # whose loader divides whole groups among the ranks by itself
         yield from _shard_problems(generation, model, held)
 

@@ -45,7 +45,8 @@ class RefitEncoding:
 
     def tensors(self, weights: Sequence[Weight], holders: Holders) -> tuple[list[Weight], Holders]:
         """What is sent for these weights, and the ranks that have it. FP8's few scales are never divided."""
-        tensors, held = [], {}
+        tensors: list[Weight] = []
+        held: Holders = {}
         for weight in weights:
             own, parts = [weight], holders[weight.name]
             if self.quantisation and self.quantisation.covers(weight):
