@@ -6,7 +6,8 @@ The overrides are of the mini's recipe, whose first prompt is used whole, and cu
 a response, and then scores it in one prefill, where its selections, routes and states are recorded. The trainer scores
 the same tokens with more and more of those choices replayed. An error is the mean absolute difference in
 log-probability from that prefill; a layer's cell has the share of selected keys that differ, and the relative
-difference of its output.
+difference of its output. A second table compares the trainer with the sampler itself, whose choices are captured and
+replayed as in a run.
 """
 
 import json
@@ -30,10 +31,13 @@ from nemo_rl.data.examples import load_examples
 from nemo_rl.data.packing import pack_sequences
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.distributed.network import restrict_connections
+from nemo_rl.generation.vllm.indexer import CAPTURE_ARGUMENTS, selections_in
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.group import packing_of
+from nemo_rl.records.replay import NO_REPLAY, Replay
 from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.selections import REPLAYED_KEYS
 from nemo_rl.records.trajectory import Sample
 from nemo_rl.runtime.specs import policy_spec
 
@@ -48,6 +52,7 @@ TOP_K = MODEL.indexer.top_k
 class Record:
     sample: Sample  # with the prefill's routes
     sampled: np.ndarray
+    choices: Replay  # the sampler's
     scored: np.ndarray
     selections: dict[int, np.ndarray]  # by layer, [tokens, top_k]
     states: dict[int, np.ndarray]  # by layer, [response, hidden]
@@ -67,7 +72,7 @@ def in_vllm(prompts: list[np.ndarray]) -> list[Record]:
         sizes = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "max_num_seqs": 4}
         sizes |= {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.05}
         switches = dict.fromkeys(["enforce_eager", "skip_tokenizer_init", "enable_return_routed_experts"], True)
-        llm = LLM(folder, dtype="bfloat16", **sizes, **switches)
+        llm = LLM(folder, dtype="bfloat16", **sizes, **switches, **CAPTURE_ARGUMENTS)
     ((model,), selections, states) = llm.apply_model(lambda own: own.model), {}, {}
 
     def keep(layer, module, inputs, outputs):
@@ -87,13 +92,16 @@ def in_vllm(prompts: list[np.ndarray]) -> list[Record]:
         response = np.array(sampled.token_ids, np.int32)
         scored = run(np.concatenate([prompt, response]), max_tokens=1, prompt_logprobs=0)
         routed_experts = scored.outputs[0].routed_experts[: len(prompt) + RESPONSE - 1, MODEL.routed_layers]
-        logprobs = (
+        returned, inputs = sampled.routed_experts, len(prompt) + RESPONSE - 1
+        as_sampled, as_scored = (
             np.array([entry[token].logprob for entry, token in zip(own, response.tolist(), strict=True)])
             for own in (sampled.logprobs, scored.prompt_logprobs[-RESPONSE:])
         )
         return Record(
-            replace(Sample.scoring(prompt, response), routed_experts=routed_experts),
-            *logprobs,
+            replace(Sample.scoring(prompt, response), replay=Replay(routed_experts)),
+            as_sampled,
+            Replay(returned[:inputs, MODEL.routed_layers], selections_in(returned, inputs, MODEL)),
+            as_scored,
             {**selections},
             {**states},
         )
@@ -121,13 +129,25 @@ def in_trainer(trainer, record: Record, indexer: str, routed_experts: bool) -> s
         if layer in MODEL.indexer.layers:
             module.self_attn.indexer.shape = replace(MODEL.indexer, in_fp8=indexer != "bfloat16")
             hooks.append(module.self_attn.indexer.register_forward_hook(partial(select, layer)))
-    sample = record.sample if routed_experts else replace(record.sample, routed_experts=None)
+    sample = record.sample if routed_experts else replace(record.sample, replay=NO_REPLAY)
     batches = pack_sequences([sample], packing_of(CONFIG.policy, False, 1), 1)[0].micro_batches()
     error = np.abs(trainer.forward(batches, Sampling()).logprobs[0] - record.scored).mean()
     for hook in hooks:
         hook.remove()
     cells = [(f"{keys[layer]:.2%} of keys, " if layer in keys else "") + f"{own:.2%}" for layer, own in drifts.items()]
     return f"| {indexer} | {'replayed' if routed_experts else 'own'} | {error:.4f} | {' | '.join(cells)} |"
+
+
+def against_the_sampler(trainer, record: Record) -> None:
+    print("| Replayed | Error | token_mult_prob_error | Selected keys that differ |")
+    for kinds in ((), ("routed_experts",), ("selections",), ("routed_experts", "selections")):
+        sample = replace(record.sample, replay=record.choices.only(kinds))
+        batches = pack_sequences([sample], packing_of(CONFIG.policy, False, 1), 1)[0].micro_batches()
+        result = trainer.forward(batches, Sampling())
+        errors = np.abs(result.logprobs[0] - record.sampled)
+        reselected, keys = (result.statistics.get(name) for name in REPLAYED_KEYS)
+        share = f"{reselected / keys:.2%}" if keys else ""
+        print(f"| {', '.join(kinds)} | {errors.mean():.4f} | {np.exp(errors).mean():.4f} | {share} |", flush=True)
 
 
 def report(records: list[Record]) -> None:
@@ -146,6 +166,7 @@ def report(records: list[Record]) -> None:
                 sep="\n",
                 flush=True,
             )
+        against_the_sampler(trainer, record)
     dist.destroy_process_group()
 
 
