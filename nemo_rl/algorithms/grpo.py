@@ -8,11 +8,13 @@ from functools import partial
 from nemo_rl.algorithms.advantages import ScoredSample, to_samples
 from nemo_rl.algorithms.checkpoints import Checkpointer
 from nemo_rl.algorithms.deadline import Deadline
+from nemo_rl.algorithms.dumper import Dumper
 from nemo_rl.algorithms.metrics import StepMetrics
+from nemo_rl.algorithms.mismatch.meter import MismatchMeter
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.config.schema.grpo import OnlineConfig
 from nemo_rl.rollout.batches import Batches, RolloutBatch
-from nemo_rl.rollout.dumps import DumpedBatches, Dumps
+from nemo_rl.rollout.dumps import DumpedBatches
 from nemo_rl.rollout.validation import Validation, Validator
 from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.tracking.metrics import Metrics
@@ -24,7 +26,8 @@ from nemo_rl.tracking.status import StatusFile
 class Grpo:
     config: OnlineConfig
     batches: Batches | DumpedBatches
-    dumps: Dumps
+    dumps: Dumper
+    mismatch: MismatchMeter
     tracing: Callable[[int], AbstractAsyncContextManager[None]]  # profiles the steps that the recipe names
     updater: Updater
     recovery: Recovery
@@ -74,10 +77,11 @@ class Grpo:
     async def train(self, step: int, batch: RolloutBatch, samples: list[ScoredSample]) -> Metrics:
         """The updater computes the old and the reference log-probabilities, and then the step's updates."""
         rollout = self.metrics.of_rollouts(step, batch, samples)
+        causes = await self.mismatch.metrics_if_due(step, batch)
         async with self.dumps.dumping_if_needed(step, batch), self.tracing(step):
             with self.checkpoints.updating(step, batch.prompts_drawn):
                 dump_batch = partial(self.dumps.dump, step, batch)
-                return rollout | await self.updater.train(step, samples, batch.age(step), dump_batch)
+                return rollout | causes | await self.updater.train(step, samples, batch.age(step), dump_batch)
 
     async def start_saving(self, step: int, metrics: Metrics) -> None:
         """A save starts before the refit, while the policy has the devices. Validation's metrics are added later."""

@@ -22,6 +22,8 @@ from nemo_rl.tracking.samples import LoggedSample
 from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import Tracker
 
+_OWN_SECTIONS = ("critic/", "mismatch/")  # a step's other metrics are under train/
+
 
 class StepMetrics:
     def __init__(self, tracker: Tracker, config: Config, plan: Plan, peak_flops: float, restarts: Restarts) -> None:
@@ -52,7 +54,7 @@ class StepMetrics:
     def before_refit(self, train: Metrics) -> Metrics:
         """The metrics that are known as soon as the update is done."""
         train = {name: value for name, value in train.items() if name != "flops"} | self._restarts.metrics()
-        named = {name if name.startswith("critic/") else f"train/{name}": value for name, value in train.items()}
+        named = {name if name.startswith(_OWN_SECTIONS) else f"train/{name}": value for name, value in train.items()}
         return named | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
     def log_step(

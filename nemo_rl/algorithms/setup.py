@@ -7,9 +7,12 @@ from pathlib import Path
 
 from nemo_rl.algorithms.checkpoints import Checkpointer, RunData
 from nemo_rl.algorithms.distillation import Distiller, find_teachers
+from nemo_rl.algorithms.dumper import Dumper
 from nemo_rl.algorithms.grpo import Grpo
 from nemo_rl.algorithms.launch import Launch, Loop
 from nemo_rl.algorithms.metrics import StepMetrics
+from nemo_rl.algorithms.mismatch.meter import MismatchMeter
+from nemo_rl.algorithms.mismatch.quantisation import EngineRounding
 from nemo_rl.algorithms.ppo import PpoUpdater, with_critic
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.generation.engine import EngineSpec
@@ -17,7 +20,7 @@ from nemo_rl.generation.group import Engines
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import Batches
-from nemo_rl.rollout.dumps import DumpedBatches, Dumps, DumpWriter
+from nemo_rl.rollout.dumps import DumpedBatches, DumpWriter
 from nemo_rl.rollout.inputs import read_inputs
 from nemo_rl.rollout.validation import Validator
 from nemo_rl.runtime.guard import Guard
@@ -90,10 +93,16 @@ class OnlineLaunch(Launch):
         recovery = Recovery(refit, runtime.supervisor, self.restarts, config.max_engine_restarts)
         updater_class = PpoUpdater if config.ppo else Distiller if config.on_policy_distillation.enabled else Updater
         updater = updater_class(config, workers, guard, metrics.timer)
+        rounding = await EngineRounding.of(config, workers)
+        mismatch = MismatchMeter(
+            config, workers, recovery, rounding, guard.step_limit, self.tracker.folder, metrics.timer
+        )
+        writer = DumpWriter(config, model.architecture, inputs)
         loop = Grpo(
             config=config.online,
             batches=self.dumped or Batches.of(config, inputs, workers.engines, metrics.timer),
-            dumps=Dumps(DumpWriter(config, model.architecture, inputs), workers, self.tracker.folder, metrics.timer),
+            dumps=Dumper(writer, workers, mismatch, self.tracker.folder, metrics.timer),
+            mismatch=mismatch,
             tracing=self.tracing(workers),
             updater=updater,
             recovery=recovery,

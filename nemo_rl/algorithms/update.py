@@ -10,6 +10,7 @@ import numpy as np
 
 from nemo_rl.algorithms.advantages import ScoredSample
 from nemo_rl.algorithms.base_updater import BaseUpdater
+from nemo_rl.algorithms.kept_sets import kept_set_metrics
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
 from nemo_rl.distributed.supervisor import uninterrupted
@@ -18,6 +19,7 @@ from nemo_rl.losses.objective import Objective
 from nemo_rl.policy.group import packing_of
 from nemo_rl.policy.spec import REPLAY_COUNTS, PassResult
 from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.selections import REPLAYED_KEYS
 from nemo_rl.records.trajectory import Floats, Sample
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.runtime.worker_groups import WorkerGroups
@@ -64,7 +66,7 @@ class Updater(BaseUpdater):
     async def _train(
         self, step: int, scored: Sequence[ScoredSample], guard: Guard, dump_batch: Callable[[], Path]
     ) -> Metrics:
-        samples = {index: entry.sample for index, entry in enumerate(scored) if entry.sample}
+        samples = {index: self._as_trained(entry.sample) for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
             if samples and (len(scored) * self._epochs > self._update_size or self._sample_error_limit):
@@ -78,6 +80,10 @@ class Updater(BaseUpdater):
             return dict(_NO_UPDATE)
 
         return await self._updates(step, await self._completed(samples, scored), len(scored), guard, dump_batch)
+
+    def _as_trained(self, sample: Sample) -> Sample:
+        measured = self.config.policy.measured_kinds
+        return replace(sample, replay=sample.replay.without(*measured)) if measured else sample
 
     async def _updates(
         self, step: int, samples: Samples, count: int, guard: Guard, dump_batch: Callable[[], Path]
@@ -146,6 +152,9 @@ class Updater(BaseUpdater):
         counts |= {"global_valid_seqs": len(samples), "global_valid_toks": loss.tokens}
         rerouted, replayed = (result.statistics.pop(name, 0) for name in REPLAY_COUNTS)
         replay = {"router_replay/rerouted_share": rerouted / replayed} if replayed else {}
+        reselected, keys = (result.statistics.pop(name, 0) for name in REPLAYED_KEYS)
+        replay |= {"indexer_replay/reselected_share": reselected / keys} if keys else {}
+        replay |= kept_set_metrics(samples)
         return as_metrics(result.statistics, loss.tokens - loss.skipped_tokens) | replay | of_update | counts
 
     def _loss(self, samples: list[Sample]) -> tuple[Objective, list[Sample]]:
@@ -155,8 +164,9 @@ class Updater(BaseUpdater):
             return sum(len(sample.columns["sampler"]) for sample in samples)
 
         positive = (sample for sample in samples if sample.columns["positive"])
-        mtp = self.config.policy.megatron_cfg.mtp_loss_scaling_factor
-        loss = self._objective(Objective(self._loss_config, tokens(samples), len(samples), tokens(positive), mtp))
+        megatron, totals = self.config.policy.megatron_cfg, (tokens(samples), len(samples), tokens(positive))
+        loss = Objective(self._loss_config, *totals, megatron.mtp_loss_scaling_factor, megatron.indexer_loss_coeff > 0)
+        loss = self._objective(loss)
         idle = [sample for sample in samples if loss.needs_advantage and not np.any(sample.columns["advantage"])]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]

@@ -41,6 +41,7 @@ def training_metrics(config: Config) -> list[str]:
     """The metrics that a run logs, except `reward/<name>` and `custom/<name>`, which the user's code names."""
     policy, distils = config.policy, config.on_policy_distillation.enabled
     has_tools = config.agents or any(env.tools for env in config.env.values())
+    replayed = set(policy.replay_kinds) - set(policy.measured_kinds)
     groups = {
         _ALWAYS_LOGGED: True,
         " ".join(f"{name}_per_sample" for name in TOOL_COUNTS): has_tools,
@@ -49,7 +50,10 @@ def training_metrics(config: Config) -> list[str]:
         "refit_delta_bytes refit_delta_share": policy.generation.delta_refit.enabled,
         "teacher_kl": distils,
         "mtp_loss": policy.megatron_cfg.mtp_num_layers,
-        "router_replay/rerouted_share": policy.router_replay.enabled,
+        "router_replay/rerouted_share": "routed_experts" in replayed,
+        "indexer_replay/reselected_share": "selections" in replayed,
+        "sampling_replay/recomputed_share sampling_replay/mean_kept_tokens": "kept_sets" in replayed,
+        "indexer_loss": policy.megatron_cfg.indexer_loss_coeff,
         "draft_acceptance_rate": policy.generation.speculation,
     }
     mixed = config.training_environments if len(config.data.environments) > 1 else []
@@ -96,6 +100,7 @@ def _offline_conflicts(config: Config) -> Iterator[Problem]:
     use, _, name = (config.checkpointing.metric_name or "").partition(":")
     losses = "loss" if config.sft else _OF_PAIRS + " preference_loss sft_loss" * bool(config.dpo)
     trained = f"{losses} {_OF_OFFLINE_STEPS} {'mtp_loss' * config.policy.megatron_cfg.mtp_num_layers}".split()
+    trained += ["indexer_loss"] * (config.policy.megatron_cfg.indexer_loss_coeff > 0)
     parts = ["", *(f"dataset/{dataset}/" for dataset in config.data.validation_names)]
     validated = [part + metric for part in parts for metric in (["val_loss"] if config.sft else losses.split())]
     if use == "train" and name not in trained:

@@ -15,7 +15,9 @@ from nemo_rl.data.packing import DataParallelShard
 from nemo_rl.distributed.allocator import use_expandable_segments
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.distributed.process_group import Membership, join_process_group
+from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.losses.interface import Loss
+from nemo_rl.planning.fp8 import fp8_modules
 from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.compat.imports import import_megatron
 from nemo_rl.policy.flops import FlopCounter
@@ -49,6 +51,19 @@ class PolicyWorker(WeightSource):
     def forward(self, data: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
         return self._trainer.forward(data.micro_batches(), sampling, reference)
 
+    def forward_rounding(
+        self, data: DataParallelShard, sampling: Sampling, as_engine: bool, powers_of_two: bool, activations: bool
+    ) -> PassResult:
+        """A pass that rounds to FP8 just what the engine does, or else nothing, whatever training rounds."""
+        from nemo_rl.policy.layers.fp8 import rounding_as_engine
+        from nemo_rl.policy.shards import Shard
+
+        trainer = self._trainer
+        modules = fp8_modules(self._spec.config.generation, self._spec.model) if as_engine else frozenset()
+        plain = [shard for shard in trainer.base if isinstance(shard, Shard)]
+        with rounding_as_engine(trainer.model, plain, modules, powers_of_two, activations):
+            return trainer.forward(data.micro_batches(), sampling)
+
     def evaluate(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
         return PassResult(statistics=self._trainer.evaluate(data.micro_batches(), sampling, loss).statistics)
 
@@ -79,13 +94,16 @@ class PolicyWorker(WeightSource):
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.member.on_gpu else "CPU"
 
+    def is_on_hopper(self) -> bool:
+        return self.member.on_gpu and torch.cuda.get_device_capability()[0] == 9
+
     def shard_indices(self) -> dict[str, ShardIndex]:
         whole = dict.fromkeys(self._draft_only, ShardIndex(0, 1))
         return {name: shard.part for name, shard in self._shards.items()} | whole
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str) -> Tensor | QuantisedMatrix:
         if name in self._draft_only:
-            return self._spec.initial_value(self._draft_only[name], self.device)
+            return self._spec.held_value(self._draft_only[name], self.device)
         shard, adapters = self._shards[name], self._trainer.adapters
         return adapters.merged(shard) if adapters else shard.data
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nemo_rl.records.dump import DumpHeader, DumpRow
+from nemo_rl.tracking.breakdown import NEGLIGIBLE
 
 _BANDS, _TOKENS_SHOWN, _LEAST_TOKENS = 8, 10, 16
-_NEGLIGIBLE = 1e-4  # a mean error
 _STANDS_OUT = 3  # a ratio of two errors
 
 
@@ -21,7 +21,7 @@ class DumpedTokens:
     ids: np.ndarray
     positions: np.ndarray
     sampler: np.ndarray
-    trainer: np.ndarray  # as the loss saw them: with the engine's routed experts, if the dump has those
+    trainer: np.ndarray  # as the loss saw them: with the engine's choices replayed, if the run replayed any
     without_replay: np.ndarray | None
 
     @classmethod
@@ -71,10 +71,10 @@ def explain(header: DumpHeader, rows: Sequence[DumpRow]) -> dict[str, Any]:
 def _findings(report: dict[str, Any], staleness: int) -> Iterator[str]:
     whole = report["all"]
     error, unreplayed = whole["error"], whole.get("error_without_replay")
-    if unreplayed is not None and unreplayed >= _NEGLIGIBLE:
+    if unreplayed is not None and unreplayed >= NEGLIGIBLE:
         share = max(0, 1 - error / unreplayed)
-        yield f"Routing explains {share:.0%} of the error: replay takes it from {unreplayed:.3g} to {error:.3g}."
-    if error < _NEGLIGIBLE:
+        yield f"Replay removes {share:.0%} of the error: it goes from {unreplayed:.3g} to {error:.3g}."
+    if error < NEGLIGIBLE:
         yield "Sampler and trainer agree."
         return
     findings = list(_concentrations(report))

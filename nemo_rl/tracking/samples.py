@@ -56,9 +56,7 @@ def read_samples(path: Path) -> Iterator[LoggedSample]:
 def sample_files(log_dir: Path, kind: Kind) -> dict[int, Path]:
     """The files of the steps in metrics.jsonl, by step and in order. A step that a resume repeated has its last."""
     steps = {line.step for line in read_metrics_lines(log_dir) if _MARKS[kind] in (line.model_extra or {})}
-    identity = Identity.read(log_dir)
-    # Other runs may have used the folder too, so this run's launches come last and win.
-    launches = sorted(launch_folders(log_dir), key=lambda launch: bool(identity and _is_of_run(launch, identity)))
+    launches = launches_by_precedence(log_dir)
     files = {path.name: path for launch in launches for path in launch.glob(f"{kind}_data_step*.jsonl")}
     return {step: files[name] for step in sorted(steps) if (name := file_name(kind, step)) in files}
 
@@ -70,6 +68,12 @@ def file_name(kind: Kind, step: int) -> str:
 def launch_folders(log_dir: Path) -> list[Path]:
     """The folders of a run's launches, oldest first."""
     return sorted(log_dir.glob("exp_[0-9]*"), key=lambda path: (len(path.name), path.name))
+
+
+def launches_by_precedence(log_dir: Path) -> list[Path]:
+    """Other runs may have used the folder too, so this run's launches come last, and their files win."""
+    identity = Identity.read(log_dir)
+    return sorted(launch_folders(log_dir), key=lambda launch: bool(identity and _is_of_run(launch, identity)))
 
 
 def _is_of_run(launch: Path, identity: Identity) -> bool:

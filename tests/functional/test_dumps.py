@@ -77,7 +77,7 @@ def test_diagnose_gives_the_error_that_the_run_logged_with_and_without_replay(or
         == sum(b["tokens"] for b in report["by_position"].values())
     )
     assert whole["error"] < metrics["train/token_mult_prob_error"] - 1 < 1.3 * whole["error"]
-    assert whole["error_without_replay"] != whole["error"] and "Routing explains" in report["findings"][0]
+    assert whole["error_without_replay"] != whole["error"] and "Replay removes" in report["findings"][0]
 
 
 def diagnosis_after(errors):
@@ -109,7 +109,7 @@ def rewritten(path, change):
 
 def of_a_later_release(table):
     ((key, text),) = table.schema.metadata.items()
-    return table.replace_schema_metadata({key: json.dumps(json.loads(text) | {"format_version": 3})})
+    return table.replace_schema_metadata({key: json.dumps(json.loads(text) | {"format_version": 4})})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def of_a_later_release(table):
         (lambda path: pq.write_table(pa.table({"a": [1]}), path), "is not a rollout dump"),
         (lambda path: rewritten(path, lambda table: table.drop_columns("written")), "cannot be read"),
         (lambda path: rewritten(path, lambda table: table.slice(0, 0)), "no rollouts"),
-        (lambda path: rewritten(path, of_a_later_release), "has format 3"),
+        (lambda path: rewritten(path, of_a_later_release), "has format 4"),
         (lambda path: path.unlink(), "holds no step_N.parquet"),
     ],
 )

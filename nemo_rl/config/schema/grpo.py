@@ -1,6 +1,6 @@
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from nemo_rl.config.schema.asynchrony import AsyncGrpo
 from nemo_rl.config.schema.loop import LoopConfig
@@ -49,11 +49,18 @@ class RolloutDumps(Section):
     write_dir: str | None = None
     """Write each step's rollouts to a Parquet file in this folder."""
     with_trainer_logprobs: bool = True
-    """Add the trainer's log-probs for `nemo-rl diagnose`. It costs a forward pass a step, or two with router replay."""
+    """Add the trainer's log-probs and the mismatch's causes, for `nemo-rl diagnose`. It costs forward passes."""
     generate_only: bool = False
     """Write dumps from the starting weights, and train nothing."""
     read_dir: str | None = None
     """Train on the dumps in this folder, and start no engine."""
+
+
+class MismatchBreakdown(Section):
+    period: NonNegativeInt = 20
+    """Measure the mismatch's causes at the start, and then every this many steps. 0: only if the guard stops a step."""
+    num_responses: PositiveInt = 32
+    """The policy scores this many of the step's responses again, once for each cause that it switches."""
 
 
 class OnlineConfig(LoopConfig):
@@ -71,6 +78,7 @@ class OnlineConfig(LoopConfig):
     reward_scaling: RewardScaling
     reward_shaping: RewardShaping
     rollout_dumps: RolloutDumps
+    mismatch_breakdown: MismatchBreakdown
     overlong_filtering: bool = False
     """Leave truncated responses out of the loss. They still count in baselines."""
     seq_logprob_error_threshold: float | None = Field(default=None, gt=1)

@@ -1,0 +1,1 @@
+"""Measuring how much of the sampler-trainer mismatch comes from each cause."""
