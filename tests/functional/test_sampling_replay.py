@@ -127,7 +127,15 @@ def test_dumps_without_kept_sets_still_train_with_a_warning(tmp_path):
 VLLM_CASES = {
     "top-p": ["policy.generation={temperature:0.3,top_p:0.8}"],
     "stop strings": ["policy.generation={temperature:0.3,top_p:0.8,stop_strings:[a,e,b,c]}"],
-    "the GPU's runner": ["policy.generation={temperature:0.3,top_p:0.8}", *INTERPRETED],
+    "stages": [
+        "policy.generation={temperature:0.3,top_p:0.8,vllm_cfg:{pipeline_parallel_size:2}}",
+        "cluster.cpu_ranks=2",
+    ],
+    "in flight": [
+        "policy.generation={temperature:0.3,top_p:0.8}",
+        *ASYNC,
+        "grpo.async_grpo.in_flight_weight_updates=true",
+    ],
 }
 
 
