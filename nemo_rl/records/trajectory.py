@@ -1,6 +1,6 @@
 """The record that flows from the engines to the loss. Text is tokenised once, and never again."""
 
-from dataclasses import InitVar, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -85,11 +85,6 @@ class Sample:
     teacher_logprobs: TeacherLogprobs | None = None
     pair: int | None = None  # the two samples of a preference pair have one number, and stay in one micro-batch
     branches: tuple[Branch, ...] = ()  # by `start`
-    routed_experts: InitVar[Any] = ...
-
-    def __post_init__(self, routed_experts: Any) -> None:
-        if routed_experts is not ...:
-            object.__setattr__(self, "replay", Replay(routed_experts))
 
     @classmethod
     def scoring(cls, prompt: Tokens, response: Tokens) -> "Sample":

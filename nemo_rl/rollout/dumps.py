@@ -1,8 +1,7 @@
 """Keeping a step's rollouts, and training on rollouts that were kept."""
 
 import logging
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from pathlib import Path
@@ -14,24 +13,17 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.data.examples import Example
 from nemo_rl.data.prompts import Prompt
-from nemo_rl.distributed.supervisor import uninterrupted
-from nemo_rl.errors import RunError
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.records.dump import DumpHeader, DumpRow, dump_path, dumped_steps, read_dump, sampling_to_json, write_dump
-from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.dumped_replay import check_replay
 from nemo_rl.rollout.inputs import Inputs
 from nemo_rl.rollout.rollouts import Group
-from nemo_rl.runtime.guard import Mismatch
-from nemo_rl.runtime.worker_groups import WorkerGroups
-from nemo_rl.tracking.timer import Timer
 from nemo_rl.tracking.tracker import new_launch_folder
 
 logger = logging.getLogger(__name__)
 
-_OTHER_WEIGHTS = "These weights are no longer those of the run that wrote the dumps."
 _READ_DIR = "grpo.rollout_dumps.read_dir"
 
 
@@ -84,55 +76,6 @@ def rows_of(batch: RolloutBatch) -> list[DumpRow]:
         for group in batch.generated
         for trajectory in group.trajectories
     ]
-
-
-@dataclass(frozen=True)
-class Dumps:
-    writer: DumpWriter
-    workers: WorkerGroups
-    log_folder: Path
-    timer: Timer
-
-    @asynccontextmanager
-    async def dumping_if_needed(self, step: int, batch: RolloutBatch) -> AsyncIterator[None]:
-        """Surrounds a step's update. If the guard stops it, the step is dumped while its weights are still there."""
-        settings, path = self.writer.config.online.rollout_dumps, None
-        if settings.write_dir:
-            with self.timer("rollout_dump"):
-                rows = await self._scored(batch) if settings.with_trainer_logprobs else rows_of(batch)
-                path = self.writer.write(settings.write_dir, step, batch, rows)
-        try:
-            yield
-        except Mismatch as error:
-            if not (path and settings.with_trainer_logprobs):
-                path = self.writer.write(self.log_folder, step, batch, await self._scored(batch))
-            remedy = _OTHER_WEIGHTS if settings.read_dir else "The engine is not sampling from the policy."
-            key = "max_logprob_error"
-            if not settings.read_dir and (age := batch.age(step)):
-                remedy = f"The policy has moved far in the {age} step(s) since they were sampled."
-                key = "max_drift_per_step"
-            raise RunError(
-                f"{error}\n  {remedy} If that is meant, raise policy.generation.guard.{key}.\n"
-                f"  To see where they differ: nemo-rl diagnose {path}"
-            ) from None
-
-    def dump(self, step: int, batch: RolloutBatch) -> Path:
-        return self.writer.write(self.log_folder, step, batch, rows_of(batch))
-
-    async def _scored(self, batch: RolloutBatch) -> list[DumpRow]:
-        await self.workers.give_to_policy()
-        rows, policy = rows_of(batch), self.workers.policy
-        chosen = {index: row.sample for index, row in enumerate(rows) if row.trained and _has_response(row)}
-        if not chosen:
-            return rows
-        samples = list(chosen.values())
-        columns = {"trainer_logprobs": [replace(sample, replay=NO_REPLAY) for sample in samples]}
-        columns |= {"replayed_logprobs": samples} if samples[0].replay.kinds else {}
-        for name, inputs in columns.items():
-            scores = await uninterrupted(policy.forward(inputs, Sampling.of(self.writer.config.policy.generation)))
-            for index, logprobs in zip(chosen, scores, strict=True):
-                rows[index] = replace(rows[index], **{name: logprobs})  # type: ignore[arg-type]
-        return rows
 
 
 class DumpedBatches:
