@@ -52,6 +52,7 @@ def model(**sizes: int) -> str:
 
 
 SMALL = model(vocab_size=16_384)  # so that the activations are a large part
+SMALL_FLASH = model(vocab_size=16_384, num_hidden_layers=3, n_routed_experts=8)
 SETTINGS = {  # the length of a sequence, and overrides of the mini GLM-5.2 recipe, which recomputes every layer
     "glm 2k": (2048, []),
     "glm 8k, half offloaded": (8192, [HALF_OFFLOAD]),
@@ -65,6 +66,9 @@ SETTINGS = {  # the length of a sequence, and overrides of the mini GLM-5.2 reci
     "qwen 8k, no recompute": (8192, [QWEN, KEEP]),
     "qwen 32k, offloaded": (32_768, [QWEN, OFFLOAD]),
     "qwen 4k, top-p, bf16 gradients": (4096, [QWEN, "policy.generation.top_p=0.9", BF16_GRADIENTS]),
+    "small flash 8k, no recompute": (8192, [FLASH[0], SMALL_FLASH, KEEP]),
+    "small flash 8k, no recompute, FP8": (8192, [FLASH[0], SMALL_FLASH, KEEP, f"{MEGATRON}.fp8_cfg.enabled=true"]),
+    "glm 8k, LoRA on INT4": (8192, [SMALL, f"{MEGATRON}.peft={{enabled:true,base_precision:int4}}"]),
     "glm 8k, TP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.tensor_model_parallel_size=2"]),
     "glm 8k, EP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.expert_model_parallel_size=2"]),
     "glm 8k, PP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}={{pipeline_model_parallel_size:2,{FIRST_STAGE}:1}}"]),
