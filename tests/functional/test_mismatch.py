@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from tests.functional.test_dumps import BRANCHING
 from tests.functional.test_resume import everything
+from tests.support import recipes
 from tests.support.one_process import failure, run, train
-from tests.support.recipes import FP8, TINY, lora, megatron
+from tests.support.recipes import FP8, SHORT, TINY, lora, megatron
 
 pytestmark = pytest.mark.slow
 
@@ -141,4 +143,24 @@ def test_measuring_changes_no_bit_of_training(tmp_path, variant):
     assert steps == [] and trained(tmp_path / "measured", "grpo.mismatch_breakdown.period=1", *MEASURED) == (
         [1, 2],
         *plain,
+    )
+
+
+@pytest.mark.nightly
+def test_the_parts_are_the_same_on_several_ranks(tmp_path):
+    overrides = [*SHORT, *ONE_STEP, *MEASURED, *FP8, "policy.generation.vllm_cfg.pow2_weight_scaling_factors=true"]
+    (metrics,) = recipes.train(tmp_path, *overrides, "cluster.cpu_ranks=2", *megatron(tp=2, ep=2))
+    parts = {cause: metrics[f"mismatch/{cause}"] for cause in only()}
+    assert metrics["mismatch/total"] > 0.005 and parts == only(
+        quantisation=pytest.approx(metrics["mismatch/total"], abs=1e-5)
+    )
+
+
+@pytest.mark.nightly
+def test_an_agents_stale_trees_are_sampled_again(tmp_path):
+    overrides = [*BRANCHING, *MEASURED, NO_GUARD, "grpo={max_num_steps:2,async_grpo:{in_flight_weight_updates:false}}"]
+    metrics = train(tmp_path, *overrides, recipe=f"{TINY}-async")[-1]
+    parts = {cause: metrics[f"mismatch/{cause}"] for cause in only()}
+    assert metrics["mismatch/total"] > 0.005 and parts == only(
+        staleness=pytest.approx(metrics["mismatch/total"], abs=1e-5)
     )

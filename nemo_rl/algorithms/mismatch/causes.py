@@ -43,6 +43,8 @@ def staleness(config: Config, age: int) -> Assessment:
 def routing(config: Config, model: Architecture) -> Assessment:
     if not model.experts:
         return Assessment(Presence.ABSENT, "The model has no routed experts.")
+    if config.policy.generation.exact:  # which refuses a replay
+        return Assessment(Presence.ABSENT, "In exact mode, the routers differ only if something before them does.")
     return _replay("policy.router_replay", config.policy.router_replay, "routed experts")
 
 
@@ -70,6 +72,8 @@ def _replay(key: str, settings: RouterReplay | IndexerReplay, choices: str) -> A
 
 def rest(config: Config, unmeasured: Sequence[str], is_too_large: bool) -> Assessment:
     generation = config.policy.generation
+    if generation.exact and not is_too_large:
+        return Assessment(Presence.MEASURABLE, "In exact mode, the two sides' kernels round alike.")
     note = "This alone is over the guard's limit." if is_too_large else "The two sides' kernels round differently."
     if unmeasured:
         note += f" It includes what was not measured: {', '.join(unmeasured)}."
@@ -81,8 +85,6 @@ def rest(config: Config, unmeasured: Sequence[str], is_too_large: bool) -> Asses
         return Assessment(
             Presence.MEASURABLE, f"{note} Look for other weights, another temperature or a different layer."
         )
-    if generation.exact:
-        return Assessment(Presence.MEASURABLE, note)
     override = "policy.generation.exact=true"
     return Assessment(
         Presence.MEASURABLE, f"{note} {override} removes it, where `nemo-rl check` accepts that.", override

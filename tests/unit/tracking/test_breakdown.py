@@ -75,3 +75,8 @@ def test_what_has_no_breakdown_says_how_to_get_one(tmp_path):
             diagnose(path)
     text = diagnose(FIXTURES / "dump_format_2")
     assert "By position" in text and "no breakdown by cause" in text
+
+
+def test_format_1_opens_whole_and_has_all_of_todays_keys():
+    stored = json.loads((FIXTURES / "mismatch_format_1/mismatch_step1.json").read_text())
+    assert json.loads(diagnose(FIXTURES / "mismatch_format_1", "--json"))["breakdown"] == stored
