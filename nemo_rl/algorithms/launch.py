@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 
 from nemo_rl.algorithms.checkpoints import Checkpointer, RunData
@@ -16,6 +17,7 @@ from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.planning.plan import Plan
 from nemo_rl.policy.spec import PolicySpec
+from nemo_rl.policy.tracing import tracing
 from nemo_rl.runtime.recovery import Restarts
 from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.runtime.worker_groups import WorkerGroups
@@ -66,7 +68,7 @@ class Launch(ABC):
         }
 
     def tracing(self, workers: WorkerGroups) -> Callable[[int], AbstractAsyncContextManager[None]]:
-        return lambda step: workers.policy.tracing(step, self.config.logger.trace_steps, self.tracker.folder)
+        return partial(tracing, workers.policy, self.config.logger, self.tracker.folder)
 
     def run(self) -> bool:
         """Returns whether the run came to its end."""

@@ -10,6 +10,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.metrics import AGENT_COUNTS, AGENT_FAILURES, TOOL_COUNTS
 from nemo_rl.distributed.monitor import NodeMonitor
 from nemo_rl.planning.plan import Plan
+from nemo_rl.policy.flops import utilisation
 from nemo_rl.records.trajectory import Trajectory
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.rollouts import Group, by_environment
@@ -153,8 +154,8 @@ class StepMetrics:
             for name, (phase, devices) in phases.items()
             if phase in seconds
         }
-        if (flops := train.get("flops")) and self._peak_flops:
-            metrics["train_fp_utilization"] = flops / seconds["policy_training"] / self._peak_flops
+        if flops := train.get("flops"):
+            metrics |= utilisation(flops, seconds["policy_training"], plan.policy.ranks, self._peak_flops)
         return under("performance", metrics)
 
 

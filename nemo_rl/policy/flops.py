@@ -18,6 +18,12 @@ def peak_flops(device_name: str) -> float | None:
     return next((rate for name, rate in _PEAK_FLOPS.items() if name in device_name), None)
 
 
+def utilisation(flops: float, seconds: float, ranks: int, peak: float) -> dict[str, float]:
+    """`flops` and `peak` are of all ranks together. A `peak` of 0 is not known, so there is only the rate."""
+    rate = flops / seconds
+    return {"train_tflops_per_gpu": rate / ranks / 1e12} | ({"train_fp_utilization": rate / peak} if peak else {})
+
+
 class FlopCounter:
     """Counts forward and backward over the computed tokens, without recomputation, the indexer or recurrences."""
 

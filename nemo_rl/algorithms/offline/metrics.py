@@ -4,6 +4,7 @@ import time
 
 from nemo_rl.config import Config
 from nemo_rl.distributed.monitor import NodeMonitor
+from nemo_rl.policy.flops import utilisation
 from nemo_rl.runtime.recovery import Restarts
 from nemo_rl.tracking.metrics import Metrics, under
 from nemo_rl.tracking.timer import Timer
@@ -38,8 +39,8 @@ class OfflineMetrics:
         rate = train["global_valid_toks"] / elapsed / self._ranks
         metrics |= under("timing/train", seconds | {"total_step_time": elapsed, "valid_tokens_per_sec_per_gpu": rate})
         metrics["performance/tokens_per_sec_per_gpu"] = train["total_num_tokens"] / elapsed / self._ranks
-        if self._peak_flops:
-            metrics["performance/train_fp_utilization"] = train["flops"] / seconds["policy_training"] / self._peak_flops
+        rates = utilisation(train["flops"], seconds["policy_training"], self._ranks, self._peak_flops)
+        metrics |= under("performance", rates)
         metrics |= self._monitor.take()
         self._tracker.log(step, metrics)
         self._step_started = time.perf_counter()

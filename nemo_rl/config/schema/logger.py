@@ -30,6 +30,8 @@ class LoggerConfig(Section):
     """Log every node's GPU memory, GPU utilisation and host memory. Without GPUs, only host memory is logged."""
     trace_steps: tuple[PositiveInt, ...] = ()
     """Write a profiler trace of these steps' updates, from one rank of each pipeline stage."""
+    trace_all_ranks: bool = False
+    """Trace every policy rank at those steps, as when one of them is slow."""
     gpu_monitoring: GpuMonitoringConfig
 
     mlflow_enabled: Any = only(False, "MLflow is not supported")
