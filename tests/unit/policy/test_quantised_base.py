@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.planning.memory import Offload
+from nemo_rl.planning.parameters import Stage
 from nemo_rl.policy.layers.quantised_weight import values_of
 from nemo_rl.policy.shards import holder_of
 from tests.support.adapters import EVERYTHING, Float64, trained_adapter
@@ -74,14 +75,15 @@ def one_update(device, overrides):
     left = sum(buffer.untyped_storage().nbytes() for buffer in trainer.model.buffers())
     trainer.reload()
     quantised = [shard for shard in trainer.base if isinstance(shard.data, QuantisedMatrix)]
-    columns = {shard: shard.weight.shape[1] // shard.shape[1] for shard in quantised}
+    layout, config = rank.spec.layout, rank.spec.config.megatron_cfg
+    stage = Stage.of(model, config, layout, torch.distributed.get_rank() * len(layout.stages) // layout.ranks)
     return {
         "start": start,
         1: rank.update(1),
         "reference": trainer.forward(rank.share(rank.samples(1)), SAMPLING, reference=True),
         "base": [(s.weight.name, s.weight.shape, s.region, values_of(s.data, torch.float32).cpu()) for s in quantised],
-        "bytes": sum(shard.data.values.nbytes + shard.data.scales.nbytes for shard in quantised),
-        "planned": sum(model.quantisation.held_bytes(s.weight, columns[s]) // s.part.count for s in quantised),
+        "bytes": sum(own.nbytes for own in (*trainer.model.parameters(), *trainer.model.buffers())),
+        "planned": stage.weight_bytes(4),  # as `check` says
         "left on the device": left,
     }
 
