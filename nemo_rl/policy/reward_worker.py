@@ -23,8 +23,8 @@ class RewardWorker(Worker):
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
         import_megatron()
         from nemo_rl.policy.compat.parallel_state import current_groups, using_groups
+        from nemo_rl.policy.pipeline import build_model, start_megatron
         from nemo_rl.policy.shards import bind
-        from nemo_rl.policy.trainer import build_model, start_megatron
 
         if spec.config.megatron_cfg.deterministic_mode:
             make_deterministic()
@@ -44,7 +44,7 @@ class RewardWorker(Worker):
         """The score of each sample, by its index. Only ranks of the last stage have any."""
         from nemo_rl.policy.compat.parallel_state import using_groups
         from nemo_rl.policy.layers.tokens import TokenBatch
-        from nemo_rl.policy.trainer import run_pipeline
+        from nemo_rl.policy.pipeline import run_pipeline
 
         scores: dict[int, float] = {}
 

@@ -13,8 +13,9 @@ from nemo_rl.policy.critic.spec import ActorCriticSpec
 from nemo_rl.policy.layers.linear import Linear, LoraFactors
 from nemo_rl.policy.lora.adapters import Adapters
 from nemo_rl.policy.lora.optimizer import AdapterOptimizer
+from nemo_rl.policy.pipeline import start_megatron
 from nemo_rl.policy.shards import bind
-from nemo_rl.policy.trainer import Trainer, start_megatron
+from nemo_rl.policy.trainer import Trainer
 
 
 class CriticTrainer(Trainer, ABC):

@@ -16,9 +16,9 @@ from nemo_rl.policy.compat.parallel_state import current_groups, using_groups
 from nemo_rl.policy.distillation.teacher_logprobs import ESTIMATORS, Vocabulary
 from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.policy.layers.transformer import Transformer
+from nemo_rl.policy.pipeline import build_model, run_pipeline, start_megatron
 from nemo_rl.policy.shards import bind
 from nemo_rl.policy.spec import PassResult, PolicySpec
-from nemo_rl.policy.trainer import build_model, run_pipeline, start_megatron
 from nemo_rl.records.micro_batch import MicroBatch
 
 
