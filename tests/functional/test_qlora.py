@@ -10,7 +10,6 @@ from tests.support.quantised import projections, quantised_copies
 from tests.support.recipes import TINY, lora, on_checkpoint, read_metrics, series, train
 from tests.support.server import Server, datum, examples, logprobs_of, returned
 
-NIGHTLY = pytest.mark.nightly
 ADAPTER = lora(target_modules="[o_proj,kv_b_proj,gate_up_proj]")
 _ONLINE = "num_prompts_per_step:4,val_at_start:false,val_at_end:false"
 _OFFLINE = ["policy.train_global_batch_size=8"]
@@ -43,9 +42,8 @@ def training(algorithm, folder, model, form, steps):
     return one_process.training(folder, *overrides, saving, *base, recipe=recipe)
 
 
-@pytest.mark.parametrize(
-    "algorithm", [pytest.param(name, marks=pytest.mark.slow if name == "sft" else NIGHTLY) for name in RUNS]
-)
+@pytest.mark.nightly
+@pytest.mark.parametrize("algorithm", RUNS)
 def test_a_resumed_run_follows_the_run_on_the_dequantised_model(in_nf4, tmp_path, algorithm):
     one_process.run(*training(algorithm, tmp_path / "plain", in_nf4[1], "null", 2))
     one_process.run(*training(algorithm, tmp_path / "nf4", in_nf4[0], "nf4", 1))
@@ -55,7 +53,7 @@ def test_a_resumed_run_follows_the_run_on_the_dequantised_model(in_nf4, tmp_path
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-6) and expected[1], name
 
 
-@NIGHTLY
+@pytest.mark.nightly
 def test_eval_gives_the_responses_of_the_dequantised_model(in_nf4, tmp_path):
     responses = []
     for model, form in zip(in_nf4, ("nf4", "null"), strict=True):
@@ -65,7 +63,7 @@ def test_eval_gives_the_responses_of_the_dequantised_model(in_nf4, tmp_path):
     assert responses[0] == responses[1] != ""
 
 
-@NIGHTLY
+@pytest.mark.nightly
 def test_the_server_trains_and_samples_on_the_dequantised_values(in_nf4, tmp_path):
     with Server(in_nf4[0], tmp_path, *lora(base_precision="nf4")) as server:
         trainer, data, tokens = server.trainer(), examples(0), list(range(5, 17))
@@ -82,7 +80,7 @@ def test_the_server_trains_and_samples_on_the_dequantised_values(in_nf4, tmp_pat
         assert scores == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@NIGHTLY
+@pytest.mark.nightly
 @pytest.mark.parametrize("form", ["int4", "nf4"])
 def test_the_tiny_glm_learns_on_a_base_in_4_bits(tmp_path, form):
     stops = "grpo={val_period:5,stop_at_validation_metric:reward,stop_at_validation_threshold:0.8}"

@@ -129,7 +129,7 @@ def factors_of(values):
 
 
 @pytest.mark.parametrize(
-    "kind", [("int4", False), *(pytest.param(k, marks=pytest.mark.slow) for k in [("nf4", False), ("fp8", True)])]
+    "kind", [("int4", False), *(pytest.param(k, marks=pytest.mark.nightly) for k in [("nf4", False), ("fp8", True)])]
 )
 def test_an_export_has_the_values_that_the_adapter_was_trained_on(bases, tmp_path, kind):
     source, dequantised = bases[kind]
@@ -174,6 +174,7 @@ def test_a_checkpoint_is_neither_resumed_nor_scored_on_another_precision(on_int4
         check_adapter(checkpoint, model, "")
 
 
+@pytest.mark.slow
 def test_a_later_run_gets_the_base_that_the_adapter_was_trained_on(bases, on_int4, tmp_path):
     run, expected = on_int4[0], read_tensors(bases["int4", False][1])
     save(tmp_path / "plain", f"policy.model_name={run}", *adapter("null"))
