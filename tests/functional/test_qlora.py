@@ -18,7 +18,7 @@ RUNS = {
     "grpo": (TINY, [f"grpo={{{_ONLINE}}}", "loss_fn.reference_policy_kl_penalty=0.1"], ["train/kl_penalty"]),
     "sft": ("sft-glm5.2-tiny-1n0g-megatron", ["sft.val_batches=1", *_OFFLINE], []),
     "dpo": ("dpo-glm5.2-tiny-1n0g-megatron", ["dpo.val_batches=1", *_OFFLINE], []),
-    "rm": ("rm-glm5.2-tiny-1n0g-megatron", ["rm.val_batches=1", *_OFFLINE], []),
+    "rm": ("rm-glm5.2-tiny-1n0g-megatron", ["rm.val_batches=1", "policy.max_total_sequence_length=256", *_OFFLINE], []),
     "ppo": (
         "ppo-glm5.2-tiny-1n0g-megatron-lora",
         [f"ppo={{{_ONLINE},policy_training_start_step:0}}", "value.train_global_batch_size=4"],
