@@ -2,18 +2,22 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from nemo_rl.errors import UserError
+from nemo_rl.models.model import read_model
 from nemo_rl.planning.features import kept_set_advice
 from nemo_rl.records.dump import read_dump
 from nemo_rl.records.sampling import Request, Sampling
+from nemo_rl.rollout.dumped_replay import check_replay
 from tests.functional.test_vllm import INTERPRETED, VLLM
 from tests.support import one_process
 from tests.support.agent_runs import mix_of
-from tests.support.distillation import taught_by
+from tests.support.distillation import distillation
 from tests.support.engines import embedded_engine
 from tests.support.kept_sets import check_kept_sets
 from tests.support.miniatures import miniature
@@ -86,18 +90,23 @@ def test_replay_takes_the_nucleus_out_of_the_mismatch_of_fp8_rollouts(checkpoint
     assert series(metrics, "train/token_mult_prob_error") == pytest.approx([np.exp(replayed).mean()], rel=1e-4)
 
 
+INDEXER = "policy.indexer_replay.enabled=true"
 ASYNC = ["grpo.async_grpo.enabled=true", "policy.generation.colocated.enabled=false"]
 
 
 @pytest.mark.nightly
 @pytest.mark.parametrize("kind", ["turns", "agents", "ppo", "distillation"])
 def test_each_kind_of_run_trains_over_kept_sets_and_again_from_its_dumps(checkpoints, tmp_path, kind):
-    chatter = ["env.letters.step=tests.support.rewards.chatter", "grpo.max_rollout_turns=3"]
+    chatter = ["env.letters={reward:null,step:tests.support.rewards.chatter}", "grpo.max_rollout_turns=3"]
+    teacher = {
+        "teacher_model_by_agent_name": f"{{letters:'{checkpoints['qwen2']}'}}",
+        "default_teacher_cfg": "{tokenizer_name:bytes}",
+    }
     recipe, overrides = {
-        "turns": (TINY, [*chatter, *ASYNC, "policy.max_total_sequence_length=200"]),
-        "agents": (TINY, [*mix_of(tmp_path, VOCAB, ["chat_completions"]), *ASYNC]),
+        "turns": (TINY, [*chatter, *ASYNC, INDEXER, "policy.max_total_sequence_length=200"]),
+        "agents": (TINY, [*mix_of(tmp_path, VOCAB, ["chat_completions"]), *ASYNC, INDEXER]),
         "ppo": (TINY.replace("grpo", "ppo"), []),
-        "distillation": (TINY, taught_by(checkpoints["glm5.2"], checkpoints["qwen2"])),
+        "distillation": (TINY, distillation(enabled=True, **teacher)),
     }[kind]
     section = "ppo" if kind == "ppo" else "grpo"
     overrides += [*on_checkpoint(checkpoints["glm5.2"]), "policy.generation={temperature:0.3,top_p:0.8}", f"{LIMIT}=20"]
@@ -110,6 +119,32 @@ def test_each_kind_of_run_trains_over_kept_sets_and_again_from_its_dumps(checkpo
     for name in ("train/loss", "train/grad_norm", "train/sampling_replay/recomputed_share"):
         assert series(again, name) == pytest.approx(series(first, name), rel=1e-4, abs=1e-7)
     assert 0 < series(first, "train/sampling_replay/recomputed_share")[0] < 1
+
+
+FORMAT_3 = [f"{DUMPS}.read_dir={ROOT}/tests/fixtures/dump_format_3", "policy.generation={top_p:0.9,temperature:0.4}"]
+
+
+@pytest.mark.slow
+def test_a_dump_of_format_3_trains(tmp_path):
+    (step,) = one_process.train(tmp_path, *FORMAT_3, INDEXER)
+    assert step["train/token_mult_prob_error"] < 1.001 and step["train/indexer_replay/reselected_share"] == 0
+    assert 0 < step["train/sampling_replay/recomputed_share"] < 1
+
+
+def test_choices_of_another_model_are_refused():
+    header, rows = read_dump(path := ROOT / "tests/fixtures/dump_format_3/step_1.parquet")
+    policy = tiny(*FORMAT_3, INDEXER).policy
+    model = read_model(policy).architecture
+
+    def with_indexer(**changes):
+        return replace(model, attention=replace(model.attention, indexer=replace(model.indexer, **changes)))
+
+    check_replay(path, header, rows, policy, model)
+    for other in (with_indexer(top_k=8), with_indexer(layers=frozenset([0]))):
+        with pytest.raises(UserError, match="holds no selections of this model"):
+            check_replay(path, header, rows, policy, other)
+    with pytest.raises(UserError, match="do not fit this model"):
+        check_replay(path, header, rows, policy, replace(model, vocab_size=3))
 
 
 @pytest.mark.slow

@@ -223,6 +223,20 @@ def test_a_dump_of_format_2_opens_whole_and_is_still_written_the_same(tmp_path):
     assert read_dump(tmp_path / "again.parquet")[0] == header
 
 
+def test_a_dump_of_format_3_opens_whole_and_is_still_written_the_same(tmp_path):
+    header, rows = read_dump(path := ROOT / "tests/fixtures/dump_format_3/step_1.parquet")
+    selections = []
+    for row, cells in zip(rows, pq.read_table(path).to_pylist(), strict=True):
+        replay = row.trajectory.replay
+        selections = [selections[index] if own is None else own for index, own in enumerate(cells["selections"])]
+        assert replay.selections.tolist() == selections and len(selections[-1]) == 8
+        assert replay.kept_sets.tokens.tolist() == cells["kept_tokens"]
+        assert replay.kept_sets.sizes.tolist() == cells["kept_sizes"]
+    assert header.breakdown["responses"] == len(rows) == 6
+    write_dump(tmp_path / "again.parquet", header, rows)
+    assert pq.read_table(tmp_path / "again.parquet").equals(pq.read_table(path), check_metadata=True)
+
+
 def test_todays_dump_has_the_same_header(resumed):
     paths = RUN / "dumps/step_2.parquet", resumed["full"] / "dumps/step_3.parquet"
     old, new = (json.loads(pq.read_schema(path).metadata[b"nemo_rl.rollouts"]) for path in paths)
