@@ -1,9 +1,7 @@
 """The policy worker group, as the driver sees it."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,8 +29,6 @@ from nemo_rl.policy.worker import PolicyWorker
 from nemo_rl.records.replay import NO_REPLAY
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.records.trajectory import Floats, Sample, TeacherLogprobs
-
-logger = logging.getLogger(__name__)
 
 
 class Policy:
@@ -82,17 +78,6 @@ class Policy:
     async def set_probe(self, kind: str | None, strength: float) -> None:
         """Puts a random adapter on one kind of target in place of the real one, which None brings back."""
         await call_all(self.workers, PolicyWorker.set_probe, kind, strength)
-
-    @asynccontextmanager
-    async def tracing(self, step: int, steps: Container[int], log_folder: Path) -> AsyncIterator[None]:
-        """Profiles the first rank of each pipeline stage, if `step` is one of `steps`."""
-        ranks = self.workers[:: len(self.workers) // len(self.spec.layout.stages)]
-        if step in steps:
-            await call_all(ranks, PolicyWorker.start_trace)
-        yield
-        if step in steps:
-            await call_all(ranks, PolicyWorker.finish_trace, folder := log_folder.resolve() / f"trace_step{step}")
-            logger.info("Step %d's traces are in %s.", step, folder)
 
     async def offload(self, offload: Offload, for_refit: bool) -> None:
         await call_all(self.workers, PolicyWorker.offload, offload, for_refit)

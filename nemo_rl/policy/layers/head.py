@@ -59,8 +59,9 @@ class HeadInputs:
 
     def _over_kept_sets(self, labels: np.ndarray, sets: KeptSets, temperature: float) -> Tensor:
         sets = sets if len(self.local) == self.count else sets.at(self.local)
-        tensors = map(self.batch.tensor, (labels[self.local], sets.tokens, sets.sizes))
-        return kept_logprobs(self.states, self.head, *tensors, temperature, self.batch.mesh.tensor, self.chunk)
+        tensor = self.batch.tensor
+        inputs = tensor(labels[self.local]), tensor(sets.tokens), tensor(sets.sizes)
+        return kept_logprobs(self.states, self.head, *inputs, temperature, self.batch.mesh.tensor, self.chunk)
 
 
 def label_logprobs(
