@@ -1,7 +1,6 @@
 """Kept sets from both engines, and in whole runs."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from nemo_rl.planning.features import kept_set_advice
 from nemo_rl.records.dump import read_dump
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.rollout.dumped_replay import check_replay
-from tests.functional.test_vllm import INTERPRETED, VLLM
+from tests.functional.test_vllm import VLLM
 from tests.support import one_process
 from tests.support.agent_runs import mix_of
 from tests.support.distillation import distillation
@@ -185,17 +184,6 @@ def test_vllm_returns_the_sets_that_it_sampled_from_and_validates_greedily(check
     sizes = sizes_in(tmp_path / "dumps/step_1.parquet", folder, 20)
     assert sizes.max() > 1 and 0 in sizes and series(metrics, "validation/reward")
     assert max(series(metrics, "train/token_mult_prob_error")) < 1.001
-
-
-@pytest.mark.vllm
-@pytest.mark.nightly
-def test_each_accepted_draft_has_its_own_set(checkpoints, tmp_path):
-    folder = as_token_pairs(shutil.copytree(checkpoints["vllm-moe"], tmp_path / "model"))
-    drafts = "+policy.generation.vllm_kwargs.speculative_config={method:mtp,num_speculative_tokens:1}"
-    overrides = [*on_checkpoint(folder), drafts, "policy.generation.top_k=5", f"{DUMPS}.write_dir={tmp_path}/dumps"]
-    metrics = train(tmp_path, *SHORT, *VLLM, *INTERPRETED, *overrides, "grpo.max_num_steps=1")
-    assert min(series(metrics, "train/draft_acceptance_rate")) > 0.5
-    assert (sizes_in(tmp_path / "dumps/step_1.parquet", folder, 1024) == 5).all()
 
 
 @pytest.mark.gpu

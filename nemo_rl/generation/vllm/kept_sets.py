@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 @cache
 def limit_in_worker(limit: int) -> None:
     """Empties each set of more than `limit` tokens, before vLLM lists its tokens."""
-    if current_platform.is_cpu():
+    if current_platform.is_cpu() and current_platform.uses_standalone_cpu_model_runner():
         from vllm.v1.worker.cpu.sampler import CPUSamplingMaskTensors as Masks
     else:
         from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors as Masks
