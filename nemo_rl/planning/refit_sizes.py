@@ -40,7 +40,9 @@ def layerwise_bytes(config: Config, model: Model) -> float:
         units[weight.unit] += size
     # A padded vocabulary never counts as whole, so its copies stay to the end.
     padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
-    return min(bucket_bytes(config, served), units.total()) + 2 * max(units.values()) + padded
+    generation = config.policy.generation
+    is_repacked = engine_quantisation(generation, model) and not generation.in_fp8  # Marlin transposes, and reorders
+    return min(bucket_bytes(config, served), units.total()) + (4 if is_repacked else 2) * max(units.values()) + padded
 
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:
