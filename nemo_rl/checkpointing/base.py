@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4, to_int4, to_mxfp4, to_nf4
-from nemo_rl.checkpointing.fp8 import from_fp8, quantise
-from nemo_rl.checkpointing.regions import Region, quantised_region
+from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.checkpointing.regions import Region, from_fp8, quantised_region
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.fp8 import BLOCK, SCALE

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.fp8 import BLOCK
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -41,13 +40,7 @@ def _blocks(matrix: Tensor) -> Tensor:
     return padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))  # [down, BLOCK, across, BLOCK]
 
 
-def from_fp8(values: Tensor, scales: Tensor) -> QuantisedMatrix:
-    """Gives every row the scales of its blocks."""
-    rows, columns = values.shape
-    down = torch.arange(rows, device=values.device) // BLOCK
-    across = torch.arange(0, columns, math.gcd(BLOCK, columns), device=values.device) // BLOCK
-    return QuantisedMatrix("fp8", values.view(torch.uint8), scales.float()[down][:, across])
-
-
 def dequantise(values: Tensor, scales: Tensor) -> Tensor:
-    return from_fp8(values, scales).dequantised(torch.float32)
+    """The embedded engine uses this, so it shares nothing with the trainer's kernels."""
+    rows, columns = (torch.arange(size, device=values.device) // BLOCK for size in values.shape)
+    return values.float() * scales.float()[rows][:, columns]

@@ -4,12 +4,21 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.fp8 import BLOCK
 from nemo_rl.models.quantised import NF4_BLOCK
 
 Region = tuple[slice, ...]
+
+
+def from_fp8(values: Tensor, scales: Tensor) -> QuantisedMatrix:
+    """Gives every row the scales of its blocks."""
+    rows, columns = values.shape
+    down = torch.arange(rows, device=values.device) // BLOCK
+    across = torch.arange(0, columns, math.gcd(BLOCK, columns), device=values.device) // BLOCK
+    return QuantisedMatrix("fp8", values.view(torch.uint8), scales.float()[down][:, across])
 
 
 def quantised_region(

@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM
 
 from nemo_rl.checkpointing.changes import check_adapter, check_changes
 from nemo_rl.checkpointing.four_bits import to_int4, to_mxfp4, to_nf4
-from nemo_rl.checkpointing.fp8 import from_fp8, quantise
-from nemo_rl.checkpointing.regions import quantised_region
+from nemo_rl.checkpointing.fp8 import quantise
+from nemo_rl.checkpointing.regions import from_fp8, quantised_region
 from nemo_rl.cli.export import export
 from nemo_rl.config import load_config
 from nemo_rl.errors import UserError
