@@ -62,7 +62,7 @@ def nightly(*values):
     ("cause", "engine", "overrides"),
     [
         nightly("routing", "mismatched:RoutesOtherwise", []),
-        ("quantisation", None, FP8),
+        nightly("quantisation", None, FP8),
         nightly("quantisation", None, [*FP8, *lora(), "policy.generation.vllm_cfg.pow2_weight_scaling_factors=true"]),
     ],
 )
