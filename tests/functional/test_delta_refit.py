@@ -115,8 +115,10 @@ def test_a_damaged_file_stops_a_run_with_vllm(checkpoints, tmp_path):
 
 @pytest.mark.nightly
 @pytest.mark.skipif(not try_to_load_from_cache(SMOLLM2, "model.safetensors"), reason="SmolLM2 is not in the cache")
-def test_smollm2s_deltas_are_under_a_tenth_of_its_bytes(tmp_path):
+@pytest.mark.parametrize("own", [[], FP8], ids=["bf16", "fp8"])
+def test_smollm2s_deltas_are_under_a_tenth_of_its_bytes(tmp_path, own):
     overrides = [
+        *own,
         "policy.precision=bfloat16",
         *megatron(**{"optimizer.lr": 1e-6}),
         *APART,

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.checkpointing.four_bits import from_int4, from_mxfp4
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
 from nemo_rl.distributed.process_group import Membership
 from nemo_rl.errors import RunError
@@ -121,11 +120,11 @@ def test_fp8_arrives_as_the_whole_matrix_would_be_quantised(arrived, form):
 @pytest.mark.slow
 def test_four_bits_arrive_as_a_checkpoint_stores_them_and_nf4_dequantised(arrived):
     for name, tensors in arrived("int4", "int4"):
-        read = from_int4(tensors[f"{name}_packed"].view(torch.int32), tensors[f"{name}_scale"].view(torch.bfloat16))
-        assert torch.equal(read, held("int4").dequantised(torch.float32))
+        assert torch.equal(tensors[f"{name}_packed"], CODES)
+        assert torch.equal(tensors[f"{name}_scale"].view(torch.bfloat16), SCALES)
     for name, tensors in arrived("mxfp4", "mxfp4"):
-        read = from_mxfp4(tensors[f"{name}_blocks"].unflatten(1, (-1, 16)), tensors[f"{name}_scales"])
-        assert torch.equal(read, held("mxfp4").dequantised(torch.float32))
+        assert torch.equal(tensors[f"{name}_blocks"], CODES)
+        assert torch.equal(tensors[f"{name}_scales"].view(torch.float8_e8m0fnu).bfloat16(), SCALES)
     for name, tensors in arrived("nf4", None):
         assert torch.equal(tensors[name].view(torch.bfloat16), held("nf4").dequantised(torch.bfloat16))
 
