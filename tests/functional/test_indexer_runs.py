@@ -1,8 +1,11 @@
 """Indexer replay and the indexer's adapter in whole runs, and vLLM's capture against transformers."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from nemo_rl.config import load_config
@@ -47,16 +50,25 @@ def test_the_indexers_adapter_learns_and_reaches_the_engine_and_the_export(tmp_p
     assert len(factors) == 2 * 3 * 2 and all(".indexer." in name and own.any() for name, own in factors.items())
 
 
+def with_long_prompts(recipe):
+    """About twice index_topk, so that a token has a real choice."""
+    settings = yaml.safe_load(Path(recipe).read_text())
+    for source in settings["data"]["train"]:
+        source |= {"system_prompt": " ".join(map(str, range(950))), "system_prompt_file": None}
+    Path(recipe).write_text(yaml.safe_dump(settings))
+    return recipe
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tensor", [1, 2])
 def test_vllm_selects_as_the_trainer_does_while_the_indexer_learns(tmp_path, tensor):
     changes = {REPLAY: True, engines.TENSOR: tensor, f"{VLLM}.enforce_eager": tensor > 1}
     changes |= {f"{GENERATION}.colocated.offload_engine": "everything" if tensor == 1 else "nothing"}
     overrides = [*lora(target_modules="[kv_b_proj,o_proj,'indexer.*']"), *LOSS, *megatron(**{"optimizer.lr": 1e-3})]
-    metrics = train(tmp_path / "logs", *overrides, recipe=miniature(GLM, tmp_path, changes))
+    metrics = train(tmp_path / "logs", *overrides, recipe=with_long_prompts(miniature(GLM, tmp_path, changes)))
     losses, shares, errors = (series(metrics, name) for name in ("train/indexer_loss", SHARE, ERROR))
     print(losses, shares, errors)
-    assert losses[-1] < losses[0] and max(shares) < 2 * shares[0] < 0.01 and max(errors) < 1.03
+    assert losses[-1] < losses[0] and max(shares) < 2 * shares[0] < 0.04 and max(errors) < 1.03
 
 
 @pytest.mark.gpu
@@ -88,7 +100,7 @@ def test_every_token_keeps_its_own_selections_in_vllm(tmp_path, monkeypatch, rec
     llm.sleep(1)
     llm.wake_up()
     shares = np.concatenate([*shares, *differing(1)])
-    assert shares[:, 0].max() < 0.1 and shares.max() < 0.35
+    assert shares[:, 0].max() < 0.1 and shares.max() < 0.25
     assert counters["vllm:num_preemptions"] and counters["vllm:prefix_cache_hits"]
     if drafts:
         assert 0 < counters["vllm:spec_decode_num_accepted_tokens"] < counters["vllm:spec_decode_num_draft_tokens"]
