@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -24,6 +25,11 @@ ON, BFLOAT16 = [f"{EXACT}=true"], ["policy.precision=bfloat16"]
 SCALED = ["+policy.hf_config_overrides.routed_scaling_factor=2.5"]
 MODELS = {"llama": [], "qwen2": [], "qwen3": [], "qwen3-moe": [], "glm4.5": SCALED}
 MODELS["glm4.5"] += megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
+# In bfloat16, a few tokens would choose other experts than in float32, and hide all else.
+EVERY_EXPERT = {
+    "qwen3-moe": ["+policy.hf_config_overrides.num_experts_per_tok=8"],
+    "glm4.5": ["+policy.hf_config_overrides.num_experts_per_tok=8", "+policy.hf_config_overrides.topk_group=4"],
+}
 LAYOUTS = {
     "dp": [],
     "pp": megatron(pp=2),
@@ -75,11 +81,14 @@ def launch(checkpoints):
 
     @cache
     def results(ranks, device="cpu"):
-        precision = BFLOAT16 * (device != "cpu")
-        jobs = {name: job("glm4.5", *ON, *precision, *layout) for name, layout in LAYOUTS.items()}
-        if ranks == 1:
-            kinds = {"float32": [], "exact": ON + precision + CHUNKED} | ({"ordinary": precision} if precision else {})
-            jobs = {(family, kind): job(family, *own) for family in MODELS for kind, own in kinds.items()}
+        exact = ON + BFLOAT16 * (device != "cpu")
+        if ranks > 1:
+            return on_ranks(ranks, {name: job("glm4.5", *exact, *own) for name, own in LAYOUTS.items()}, device)
+        kinds, changes, jobs = {"float32": [], "exact": exact + CHUNKED}, {}, {}
+        if device != "cpu":
+            kinds["ordinary"], changes, jobs = BFLOAT16, EVERY_EXPERT, {"alone": job("glm4.5", *exact)}
+        for family, kind in product(MODELS, kinds):
+            jobs[family, kind] = job(family, *kinds[kind], *changes.get(family, ()))
         return on_ranks(ranks, jobs, device)
 
     return results
@@ -116,7 +125,7 @@ def with_each_kernel_wrong(device, overrides):
     return changes
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_pass_that_trains_takes_its_values_from_every_kernel(checkpoints):
     overrides = [*on_checkpoint(checkpoints["glm4.5"]), *ON, "policy.max_total_sequence_length=128"]
     (changes,) = on_ranks(1, {"": (with_each_kernel_wrong, overrides)})[""]
@@ -136,6 +145,6 @@ def test_with_vllms_kernels_the_gradients_are_as_close_to_float32_as_ever(launch
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_with_vllms_kernels_a_layout_changes_no_bit(launch, layout):
-    ranks, alone = launch(2, "nccl")[layout], launch(1, "nccl")["glm4.5", "exact"]
+    ranks, alone = launch(2, "nccl")[layout], launch(1, "nccl")["alone"]
     for own, theirs in (("forward", "forward"), ("pass", "forward"), ("at 1", "at 1"), ("filtered", "filtered")):
         np.testing.assert_array_equal(of_pass(ranks, own), of_pass(alone, theirs))
