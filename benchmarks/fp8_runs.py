@@ -35,6 +35,7 @@ def loss(data: str, *overrides: str) -> None:
     source = {"dataset_name": "ResponseDataset", "data_path": data, "input_key": "question", "output_key": "answer"}
     settings = [*SFT, *(f"data.train.{key}={value}" for key, value in source.items()), *overrides]
     plain, fp8 = ([row["train/loss"] for row in rows] for rows in in_both("sft-smollm2-135m-1n0g-megatron", settings))
+    assert len(plain) == 100, "The file has too few rows for 100 steps."
     print("| Steps | bfloat16 | FP8 | Difference |")
     for start in range(0, len(plain), 20):
         theirs, ours = mean(plain[start : start + 20]), mean(fp8[start : start + 20])

@@ -51,9 +51,7 @@ class QuantisedMatrix:
         else:
             codes = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)
             levels = torch.tensor(LEVELS[self.form], dtype=torch.float32, device=codes.device)[codes.int()]
-        return (
-            (levels.unflatten(-1, (self.scales.shape[-1], -1)) * self.scales[..., None].float()).flatten(-2).to(dtype)
-        )
+        return (levels.unflatten(-1, (-1, self.group)) * self.scales[..., None].float()).flatten(-2).to(dtype)
 
 
 def quantised_product(x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None = None) -> Tensor:
@@ -67,8 +65,13 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
-        return product(x, matrix.dequantised(x.dtype).mT, ends)
+        return _multiply(x, matrix, ends, backward=False)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return product(d_out.contiguous(), ctx.matrix.dequantised(d_out.dtype), ctx.ends), None, None
+        return _multiply(d_out.contiguous(), ctx.matrix, ctx.ends, backward=True), None, None
+
+
+def _multiply(x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None, backward: bool) -> Tensor:
+    whole = matrix.dequantised(x.dtype)
+    return product(x, whole if backward else whole.mT, ends)

@@ -15,7 +15,9 @@ from nemo_rl.policy.layers.mesh import Mesh
 
 
 class Compute(Protocol):
-    row_multiple: int  # each expert's rows are padded to a multiple of this
+    @property
+    def row_multiple(self) -> int:
+        """Each expert's rows are padded to a multiple of this."""
 
     def __call__(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Takes tokens sorted by local expert, their weights, and each expert's count."""
