@@ -23,7 +23,7 @@ def share_scales(model: nn.Module) -> None:
     for _, experts in _experts(model):
         config = experts.quant_method.moe_quant_config
         for name, parameter in experts.named_parameters(recurse=False):
-            if "_weight_scale" in name and not parameter.is_meta:
+            if "_weight_scale" in name and not parameter.is_meta and config.w1_scale is not None:  # or it dequantised
                 (config.w1_scale if name.startswith("w13") else config.w2_scale).data = parameter.data
 
 
