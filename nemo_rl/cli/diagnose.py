@@ -12,7 +12,10 @@ _UNSCORED = (
     "  Add them with a run that has grpo.rollout_dumps.read_dir, a new write_dir and with_trainer_logprobs."
 )
 _PATHS = "Name a run's logger.log_dir, its grpo.rollout_dumps.write_dir, or a dump."
-_UNMEASURED = "A GRPO or PPO run measures its next step if you resume it with grpo.mismatch_breakdown.period=1."
+_UNMEASURED = (
+    "A GRPO or PPO run measures its next step if you resume it with grpo.mismatch_breakdown.period=1.\n"
+    "  If a refit's probe stopped it, raise policy.generation.guard.max_probe_error too, so that it gets that far."
+)
 _NO_CAUSES = (
     "The dump has no breakdown by cause. A run with grpo.rollout_dumps.read_dir and a new write_dir measures one."
 )

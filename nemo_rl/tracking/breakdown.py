@@ -26,7 +26,7 @@ class MismatchPart(BaseModel, allow_inf_nan=False):
     error: float | None  # what it adds to the mean error; None if it was not measured, and so is in the rest
     note: str  # why it is 0, how to measure it, or how to remove it
     standard_error: float | None = None
-    override: str | None = None  # the one that removes it
+    override: str | None = None  # what removes it on a command line
     alone: float | None = None  # what its remedy takes off the error, with all else as the run has it
 
 

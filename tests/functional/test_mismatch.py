@@ -109,7 +109,7 @@ def test_old_weights_and_fp8_are_told_apart(tmp_path):
     assert whole > 1.5 * of_fp8 and parts["rest"]["error"] == NOTHING
     assert parts["quantisation"]["error"] == pytest.approx(of_fp8, rel=0.25)
     assert parts["staleness"]["error"] == pytest.approx(whole - of_fp8, abs=3 * parts["staleness"]["standard_error"])
-    assert parts["routing"]["error"] is None and "policy.router_replay.measure_only=true" in parts["routing"]["note"]
+    assert parts["routing"]["error"] is None and "the rest, which is negligible" in parts["routing"]["note"]
 
 
 def test_the_step_that_the_guard_stops_is_broken_down(tmp_path):

@@ -7,8 +7,11 @@ from enum import Enum, auto
 from nemo_rl.config import Config
 from nemo_rl.config.schema.policy import IndexerReplay, RouterReplay
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.model import Model
+from nemo_rl.planning.exact import EXACT, exact_problems
 from nemo_rl.records.branches import positions_of, runs_of
 from nemo_rl.records.trajectory import Sample
+from nemo_rl.tracking.breakdown import NEGLIGIBLE
 
 _VLLM = "policy.generation.vllm_cfg"
 
@@ -25,6 +28,9 @@ class Assessment:
     presence: Presence
     note: str
     override: str | None = None
+
+
+NOT_WORTH_MEASURING = Assessment(Presence.UNMEASURABLE, "It is a part of the rest, which is negligible.")
 
 
 def staleness(config: Config, age: int) -> Assessment:
@@ -70,22 +76,23 @@ def _replay(key: str, settings: RouterReplay | IndexerReplay, choices: str) -> A
     return Assessment(Presence.REMOVED, f"{key} has removed it, by replaying the engine's {choices}.")
 
 
-def rest(config: Config, unmeasured: Sequence[str], is_too_large: bool) -> Assessment:
+def rest(config: Config, model: Model, unmeasured: Sequence[str], error: float, limit: float) -> Assessment:
     generation = config.policy.generation
-    if generation.exact and not is_too_large:
-        return Assessment(Presence.MEASURABLE, "In exact mode, the two sides' kernels round alike.")
-    note = "This alone is over the guard's limit." if is_too_large else "The two sides' kernels round differently."
-    if unmeasured:
-        note += f" It includes what was not measured: {', '.join(unmeasured)}."
-    if generation.has_fp8_cache:
-        note += f" It includes the FP8 cache's rounding, which a run with {_VLLM}.kv_cache_dtype=auto lacks."
-    if generation.in_fp8 and generation.engine.fp8_kernels:
-        note += " Rounding activations to FP8 enlarges such differences."
-    if is_too_large:
-        return Assessment(
-            Presence.MEASURABLE, f"{note} Look for other weights, another temperature or a different layer."
-        )
-    override = "policy.generation.exact=true"
-    return Assessment(
-        Presence.MEASURABLE, f"{note} {override} removes it, where `nemo-rl check` accepts that.", override
-    )
+    if error <= min(limit, NEGLIGIBLE):
+        return Assessment(Presence.MEASURABLE, "It is negligible.")
+    notes = {
+        "This alone is over the guard's limit.": error > limit,
+        "The two sides' kernels round differently.": error <= limit,
+        f"It includes what was not measured: {', '.join(unmeasured)}.": unmeasured,
+        f"It includes the FP8 cache's rounding, which {_VLLM}.kv_cache_dtype=auto removes.": generation.has_fp8_cache,
+        "Rounding activations to FP8 enlarges such differences.": generation.in_fp8 and generation.engine.fp8_kernels,
+    }
+    note = " ".join(text for text, applies in notes.items() if applies)
+    if error > limit:
+        return Assessment(Presence.MEASURABLE, f"{note} Look for other weights, another temperature or a faulty layer.")
+    # A problem with another key has a fix. One with this key is of the model or the machine.
+    exact = config.policy.model_copy(update={"generation": generation.model_copy(update={"exact": True})})
+    if any(problem.key == EXACT for problem in exact_problems(config.model_copy(update={"policy": exact}), model)):
+        return Assessment(Presence.MEASURABLE, f"{note} Exact mode cannot remove it for this model and engine.")
+    advice = f"{EXACT}=true removes it, and `nemo-rl check` says what else that needs."
+    return Assessment(Presence.MEASURABLE, f"{note} {advice}", f"{EXACT}=true")

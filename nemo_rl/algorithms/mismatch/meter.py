@@ -18,7 +18,7 @@ from nemo_rl.records.trajectory import Sample
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.runtime.worker_groups import WorkerGroups
-from nemo_rl.tracking.breakdown import Breakdown, Cause, MismatchPart
+from nemo_rl.tracking.breakdown import NEGLIGIBLE, Breakdown, Cause, MismatchPart
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
 
@@ -89,9 +89,12 @@ class MismatchMeter:
         for cause, own in switchable.items():
             if own.presence is Presence.REMOVED:
                 parts.append(_part(cause, own, alone=await rescoring.gain_alone(cause)))
+            elif own.presence is Presence.UNMEASURABLE and left.mean <= NEGLIGIBLE:
+                parts.append(_part(cause, causes.NOT_WORTH_MEASURING))
             elif own.presence is not Presence.MEASURABLE:
                 parts.append(_part(cause, own))
-        rest = causes.rest(config, [part.cause for part in parts if part.error is None], left.mean > self.limit)
+        unmeasured = [part.cause for part in parts if part.error is None]
+        rest = causes.rest(config, policy.spec.model, unmeasured, left.mean, self.limit)
         parts.append(_part("rest", rest, left.mean, left.standard_error))
         tokens = int(whole.tokens.sum())
         return Breakdown(step=step, responses=len(samples), tokens=tokens, error=whole.mean, parts=parts)

@@ -63,9 +63,13 @@ def quantisation(config: Config, model: Model, rounding: EngineRounding) -> Asse
 
 def _with_fp8_training(config: Config, model: Model) -> Assessment:
     generation = config.policy.generation
-    if not (generation.in_fp8 and generation.engine.fp8_kernels):
+    if not generation.in_fp8:
         note = f"The trainer's products are in FP8, and the engine's are not. {_FP8}=false removes it."
         return Assessment(Presence.MEASURABLE, note, f"{_FP8}=false")
+    if not generation.engine.fp8_kernels:
+        both = f"{_FP8}=false {_VLLM}.precision={config.policy.precision}"
+        note = f"The trainer rounds its activations to FP8 too, and this engine only its weights. {both} removes it."
+        return Assessment(Presence.MEASURABLE, note, both)
     if training_modules(config.policy, model) != fp8_modules(generation, model):
         override = "policy.megatron_cfg.first_last_layers_bf16=false"
         note = f"The trainer keeps layers out of FP8 that the engine does not. {override} removes it."

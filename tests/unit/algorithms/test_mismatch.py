@@ -15,7 +15,7 @@ from nemo_rl.config import load_config
 from nemo_rl.models.model import read_model
 from nemo_rl.records.sampling import Completion, Sampling
 from nemo_rl.records.trajectory import Branch, Sample
-from tests.support.recipes import FP8, TINY, megatron, tiny
+from tests.support.recipes import FP8, TINY, megatron, on_checkpoint, tiny
 
 VLLM, FP8_TRAINING = "policy.generation.backend=vllm", "policy.megatron_cfg.fp8_cfg.enabled=true"
 
@@ -89,6 +89,7 @@ IN_FP8 = [*FP8, VLLM, "policy.precision=bfloat16"]
         ("indexer", TINY, ["policy.indexer_replay={enabled:true,measure_only:true}"]),
         ("quantisation", TINY, FP8),
         ("quantisation", TINY, IN_FP8),
+        ("quantisation", TINY, [*FP8, FP8_TRAINING]),
         ("quantisation", TINY, ["policy.precision=bfloat16", FP8_TRAINING]),
         ("quantisation", TINY, [*IN_FP8, FP8_TRAINING, "policy.megatron_cfg.first_last_layers_bf16=true"]),
     ],
@@ -96,7 +97,7 @@ IN_FP8 = [*FP8, VLLM, "policy.precision=bfloat16"]
 def test_the_override_that_a_part_names_is_valid_and_removes_its_cause(cause, recipe, overrides):
     before = assessed(load_config(recipe, overrides))[cause]
     assert before.presence in (Presence.MEASURABLE, Presence.UNMEASURABLE) and before.override in before.note
-    assert assessed(load_config(recipe, [*overrides, before.override]))[cause].presence in (
+    assert assessed(load_config(recipe, [*overrides, *before.override.split()]))[cause].presence in (
         Presence.ABSENT,
         Presence.REMOVED,
     )
@@ -115,3 +116,12 @@ def test_the_indexer_matters_from_the_first_token_that_has_more_keys_than_it_sel
     model = read_model(tiny().policy).architecture
     samples = [Sample.scoring(np.zeros(16, np.int32), np.zeros(length, np.int32)) for length in (1, 2)]
     assert [causes.indexer(tiny(), model, [s]).presence for s in samples] == [Presence.ABSENT, Presence.UNMEASURABLE]
+
+
+@pytest.mark.parametrize(
+    ("family", "error", "expected"),
+    [("llama", 0.01, "exact=true removes it"), ("glm5.2", 0.01, "cannot remove it"), ("llama", 1e-7, "is negligible")],
+)
+def test_exact_mode_is_advised_only_where_it_can_help(checkpoints, family, error, expected):
+    config = tiny(*on_checkpoint(checkpoints[family]), VLLM, "policy.precision=bfloat16", "cluster.gpus_per_node=1")
+    assert expected in causes.rest(config, read_model(config.policy), [], error, limit=0.1).note
