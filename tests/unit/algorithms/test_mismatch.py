@@ -12,6 +12,7 @@ from nemo_rl.algorithms.mismatch.quantisation import EngineRounding, quantisatio
 from nemo_rl.algorithms.mismatch.resampling import resampled, stretches_of
 from nemo_rl.algorithms.mismatch.rescoring import Errors
 from nemo_rl.config import load_config
+from nemo_rl.errors import UserError
 from nemo_rl.models.model import read_model
 from nemo_rl.records.sampling import Completion, Sampling
 from nemo_rl.records.trajectory import Branch, Sample
@@ -125,3 +126,9 @@ def test_the_indexer_matters_from_the_first_token_that_has_more_keys_than_it_sel
 def test_exact_mode_is_advised_only_where_it_can_help(checkpoints, family, error, expected):
     config = tiny(*on_checkpoint(checkpoints[family]), VLLM, "policy.precision=bfloat16", "cluster.gpus_per_node=1")
     assert expected in causes.rest(config, read_model(config.policy), [], error, limit=0.1).note
+
+
+@pytest.mark.parametrize("section", ["router_replay", "indexer_replay"])
+def test_measuring_what_is_not_recorded_is_refused(section):
+    with pytest.raises(UserError, match=f"no effect while policy.{section}.enabled is false"):
+        tiny(f"policy.{section}.measure_only=true")
