@@ -42,7 +42,7 @@ class Guard:
         config, precisions = policy.generation.guard, (policy.precision, policy.engine_precision)
         if policy.generation.exact:
             return cls(0, 0, config.max_adapter_error, None, exact=True)
-        if policy.generation.rounds_to_fp8:
+        if policy.generation.rounds_to_fp8 or policy.megatron_cfg.fp8_cfg.enabled:
             step = probe = 0.3
         elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/performance.md
             step, probe = (0.2, 0.2) if model.delta_net else (0.1, 0.15)  # a recurrent state carries its rounding on

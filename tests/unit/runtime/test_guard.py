@@ -82,3 +82,10 @@ def test_in_exact_mode_the_pass_that_trains_is_judged_itself():
     EXACT.check_training_pass(3, 0)
     with pytest.raises(RunError, match="the pass that trains"):
         EXACT.check_training_pass(3, 1e-12)
+
+
+def test_a_trainer_in_fp8_has_wide_limits_beside_any_engine():
+    found = Subject(FLAGSHIP, []).diagnose()
+    policy = found.recipe.config.changed({"policy.megatron_cfg.fp8_cfg.enabled": True}).policy
+    guard = Guard.of(policy, found.plan.model.architecture)
+    assert not policy.generation.rounds_to_fp8 and (guard.step_limit, guard.probe_limit) == (0.3, 0.3)
