@@ -28,10 +28,11 @@ def exact_problems(config: Config, model: Model | None) -> Iterator[Problem]:
     if not config.policy.generation.exact:
         return
     off = {EXACT: False}
-    for operation in _of_machine(config) or (_of_model(model) if model else ()):
-        yield Problem(EXACT, f"Refused: {operation}.", "Turn it off.", fixes=(off,))
+    if operations := _of_machine(config) or (_of_model(model) if model else []):  # then no other setting would help
+        yield Problem(EXACT, f"Refused: {operations[0]}.", "Turn it off.", fixes=(off,))
+        return
     for key, operation, value in (*_of_settings(config), *(_of_sampling(config.policy, model) if model else ())):
-        remedy = "Remove it" if value in (None, ...) else f"Set it to {str(value).lower()}"
+        remedy = f"Remove {key}" if value in (None, ...) else f"Set {key} to {str(value).lower()}"
         cause = f"Refused in exact mode: {operation}."
         yield Problem(key, cause, f"{remedy}, or turn off {EXACT}.", (EXACT,), ({key: value}, off))
 
@@ -66,7 +67,7 @@ def _of_model(model: Model) -> list[str]:
             experts and not experts.softmax and not (experts.normalize and max(experts.groups, experts.per_token) <= 32)
         ),
     }
-    return [cause for cause, applies in (of_family if any(of_family.values()) else of_sizes).items() if applies][:1]
+    return [cause for cause, applies in (of_family if any(of_family.values()) else of_sizes).items() if applies]
 
 
 def _of_settings(config: Config) -> Iterator[tuple[str, str, object]]:
@@ -113,7 +114,6 @@ def _of_sampling(policy: PolicyConfig, model: Model) -> Iterator[tuple[str, str,
     )  # top-k also keeps the tokens that tie with its last
     if not replay.enabled:
         yield "policy.sampling_replay.enabled", operation, True
-    elif replay.max_kept_tokens < largest and generation.top_k:
-        yield "policy.sampling_replay.max_kept_tokens", operation, largest
     elif replay.max_kept_tokens < largest:
-        yield f"{_GENERATION}.top_k", f"{operation}, and top-p alone may keep any number", replay.max_kept_tokens // 2
+        alone = "" if generation.top_k else ", and without a top_k a set may have every token"
+        yield "policy.sampling_replay.max_kept_tokens", operation + alone, largest

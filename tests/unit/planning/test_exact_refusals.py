@@ -33,8 +33,8 @@ def problems(recipe, *overrides):
     ],
 )
 def test_a_model_or_machine_is_refused_by_its_operation(recipe, overrides, operation):
-    (problem,) = (problem for problem in problems(recipe, *overrides) if problem.key == EXACT)
-    assert operation in problem.cause
+    (problem,) = problems(recipe, *overrides)
+    assert problem.key == EXACT and operation in problem.cause
 
 
 @pytest.mark.parametrize("recipe", [AIR, "grpo-qwen3-30b-a3b-2n8g-megatron", "grpo-qwen2.5-1.5b-2n8g-megatron-yarn"])
@@ -69,7 +69,7 @@ def test_a_setting_is_refused_by_its_operation(key, value, operation):
     [
         ("generation:{top_p:0.9,top_k:512}", []),
         ("generation:{top_k:513}", ["policy.sampling_replay.max_kept_tokens"]),
-        ("generation:{top_p:0.9}", [f"{GENERATION}.top_k"]),
+        ("generation:{top_p:0.9}", ["policy.sampling_replay.max_kept_tokens"]),
         ("generation:{top_p:0.9},sampling_replay:{max_kept_tokens:49152}", []),
         ("generation:{top_k:5},sampling_replay:{enabled:false}", ["policy.sampling_replay.enabled"]),
     ],
