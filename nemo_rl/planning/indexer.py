@@ -38,9 +38,10 @@ def indexer_loss_problems(config: MegatronConfig, model: Model | None) -> Iterat
     targets = f"{PEFT}.target_modules"
     if adapts_indexer(model.lora) and not config.indexer_loss_coeff:
         cause = "The adapter on the indexer would never train: selecting keys has no gradient, and its own loss is off."
-        remedy = f"Set it to {_USUAL_COEFFICIENT}, say, or leave the indexer out of {targets}."
+        remedy = f"Set {INDEXER_LOSS} to {_USUAL_COEFFICIENT}, say, or leave the indexer out of {targets}."
         yield Problem(INDEXER_LOSS, cause, remedy, (targets,), ({INDEXER_LOSS: _USUAL_COEFFICIENT},))
     elif config.indexer_loss_coeff and not adapts_indexer(model.lora):
-        cause = "Refused: this loss trains only a LoRA adapter on the indexer, and the recipe has none."
-        remedy = f"Add 'indexer.*' to {targets}, or set it to 0." if model.architecture.indexer else "Set it to 0."
+        cause = "Refused: the indexer's loss trains only a LoRA adapter on the indexer, and the recipe has none."
+        other_way = f", or add 'indexer.*' to {targets}" if model.architecture.indexer else ""
+        remedy = f"Set {INDEXER_LOSS} to 0{other_way}."
         yield Problem(INDEXER_LOSS, cause, remedy, (targets,), ({INDEXER_LOSS: 0},))

@@ -14,12 +14,12 @@ MINI = "grpo-glm5.2-mini-1n1g-megatron"
 @pytest.mark.parametrize(
     ("recipe", "overrides", "expected"),
     [
-        (TINY, ADAPTER, "dsa_indexer_loss_coeff.*would never train"),
+        (TINY, ADAPTER, "would never train.*Set policy.*dsa_indexer_loss_coeff to 0.01"),
         (TINY, [LOSS], "trains only a LoRA adapter on the indexer"),
-        (TINY, [LOSS, *lora()], "Add 'indexer.\\*' to"),
+        (TINY, [LOSS, *lora()], "add 'indexer.\\*' to"),
         (TINY, [LOSS, *ADAPTER, LOSS.replace("loss_coeff=0.1", "use_sparse_loss=false")], "only the selected keys"),
         (TINY, [LOSS.replace("model_overrides.", ""), *ADAPTER], "belongs under `model_overrides`"),
-        (f"ppo{TINY[4:]}-lora", ["value.megatron_cfg.peft.target_modules=[wk]"], "value.megatron_cfg.*never train"),
+        (f"ppo{TINY[4:]}-lora", ["value.megatron_cfg.peft.target_modules=[wk]"], "never train.*Set value.megatron_cfg"),
         (MINI, [*ON_VLLM, "policy.generation.vllm_cfg.pipeline_parallel_size=2"], "turn off policy.indexer_replay"),
         (MINI, [*ON_VLLM, "policy.generation.vllm_cfg.enable_prefix_caching=false"], "turn off policy.indexer_replay"),
         (MINI, [*ON_VLLM, f"{KWARGS}.enable_return_routed_experts=false"], "indexer_replay.enabled needs"),
