@@ -68,8 +68,10 @@ class Trainer:
         self._weights = [Offloader(trained), Offloader(constant, constant=True)]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
-        adapters = None if self._spec.continues_adapter else self.adapters
-        as_reference = adapters.switched_off if adapters else self._starting_weights
+        """An earlier run's adapter is a part of the reference model, but a probe adapter is compared with none."""
+        adapters, spec = self.adapters, self._spec
+        is_base = adapters and (adapters.is_probing or not (spec.continues_adapter and spec.keeps_reference))
+        as_reference = adapters.switched_off if adapters and is_base else self._starting_weights
         with torch.no_grad(), as_reference() if reference else contextlib.nullcontext():
             return self._run(batches, sampling, None)
 

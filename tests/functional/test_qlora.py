@@ -96,3 +96,12 @@ def test_smollm2_learns_to_add_on_a_base_in_4_bits(tmp_path, form):
     metrics = train(tmp_path, *overrides, recipe="grpo-smollm2-135m-1n1g-megatron-lora")
     accuracy = series(metrics, "validation/accuracy")
     assert accuracy[0] < 0.3 and accuracy[-1] >= accuracy[0] + 0.3
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("kl_penalty", [0, 0.1])
+def test_every_target_is_probed_in_a_run_that_goes_on_with_an_earlier_adapter(in_nf4, tmp_path, kl_penalty):
+    one_process.run(*training("sft", tmp_path / "sft", in_nf4[0], "nf4", 2))
+    later = training("grpo", tmp_path / "grpo", tmp_path / "sft" / "saved", "nf4", 1)
+    result = one_process.run(*later, f"loss_fn.reference_policy_kl_penalty={kl_penalty}")
+    assert "apply adapters on 8 of 8 kinds" in result.stdout

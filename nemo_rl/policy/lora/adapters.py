@@ -36,6 +36,10 @@ class Adapters:
             return shard.within(adapter.added_to(values)).clone()
         return values_of(shard.data, fused.dtype) if self._lora.merges(shard.weight) else shard.data
 
+    @property
+    def is_probing(self) -> bool:
+        return self._saved is not None
+
     @contextmanager
     def switched_off(self) -> Iterator[None]:
         for adapter in self._adapters.values():
