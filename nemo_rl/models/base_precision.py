@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
+from nemo_rl.config.paths import locate
 from nemo_rl.config.problems import Problem, RecipeError, refuse
 from nemo_rl.errors import first_of
 from nemo_rl.models.architecture import Architecture
@@ -38,7 +39,7 @@ def read_quantisation(form: Form, name: str | None, model: Architecture, lora: L
     if not (name and (settings := config.get("quantization_config"))):
         return _on_load(form, model, name)
     _refuse_other_form(form, _METHODS.get(settings.get("quant_method")), f"{name} is stored in")
-    files = tensor_files(name)
+    files = {} if locate(name).is_file() else tensor_files(name)
     weights = [w for w in _matrices(model) if stored_form(w, model, files)] if files else _usual(form, model)
     if others := [weight.name for weight in weights if not _is_linear(weight)]:
         cause = f"{name} stores {first_of(others, 3)} in {form}, and only the layers' projections can be held so."
@@ -101,7 +102,8 @@ def _is_linear(weight: Weight) -> bool:
 
 def _config_of(name: str) -> dict[str, Any]:
     """A multimodal model has the keys of its quantisation either at the top or with its text model."""
-    config = read_json(fetch(name, "policy.model_name", ["config.json"]) / "config.json")
+    path = locate(name)
+    config = read_json(path if path.is_file() else fetch(name, "policy.model_name", ["config.json"]) / "config.json")
     return (config.get("text_config") or {}) | {key: value for key, value in config.items() if value}
 
 
@@ -109,4 +111,6 @@ def _refuse_other_form(form: Form, stored_as: str | None, what: str) -> None:
     if stored_as not in (None, form):
         cause = f"{what} {stored_as}, and {form} would quantise it a second time."
         remedy = f"Set it to {stored_as}, or start from the model's bfloat16 weights."
-        raise RecipeError([Problem(BASE_PRECISION, cause, remedy, fixes=({BASE_PRECISION: stored_as},))])
+        fix = {BASE_PRECISION: stored_as}
+        with_engine = [fix | {"policy.generation.vllm_cfg.precision": "fp8"}] * (stored_as == "fp8")
+        raise RecipeError([Problem(BASE_PRECISION, cause, remedy, fixes=(fix, *with_engine))])

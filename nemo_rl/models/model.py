@@ -143,7 +143,7 @@ def read_model(policy: PolicyConfig, use_published_sizes: bool = False) -> Model
         )
     if not (form := peft.base_precision):
         return model
-    source = None if policy.random_init or locate(name).is_file() else name
+    source = None if policy.random_init else name
     if source and use_published_sizes and has_published_sizes(name):
         return replace(model, quantisation=published_quantisation(form, name, model.architecture))
     return replace(model, quantisation=read_quantisation(form, source, model.architecture, model.lora))

@@ -103,6 +103,7 @@ def bases(checkpoints, tmp_path_factory):
 def test_a_form_that_would_quantise_twice_or_nothing_is_refused(bases, checkpoints, tmp_path):
     published = on_checkpoint(bases["fp8", True][0])
     assert "is stored in fp8, and int4 would quantise it a second time" in errors(*published, *adapter("int4"))
+    assert "a second time" in errors(*on_checkpoint(bases["fp8", True][0] / "config.json"), *adapter("int4"))
     assert "is not stored in MXFP4" in errors(*on_checkpoint(checkpoints["llama"]), *adapter("mxfp4"))
     assert "No matrix of this model" in errors(f"policy.model_name={checkpoints['llama']}", *adapter("mxfp4"))
     undeclared = json.loads((checkpoints["llama"] / "config.json").read_text())
