@@ -34,6 +34,7 @@ class AdapterProbes:
     async def run(self, transfer: Callable[[], Awaitable[object]], noise: float) -> None:
         """`transfer` refits the engines, and gives them the devices."""
         await self.workers.give_to_policy()
+        await self.workers.policy.set_probe("", 0)  # on no target, so that the reference has no adapter at all
         (base,), shares = await self.workers.policy.forward([self._prompt], Sampling(), reference=True), {}
         # An indexer changes nothing in so short a text. It is sent merged, so the refit's checksums cover it.
         kinds = sorted({kind_of(module) for module in self.lora.targets if not module.endswith(INDEXER_MODULES)})
