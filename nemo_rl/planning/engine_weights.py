@@ -62,13 +62,13 @@ def quantisation_problems(generation: GenerationConfig, model: Model) -> Iterato
         return
     if generation.in_fp8 and base.form != "fp8":
         cause = f"The base is in {base.form}, and FP8 would round it a second time."
-        yield Problem(_PRECISION, cause, "Remove it.", (BASE_PRECISION,), ({_PRECISION: ...},))
+        yield Problem(_PRECISION, cause, f"Remove {_PRECISION}.", (BASE_PRECISION,), ({_PRECISION: ...},))
         return
     if not (held and generation.engine.fp8_kernels):
         return
     if base.form == "fp8" and base.is_published and not generation.in_fp8:
         cause = "With bfloat16 activations, vLLM would round the scales of a checkpoint that is published in FP8."
-        yield Problem(_PRECISION, cause, "Set it to fp8.", (BASE_PRECISION,), ({_PRECISION: "fp8"},))
+        yield Problem(_PRECISION, cause, f"Set {_PRECISION} to fp8.", (BASE_PRECISION,), ({_PRECISION: "fp8"},))
     if lacking := _lacking(held, model):
         remedy = "Use nf4 or null, and vLLM holds the base in bfloat16."
         yield Problem(BASE_PRECISION, lacking, "Set it to null." if base.is_published else remedy)
@@ -87,7 +87,7 @@ def trainer_shard_problems(policy: PolicyConfig, model: Model) -> Iterator[Probl
             cut[name] = f"a matrix of {columns:,} columns over {ranks} ranks"
     for name, matrix in cut.items():
         cause = f"vLLM is sent whole groups of {GROUP} from each policy rank, and {matrix} cuts one."
-        yield Problem(f"policy.megatron_cfg.{name}", cause, "Lower it.", (BASE_PRECISION,))
+        yield Problem(f"policy.megatron_cfg.{name}", cause, f"Lower policy.megatron_cfg.{name}.", (BASE_PRECISION,))
 
 
 def _lacking(held: Quantisation, model: Model) -> str | None:
@@ -120,4 +120,4 @@ def _shard_problems(generation: GenerationConfig, model: Model, held: Quantisati
         yield Problem(key, f"{cause} would have to be a multiple of {BLOCK}.", remedy)
     elif tensor > 1 and (uneven := [size for size in sizes if size % (tensor * unit)]):
         cause = f"{rule}, and a matrix of {min(uneven):,} {side} over {tensor} ranks does not."
-        yield Problem(f"{_VLLM}.tensor_parallel_size", cause, "Lower it.", (key,))
+        yield Problem(f"{_VLLM}.tensor_parallel_size", cause, f"Lower {_VLLM}.tensor_parallel_size.", (key,))

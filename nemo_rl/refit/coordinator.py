@@ -1,6 +1,7 @@
 """The driver's side of a refit. The driver calls the workers and compares checksums; no weight passes through it."""
 
 import asyncio
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,10 @@ from nemo_rl.refit.target import WeightTarget
 from nemo_rl.refit.verification import ChecksumVerifier
 from nemo_rl.refit.weight_sets import WeightSet
 
+logger = logging.getLogger(__name__)
+
+_NO_SAVING = 0.9  # of a full refit
+
 
 @dataclass(frozen=True)
 class _Transfer:
@@ -34,6 +39,7 @@ class WeightTransfer:
     _transmitters: Sequence[RemoteWorker[WeightSource]]  # the trainers, unless they share memory with the engines
     _sends_deltas: bool
     _through_folder: bool
+    _large_deltas: int = 0  # the first is always whole
 
     @classmethod
     async def connect(
@@ -105,9 +111,16 @@ class WeightTransfer:
         if self._sends_deltas:
             moved = sum(own.sent for own in traffic)
             metrics |= {"refit_delta_bytes": moved, "refit_delta_share": moved / sum(own.full for own in traffic)}
+            self._warn_once_of(metrics["refit_delta_share"])
         if WeightSet.ADAPTER in self._transfers:
             self._transfers = {WeightSet.ADAPTER: self._transfers[WeightSet.ADAPTER]}
         return metrics
+
+    def _warn_once_of(self, share: float) -> None:
+        self._large_deltas += share > _NO_SAVING
+        if share > _NO_SAVING and self._large_deltas == 2:
+            cause = "This delta was %.0f%% of a full refit, as the step changed most weights."
+            logger.warning(f"{cause} At this learning rate, turn policy.generation.delta_refit off.", 100 * share)
 
     async def _send_delta(self, weight_set: WeightSet, round_: int) -> list[Traffic]:
         sending = call_all(self._transmitters, WeightSource.transmit_delta, weight_set, round_)

@@ -49,6 +49,14 @@ def test_through_a_folder_the_engine_holds_what_full_refits_give_it(tmp_path, ow
     assert [path.name for path in (tmp_path / "shared").rglob("*") if path.is_file()] == [".lock"]
 
 
+@pytest.mark.nightly
+@pytest.mark.parametrize(("lr", "warnings"), [(1e-5, 0), (1e-2, 1)])
+def test_deltas_that_save_nothing_are_reported_once(tmp_path, lr, warnings):
+    overrides = [*SHORT, *BFLOAT16, *deltas(tmp_path / "shared"), *megatron(**{"optimizer.lr": lr})]
+    result = one_process.run(*one_process.training(tmp_path, *overrides))
+    assert (result.stdout + result.stderr).count("of a full refit, as the step changed most") == warnings
+
+
 @pytest.mark.parametrize(
     ("engine", "cause"),
     [
