@@ -5,8 +5,8 @@ from statistics import mean
 
 import pytest
 
-from tests.support.miniatures import miniature
-from tests.support.recipes import FLAGSHIP, VLLM, series, train
+from tests.support.miniatures import VLLM, miniature
+from tests.support.recipes import FLAGSHIP, series, train
 
 pytestmark = pytest.mark.gpu
 
