@@ -60,18 +60,13 @@ def quantised_product(x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None = 
 
 
 class _Product(torch.autograd.Function):
-    """Keeps only the quantised matrix for the backward pass."""
+    """Dequantises the matrix for each product, which is faster than doing so inside it (docs/quantised-base.md)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None) -> Tensor:
         ctx.matrix, ctx.ends = matrix, ends
-        return _multiply(x, matrix, ends, backward=False)
+        return product(x, matrix.dequantised(x.dtype).mT, ends)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _multiply(d_out.contiguous(), ctx.matrix, ctx.ends, backward=True), None, None
-
-
-def _multiply(x: Tensor, matrix: QuantisedMatrix, ends: Tensor | None, backward: bool) -> Tensor:
-    whole = matrix.dequantised(x.dtype)
-    return product(x, whole if backward else whole.mT, ends)
+        return product(d_out.contiguous(), ctx.matrix.dequantised(d_out.dtype), ctx.ends), None, None

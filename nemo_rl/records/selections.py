@@ -46,7 +46,8 @@ def _validate(bits: Bits, first: int, top_k: int) -> None:
     """A key that is listed twice sets one bit, so the count also shows that the keys are distinct."""
     words, past = bits.view(np.uint64), first // 64  # the words before `past` hold only earlier keys
     is_later = np.arange(64 * past, 64 * words.shape[2]) > np.arange(first, first + len(bits))[:, None]
-    later = (words[..., past:] & np.packbits(is_later, 1, bitorder="little").view(np.uint64)[:, None]).any(2)
+    masks = np.packbits(is_later, 1, bitorder="little").view(np.uint64)
+    later = np.asarray((words[..., past:] & masks[:, None]).any(2))
     counts = np.bitwise_count(words).sum(2, dtype=np.int32)
     if len(wrong := np.argwhere(later | (counts != top_k))):
         token, column = wrong[0]

@@ -1,6 +1,7 @@
 """Whole runs in exact mode, with vLLM on one GPU."""
 
 import pytest
+from transformers import AutoTokenizer
 
 from nemo_rl.planning import engines
 from nemo_rl.planning.exact import EXACT
@@ -28,7 +29,11 @@ def test_no_bit_differs(tmp_path, setting):
         "policy.router_replay.enabled": False,
         "policy.hf_config_overrides": {"vocab_size": 272},
     }
-    metrics = train(tmp_path / "logs", recipe=miniature(recipe, tmp_path, changes))
+    small, saved = miniature(recipe, tmp_path, changes), tmp_path / "model/tokenizer"
+    tokenizer = AutoTokenizer.from_pretrained(saved)  # random weights sample every id, so each needs a token
+    tokenizer.add_tokens([f"<|{number}|>" for number in range(len(tokenizer), 272)])
+    tokenizer.save_pretrained(saved)
+    metrics = train(tmp_path / "logs", recipe=small)
     assert series(metrics, "train/token_mult_prob_error") == [1, 1, 1]
     assert series(metrics, "train/differing_tokens") == series(metrics, "train/refit_probe_error") == [0, 0, 0]
     assert min(series(metrics, "train/grad_norm")) > 0
