@@ -17,6 +17,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import median
 
+from nemo_rl.config.schema.cluster import ClusterConfig
+from nemo_rl.distributed.network import restrict_connections
 from nemo_rl.models.published import PUBLISHED
 
 RECIPE, STEPS, FIRST_ALONE = "grpo-smollm2-135m-1n1g-megatron", 10, 3
@@ -44,6 +46,7 @@ def overrides_of(model: str, folder: Path) -> list[str]:
 
 
 def train_in_turn(arguments: list[str], warm, gpu) -> None:
+    restrict_connections(ClusterConfig())  # before Ray is imported
     from nemo_rl.algorithms.grpo import Grpo
     from nemo_rl.cli.main import main
 

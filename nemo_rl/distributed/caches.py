@@ -10,7 +10,8 @@ _PARENT = Path("/tmp")  # not TMPDIR, which may be shared, or emptied after each
 _FOLDERS = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "VLLM_CACHE_ROOT": "vllm",  # DeepGEMM's is inside
+    "VLLM_CACHE_ROOT": "vllm",
+    "DG_JIT_CACHE_DIR": "vllm/deep_gemm",  # where vLLM would put it, and FP8 training uses it too
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "TILELANG_CACHE_DIR": "tilelang",
     "CUDA_CACHE_PATH": "cuda",

@@ -1,6 +1,6 @@
 #!/bin/bash
 #SBATCH --nodes=1 --gpus-per-node=1 --time=15 --exclusive
-# This script has never run. Its limits leave a margin from what its recipe reached on a CPU (docs/tools.md).
+# Its limits leave a margin from what it reached on one GPU (docs/tools.md).
 [[ $0 == */slurm_script ]] && SCRIPT=$(squeue -hj "$SLURM_JOB_ID" -o %o) || SCRIPT=$0 # sbatch runs a copy
 source "$(dirname "${SCRIPT%" $*"}")/common.env" || exit
 

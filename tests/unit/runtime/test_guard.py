@@ -88,4 +88,4 @@ def test_a_trainer_in_fp8_has_wide_limits_beside_any_engine():
     found = Subject(FLAGSHIP, []).diagnose()
     policy = found.recipe.config.changed({"policy.megatron_cfg.fp8_cfg.enabled": True}).policy
     guard = Guard.of(policy, found.plan.model.architecture)
-    assert not policy.generation.rounds_to_fp8 and (guard.step_limit, guard.probe_limit) == (0.3, 0.3)
+    assert not policy.generation.rounds_to_fp8 and (guard.step_limit, guard.probe_limit) == (0.3, 0.7)

@@ -2,7 +2,7 @@
 # It makes no call by itself, so run sft-smollm2-135m-1n1g-megatron-calculator first, and start from that:
 #   policy.model_name=results/sft-smollm2-135m-1n1g-megatron-calculator
 # Its own chat template shows no tools, so both recipes give it one that does.
-# Largest hardware it has run on: 2 CPU cores, with the embedded engine and smaller batches.
+# Largest hardware it has run on: one GPU.
 defaults: grpo-smollm2-135m-1n1g-megatron.yaml
 grpo:
   num_prompts_per_step: 8

@@ -1,6 +1,6 @@
 # SmolLM2 is shown how to call a calculator, in a third of its conversations. GRPO then teaches it to always do so.
 # Its own chat template shows no tools, so this recipe gives it one that does.
-# Largest hardware it has run on: 2 CPU cores.
+# Largest hardware it has run on: one GPU.
 defaults: sft-smollm2-135m-1n0g-megatron.yaml
 sft:
   max_num_steps: 24
