@@ -44,7 +44,10 @@ def base_summary(config: Config, model: Model) -> str | None:
     policy, source = config.policy, "as it is published" if held.is_published else "quantised as it loads"
     share = sum(w.size * model.copies(w) for w in model.served_outline if held.covers(w)) / model.parameters
     ours, plain = (base_bytes(own, policy.item_bytes) for own in (model, replace(model, quantisation=None)))
+    is_expanded = held.form == "nf4" and policy.generation.engine.shards and not config.offline
     return (
         f"{share:.1%} of the parameters in {held.form}, {source}: "
         f"{decimal_size(ours)}, against {decimal_size(plain)} in {policy.precision}"
+        + ". vLLM has no NF4 and holds it at full size, so int4 would need less"
+        * is_expanded
     )
