@@ -9,7 +9,7 @@ from nemo_rl.algorithms.mismatch.meter import MismatchMeter
 from nemo_rl.distributed.supervisor import uninterrupted
 from nemo_rl.errors import RunError
 from nemo_rl.records.dump import DumpRow
-from nemo_rl.records.replay import NO_REPLAY
+from nemo_rl.records.replay import ReplayKind
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import RolloutBatch
 from nemo_rl.rollout.dumps import DumpWriter, rows_of
@@ -66,8 +66,9 @@ class Dumper:
         if not chosen:
             return rows
         samples = [replace(own, replay=own.replay.without(*config.measured_kinds)) for own in chosen.values()]
-        columns = {"trainer_logprobs": [replace(sample, replay=NO_REPLAY) for sample in samples]}
-        columns |= {"replayed_logprobs": samples} if samples[0].replay.kinds else {}
+        needed: list[ReplayKind] = ["kept_sets"] if config.generation.exact else []  # its head has no cut of its own
+        columns = {"trainer_logprobs": [replace(sample, replay=sample.replay.only(needed)) for sample in samples]}
+        columns |= {"replayed_logprobs": samples} if samples[0].replay.without(*needed).kinds else {}
         for name, inputs in columns.items():
             scores = await uninterrupted(self.workers.policy.forward(inputs, Sampling.of(config.generation)))
             for index, logprobs in zip(chosen, scores, strict=True):

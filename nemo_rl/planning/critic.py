@@ -9,8 +9,10 @@ from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.problems import Problem, rewording
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.model import Model, read_model
+from nemo_rl.planning.fp8_training import fp8_training_problems
 from nemo_rl.planning.indexer import indexer_loss_problems
 from nemo_rl.planning.policy import AXIS_KEYS, PolicyLayout, policy_layout, policy_problems
+from nemo_rl.planning.quantised_base import base_layout_problems
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def critic_problems(config: Config, policy: Model | None, critic: Model | None, 
     def of_layout(own: PolicyConfig, model: Model | None) -> list[Problem]:
         architecture = model.architecture if model else None
         problems = policy_problems(own.megatron_cfg, architecture, ranks, config.cluster.ranks_per_node)
-        return [*problems, *indexer_loss_problems(own.megatron_cfg, model)]
+        of_model = [*fp8_training_problems(own, model), *base_layout_problems(own, model, False)] if model else []
+        return [*problems, *of_model, *indexer_loss_problems(own.megatron_cfg, model)]
 
     known = of_layout(config.policy, policy)
     yield from (problem.reworded(in_critics_words) for problem in of_layout(settings, critic) if problem not in known)

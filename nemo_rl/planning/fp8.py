@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_rl.config.problems import Problem
-from nemo_rl.config.schema.generation import GenerationConfig
+from nemo_rl.config.schema.generation import GenerationConfig, VllmConfig
 from nemo_rl.models.fp8 import can_be_fp8, has_keyword, rollout_modules
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import has_interleaved_experts
@@ -21,14 +21,19 @@ def fp8_modules(generation: GenerationConfig, model: Model) -> frozenset[str]:
 
 def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem]:
     vllm, modules, precision = generation.vllm_cfg, fp8_modules(generation, model), f"{_VLLM}.precision"
+    matrices = list(filter(can_be_fp8, model.served_outline))
+    yield from keyword_problems(vllm, model) if generation.in_fp8 or model.quantisation else ()
     if not generation.in_fp8:
         return
     if has_interleaved_experts(model.served_outline):
         yield Problem(precision, "vLLM has no FP8 in blocks for gpt-oss.", "Remove it.", fixes=({precision: ...},))
-    matrices = list(filter(can_be_fp8, model.served_outline))
-    for keyword in vllm.quantization_ignored_layer_kws or ():
-        if not any(has_keyword(weight, keyword) for weight in model.served_outline):
-            cause, remedy = f"No tensor's name holds {keyword}.", f"A name is like {matrices[0].name}."
-            yield Problem(f"{_VLLM}.quantization_ignored_layer_kws", cause, remedy, (precision,))
     if not any(weight.module in modules for weight in matrices):
         yield Problem(precision, "Every matrix is kept out of FP8.", "Keep fewer in bf16, or remove it.")
+
+
+def keyword_problems(vllm: VllmConfig, model: Model) -> Iterator[Problem]:
+    for keyword in vllm.quantization_ignored_layer_kws or ():
+        if not any(has_keyword(weight, keyword) for weight in model.served_outline):
+            example = next(filter(can_be_fp8, model.served_outline)).name
+            cause, remedy = f"No tensor's name holds {keyword}.", f"A name is like {example}."
+            yield Problem(f"{_VLLM}.quantization_ignored_layer_kws", cause, remedy, (f"{_VLLM}.precision",))

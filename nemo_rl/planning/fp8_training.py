@@ -6,6 +6,7 @@ from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.fp8 import rollout_modules
 from nemo_rl.models.model import Model
+from nemo_rl.planning.fp8 import keyword_problems
 
 _MEGATRON = "policy.megatron_cfg"
 _KEY = f"{_MEGATRON}.fp8_cfg.enabled"
@@ -27,6 +28,10 @@ def training_modules(policy: PolicyConfig, model: Model) -> frozenset[str]:
 
 
 def fp8_training_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
-    if policy.megatron_cfg.fp8_cfg.enabled and not training_modules(policy, model):
+    if not policy.megatron_cfg.fp8_cfg.enabled:
+        return
+    if not policy.generation.in_fp8:  # or the engines' rules say it
+        yield from keyword_problems(policy.generation.vllm_cfg, model)
+    if not training_modules(policy, model):
         cause, remedy = "Every matrix is kept out of FP8.", "Keep fewer layers in bf16, or set it to false."
         yield Problem(_KEY, cause, remedy, (f"{_MEGATRON}.first_last_layers_bf16",), ({_KEY: False},))

@@ -41,5 +41,6 @@ def _block_of(name: str) -> str:
     if is_factor(name):
         return ADAPTER
     if layer := _LAYER.search(name):
-        return f"weights in layer {layer[1]}'s {'MLP' if '.mlp.' in name else 'attention'}"
+        part = "MLP" if ".mlp." in name else "indexer" if ".indexer." in name else "attention"
+        return f"weights in layer {layer[1]}'s {part}"
     return "weights outside the layers"

@@ -155,8 +155,9 @@ class Refit:
         return await self.workers.engines.generate_on_each([replace(request, seed=seed) for seed in seeds])
 
     async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:
+        unused = self.workers.policy.spec.config.measured_kinds
         samples = [
-            replace(Sample.scoring(self._audited_prompt, completion.tokens), replay=completion.replay)
+            replace(Sample.scoring(self._audited_prompt, completion.tokens), replay=completion.replay.without(*unused))
             for completions in answers.values()
             for completion in completions
         ]

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
@@ -25,6 +27,8 @@ def use_fp8(model: nn.Module, shards: Sequence[Shard], modules: frozenset[str]) 
             raise refuse(f"{_MEGATRON}.fp8_cfg", cause, f"Turn it off, or add fp8 to {_MEGATRON}.reference_kernels.")
         if module.endswith(_ABSORBED):
             linear.rounding = _straight_through
+        elif kept := sum(own.shape[0] for own in shards_of(linear.weight) if own.weight.module not in modules):
+            linear.product = partial(_but_last_rows, kept)
         else:
             linear.product = fp8_product
 
@@ -37,8 +41,8 @@ def rounding_as_engine(
 
     def as_loaded(weight: Tensor) -> Tensor:
         assert isinstance(weight, nn.Parameter)
-        out = torch.empty_like(weight)
-        for shard in shards_of(weight):
+        out = weight.detach().clone()
+        for shard in (own for own in shards_of(weight) if own.weight.module in modules):
             shard.within(out).copy_(dequantise(*quantise(shard.within(weight), powers_of_two)))
         return out
 
@@ -65,6 +69,11 @@ def _linears(model: nn.Module, shards: Sequence[Shard], modules: frozenset[str])
 
 def _unquantised(model: nn.Module) -> Iterator[Linear]:
     return (module for module in model.modules() if isinstance(module, Linear) and not module.quantised)
+
+
+def _but_last_rows(kept: int, x: Tensor, weight: Tensor, *of_experts: Tensor | None) -> Tensor:
+    """Gated DeltaNet fuses two matrices that are never in FP8 after two that are."""
+    return torch.cat([fp8_product(x, weight[:-kept]), F.linear(x, weight[-kept:])], 1)
 
 
 def _straight_through(weight: Tensor) -> Tensor:

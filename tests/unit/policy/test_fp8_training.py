@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from nemo_rl.config.problems import RecipeError
 from nemo_rl.kernels.fp8 import rounded
 from nemo_rl.planning.fp8_training import training_modules
 from nemo_rl.planning.plan import make_plan
@@ -46,6 +47,8 @@ def test_what_the_recipe_or_the_engine_keeps_in_bfloat16_stays_out_of_fp8():
     inner = modules(*FP8, *megatron(first_last_layers_bf16="true", num_layers_at_start_in_bf16=2))
     assert {name.split(".")[2] for name in every - inner} == {"0", "1", "3"}
     assert every - modules(*FP8, engine) == {name for name in every if name.endswith("o_proj")} != set()
+    with pytest.raises(RecipeError, match="No tensor's name holds o_prj"):
+        modules(*FP8, "policy.generation.vllm_cfg.quantization_ignored_layer_kws=[o_prj]")
 
 
 @pytest.mark.slow
@@ -59,6 +62,18 @@ def test_logprobs_are_those_of_transformers_with_rounded_weights_and_inputs(chec
         expected = [reference_logprobs(model, sample, SAMPLING.temperature).numpy() for sample in random_samples(1)]
     assert distance(fp8.logprobs, expected) < 1e-4 and distance(plain.logprobs, expected) > 1e-2
     assert 0.01 < gradient_error(fp8, plain) < 0.3
+
+
+def projections(device, overrides):
+    linear = Rank(device, overrides).trainer.model.layers[0].self_attn.in_proj
+    x = torch.randn(5, linear.weight.shape[1])
+    return (linear(x) - x @ linear.weight.T).abs().amax(0).detach()
+
+
+@pytest.mark.nightly
+def test_a_delta_nets_gates_stay_out_of_fp8(checkpoints):
+    (errors,) = on_ranks(1, {0: (projections, on_checkpoint(checkpoints["qwen3.5"]) + FP8)})[0]
+    assert errors[-16:].max() < 1e-5 < errors[:-16].min()
 
 
 @pytest.mark.nightly
