@@ -56,6 +56,7 @@ def test_a_step_has_nemo_rls_metrics(one_rank):
 def test_one_process_gives_the_metrics_of_ray(one_rank, tmp_path):
     for ours, expected in zip(one_process.train(tmp_path, *ALL_AT_ONCE), one_rank, strict=True):
         results = {name: value for name, value in expected.items() if name.startswith(("train/", "validation/"))}
+        results.pop("train/differing_tokens", None)  # it counts differences in the last bit
         assert {name: ours[name] for name in results} == pytest.approx(results, rel=1e-3, abs=1e-5)
 
 
@@ -83,6 +84,7 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
 def test_the_whole_loop_matches_one_rank(one_rank, tmp_path, layout):
     for ours, expected in zip(train(tmp_path, *ALL_AT_ONCE, *layout), one_rank, strict=True):
         results = {name: value for name, value in expected.items() if name.startswith(("train/", "validation/"))}
+        results.pop("train/differing_tokens", None)  # it counts differences in the last bit
         assert {name: ours[name] for name in results} == pytest.approx(results, rel=1e-3, abs=1e-5)
 
 

@@ -20,7 +20,7 @@ DOCUMENTED_DEFAULTS = ("moe_router_dtype", "grad_reduce_in_fp32", "max_generatio
 DOCUMENTED_DEFAULTS += ("use_importance_sampling_correction", "empty_unused_memory_level", "checkpointing.enabled")
 
 
-# The 27 recipes that do not pass, by the key of their first error. Those under None have a model that is not known.
+# The 23 recipes that do not pass, by the key of their first error. Those under None have a model that is not known.
 FAILING = {
     "mtp_num_layers": """
         grpo-nemotron3-super-120BA12B-16n4g-megatron-qa-bf16-300step
@@ -83,7 +83,7 @@ def test_each_gets_the_expected_verdict_in_its_checkout_and_in_ours(theirs, shar
             failing[path.stem] = errors and errors[0].key.rpartition(".")[2]
         offline += [path.stem] if in_place.plan and not in_place.errors else []
     assert failing == {name: key for key, names in FAILING.items() for name in names.split()}
-    assert (len(theirs), len(failing), sum("glm5" in name for name in offline)) == (72, 27, 3)
+    assert (len(theirs), len(failing), sum("glm5" in name for name in offline)) == (72, 23, 3)
 
 
 def test_a_recipe_that_would_get_our_prompt_for_its_own_is_refused(tmp_path):
