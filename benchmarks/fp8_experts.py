@@ -14,8 +14,8 @@ from triton.testing import do_bench
 from nemo_rl.kernels.fp8 import fp8_product
 from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.moe import GroupedExperts
 from nemo_rl.policy.layers.moe_dispatch import choose_dispatcher
+from nemo_rl.policy.layers.moe_experts import GroupedExperts
 
 HIDDEN, SIZE, EXPERTS, CHOICES = 6144, 2048, 32, 8
 LARGEST_ERROR = 0.08  # three products in a row, of operands with 3 bits of mantissa

@@ -16,7 +16,8 @@ from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mlp
-from nemo_rl.policy.layers.moe import GroupedExperts, MoELayer
+from nemo_rl.policy.layers.moe import MoELayer
+from nemo_rl.policy.layers.moe_experts import GroupedExperts
 from nemo_rl.policy.layers.tokens import TokenBatch
 
 
