@@ -14,6 +14,7 @@ from nemo_rl.kernels.latent_heads import keys_and_values
 from nemo_rl.kernels.megatron_attention import megatron_kernel
 from nemo_rl.kernels.tuning import gathers
 from nemo_rl.models.architecture import LatentAttention
+from nemo_rl.planning.context import CpComm
 from nemo_rl.policy.layers.indexer import IndexerLayer
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
@@ -21,9 +22,17 @@ from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class LatentAttentionLayer(nn.Module):
-    def __init__(self, shape: LatentAttention, hidden: int, layer: int, mesh: Mesh, kernel: str = "triton") -> None:
+    def __init__(
+        self,
+        shape: LatentAttention,
+        hidden: int,
+        layer: int,
+        mesh: Mesh,
+        kernel: str = "triton",
+        comm: CpComm = "all_gather",
+    ) -> None:
         super().__init__()
-        self.shape, self.layer, self.mesh = shape, layer, mesh
+        self.shape, self.layer, self.mesh, self._comm = shape, layer, mesh, comm
         self.heads = shape.heads // mesh.tensor.size
         self._scale = shape.softmax_factor * (shape.nope_dim + shape.rope_dim) ** -0.5
         self._megatron = None if kernel == "triton" else megatron_kernel(kernel)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ class TokenBatch:
         device: torch.device,
         indexer_loss: IndexerLoss | None = None,
     ) -> None:
-        self.micro_batch, self.mesh, self._rope, self._device = micro_batch, mesh, rope, device
+        self.micro_batch, self.mesh, self._rope, self.device = micro_batch, mesh, rope, device
         self.indexer_loss = indexer_loss
         by_rank = np.arange(len(micro_batch.tokens))[None]
         if (ranks := mesh.context.size) > 1:
@@ -66,12 +66,13 @@ class TokenBatch:
         self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's keys, by the layer that chose them
         self.replay_counts: dict[int, Tensor] = {}  # by MoE layer, the two counts that `REPLAY_COUNTS` names
         self.statistics: dict[str, Tensor] = {}  # this rank's parts of sums over all ranks
+        self.last_offloaded: Any = None  # the block whose activations went to the host last
         self._masks: dict[int, KeyMask] = {}  # by window
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device, through pinned memory so that the host does not wait."""
         host = torch.tensor(values)
-        return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host
+        return host.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else host
 
     def columns(self) -> dict[str, Tensor]:
         return {name: self.tensor(values) for name, values in self.micro_batch.columns.items()}
