@@ -95,6 +95,10 @@ class WeightTransfer:
 
     async def send(self, version: int) -> dict[str, float]:
         """Runs one refit, and returns its sizes as metrics. Under LoRA, only the first carries the frozen base."""
+        return await (await self.start(version))
+
+    async def start(self, version: int) -> asyncio.Task[dict[str, float]]:
+        """Returns once the weights have left the trainers. The task is the rest of the refit."""
         traffic: list[Traffic] = []
         for weight_set, transfer in self._transfers.items():
             beginning = call_all(self._engines, WeightTarget.begin_refit, weight_set)
@@ -106,7 +110,17 @@ class WeightTransfer:
                     continue
                 sending = call_all(self._transmitters, WeightSource.transmit, weight_set, round_)
                 await asyncio.gather(sending, call_all(self._engines, WeightTarget.receive, round_))
-            transfer.verifier.verify(version, sent, await call_all(self._engines, WeightTarget.finish_refit, version))
+            if weight_set is not list(self._transfers)[-1]:
+                await self._verify(version, transfer, sent)
+        return asyncio.create_task(self._finish(version, transfer, sent, traffic))
+
+    async def _verify(self, version: int, transfer: _Transfer, sent: list[dict[str, list[int]]]) -> None:
+        transfer.verifier.verify(version, sent, await call_all(self._engines, WeightTarget.finish_refit, version))
+
+    async def _finish(
+        self, version: int, last: _Transfer, sent: list[dict[str, list[int]]], traffic: list[Traffic]
+    ) -> dict[str, float]:
+        await self._verify(version, last, sent)
         metrics: dict[str, float] = {"refit_bytes": sum(transfer.size for transfer in self._transfers.values())}
         if self._sends_deltas:
             moved = sum(own.sent for own in traffic)
