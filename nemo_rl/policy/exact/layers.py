@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.kernels.swiglu import swiglu
 from nemo_rl.models.architecture import Architecture, Experts, GroupedAttention
+from nemo_rl.planning.context import CpComm, cp_comm_in
 from nemo_rl.policy.exact import kernels
 from nemo_rl.policy.exact.gradients import ExactProduct, differentiable
 from nemo_rl.policy.exact.sequences import Sequences
@@ -28,7 +29,7 @@ class ExactDecoderLayer(DecoderLayer):
         hidden, experts = model.hidden_size, model.experts_in(layer)
         assert isinstance(model.attention, GroupedAttention) and mesh.tensor.size == mesh.expert_tensor.size == 1
         self.attention_norm = ExactNorm(hidden, model.norm_eps, of_sum=layer > 0)
-        self.self_attn = ExactAttention(model.attention, model, layer, mesh)
+        self.self_attn = ExactAttention(model.attention, model, layer, mesh, cp_comm_in(builder.config, model, layer))
         self.mlp_norm = ExactNorm(hidden, model.norm_eps, of_sum=True)
         if experts:
             self.mlp = ExactMoE(experts, hidden, layer, builder.config, mesh)
@@ -57,8 +58,8 @@ class ExactLinear(Linear):
 
 
 class ExactAttention(GroupedAttentionLayer):
-    def __init__(self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh) -> None:
-        super().__init__(shape, model, layer, mesh)
+    def __init__(self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh, comm: CpComm) -> None:
+        super().__init__(shape, model, layer, mesh, comm)
         self._model = model
         self.qkv_proj = ExactLinear.like(self.qkv_proj)
         self.o_proj = ExactLinear.like(self.o_proj)
@@ -71,7 +72,9 @@ class ExactAttention(GroupedAttentionLayer):
         return differentiable(exact, partial(super()._rotate, x, batch))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch) -> Tensor:
-        exact = partial(kernels.attend, query, key, value, Sequences.of(batch))
+        def exact() -> Tensor:
+            return kernels.attend(query, batch.all_keys(key), batch.all_keys(value), Sequences.of(batch))
+
         return differentiable(exact, partial(super()._attend, query, key, value, batch))
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.config.schema.megatron import Block, MegatronConfig
@@ -16,6 +15,8 @@ from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.table import Weight
+from nemo_rl.planning.context import cp_comm_in
+from nemo_rl.policy.layers.activation_offloading import offloaded
 from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
@@ -77,28 +78,31 @@ class DecoderLayer(nn.Module):
         return self._run("layer", self._layer, x, batch)
 
     def _layer(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        x = x + self._run("core_attn", partial(self._block, self.self_attn, self.attention_norm, batch), x)
-        return x + self._run(self._mlp_kind, partial(self._block, self.mlp, self.mlp_norm, batch), x)
+        x = x + self._run("core_attn", partial(self._block, self.self_attn, self.attention_norm), x, batch)
+        return x + self._run(self._mlp_kind, partial(self._block, self.mlp, self.mlp_norm), x, batch)
 
-    def _block(self, block: nn.Module, norm: nn.Module, batch: TokenBatch, x: Tensor) -> Tensor:
+    def _block(self, block: nn.Module, norm: nn.Module, x: Tensor, batch: TokenBatch) -> Tensor:
         return norm(block(x, batch)) if self._builder.model.post_norm else block(norm(x), batch)
 
-    def _run(self, part: Block, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _run(
+        self, part: Block, function: Callable[[Tensor, TokenBatch], Tensor], x: Tensor, batch: TokenBatch
+    ) -> Tensor:
         """Runs a block with the activation offloading and recomputation that the config gives it."""
         config = self._builder.config
-        with saved_tensors_hooks(_to_host, lambda pair: Tensor.to(*pair)) if config.offloads(part) else nullcontext():
+        with offloaded(batch) if config.offloads(part) else nullcontext():
             if config.recomputes(part) and torch.is_grad_enabled():
-                return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
-            return function(*args)
+                return checkpoint(function, x, batch, use_reentrant=False, preserve_rng_state=False)
+            return function(x, batch)
 
 
 def _attention(builder: LayerBuilder, layer: int) -> nn.Module:
     model, mesh = builder.model, builder.mesh
     if delta_net := model.delta_net_in(layer):
         return DeltaNetLayer(delta_net, model.hidden_size, model.norm_eps, mesh)
+    comm, kernel = cp_comm_in(builder.config, model, layer), builder.config.sparse_attention_kernel
     if isinstance(model.attention, GroupedAttention):
-        return GroupedAttentionLayer(model.attention, model, layer, mesh)
-    return LatentAttentionLayer(model.attention, model.hidden_size, layer, mesh, builder.config.sparse_attention_kernel)
+        return GroupedAttentionLayer(model.attention, model, layer, mesh, comm)
+    return LatentAttentionLayer(model.attention, model.hidden_size, layer, mesh, kernel, comm)
 
 
 def _quantise(layer: DecoderLayer, weights: Sequence[Weight], quantisation: Quantisation) -> None:
@@ -108,12 +112,6 @@ def _quantise(layer: DecoderLayer, weights: Sequence[Weight], quantisation: Quan
         fused = [weight for weight in weights if weight.parameter == parameter]
         linear.quantised = QuantisedWeight(layer.get_parameter(parameter), fused, quantisation)
         del linear.weight
-
-
-def _to_host(saved: Tensor) -> tuple[Tensor, torch.device]:
-    """Offloads a saved activation. Autograd saves weights too, and those stay on the device."""
-    is_weight = isinstance(saved, nn.Parameter) or isinstance(saved._base, nn.Parameter)
-    return saved.detach() if is_weight else saved.detach().to("cpu"), saved.device
 
 
 class MtpLayer(DecoderLayer):

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from nemo_rl.kernels.attention import attend
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.planning.context import CpComm
+from nemo_rl.policy.layers.context_attention import attend_in_context
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.norms import SpanningNorm, norm_of
@@ -12,9 +13,11 @@ from nemo_rl.policy.layers.tokens import TokenBatch
 
 
 class GroupedAttentionLayer(nn.Module):
-    def __init__(self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh) -> None:
+    def __init__(
+        self, shape: GroupedAttention, model: Architecture, layer: int, mesh: Mesh, comm: CpComm = "all_gather"
+    ) -> None:
         super().__init__()
-        self.shape, self.mesh = shape, mesh
+        self.shape, self.mesh, self._comm = shape, mesh, comm
         self._window = model.window_in(layer)
         width, kv_width = (heads * shape.head_dim // mesh.tensor.size for heads in (shape.heads, shape.kv_heads))
         self._widths = [width * (1 + shape.gated), kv_width, kv_width]
@@ -40,8 +43,6 @@ class GroupedAttentionLayer(nn.Module):
         if not shape.norms_span_heads:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = self._rotate(query, batch), self._rotate(key, batch)
-        if self.mesh.context.size > 1:
-            key, value = batch.all_keys(torch.cat([key, value], 1)).chunk(2, 1)
         out = self._attend(query, key, value, batch)
         out = tensor.reduce_scatter(self.o_proj((out * gate.sigmoid() if shape.gated else out).flatten(1)))
         return out + self.o_proj.bias_of_sum if shape.output_bias else out  # type: ignore[operator]
@@ -50,7 +51,7 @@ class GroupedAttentionLayer(nn.Module):
         return batch.rotate(x)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch) -> Tensor:
-        return attend(query, key, value, batch.mask(self._window), sinks=self.sinks)
+        return attend_in_context(query, key, value, batch, self._comm, self._window, sinks=self.sinks)
 
     def _local_heads(self, columns: Tensor) -> Tensor:
         """With fewer key-value heads than tensor ranks, each rank projects a part of its head and gathers the rest."""
