@@ -63,6 +63,11 @@ KEY_PATTERNS = (
     Keys(Inert("CUDA graphs are not used"), _MEGATRON, "*cuda_graph*"),
     Keys(_KERNELS, _MEGATRON, "*_fusion *_fusion_* *fused* *_backend *_impl persist_layer_norm use_te_*"),
     Keys(
+        Inert("expert dispatch always overlaps computation; see `moe_dispatch_chunks`"),
+        _MEGATRON,
+        "moe_shared_expert_overlap overlap_moe_expert_parallel_comm",
+    ),
+    Keys(
         _ORDER,
         _MEGATRON,
         "*overlap* delay_wgrad_compute deallocate_* clear_memory_* recompute_method recompute_num_layers manual_gc*",

@@ -1,6 +1,6 @@
 from typing import Any, Literal, get_args
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from nemo_rl.config.schema.fp8 import Fp8Config
 from nemo_rl.config.schema.layout import LayoutConfig
@@ -13,6 +13,7 @@ SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
 INDEXER_LOSS = "policy.megatron_cfg.model_overrides.dsa_indexer_loss_coeff"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
+CpCommType = Literal["all_gather", "allgather", "a2a", "p2p", "a2a+p2p"]
 Kernel = Literal[
     "attention", "mask", "indexer", "permutation", "swiglu", "rotation", "logprobs", "gradient_sums", "fp8", "quantised"
 ]
@@ -75,6 +76,12 @@ class MegatronConfig(LayoutConfig):
     `alltoall`, which gives the same sums as HybridEP."""
     moe_enable_deepep: bool = False
     """Dispatch tokens to experts through DeepEP, which must be installed."""
+    moe_dispatch_chunks: PositiveInt = 2
+    """Under expert parallelism, a rank's tokens travel in this many chunks, so that one chunk's experts compute while
+    the others travel. DeepEP takes them in one."""
+    cp_comm_type: CpCommType | tuple[CpCommType, ...] | None = None
+    """How attention crosses context ranks: `all_gather` (or null) gathers the keys, `a2a` trades tokens for heads
+    (Ulysses), and `p2p` passes keys round a ring. A list has one for each layer. See long-context.md."""
 
     mtp_num_layers: Literal[0, 1] = 0
     """With 1, the model's multi-token prediction (MTP) layer is trained too."""
@@ -130,7 +137,6 @@ class MegatronConfig(LayoutConfig):
     enabled: Any = only(True, "Megatron is the only training back end")
     sequence_parallel: Any = inert("tensor parallelism always shards the sequence too")
     pipeline_dtype: Any = inert("`policy.precision` decides")
-    cp_comm_type: Any = inert("context parallelism always gathers the keys")
     moe_router_enable_expert_bias: Any = inert("the model's config decides")
     moe_per_layer_logging: Any = inert("there is no load-balancing loss to log")
     mtp_use_repeated_layer: Any = inert("at most one MTP layer is trained")
