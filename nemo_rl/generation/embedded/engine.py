@@ -12,6 +12,7 @@ from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.distributed.determinism import make_deterministic
 from nemo_rl.distributed.imports import hiding
 from nemo_rl.distributed.offloading import Offloader
+from nemo_rl.distributed.threads import in_thread
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import TransformersLora
 from nemo_rl.generation.embedded.decoding import Decoder
@@ -93,7 +94,7 @@ class EmbeddedEngine(Engine):
         self._receiver.begin(weight_set, self._tensors.items())
 
     async def receive(self, round_: int) -> None:
-        self._receiver.receive(round_, self._load)
+        await in_thread(self._receiver.receive, round_, self._load)
 
     async def finish_refit(self, version: int) -> Acknowledgement:
         self._version = version

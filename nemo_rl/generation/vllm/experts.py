@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from nemo_rl.errors import RunError
 from nemo_rl.refit.receiver import NamedTensors
 
-_MATRIX = re.compile(r".*\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight(?:_packed)?")
+_as_matrix = cache(re.compile(r".*\.(\d+)\.\w+\.experts\.(\d+)\.(gate|up|down)_proj\.weight(?:_packed)?").fullmatch)
 _COMPARED = 32  # a matrix's first values, which are enough to tell it from any other
 _QUANTISED = (torch.int32, torch.float8_e4m3fn)
 _LABEL = "layer {}'s experts.{}.{}_proj"
@@ -22,23 +23,29 @@ class ExpertPlacementCheck:
 
     def __init__(self, counts_codes: bool = False) -> None:
         """Marlin reorders a matrix's codes. With `counts_codes`, a matrix is also known by how often it has each."""
-        self._starts: dict[str, bytes] = {}  # each matrix's first values, by its label
+        self._starts: list[tuple[list[str], list[int], Tensor]] = []  # a bucket's labels, lengths and first values
         self._counts: dict[str, Tensor] | None = {} if counts_codes else None
 
     def record(self, tensors: NamedTensors) -> None:
-        matrices = [(found.groups(), tensor) for name, tensor in tensors if (found := _MATRIX.fullmatch(name))]
+        matrices = [(found.groups(), tensor) for name, tensor in tensors if (found := _as_matrix(name))]
         starts = [tensor[0, :_COMPARED].view(torch.uint8) for _, tensor in matrices]
-        on_host = torch.cat(starts).cpu().split(list(map(len, starts))) if starts else ()
-        for ((layer, expert, kind), tensor), values in zip(matrices, on_host, strict=True):
-            self._starts[_LABEL.format(layer, expert, kind)] = values.numpy().tobytes()
+        if starts:  # they stay on the device, so that no bucket waits for it
+            labels = [_LABEL.format(*place) for place, _ in matrices]
+            self._starts.append((labels, list(map(len, starts)), torch.cat(starts)))
+        for (layer, expert, kind), tensor in matrices:
             if self._counts is not None and tensor.dtype in _QUANTISED:
                 label = _LABEL.format(layer, expert, "down" if kind == "down" else "gate_up")
                 self._counts[label] = _code_counts(tensor) + self._counts.get(label, 0)
 
     def check(self, model: nn.Module) -> None:
         """Call this before a direct reload lays the weights out for vLLM's kernels."""
+        starts = {
+            label: values.numpy().tobytes()
+            for labels, lengths, joined in self._starts
+            for label, values in zip(labels, joined.cpu().split(lengths), strict=True)
+        }
         counts = {label: own.numpy().tobytes() for label, own in (self._counts or {}).items()}
-        for loaded, held in ((self._starts, _first_values(model)), (counts, _counted_codes(model))):
+        for loaded, held in ((starts, _first_values(model)), (counts, _counted_codes(model))):
             origins = {mark: label for label, mark in loaded.items()}
             for label, mark in held if origins else ():
                 if mark != loaded.get(label, mark) and mark in origins:
