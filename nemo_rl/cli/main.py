@@ -15,12 +15,13 @@ from nemo_rl.cli.dashboard import dashboard
 from nemo_rl.cli.diagnose import diagnose
 from nemo_rl.cli.evaluate import evaluate
 from nemo_rl.cli.export import export
+from nemo_rl.cli.node import node
 from nemo_rl.cli.prepare import prepare
 from nemo_rl.cli.rehearse import rehearse
 from nemo_rl.cli.samples import samples
 from nemo_rl.cli.score import score
 from nemo_rl.cli.serve import serve
-from nemo_rl.cli.status import status
+from nemo_rl.cli.status import cancel, logs, status
 from nemo_rl.cli.submit import submit
 from nemo_rl.cli.train import train
 from nemo_rl.errors import RunError, UserError
@@ -41,6 +42,9 @@ for _command in (
     prepare,
     submit,
     status,
+    logs,
+    cancel,
+    node,
     dashboard,
 ):
     app.command("eval" if _command is evaluate else None)(_command)

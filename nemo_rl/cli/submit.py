@@ -29,10 +29,11 @@ def submit(
         int | None, typer.Option(min=0, help="After a node fails. Default: 2, or 0 for a run that never saves.")
     ] = None,
     multirun: MultirunOption = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the cost and the script; write nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the cost and what would be sent.")] = False,
 ) -> None:
-    """Check a recipe, snapshot the code and send the run to Slurm."""
-    from nemo_rl.launch.job import require_slurm, script
+    """Check a recipe, snapshot the code and send the run to the site profile's cluster."""
+    from nemo_rl.launch.job import describe
+    from nemo_rl.launch.launcher import launcher_for
     from nemo_rl.launch.site import load_site
     from nemo_rl.launch.sweep import Point, points_of
     from nemo_rl.launch.training import plan_training
@@ -45,7 +46,7 @@ def submit(
         with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, job_name, runs, requeues)
-        trainings.append((training, script(job := training.job, profile)))
+        trainings.append((training, describe(job := training.job, profile)))
         logger.info("%s: %s.", job.name, plan.summary())
         shape = job.runs, job.nodes, job.gpus_per_node, job.minutes
         logger.info("  %d job(s) x %d node(s) x %d GPU(s) x %d min = %s GPU-hours", *shape, _hours(job.gpu_hours))
@@ -54,13 +55,13 @@ def submit(
     os.environ.clear()  # checking a recipe sets this machine's network switches, which are not the job's
     os.environ.update(shell)
     if not dry_run:
-        require_slurm()
+        launcher_for(profile).require()
     for training, text in trainings:
         if dry_run:
-            logger.info("\n%s would hold:\n%s", training.job.folder / "continue.sh", text)
+            logger.info("\n%s", text)
         else:
             ids = training.send(profile)
-            logger.info("Submitted %s. The snapshot and the jobs' logs are in %s.", " ".join(ids), training.job.folder)
+            logger.info("Submitted %s. The snapshot is in %s.", " ".join(ids), training.job.folder)
             logger.info("  Follow it with: nemo-rl status %s", shlex.quote(str(training.log_dir)))
 
 

@@ -54,7 +54,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a suite and collect it. Exits with 1 if a script fails."""
-    from nemo_rl.launch.job import require_slurm
+    from nemo_rl.launch.launcher import launcher_for
     from nemo_rl.launch.site import load_site
     from nemo_rl.suites import local, manifest
     from nemo_rl.suites.slurm import checked_sites, submit_suite
@@ -66,7 +66,7 @@ def run(
     root = find_checkout(Path())
     suite = read_suite(root, name).only(only or [])
     if slurm:
-        require_slurm()
+        launcher_for(load_site(site)).require()
         sites = checked_sites(root, suite, overrides or [], load_site(site))
     else:
         local.require_one_node(suite.scripts)

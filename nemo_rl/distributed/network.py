@@ -32,13 +32,6 @@ def restrict_connections(cluster: ClusterConfig) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one into a home folder
 
 
-def address_towards(host: str) -> str:
-    """This machine's address as `host` sees it. The host name is no guide, as it often resolves to loopback."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # this looks up the route, and sends nothing
-        return str(probe.getsockname()[0])
-
-
 def hold_port(address: str) -> socket.socket:
     """Reserves a free port while the socket is open. Only a server that names the port can listen on it."""
     holder = socket.socket()

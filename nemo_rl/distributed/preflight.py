@@ -84,7 +84,7 @@ class Preflight:
         bad = list(dict.fromkeys(node for node, _ in faults))
         lines = [f"{','.join(names)}: {cause}" for cause, names in list(by_cause.items())[:_CAUSES_SHOWN]]
         if len(bad) < total:
-            lines.append(f"Have them repaired, or submit with --sbatch=--exclude={','.join(bad)}")
+            lines.append(f"Have them repaired, or leave them out: on Slurm, with --sbatch=--exclude={','.join(bad)}")
         lines.append(f"The logs are in {self.log_folder}")
         return RunError("\n  ".join([f"Preflight failed on {len(bad)} of {total} node(s).", *lines]))
 

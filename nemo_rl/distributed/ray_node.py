@@ -17,7 +17,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from nemo_rl.distributed.placement import RANK_LABEL
-from nemo_rl.distributed.ray_cluster import scratch_home
+from nemo_rl.distributed.ray_cluster import new_sessions, scratch_home
 from nemo_rl.errors import UserError
 
 _VITAL = ("raylet", "gcs_server")
@@ -69,7 +69,7 @@ def running_ray_node(spec: NodeSpec) -> Iterator[RayNode]:
             no_monitor=True,
             **{"dashboard_agent_listen_port": 0} | spec.ports,
         )
-        with contextlib.nullcontext() if spec.head else scratch_home(Path(folder)):
+        with contextlib.nullcontext() if spec.head else scratch_home(Path(folder)), new_sessions():
             node = Node(parameters, head=spec.head is None, shutdown_at_exit=False)
         try:
             yield RayNode(node)

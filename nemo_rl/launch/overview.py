@@ -1,13 +1,15 @@
-"""What `nemo-rl status` shows of a run, from its status file, its jobs' folders and Slurm."""
+"""What `nemo-rl status` shows of a run, from its status file, its jobs' folders and its launcher."""
 
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.launch.queue import JobState, job_states, submitted_jobs
-from nemo_rl.launch.training import FORMAT_VERSION, RECORD
-from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_state, read_status
+from nemo_rl.launch.attempts import attempts_of, status_of
+from nemo_rl.launch.launcher import JobState, launcher_of, submitted_jobs
+from nemo_rl.launch.slurm import job_states
+from nemo_rl.launch.training import FORMAT_VERSION, RECORD, submitted_folder
+from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,14 @@ def find_runs(folder: Path) -> list[Path]:
 
 
 def overview(log_dir: Path) -> Overview:
-    status = read_status(log_dir)
-    folder = read_state(log_dir / RECORD, FORMAT_VERSION, "submission", lambda record: Path(record["folder"]))
-    ids = submitted_jobs(folder) if folder else []
-    ids += [status.slurm_job] if status and status.slurm_job and not ids else []
+    folder = submitted_folder(log_dir)
     try:
-        states = job_states(ids)
-        jobs = {job: _describe(job, states, folder) for job in ids}
+        states = _states(folder, log_dir)
     except RunError as failure:
-        states, jobs = None, dict.fromkeys(ids, f"unknown. {failure}")
+        states, unknown = None, f"unknown. {failure}"
+    status = read_status(log_dir)
+    ids = submitted_jobs(folder) if folder else _own_jobs(log_dir)
+    jobs = {job: unknown if states is None else _describe(job, states, folder) for job in ids}
     error = _first_error(folder, ids) if folder else None
     known = status or Status(phase=FAILED if error else "not started")
     is_killed = status and status.phase not in (FINISHED, PAUSED, FAILED) and _is_gone(status, ids, states)
@@ -72,18 +73,25 @@ def overview(log_dir: Path) -> Overview:
     )
 
 
-def _attempts(folder: Path, job: str) -> list[Path]:
-    """A job's log folders: the first, and one for each time that it was requeued."""
-    return sorted(folder.glob(f"{job}-*logs"), key=lambda path: (len(path.name), path.name))
+def _own_jobs(log_dir: Path) -> list[str]:
+    """The job of a run whose user called sbatch."""
+    return [status.slurm_job] if (status := read_status(log_dir)) and status.slurm_job else []
+
+
+def _states(folder: Path | None, log_dir: Path) -> dict[str, JobState]:
+    if not folder:
+        return job_states(_own_jobs(log_dir))
+    launcher = launcher_of(folder)
+    states = launcher.states(folder)
+    launcher.fetch(folder, log_dir)
+    return states
 
 
 def _describe(job: str, states: dict[str, JobState], folder: Path | None) -> str:
     if state := states.get(job):
-        if state.state == "RUNNING":
-            return f"RUNNING on {state.where}, {state.time_left} left"
-        return f"{state.state} {state.where}" if state.active else state.state
-    if folder and (attempts := _attempts(folder, job)) and (status := attempts[-1] / "status").exists():
-        return f"ended with status {status.read_text()}"
+        return state.text
+    if folder and (attempts := attempts_of(folder, job)) and (status := status_of(attempts[-1])) is not None:
+        return f"ended with status {status}"
     return "ended"
 
 
@@ -92,13 +100,14 @@ def _first_error(folder: Path, ids: list[str]) -> str | None:
     followers = {path.read_text().strip() for path in folder.glob("*.next")}
     start = max((index for index, job in enumerate(ids) if job not in followers), default=0)
     for job in ids[start:]:
-        for attempt in _attempts(folder, job):
+        for attempt in attempts_of(folder, job):
             if (error := attempt / "error").exists():
                 return f"job {job}: {error.read_text(errors='replace').rstrip()}"
     return None
 
 
 def _is_gone(status: Status, ids: list[str], states: dict[str, JobState] | None) -> bool:
-    if status.slurm_job in ids and states is not None:
-        return status.slurm_job not in states or states[status.slurm_job].state not in ("RUNNING", "SUSPENDED")
-    return status.is_gone_from_this_host
+    writers = [job for job in ids if status.slurm_job in (job, None)]
+    if states is None or not writers or (status.is_of_this_host and not status.slurm_job):
+        return status.is_gone_from_this_host
+    return not any(job in states and states[job].stage == "running" for job in writers)

@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
@@ -14,9 +15,15 @@ from nemo_rl.errors import UserError, closest, did_you_mean
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
+# A launcher's section of the profile chooses it. Slurm's keys are at the top, and it is chosen by default.
+LAUNCHERS = {
+    "slurm": "nemo_rl.launch.slurm:SlurmLauncher",
+}
+_SLURM_KEYS = ("account", "partition", "container", "mounts", "sbatch", "gres")
 _UNSET = ("", "null", "~")
 # nemo-rl sets these itself, and its costs and chains of jobs rely on them.
 _RESERVED_OPTIONS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
+_SECRETS = "Export it in your shell for Slurm, or put it in one of the secrets that your launcher's section names"
 _RESERVED_VARIABLES = {
     "COMMAND",
     "CONTAINER",
@@ -27,6 +34,9 @@ _RESERVED_VARIABLES = {
     "MAX_REQUEUES",
     "BASE_LOG_DIR",
     "DEDICATED_RAY_HEAD",
+    "NEMO_RL_RANK",
+    "NEMO_RL_HEAD",
+    "NEMO_RL_JOB_DIR",
 }
 
 
@@ -58,6 +68,10 @@ class Site(BaseModel):
     setup_command: str = ""
     env: dict[str, str] = {}
     snapshots: str = "code_snapshots"
+
+    @property
+    def launcher(self) -> str:
+        return next((name for name in LAUNCHERS if dict(self).get(name)), "slurm")
 
     @field_validator("format_version")
     @classmethod
@@ -110,7 +124,7 @@ class Site(BaseModel):
             if name in _RESERVED_VARIABLES:
                 raise ValueError(f"nemo-rl sets {name}. Use the recipe, or the profile's own key for it")
             if is_secret(name, value):
-                raise ValueError(f"{name} would be written to the job's script. Export it in your shell instead")
+                raise ValueError(f"{name} would be written to the job's script. {_SECRETS}")
         return env
 
 
@@ -120,7 +134,12 @@ def load_site(path: Path | None = None, **options: Any) -> Site:
     values, places = _read(file) if path or file.exists() else ({}, {})
     profile = _validated(values, places)
     given = {key: value for key, value in options.items() if value is not None}
-    typed = _validated(given, {key: f"--{key}" for key in given})
+    flags = {key: f"--{key}" for key in given}
+    typed = _validated(given, flags)
+    for key in (*values, *given):
+        if key != profile.launcher and (key in LAUNCHERS or (key in _SLURM_KEYS and profile.launcher != "slurm")):
+            cause = f"The section `{profile.launcher}` of {file} chooses that launcher, which would ignore this."
+            raise UserError(f"{(places | flags)[key]}\n  {cause}\n  Leave it out, or keep a profile for each cluster.")
     lists = {key: getattr(profile, key) + getattr(typed, key) for key in ("mounts", "sbatch")}
     site = profile.model_copy(update={key: getattr(typed, key) for key in given} | lists)
     if site.mounts and not site.container:
@@ -143,11 +162,25 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
     if not isinstance(values, dict):
         raise UserError(f"{file}: holds no keys.\n  A site profile is a YAML mapping, such as `account: my-team`.")
     places: dict[str, str] = {}
-    for key, _ in root.value if root else ():
-        place = f"{file}:{key.start_mark.line + 1}: {key.value}"
-        if places.setdefault(key.value, place) != place:
+    for key, line in _keys(root) if root else ():
+        place = f"{file}:{line}: {key}"
+        if key in places:
             raise UserError(f"{place}\n  It is already set above. Merge the two.")
+        places[key] = place
+    # An empty section still chooses its launcher, which then says what it lacks.
+    values |= {key: {} for key in LAUNCHERS if key in values and values[key] in _UNSET}
     return {key: value for key, value in values.items() if value not in _UNSET or key not in Site.model_fields}, places
+
+
+def _keys(node: yaml.Node, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, int]]:
+    """Each dotted key, with its line. The depth is limited, since aliases can make a small file vast."""
+    if depth and isinstance(node, yaml.MappingNode):
+        children = [(key.value, key, value) for key, value in node.value]
+    else:
+        children = [(n, item, item) for n, item in enumerate(node.value)] if depth and node.id == "sequence" else []
+    for name, start, child in children:
+        yield f"{prefix}{name}", start.start_mark.line + 1
+        yield from _keys(child, f"{prefix}{name}.", depth - 1)
 
 
 def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
@@ -156,12 +189,30 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
     except ValidationError as error:
         messages = []
         for problem in error.errors(include_input=False):
-            key, cause = str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ") + "."
+            path, cause = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ") + "."
             if problem["type"] == "extra_forbidden":
-                remedy = did_you_mean(closest(key, Site.model_fields), f"The keys are {', '.join(Site.model_fields)}.")
+                known = _keys_at(path[:-1])
+                remedy = did_you_mean(closest(path[-1], known), f"The keys are {', '.join(known)}.")
                 cause = f"This is an unknown key. {remedy}"
-            messages.append(f"{places[key]}\n  {cause}")
+            elif problem["type"] == "missing":
+                cause = f"It lacks the key `{path[-1]}`."
+            keys = (".".join(path[:length]) for length in range(len(path), 0, -1))
+            messages.append(f"{next(places[key] for key in keys if key in places)}\n  {cause}")
         raise UserError("\n".join(messages)) from None
+
+
+def _keys_at(path: Sequence[str]) -> list[str]:
+    """The keys of the section at `path`."""
+
+    def models(annotation: Any) -> list[type[BaseModel]]:
+        is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+        return [annotation] if is_model else [model for inner in get_args(annotation) for model in models(inner)]
+
+    fields = Site.model_fields
+    for name in path:
+        if name in fields:  # otherwise it is a position in a list, or a name of the user's
+            fields = models(fields[name].annotation)[0].model_fields
+    return [field.alias or name for name, field in fields.items()]
 
 
 def refuse_secret(place: str, text: object, key: str = "") -> None:
@@ -172,8 +223,8 @@ def refuse_secret(place: str, text: object, key: str = "") -> None:
         if secret in text:
             raise UserError(
                 f"{place}\n  It holds the value of {name}, which would be written to the snapshot.\n"
-                f"  The job gets this shell's variables; in a recipe, write ${{oc.env:{name}}}."
+                f"  In a recipe, write ${{oc.env:{name}}}. {_SECRETS}."
             )
     if variable := variable_for(key, text):
-        remedy = f"Export {variable}, and write ${{oc.env:{variable}}}; the job gets this shell's variables."
+        remedy = f"Export {variable}, and write ${{oc.env:{variable}}}. Only a Slurm job gets this shell's variables."
         raise UserError(f"{place}\n  It would be written to the snapshot.\n  {remedy}")

@@ -1,11 +1,11 @@
-"""A recipe as a Slurm job: what `nemo-rl submit` checks, snapshots and sends."""
+"""A recipe as a job: what `nemo-rl submit` checks, snapshots and sends."""
 
 import json
 import logging
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -16,14 +16,15 @@ from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
-from nemo_rl.launch.container import Container, Mount, read_mounts
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.job_paths import home_for, paths_of, require_mounted, snapshot_path
+from nemo_rl.launch.job_paths import paths_of, snapshot_path
+from nemo_rl.launch.launcher import launcher_for
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
 from nemo_rl.launch.snapshot import next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest
 from nemo_rl.launch.user_code import UserFunction, find_functions, moved_overrides
 from nemo_rl.planning.plan import segment_problems
+from nemo_rl.tracking.status import read_state
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Training:
     log_dir: Path  # on this machine
     functions: dict[Path, UserFunction]  # by their folder in the snapshot
 
-    def send(self, site: Site) -> list[str]:
+    def snapshot(self) -> None:
         folder = self.job.folder
         snapshot_package(folder)
         for destination, function in self.functions.items():
@@ -45,9 +46,13 @@ class Training:
         # The parents are merged in and nothing is resolved, so overrides and ${oc.env:...} act in the job as here.
         frozen = yaml.dump({FLATTENED: True} | read_recipe(self.recipe).values, Dumper=_Dumper, sort_keys=False)
         (folder / "recipe.yaml").write_text(frozen)
+
+    def send(self, site: Site) -> list[str]:
+        self.snapshot()
         self.log_dir.mkdir(parents=True, exist_ok=True)
         ids = submit(self.job, site)
-        (self.log_dir / RECORD).write_text(json.dumps({"format_version": FORMAT_VERSION, "folder": str(folder)}))
+        record = {"format_version": FORMAT_VERSION, "folder": str(self.job.folder)}
+        (self.log_dir / RECORD).write_text(json.dumps(record))
         return ids
 
 
@@ -75,7 +80,8 @@ def plan_training(
         raise RecipeError(problems)
 
     path = find_recipe(recipe)
-    _refuse_secrets(path, site)
+    for key, value in walk(read_recipe(path).values):  # the snapshot holds it as it was typed
+        refuse_secret(f"{path}: {key}", value, key)
     log_dir = Path(config.logger.log_dir).expanduser().resolve()
     # Jobs of one name run one at a time, which is right exactly when they share a log folder.
     name = name or f"{path.stem}-{digest(str(log_dir))}"
@@ -100,30 +106,16 @@ def plan_training(
         requeues=(Job.requeues if saves else 0) if requeues is None else requeues,
         segment_size=cluster.segment_size,
     )
-    training = Training(job, path, log_dir, functions)
-    return _in_container(training, config, site) if site.container else training
-
-
-def _in_container(training: Training, config: Config, site: Site) -> Training:
-    """Checks the mounts, and finds the folder of this machine in which the container's logs will be."""
-    job, here = training.job, training.job.workdir
-    snapshot = [] if job.folder.is_relative_to(here) else [Mount(job.folder, job.folder)]
-    container = Container((Mount(here, here), *read_mounts(site.mounts, here), *snapshot))  # in ray.sub's order
-    paths = [*paths_of(config, os.environ | site.env, here), snapshot_path(job.folder)]
-    require_mounted(paths, container, here, here, "--mounts {}")
-    for function in training.functions.values():
-        is_mounted = container.on_host(container.resolve(function.root)) == function.root.resolve()
-        if not is_mounted and (linked := [entry for entry in function.entries if entry.suffix != ".py"]):
-            advice = f"If it reads files such as {linked[0].name}, add --mounts {function.root}:{function.root}"
+    launcher = launcher_for(site)
+    job = launcher.fitted(job, [*paths_of(config, os.environ | site.env, job.workdir), snapshot_path(folder)])
+    for function in functions.values():
+        linked = [entry for entry in function.entries if entry.suffix != ".py"]
+        if linked and not launcher.sees(job, function.root):
+            advice = f"If it reads files such as {linked[0].name}, mount {function.root} under the same name."
             logger.warning("%s: the container has only the Python files of its folder. %s", function.key, advice)
-    log_dir = container.on_host(container.resolve(here / Path(config.logger.log_dir).expanduser()))
-    assert log_dir
-    return replace(training, job=replace(job, env=home_for(paths)), log_dir=log_dir)
+    return Training(job, path, launcher.log_dir_here(job, config.logger.log_dir), functions)
 
 
-def _refuse_secrets(recipe: Path, site: Site) -> None:
-    """The snapshot holds the recipe and the site's settings as they were typed."""
-    for key, value in walk(read_recipe(recipe).values):
-        refuse_secret(f"{recipe}: {key}", value, key)
-    for key, value in walk(site.model_dump(mode="json")):
-        refuse_secret(f"site profile: {key}", value)
+def submitted_folder(log_dir: Path) -> Path | None:
+    """The folder of the run's latest submission."""
+    return read_state(log_dir / RECORD, FORMAT_VERSION, "submission", lambda record: Path(record["folder"]))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from nemo_rl.config.secrets import is_secret
 from nemo_rl.errors import RunError, UserError
-from nemo_rl.launch.job import Job, require_slurm, submit, write_script
+from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.site import Site, load_site
+from nemo_rl.launch.slurm import SlurmLauncher
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import find_checkout
 from nemo_rl.suites.mounts import checked_site
@@ -35,7 +36,7 @@ def launch() -> None:
         overrides = _words("EXTRA_SCRIPT_ARGS")
         sites = {script: _checked_site(script, site, overrides) for script in scripts}
         if dry_run == "0":
-            require_slurm()
+            SlurmLauncher(site).require()
         jobs = [_start(script, sites[script], overrides, submits=dry_run == "0") for script in scripts]
     print(f"[INFO]: Total GPU hours: {sum(int(script.gpu_hours) for script in scripts)}")
     if dry_run == "0" and _switch("WATCH"):
@@ -66,7 +67,7 @@ def _start(script: Script, site: Site, overrides: list[str], submits: bool) -> J
     if submits:
         print(f"[INFO]: Submitted {script.name} as job {', '.join(submit(job, site))}, from {snapshot}")
     else:
-        print(f"[INFO]: Submit {script.name} with {write_script(job, site)}")
+        print(f"[INFO]: Submit {script.name} with {SlurmLauncher(site).write_script(job)}")
     return job
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.queue import job_states, submitted_jobs
+from nemo_rl.launch.launcher import launcher_of
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import Suite
@@ -83,8 +83,7 @@ def submit_suite(
 
 
 def active_jobs(folders: Sequence[Path]) -> list[str]:
-    ids = [job for folder in folders for job in submitted_jobs(folder)]
-    return [job for job, state in job_states(ids).items() if state.active]
+    return [job for folder in folders for job, state in launcher_of(folder).states(folder).items() if state.active]
 
 
 def wait_for(folders: Sequence[Path]) -> None:

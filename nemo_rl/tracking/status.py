@@ -1,4 +1,4 @@
-"""A run's state: `status.json` for `nemo-rl status`, and the marker files by which ray.sub steers a chain of jobs."""
+"""A run's state: `status.json` for `nemo-rl status`, and the marker files by which `nemo-rl node` follows it."""
 
 import contextlib
 import json
@@ -39,8 +39,12 @@ class Status:
     format_version: int = FORMAT_VERSION
 
     @property
+    def is_of_this_host(self) -> bool:
+        return self.host == socket.gethostname()
+
+    @property
     def is_gone_from_this_host(self) -> bool:
-        return self.host == socket.gethostname() and not psutil.pid_exists(self.pid)
+        return self.is_of_this_host and not psutil.pid_exists(self.pid)
 
 
 def read_status(log_dir: Path) -> Status | None:
@@ -61,7 +65,7 @@ def read_state[State](path: Path, newest: int, writer: str, parse: Callable[[Any
 
 
 def job_folder() -> Path | None:
-    """The job's log folder, under ray.sub."""
+    """The attempt's log folder, under `nemo-rl node`."""
     return Path(folder) if (folder := os.environ.get("NEMO_RL_JOB_DIR")) else None
 
 
@@ -91,6 +95,7 @@ class StatusFile:
                 (folder / FINISHED).touch()
             elif phase == "starting":  # a job's second training
                 (folder / FINISHED).unlink(missing_ok=True)
+                write_whole(folder / "trainer.pid", str(os.getpid()).encode(), durable=False)
 
     def saved(self, checkpoint: Path, longest_save_s: float) -> None:
         self.update(checkpoint=str(checkpoint), longest_save_s=longest_save_s)

@@ -1,0 +1,3 @@
+from nemo_rl.cli.main import main
+
+main()
