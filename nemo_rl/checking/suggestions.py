@@ -14,15 +14,16 @@ from nemo_rl.config.overrides import as_overrides
 from nemo_rl.config.problems import Change, RecipeError
 from nemo_rl.models.model import Model
 from nemo_rl.planning import engines, policy
-from nemo_rl.planning.cost import CostModel
 from nemo_rl.planning.critic import CriticPlan, critic_problems
 from nemo_rl.planning.engine_memory import engine_memory
-from nemo_rl.planning.episodes import micro_batch_tokens
+from nemo_rl.planning.flops import Flops
 from nemo_rl.planning.hardware import USABLE, Gpu
 from nemo_rl.planning.memory import estimate_stage
 from nemo_rl.planning.plan import Plan, devices_of
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
 from nemo_rl.planning.teachers import TeacherPlan, plan_teachers, teacher_problems, teachers_of
+from nemo_rl.planning.timing.step import Passes
+from nemo_rl.planning.timing.work import SampleLengths
 
 SHOWN = 8
 _LEAST_TOKENS = 512  # of a sequence, on each context-parallel rank
@@ -47,6 +48,7 @@ class Search:
     model: Model
     gpu: Gpu
     host_memory: float | None
+    lengths: SampleLengths | None = None  # by which layouts are ranked; whether they fit is judged at full length
 
     def best(self) -> list[Suggestion]:
         """A quantised base changes the model a little, so it is suggested only where no layout fits without one."""
@@ -76,17 +78,15 @@ class Search:
         """The cost of the recipe as it is, if its layout is valid."""
         if not (plan := self.subject.diagnose().plan):
             return None
-        megatron = self.config.policy.megatron_cfg
-        recomputes, offloads = megatron.activation_checkpointing, megatron.optimizer.optimizer_cpu_offload
-        return self._cost(self.config, plan, recomputes, offloads)
+        return self._cost(self.config, plan)
 
-    def _cost(self, config: Config, plan: Plan, recomputes: bool, offloads: bool) -> float:
-        return self._costs.seconds(plan.policy, *micro_batch_tokens(config, plan, True), recomputes, offloads)
+    def _cost(self, config: Config, plan: Plan) -> float:
+        lengths = self.lengths or SampleLengths.of(config)
+        return Passes(config, config.policy, self.model, self._flops, plan.policy, self.gpu, lengths).of_update()
 
     @cached_property
-    def _costs(self) -> CostModel:
-        length, per_node = self.config.policy.max_total_sequence_length, self.config.cluster.ranks_per_node
-        return CostModel(self.model, length, self.gpu, per_node)
+    def _flops(self) -> Flops:
+        return Flops(self.model)
 
     def _teachers(self) -> tuple[TeacherPlan, ...] | None:
         """The teachers in the recipe's layouts, or None if one of those is not valid."""
@@ -151,6 +151,7 @@ class Search:
         generation = config.policy.generation
         engine_layout = engines.EngineLayout(0) if config.offline else engines.engine_layout(generation, engine_gpus)
         colocated = generation.colocated.enabled and not config.offline
+        savings = [(saving, config.changed(saving)) for saving in _savings()]
         for stages in _divisors(ranks):
             split = min(policy.valid_splits(model, stages), key=lambda s: (max(s), s[-1], s[0]), default=None)
             sizes = _divisors(ranks // stages) if split else []
@@ -165,12 +166,16 @@ class Search:
                     continue
                 layout = policy.policy_layout(megatron, model, ranks)
                 plan = Plan(self.model, True, colocated, layout, engine_layout, teachers)
-                for recomputes, offloads in product((False, True), repeat=2):
-                    seconds = self._cost(config, plan, recomputes, offloads)
-                    savings = {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)}
-                    whole = {_GRANULARITY: "full", f"{_PREFIX}recompute_modules": None} if recomputes else {}
-                    dispatcher = {f"{_PREFIX}moe_token_dispatcher_type": "alltoall"} if expert > 1 else {}
-                    yield seconds, change | savings | whole | dispatcher, plan
+                change |= {f"{_PREFIX}moe_token_dispatcher_type": "alltoall"} if expert > 1 else {}
+                for saving, saving_config in savings:
+                    yield self._cost(saving_config, plan), change | saving, plan
+
+
+def _savings() -> Iterator[dict[str, Any]]:
+    """Each way to trade time for memory."""
+    for recomputes, offloads in product((False, True), repeat=2):
+        whole = {_GRANULARITY: "full", f"{_PREFIX}recompute_modules": None} if recomputes else {}
+        yield {_RECOMPUTE: recomputes, _OFFLOAD: offloads, _SHARE: int(offloads)} | whole
 
 
 def _divisors(number: int) -> list[int]:

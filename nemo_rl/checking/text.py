@@ -16,11 +16,11 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.config.secrets import concealed
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model, has_published_sizes
-from nemo_rl.planning import cost
 from nemo_rl.planning.hardware import GIB
 from nemo_rl.planning.memory import RankMemory
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.teachers import TeacherPlan
+from nemo_rl.planning.timing.step import StepTime
 
 _WIDTH = 116
 _POLICY_PARTS = ("weights", "optimizer", "gradients", "teacher", "activations")
@@ -35,6 +35,8 @@ def paragraphs(verdict: Verdict) -> Iterator[str]:
         yield _overview(config, found.plan, verdict.resources, [own.summary() for own in verdict.reward_models])
         yield from [_gpu_memory(found.plan, verdict.resources)] if found.plan.on_gpus else ()
         yield _host_memory(verdict.resources)
+    if verdict.step_time:
+        yield _step_time(verdict.step_time)
     if verdict.data:
         yield "Data\n" + table([(name.replace("_", " "), f"{count:,}") for name, count in verdict.data.items()])
     if verdict.sample:
@@ -146,11 +148,21 @@ def _host_memory(resources: Resources) -> str:
     return f"Host memory on the fullest node, which is taken to have {size(resources.host_memory)}.\n" + table(rows)
 
 
+def _step_time(time: StepTime) -> str:
+    prompt, response = time.lengths.prompt, time.lengths.response
+    title = f"Predicted seconds of a step with prompts of {prompt:,} tokens and responses of {response:,}."
+    rows = [(phase, f"{seconds:,.2f}") for phase, seconds in (time.phases | {"step": time.seconds}).items()]
+    notes = [f"That is {time.tokens_per_second:,.0f} tokens a second, and an MFU of {time.mfu:.1%} in training."]
+    notes += [f"Never measured, so extrapolated: {', '.join(time.extrapolated)}."] * bool(time.extrapolated)
+    notes += [f"Left out: {', '.join(time.left_out)}."]
+    return "\n".join([title, table(rows), *map(_wrapped, notes)])
+
+
 def _suggestions(suggestions: list[Suggestion], current: float | None) -> Iterator[str]:
     if not suggestions:
         yield "No layout fits this cluster. Add nodes, shorten sequences or micro-batches, or name a larger --gpu."
         return
-    yield _wrapped(f"Layouts that fit, best first. The cost is {cost.DESCRIPTION}")
+    yield "Layouts that fit, best first. The cost is the predicted time of one update, in seconds."
     if current is not None:
         yield f"The recipe as it is: cost {current:.3g}"
     for number, entry in enumerate(suggestions, start=1):

@@ -19,6 +19,7 @@ from nemo_rl.models.hub import Unavailable
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
+from nemo_rl.planning.timing.step import StepTime
 from nemo_rl.planning.vllm_arguments import vllms_arguments
 
 FORMAT_VERSION = 1
@@ -32,6 +33,7 @@ class Verdict:
     warnings: list[Problem] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     resources: Resources | None = None
+    step_time: StepTime | None = None
     reward_models: list[RewardModelPlan] = field(default_factory=list)
     data: dict[str, int] | None = None
     sample: str | None = None  # a row as the model sees it
@@ -78,6 +80,7 @@ class Verdict:
                 for own in self.reward_models
             ],
             "resources": resources and asdict(resources),
+            "step_time": self.step_time and asdict(self.step_time),
             "data": self.data,
             "sample": self.sample,
             "suggestions": None if suggestions is None else list(map(asdict, suggestions)),

@@ -14,12 +14,15 @@ from nemo_rl.checking.suggestions import Search
 from nemo_rl.checking.text import paragraphs
 from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.cli.options import ConfigOption, Overrides
+from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.resolved import as_yaml, sources
 from nemo_rl.config.secrets import with_no_secret
 from nemo_rl.distributed.network import NO_REPORTING
 from nemo_rl.errors import UserError
 from nemo_rl.planning.hardware import gibibytes, gpu_named, gpu_problems
+from nemo_rl.planning.timing.step import step_time
+from nemo_rl.planning.timing.work import SampleLengths
 from nemo_rl.tracking.terminal import printable
 
 
@@ -30,6 +33,8 @@ def check(
     host_memory: Annotated[str | None, typer.Option(help="A node's RAM, such as 1TB. Default: typical.")] = None,
     data: Annotated[bool, typer.Option("--data", help="Read and tokenise the data too.")] = False,
     suggest: Annotated[bool, typer.Option("--suggest", help="List the layouts that fit the cluster.")] = False,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="A usual prompt, for the predicted time.")] = None,
+    response_tokens: Annotated[int | None, typer.Option(min=1, help="A usual response. Default: the longest.")] = None,
     resolved: Annotated[bool, typer.Option("--resolved", help="Print the final config and its sources.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -59,8 +64,11 @@ def check(
             verdict.add(check_data(recipe.config, model))
     elif data:
         verdict.skipped.append("The data, until its keys are mended.")
+    lengths = recipe and _lengths(recipe.config, verdict.data or {}, prompt_tokens, response_tokens)
+    if recipe and lengths and verdict.resources and (plan := verdict.diagnosis.plan) and plan.on_gpus:
+        verdict.step_time = step_time(recipe.config, plan, card, verdict.resources.memory, lengths)
     if suggest and recipe and model and recipe.config.cluster.gpus_per_node:
-        search = Search(subject, recipe.config, model, card, host)
+        search = Search(subject, recipe.config, model, card, host, lengths)
         verdict.suggestions, verdict.cost = search.best(), search.current_cost()
     elif suggest:
         verdict.skipped.append("Suggestions, which need the model's sizes and a cluster with GPUs.")
@@ -74,6 +82,16 @@ def check(
         print(printable("\n\n".join(paragraphs(verdict))), file=sys.stderr if resolved else sys.stdout, flush=True)
     if not verdict.ok:
         raise typer.Exit(2)
+
+
+def _lengths(config: Config, data: dict[str, int], prompt: int | None, response: int | None) -> SampleLengths:
+    """The data's medians stand in for options that are not given, as far as they fit."""
+    limit = config.policy.max_total_sequence_length
+    if not prompt and (median := data.get("median_prompt_tokens")):
+        prompt = max(1, min(median, limit - (response or 1)))
+    if not (prompt or response) and (median := data.get("median_row_tokens")):
+        prompt = response = max(1, min(median, limit) // 2)
+    return SampleLengths.of(config, prompt, response)
 
 
 @contextmanager

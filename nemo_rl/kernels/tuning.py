@@ -1,6 +1,6 @@
 """The kernels' chunk sizes, and the choice between the two sparse attention kernels.
 
-The memory model reads them too, so this module imports no torch.
+The memory and time models read them too, so this module imports no torch.
 """
 
 LOGITS_AT_ONCE = 1 << 28
@@ -13,4 +13,9 @@ def gathers(heads: int, top_k: int, mean_seen: float, keys: int) -> bool:
 
     The costs are fitted to an H100 (docs/performance.md). A mask never grows beyond twice the size of the indices.
     """
-    return heads * mean_seen > (86 + 0.75 * heads) * top_k or keys > 64 * top_k
+    return heads * mean_seen > gathering_cost(heads, top_k) or keys > 64 * top_k
+
+
+def gathering_cost(heads: int, top_k: int) -> float:
+    """Gathered attention's time for a query, in units of masked attention's time for one head and one key."""
+    return (86 + 0.75 * heads) * top_k

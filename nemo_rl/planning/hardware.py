@@ -19,10 +19,11 @@ class Gpu:
     name: str
     memory: float
     flops: float  # dense bfloat16
+    bandwidth: float  # bytes of its own memory
     link: float  # bytes each way, within a node
     network: float  # bytes each way, between nodes
     host_memory: float = 256 * GIB
-    host_link: float = 25e9
+    host_link: float = 41e9
     taken: float = 0  # the bytes that the driver and other programs hold
     is_hopper: bool = True
 
@@ -32,11 +33,13 @@ class Gpu:
 
 
 GPUS = {
-    "A100": Gpu("A100", 79 * GIB, 312e12, 300e9, 25e9, is_hopper=False),
-    "H100": Gpu("H100", 79 * GIB, 989e12, 450e9, 50e9),
-    "H200": Gpu("H200", 139 * GIB, 989e12, 450e9, 50e9),
-    "GB200": Gpu("GB200", 184 * GIB, 2500e12, 900e9, 50e9, host_memory=240 * GIB, host_link=200e9, is_hopper=False),
-    "B200": Gpu("B200", 178 * GIB, 2250e12, 900e9, 50e9, is_hopper=False),
+    "A100": Gpu("A100", 79 * GIB, 312e12, 2.0e12, 300e9, 25e9, host_link=25e9, is_hopper=False),
+    "H100": Gpu("H100", 79 * GIB, 989e12, 3.35e12, 450e9, 50e9),
+    "H200": Gpu("H200", 139 * GIB, 989e12, 4.8e12, 450e9, 50e9),
+    "GB200": Gpu(
+        "GB200", 184 * GIB, 2500e12, 8e12, 900e9, 50e9, host_memory=240 * GIB, host_link=200e9, is_hopper=False
+    ),
+    "B200": Gpu("B200", 178 * GIB, 2250e12, 8e12, 900e9, 50e9, is_hopper=False),
 }
 
 
