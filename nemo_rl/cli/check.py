@@ -64,7 +64,7 @@ def check(
             verdict.add(check_data(recipe.config, model))
     elif data:
         verdict.skipped.append("The data, until its keys are mended.")
-    lengths = recipe and _lengths(recipe.config, verdict.data or {}, prompt_tokens, response_tokens)
+    lengths = _lengths(recipe.config, verdict.data or {}, prompt_tokens, response_tokens) if recipe else None
     if recipe and lengths and verdict.resources and (plan := verdict.diagnosis.plan) and plan.on_gpus:
         verdict.step_time = step_time(recipe.config, plan, card, verdict.resources.memory, lengths)
     if suggest and recipe and model and recipe.config.cluster.gpus_per_node:
