@@ -191,7 +191,7 @@ def _stacked(tensors: Tensors, model: Model) -> Tensors:
     stacks: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if not (location := locations.get(name)) or not location.index:
-            yield name, tensor
+            yield model.architecture.names.published(name), tensor
             continue
         if location.name not in stacks:
             stacks[location.name] = tensor.new_empty(location.shape)

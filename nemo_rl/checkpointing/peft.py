@@ -101,13 +101,18 @@ def holds_head(file: Path) -> bool:
 def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
     """The config keys that point PEFT to a MoE layer's stacked experts, which Qwen3.5 and gpt-oss need."""
     layers = sorted({module.rpartition(".")[0] for module in lora.targets if ".experts." in module})
-    if not (layers and (model.architecture.delta_net or has_interleaved_experts(model.served_outline))):
+    if not (layers and (_keeps_stacks(model) or has_interleaved_experts(model.served_outline))):
         return {}
     two_adapters = {"rank_pattern": {"gate_up_proj": 2 * lora.rank}, "alpha_pattern": {"gate_up_proj": 2 * lora.alpha}}
     return {
         "target_modules": sorted(module for module in lora.targets if ".experts." not in module),
         "target_parameters": [f"{experts}.{name}_proj" for experts in layers for name in ("gate_up", "down")],
-    } | (two_adapters if model.architecture.delta_net else {})
+    } | (two_adapters if _keeps_stacks(model) else {})
+
+
+def _keeps_stacks(model: Model) -> bool:
+    """PEFT finds the stacks by itself only where transformers makes them from a checkpoint's single experts."""
+    return model.hf_config.get("model_type") == "qwen3_5_moe_text"
 
 
 def _as_stacks(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from nemo_rl.models.lora import Lora
 from nemo_rl.models.published import PUBLISHED_FORMS
 from nemo_rl.models.quantised import Form, Quantisation
 from nemo_rl.models.saved import BASE_PRECISION, find_saved
-from nemo_rl.models.table import CONVOLUTION, Role, Weight
+from nemo_rl.models.table import Role, Weight
 
 _METHODS: dict[str, Form] = {"fp8": "fp8", "compressed-tensors": "int4", "mxfp4": "mxfp4"}
 _ENCODINGS: dict[str, Form] = {INT4: "int4", MXFP4: "mxfp4"}
@@ -97,7 +97,7 @@ def _matrices(model: Architecture) -> list[Weight]:
 
 
 def _is_linear(weight: Weight) -> bool:
-    return weight.layer is not None and weight.parameter != "mlp.gate.weight" and not weight.name.endswith(CONVOLUTION)
+    return weight.layer is not None and (weight.is_projection or weight.parameter == "mlp.shared_expert_gate.weight")
 
 
 def _config_of(name: str) -> dict[str, Any]:

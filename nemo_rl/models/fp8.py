@@ -9,13 +9,12 @@ from nemo_rl.models.table import Role, Weight
 
 BLOCK, SCALE = 128, "_scale_inv"  # a matrix's scales are stored under its name with this ending
 LAYOUT = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-_NEVER = (".indexer.weights_proj", ".eh_proj", ".in_proj_a", ".in_proj_b")
 
 
 def can_be_fp8(weight: Weight) -> bool:
     """Whether GLM's and DeepSeek's published FP8 checkpoints would quantise this weight."""
     is_matrix = weight.is_projection and weight.layer is not None and weight.role is not Role.CARRIED
-    return is_matrix and not weight.module.endswith(_NEVER)
+    return is_matrix and weight.quantisable
 
 
 def has_keyword(weight: Weight, keyword: str) -> bool:
@@ -36,7 +35,7 @@ def rollout_modules(weights: Sequence[Weight], config: VllmConfig, layers: int) 
 
 
 def quantization_config(weights: Iterable[Weight], quantised: frozenset[str]) -> dict[str, Any]:
-    others = {weight.module for weight in weights if len(weight.shape) == 2} - quantised
+    others = {weight.module for weight in weights if len(weight.shape) == 2 and ".weight" in weight.name} - quantised
     return LAYOUT | {"modules_to_not_convert": sorted(others)}
 
 

@@ -1,11 +1,13 @@
 """Reading a Hugging Face `config.json`, strictly."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import merged
-from nemo_rl.models.architecture import Architecture
+from nemo_rl.models.architecture import SWIGLU, Architecture
+from nemo_rl.models.names import names_of
 
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
 _LIMITS = {"num_hidden_layers": 1024, "num_nextn_predict_layers": 16, "n_routed_experts": 4096}
@@ -69,12 +71,17 @@ class HfConfig:
         self.values[name] = value
         return value
 
+    def defaults(self, **values: Any) -> None:
+        """Writes transformers' defaults for the keys that a config may leave out."""
+        self.values = values | self.values
+
     def text_model(self) -> "HfConfig":
         """The text model's part of a multimodal config. An override may name its keys with or without `text_config`."""
         text, nested = self.stored["text_config"], self.overrides.get("text_config", {})
         if not (isinstance(text, dict) and isinstance(nested, dict)):
             raise self.error("text_config", "text_config should be a mapping.")
         outer = {name: self.stored[name] for name in _OUTER_KEYS if self.stored.get(name) is not None}
+        text = {"eos_token_id": self.stored["eos_token_id"]} | text if "eos_token_id" in self.stored else text
         return HfConfig(text | outer, {k: v for k, v in self.overrides.items() if k != "text_config"} | nested)
 
     def lacks(self, name: str, cause: str) -> RecipeError:
@@ -90,9 +97,12 @@ class HfConfig:
 
 def read_decoder(config: HfConfig, default_norm_eps: float, **parts: Any) -> Architecture:
     """Reads the keys that all families share. `parts` are the other fields of `Architecture`."""
-    config.require(hidden_act="silu", attention_dropout=0, mlp_bias=False)
-    experts = parts.get("experts")
-    has_mlp = not (experts and experts.layers.issuperset(config.all_layers))
+    config.require(attention_dropout=0, mlp_bias=False)
+    activation, experts = parts.get("activation", SWIGLU), parts.get("experts")
+    if activation.kind == "swiglu":  # the families with another one name it under keys of their own
+        config.require(hidden_act="silu")
+    parts["experts"] = experts and replace(experts, activation=activation)
+    has_mlp = parts.get("mlp_layers", config.all_layers) - (experts.layers if experts else set())
     return Architecture(
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
@@ -102,5 +112,6 @@ def read_decoder(config: HfConfig, default_norm_eps: float, **parts: Any) -> Arc
         init_std=config.number("initializer_range", 0.02),
         tied_head=bool(config.get("tie_word_embeddings", False)),
         context=config.size("max_position_embeddings"),
+        names=names_of(config.get("model_type")),
         **parts,
     )

@@ -1,5 +1,6 @@
 """Where a weight of the table lies in a published checkpoint, or in transformers' model, and how it is encoded."""
 
+import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,16 +40,19 @@ class Location:
 
 def in_transformers(weight: Weight, model: Architecture) -> Location:
     """transformers stacks a layer's experts, with each one's gate above its up projection."""
-    if weight.name.endswith(CONVOLUTION):
-        return Location(weight.name, (weight.shape[0], 1, weight.shape[1]), (slice(None), 0))
+    name, rows = model.names.loaded(weight.name), weight.shape[0]
+    if part := re.search(rf"([qkv])_{CONVOLUTION}$", name):  # it joins the three
+        first = "qkv".index(part[1]) * rows
+        index = slice(first, first + rows), 0
+        return Location(name[: part.start()] + CONVOLUTION, (3 * rows, 1, weight.shape[1]), index)
     if weight.expert is None or model.experts is None:
-        return Location(weight.name, weight.shape)
-    (experts, _, kind), count, rows = weight.module.rpartition("."), model.experts.count, weight.shape[0]
+        return _alone(weight, name)
+    (experts, _, kind), count = weight.module.rpartition("."), model.experts.count
     if model.experts.clamped:
         is_matrix = len(weight.shape) == 2
         name = weight.module if is_matrix else f"{weight.module}_bias"
         return Location(name, (count, *reversed(weight.shape)), (weight.expert,), transposed=is_matrix)
-    if kind == "down_proj":
+    if kind == "down_proj" or model.experts.activation.inputs == 1:
         return Location(weight.module, (count, *weight.shape), (weight.expert,))
     half = slice(0, rows) if kind == "gate_proj" else slice(rows, 2 * rows)
     return Location(f"{experts}.gate_up_proj", (count, 2 * rows, weight.shape[1]), (weight.expert, half))
@@ -56,8 +60,15 @@ def in_transformers(weight: Weight, model: Architecture) -> Location:
 
 def exported(weight: Weight, model: Architecture) -> Location:
     """An export has a tensor for each expert, wherever transformers and vLLM can read that."""
-    is_alone = weight.expert is not None and not (model.experts and model.experts.clamped)
-    return Location(weight.name, weight.shape) if is_alone else in_transformers(weight, model)
+    if weight.expert is not None and model.experts and model.experts.clamped:
+        return in_transformers(weight, model)
+    return _alone(weight, model.names.published(weight.name))
+
+
+def _alone(weight: Weight, name: str) -> Location:
+    if name.endswith(CONVOLUTION):
+        return Location(name, (weight.shape[0], 1, weight.shape[1]), (slice(None), 0))
+    return Location(name, weight.shape)
 
 
 def stored(weight: Weight, model: Architecture, names: Container[str]) -> Location | None:

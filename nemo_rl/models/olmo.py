@@ -9,4 +9,4 @@ from nemo_rl.models.llama import read_grouped_attention
 def olmo2(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(attention_bias=False)
     attention = read_grouped_attention(config, qk_norm=True, norms_span_heads=True)
-    return read_decoder(config, 1e-5, post_norm=True, **attention)
+    return read_decoder(config, 1e-5, norms="output", **attention)

@@ -4,16 +4,18 @@ import math
 from itertools import product
 from typing import Any
 
-from nemo_rl.models.architecture import Llama3Scaling, Rope, Yarn
+from nemo_rl.models.architecture import LinearScaling, Llama3Scaling, Rope, Yarn
 from nemo_rl.models.hf_config import HfConfig
 
 _THETA, _ORIGINAL, _PARTIAL = "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"
 _SPELLINGS = ("rope_parameters", "rope_scaling")
 _NEEDED = {
     "default": (_THETA,),
+    "linear": (_THETA, "factor"),
     "llama3": (_THETA, "factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
     "yarn": (_THETA, "factor", _ORIGINAL),
 }
+_SCALINGS: dict[str, type[LinearScaling | Llama3Scaling]] = {"linear": LinearScaling, "llama3": Llama3Scaling}
 _BETAS = {"beta_fast": 32, "beta_slow": 1}
 _OPTIONAL = {"yarn": (*_BETAS, "mscale", "mscale_all_dim", "truncate")}
 # Multimodal RoPE assigns the pairs to time, height and width. In text all three are the position.
@@ -50,8 +52,26 @@ def read_rope(config: HfConfig, dim: int, interleaved: bool = False, fraction: f
     partial = {_PARTIAL: rope[_PARTIAL]} if fraction else {}
     config.values |= partial | {"rope_parameters": {"rope_type": kind, **numbers, **partial}}
     theta, *rest = (numbers[key] for key in _NEEDED[kind])
-    scaling = _yarn(config, numbers) if kind == "yarn" else Llama3Scaling(*rest) if rest else None
+    scaling = _yarn(config, numbers) if kind == "yarn" else _SCALINGS[kind](*rest) if rest else None
     return Rope(float(theta), dim, interleaved, scaling)
+
+
+def read_rope_of_layers(config: HfConfig, dim: int, kind: str, old_keys: dict[str, str], theta: float) -> Rope:
+    """The RoPE of one of `layer_types`. `old_keys` gives the keys that older configs have it under, by usual name."""
+
+    def part(source: dict[str, Any]) -> dict[str, Any]:
+        by_kind = source.get("rope_parameters") or {}
+        if not isinstance(by_kind, dict) or not all(name.endswith("_attention") for name in by_kind):
+            raise config.error("rope_parameters", "rope_parameters should have an entry for each of layer_types.")
+        entries = {usual: source.get(key) for usual, key in old_keys.items()} | {"rope_parameters": by_kind.get(kind)}
+        return {name: value for name, value in entries.items() if value}
+
+    own = HfConfig({_THETA: theta} | part(config.stored), part(config.overrides))
+    rope, by_kind = read_rope(own, dim), config.get("rope_parameters", {})
+    config.known.update(old_keys.values())
+    config.values = {name: value for name, value in config.values.items() if name not in old_keys.values()}
+    config.values |= own.values | {"rope_parameters": by_kind | {kind: own.values["rope_parameters"]}}
+    return rope
 
 
 def _kind_of(rope: dict[str, Any], default: str = "default") -> str:

@@ -16,7 +16,7 @@ from nemo_rl.models.saved import BASE_PRECISION, AdapterFiles, SavedModel, find_
 from nemo_rl.models.table import HEAD, SCORE_HEAD, Role
 
 _INTEGER_TYPES = {"packed": ("I32",), "shape": ("I32", "I64"), "blocks": ("U8",), "scales": ("U8",)}  # by ending
-_NOT_OF_THE_TEXT_MODEL = ("model.visual.", "mtp.", "vision_tower.", "mm_projector.")
+_NOT_OF_THE_TEXT_MODEL = re.compile(r"(model\.)?(visual|mtp|vision_tower|mm_projector|multi_modal_projector)\.")
 _CHECK_THE_CONFIG = "Check that config.json and policy.hf_config_overrides describe these weights."
 _Shapes = dict[str, tuple[int, ...]]
 
@@ -112,11 +112,12 @@ def _check_forms(model: Model, quantisation: Quantisation, dtypes: dict[str, str
 
 
 def _is_left_out(name: str, model: Model) -> bool:
-    layer = re.search(r"model\.layers\.(\d+)\.", name)
-    beyond_the_cut = model.cut_short and layer is not None and int(layer[1]) >= model.architecture.num_layers
+    layer, shape = re.search(r"(?:model|backbone)\.layers\.(\d+)\.", name), model.architecture
+    beyond = int(layer[1]) - shape.num_layers if layer else -1
+    is_unread = beyond >= 0 and (model.cut_short or beyond < shape.unread_mtp_layers)
     is_implied = name.endswith("rotary_emb.inv_freq")  # old checkpoints store what the config says
-    is_replaced = model.architecture.score_head and name.endswith(HEAD)
-    return beyond_the_cut or is_implied or is_replaced or name.startswith(_NOT_OF_THE_TEXT_MODEL)
+    is_replaced = shape.score_head and name.endswith(HEAD)
+    return is_unread or is_implied or is_replaced or bool(_NOT_OF_THE_TEXT_MODEL.match(name))
 
 
 def _error(cause: str, remedy: str) -> RecipeError:

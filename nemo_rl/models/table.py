@@ -2,14 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 SCORE_HEAD = "score.weight"
-CONVOLUTION = "linear_attn.conv1d.weight"
+CONVOLUTION = "conv1d.weight"
 ROWS, COLUMNS = 0, 1
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 
@@ -29,6 +29,7 @@ class Weight:
     role: Role = Role.TRAINED
     init: Literal["normal", "ones", "zeros"] = "normal"
     float32: bool = False  # whatever the model's precision
+    quantisable: bool = True  # false for a projection that engines hold only unquantised
     layer: int | None = None
     expert: int | None = None
     dtype: str | None = None  # only for the values or the scales of a quantised matrix
@@ -55,7 +56,23 @@ class Weight:
         """A matrix that can be adapted or quantised, unlike the embedding, a gate's weights or a convolution's."""
         is_gate = self.parameter.startswith(("mlp.gate.", "mlp.shared_expert_gate."))
         is_other = self.name in (EMBEDDING, SCORE_HEAD) or self.name.endswith(CONVOLUTION)
-        return len(self.shape) == 2 and not (is_gate or is_other)
+        return len(self.shape) == 2 and ".weight" in self.name and not (is_gate or is_other)
+
+
+def norm(module: str, size: int, parameter: str | None = None, centred: bool = False) -> Weight:
+    return Weight(f"{module}.weight", (size,), f"{parameter or module}.weight", init="zeros" if centred else "ones")
+
+
+def vector(name: str, size: int, split: int | None = None, parameter: str | None = None) -> Weight:
+    return Weight(name, (size,), parameter or name, split, init="zeros")
+
+
+def linear(module: str, rows: int, columns: int, split: int | None = None, fused: str | None = None) -> Weight:
+    return Weight(f"{module}.weight", (rows, columns), f"{fused or module}.weight", split)
+
+
+def unquantised(weight: Weight) -> Weight:
+    return replace(weight, quantisable=False)
 
 
 def module_of(name: str) -> str:

@@ -21,6 +21,7 @@ _MEGATRON_NAMES = {
     "gate_proj": "linear_fc1", "up_proj": "linear_fc1", "gate_up_proj": "linear_fc1", "down_proj": "linear_fc2",
     "wq_b": "linear_wq_b", "wk": "linear_wk", "weights_proj": "linear_weights_proj",
     "in_proj_qkv": "in_proj", "in_proj_z": "in_proj", "in_proj_b": "in_proj", "in_proj_a": "in_proj",
+    "in_proj_qkvz": "in_proj", "in_proj_ba": "in_proj",
     "model": "decoder", "self_attn": "self_attention", "lm_head": "output_layer",
 }  # fmt: skip
 
@@ -39,7 +40,7 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
     excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, named, "target")}
     targets = [weight for weight in named if weight.name not in excluded]
     select("merged_modules", config.merged_modules, targets, "target")
-    if problems := problems or _unusable(targets):
+    if problems := problems or _unusable(targets, served):
         raise RecipeError(problems)
     return Lora(
         config.dim,
@@ -95,12 +96,13 @@ def _no_match(key: str, patterns: Sequence[str], pattern: str, among: Sequence[W
     return Problem(f"{PEFT}.{key}", f"{pattern} matches no {what}.", remedy, fixes=fixes)
 
 
-def _unusable(targets: Sequence[Weight]) -> list[Problem]:
+def _unusable(targets: Sequence[Weight], served: Sequence[Weight]) -> list[Problem]:
     key, modules = f"{PEFT}.target_modules", {weight.module for weight in targets}
     if not targets:
         return [Problem(f"{PEFT}.exclude_modules", "It leaves no target.", "Exclude less.", (key,))]
     gates, ups = ({m.removesuffix(end) for m in modules if m.endswith(end)} for end in ("s.gate_proj", "s.up_proj"))
-    if any(module.endswith(".expert") for module in gates ^ ups):
+    is_gated = any(weight.module.endswith(".experts.gate_proj") for weight in served)
+    if is_gated and any(module.endswith(".expert") for module in gates ^ ups):
         cause = "PEFT and vLLM adapt the routed experts' gate_proj and up_proj only together."
         return [Problem(key, cause, "Name both, or neither.", (f"{PEFT}.exclude_modules",))]
     return []

@@ -40,7 +40,7 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
     def share(weight: Weight) -> float:
         is_owned = weight.expert is not None and expert > 1
         # Data-parallel engines divide an MLP's tokens among their tensor ranks, so each rank has its whole weights.
-        is_whole = weight.split is None or (1 < tensor < expert and ".mlp." in weight.name)
+        is_whole = weight.split is None or (1 < tensor < expert and weight.parameter.startswith("mlp."))
         return model.copies(weight) / (expert if is_owned else 1 if is_whole else tensor) / stages
 
     size = held_bytes(policy, model)
@@ -68,13 +68,12 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
 
 def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:
     """Bytes for a token on one GPU. Every tensor rank has the whole latent, and the indexer's key in FP8."""
-    shape = model.attention
+    shape, layers = model.attention, max(1, len(model.softmax_layers))
     if isinstance(shape, GroupedAttention):
-        attending = sum(not model.delta_net_in(layer) for layer in range(model.num_layers))
-        return max(1, attending) * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
+        return layers * item * 2 * max(1, shape.kv_heads // tensor) * shape.head_dim
     indexer = shape.indexer
     index = sum(layer < model.num_layers for layer in indexer.layers) * (indexer.head_dim + 4) if indexer else 0
-    return model.num_layers * item * shape.key_value_width + index
+    return layers * item * shape.key_value_width + index / (indexer.pool if indexer else 1)
 
 
 def _expanded_cache(model: Architecture, item: int) -> float:
@@ -82,4 +81,4 @@ def _expanded_cache(model: Architecture, item: int) -> float:
     shape = model.attention
     if isinstance(shape, GroupedAttention):
         return _compressed_cache(model, 1, item)
-    return model.num_layers * item * shape.heads * (shape.nope_dim + shape.rope_dim + shape.value_dim)
+    return max(1, len(model.softmax_layers)) * item * shape.heads * (shape.nope_dim + shape.rope_dim + shape.value_dim)

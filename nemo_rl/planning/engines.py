@@ -86,8 +86,8 @@ def _size_problems(vllm: VllmConfig, model: Architecture) -> Iterator[Problem]:
     sizes = {"heads": attention.heads, "MLP units": model.mlp_size}
     if isinstance(attention, GroupedAttention) and tensor % attention.kv_heads:  # with fewer, vLLM repeats them
         sizes["key-value heads"] = attention.kv_heads
-    if model.delta_net:
-        sizes["DeltaNet key heads"] = model.delta_net.key_heads
+    if recurrent := model.linear_attention:
+        sizes[f"key heads in {recurrent.name}"] = recurrent.key_heads
     if experts:
         sizes["shared expert's units"] = experts.shared_size
     if experts and vllm.expert_parallel_size == 1:

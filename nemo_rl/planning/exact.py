@@ -45,14 +45,15 @@ def _of_machine(config: Config) -> list[str]:
 
 def _of_model(model: Model) -> list[str]:
     shape, experts = model.architecture, model.architecture.experts
+    recurrent = shape.linear_attention
     of_family = {
         "sparse attention's indexer and its kernel are not batch-invariant in vLLM": shape.indexer,
         "in latent attention, vLLM's prefill and its decoding multiply the matrices in different orders": (
             isinstance(shape.attention, LatentAttention)
         ),
-        "in Gated DeltaNet, vLLM's prefill sums by chunks and its decoding token by token": shape.delta_net,
+        f"in {recurrent and recurrent.name}, vLLM's prefill sums by chunks and its decoding token by token": recurrent,
         "attention sinks and the clamped SwiGLU have no exact layer": experts and experts.clamped,
-        "the norms after each block have no exact layer": shape.post_norm,
+        "the norms after each block have no exact layer": shape.norms != "input",
         f"the operations of vLLM's {model.hf_config['architectures'][0]} have no exact layers": (
             model.family or model.hf_config.get("model_type") not in _FAMILIES
         ),

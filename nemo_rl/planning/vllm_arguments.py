@@ -74,8 +74,6 @@ def argument_problems(kwargs: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(key, "Refused: refits depend on this argument.", f"Use {_FEATURES_OF_OURS[name]}.")
         elif name in _REFUSED and (value or name in _SET_BY_US.split()):
             yield Problem(key, f"Refused: {_REFUSED[name]}.", "Remove it.")
-        elif name.startswith("mamba_") and name not in vllms_arguments():
-            yield Problem(key, "Refused: Mamba models are not implemented.", "Remove it.")
         elif (known := vllms_arguments()) and name not in known:
             yield unknown_key(_KWARGS, name, value, known, "This is an unknown key to vLLM.")
 

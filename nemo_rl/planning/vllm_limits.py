@@ -50,7 +50,7 @@ def vllm_workspace(config: Config, model: Model) -> float:
     """vLLM's working memory. The parts add up, since its allocator keeps what each has used."""
     vllm, shape, (sequences, tokens) = config.policy.generation.vllm_cfg, model.architecture, _batch(config)
     tensor, attention, indexer = vllm.tensor_parallel_size, shape.attention, shape.indexer
-    values = tokens * (4 * shape.hidden_size + 3 * shape.mlp_size / tensor)
+    values = tokens * ((2 + 2 * shape.streams) * shape.hidden_size + 3 * shape.mlp_size / tensor)
     if experts := shape.experts:  # data-parallel engines gather each other's tokens
         routed = tokens * experts.per_token * max(1, vllm.expert_parallel_size // tensor)
         values += routed * (shape.hidden_size + 2 * experts.size / (tensor if vllm.expert_parallel_size == 1 else 1))
@@ -105,6 +105,6 @@ def _in_flight(config: Config) -> int:
 
 
 def _recurrent_state(model: Architecture) -> float:
-    """The most bytes of Gated DeltaNet's state for one sequence."""
-    shape = model.delta_net
+    """The most bytes of linear attention's state for one sequence."""
+    shape = model.linear_attention
     return 4 * len(shape.layers) * shape.value_heads * shape.key_dim * shape.value_dim if shape else 0

@@ -65,8 +65,8 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: b
         "num_key_value_heads": 2 if is_grouped else config["num_attention_heads"],
         "vocab_size": vocab_size,
         "eos_token_id": end_tokens,
-        # At 0.02, a random DeltaNet magnifies bfloat16's rounding beyond what the guard allows.
-        "initializer_range": (0.007 if real.delta_net else 0.02) if on_gpus else 0.1,
+        # At 0.02, a random recurrent layer magnifies bfloat16's rounding beyond what the guard allows.
+        "initializer_range": (0.007 if real.linear_attention else 0.02) if on_gpus else 0.1,
     }
 
 
@@ -75,8 +75,8 @@ def kept_layers(model: Architecture) -> list[int]:
 
     def kind(layer: int) -> tuple[bool, ...]:
         is_indexed = model.indexer and layer in model.indexer.layers
-        features = model.experts_in(layer), is_indexed, model.delta_net_in(layer), model.window_in(layer)
-        return tuple(map(bool, features))
+        features = model.experts_in(layer), is_indexed, model.linear_attention_in(layer), model.window_in(layer)
+        return (*map(bool, features), model.has_attention(layer))
 
     runs = [list(run) for _, run in groupby(range(model.num_layers), kind)]
     changes = [(kind(run[0] - 1) if run[0] else None, kind(run[0])) for run in runs]

@@ -1,6 +1,5 @@
 """LoRA on a transformers model, whose MoE experts are stacked and run as one module."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,14 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.generation.factors import by_module
+from nemo_rl.kernels.activations import activate
 from nemo_rl.models.lora import Lora
-from nemo_rl.models.table import Weight
+from nemo_rl.models.model import Model
 
 
 class TransformersLora:
-    def __init__(self, model: Any, lora: Lora, weights: Iterable[Weight]) -> None:
-        adapted = {weight.module for weight in weights if lora.adapts(weight) and not lora.merges(weight)}
-        self._lora = lora
+    def __init__(self, model: Any, lora: Lora, described: Model) -> None:
+        self._lora, self._shape = lora, described.architecture
+        weights = (weight for weight in described.served_outline if lora.adapts(weight) and not lora.merges(weight))
+        adapted = {self._shape.names.loaded(weight.module) for weight in weights}
         self._factors: dict[str, tuple[Tensor, Tensor]] = {}
         for name, module in model.named_modules():
             if name in adapted:
@@ -27,7 +28,7 @@ class TransformersLora:
     def replace(self, tensors: dict[str, Tensor]) -> None:
         padding = -self._lora.rank % 8  # a grouped GEMM needs rows of a multiple of 16 bytes
         self._factors = {
-            name: (F.pad(a, (0, 0, 0, padding)), F.pad(b * self._lora.scale, (0, padding)))
+            self._shape.names.loaded(name): (F.pad(a, (0, 0, 0, padding)), F.pad(b * self._lora.scale, (0, padding)))
             for name, (a, b) in by_module(tensors).items()
         }
 
@@ -39,9 +40,11 @@ class TransformersLora:
         numbers = torch.arange(len(module.down_proj), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         permuted = x[order // choices.shape[1]]  # [tokens * top_k, hidden], sorted by expert
-        gate, up = _product(permuted, module.gate_up_proj, ends).chunk(2, 1)
-        inner = F.silu(self._adapted(f"{name}.gate_proj", permuted, gate, ends))
-        inner = inner * self._adapted(f"{name}.up_proj", permuted, up, ends)
+        activation = self._shape.activation
+        kinds = ["gate", "up"][-activation.inputs :]
+        outputs = _product(permuted, module.get_parameter("_".join([*kinds, "proj"])), ends).chunk(len(kinds), 1)
+        parts = [self._adapted(f"{name}.{k}_proj", permuted, out, ends) for k, out in zip(kinds, outputs, strict=True)]
+        inner = activate(torch.cat(parts, 1), activation.kind, activation.limit)
         out = self._adapted(f"{name}.down_proj", inner, _product(inner, module.down_proj, ends), ends)
         return (out[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 

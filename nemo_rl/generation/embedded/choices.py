@@ -18,7 +18,7 @@ class ChoiceRecorder:
         self._experts: dict[Any, Tensor] = {}  # by module, [sequences * tokens, experts a token]
         self._keys: dict[Any, Tensor] = {}  # by module, [sequences, tokens, top_k]
         for name, module in model.named_modules():
-            if "routed_experts" in spec.replay_kinds and name.endswith(".mlp.experts"):
+            if "routed_experts" in spec.replay_kinds and name.endswith(".experts"):
                 module.register_forward_pre_hook(lambda experts, inputs: self._experts.update({experts: inputs[1]}))
             if "selections" in spec.replay_kinds and name.endswith(".self_attn.indexer"):
                 module.register_forward_hook(lambda indexer, _, keys: self._keys.update({indexer: keys}))

@@ -53,7 +53,7 @@ class EmbeddedEngine(Engine):
         self._factors: dict[str, Tensor] = {}  # received in the current refit
         self._scales: dict[str, Tensor] = {}  # of the FP8 matrices that are still to come
         lora = spec.loading.lora
-        self._adapter = TransformersLora(self._model, lora, spec.model.served_outline) if lora else None
+        self._adapter = TransformersLora(self._model, lora, spec.model) if lora else None
         self._merged = {self._locations[w.name].name for w in spec.model.weights if lora and lora.merges(w)}
         self._offloaders = self._new_offloaders()
         self._decoder = Decoder(self._model, spec)

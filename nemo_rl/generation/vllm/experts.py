@@ -53,8 +53,9 @@ class ExpertPlacementCheck:
 
 
 def _first_values(model: nn.Module) -> Iterator[tuple[str, bytes]]:
-    for layer, local, gate_up, down in _stacks(model):
-        for kind, stack in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
+    for layer, local, inner, down in _stacks(model):
+        kinds = ["gate", "up"] if inner.shape[1] != down.shape[2] else ["up"]
+        for kind, stack in zip((*kinds, "down"), (*inner.chunk(len(kinds), 1), down), strict=True):
             starts = stack[:, 0, :_COMPARED].contiguous().view(torch.uint8).cpu().numpy()
             yield from ((_LABEL.format(layer, n, kind), starts[i].tobytes()) for n, i in local.items())
 

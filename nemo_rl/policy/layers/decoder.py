@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.config.schema.megatron import Block, MegatronConfig
-from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.models.architecture import Architecture, DeltaNet, GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.table import Weight
@@ -19,6 +19,7 @@ from nemo_rl.planning.context import cp_comm_in
 from nemo_rl.policy.layers.activation_offloading import offloaded
 from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
+from nemo_rl.policy.layers.hyper_connections import HyperConnection
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
@@ -27,6 +28,8 @@ from nemo_rl.policy.layers.moe import MoELayer
 from nemo_rl.policy.layers.norms import norm_of
 from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.tokens import TokenBatch
+
+_Function = Callable[[Tensor, TokenBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,26 @@ class LayerBuilder:
 
 
 class DecoderLayer(nn.Module):
+    """Between two layers, a token has its `streams` hidden states side by side."""
+
     def __init__(self, builder: LayerBuilder, layer: int) -> None:
         super().__init__()
-        model, config, mesh = builder.model, builder.config, builder.mesh
-        hidden, experts = model.hidden_size, model.experts_in(layer)
+        model = builder.model
         self.layer_number = layer + 1  # Megatron counts from 1
-        self.attention_norm = builder.norm()
-        self.self_attn = _attention(builder, layer)
-        self.mlp_norm = builder.norm()
-        self.mlp = MoELayer(experts, hidden, layer, config, mesh) if experts else Mlp(hidden, model.mlp_size, mesh)
-        self._mlp_kind: Block = "moe" if experts else "mlp"
+        self._mlp_kind: Block = "moe" if model.experts_in(layer) else "mlp"
         self._builder = builder
+        # Engines round this to the model's precision.
+        self._input_scale = torch.tensor(
+            1 if layer else model.embedding_scale, dtype=builder.dtype, device="cpu"
+        ).item()
+        if model.has_attention(layer):
+            self.attention_streams, self.attention_norm = _streams(model), _norm(builder, "input")
+            self.self_attn = _attention(builder, layer)
+            self.attention_output_norm = _norm(builder, "output")
+        if model.has_mlp(layer):
+            self.mlp_streams, self.mlp_norm = _streams(model), _norm(builder, "input")
+            self.mlp = _mlp(builder, layer)
+            self.mlp_output_norm = _norm(builder, "output")
 
     def forward(self, hidden_states: Tensor, packed_seq_params: TokenBatch, **unused: Any) -> tuple[Tensor, None]:
         """Megatron's block passes [tokens, 1, hidden], and hands on whatever it was given as `packed_seq_params`."""
@@ -78,15 +90,28 @@ class DecoderLayer(nn.Module):
         return self._run("layer", self._layer, x, batch)
 
     def _layer(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        x = x + self._run("core_attn", partial(self._block, self.self_attn, self.attention_norm), x, batch)
-        return x + self._run(self._mlp_kind, partial(self._block, self.mlp, self.mlp_norm), x, batch)
+        model, layer = self._builder.model, self.layer_number - 1
+        x = x if self._input_scale == 1 else x * self._input_scale
+        x = x.repeat(1, model.streams) if model.streams > 1 and layer == 0 else x
+        if model.has_attention(layer):
+            x = self._residual("core_attn", self.attention_streams, self._attention, x, batch)
+        if model.has_mlp(layer):
+            x = self._residual(self._mlp_kind, self.mlp_streams, self._mlp, x, batch)
+        is_last = layer == model.num_layers - 1
+        return x.unflatten(1, (model.streams, -1)).mean(1) if model.streams > 1 and is_last else x
 
-    def _block(self, block: nn.Module, norm: nn.Module, x: Tensor, batch: TokenBatch) -> Tensor:
-        return norm(block(x, batch)) if self._builder.model.post_norm else block(norm(x), batch)
+    def _attention(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        return self.attention_output_norm(self.self_attn(self.attention_norm(x), batch))
 
-    def _run(
-        self, part: Block, function: Callable[[Tensor, TokenBatch], Tensor], x: Tensor, batch: TokenBatch
+    def _mlp(self, x: Tensor, batch: TokenBatch) -> Tensor:
+        return self.mlp_output_norm(self.mlp(self.mlp_norm(x), batch))
+
+    def _residual(
+        self, part: Block, streams: HyperConnection | None, block: _Function, x: Tensor, batch: TokenBatch
     ) -> Tensor:
+        return self._run(part, partial(streams, block), x, batch) if streams else x + self._run(part, block, x, batch)
+
+    def _run(self, part: Block, function: _Function, x: Tensor, batch: TokenBatch) -> Tensor:
         """Runs a block with the activation offloading and recomputation that the config gives it."""
         config = self._builder.config
         with offloaded(batch) if config.offloads(part) else nullcontext():
@@ -95,10 +120,25 @@ class DecoderLayer(nn.Module):
             return function(x, batch)
 
 
+def _streams(model: Architecture) -> HyperConnection | None:
+    return model.hyper_connections and HyperConnection(model.hyper_connections, model.hidden_size, model.norm_eps)
+
+
+def _norm(builder: LayerBuilder, side: str) -> nn.Module:
+    return builder.norm() if builder.model.norms in (side, "both") else nn.Identity()
+
+
+def _mlp(builder: LayerBuilder, layer: int) -> nn.Module:
+    model, mesh = builder.model, builder.mesh
+    if experts := model.experts_in(layer):
+        return MoELayer(experts, model.hidden_size, layer, builder.config, mesh)
+    return Mlp(model.hidden_size, model.mlp_size, mesh)
+
+
 def _attention(builder: LayerBuilder, layer: int) -> nn.Module:
     model, mesh = builder.model, builder.mesh
-    if delta_net := model.delta_net_in(layer):
-        return DeltaNetLayer(delta_net, model.hidden_size, model.norm_eps, mesh)
+    if isinstance(recurrent := model.linear_attention_in(layer), DeltaNet):
+        return DeltaNetLayer(recurrent, model.hidden_size, model.norm_eps, mesh)
     comm, kernel = cp_comm_in(builder.config, model, layer), builder.config.sparse_attention_kernel
     if isinstance(model.attention, GroupedAttention):
         return GroupedAttentionLayer(model.attention, model, layer, mesh, comm)

@@ -51,7 +51,9 @@ class GroupedAttentionLayer(nn.Module):
         return batch.rotate(x)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch) -> Tensor:
-        return attend_in_context(query, key, value, batch, self._comm, self._window, sinks=self.sinks)
+        return attend_in_context(
+            query, key, value, batch, self._comm, self._window, self.shape.softmax_factor, self.sinks
+        )
 
     def _local_heads(self, columns: Tensor) -> Tensor:
         """With fewer key-value heads than tensor ranks, each rank projects a part of its head and gathers the rest."""

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nemo_rl.kernels.activations import activate
 from nemo_rl.kernels.fp8 import fp8_product
-from nemo_rl.kernels.swiglu import swiglu
 from nemo_rl.models.architecture import Experts
 from nemo_rl.models.fp8 import BLOCK
 from nemo_rl.policy.layers.linear import Linear
@@ -13,7 +13,7 @@ from nemo_rl.policy.layers.mesh import Mesh
 
 
 def experts_of(shape: Experts, hidden: int, mesh: Mesh) -> "GroupedExperts":
-    return (ClampedExperts if shape.clamped else GroupedExperts)(shape, hidden, mesh)
+    return (ClampedExperts if shape.clamped else GroupedExperts)(shape, shape.latent_size or hidden, mesh)
 
 
 class GroupedExperts(nn.Module):
@@ -22,7 +22,8 @@ class GroupedExperts(nn.Module):
     def __init__(self, shape: Experts, hidden: int, mesh: Mesh) -> None:
         super().__init__()
         self.count, size = shape.count // mesh.expert.size, shape.size // mesh.expert_tensor.size
-        self.gate_up_proj = Linear(hidden, 2 * size, experts=self.count)
+        self._activation = shape.activation
+        self.gate_up_proj = Linear(hidden, shape.activation.inputs * size, experts=self.count)
         self.down_proj = Linear(size, hidden, experts=self.count)
 
     @property
@@ -33,7 +34,8 @@ class GroupedExperts(nn.Module):
     def forward(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Tokens are sorted by expert. The router's weights scale the activation, which is narrower than the output."""
         ends = counts.cumsum(0, dtype=torch.int32)
-        return self.down_proj(swiglu(self.gate_up_proj(x, ends), weights), ends, weights)
+        units = activate(self.gate_up_proj(x, ends), self._activation.kind, self._activation.limit, weights)
+        return self.down_proj(units, ends, weights)
 
 
 class ClampedExperts(GroupedExperts):

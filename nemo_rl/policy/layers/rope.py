@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE) at explicit positions, with YaRN and Llama 3 scaling."""
+"""Rotary position embedding (RoPE) at explicit positions, with linear, YaRN and Llama 3 scaling."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels.rotation import rotate
-from nemo_rl.models.architecture import Rope, Yarn
+from nemo_rl.models.architecture import LinearScaling, Rope, Yarn
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rotation:
 
     def __call__(self, x: Tensor, start: int = 0) -> Tensor:
         """Rotates [tokens, heads, dim], whose rotary columns begin at `start`."""
-        return rotate(x, self.cos, self.sin, start, self.interleaved)
+        return rotate(x, self.cos, self.sin, start, self.interleaved) if self.cos.shape[2] else x
 
 
 @cache
@@ -36,6 +36,8 @@ def _frequencies(rope: Rope, device: torch.device) -> Tensor:
     frequencies = 1 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     if (scaling := rope.scaling) is None:
         return frequencies.to(device)
+    if isinstance(scaling, LinearScaling):
+        return (frequencies / scaling.factor).to(device)
     # Pairs that turn often within the original context keep their speed; slow ones are slowed by the factor.
     if isinstance(scaling, Yarn):
         return torch.lerp(frequencies, frequencies / scaling.factor, _yarn_ramp(rope, scaling)).to(device)
