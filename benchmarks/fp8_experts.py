@@ -14,7 +14,7 @@ from triton.testing import do_bench
 from nemo_rl.kernels.fp8 import fp8_product
 from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches
 from nemo_rl.policy.layers.mesh import Mesh
-from nemo_rl.policy.layers.moe_dispatch import choose_dispatcher
+from nemo_rl.policy.layers.moe_dispatch import run_experts
 from nemo_rl.policy.layers.moe_experts import GroupedExperts
 
 HIDDEN, SIZE, EXPERTS, CHOICES = 6144, 2048, 32, 8
@@ -33,7 +33,7 @@ def build() -> GroupedExperts:
 
 def both_passes(experts: GroupedExperts, x, choices, weights, d_out) -> list[torch.Tensor]:
     x, weights = (tensor.detach().requires_grad_() for tensor in (x, weights))
-    out = choose_dispatcher(None, Mesh())(x, choices, weights, experts, EXPERTS, Mesh())
+    out = run_experts(x, choices, weights, experts, EXPERTS)
     out.backward(d_out)
     return [out.detach(), x.grad, weights.grad]
 

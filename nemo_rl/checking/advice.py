@@ -13,6 +13,7 @@ from nemo_rl.config.schema.generation import LAYERS_IN_BF16
 from nemo_rl.config.schema.keys import schema_keys
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.models.targets import PEFT, is_experts_output
+from nemo_rl.planning.context import context_advice
 from nemo_rl.planning.episodes import micro_batch_tokens
 from nemo_rl.planning.features import kept_set_advice
 from nemo_rl.planning.plan import Plan, segment_problems
@@ -168,6 +169,7 @@ def _idle_ranks(config: Config, plan: Plan) -> Iterator[Problem]:
 
 def _model(config: Config, plan: Plan) -> Iterator[Problem]:
     model, policy = plan.model.architecture, config.policy
+    yield from context_advice(policy.megatron_cfg, model)
     if model.indexer and policy.max_total_sequence_length <= model.indexer.top_k:
         cause = f"No sequence is longer than index_topk = {model.indexer.top_k}, so sparse attention is never used."
         yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")

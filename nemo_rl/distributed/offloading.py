@@ -44,7 +44,7 @@ class Offloader:
             return
         assert not self._offloaded, "a share cannot grow while it is offloaded"
         if len(self._copies) < count:
-            self._copies = _host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
+            self._copies = host_buffer(sum(self._sizes[:count]), self._on_gpu).split(self._sizes[:count])
         self._send(self._copies[:count], list(map(_bytes_of, self._storages[:count])))
         self._copied = count
 
@@ -99,7 +99,7 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _host_buffer(size: int, pinned: bool) -> Tensor:
+def host_buffer(size: int, pinned: bool) -> Tensor:
     """A host buffer of exactly `size` bytes. torch's pinned memory would round that up to a power of two."""
     buffer = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)  # whole pages of its own
     if pinned:

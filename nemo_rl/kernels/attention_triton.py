@@ -1,6 +1,5 @@
 """Flash attention that reads its mask as bits and skips empty tiles. It uses no atomics, so it is deterministic."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nemo_rl.kernels.blockwise_attention import in_base_2, sink_gradient
 from nemo_rl.kernels.key_mask import TILE, KeyMask
 from nemo_rl.kernels.tiles_triton import LOG2_E, Tiling, load_rows, padded, store_rows
 
@@ -137,16 +137,31 @@ def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask, factor: float)
     )  # fmt: skip
 
 
+def forward_fused(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float) -> tuple[Tensor, Tensor]:
+    out = query.new_empty(*query.shape[:2], value.shape[2])
+    log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)  # to the base 2
+    _run(_forward, (query, key, value, out, log_sum), mask, factor)
+    return out, log_sum
+
+
+def backward_fused(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, d_out: Tensor, log_sum: Tensor, mask: KeyMask, factor: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+    delta = torch.empty_like(log_sum)
+    _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), mask, factor)
+    _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), mask, factor)
+    return d_query, d_key, d_value, delta
+
+
 class _MaskedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float, sinks: Tensor | None
     ) -> Tensor:
-        out = query.new_empty(*query.shape[:2], value.shape[2])
-        log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)  # to the base 2
-        _run(_forward, (query, key, value, out, log_sum), mask, factor)
+        out, log_sum = forward_fused(query, key, value, mask, factor)
         if sinks is not None:  # with the sink in both results, the backward kernels need not know of it
-            without, log_sum = log_sum, torch.logaddexp2(log_sum, _in_base_2(sinks))
+            without, log_sum = log_sum, torch.logaddexp2(log_sum, in_base_2(sinks))
             out.mul_((without - log_sum).exp2().T[..., None])
         ctx.save_for_backward(query, key, value, out, log_sum, sinks)
         ctx.settings = mask, factor
@@ -155,16 +170,8 @@ class _MaskedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, out, log_sum, sinks = ctx.saved_tensors
-        d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
-        d_out, delta = d_out.contiguous(), torch.empty_like(log_sum)
-        _run(_query_gradient, (query, key, value, out, d_out, d_query, log_sum, delta), *ctx.settings)
-        _run(_key_value_gradient, (query, key, value, d_out, d_key, d_value, log_sum, delta), *ctx.settings)
-        d_sinks = None if sinks is None else -((_in_base_2(sinks) - log_sum).exp2() * delta).sum(1).to(sinks.dtype)
-        return d_query, d_key, d_value, None, None, d_sinks
-
-
-def _in_base_2(sinks: Tensor) -> Tensor:
-    return sinks.float()[:, None] / math.log(2)
+        *gradients, delta = backward_fused(query, key, value, out, d_out.contiguous(), log_sum, *ctx.settings)
+        return *gradients, None, None, None if sinks is None else sink_gradient(sinks, log_sum, delta)
 
 
 def attend_fused(

@@ -51,7 +51,7 @@ class Pass:
         blocks = [cost.forward for layer in self._layers() for cost in self._blocks(layer).values()]
         return self._masks() + 3 * self._state + max(*blocks, self._selecting, self._head().forward)
 
-    def with_gradients(self, in_flight: int) -> tuple[float, float]:
+    def with_gradients(self, in_flight: float) -> tuple[float, float]:
         """The peak on the device, and what is offloaded to the host."""
         kept, offloaded, peak = self._masks() + self._state, 0.0, 0.0
         for layer in self._layers():

@@ -102,15 +102,15 @@ class ExactMoE(MoELayer):
 
         def ordinary() -> Tensor:
             own = gate.weights_of(choices, gate.scores(gate.logits(x)))
-            return self.dispatch(x, choices, own, self.experts, self.experts.count, self.mesh)
+            return self.dispatch(x, choices, own, self.experts, batch)
 
-        out = differentiable(partial(self._routed, x, choices, weights), ordinary)
+        out = differentiable(partial(self._routed, x, choices, weights, batch), ordinary)
         return out + self.shared_experts(x, batch) if self.shared_experts else out
 
-    def _routed(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _routed(self, x: Tensor, choices: Tensor, weights: Tensor, batch: TokenBatch) -> Tensor:
         """Each (token, expert) pair travels as a token of its own, so that no dispatcher adds anything up."""
         pairs = x.repeat_interleave(choices.shape[1], 0), choices.view(-1, 1), weights.view(-1, 1)
-        outputs = self.dispatch(*pairs, _ExactExperts(self.experts), self.experts.count, self.mesh)
+        outputs = self.dispatch(*pairs, _ExactExperts(self.experts), batch)
         return kernels.sum_of_experts(outputs.unflatten(0, choices.shape)).mul_(self.gate.shape.scale)
 
 

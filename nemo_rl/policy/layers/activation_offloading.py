@@ -86,7 +86,8 @@ class _Copies:
         stream.follow()
         with stream.current():
             for target, source in pairs:
-                target.copy_(source, non_blocking=True)
+                # With other strides than the target's, torch would copy through pageable memory, and wait.
+                target.copy_(source if source.stride() == target.stride() else source.clone(), non_blocking=True)
         self._current = block, pairs, stream
 
     def finish(self, of: _OffloadedBlock | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Gated DeltaNet. A shared prefix runs once, and its branches continue from its final state."""
+"""Gated DeltaNet. Context ranks trade tokens for heads, so that each runs whole sequences."""
 
 import numpy as np
 import torch
@@ -9,7 +9,9 @@ from nemo_rl.kernels.delta_rule import delta_rule
 from nemo_rl.models.architecture import DeltaNet
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
+from nemo_rl.policy.layers.recurrence import convolve, scan
 from nemo_rl.policy.layers.tokens import TokenBatch
+from nemo_rl.policy.layers.ulysses import own_heads, to_heads, to_tokens
 
 
 class DeltaNetLayer(nn.Module):
@@ -33,31 +35,26 @@ class DeltaNetLayer(nn.Module):
     def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
         parts = [sum(self._widths), self._widths[2], self.heads, self.heads]
         mixed, gate, beta, step = self.in_proj(self.tensor.all_gather(x)).split(parts, 1)
-        mixed = F.silu(self._convolve(mixed, batch))
-        if self.tensor.size > 1:
-            mixed = self.tensor.all_to_all(mixed.T[batch.tensor(self._by_owner)], *self._counts).T
-        query, key, value = mixed.split(self._widths, 1)
-        repeats = self.shape.value_heads // self.shape.key_heads
-        heads = (part.unflatten(1, (-1, 1, self.shape.key_dim)) for part in (query, key))
-        query, key = (part.expand(-1, -1, repeats, -1).flatten(1, 2) for part in heads)
         log_decay = -self.A_log.float().exp() * F.softplus(step.float() + self.dt_bias)
-        out = self._recur([query, key, value.unflatten(1, (self.heads, -1)), log_decay, beta.sigmoid()], batch)
-        return self.tensor.reduce_scatter(self.out_proj(self.norm(out).flatten(1) * F.silu(gate)))
+        # Each part is convolved while the later ones are still on their way.
+        *arriving, decays, betas = (
+            to_heads(part, batch) for part in (*self._by_head(mixed, batch), log_decay, beta.sigmoid())
+        )
+        taps = (own_heads(part.movedim(0, 2), batch) for part in self._by_head(self.conv1d.T, batch))
+        query, key, value = (
+            F.silu(convolve(part.wait().flatten(1), own.flatten(0, 1), batch)).unflatten(1, own.shape[:2])
+            for part, own in zip(arriving, taps, strict=True)
+        )
+        heads = value.shape[1]
+        query, key = (part[:, :, None].expand(-1, -1, heads // key.shape[1], -1).flatten(1, 2) for part in (query, key))
+        start = value.new_zeros(heads, self.shape.key_dim, self.shape.value_dim, dtype=torch.float32)
+        out = to_tokens(scan(delta_rule, [query, key, value, decays.wait(), betas.wait()], start, batch), batch)
+        gate = F.silu(gate)
+        return self.tensor.reduce_scatter(self.out_proj(self.norm(out.wait()).flatten(1) * gate))
 
-    def _convolve(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        """The causal convolution over each token's sequence. At the start of a segment, it reaches into the parent."""
-        padded, total = F.pad(x, (0, 0, 0, 1)), x.float() * self.conv1d[:, -1]
-        for distance, earlier in enumerate(batch.earlier(self.shape.kernel - 1), start=1):
-            total = total.addcmul(padded[earlier], self.conv1d[:, -1 - distance])
-        return total.to(x.dtype)
-
-    def _recur(self, inputs: list[Tensor], batch: TokenBatch) -> Tensor:
-        states = inputs[3].new_zeros(1, self.heads, self.shape.key_dim, self.shape.value_dim)
-        groups, outputs = batch.segment_groups, []
-        order = torch.cat([group.tokens for group in groups])  # gathered once, however deep the tree is
-        by_group = (tensor[order].split([len(group.tokens) for group in groups]) for tensor in inputs)
-        for group, query, key, value, log_decay, beta in zip(groups, *by_group, strict=True):
-            out, last = delta_rule(query, key, value, log_decay, beta, states[group.parents], group.lengths)
-            states = torch.cat([states[:1], last])
-            outputs.append(out)
-        return torch.empty_like(inputs[2]).index_copy(0, order, torch.cat(outputs))
+    def _by_head(self, stored: Tensor, batch: TokenBatch) -> list[Tensor]:
+        """From [rows, this tensor rank's stored channels] to its queries, keys and values, each [rows, heads, dim]."""
+        if self.tensor.size > 1:
+            stored = self.tensor.all_to_all(stored.T[batch.tensor(self._by_owner)], *self._counts).T
+        dims = self.shape.key_dim, self.shape.key_dim, self.shape.value_dim
+        return [part.unflatten(1, (-1, dim)) for part, dim in zip(stored.split(self._widths, 1), dims, strict=True)]

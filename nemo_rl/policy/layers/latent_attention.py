@@ -15,6 +15,7 @@ from nemo_rl.kernels.megatron_attention import megatron_kernel
 from nemo_rl.kernels.tuning import gathers
 from nemo_rl.models.architecture import LatentAttention
 from nemo_rl.planning.context import CpComm
+from nemo_rl.policy.layers.context_attention import attend_in_context
 from nemo_rl.policy.layers.indexer import IndexerLayer
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
@@ -51,28 +52,36 @@ class LatentAttentionLayer(nn.Module):
         q_latent = self.q_a_layernorm(q_latent) if self.q_a_layernorm else x
         indices = self._select(x, q_latent, batch)
 
+        # Keys are gathered as latents, which are far smaller than their heads, while the queries are projected.
+        latents = torch.cat([self.kv_a_layernorm(kv_latent), batch.rotate_shard(k_rope[:, None]).squeeze(1)], 1)
+        latents = self.mesh.tensor.all_gather(latents)
+        gathering = batch.start_all_keys(latents) if self._comm == "all_gather" else None
         query = self.q_b_proj(self.mesh.tensor.all_gather(q_latent)).unflatten(1, (self.heads, -1))
         query = batch.rotate(query, shape.nope_dim)  # [tokens, heads, nope + rope]
 
-        # Keys cross ranks as latents, which are far smaller than the heads that they expand to.
-        latents = torch.cat([self.kv_a_layernorm(kv_latent), batch.rotate_shard(k_rope[:, None]).squeeze(1)], 1)
-        latents = batch.all_keys(self.mesh.tensor.all_gather(latents))
-        if indices is not None:
-            self.indexer.learn(x, q_latent, batch, indices, partial(self._weights_at, query, latents))
-        seen = self._visible_keys(batch)
-        return self.mesh.tensor.reduce_scatter(self.o_proj(self.attend(query, latents, seen).flatten(1)))
+        if gathering:
+            latents = gathering.wait()
+            if indices is not None:
+                self.indexer.learn(x, q_latent, batch, indices, partial(self._weights_at, query, latents))
+            out = self.attend(query, latents, self._visible_keys(batch))
+        else:
+            out = attend_in_context(query, *self._expanded(latents), batch, self._comm, factor=shape.softmax_factor)
+        return self.mesh.tensor.reduce_scatter(self.o_proj(out.flatten(1)))
 
     def attend(self, query: Tensor, latents: Tensor, seen: KeyMask | Tensor) -> Tensor:
         """Returns [tokens, heads, value]. A mask takes MLA's expanded form, and key indices its absorbed form."""
         shape = self.shape
         if isinstance(seen, KeyMask):
-            kv_latent, k_rope = latents.split([shape.kv_rank, shape.rope_dim], 1)
-            expanded = self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1))
-            return attend(query, *keys_and_values(expanded, k_rope, shape.nope_dim), seen, shape.softmax_factor)
+            return attend(query, *self._expanded(latents), seen, shape.softmax_factor)
         to_key, to_value = self._up_projections()
         q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
         kernel = self._megatron or attend_gathered
         return _by_head(kernel(_by_head(q_nope, to_key), q_rope, latents, seen, self._scale), to_value.mT)
+
+    def _expanded(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's keys and values."""
+        kv_latent, k_rope = latents.split([self.shape.kv_rank, self.shape.rope_dim], 1)
+        return keys_and_values(self.kv_b_proj(kv_latent).unflatten(1, (self.heads, -1)), k_rope, self.shape.nope_dim)
 
     def _up_projections(self) -> tuple[Tensor, ...]:
         """From the latent to keys and to values, each [heads, outputs, latent]."""

@@ -1,11 +1,16 @@
 """The device mesh: each parallel axis with its process group, and collectives that carry gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
+
+from nemo_rl.policy.layers import collectives
+from nemo_rl.policy.layers.collectives import Collective, Pending
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,27 @@ class Axis:
 
     def all_to_all(self, x: Tensor, send: list[int] | None = None, receive: list[int] | None = None) -> Tensor:
         return tensor_parallel.all_to_all(self.group, x, receive, send)
+
+    def start_all_gather(self, x: Tensor, name: str) -> Pending:
+        """`name` labels the collective in a profiler's trace."""
+        return self._start(x, name, collectives.all_gather, collectives.reduce_scatter)
+
+    def start_reduce_scatter(self, x: Tensor, name: str) -> Pending:
+        return self._start(x, name, collectives.reduce_scatter, collectives.all_gather)
+
+    def start_all_to_all(
+        self, x: Tensor, name: str, send: list[int] | None = None, receive: list[int] | None = None
+    ) -> Pending:
+        there = partial(collectives.all_to_all, send=send, receive=receive)
+        return self._start(x, name, there, partial(collectives.all_to_all, send=receive, receive=send))
+
+    def _start(
+        self, x: Tensor, name: str, forward: Callable[..., Collective], backward: Callable[..., Collective]
+    ) -> Pending:
+        if self.size == 1:
+            return Pending.ready(x)
+        there = partial(forward, group=self.group, name=name)
+        return Pending.start(x, there, partial(backward, group=self.group, name=f"{name}, backward"))
 
 
 @dataclass(frozen=True)

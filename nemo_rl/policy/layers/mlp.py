@@ -16,6 +16,10 @@ class Mlp(nn.Module):
         self.down_proj = Linear(size // mesh.tensor.size, hidden)
 
     def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        return self.mesh.tensor.reduce_scatter(
-            self.down_proj(swiglu(self.gate_up_proj(self.mesh.tensor.all_gather(x))))
-        )
+        return self.project(self.activate(x))
+
+    def activate(self, x: Tensor) -> Tensor:
+        return swiglu(self.gate_up_proj(self.mesh.tensor.all_gather(x)))
+
+    def project(self, units: Tensor) -> Tensor:
+        return self.mesh.tensor.reduce_scatter(self.down_proj(units))

@@ -7,7 +7,7 @@ from nemo_rl.models.architecture import Experts
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mlp
-from nemo_rl.policy.layers.moe_dispatch import choose_dispatcher
+from nemo_rl.policy.layers.moe_dispatch import Dispatcher, combined
 from nemo_rl.policy.layers.moe_experts import experts_of
 from nemo_rl.policy.layers.moe_router import MoERouter
 from nemo_rl.policy.layers.tokens import TokenBatch
@@ -17,17 +17,21 @@ class MoELayer(nn.Module):
     def __init__(self, shape: Experts, hidden: int, layer: int, config: MegatronConfig, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh
-        self.dispatch = choose_dispatcher(config, mesh)
+        self.dispatch = Dispatcher(shape, config, mesh)
         self.gate = MoERouter(shape, hidden, layer, config)
         self.experts = experts_of(shape, hidden, mesh)
         self.shared_experts = Mlp(hidden, shape.shared_size, mesh) if shape.shared_size else None
         self.shared_expert_gate = Linear(hidden, 1) if shape.gated_shared else None
 
     def forward(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        # The shared expert runs first, to keep the device busy while the router's small kernels are launched.
-        shared = self.shared_experts(x, batch) if self.shared_experts else None
-        if self.shared_expert_gate:
-            shared = shared * self.shared_expert_gate(x).sigmoid()
-        choices, weights = self.gate(x, batch)
-        out: Tensor = self.dispatch(x, choices, weights, self.experts, self.experts.count, self.mesh)
-        return out if shared is None else out + shared
+        """Half of the shared expert hides the first chunk's dispatch, and the other half the last chunk's combine."""
+        shared, is_local = self.shared_experts, self.mesh.moe.size == 1
+        # With nothing to hide, it keeps the device busy while the router's small kernels are launched.
+        units = shared.activate(x) if shared and is_local else None
+        arriving = self.dispatch.start(x, *self.gate(x, batch), batch, self.gate.column)
+        units = shared.activate(x) if shared and not is_local else units
+        leaving = [chunk(self.experts) for chunk in arriving]
+        if shared is None or units is None:
+            return combined(leaving)
+        out = shared.project(units)
+        return (out * self.shared_expert_gate(x).sigmoid() if self.shared_expert_gate else out) + combined(leaving)

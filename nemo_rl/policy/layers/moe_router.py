@@ -1,12 +1,12 @@
 """The MoE router. It chooses each token's experts, or replays the engine's choice (routing replay)."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Experts
+from nemo_rl.policy.layers.moe_traffic import replayed_routes
 from nemo_rl.policy.layers.tokens import TokenBatch
 
 
@@ -15,7 +15,7 @@ class MoERouter(nn.Module):
         super().__init__()
         self.shape = shape
         self.dtype = torch.float64 if config.moe_router_dtype == "fp64" else torch.float32
-        self._column = sorted(shape.layers).index(layer)
+        self.column = sorted(shape.layers).index(layer)
         self.weight = nn.Parameter(torch.empty(shape.count, hidden))
         self.bias = nn.Parameter(torch.empty(shape.count)) if shape.clamped else None
         if not shape.softmax:
@@ -28,8 +28,10 @@ class MoERouter(nn.Module):
         ranking = logits if self.shape.softmax else self._in_best_groups(scores + self.e_score_correction_bias)
         choices = ranking.topk(self.shape.per_token).indices
         routed_experts = batch.micro_batch.replay.routed_experts
-        if routed_experts is not None and self._column < routed_experts.shape[1]:  # an MTP layer has none
-            choices = self._replayed(choices, routed_experts[:, self._column], batch)
+        if routed_experts is not None and self.column < routed_experts.shape[1]:  # an MTP layer has none
+            choices = self._replayed(choices, len(routed_experts), batch)
+        if batch.mesh.moe.size > 1:  # a recomputed layer reuses the first pass's counts, so it must choose alike
+            choices = batch.choices.setdefault(self.column, choices)
         return choices, self.weights_of(choices, scores)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -54,12 +56,9 @@ class MoERouter(nn.Module):
         is_left_out = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
         return grouped.masked_fill(is_left_out[..., None], -torch.inf).flatten(1)
 
-    def _replayed(self, choices: Tensor, routed_experts: np.ndarray, batch: TokenBatch) -> Tensor:
-        """The routed experts are sharded by the same code as the tokens. Padding keeps the router's choices."""
-        padded = np.full((len(batch.micro_batch.tokens), routed_experts.shape[1]), -1, np.int16)
-        padded[: len(routed_experts)] = routed_experts
-        replayed = batch.shard(padded).long()
-        is_given = replayed[:, :1] >= 0
-        differs = (choices.sort().values != replayed.sort().values).any(1, keepdim=True)
-        batch.replay_counts[self._column] = torch.stack([(differs & is_given).sum(), is_given.sum()])
-        return torch.where(is_given, replayed, choices)
+    def _replayed(self, choices: Tensor, routed_tokens: int, batch: TokenBatch) -> Tensor:
+        replayed = batch.tensor(replayed_routes(batch, self.shape, self.column))
+        is_given = batch.tensor(batch.shard_tokens < routed_tokens)
+        differs = (choices.sort().values != replayed.sort().values).any(1)
+        batch.replay_counts[self.column] = torch.stack([(differs & is_given).sum(), is_given.sum()])
+        return replayed

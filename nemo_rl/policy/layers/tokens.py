@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_rl.kernels.key_mask import KeyMask
 from nemo_rl.models.architecture import Rope
+from nemo_rl.policy.layers.collectives import Pending
 from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.policy.layers.rope import Rotation
 from nemo_rl.records.micro_batch import MicroBatch, Segment
@@ -54,20 +55,23 @@ class TokenBatch:
     ) -> None:
         self.micro_batch, self.mesh, self._rope, self.device = micro_batch, mesh, rope, device
         self.indexer_loss = indexer_loss
-        by_rank = np.arange(len(micro_batch.tokens))[None]
-        if (ranks := mesh.context.size) > 1:
-            chunks = by_rank.reshape(2 * ranks, -1)
-            by_rank = np.concatenate([chunks[:ranks], chunks[::-1][:ranks]], 1)
-        self._local = by_rank[mesh.context.rank]
-        self._gathered_at = by_rank.flatten().argsort()
+        ranks, tokens = mesh.context.size, np.arange(len(micro_batch.tokens))
+        self._chunks = np.array([(rank, 2 * ranks - 1 - rank) for rank in range(ranks)]).flatten()
+        self._by_rank = (tokens.reshape(2 * ranks, -1)[self._chunks] if ranks > 1 else tokens).reshape(ranks, -1)
+        self._local = self._by_rank[mesh.context.rank]
+        self._gathered_at = self._by_rank.flatten().argsort()
         self._spans = micro_batch.visible_spans()
         seen = (self._spans[:, 1::2] - self._spans[:, ::2]).sum(1)
         self.longest, self.mean_seen = int(seen.max()), float(seen.mean())  # numbers of keys that a token sees
         self.selections: dict[int, KeyMask | Tensor] = {}  # sparse attention's keys, by the layer that chose them
         self.replay_counts: dict[int, Tensor] = {}  # by MoE layer, the two counts that `REPLAY_COUNTS` names
+        # Under expert parallelism, by MoE layer. A recomputed layer finds those of its first pass.
+        self.choices: dict[int, Tensor] = {}
+        self.traffic: dict[int, list[Any]] = {}
+        self.replayed_counts: np.ndarray | None = None
         self.statistics: dict[str, Tensor] = {}  # this rank's parts of sums over all ranks
         self.last_offloaded: Any = None  # the block whose activations went to the host last
-        self._masks: dict[int, KeyMask] = {}  # by window
+        self._masks: dict[tuple[int, int | str | None], KeyMask] = {}  # by window, and whose keys they cover
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device, through pinned memory so that the host does not wait."""
@@ -101,26 +105,54 @@ class TokenBatch:
 
     def all_keys(self, keys: Tensor) -> Tensor:
         """Gathers the keys of every context rank, in the micro-batch's order."""
-        return keys if self.mesh.context.size == 1 else self.mesh.context.all_gather(keys)[self._key_order]
+        return self.start_all_keys(keys).wait()
 
-    @cached_property
-    def _key_order(self) -> Tensor:
-        return self.tensor(self._gathered_at)
+    def start_all_keys(self, keys: Tensor) -> Pending:
+        return self.mesh.context.start_all_gather(keys, "key gather").then(self.in_token_order)
+
+    def in_token_order(self, x: Tensor) -> Tensor:
+        """Reorders rows that list each context rank's tokens in turn."""
+        return x if self.mesh.context.size == 1 else _in_order(x, self._chunks.argsort())
+
+    def in_rank_order(self, x: Tensor) -> Tensor:
+        return x if self.mesh.context.size == 1 else _in_order(x, self._chunks)
 
     @cached_property
     def spans(self) -> Tensor:
         return self.local(self._spans)
 
-    def mask(self, window: int = 0) -> KeyMask:
-        """The causal attention mask, within a sliding window of `window` keys unless that is 0."""
-        if window not in self._masks:
-            spans = self._spans.copy()
-            if window:
-                starts, stops = spans[:, ::2], spans[:, 1::2]
-                from_start = (stops - starts)[:, ::-1].cumsum(1)[:, ::-1]  # the keys in each range and the later ones
-                spans[:, ::2] = np.clip(starts + from_start - window, starts, stops)
-            self._masks[window] = KeyMask.from_spans(self.local(spans), len(spans))
-        return self._masks[window]
+    def mask(self, window: int = 0, owner: int | None = None) -> KeyMask:
+        """The causal mask, within a sliding window unless that is 0, on all keys or on those of one context rank."""
+        if (window, owner) not in self._masks:
+            spans, keys = self._within(window)[self._local], len(self._spans)
+            if owner is not None:
+                spans, keys = self._by_rank[owner].searchsorted(spans).astype(np.int32), len(self._local)
+            self._masks[window, owner] = KeyMask.from_spans(self.tensor(spans), keys)
+        return self._masks[window, owner]
+
+    def mask_of_others(self, window: int) -> KeyMask:
+        """`mask` on all keys, with this context rank's left out."""
+        if (window, "others") not in self._masks:
+            keys, own = len(self._spans), self._local.reshape(2, -1)
+            is_own = KeyMask.from_spans(self.tensor((own[:, [0, -1]] + [0, 1]).reshape(1, 4)), keys)
+            mask = KeyMask.from_spans(self.local(self._within(window)), keys)
+            self._masks[window, "others"] = KeyMask(mask.words.bitwise_and_(~is_own.words), keys)
+        return self._masks[window, "others"]
+
+    def whole_mask(self, window: int) -> KeyMask:
+        """`mask` for the tokens of every context rank."""
+        if (window, "whole") not in self._masks:
+            self._masks[window, "whole"] = KeyMask.from_spans(self.tensor(self._within(window)), len(self._spans))
+        return self._masks[window, "whole"]
+
+    def _within(self, window: int) -> np.ndarray:
+        if not window:
+            return self._spans
+        spans = self._spans.copy()
+        starts, stops = spans[:, ::2], spans[:, 1::2]
+        from_start = (stops - starts)[:, ::-1].cumsum(1)[:, ::-1]  # the keys in each range and the later ones
+        spans[:, ::2] = np.clip(starts + from_start - window, starts, stops)
+        return spans
 
     def earlier(self, count: int) -> list[Tensor]:
         """The indices of the tokens 1 to `count` steps before each token, or the number of tokens if there is none."""
@@ -156,3 +188,9 @@ class TokenBatch:
     def rotate_shard(self) -> Rotation:
         shard = self.mesh.tensor.shard
         return Rotation(shard(self.rotate.cos), shard(self.rotate.sin), self.rotate.interleaved)
+
+
+def _in_order(x: Tensor, order: np.ndarray) -> Tensor:
+    """Reorders equal chunks of rows. Unlike indexing, this needs no sum in the backward pass."""
+    chunks = x.chunk(len(order))
+    return torch.cat([chunks[index] for index in order])

@@ -1,0 +1,84 @@
+"""Each way to cross the context ranks, and chunked expert dispatch, against one rank. --nccl runs them on GPUs."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.support.adapters import trained_adapter
+from tests.support.models import FAMILIES, write_checkpoint
+from tests.support.ranks import on_ranks
+from tests.support.recipes import REPLAY, megatron, on_checkpoint
+from tests.support.training import Outcome, Rank, worst_error
+
+pytestmark = pytest.mark.slow
+
+RECOMPUTE = megatron(activation_checkpointing="true")
+OFFLOAD = megatron(fine_grained_activation_offloading="true")
+ALLGATHER = megatron(moe_token_dispatcher_type="allgather")
+RESHAPED = {
+    "two key heads": FAMILIES["qwen3.5"] | {"linear_num_key_heads": 2},
+    "one key head": FAMILIES["qwen3"] | {"num_attention_heads": 8, "num_key_value_heads": 1},
+    "three key heads": FAMILIES["llama"] | {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 96},
+}
+MODELS = {
+    "lora": ("glm4.7-flash", trained_adapter()),
+    "mtp": ("glm4.7-flash", megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)),
+    "replay": ("glm5.2", REPLAY),
+}
+CASES = {
+    "sinks and windows, gathered": ("gpt-oss", megatron(cp=4, ep=2) + OFFLOAD),
+    "sinks and windows, ulysses": ("gpt-oss", megatron(cp=2, cp_comm_type="a2a", ep=4, moe_dispatch_chunks=3)),
+    "sinks and windows, ring": ("gpt-oss", megatron(cp=4, cp_comm_type="p2p") + RECOMPUTE),
+    "latent, by layer": ("mtp", megatron(tp=2, cp=2, ep=2, cp_comm_type="[a2a,p2p,all_gather,a2a]")),
+    "deltanet with fewer key heads than ranks": ("two key heads", megatron(tp=2, cp=2, cp_comm_type="a2a") + RECOMPUTE),
+}
+NIGHTLY = {
+    "fewer key heads than ranks": ("one key head", megatron(cp=4, cp_comm_type="a2a")),
+    "key heads that the ranks do not divide": ("three key heads", megatron(cp=2, cp_comm_type="a2a")),
+    "norms across heads": ("olmo2", megatron(tp=2, cp=2, cp_comm_type="a2a+p2p") + OFFLOAD),
+    "latent lora, ulysses": ("lora", megatron(cp=2, pp=2, cp_comm_type="a2a") + RECOMPUTE + OFFLOAD),
+    "latent lora, ring": ("lora", megatron(cp=4, ep=4, cp_comm_type="p2p") + OFFLOAD),
+    "sparse attention gathers": ("replay", megatron(cp=4, ep=4, cp_comm_type="p2p", moe_dispatch_chunks=1)),
+    "deltanet with experts": ("qwen3.5-moe", megatron(cp=4, ep=2, cp_comm_type="p2p")),
+    "more chunks than tokens": ("replay", megatron(tp=2, cp=2, ep=2, etp=2, moe_dispatch_chunks=20)),
+    "more gathered chunks than tokens": ("mtp", megatron(tp=2, ep=4, moe_dispatch_chunks=20) + ALLGATHER),
+}
+
+
+def update(device, overrides):
+    return Rank(device, overrides).update(1)
+
+
+@pytest.fixture(scope="module")
+def launch(request, checkpoints, tmp_path_factory):
+    device = "nccl" if request.config.getoption("--nccl") else "cpu"
+
+    @cache
+    def folder(family):
+        if family not in RESHAPED:
+            return checkpoints[family]
+        write_checkpoint(RESHAPED[family], path := tmp_path_factory.mktemp("reshaped"))
+        return path
+
+    def job(model, overrides=()):
+        family, own = MODELS.get(model, (model, []))
+        return update, [*on_checkpoint(folder(family)), *own, *overrides]
+
+    @cache
+    def results(is_nightly):
+        cases = NIGHTLY if is_nightly else CASES
+        alone = on_ranks(1, {model: job(model) for model, _ in cases.values()}, device)
+        divided = on_ranks(4, {name: job(*case) for name, case in cases.items()}, device)
+        return {name: (Outcome.of(divided[name]), Outcome.of(alone[model])) for name, (model, _) in cases.items()}
+
+    return results
+
+
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.nightly) for name in NIGHTLY)])
+def test_matches_one_rank(launch, case):
+    actual, expected = launch(case in NIGHTLY)[case]
+    for sample, logprobs in expected.logprobs.items():
+        np.testing.assert_allclose(actual.logprobs[sample], logprobs, atol=1e-4)
+    error, name = worst_error(actual.gradients, expected.gradients)
+    assert error < 1e-4, name
