@@ -27,7 +27,7 @@ def context_problems(config: MegatronConfig, model: Architecture) -> Iterator[Pr
     if isinstance(listed := config.cp_comm_type, tuple) and len(listed) != model.num_layers:
         cause = f"The list has {len(listed)} entries, and the model has {model.num_layers} layers."
         yield Problem(CP_COMM, cause, "Give one for each layer, or one value for all.", fixes=({CP_COMM: None},))
-    shape = model.delta_net
+    shape = model.linear_attention
     if shape and shape.layers and shape.value_heads % tensor == 0 and (heads := shape.value_heads // tensor) % context:
         cause = f"Context ranks share out a recurrent layer's heads, and a tensor rank has {heads} of them."
         valid = math.gcd(heads, context)

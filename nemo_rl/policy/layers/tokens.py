@@ -71,6 +71,7 @@ class TokenBatch:
         self.replayed_counts: np.ndarray | None = None
         self.statistics: dict[str, Tensor] = {}  # this rank's parts of sums over all ranks
         self.last_offloaded: Any = None  # the block whose activations went to the host last
+        self._rotations: dict[Rope, Rotation] = {}
         self._masks: dict[tuple[int, int | str | None], KeyMask] = {}  # by window, and whose keys they cover
 
     def tensor(self, values: np.ndarray) -> Tensor:
@@ -180,9 +181,14 @@ class TokenBatch:
             for group in levels.values()
         ]
 
-    @cached_property
+    def rotation(self, rope: Rope) -> Rotation:
+        if rope not in self._rotations:
+            self._rotations[rope] = Rotation.at(self.local(self.micro_batch.positions), rope)
+        return self._rotations[rope]
+
+    @property
     def rotate(self) -> Rotation:
-        return Rotation.at(self.local(self.micro_batch.positions), self._rope)
+        return self.rotation(self._rope)
 
     @cached_property
     def rotate_shard(self) -> Rotation:
