@@ -64,11 +64,11 @@ def head(top_k: int) -> None:
 
     def results(function):  # without the weight's gradient, most of whose rows are 0
         whole = work(lambda *pair: function(*pair)[:, 0])
-        return lambda: whole()[:2]
+        return lambda backward: whole(backward)[:2]
 
     ours = results(lambda *pair: kept_logprobs(*pair, labels, kept.flatten(), sizes, 1.0, Axis(), None))
     own = results(lambda *pair: label_logprobs(*pair, labels, Sampling(top_k=top_k), Axis(), None))
-    outcome = compare(Comparison("The head", TOKENS, None, ours, {"own": own}))
+    outcome = compare(Comparison("The head", TOKENS, ours, {"own": own}))
     print(f"top_k = {top_k}: {outcome.ours} over the engine's kept sets, and {outcome.peers['own']} over the trainer's")
 
 

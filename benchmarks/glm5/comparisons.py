@@ -1,13 +1,14 @@
 """The layer and its parts, each against its peers on the same random inputs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from glm5 import peers
 from glm5.layers import DEVICE, Layers
-from glm5.measure import Comparison, Work, backward_of
-from megatron.core.transformer.experimental_attention_variant.ops import tilelang_dsa
+from glm5.measure import Comparison, Outcome, Work, backward_of
+from glm5.peer_layer import moe_block, peer_layer
 from torch import Tensor, nn
 
 from nemo_rl.kernels.indexer import select_keys
@@ -17,117 +18,116 @@ from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.mesh import Axis, Mesh
 from nemo_rl.records.sampling import Sampling
 
-VOCABULARY = 154_880
+ON_GPU = DEVICE.type == "cuda"
+VOCABULARY = 154_880 if ON_GPU else 512
+INDEXER, EXPERTS = "Indexer and top-k", "MoE block"
 
 
 def random(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
 
-def layer(layers: Layers, megatron: nn.Module, tokens: int) -> Comparison:
-    x, upstream = random(2, tokens, layers.shape.hidden_size)
+@dataclass(frozen=True)
+class Comparisons:
+    layers: Layers
+    megatron: nn.Module | None  # with TileLang
+    outcomes: list[Outcome]  # so far
 
-    def work(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Work:
-        return backward_of(function, [x], list(module.parameters()), upstream)
+    def of(self, part: str, tokens: int) -> Iterator[Comparison]:
+        """One at a time, since each holds its inputs."""
+        heads, is_sparse = self.layers.shape.attention.heads, tokens > self.layers.shape.indexer.top_k
+        match part:
+            case "attention" | "shard":
+                yield self.attention(heads if part == "attention" else max(1, heads // 8), tokens)
+            case "choice" if is_sparse:
+                yield from (self.attention(own, tokens, against_mask=True) for own in (heads, max(1, heads // 8)))
+            case "indexer" if is_sparse:
+                yield self.indexer(tokens)
+            case "experts" | "layer" | "head":
+                yield getattr(self, part)(tokens)
 
-    def transformers(experts: str, x: Tensor) -> Tensor:
-        if layers.transformers.config._experts_implementation != experts:
-            layers.transformers.set_experts_implementation(experts)
-        return layers.transformers(inputs_embeds=x[None], use_cache=False)[0].squeeze(0)
+    def layer(self, tokens: int) -> Comparison:
+        """The peer's layer has the kernels that were the fastest at this length, so the parts must come first."""
+        layers, megatron, shape = self.layers, self.megatron, self.layers.shape.attention
+        x, upstream = random(2, tokens, layers.shape.hidden_size)
 
-    peers = {
-        "Megatron with TileLang": work(megatron, lambda x: megatron(x[:, None], attention_mask=None)[0].squeeze(1))
-    }
-    for experts in ("grouped_mm", "eager"):
-        peers[f"transformers, {experts}"] = work(layers.transformers, partial(transformers, experts))
-    ours = work(layers.ours, lambda x: layers.ours.transform(x, layers.batch(tokens)))
-    return Comparison("One layer", tokens, 1.7, ours, peers, residuals=[x, upstream])
+        def work(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Work:
+            return backward_of(function, [x], list(module.parameters()), upstream)
 
+        def transformers(experts: str, x: Tensor) -> Tensor:
+            if layers.transformers.config._experts_implementation != experts:
+                layers.transformers.set_experts_implementation(experts)
+            return layers.transformers(inputs_embeds=x[None], use_cache=False)[0].squeeze(0)
 
-def experts(layers: Layers, megatron: nn.Module, tokens: int) -> Comparison:
-    (x, upstream), batch = random(2, tokens, layers.shape.hidden_size), layers.batch(tokens)
-    ours = backward_of(lambda x: layers.ours.mlp(x, batch), [x], list(layers.ours.mlp.parameters()), upstream)
-    peer = backward_of(lambda x: megatron.mlp(x[:, None])[0].squeeze(1), [x], list(megatron.mlp.parameters()), upstream)
-    return Comparison("MoE block", tokens, 1.3, ours, {"Megatron": peer})
+        best = {own.name: own.best for own in self.outcomes if own.tokens == tokens and own.peers}
+        names = [best.get(part) for part in (f"Attention, {shape.heads} heads", INDEXER, EXPERTS)]
+        tables = self._attention_kernels(shape, tokens), self._indexer_kernels, peers.expert_kernels(ON_GPU)
+        kernels = [table.get(name) for table, name in zip(tables, names, strict=True)]
+        of_parts = work(layers.ours, lambda x: peer_layer(layers.ours, *kernels, layers.batch(tokens), x))
+        found = {" + ".join(filter(None, names)) or "The best parts": of_parts}
+        if megatron:
+            found["Megatron"] = work(megatron, lambda x: megatron(x[:, None], attention_mask=None)[0].squeeze(1))
+        if tokens <= 8192:  # its attention needs 68 GiB at 16,384
+            found["transformers"] = work(layers.transformers, partial(transformers, "grouped_mm"))
+        ours = work(layers.ours, lambda x: layers.ours.transform(x, layers.batch(tokens)))
+        return Comparison("One layer", tokens, ours, found, residuals=[x, upstream])
 
+    def experts(self, tokens: int) -> Comparison:
+        moe, batch = self.layers.ours.mlp, self.layers.batch(tokens)
+        x, upstream = random(2, tokens, self.layers.shape.hidden_size)
+        work = partial(backward_of, inputs=[x], weights=list(moe.parameters()), upstream=upstream)
+        found = {name: work(partial(moe_block, moe, own, batch)) for name, own in peers.expert_kernels(ON_GPU).items()}
+        return Comparison(EXPERTS, tokens, work(lambda x: moe(x, batch)), found)
 
-def indexer(layers: Layers, tokens: int) -> Comparison:
-    shape, spans = layers.shape.indexer, layers.batch(tokens).spans
-    query, key, weights = (
-        random(tokens, shape.heads, shape.head_dim),
-        random(tokens, shape.head_dim),
-        random(tokens, shape.heads),
-    )
-    batched, (starts, stops) = (query[:, None], key[:, None], weights[:, None]), spans[:, 2:].T.contiguous()
+    def indexer(self, tokens: int) -> Comparison:
+        """Queries and keys are exact in FP8, so that every kernel sees the same values."""
+        shape, spans = self.layers.shape.indexer, self.layers.batch(tokens).spans
+        query, key = (random(tokens, *own, shape.head_dim) for own in ([shape.heads], []))
+        query, key = (own.to(torch.float8_e4m3fn).bfloat16() for own in (query, key))
+        inputs = query, key, random(tokens, shape.heads).float()
 
-    def unshared(ours: Tensor, theirs: Tensor) -> float:
-        ours, theirs = (KeyMask.from_indices(indices, tokens).dense() for indices in (ours, theirs))
-        return float((ours != theirs).sum() / ours.sum())
+        def unshared(ours: Tensor, theirs: Tensor) -> float:
+            ours, theirs = (KeyMask.from_indices(indices, tokens).dense() for indices in (ours, theirs))
+            return float((ours != theirs).sum() / ours.sum())
 
-    return Comparison(
-        "Indexer and top-k",
-        tokens,
-        4,
-        lambda: [select_keys(query, key, weights.float(), spans, tokens, shape.top_k)],
-        {"TileLang": lambda: tilelang_dsa.run_fused_qk_topk(*batched, shape.top_k, starts, stops, 8192).unbind()},
-        unshared,
-        most_error=1e-4,
-    )
+        def work(select: Callable[..., Tensor], *arguments: object) -> Work:
+            return lambda backward: [select(*inputs, *arguments, shape.top_k)]
 
+        found = {name: work(own) for name, own in self._indexer_kernels.items()}
+        return Comparison(INDEXER, tokens, work(select_keys, spans, tokens), found, unshared, most_error=2e-3)
 
-def attention(layers: Layers, heads: int, tokens: int, target: float | None) -> Comparison:
-    """From queries, latents and indices to each head's output, so both sides apply `kv_b_proj`.
+    def attention(self, heads: int, tokens: int, against_mask: bool = False) -> Comparison:
+        """From queries, latents and indices to each head's output, so both sides apply `kv_b_proj`."""
+        shape, batch = replace(self.layers.shape.attention, heads=heads), self.layers.batch(tokens)
+        with torch.device("meta"):
+            module = LatentAttentionLayer(shape, self.layers.shape.hidden_size, 0, Mesh())
+        up = module.kv_b_proj.weight = nn.Parameter(random(*module.kv_b_proj.weight.shape) * shape.kv_rank**-0.5)
+        (indices,) = self.indexer(tokens).ours(False)
+        inputs = random(tokens, heads, shape.nope_dim + shape.rope_dim), random(tokens, shape.kv_rank + shape.rope_dim)
+        work = partial(backward_of, inputs=inputs, weights=[up], upstream=random(tokens, heads, shape.value_dim))
+        if against_mask:
+            masked = {"Our mask": work(lambda *pair: module.attend(*pair, KeyMask.from_indices(indices, tokens)))}
+            return Comparison(f"Gathering, {heads} heads", tokens, work(partial(module.attend, seen=indices)), masked)
 
-    With no target, our gather kernel meets our masked one.
-    """
-    shape, batch = replace(layers.shape.attention, heads=heads), layers.batch(tokens)
-    with torch.device("meta"):
-        module = LatentAttentionLayer(shape, layers.shape.hidden_size, 0, Mesh())
-    weight = module.kv_b_proj.weight = nn.Parameter(random(*module.kv_b_proj.weight.shape) * shape.kv_rank**-0.5)
-    (indices,), width = indexer(layers, tokens).ours(), shape.nope_dim + shape.rope_dim
-    inputs = random(tokens, heads, width), random(tokens, shape.kv_rank + shape.rope_dim)
-    work = partial(backward_of, inputs=inputs, weights=[weight], upstream=random(tokens, heads, shape.value_dim))
+        def ours(*pair: Tensor) -> Tensor:
+            is_sparse = tokens > shape.indexer.top_k
+            return module.attend(*pair, module.gather_selection(indices, batch) if is_sparse else batch.mask())
 
-    def tilelang(query: Tensor, latents: Tensor) -> Tensor:
-        to_key, to_value = weight.unflatten(0, (heads, -1)).split([shape.nope_dim, shape.value_dim], 1)
-        q_nope, q_rope = query.split([shape.nope_dim, shape.rope_dim], 2)
-        absorbed = torch.cat([torch.einsum("thd,hdc->thc", q_nope, to_key), q_rope], 2)
-        out = tilelang_dsa.run_fused_absorbed_sparse_attention(
-            absorbed[:, None], latents[:, None, None], indices[None], width**-0.5, shape.kv_rank
-        )
-        return torch.einsum("thc,hdc->thd", out.squeeze(1), to_value)
+        kernels = self._attention_kernels(shape, tokens)
+        found = {name: work(partial(own, up, keys=indices)) for name, own in kernels.items()}
+        return Comparison(f"Attention, {heads} heads", tokens, work(ours), found)
 
-    if target is None:
-        masked = work(lambda *pair: module.attend(*pair, KeyMask.from_indices(indices, tokens)))
-        return Comparison(
-            f"Gathering, {heads} heads", tokens, None, work(partial(module.attend, seen=indices)), {"Our mask": masked}
-        )
-    ours = work(lambda *pair: module.attend(*pair, module.gather_selection(indices, batch)))
-    return Comparison(f"Sparse attention, {heads} heads", tokens, target, ours, {"TileLang": work(tilelang)})
+    def head(self, tokens: int) -> Comparison:
+        hidden, targets = self.layers.shape.hidden_size, torch.randint(VOCABULARY, (tokens,), device=DEVICE)
+        inputs = random(tokens, hidden), random(VOCABULARY, hidden) * 0.02
+        work = partial(backward_of, inputs=inputs, weights=[], upstream=random(tokens).float())
+        ours = work(lambda *pair: label_logprobs(*pair, targets, Sampling(), Axis(), None)[:, 0])
+        plain = work(lambda x, weight: (x @ weight.T).float().log_softmax(1).gather(1, targets[:, None])[:, 0])
+        return Comparison("Log-probabilities", tokens, ours, {"The plain head": plain})
 
+    def _attention_kernels(self, shape: object, tokens: int) -> peers.Kernels:
+        return peers.attention_kernels(shape, tokens, ON_GPU, bool(self.megatron))
 
-def head(layers: Layers, tokens: int) -> Comparison:
-    hidden, targets = layers.shape.hidden_size, torch.randint(VOCABULARY, (tokens,), device=DEVICE)
-    inputs = random(tokens, hidden), random(VOCABULARY, hidden) * 0.02
-    work = partial(backward_of, inputs=inputs, weights=[], upstream=random(tokens).float())
-    ours = work(lambda *pair: label_logprobs(*pair, targets, Sampling(), Axis(), None)[:, 0])
-    plain = work(lambda x, weight: (x @ weight.T).float().log_softmax(1).gather(1, targets[:, None])[:, 0])
-    return Comparison("Log-probabilities", tokens, 1, ours, {"The plain head": plain})
-
-
-def comparisons(part: str, layers: Layers, megatron: nn.Module) -> Iterator[Comparison]:
-    """One at a time, since each holds its inputs."""
-    match part:
-        case "layer":
-            yield from (layer(layers, megatron, tokens) for tokens in (2048, 8192, 16_384, 65_536))
-        case "attention":
-            cases = (64, 8192, 2), (64, 16_384, 1.7), (64, 65_536, 1.5), (8, 8192, 4), (8, 16_384, 2.5)
-            yield from (attention(layers, *case) for case in cases)
-        case "indexer":
-            yield from (indexer(layers, tokens) for tokens in (16_384, 65_536))
-        case "experts":
-            yield experts(layers, megatron, 8192)
-        case "head":
-            yield head(layers, 8192)
-        case "choice":
-            yield from (attention(layers, *case, None) for case in ((64, 8192), (64, 16_384), (8, 16_384), (8, 65_536)))
+    @property
+    def _indexer_kernels(self) -> peers.Kernels:
+        return peers.indexer_kernels(ON_GPU, bool(self.megatron))

@@ -19,7 +19,7 @@ from nemo_rl.policy.layers.tokens import TokenBatch
 from nemo_rl.records.micro_batch import MicroBatch, Segment
 
 ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 32, "num_experts_per_tok": 8}
-DEVICE = torch.device("cuda")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Layers:
 
 
 def build_layers() -> Layers:
-    stored = json.loads(locate("examples/models/glm5.2-mini/config.json").read_text())
+    name = "mini" if DEVICE.type == "cuda" else "tiny"
+    stored = json.loads(locate(f"examples/models/glm5.2-{name}/config.json").read_text()) | {"indexer_types": ["full"]}
     model = describe(HfConfig(stored, ONE_LAYER | {"vocab_size": 8}), "transformers", {})
     with DEVICE:
         peer = AutoModel.from_config(AutoConfig.for_model(**model.hf_config), dtype=torch.bfloat16).train()

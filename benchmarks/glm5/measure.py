@@ -1,25 +1,24 @@
 """Timing our work beside its peers', once both are seen to compute the same thing."""
 
 import statistics
-import sys
-import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from settings import free_memory, now
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 # A token whose choice of expert flips is far off on either side, so the check is on the median token.
 MOST_ERROR = 0.05
-Work = Callable[[], Sequence[Tensor]]
+Work = Callable[[bool], Sequence[Tensor]]  # with or without the backward pass
 
 
 @dataclass(frozen=True)
 class Comparison:
     name: str
     tokens: int
-    target: float | None  # the speed-up that is aimed for
     ours: Work
     peers: dict[str, Work]
     difference: Callable[[Tensor, Tensor], float] | None = None  # between results; by default, of the median row
@@ -29,20 +28,21 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Measurement:
+    forward: float
     milliseconds: float
     gibibytes: float  # at the peak, beyond what was there before
 
     def __str__(self) -> str:
-        return f"{self.milliseconds:.1f} ms, {self.gibibytes:.1f} GiB"
+        return f"{self.forward:.1f} and {self.milliseconds:.1f} ms, {self.gibibytes:.1f} GiB"
 
 
 @dataclass(frozen=True)
 class Outcome:
     name: str
     tokens: int
-    target: float | None
     ours: Measurement
-    peers: dict[str, Measurement]  # those that had the memory
+    peers: dict[str, Measurement]
+    failures: dict[str, str]  # of the other peers
     difference: float
 
     @property
@@ -59,9 +59,11 @@ def backward_of(
 ) -> Work:
     """Forward plus backward. Every gradient is computed, and the output and the inputs' are compared."""
 
-    def work() -> list[Tensor]:
+    def work(backward: bool) -> list[Tensor]:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         out = function(*leaves)
+        if not backward:
+            return [out.detach()]
         gradients = torch.autograd.grad(out, [*leaves, *(w for w in weights if w.requires_grad)], upstream)
         return [out.detach(), *gradients[: len(leaves)]]
 
@@ -73,55 +75,55 @@ def median_error(ours: Tensor, theirs: Tensor) -> float:
     return float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).nanmedian())  # both may have rows of zeros
 
 
-def measure(work: Work, queued: int) -> Measurement:
+def milliseconds(work: Work, backward: bool, queued: int) -> float:
     """The median of 3 to 15 runs, each of `queued` passes from an idle device: as many as fill half a second."""
     seconds: list[float] = []
-    resident = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
     while len(seconds) < 3 or (len(seconds) < 15 and sum(seconds) < 0.5):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+        start = now()
         for _ in range(queued):
-            work()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() - resident
-    return Measurement(statistics.median(seconds) / queued * 1e3, peak / 2**30)
+            work(backward)
+        seconds.append(now() - start)
+    return statistics.median(seconds) / queued * 1e3
+
+
+def measure(work: Work, queued: int) -> Measurement:
+    resident = torch.cuda.memory_allocated()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    times = milliseconds(work, False, queued), milliseconds(work, True, queued)
+    return Measurement(*times, (torch.cuda.max_memory_allocated() - resident) / 2**30)
 
 
 def sample(work: Work, residuals: Sequence[Tensor]) -> list[Tensor]:
     """Some thousands of rows of each result. This run also warms up."""
-    results = work()
+    results = work(True)
     if residuals:
         results = [result - residual for result, residual in zip(results, residuals, strict=True)]
     if not all(result.isfinite().all() for result in results):
-        sys.exit("A result is not finite.")
+        raise ValueError("a result is not finite")
     return [result[:: len(result) // 4096 | 1].clone() for result in results]
 
 
 def compare(comparison: Comparison, queued: int = 1) -> Outcome:
-    torch.cuda.empty_cache()
-    expected, ours, peers, differences = (
-        sample(comparison.ours, comparison.residuals),
-        measure(comparison.ours, queued),
-        {},
-        [],
-    )
+    free_memory()
+    expected, ours = sample(comparison.ours, comparison.residuals), measure(comparison.ours, queued)
+    peers, failures, differences = {}, {}, [0.0]
     for name, work in comparison.peers.items():
-        torch.cuda.empty_cache()
+        free_memory()
         try:
             found = list(map(comparison.difference or median_error, expected, sample(work, comparison.residuals)))
             if not all(difference <= comparison.most_error for difference in found):
-                sys.exit(f"{comparison.name} at {comparison.tokens} tokens: {name} differs from ours by {found}.")
+                raise ValueError(f"it differs from ours by {max(found):.1e}")
             peers[name], differences = measure(work, queued), differences + found
-        except torch.OutOfMemoryError:
-            print(f"{comparison.name} at {comparison.tokens} tokens: {name} ran out of memory.", file=sys.stderr)
-    return Outcome(comparison.name, comparison.tokens, comparison.target, ours, peers, max(differences))
+        except Exception as error:  # it is reported in the row, and the other peers are still measured
+            traceback.print_exc()
+            failures[name] = f"FAILED, {type(error).__name__} {str(error).partition(chr(10))[0][:80]}"
+    return Outcome(comparison.name, comparison.tokens, ours, peers, failures, max(differences))
 
 
 def kernel_times(work: Work, most: int = 16) -> str:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        work()
+        work(True)
         torch.cuda.synchronize()
     events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)
     lines = [f"{event.device_time_total / 1e3:9.2f} ms {event.count:5} x {event.key[:100]}" for event in events[:most]]

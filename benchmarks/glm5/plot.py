@@ -8,7 +8,7 @@ LEFT, WIDTH, ROW = 290, 460, 24
 
 
 def plot(outcomes: Sequence[Outcome], device: str) -> str:
-    shown = [outcome for outcome in outcomes if outcome.target]
+    shown = [outcome for outcome in outcomes if outcome.peers and not outcome.name.startswith("Gathering")]
     unit = WIDTH / max(outcome.speed_up for outcome in shown)
     shapes = [f'<text x="10" y="20">Speed-up over the best peer on one {device}.</text>']
     for index, outcome in enumerate(shown):

@@ -1,6 +1,6 @@
 """Packs what a Hopper machine with no network lacks, for `tools/offline_gpu/run`.
 
-    uv run tools/offline_gpu/pack.py FOLDER --installed THEIRS.txt
+    uv run tools/offline_gpu/pack.py FOLDER --installed THEIRS.txt [--also PACKAGE ...]
 
 THEIRS.txt is the output of `pip freeze` there, where Python 3.12 and torch must be installed. The folder gets
 `packages-NN`, and `models-NN` with SmolLM2, in parts of 50 MiB.
@@ -38,8 +38,8 @@ UNUSED_FILES = re.compile(
 FATBIN, PTX, HOPPER = struct.pack("<IHH", 0xBA55ED50, 1, 16), 1, 90
 
 
-def copy_packages(installed: set[str], folder: Path) -> None:
-    left_out = (installed - set(ALWAYS.split())) | set(NEVER.split())
+def copy_packages(installed: set[str], also: set[str], folder: Path) -> None:
+    left_out = ((installed - set(ALWAYS.split())) | set(NEVER.split())) - also
     for package in importlib.metadata.distributions():
         files = () if canonicalize_name(package.name) in left_out else package.files or ()
         for file in (own for own in files if not UNUSED_FILES.match(str(own))):
@@ -81,11 +81,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--installed", type=argparse.FileType(encoding="utf-8-sig"), required=True)
+    parser.add_argument("--also", nargs="+", default=[], choices=NEVER.split(), metavar="PACKAGE")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True)
     names = set(map(canonicalize_name, re.findall(r"(?m)^\w[\w.-]*", arguments.installed.read())))
     with tempfile.TemporaryDirectory() as packages, tempfile.TemporaryDirectory() as models:
-        copy_packages(names, Path(packages))
+        copy_packages(names, set(arguments.also), Path(packages))
         copy_model(Path(models))
         write_parts(Path(packages), arguments.folder / "packages")
         write_parts(Path(models), arguments.folder / "models")
