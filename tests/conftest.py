@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Without -m, it is the first tier, or all that the named files can run with nothing more installed."""
     names_files = any(".py" in argument for argument in config.getoption("file_or_dir", []))
-    left_out = ["gpu", "vllm", "slurm", "browser", *["slow", "nightly"] * (not names_files)]
+    left_out = ["gpu", "vllm", "slurm", "kubernetes", "browser", *["slow", "nightly"] * (not names_files)]
     config.option.markexpr = config.option.markexpr or " and ".join(f"not {mark}" for mark in left_out)
 
 
