@@ -12,12 +12,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from nemo_rl.config.scalars import shell_variable_in
 from nemo_rl.config.secrets import is_secret, named_secrets, variable_for
 from nemo_rl.errors import UserError, closest, did_you_mean
+from nemo_rl.launch.kubernetes.settings import KubernetesSettings
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
 # A launcher's section of the profile chooses it. Slurm's keys are at the top, and it is chosen by default.
 LAUNCHERS = {
     "slurm": "nemo_rl.launch.slurm:SlurmLauncher",
+    "kubernetes": "nemo_rl.launch.kubernetes.launcher:KubernetesLauncher",
 }
 _SLURM_KEYS = ("account", "partition", "container", "mounts", "sbatch", "gres")
 _UNSET = ("", "null", "~")
@@ -68,6 +70,7 @@ class Site(BaseModel):
     setup_command: str = ""
     env: dict[str, str] = {}
     snapshots: str = "code_snapshots"
+    kubernetes: KubernetesSettings | None = None
 
     @property
     def launcher(self) -> str:
