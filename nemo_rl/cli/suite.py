@@ -18,7 +18,7 @@ SuiteName = Annotated[str, typer.Argument(metavar="SUITE", help=_NAMES)]
 Only = Annotated[list[str] | None, typer.Option(help="Only scripts with such a name, as in '*-1n0g-*'. Repeatable.")]
 History = Annotated[Path | None, typer.Option(help="The folder of past results.", show_default=str(_HISTORY))]
 Junit = Annotated[Path | None, typer.Option(help="The JUnit XML file.", show_default="junit.xml in the run's folder")]
-Wait = Annotated[bool, typer.Option("--wait", help="Wait for Slurm's jobs, and then collect them.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the cluster's jobs, and then collect them.")]
 
 
 @app.command("list")
@@ -43,7 +43,9 @@ def run(
         list[str] | None, typer.Argument(help="Overrides for every script.", show_default=False)
     ] = None,
     only: Only = None,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the scripts, instead of running them here.")] = False,
+    submits: Annotated[
+        bool, typer.Option("--submit", "--slurm", help="Send the scripts to the site profile's cluster.")
+    ] = False,
     wait: Wait = False,
     site: Annotated[Path | None, typer.Option(help="The site profile, as for `nemo-rl submit`.")] = None,
     output: Annotated[Path, typer.Option(help="The run's folder is made in here.")] = Path("results/suites"),
@@ -54,30 +56,29 @@ def run(
     ] = None,
 ) -> None:
     """Run a suite and collect it. Exits with 1 if a script fails."""
-    from nemo_rl.launch.launcher import launcher_for
     from nemo_rl.launch.site import load_site
     from nemo_rl.suites import local, manifest
-    from nemo_rl.suites.slurm import checked_sites, submit_suite
+    from nemo_rl.suites.jobs import checked_sites, submit_suite
 
-    if not slurm and (wait or site):
-        raise UserError("--wait and --site apply only to Slurm.\n  Add --slurm, or leave them out.")
-    if slurm and not wait and (history or junit):
+    if not submits and (wait or site):
+        raise UserError("--wait and --site apply only to a cluster.\n  Add --submit, or leave them out.")
+    if submits and not wait and (history or junit):
         raise UserError("Without --wait nothing is collected.\n  Add it, or give --history and --junit to `collect`.")
     root = find_checkout(Path())
     suite = read_suite(root, name).only(only or [])
-    if slurm:
-        launcher_for(load_site(site)).require()
-        sites = checked_sites(root, suite, overrides or [], load_site(site))
+    if submits:
+        profile = load_site(site)
+        sites = checked_sites(root, suite, overrides or [], profile, output)
     else:
         local.require_one_node(suite.scripts)
     folder = manifest.begin(root, suite, output, night.date() if night else None)
     logger.info("%s takes at most %s GPU-hours. Its folder is %s.", suite.name, f"{suite.gpu_hours:,.1f}", folder)
-    if not slurm:
+    if not submits:
         for script in suite.scripts:
             local.run_script(root, script, folder / script.name, overrides or [])
     elif (refused := submit_suite(root, suite, folder, overrides or [], sites)) and not wait:
-        raise RunError(f"Slurm refused {', '.join(refused)}.")
-    if slurm and not wait:
+        raise RunError(f"{profile.launcher.title()} refused {', '.join(refused)}.")
+    if submits and not wait:
         logger.info("Once the jobs have ended: nemo-rl suite collect %s", folder)
     else:
         collect(folder, wait, history, junit)

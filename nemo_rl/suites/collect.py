@@ -9,10 +9,11 @@ from pathlib import Path
 
 from nemo_rl.config.secrets import concealed
 from nemo_rl.errors import RunError, UserError
+from nemo_rl.launch.launcher import launcher_of
+from nemo_rl.suites.jobs import active_jobs, wait_for
 from nemo_rl.suites.junit import write_junit
 from nemo_rl.suites.manifest import OUTPUT, Manifest
 from nemo_rl.suites.revision import Revision
-from nemo_rl.suites.slurm import active_jobs, wait_for
 from nemo_rl.suites.verdict import SuiteVerdict
 from nemo_rl.tracking.history import NEVER_STARTED, Check, Run, RunOutcome, entry_of, write
 from nemo_rl.tracking.status import read_status
@@ -94,4 +95,4 @@ def _log_tail(folder: Path) -> str:
         if logs := [path for path in folder.glob(pattern) if path.stat().st_size]:
             with max(logs, key=lambda path: path.stat().st_mtime).open(errors="replace") as file:
                 return "".join(deque((line for line in file if not line.startswith("FAIL ")), _LINES_KEPT))
-    return ""
+    return "\n".join(f"Job {job}: {state.text}" for job, state in launcher_of(folder).states(folder).items())

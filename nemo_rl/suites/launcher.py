@@ -13,10 +13,10 @@ from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.site import Site, load_site
 from nemo_rl.launch.slurm import SlurmLauncher
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
+from nemo_rl.suites.jobs import job_of, path_in_checkout, wait_for
 from nemo_rl.suites.lists import find_checkout
 from nemo_rl.suites.mounts import checked_site
 from nemo_rl.suites.scripts import Script, read_script
-from nemo_rl.suites.slurm import job_of, path_in_checkout, wait_for
 from nemo_rl.suites.steps import run
 from nemo_rl.suites.verdict import SuiteVerdict
 
@@ -74,6 +74,9 @@ def _start(script: Script, site: Site, overrides: list[str], submits: bool) -> J
 def _site() -> Site:
     given = {name.lower(): os.environ.get(name) or None for name in ("CONTAINER", "ACCOUNT", "PARTITION", "MOUNTS")}
     site = load_site(None, **given, gres=False if _switch("EXCLUDE_GRES") else None)
+    if site.launcher != "slurm":
+        remedy = "Use: nemo-rl suite run SUITE --submit --only NAME"
+        raise UserError(f"tools/launch submits to Slurm, and the site profile is for {site.launcher}.\n  {remedy}")
     env = {name: os.environ[name] for name in ("HF_HOME", "HF_DATASETS_CACHE") if name in os.environ}
     for number, word in enumerate(_words("EXTRA_ENV"), start=1):
         found = re.fullmatch(r"([A-Za-z_]\w*)=(.*)", word, re.ASCII | re.DOTALL)

@@ -26,7 +26,7 @@ def require_one_node(scripts: Sequence[Script]) -> None:
     if several and not os.environ.get("RAY_ADDRESS"):
         raise UserError(
             f"This machine is one node, and these need more: {', '.join(several)}.\n"
-            "  Add --slurm, set RAY_ADDRESS to a running cluster, or choose others, as with --only '*-1n0g-*'."
+            "  Add --submit, set RAY_ADDRESS to a running cluster, or choose others, as with --only '*-1n0g-*'."
         )
 
 

@@ -11,7 +11,7 @@ from nemo_rl.suites.lists import Suite
 from nemo_rl.suites.revision import Revision
 
 MANIFEST = "suite.json"
-OUTPUT = "output.log"  # in a script's folder: what it printed here, or why Slurm refused it
+OUTPUT = "output.log"  # in a script's folder: what it printed here, or why the cluster refused it
 
 
 @dataclass(frozen=True)

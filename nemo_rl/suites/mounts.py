@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl.config.recipe import load_recipe
+from nemo_rl.config.recipe import Recipe, load_recipe
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import Container, Mount, read_mounts
-from nemo_rl.launch.job_paths import function_files, home_for, paths_of, require_mounted, snapshot_path
+from nemo_rl.launch.job_paths import JobPath, function_files, home_for, paths_of, require_mounted, snapshot_path
 from nemo_rl.launch.site import Site
 from nemo_rl.suites.scripts import Script
 
@@ -25,14 +25,27 @@ def checked_site(root: Path, script: Script, snapshot: Path, overrides: Sequence
     mounts = read_mounts(site.mounts, snapshot)
     container = Container((Mount(snapshot, snapshot), *mounts))  # in ray.sub's order
     require_mounted([snapshot_path(snapshot)], container, root, snapshot, how)
-    path = root / "examples/configs/recipes" / script.path.resolve().parent.name / f"{script.name}.yaml"
-    try:
-        recipe = load_recipe(path, [*_SCRIPT_FOLDERS, *overrides])
-    except UserError as error:  # the script may give what is missing
-        logger.warning("%s: its mounts are not checked, as its recipe does not load alone:\n%s", script.name, error)
+    if not (recipe := _recipe(root, script, overrides)):
         return site
     container = Container((*mounts, Mount(root, snapshot)))  # the checkout stands in, as the snapshot is not made yet
-    paths = paths_of(recipe.config, os.environ | site.env, root) + function_files(recipe.config, root)
+    paths = _paths(recipe, root, site)
     with recipe.locating():
         require_mounted(paths, container, root, snapshot, how)
     return site.model_copy(update={"env": site.env | home_for(paths)})
+
+
+def recipe_paths(root: Path, script: Script, overrides: Sequence[str], site: Site) -> list[JobPath]:
+    return _paths(recipe, root, site) if (recipe := _recipe(root, script, overrides)) else []
+
+
+def _paths(recipe: Recipe, root: Path, site: Site) -> list[JobPath]:
+    return paths_of(recipe.config, os.environ | site.env, root) + function_files(recipe.config, root)
+
+
+def _recipe(root: Path, script: Script, overrides: Sequence[str]) -> Recipe | None:
+    path = root / "examples/configs/recipes" / script.path.resolve().parent.name / f"{script.name}.yaml"
+    try:
+        return load_recipe(path, [*_SCRIPT_FOLDERS, *overrides])
+    except UserError as error:  # the script may give what is missing
+        logger.warning("%s: its mounts are not checked, as its recipe does not load alone:\n%s", script.name, error)
+        return None

@@ -1,4 +1,4 @@
-"""Suite scripts as Slurm jobs."""
+"""Suite scripts as jobs of the site profile's launcher."""
 
 import logging
 import shlex
@@ -9,18 +9,21 @@ from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import Job, submit
-from nemo_rl.launch.launcher import launcher_of
+from nemo_rl.launch.job_paths import JobPath, snapshot_path
+from nemo_rl.launch.launcher import launcher_for, launcher_of
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import Suite
 from nemo_rl.suites.manifest import OUTPUT
-from nemo_rl.suites.mounts import checked_site
+from nemo_rl.suites.mounts import checked_site, recipe_paths
 from nemo_rl.suites.scripts import Script
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 60
 _MAX_FAILED_QUERIES = 15
+# A script that stops short exits with 1, and `nemo-rl node` starts the next run only after a 0.
+_IN_A_CHAIN = 'bash "$@" || [[ -e $NEMO_RL_JOB_DIR/saved && ! -e $NEMO_RL_JOB_DIR/finished ]]'
 
 
 def path_in_checkout(root: Path, script: Script) -> Path:
@@ -38,11 +41,12 @@ def job_of(
         raise UserError(f"{script.path}: git ignores it, so the snapshot lacks it.\n  Add it with `git add --force`.")
     # Left alone, `uv run` would install everything again in the snapshot, on a node that may have no network.
     env = {"UV_NO_SYNC": "1"}
-    if site.python or not site.container:
+    if site.python or (site.launcher == "slurm" and not site.container):  # an image names its own
         env["UV_PROJECT_ENVIRONMENT"] = str(Path(site.python).parent.parent) if site.python else sys.prefix
-    return Job(
+    shell = ["bash", "-c", _IN_A_CHAIN, "chain"] if script.runs > 1 and site.launcher != "slurm" else ["bash"]
+    job = Job(
         name=script.name,
-        command=shlex.join(["bash", str(copy), *overrides]),
+        command=shlex.join([*shell, str(copy), *overrides]),
         nodes=script.nodes,
         gpus_per_node=script.gpus_per_node,
         minutes=script.minutes,
@@ -54,18 +58,35 @@ def job_of(
         comment=script.comment,
         env=env | site.env | variables,
     )
+    return launcher_for(site).fitted(job, [])
 
 
-def checked_sites(root: Path, suite: Suite, overrides: Sequence[str], site: Site) -> dict[Script, Site]:
-    snapshot = next_folder(site, suite.name)
-    how = "{} to `mounts` in the site profile"
-    return {script: checked_site(root, script, snapshot, overrides, site, how) for script in suite.scripts}
+def checked_sites(root: Path, suite: Suite, overrides: Sequence[str], site: Site, output: Path) -> dict[Script, Site]:
+    """Refuses the suite, before anything is written, if the nodes cannot reach what one of its scripts needs."""
+    launcher, snapshot = launcher_for(site), next_folder(site, suite.name)
+    if not launcher.shares_files:
+        raise UserError(
+            "A suite's results are read from the nodes' files, and by the site profile this machine lacks them.\n"
+            "  Run it where the volume is mounted, with `shared: true` in the profile's kubernetes section."
+        )
+    launcher.require()
+    if site.launcher == "slurm":
+        how = "{} to `mounts` in the site profile"
+        return {script: checked_site(root, script, snapshot, overrides, site, how) for script in suite.scripts}
+    folders = [snapshot_path(snapshot), JobPath("--output", str(output.resolve()), is_written=True)]
+    sites = {}
+    for script in suite.scripts:
+        # A relative path leads into the snapshot.
+        paths = [path for path in recipe_paths(root, script, overrides, site) if path.name.startswith(("/", "~"))]
+        bare = Job(script.name, "", script.nodes, script.gpus_per_node, script.minutes, snapshot, snapshot, ())
+        sites[script] = site.model_copy(update={"env": dict(launcher.fitted(bare, folders + paths).env)})
+    return sites
 
 
 def submit_suite(
     root: Path, suite: Suite, folder: Path, overrides: Sequence[str], sites: Mapping[Script, Site]
 ) -> list[str]:
-    """Submits every script that Slurm takes, and returns the names of those that it refused."""
+    """Submits every script that the cluster takes, and returns the names of those that it refused."""
     snapshot = next_folder(sites[suite.scripts[0]], suite.name)
     snapshot_checkout(root, snapshot)
     refused = []
@@ -87,7 +108,7 @@ def active_jobs(folders: Sequence[Path]) -> list[str]:
 
 
 def wait_for(folders: Sequence[Path]) -> None:
-    """Waits until the folders' jobs have ended, even through a restart of Slurm's controller."""
+    """Waits until the folders' jobs have ended, even through a restart of the cluster's controller."""
     started = time.monotonic()
     failed_queries = 0
     while True:
