@@ -30,6 +30,7 @@ _SWITCHES = (
     (f"{DELTA_REFIT}.", f"{DELTA_REFIT}.enabled", True, "refits would not use the folder"),
     ("policy.router_replay.measure_only", "policy.router_replay.enabled", True, "no routes would be recorded"),
     ("policy.indexer_replay.measure_only", "policy.indexer_replay.enabled", True, "no selections would be recorded"),
+    ("policy.sampling_replay.max_", "policy.sampling_replay.enabled", True, "no kept set would be stored"),
     (f"{_OPTIMIZER}.muon_", f"{_OPTIMIZER}.optimizer", "muon", "another optimizer would train"),
     (f"{_OPTIMIZER}.sgd_", f"{_OPTIMIZER}.optimizer", "sgd", "another optimizer would train"),
     (f"{DISTILLATION}.topk_logits_k", f"{DISTILLATION}.kl_over", "top_k", "the KL would be over other tokens"),

@@ -12,22 +12,23 @@ _VLLM = "policy.generation.vllm_cfg"
 
 
 def fp8_modules(generation: GenerationConfig, model: Model) -> frozenset[str]:
+    return modules_in_fp8(generation.vllm_cfg, model) if generation.in_fp8 else frozenset()
+
+
+def modules_in_fp8(vllm: VllmConfig, model: Model) -> frozenset[str]:
     """A merged weight stays out of FP8, whose rounding would swallow its adapter."""
-    if not generation.in_fp8:
-        return frozenset()
     weights = [w for layer in model.outline.values() for w in layer if not (model.lora and model.lora.merges(w))]
-    return rollout_modules(weights, generation.vllm_cfg, model.architecture.num_layers)
+    return rollout_modules(weights, vllm, model.architecture.num_layers)
 
 
 def fp8_problems(generation: GenerationConfig, model: Model) -> Iterator[Problem]:
-    vllm, modules, precision = generation.vllm_cfg, fp8_modules(generation, model), f"{_VLLM}.precision"
-    matrices = list(filter(can_be_fp8, model.served_outline))
+    vllm, precision = generation.vllm_cfg, f"{_VLLM}.precision"
     yield from keyword_problems(vllm, model) if generation.in_fp8 or model.quantisation else ()
     if not generation.in_fp8:
         return
     if has_interleaved_experts(model.served_outline):
         yield Problem(precision, "vLLM has no FP8 in blocks for gpt-oss.", "Remove it.", fixes=({precision: ...},))
-    if not any(weight.module in modules for weight in matrices):
+    if modules_in_fp8(vllm, model).isdisjoint(weight.module for weight in model.served_outline):
         yield Problem(precision, "Every matrix is kept out of FP8.", "Keep fewer in bf16, or remove it.")
 
 

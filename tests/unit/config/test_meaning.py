@@ -109,6 +109,11 @@ def test_what_would_not_do_as_it_says_is_refused(child, key, text, expected):
     assert expected in str(refusal(child({key: text, "checkpointing.enabled": "true"})))
 
 
+def test_a_limit_on_kept_sets_needs_sampling_replay(child):
+    parent = child({"policy.sampling_replay.enabled": "false"})
+    assert "no kept set would be stored" in str(refusal(parent, "policy.sampling_replay.max_kept_tokens=8"))
+
+
 @pytest.mark.parametrize("key", [FOLDER, "policy.megatron_cfg.peft.restore_from", "+env.letters.options.key"])
 def test_an_unset_variable_on_the_command_line_is_refused(key):
     assert "Is a variable unset?" in str(refusal(TINY, f"{key}="))

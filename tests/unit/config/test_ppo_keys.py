@@ -48,6 +48,12 @@ def test_a_mistake_gets_one_message(recipe, override, key, words):
     assert words in error.cause + error.remedy
 
 
+def test_a_critic_in_fp8_is_held_to_the_policys_rules():
+    ends = "first_last_layers_bf16:true,num_layers_at_start_in_bf16:4"
+    (error,) = Subject(PPO, [f"value.megatron_cfg={{fp8_cfg:{{enabled:true}},{ends}}}"]).diagnose().errors
+    assert error.key == "value.megatron_cfg.fp8_cfg.enabled" and "Every matrix" in error.cause
+
+
 def test_a_shared_base_costs_an_adapter_and_a_second_model_its_whole_size():
     def needs(recipe, *overrides):
         found = Subject(recipe, overrides).diagnose()
