@@ -29,6 +29,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _PR_SET_PDEATHSIG = -1, -4, 1
 
 
 class Worker:
+    def before_call(self, method: str) -> None:
+        """Runs before every call from the driver."""
+
     async def watch(self) -> None:
         """Raises when something that the worker started has died. It never returns."""
         await asyncio.Event().wait()
@@ -79,6 +82,7 @@ class Actor:
         self._calls.append(method)
         try:
             await self._built.wait()
+            self._worker.before_call(method)
             result = getattr(self._worker, method)(*args)
             return await result if inspect.isawaitable(result) else result
         except BaseException as error:

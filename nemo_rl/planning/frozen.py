@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nemo_rl.config.schema.megatron import DataParallelConfig
 from nemo_rl.config.schema.policy import PolicyConfig
 
 
@@ -11,6 +12,7 @@ def frozen_config(
     """It batches as the policy does unless it has a `batch_size`, and has none of what only training needs."""
     plain = {
         "peft": policy.megatron_cfg.peft.model_copy(update={"enabled": False, "restore_from": None}),
+        "distributed_data_parallel_config": DataParallelConfig(),
         "mtp_num_layers": 0,
         "mtp_loss_scaling_factor": 0.0,
         "sparse_attention_kernel": "triton",

@@ -16,6 +16,7 @@ from nemo_rl.planning.engine_memory import EngineMemory, engine_memory
 from nemo_rl.planning.episodes import micro_batch_tokens
 from nemo_rl.planning.fp8_training import training_modules
 from nemo_rl.planning.hardware import GIB, Gpu
+from nemo_rl.planning.interleaving import in_flight
 from nemo_rl.planning.parameters import Stage
 from nemo_rl.planning.plan import Plan, policy_ranks_per_node
 from nemo_rl.planning.products import product_workspace
@@ -125,13 +126,21 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
     state = masters + moments
     in_fp32 = trained_item == 4 or megatron.distributed_data_parallel_config.grad_reduce_in_fp32
     gradients = stage.trained * (4 if in_fp32 else item)
+    saved = 4 * stage.trained if plan.model.lora else weights * optimized / stage.trained
+    reference, gathered = stage.trained * item, 0
+    if layout.fsdp:  # the passes read the master weights, so those stay
+        weights, saved = 4 * optimized + item * stage.kept_whole, item * stage.kept_whole + masters
+        state, masters, reference = moments, 0, 4 * optimized
+        layer, outside = stage.gathered
+        gathered = item * (3 * layer + 2 * outside)  # a unit is gathered into a buffer, and copied out of it
+        gradients = 4 * optimized + (item + 4) * outside + (item + 2 * 4) * layer  # a buffer is filled as one travels
 
     filters = generation.top_p < 1 or generation.top_k is not None
     in_fp8 = training_modules(policy, plan.model) if plan.on_gpus else frozenset()
-    copies = product_workspace(plan.model, stage, item, in_fp8)
+    copies = product_workspace(plan.model, stage, item, in_fp8) + gathered
     pass_of = partial(Pass, plan.model.architecture, policy, layout, index, filters=filters, in_fp8=in_fp8)
     tokens, count = micro_batch_tokens(config, plan, training=True)
-    activations, on_host = pass_of(tokens).with_gradients(in_flight=min(count, len(layout.stages) - index))
+    activations, on_host = pass_of(tokens).with_gradients(in_flight(layout.chunks, len(layout.stages), index, count))
     updating = offloaded * masters + 4 * optimized * (not in_fp32) + _workspace(megatron, stage, optimized)
     scoring = pass_of(micro_batch_tokens(config, plan, training=False)[0]).without_gradients()
 
@@ -147,12 +156,11 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         "refit": {"weights": weights} | {part: size for part, size in beside.items() if part != "KV cache"},
         "save": held | {"optimizer": held["optimizer"] + offloaded * masters},
     }
-    saved = 4 * stage.trained if plan.model.lora else weights * optimized / stage.trained
     keeps_reference = config.keeps_reference and not plan.model.lora
     saves_in_background = config.checkpointing.enabled and megatron.checkpoint.async_save
     host = {
         "offloaded optimizer": state * offloaded,
-        "reference weights": stage.trained * item * keeps_reference,
+        "reference weights": reference * keeps_reference,
         "offloaded activations": on_host,
         "copy for a save": (saved + state) * saves_in_background,
         "processes": _PROCESS * (1 + plan.colocated * (1 + generation.engine.has_subprocesses)),

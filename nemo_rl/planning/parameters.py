@@ -1,6 +1,7 @@
 """What each policy rank holds, in elements, exactly."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import COLUMNS, EMBEDDING, HEAD, Role, Weight
+from nemo_rl.planning.fsdp import keepers, rows_of
 from nemo_rl.planning.policy import PolicyLayout
 
 # Megatron's distributed optimizer starts a parameter, and ends a bucket, on multiples of these.
@@ -24,6 +26,7 @@ def is_matrix(weight: Weight) -> bool:
 class Parameter:
     weights: list[Weight]  # the entries of the outline that are stacked in it
     size: int
+    width: int  # of a row
     quantised: int  # how many of its elements are
     quantised_bytes: int  # of those, with their scales
     trained: bool
@@ -41,6 +44,7 @@ class Stage:
     parameters: list[Parameter]
     layout: PolicyLayout
     shards_optimizer: bool
+    bucket_size: int
 
     @classmethod
     def of(cls, model: Model, config: MegatronConfig, layout: PolicyLayout, stage: int) -> "Stage":
@@ -55,6 +59,7 @@ class Stage:
             parameter = Parameter(
                 weights,
                 size=sum(_on_a_rank(w.size, w, model, layout) for w in weights),
+                width=math.prod(weight.shape[1:]) // (_shards(weight, layout) if weight.split == COLUMNS else 1),
                 quantised=sum(_on_a_rank(w.size, w, model, layout) for w in quantised),
                 quantised_bytes=sum(_quantised_bytes(w, model, layout) for w in quantised),
                 trained=weight.is_trained(config.freeze_moe_router),
@@ -65,7 +70,8 @@ class Stage:
                 largest_matrix=max(w.size for w in weights) * are_matrices,
             )
             parameters.append(parameter)
-        return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora)
+        bucket_size = config.distributed_data_parallel_config.bucket_elements(layout.data)
+        return cls(parameters, layout, config.optimizer.use_distributed_optimizer and not model.lora, bucket_size)
 
     @property
     def trained(self) -> int:
@@ -73,6 +79,23 @@ class Stage:
 
     def weight_bytes(self, item: int) -> int:
         return sum((p.size - p.quantised) * (4 if p.float32 else item) + p.quantised_bytes for p in self.parameters)
+
+    @property
+    def kept_whole(self) -> int:
+        """Under FSDP, the most elements that a rank keeps whole for refits and saves."""
+        sizes, loads = [parameter.size for parameter in self.parameters], Counter[int]()
+        for size, keeper in zip(sizes, keepers(sizes, self.layout.data * self.layout.context), strict=True):
+            loads[keeper] += size
+        return max(loads.values())
+
+    @property
+    def gathered(self) -> tuple[int, int]:
+        """Under FSDP, the elements of the largest layer, and those outside the layers. Each is gathered as one."""
+        units = Counter[int | None]()
+        for parameter in self.parameters:
+            units[parameter.weights[0].layer] += parameter.size
+        outside = units.pop(None)
+        return max(units.values()), outside
 
     def optimized(self, rank: int) -> tuple[int, int]:
         """The elements for which this rank keeps the optimizer's state, and the bytes of their moments."""
@@ -85,7 +108,10 @@ class Stage:
         for of_experts, parts in ((False, layout.tensor), (True, layout.expert * layout.expert_tensor)):
             trained = [p for p in reversed(self.parameters) if p.trained and p.of_experts == of_experts]
             replica, replicas = (rank % ranks // parts, ranks // parts) if self.shards_optimizer else (0, 1)
-            for bucket in _buckets(trained):
+            if layout.fsdp:
+                yield from ((p, p.width * len(rows_of(p.size // p.width, replica, replicas))) for p in trained)
+                continue
+            for bucket in _buckets(trained, self.bucket_size):
                 yield from zip(bucket, _share(bucket, replica, replicas), strict=True)
 
 
@@ -123,21 +149,27 @@ def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: 
         yield ends[EMBEDDING]
 
 
-def _buckets(parameters: list[Parameter]) -> list[list[Parameter]]:
+def _buckets(parameters: list[Parameter], bucket_size: int) -> list[list[Parameter]]:
     buckets: list[list[Parameter]] = [[]]
     for parameter in parameters:
-        if parameter.has_a_bucket:
-            buckets += [[parameter], []]
-        else:
-            buckets[-1].append(parameter)
-    return buckets
+        buckets += [[]] * parameter.has_a_bucket
+        buckets[-1].append(parameter)
+        if parameter.has_a_bucket or _spans(buckets[-1])[-1][1] >= bucket_size:
+            buckets.append([])
+    return [bucket for bucket in buckets if bucket]
 
 
-def _share(bucket: list[Parameter], replica: int, replicas: int) -> list[int]:
-    """Each replica takes an equal slice of the padded bucket, and has no state for the padding in it."""
+def _spans(bucket: list[Parameter]) -> list[tuple[int, int]]:
     spans, end = [], 0
     for parameter in bucket:
         start = end + -end % _PARAMETER_ALIGNMENT
         spans.append((start, end := start + parameter.size))
+    return spans
+
+
+def _share(bucket: list[Parameter], replica: int, replicas: int) -> list[int]:
+    """Each replica takes an equal slice of the padded bucket, and has no state for the padding in it."""
+    spans = _spans(bucket)
+    end = spans[-1][1]
     width = (end + -end % math.lcm(replicas, _BUCKET_ALIGNMENT)) // replicas
     return [max(0, min(stop, width * (replica + 1)) - max(start, width * replica)) for start, stop in spans]

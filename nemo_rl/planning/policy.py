@@ -1,14 +1,17 @@
 """How the policy is laid out, and the rules that a layout must keep."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import accumulate, chain
 
 from nemo_rl.config.megatron_conflicts import router_problems
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.planning.fsdp import fsdp_problems
+from nemo_rl.planning.interleaving import chunk_sizes, interleaving_problems, ranges_of
 
 _PREFIX = "policy.megatron_cfg."
 TENSOR, PIPELINE, CONTEXT, EXPERT, EXPERT_TENSOR = (
@@ -28,7 +31,15 @@ class PolicyLayout:
     context: int
     expert: int
     expert_tensor: int
-    stages: tuple[range, ...]  # the layers of each pipeline stage
+    chunks: tuple[range, ...]  # runs of layers, in the model's order, which are dealt to the pipeline stages in turn
+    virtual: int = 1  # the chunks of a stage
+    fsdp: bool = False
+
+    @cached_property
+    def stages(self) -> tuple[Sequence[int], ...]:
+        """The layers of each pipeline stage."""
+        count = len(self.chunks) // self.virtual
+        return self.chunks if self.virtual == 1 else tuple(tuple(chain(*self.chunks[s::count])) for s in range(count))
 
     @property
     def data(self) -> int:
@@ -40,7 +51,8 @@ class PolicyLayout:
         return dense | {"EP": self.expert, "ETP": self.expert_tensor}
 
     def summary(self) -> str:
-        return " x ".join(f"{name} {size}" for name, size in self.axes.items() if size > 1) or "one rank"
+        axes = " x ".join(f"{name} {size}" for name, size in self.axes.items() if size > 1) or "one rank"
+        return axes + f", {self.virtual} chunks a stage" * (self.virtual > 1) + ", FSDP" * self.fsdp
 
     def data_rank(self, rank: int) -> int:
         return rank // (self.tensor * self.context) % self.data
@@ -52,15 +64,18 @@ class PolicyLayout:
 
 
 def policy_layout(config: MegatronConfig, model: Architecture, ranks: int) -> PolicyLayout:
-    stages = _split(model.num_layers, *_stage_keys(config))
-    assert stages, "policy_problems refuses this layout"
+    sizes = chunk_sizes(config, _split(model.num_layers, *_stage_keys(config)))
+    assert sizes, "policy_problems refuses this layout"
+    has_replicas = ranks > config.tensor_model_parallel_size
     return PolicyLayout(
         ranks,
         config.tensor_model_parallel_size,
         config.context_parallel_size,
         config.expert_model_parallel_size,
         config.expert_tensor_parallel_size if model.experts else 1,
-        stages,
+        ranges_of(sizes),
+        len(sizes) // config.pipeline_model_parallel_size,
+        config.distributed_data_parallel_config.use_custom_fsdp and has_replicas,
     )
 
 
@@ -69,6 +84,7 @@ def policy_problems(
 ) -> Iterator[Problem]:
     """Without a model, only the problems that do not depend on it."""
     yield from _rank_problems(config, model, ranks, gpus_per_node)
+    yield from fsdp_problems(config, model)
     if model is None:
         return
     yield from router_problems(config) if model.experts else ()
@@ -144,24 +160,26 @@ def _stage_keys(config: MegatronConfig) -> tuple[int, int | None, int | None]:
     return config.pipeline_model_parallel_size, first, last
 
 
-def _split(layers: int, stages: int, first: int | None, last: int | None) -> tuple[range, ...] | None:
+def _split(layers: int, stages: int, first: int | None, last: int | None) -> list[int] | None:
     if stages > layers:
         return None
     sizes = [first, *[None] * (stages - 2), last] if stages > 1 else [None]
     rest, open_stages = layers - sum(size or 0 for size in sizes), sizes.count(None)
     if (rest % open_stages or rest < open_stages) if open_stages else rest:
         return None
-    bounds = accumulate((size or rest // open_stages for size in sizes), initial=0)
-    return tuple(range(start, stop) for start, stop in pairwise(bounds))
+    return [size or rest // open_stages for size in sizes]
 
 
 def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Problem]:
     count, first, last = _stage_keys(config)
     key = FIRST if first else LAST if last else PIPELINE
-    if count == 1 and (first or last):
+    stages = ranges_of((sizes := _split(model.num_layers, count, first, last)) or ())
+    if config.pipeline_model_parallel_layout is not None or (config.virtual_pipeline_model_parallel_size or 1) > 1:
+        yield from interleaving_problems(config, model, chunk_sizes(config, sizes))
+    elif count == 1 and (first or last):
         fixes = ({FIRST: None, LAST: None},)
         yield Problem(key, "There is only one stage.", f"Remove it, or raise {PIPELINE}.", (PIPELINE,), fixes)
-    elif (stages := _split(model.num_layers, count, first, last)) is None:
+    elif not stages:
         cause = f"{model.num_layers} layers do not divide into {count} stages in this way."
         yield _with_nearest_split(key, cause, model, config)
     elif model.indexer and (unindexed := [stage for stage in stages if stage.start not in model.indexer.layers]):

@@ -41,7 +41,8 @@ def _local_pieces(trainer: Trainer, with_optimizer: bool) -> Iterator[Piece]:
     dense, experts = ([s for s in shards if (s.weight.expert is None) == kind] for kind in (True, False))
     spans = _split_evenly(dense, parallel_state.get_data_parallel_group(with_context_parallel=True))
     for shard, span in chain(spans, _split_evenly(experts, parallel_state.get_expert_data_parallel_group())):
-        yield from _blocks("", shard, shard.parameter.data.view(-1), 0, span)
+        of_weights = span if shard.is_kept is None else range(shard.parameter.numel() * shard.is_kept)
+        yield from _blocks("", shard, shard.parameter.data.view(-1), 0, of_weights)
         if with_optimizer and (state := trainer.optimizer.state.get(shard.parameter)):
             saved = state.span if trainer.optimizer.is_sharded else span
             for prefix, values in state.tensors.items():
@@ -62,7 +63,7 @@ def restore(trainer: Trainer, spec: PolicySpec, folder: Path, updates: int, with
     stored = StoredTensors(folder, keys | {BASE_FINGERPRINT})
     for piece in trainer.base_fingerprint():
         check_base_fingerprint(stored, piece.data)
-    for shard in trainer.shards:
+    for shard in trainer.optimizer.loading(trainer.shards):
         stored.read_into(Piece(shard.weight.name, shard.weight.shape, shard.offsets, shard.data))
     has_state = with_optimizer and any(key.startswith(OPTIMIZER_STATE) for key in stored.blocks)
     with trainer.optimizer.state_on_device():

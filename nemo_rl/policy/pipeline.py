@@ -1,5 +1,6 @@
 """Starting Megatron, building a rank's pipeline stage, and running the schedule over it."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
@@ -10,7 +11,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from nemo_rl.data.assembly import assemble
+from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.compat.cpu import run_megatron_on_cpu
+from nemo_rl.policy.compat.pipeline import KnownShapes, ModelChunk
 from nemo_rl.policy.layers.decoder import LayerBuilder
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.tokens import IndexerLoss, TokenBatch
@@ -35,38 +39,64 @@ def build_model(spec: PolicySpec, device: torch.device, is_exact: bool = False) 
 
 
 def run_pipeline(
-    module: Any,
-    builder: LayerBuilder,
+    model: Transformer,
     batches: Sequence[MicroBatch],
     finish: _Finish,
     forward_only: bool,
     indexer_loss: IndexerLoss | None = None,
 ) -> dict[str, Tensor]:
     """Runs Megatron's pipeline schedule. Returns the sums of the layers' statistics on this rank."""
-    statistics: dict[str, Tensor] = {}
+    builder, layout, statistics = model.builder, model.layout, dict[str, Tensor]()
+    batches = _in_order(batches, layout)
 
     def loss_func(batch: TokenBatch, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
         loss = finish(batch, hidden)
         return hidden.new_zeros(()) if loss is None else loss, torch.tensor(0, dtype=torch.int), None
 
-    def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-        batch = TokenBatch(next(queue), builder.model.rope, builder.mesh, builder.device, indexer_loss)
-        hidden = model(batch)
+    def forward_step(queue: Iterator[int], chunk: ModelChunk) -> tuple[Tensor, Any]:
+        index = next(queue)
+        batch = TokenBatch(batches[index], builder.model.rope, builder.mesh, builder.device, indexer_loss)
+        hidden = model(batch, chunk.input, chunk.index, is_last_micro_batch=index == len(batches) - 1)
         for counts in batch.replay_counts.values():
             batch.count(dict(zip(REPLAY_COUNTS, counts, strict=True)))
         statistics.update({name: value + statistics.get(name, 0) for name, value in batch.statistics.items()})
         return hidden, partial(loss_func, batch)
 
-    get_forward_backward_func()(
+    config = _schedule_config(model)
+    shapes = [(len(b.tokens) // (layout.context * layout.tensor), 1, builder.model.hidden_size) for b in batches]
+    get_forward_backward_func(len(layout.stages), config.virtual_pipeline_model_parallel_size)(
         forward_step_func=forward_step,
-        data_iterator=iter(batches),
-        model=[module],
+        data_iterator=[iter(range(len(batches))) for _ in range(layout.virtual)],
+        model=[ModelChunk(config, index) for index in range(layout.virtual)],
         num_microbatches=len(batches),
         seq_length=len(batches[0].tokens),
         micro_batch_size=1,
         forward_only=forward_only,
+        p2p_communicator=KnownShapes(model.pg_collection.pp, config, shapes),
+        pg_collection=model.pg_collection,
     )
     return statistics
+
+
+def _in_order(batches: Sequence[MicroBatch], layout: PolicyLayout) -> list[MicroBatch]:
+    """The longest comes last, as its backward pass hides the gradients' reduction.
+
+    The interleaved schedule takes micro-batches in groups of one for each stage, which empty ones fill up.
+    """
+    missing = -len(batches) % len(layout.stages) if layout.virtual > 1 else 0
+    empty = [assemble([], {}, list(batches[0].columns), layout.token_multiple, False) for _ in range(missing)]
+    return empty + sorted(batches, key=lambda batch: len(batch.tokens))
+
+
+def _schedule_config(model: Transformer) -> Any:
+    """Only the schedule knows of chunks. Batched transfers would mix up the two directions between two stages."""
+    config, layout = copy.copy(model.config), model.layout
+    config.batch_p2p_sync = False  # a workaround for an old torch, which makes the host wait at every transfer
+    if layout.virtual > 1:
+        config.virtual_pipeline_model_parallel_size = layout.virtual
+        config.microbatch_group_size_per_vp_stage = len(layout.stages)
+        config.batch_p2p_comm, config.overlap_p2p_comm = False, model.builder.config.overlap_p2p_comm
+    return config
 
 
 def start_megatron(spec: PolicySpec, device: torch.device, timeout: timedelta) -> None:

@@ -46,13 +46,11 @@ class RewardWorker(Worker):
         from nemo_rl.policy.layers.tokens import TokenBatch
         from nemo_rl.policy.pipeline import run_pipeline
 
-        scores: dict[int, float] = {}
+        scores: list[tuple[tuple[int, ...], Tensor]] = []
 
         def finish(batch: TokenBatch, hidden: Tensor) -> None:
-            scores.update(
-                zip(batch.micro_batch.samples, self._model.values(hidden, batch).values.tolist(), strict=True)
-            )
+            scores.append((batch.micro_batch.samples, self._model.values(hidden, batch).values))
 
         with torch.no_grad(), using_groups(self._groups):
-            run_pipeline(self._model, self._model.builder, data.micro_batches(), finish, forward_only=True)
-        return scores
+            run_pipeline(self._model, data.micro_batches(), finish, forward_only=True)
+        return {index: score for own, values in scores for index, score in zip(own, values.tolist(), strict=True)}

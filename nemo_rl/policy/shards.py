@@ -15,7 +15,7 @@ from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.refit.plan import ShardIndex
 
-_BOUND = "shards_in_weight_table"
+_BOUND, KEPT = "shards_in_weight_table", "kept_whole"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +58,11 @@ class Shard(ShardLayout):
     @property
     def data(self) -> Tensor:
         return self.within(self.parameter.data)
+
+    @property
+    def is_kept(self) -> bool | None:
+        """Under FSDP, whether this is the one replica on which `data` has memory. None if it has on all."""
+        return vars(self.parameter).get(KEPT)
 
     def is_duplicate(self, mesh: Mesh) -> bool:
         """Whether the shard repeats the first stage's embedding, or a tensor that the first tensor rank has whole."""

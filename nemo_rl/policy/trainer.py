@@ -1,7 +1,7 @@
 """One rank of the policy: `forward`, `forward_backward` and `step`. The same code runs over gloo and over NCCL."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_rl.checkpointing.adapted import BASE_FINGERPRINT, fingerprinted_weight
 from nemo_rl.checkpointing.tensors import Piece
+from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.losses.interface import Loss, TokenValues
@@ -18,6 +19,7 @@ from nemo_rl.planning.memory import Offload
 from nemo_rl.policy.layers.fp8 import use_fp8
 from nemo_rl.policy.layers.quantised_weight import values_of
 from nemo_rl.policy.layers.tokens import IndexerLoss, TokenBatch
+from nemo_rl.policy.layers.transformer import Transformer
 from nemo_rl.policy.lora.adapters import Adapters
 from nemo_rl.policy.lora.optimizer import AdapterOptimizer
 from nemo_rl.policy.optim.full import FullOptimizer
@@ -54,18 +56,22 @@ class Trainer:
         self.adapters = Adapters(self.model, self.base, lora) if lora else None
         head = [shard for shard in plain if shard.weight.name == SCORE_HEAD]
         self.shards = [*self.adapters.shards, *head] if self.adapters else plain  # what a checkpoint holds
-        if lora or spec.keeps_reference or not spec.resumes:
-            for shard in dict.fromkeys([*plain, *self.shards]):
-                shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
         for frozen in quantised:
             frozen.load(spec.held_value(frozen.weight, device, frozen.region))
-        self.optimizer: Optimizer = (AdapterOptimizer if lora else FullOptimizer)(self.model, self.shards, config)
-        parameters = list(self.model.parameters())
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        constant = [*(p for p in self.model.parameters() if not p.requires_grad), *self.model.buffers()]
+        self.optimizer = optimizer = _optimizer_class(spec)(self.model, self.shards, config)
+        if lora or spec.keeps_reference or not spec.resumes:
+            for shard in optimizer.loading(list(dict.fromkeys([*plain, *self.shards]))):
+                shard.data.copy_(spec.initial_value(shard.weight, device, shard.region))
+            with optimizer.state_on_device():
+                optimizer.restart(0)
         copies_reference = spec.keeps_reference and (not lora or spec.continues_adapter)
-        self._reference = {p: p.detach().to("cpu", copy=True) for p in trained if copies_reference}
-        constant = [*(parameter for parameter in parameters if not parameter.requires_grad), *self.model.buffers()]
-        self._weights = [Offloader(trained), Offloader(constant, constant=True)]
+        self._reference = {own: own.to("cpu", copy=True) for own in optimizer.weights if copies_reference}
+        self._weights = [Offloader([*optimizer.weights, *optimizer.whole_copies]), Offloader(constant, constant=True)]
+
+    def shards_with_memory(self) -> list[Shard | QuantisedShard]:
+        """What a refit can take from this rank."""
+        return [s for s in (*self.base, *self.shards) if isinstance(s, QuantisedShard) or s.is_kept is not False]
 
     def forward(self, batches: Sequence[MicroBatch], sampling: Sampling, reference: bool = False) -> PassResult:
         """An earlier run's adapter is a part of the reference model, but a probe adapter is compared with none."""
@@ -80,15 +86,19 @@ class Trainer:
         with torch.no_grad():
             return self._run(batches, sampling, loss)
 
-    def forward_backward(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss) -> PassResult:
-        """Gradients accumulate until `step`."""
-        self.optimizer.prepare_backward()
+    def forward_backward(
+        self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss, is_last: bool = False
+    ) -> PassResult:
+        """Gradients accumulate until `step`. In the call that `is_last` before it, their reduction can begin."""
+        self.optimizer.prepare_backward(is_last)
         return self._run(batches, sampling, loss)
 
-    def step(self, training_step: int) -> Update:
-        """Updates the weights. They are gathered on every rank when this returns."""
+    def step(self, training_step: int, waits: bool = True) -> Update:
+        """Updates the weights. Unless it `waits` until they are gathered, see `Optimizer.wait_for_weights`."""
         self.optimizer.reduce_gradients()
         update = self.optimizer.step(training_step)
+        if waits:
+            self.optimizer.wait_for_weights()
         if self.device.type == "cuda":  # otherwise the optimizer's kernels would be timed as a part of the refit
             torch.cuda.current_stream().synchronize()
         self._release_memory(level=1)
@@ -96,6 +106,7 @@ class Trainer:
 
     def offload(self, offload: Offload, for_refit: bool = False) -> None:
         """Runs between steps. With `for_refit`, the weights stay for one refit. Nothing else may run until `reload`."""
+        self.optimizer.wait_for_weights()
         self.optimizer.resident.offload(offload.optimizer)
         for weights in self._weights * offload.weights:
             weights.start_copy() if for_refit else weights.offload()
@@ -116,7 +127,7 @@ class Trainer:
         return [Piece(BASE_FINGERPRINT, tuple(row.shape), (0,), row.to("cpu", copy=True))]
 
     def _run(self, batches: Sequence[MicroBatch], sampling: Sampling, loss: Loss | None) -> PassResult:
-        result, trains = PassResult(), torch.is_grad_enabled()
+        trains, scores = torch.is_grad_enabled(), list[tuple[MicroBatch, Tensor, dict[str, Tensor]]]()
 
         def finish(batch: TokenBatch, hidden: Tensor) -> Tensor | None:
             has_values = self._spec.model.architecture.score_head
@@ -124,13 +135,17 @@ class Trainer:
             value, statistics = loss(scored) if loss else (None, {})
             if batch.mesh.tensor.rank == batch.mesh.context.rank == 0:
                 outputs = scored.values if isinstance(scored, TokenValues) else scored.logprobs
-                logprobs = batch.micro_batch.split(outputs.detach().cpu().numpy())
-                result.add(PassResult(logprobs, {name: float(number) for name, number in statistics.items()}))
+                numbers = {name: torch.as_tensor(number).detach() for name, number in statistics.items()}
+                scores.append((batch.micro_batch, outputs.detach(), numbers))
             return value
 
         coefficient = self._spec.config.megatron_cfg.indexer_loss_coeff
         indexer_loss = IndexerLoss.of(coefficient, batches, self.device) if trains and coefficient else None
-        of_layers = run_pipeline(self.optimizer.module, self.model.builder, batches, finish, not trains, indexer_loss)
+        of_layers = run_pipeline(self.model, batches, finish, not trains, indexer_loss)
+        self.optimizer.finish_pass()
+        result = PassResult()
+        for batch, outputs, numbers in scores:  # only now, so that the host ran ahead of the device through the pass
+            result.add(PassResult(batch.split(outputs.cpu().numpy()), {name: float(n) for name, n in numbers.items()}))
         result.statistics |= {name: value.item() for name, value in of_layers.items()}
         self._release_memory(level=2 if trains else 1)
         return result
@@ -140,10 +155,11 @@ class Trainer:
         """Swaps the current weights with the reference model's, which are kept on the host."""
 
         def swap() -> None:
-            for parameter, stored in self._reference.items():
-                self._reference[parameter] = parameter.detach().to("cpu", copy=True)
-                parameter.data.copy_(stored)
+            for weights, stored in self._reference.items():
+                self._reference[weights] = weights.to("cpu", copy=True)
+                weights.copy_(stored)
 
+        self.optimizer.wait_for_weights()
         swap()
         try:
             yield
@@ -153,3 +169,11 @@ class Trainer:
     def _release_memory(self, level: int) -> None:
         if self.device.type == "cuda" and self._spec.config.megatron_cfg.empty_unused_memory_level >= level:
             torch.cuda.empty_cache()
+
+
+def _optimizer_class(spec: PolicySpec) -> Callable[[Transformer, Sequence[Shard], MegatronConfig], Optimizer]:
+    if spec.layout.fsdp:
+        from nemo_rl.policy.optim.fsdp import FsdpOptimizer  # torch's FSDP is slow to import
+
+        return FsdpOptimizer
+    return AdapterOptimizer if spec.model.lora else FullOptimizer

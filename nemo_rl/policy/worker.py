@@ -43,10 +43,15 @@ class PolicyWorker(WeightSource):
         self._spec = spec
         self._trainer = Trainer(spec, self.device, member.timeout)
         self._flops = FlopCounter(spec.model)
-        self._shards = {shard.weight.name: shard for shard in (*self._trainer.base, *self._trainer.shards)}
+        self._shards = {shard.weight.name: shard for shard in self._trainer.shards_with_memory()}
         # An MTP layer that only drafts takes no memory here: it is read as a refit asks for it.
         untrained = () if spec.config.megatron_cfg.mtp_num_layers else spec.weight_sets.get(WeightSet.DRAFT, ())
         self._draft_only = {weight.name: weight for weight in untrained[member.rank :: member.ranks]}
+
+    def before_call(self, method: str) -> None:
+        """`step` leaves the weights on their way. Only a pass may start before they are whole."""
+        if method not in ("forward", "evaluate", "forward_backward"):
+            self._trainer.optimizer.wait_for_weights()
 
     def forward(self, data: DataParallelShard, sampling: Sampling, reference: bool) -> PassResult:
         return self._trainer.forward(data.micro_batches(), sampling, reference)
@@ -67,14 +72,16 @@ class PolicyWorker(WeightSource):
     def evaluate(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
         return PassResult(statistics=self._trainer.evaluate(data.micro_batches(), sampling, loss).statistics)
 
-    def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
-        result = self._trainer.forward_backward(batches := data.micro_batches(), sampling, loss)
+    def forward_backward(
+        self, data: DataParallelShard, sampling: Sampling, loss: Loss, is_last: bool = True
+    ) -> PassResult:
+        result = self._trainer.forward_backward(batches := data.micro_batches(), sampling, loss, is_last)
         layout = self._spec.layout
         flops = sum(map(self._flops.count, batches)) * layout.data / layout.ranks  # the ranks' statistics are summed
         return PassResult(statistics=result.statistics | {"flops": flops})
 
     def step(self, training_step: int) -> Update:
-        return self._trainer.step(training_step)
+        return self._trainer.step(training_step, waits=False)
 
     def offload(self, offload: Offload, for_refit: bool) -> None:
         self._trainer.offload(offload, for_refit)

@@ -21,9 +21,13 @@ SHORT = [
 ]
 REPLAY = ["policy.router_replay.enabled=true"]
 FP8 = ["policy.generation.vllm_cfg.precision=fp8", "loss_fn.use_importance_sampling_correction=true"]
+FSDP = ["policy.megatron_cfg.distributed_data_parallel_config.use_custom_fsdp=true"]
+SMALL_BUCKETS = ["policy.megatron_cfg.distributed_data_parallel_config.bucket_size=5000"]
 _AXES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
+    "vp": "virtual_pipeline_model_parallel_size",
+    "layout": "pipeline_model_parallel_layout",
     "cp": "context_parallel_size",
     "ep": "expert_model_parallel_size",
     "etp": "expert_tensor_parallel_size",

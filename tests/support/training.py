@@ -57,7 +57,7 @@ class Rank:
     def update(self, step, sampling=SAMPLING, **shape):
         samples = self.samples(step, **shape)
         loss = WeightedLoss(sum(sample.loss_mask.sum() for sample in samples))
-        result = self.trainer.forward_backward(self.share(samples), sampling, loss)
+        result = self.trainer.forward_backward(self.share(samples), sampling, loss, is_last=True)
         record = {"pass": result}
         apply = self.trainer.optimizer.step
 
@@ -85,11 +85,14 @@ class Rank:
         return actual, [sum(parameter.size for parameter in stage.parameters), *stage.optimized(rank)]
 
     def weights(self):
-        return [_piece(shard, shard.data) for shard in self.trainer.shards]
+        return [_piece(shard, shard.data) for shard in self.trainer.shards if shard.is_kept is not False]
 
     def gradients(self):
         if self.trainer.adapters:
             return [_piece(shard, shard.within(shard.parameter.grad)) for shard in self.trainer.shards]
+        if self.spec.layout.fsdp:
+            whole = {p: sharded.grad.full_tensor() for p, sharded in self.trainer.optimizer._sharded.items()}
+            return [_piece(shard, shard.within(whole[shard.parameter])) for shard in self.trainer.shards]
         ddp = self.trainer.optimizer.module
         for buffer in ddp.buffers + ddp.expert_parallel_buffers if ddp.ddp_config.use_distributed_optimizer else ():
             for bucket in buffer.buckets:  # each rank has reduced only its own slice

@@ -80,6 +80,8 @@ def _with_fp8_training(config: Config, model: Model) -> Assessment:
 def _obstacle(config: Config, model: Model, rounding: EngineRounding) -> str | None:
     """With scales other than the engine's, the trainer would add a rounding of its own."""
     generation, modules = config.policy.generation, fp8_modules(config.policy.generation, model)
+    if config.policy.megatron_cfg.distributed_data_parallel_config.use_custom_fsdp:
+        return "Under FSDP, the trainer cannot round its weights as the engine does."
     if rounding.powers_of_two:
         return None
     if generation.engine.fp8_kernels and config.online.rollout_dumps.read_dir:

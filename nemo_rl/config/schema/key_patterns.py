@@ -79,7 +79,7 @@ KEY_PATTERNS = (
     Keys(Refused("no token is dropped or rerouted"), _MEGATRON, "*capacity* moe_router_force_* moe_input_jitter_eps"),
     Keys(Refused("dropout is not implemented"), _MEGATRON, "*_dropout"),
     Keys(
-        Refused("only the first and last pipeline stage can be sized, and stages are not interleaved"),
+        Refused("`megatron_cfg.pipeline_model_parallel_layout` sizes and interleaves the stages"),
         _MEGATRON,
         "*virtual_pipeline* pipeline_model_parallel_layout account_for_*",
     ),

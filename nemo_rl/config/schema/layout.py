@@ -11,6 +11,10 @@ class LayoutConfig(Section):
     num_layers_in_first_pipeline_stage: PositiveInt | None = None
     num_layers_in_last_pipeline_stage: PositiveInt | None = None
     """The first and last pipeline stages can be sized. The other stages share the remaining layers equally."""
+    virtual_pipeline_model_parallel_size: PositiveInt | None = None
+    """Interleave the pipeline: each stage holds this many chunks of layers, which divides the bubble by as much."""
+    pipeline_model_parallel_layout: str | None = None
+    """The layers of every chunk, in Megatron's notation, as in `Et*6|(t*4|)*14t*16L`. See parallelism.md."""
     context_parallel_size: PositiveInt = 1
     """Each micro-batch's tokens are split over this many ranks."""
     expert_model_parallel_size: PositiveInt = 1

@@ -11,6 +11,7 @@ from nemo_rl.config.schema.section import Inert, Refused, Section, follows, iner
 
 SPARSE_KERNEL = "policy.megatron_cfg.sparse_attention_kernel"
 INDEXER_LOSS = "policy.megatron_cfg.model_overrides.dsa_indexer_loss_coeff"
+FSDP = "policy.megatron_cfg.distributed_data_parallel_config.use_custom_fsdp"
 AttentionPart = Literal["attn_norm", "qkv_linear", "core_attn", "attn_proj"]
 Block = Literal["layer", "core_attn", "mlp", "moe"]
 CpCommType = Literal["all_gather", "allgather", "a2a", "p2p", "a2a+p2p"]
@@ -39,10 +40,29 @@ class DataParallelConfig(Section):
     """Accumulate and reduce gradients in float32."""
     reduce_scatter_with_fp32_accumulation: bool = False
     """Send gradients between data-parallel ranks as stochastically rounded bfloat16, and sum them in float32."""
-    overlap_grad_reduce: Any = inert("gradients are reduced once, in the update")
-    overlap_param_gather: Any = inert("weights are gathered in the update, so that a refit never sends stale shards")
-    use_custom_fsdp: Any = only(False, "FSDP is not implemented")
-    data_parallel_sharding_strategy: Any = inert("it configures FSDP")
+    overlap_grad_reduce: bool = True
+    """Reduce each bucket of gradients as soon as an update's last backward pass has left it. This does not apply to an
+    adapter, whose gradients are small, or to a majority vote."""
+    overlap_param_gather: bool = True
+    """Gather the updated weights during the next pass. A refit, a save and all else first wait for them."""
+    bucket_size: PositiveInt | None = None
+    """A bucket has at least this many elements. Null means 40 million, or a million for each data-parallel rank."""
+    use_custom_fsdp: bool = False
+    """Shard a dense model's weights and gradients too over the data- and context-parallel ranks. See parallelism.md."""
+    data_parallel_sharding_strategy: Any = only("optim_grads_params", "FSDP shards all three; turn it off for `optim`")
+
+    @classmethod
+    def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
+        if name == "data_parallel_sharding_strategy" and not values.get("use_custom_fsdp"):
+            return Inert("it configures FSDP")
+        if name.startswith(("overlap_", "bucket_size")) and values.get("use_custom_fsdp"):
+            return Inert("FSDP always gathers and reduces a layer at a time, beside computation")
+        if name == "overlap_grad_reduce" and values.get("reduce_scatter_with_fp32_accumulation"):
+            return Inert("rounded gradients are reduced in the update")
+        return None
+
+    def bucket_elements(self, data_parallel_ranks: int) -> int:
+        return self.bucket_size or 1_000_000 * max(40, data_parallel_ranks)
 
 
 class SaveConfig(Section):
@@ -71,6 +91,8 @@ class FrozenParts(Section):
 
 
 class MegatronConfig(LayoutConfig):
+    overlap_p2p_comm: bool = True
+    """In an interleaved pipeline, send and receive between stages while the next chunk computes."""
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     """This chooses how tokens reach their experts. `flex` means DeepEP with `moe_enable_deepep`, and otherwise
     `alltoall`, which gives the same sums as HybridEP."""
@@ -149,6 +171,9 @@ class MegatronConfig(LayoutConfig):
 
     @classmethod
     def unread(cls, name: str, values: dict[str, Any]) -> Inert | None:
+        interleaves = values.get("virtual_pipeline_model_parallel_size") or values.get("pipeline_model_parallel_layout")
+        if name == "overlap_p2p_comm" and not interleaves:
+            return Inert("the pipeline is not interleaved")
         if name.endswith("_bf16") and not (values.get("fp8_cfg") or {}).get("enabled"):
             return Inert("it applies to FP8 training only")
         if name.endswith("_in_bf16") and not values.get("first_last_layers_bf16"):

@@ -24,9 +24,9 @@ class CriticTrainer(Trainer, ABC):
 
     def _zero_new_head(self) -> None:
         """Every value then starts at 0. A random head would add noise to the first steps' advantages."""
-        for shard in self.shards:
-            if shard.weight.name == SCORE_HEAD and self._spec.model.has_new_head:
-                shard.data.zero_()
+        head = [shard for shard in self.shards if shard.weight.name == SCORE_HEAD and self._spec.model.has_new_head]
+        for shard in self.optimizer.loading(head):
+            shard.data.zero_()
         with self.optimizer.state_on_device():
             self.optimizer.restart(0)  # the master weights follow
 

@@ -26,6 +26,11 @@ class ActorCriticWorker(PolicyWorker):
         self._critic = build_critic(spec, self._trainer, member.timeout)
         self._critic_spec = spec.critic
 
+    def before_call(self, method: str) -> None:
+        super().before_call(method)
+        if method not in ("critic_forward", "critic_forward_backward"):
+            self._critic.optimizer.wait_for_weights()
+
     def critic_forward(self, data: DataParallelShard) -> PassResult:
         with self._critic.active():
             return self._critic.forward(data.micro_batches(), Sampling())
@@ -33,12 +38,14 @@ class ActorCriticWorker(PolicyWorker):
     def critic_forward_backward(self, data: DataParallelShard, loss: Loss) -> PassResult:
         with self._critic.active():
             return PassResult(
-                statistics=self._critic.forward_backward(data.micro_batches(), Sampling(), loss).statistics
+                statistics=self._critic.forward_backward(
+                    data.micro_batches(), Sampling(), loss, is_last=True
+                ).statistics
             )
 
     def critic_step(self, training_step: int) -> Update:
         with self._critic.active():
-            return self._critic.step(training_step)
+            return self._critic.step(training_step, waits=False)
 
     def offload(self, offload: Offload, for_refit: bool) -> None:
         self._critic.offload(offload)  # a refit does not need the critic's weights

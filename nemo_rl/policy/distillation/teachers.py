@@ -28,9 +28,9 @@ class Teachers:
         self._student, self._device = student, student.builder.device
         self._teachers: list[_Teacher] = []
         # Models with the same axes share process groups, since NCCL keeps buffers on the device for each.
-        groups = {spec.layout.summary(): current_groups()}
+        groups = {tuple(spec.layout.axes.values()): current_groups()}
         for teacher in spec.distillation.teachers:
-            if (axes := teacher.layout.summary()) not in groups:
+            if (axes := tuple(teacher.layout.axes.values())) not in groups:
                 with using_groups(None):
                     start_megatron(teacher, self._device, timeout)
                     groups[axes] = current_groups()
@@ -57,7 +57,7 @@ class Teachers:
 
         teacher.weights.reload()
         with torch.no_grad(), using_groups(teacher.groups):
-            run_pipeline(teacher.model, teacher.model.builder, batches, finish, forward_only=True)
+            run_pipeline(teacher.model, batches, finish, forward_only=True)
         self._move_to_host(teacher.weights)
         return result
 

@@ -18,6 +18,8 @@ class StudentWorker(PolicyWorker):
     def teacher_forward(self, data: DataParallelShard, teacher: int, temperature: float) -> PassResult:
         return self._teachers.score(teacher, data.micro_batches(), temperature)
 
-    def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+    def forward_backward(
+        self, data: DataParallelShard, sampling: Sampling, loss: Loss, is_last: bool = True
+    ) -> PassResult:
         with self._teachers.heads_on_device():
-            return super().forward_backward(data, sampling, loss)
+            return super().forward_backward(data, sampling, loss, is_last)

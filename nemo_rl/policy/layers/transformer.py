@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from nemo_rl.losses.interface import ScoredTokens, SplitSamples, TokenValues
+from nemo_rl.models.table import EMBEDDING, Weight
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.layers.decoder import DecoderLayer, LayerBuilder, MtpLayer
 from nemo_rl.policy.layers.head import HeadInputs
@@ -26,11 +27,11 @@ class Transformer(GPTModel):
 
     def __init__(self, builder: LayerBuilder, layout: PolicyLayout, stage: int, logprob_chunk: int | None) -> None:
         model, layers = builder.model, layout.stages[stage]
-        self.builder, self._logprob_chunk = builder, logprob_chunk
-        submodules = TransformerBlockSubmodules(
-            layer_specs=[_spec(builder, DecoderLayer, builder, layer) for layer in layers],
-            layer_norm=_spec(builder, builder.norm),
-        )
+        self.builder, self.layout, self._logprob_chunk = builder, layout, logprob_chunk
+        self._chunks = layout.chunks[stage :: len(layout.stages)]
+        # Called with each layer's number and input, and with the head's, which counts as one more layer.
+        self.before_layer: Callable[[int, Tensor, bool], Tensor] = lambda layer, hidden, is_last_micro_batch: hidden
+        submodules = TransformerBlockSubmodules([_layer_spec(builder, layer, layout.fsdp) for layer in layers])
         super().__init__(
             _megatron_config(builder, layout),
             submodules,
@@ -53,6 +54,8 @@ class Transformer(GPTModel):
     def setup_embeddings_and_output_layer(self) -> None:
         """Megatron calls this last in its constructor, and ties every stage's copy of the embedding here."""
         model = self.builder.model
+        if self.post_process:
+            self.decoder.final_layernorm = self.builder.build(self.builder.norm)
         self.mtp_process = bool(self.post_process and self.config.mtp_num_layers)
         if self.mtp_process:
             self.mtp_layer = self.builder.build(MtpLayer, self.builder, model.num_layers)
@@ -60,10 +63,26 @@ class Transformer(GPTModel):
                 self.embedding = LanguageModelEmbedding(self.config, model.vocab_size, model.context, "none")
         super().setup_embeddings_and_output_layer()
 
-    def forward(self, batch: TokenBatch) -> Tensor:
-        """Returns [shard, 1, hidden]. The pipeline schedule has set the input of any stage but the first."""
-        embedded = self._embed(batch, batch.micro_batch.tokens) if self.pre_process else None
-        return self.decoder(embedded, attention_mask=None, packed_seq_params=batch)
+    def forward(
+        self, batch: TokenBatch, hidden: Tensor | None = None, chunk: int = 0, is_last_micro_batch: bool = False
+    ) -> Tensor:
+        """One of this stage's chunks. `hidden` is the previous chunk's result, if there is one: [shard, 1, hidden]."""
+        if hidden is None:
+            self.before_layer(-1, torch.empty(0), is_last_micro_batch)
+            hidden = self._embed(batch, batch.micro_batch.tokens)
+        for layer in self._chunks[chunk]:
+            hidden = self.before_layer(layer, hidden, is_last_micro_batch)
+            hidden, _ = self.layers[layer](hidden_states=hidden, packed_seq_params=batch)
+        if self.post_process and chunk == len(self._chunks) - 1:
+            hidden = self.before_layer(self.builder.model.num_layers, hidden, is_last_micro_batch)
+            return self.decoder.final_layernorm(hidden)
+        return hidden
+
+    def first_use(self, weight: Weight) -> int:
+        """The first layer of this stage that reads the weight, as `before_layer` counts. The embedding is -1."""
+        if weight.layer is not None:
+            return weight.layer
+        return -1 if weight.name == EMBEDDING and self.pre_process else self.builder.model.num_layers
 
     def score(self, hidden: Tensor, batch: TokenBatch, sampling: Sampling) -> ScoredTokens:
         """Scores the labels on the last stage. Every tensor and context rank gets the scores of all of them."""
@@ -131,15 +150,20 @@ class _Factory(nn.Module):
         return build()
 
 
-def _spec(builder: LayerBuilder, make: Callable[..., nn.Module], *args: Any) -> ModuleSpec:
-    return ModuleSpec(_Factory, params={"build": lambda: builder.build(make, *args)})
+def _layer_spec(builder: LayerBuilder, layer: int, is_sharded: bool) -> ModuleSpec:
+    def build() -> nn.Module:
+        module = builder.build(DecoderLayer, builder, layer)
+        for parameter in module.parameters() if is_sharded else ():  # under FSDP, no rank has room for all layers
+            parameter.untyped_storage().resize_(0)
+        return module
+
+    return ModuleSpec(_Factory, params={"build": build})
 
 
 def _megatron_config(builder: LayerBuilder, layout: PolicyLayout) -> TransformerConfig:
     """Sets only what the embedding, the pipeline schedules and DDP read, since attention and MoE are ours."""
-    is_pipelined = len(layout.stages) > 1
     return TransformerConfig(
-        num_layers=builder.model.num_layers,
+        num_layers=len(layout.stages),  # Megatron would only divide them, and the layout has done that
         hidden_size=builder.model.hidden_size,
         num_attention_heads=builder.model.attention.heads,
         mtp_num_layers=builder.config.mtp_num_layers or None,
@@ -147,8 +171,6 @@ def _megatron_config(builder: LayerBuilder, layout: PolicyLayout) -> Transformer
         sequence_parallel=layout.tensor > 1,
         context_parallel_size=layout.context,
         pipeline_model_parallel_size=len(layout.stages),
-        num_layers_in_first_pipeline_stage=len(layout.stages[0]) if is_pipelined else None,
-        num_layers_in_last_pipeline_stage=len(layout.stages[-1]) if is_pipelined else None,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         params_dtype=builder.dtype,

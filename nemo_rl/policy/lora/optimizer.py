@@ -20,7 +20,7 @@ from nemo_rl.policy.shards import Shard
 class AdapterOptimizer(Optimizer):
     def __init__(self, model: Transformer, factors: Sequence[Shard], config: MegatronConfig) -> None:
         mesh, settings = model.builder.mesh, config.optimizer
-        self.module, self._max_norm = model, settings.clip_grad
+        self._device, self._max_norm = model.builder.device, settings.clip_grad
         kinds = {s.parameter: (s.weight.expert is not None, s.weight.split is None) for s in factors}
         replicas = {
             False: (parallel_state.get_data_parallel_group(with_context_parallel=True), mesh.tensor),
@@ -38,6 +38,10 @@ class AdapterOptimizer(Optimizer):
         slices = [ParameterSlice(parameter, range(parameter.numel()), parameter, group) for parameter in kinds]
         super().__init__([group], slices, config, is_sharded=False)
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [part.parameter.data for part in self._slices]
+
     def reduce_gradients(self) -> None:
         for gradients, axes in self._buckets:
             for axis in (a for a in axes if a.size > 1):
@@ -54,7 +58,7 @@ class AdapterOptimizer(Optimizer):
 
     def _apply(self) -> float:
         counted = (gradients for gradients, axes in self._buckets if not any(axis.rank for axis in axes))
-        norm = global_norm(counted, self.module.builder.device)
+        norm = global_norm(counted, self._device)
         if math.isfinite(norm):
             for gradients, _ in self._buckets:
                 clip(gradients, norm, self._max_norm)

@@ -73,7 +73,9 @@ class PoolWorker(PolicyWorker):
         self._slot = Slot(self._trainer.shards, spec.model.lora)
         self._adapters = AdapterStore(capacity, self.device)
 
-    def forward_backward(self, data: DataParallelShard, sampling: Sampling, loss: Loss) -> PassResult:
+    def forward_backward(
+        self, data: DataParallelShard, sampling: Sampling, loss: Loss, is_last: bool = True
+    ) -> PassResult:
         self._optimizer.clear_gradients()
         return self._trainer.forward_backward(data.micro_batches(), sampling, loss)
 

@@ -3,20 +3,28 @@
 import math
 from collections.abc import Sequence
 
+import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer_config import ParamPredicate
-from torch import nn
+from torch import Tensor
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.kernels import backend
 from nemo_rl.policy.compat.optimizer import batch_gradient_clipping, parameter_slices, replace_update
-from nemo_rl.policy.compat.reduction import fuse_sum_over_micro_batches, gradient_buckets, replace_sum_over_replicas
+from nemo_rl.policy.compat.reduction import (
+    Overlap,
+    fuse_sum_over_micro_batches,
+    gradient_buckets,
+    replace_sum_over_replicas,
+)
 from nemo_rl.policy.layers.transformer import Transformer
-from nemo_rl.policy.optim.optimizer import Optimizer
+from nemo_rl.policy.optim.optimizer import Optimizer, holds_vectors
 from nemo_rl.policy.optim.reductions import norm_of_voters, sum_in_bfloat16, vote
-from nemo_rl.policy.shards import Shard, shards_of
+from nemo_rl.policy.shards import Shard
 
 
 class FullOptimizer(Optimizer):
@@ -26,14 +34,9 @@ class FullOptimizer(Optimizer):
         batch_gradient_clipping()
         adam = config.optimizer  # Megatron is always asked for Adam, which our update then replaces
         self._shards, self._mesh, self._votes = shards, model.builder.mesh, adam.votes
-        self.module = DistributedDataParallel(
-            model.config,
-            DistributedDataParallelConfig(
-                use_distributed_optimizer=adam.use_distributed_optimizer,
-                grad_reduce_in_fp32=config.distributed_data_parallel_config.grad_reduce_in_fp32,
-            ),
-            model,
-        )
+        self.module = _data_parallel(model, config)
+        self._overlap = Overlap(self.module, {shard.parameter: model.first_use(shard.weight) for shard in shards})
+        model.before_layer = self._overlap.before_layer
         self._megatron = get_megatron_optimizer(
             OptimizerConfig(
                 lr=adam.lr,
@@ -48,7 +51,7 @@ class FullOptimizer(Optimizer):
                 use_distributed_optimizer=adam.use_distributed_optimizer,
             ),
             [self.module],
-            {ParamKey(predicate=ParamPredicate("norms_and_biases", _holds_vectors)): {"wd_mult": 0.0}},
+            {ParamKey(predicate=ParamPredicate("norms_and_biases", holds_vectors)): {"wd_mult": 0.0}},
         )
         slices = list(parameter_slices(self._megatron, list(model.parameters())))
         super().__init__(self._megatron.param_groups, slices, config, adam.use_distributed_optimizer)
@@ -65,10 +68,23 @@ class FullOptimizer(Optimizer):
         self._gradients = Offloader((gradients for gradients, _ in self._buckets), discards=True)
         self._gradients.offload()  # the gradients have memory only from a backward pass to its update
 
-    def prepare_backward(self) -> None:
+    @property
+    def weights(self) -> list[Tensor]:
+        return [parameter.data for parameter in self.module.params_with_grad]
+
+    def prepare_backward(self, is_last: bool) -> None:
         if self._gradients.is_offloaded:
             self._gradients.reload()
             self.module.zero_grad_buffer()
+        if is_last:
+            self._overlap.expect_last_backward()
+
+    def finish_pass(self) -> None:
+        self._overlap.start_reduction()
+
+    def wait_for_weights(self) -> None:
+        if self._overlap.wait_for_weights() and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # a reader may use another stream
 
     def reduce_gradients(self) -> None:
         finalize_model_grads([self.module])
@@ -85,11 +101,31 @@ class FullOptimizer(Optimizer):
             _, grad_norm, _ = self._megatron.step()
         elif math.isfinite(grad_norm := self._voters_norm):
             self._megatron.step()
+        if math.isfinite(grad_norm):
+            self._overlap.start_gather()
         self._megatron.zero_grad()
         self._gradients.offload()
         return float(grad_norm)
 
 
-def _holds_vectors(parameter: nn.Parameter) -> bool:
-    """Asks the weight table, because experts' biases are stacked into a parameter of two dimensions."""
-    return all(len(shard.weight.shape) == 1 for shard in shards_of(parameter))
+def _data_parallel(model: Transformer, config: MegatronConfig) -> DistributedDataParallel:
+    own, is_sharded = config.distributed_data_parallel_config, config.optimizer.use_distributed_optimizer
+    bucket_size = own.bucket_elements(parallel_state.get_data_parallel_world_size())
+    recodes = config.optimizer.votes or own.reduce_scatter_with_fp32_accumulation
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=is_sharded,
+        grad_reduce_in_fp32=own.grad_reduce_in_fp32,
+        overlap_grad_reduce=own.overlap_grad_reduce and not recodes,
+        overlap_param_gather=own.overlap_param_gather and is_sharded,
+        bucket_size=bucket_size,
+    )
+    layout = None
+    if is_sharded:  # the same buckets on every stage, with or without overlap
+        layout = DistributedOptimizer.compute_full_param_layout(
+            [parameter for parameter in model.parameters() if parameter.requires_grad],
+            bucket_size,
+            parallel_state.get_data_parallel_world_size(with_context_parallel=True),
+            settings,
+            parallel_state.get_expert_data_parallel_world_size(),
+        )
+    return DistributedDataParallel(model.config, settings, model, full_param_layout=layout)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from nemo_rl.distributed.offloading import Offloader
 from nemo_rl.policy.compat.optimizer import ParameterSlice
 from nemo_rl.policy.optim.adamw import adamw_step
 from nemo_rl.policy.optim.rules import UpdateRules, holds_matrices
+from nemo_rl.policy.shards import Shard, shards_of
 from nemo_rl.policy.spec import Update
 
 
@@ -35,16 +36,19 @@ class OptimizerState:
 
 
 class Optimizer(ABC):
-    module: Any  # the model, wrapped as the pipeline schedule must call it
-
     def __init__(
-        self, groups: list[dict[str, Any]], slices: list[ParameterSlice], config: MegatronConfig, is_sharded: bool
+        self,
+        groups: list[dict[str, Any]],
+        slices: list[ParameterSlice],
+        config: MegatronConfig,
+        is_sharded: bool,
+        passes_read_masters: bool = False,
     ) -> None:
         settings, schedule = config.optimizer, config.scheduler
         self.is_sharded, self.updates = is_sharded, 0
         self._groups, self._slices = groups, slices
         self.state: dict[nn.Parameter, OptimizerState] = {}
-        self._create_state(settings)
+        self._create_state(settings, passes_read_masters)
         moments = {part: self.state[part.parameter].moments for part in slices}
         self._rules = None if settings.is_plain_adamw else UpdateRules(moments, settings)
         self._schedule = OptimizerParamScheduler(
@@ -61,8 +65,28 @@ class Optimizer(ABC):
             wd_incr_style=schedule.weight_decay_incr_style,
         )
 
-    def prepare_backward(self) -> None:  # noqa: B027
-        """Gradients accumulate from here until `step`."""
+    @property
+    @abstractmethod
+    def weights(self) -> list[Tensor]:
+        """The trained weights that the passes read."""
+
+    @property
+    def whole_copies(self) -> list[Tensor]:
+        """Further copies of them, for refits and saves."""
+        return []
+
+    def loading(self, shards: Sequence[Shard]) -> Iterator[Shard]:
+        """The shards that this rank must load. The caller fills each before it asks for the next, and then restarts."""
+        return iter(shards)
+
+    def prepare_backward(self, is_last: bool) -> None:  # noqa: B027
+        """Gradients accumulate from here until `step`. `is_last` promises that no other backward pass comes first."""
+
+    def finish_pass(self) -> None:  # noqa: B027
+        """Follows every pass."""
+
+    def wait_for_weights(self) -> None:  # noqa: B027
+        """After `step`, weights may still be arriving. A pass waits for each layer's, and all else must call this."""
 
     @abstractmethod
     def reduce_gradients(self) -> None:
@@ -106,12 +130,12 @@ class Optimizer(ABC):
             parts = (part for part in self._slices if part.group is group)
             adamw_step(((p.main, p.gradient, *self.state[p.parameter].moments) for p in parts), group, self.updates)
 
-    def _create_state(self, config: OptimizerConfig) -> None:
+    def _create_state(self, config: OptimizerConfig, passes_read_masters: bool) -> None:
         """The state exists before the first update, so that a checkpoint has somewhere to load into."""
         masters = [{} if p.parameter.dtype == torch.float32 else {MASTER: p.main.detach()} for p in self._slices]
         for_muon = [config.optimizer == "muon" and holds_matrices(part) for part in self._slices]
         sizes = [
-            len(part.span) * (4 * len(master) + config.moment_bytes(is_matrix))
+            len(part.span) * (4 * len(master) * (not passes_read_masters) + config.moment_bytes(is_matrix))
             for part, master, is_matrix in zip(self._slices, masters, for_muon, strict=True)
         ]
         to_offload = config.optimizer_offload_fraction * sum(sizes)
@@ -124,6 +148,12 @@ class Optimizer(ABC):
                 for name, dtype in zip(MOMENTS, config.moments(is_matrix), strict=False)
             }
             self.state[part.parameter] = OptimizerState(part.span, master | moments)
-            (offloaded if on_host else resident).extend([*master.values(), *(() if on_host else moments.values())])
+            (offloaded if on_host else resident).extend(() if passes_read_masters else master.values())
+            resident.extend(() if on_host else moments.values())
         self._offloaded_masters, self.resident = Offloader(offloaded), Offloader(resident)
         self._offloaded_masters.offload()
+
+
+def holds_vectors(parameter: nn.Parameter) -> bool:
+    """Asks the weight table, because experts' biases are stacked into a parameter of two dimensions."""
+    return all(len(shard.weight.shape) == 1 for shard in shards_of(parameter))

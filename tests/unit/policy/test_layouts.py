@@ -10,7 +10,7 @@ from nemo_rl.planning.memory import Offload
 from nemo_rl.records.sampling import Sampling
 from tests.support.adapters import EVERYTHING, trained_adapter
 from tests.support.ranks import on_ranks
-from tests.support.recipes import REPLAY, megatron, on_checkpoint
+from tests.support.recipes import FSDP, REPLAY, SMALL_BUCKETS, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Outcome, Rank, two_updates, whole, worst_error
 
 pytestmark = pytest.mark.slow
@@ -82,6 +82,18 @@ CASES = {
     "replay unpacked": (1, "replay", UNPACKED),
     "replay tp2 cp2 ep2": (4, "replay", megatron(tp=2, cp=2, ep=2) + RECOMPUTE),
     "replay pp2 dp2 ep2": (4, "replay", megatron(pp=2, ep=2) + ALLGATHER),
+    "dp2 in buckets": (2, "glm+mtp", SMALL_BUCKETS + RECOMPUTE),
+    "pp2 dp2 tied in buckets": (4, "tied", megatron(pp=2) + SMALL_BUCKETS),
+    "interleaved": (2, "tied", megatron(pp=2, vp=2)),
+    "interleaved without overlap": (2, "llama", megatron(pp=2, vp=2, overlap_p2p_comm="false") + UNPACKED),
+    "interleaved lora": (2, "shared lora", megatron(pp=2, layout="'E|t*2|t*2|L'")),
+    "interleaved replay dp2 ep2": (4, "replay", megatron(pp=2, ep=2, layout="'E|t*2|t*2|mL'") + SMALL_BUCKETS),
+    "interleaved tp2 uneven mtp": (4, "flash+mtp", megatron(pp=2, tp=2, layout="'Et|tt|t|L'") + RECOMPUTE),
+    "interleaved pp3": (3, "llama", megatron(pp=3, layout="'E|(t|)*4L'")),
+    "fsdp": (2, "llama", FSDP + OFFLOAD),
+    "fsdp with uneven rows": (3, "tied", FSDP + RECOMPUTE),
+    "fsdp tp2": (4, "filtered", FSDP + megatron(tp=2)),
+    "fsdp cp2": (4, "tied", FSDP + megatron(cp=2)),
 }
 for model in ("lora", "shared lora"):
     CASES |= {f"{model} {axis}2": (2, model, megatron(**{axis: 2})) for axis in ("tp", "ep", "pp", "cp")}
