@@ -45,7 +45,7 @@ def chunk_sizes(config: LayoutConfig, stage_sizes: list[int] | None) -> list[int
 def balanced_chunks(model: Architecture, count: int) -> list[int] | None:
     """Chunks as even as the indexers allow. If there are too few places to cut, the first and last have no layers."""
     layers = model.num_layers
-    starts = sorted(model.indexer.layers.intersection(range(1, layers))) if model.indexer else list(range(1, layers))
+    starts = list(filter(model.can_start_stage, range(1, layers)))
     if (missing := max(0, count - 1 - len(starts))) > 2:
         return None
     cuts: list[int] = []
@@ -93,7 +93,7 @@ def _fault(config: LayoutConfig, model: Architecture, sizes: list[int] | None) -
     if not all(sizes[1:-1] if len(sizes) > stages else sizes):
         return "Every stage needs a layer, and so does every chunk but the first and the last."
     starts = (chunk.start for chunk in ranges_of(sizes) if chunk)
-    if model.indexer and (start := next((s for s in starts if s not in model.indexer.layers), None)):
+    if start := next((start for start in starts if not model.can_start_stage(start)), None):
         return (
             f"A chunk would start at layer {start}, which reuses an earlier layer's sparse-attention index.\n"
             "  Chunks must start on a layer that has an indexer."

@@ -133,8 +133,8 @@ def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Prob
             by_tensor["key-value heads"] = attention.kv_heads
         else:  # several ranks share one
             by_tensor["key-value units"] = attention.kv_heads * attention.head_dim
-    if model.delta_net:
-        by_tensor["DeltaNet key heads"] = model.delta_net.key_heads
+    if recurrent := model.linear_attention:
+        by_tensor[f"key heads in {recurrent.name}"] = recurrent.key_heads
     if model.delta_net and model.delta_net.layers and config.context_parallel_size > 1:
         cause = "Refused: handing Gated DeltaNet's state from one context rank to the next is not implemented."
         yield Problem(CONTEXT, cause, "Set it to 1.", fixes=({CONTEXT: 1},))
@@ -182,7 +182,7 @@ def _stage_problems(config: MegatronConfig, model: Architecture) -> Iterator[Pro
     elif not stages:
         cause = f"{model.num_layers} layers do not divide into {count} stages in this way."
         yield _with_nearest_split(key, cause, model, config)
-    elif model.indexer and (unindexed := [stage for stage in stages if stage.start not in model.indexer.layers]):
+    elif model.indexer and (unindexed := [stage for stage in stages if not model.can_start_stage(stage.start)]):
         stage, start = stages.index(unindexed[0]), unindexed[0].start
         owner = max(layer for layer in model.indexer.layers if layer < start)
         cause = (
@@ -202,7 +202,7 @@ def valid_splits(model: Architecture, count: int) -> list[list[int]]:
         for middle in range(1, layers // inner + 1 if inner else 2)
         for first in range(1, layers - middle * inner)
     )
-    return [sizes for sizes in splits if not model.indexer or model.indexer.layers.issuperset(accumulate(sizes[:-1]))]
+    return [sizes for sizes in splits if all(map(model.can_start_stage, accumulate(sizes[:-1])))]
 
 
 def split_keys(sizes: list[int]) -> dict[str, int | None]:

@@ -63,7 +63,12 @@ def run_pipeline(
         return hidden, partial(loss_func, batch)
 
     config = _schedule_config(model)
-    shapes = [(len(b.tokens) // (layout.context * layout.tensor), 1, builder.model.hidden_size) for b in batches]
+    shards, hidden_size = layout.context * layout.tensor, builder.model.hidden_size
+    # Hyper-connections widen the hidden states in the first layer, and narrow them again in the last.
+    widths = [
+        hidden_size * (builder.model.streams if 0 < chunk.start < builder.model.num_layers else 1)
+        for chunk in layout.chunks
+    ]
     get_forward_backward_func(len(layout.stages), config.virtual_pipeline_model_parallel_size)(
         forward_step_func=forward_step,
         data_iterator=[iter(range(len(batches))) for _ in range(layout.virtual)],
@@ -72,7 +77,9 @@ def run_pipeline(
         seq_length=len(batches[0].tokens),
         micro_batch_size=1,
         forward_only=forward_only,
-        p2p_communicator=KnownShapes(model.pg_collection.pp, config, shapes),
+        p2p_communicator=KnownShapes(
+            model.pg_collection.pp, config, [len(batch.tokens) // shards for batch in batches], widths
+        ),
         pg_collection=model.pg_collection,
     )
     return statistics

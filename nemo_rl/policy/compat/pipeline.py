@@ -8,8 +8,6 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 from torch import Tensor, nn
 
-Shape = tuple[int, int, int]
-
 
 class ModelChunk(nn.Module):
     """Stands for one chunk of a rank's model. It has no parameters, so a rank keeps one model, and one optimizer."""
@@ -32,12 +30,17 @@ class KnownShapes(P2PCommunicator):
     where one peer is both neighbours, it also takes the shape of an activation for that of a gradient.
     """
 
-    def __init__(self, group: Any, config: Any, shapes: Sequence[Shape]) -> None:
+    def __init__(self, group: Any, config: Any, tokens: Sequence[int], widths: Sequence[int]) -> None:
+        """`tokens` are this rank's of each micro-batch, and `widths` those of the input of each chunk in the model."""
         super().__init__(group, config)
-        chunks, stages = config.virtual_pipeline_model_parallel_size or 1, group.size()
-        order = get_schedule_table(len(shapes), chunks, stages)  # the backward pass counts chunks from the end
-        self._activations = (shapes[index] for index, chunk in order if chunk or group.rank() > 0)
-        self._gradients = (shapes[index] for index, chunk in order if chunk or group.rank() < stages - 1)
+        stages, stage = group.size(), group.rank()
+        order = get_schedule_table(len(tokens), len(widths) // stages, stages)
+        forward = ((index, chunk * stages + stage) for index, chunk in order)
+        backward = ((index, len(widths) - (chunk + 1) * stages + stage + 1) for index, chunk in order)
+        self._activations, self._gradients = (
+            iter([(tokens[index], 1, widths[chunk]) for index, chunk in inputs if 0 < chunk < len(widths)])
+            for inputs in (forward, backward)
+        )
 
     def _communicate_shapes(self, to_next: Any, to_previous: Any, from_previous: bool, from_next: bool) -> Any:
         return from_previous and next(self._activations), from_next and next(self._gradients)

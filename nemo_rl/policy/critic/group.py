@@ -36,7 +36,7 @@ class Critic:
 
     async def start_save(self, folder: Path, with_optimizer: bool) -> None:
         """Training may go on once this returns."""
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         await call_all(self._policy.workers, ActorCriticWorker.start_critic_save, folder, with_optimizer)
 
     async def finish_save(self) -> list[RankFile]:
