@@ -10,6 +10,7 @@ from nemo_rl.config.megatron_conflicts import router_problems
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.models.architecture import Architecture, GroupedAttention
+from nemo_rl.planning.context import context_problems
 from nemo_rl.planning.fsdp import fsdp_problems
 from nemo_rl.planning.interleaving import chunk_sizes, interleaving_problems, ranges_of
 
@@ -135,9 +136,7 @@ def _size_problems(config: MegatronConfig, model: Architecture) -> Iterator[Prob
             by_tensor["key-value units"] = attention.kv_heads * attention.head_dim
     if recurrent := model.linear_attention:
         by_tensor[f"key heads in {recurrent.name}"] = recurrent.key_heads
-    if model.delta_net and model.delta_net.layers and config.context_parallel_size > 1:
-        cause = "Refused: handing Gated DeltaNet's state from one context rank to the next is not implemented."
-        yield Problem(CONTEXT, cause, "Set it to 1.", fixes=({CONTEXT: 1},))
+    yield from context_problems(config, model)
     if any(model.experts_in(layer) is None for layer in range(model.num_layers)):
         by_tensor["MLP units"] = model.mlp_size
     axes = [(TENSOR, config.tensor_model_parallel_size, by_tensor)]
