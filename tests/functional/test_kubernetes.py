@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -164,6 +165,16 @@ def test_a_killed_pod_is_counted_and_cancelling_saves(cluster, tmp_path):
     assert laptop.status()["jobs"] == {"killed": "CANCELLED"} and (cluster.volume / "results/killed/step_2").exists()
 
 
+@pytest.mark.nightly
+def test_prepare_runs_in_a_pod_and_fails_on_what_the_volume_lacks(cluster, tmp_path):
+    laptop, command = Laptop(cluster, tmp_path, "prepared"), ["prepare", "--config=my.yaml", "--site=site.yaml"]
+    command.append(literal("env.letters.options.note", ODD))
+    assert "All of it loads" in laptop.nemo_rl(*command).stdout
+    absent = ["data.train.dataset_name=ResponseDataset", "data.train.data_path=/data/absent.jsonl"]
+    result = laptop.nemo_rl(*command, *absent, check=False)
+    assert result.returncode == 1 and "FAILED" in result.stderr and "/data/absent.jsonl" in result.stdout
+
+
 @pytest.fixture
 def send(cluster, tmp_path, monkeypatch):
     """Sends a command that is no training. The result asks for the job's state."""
@@ -289,10 +300,19 @@ def test_a_submission_that_is_refused_leaves_nothing_and_spares_a_strangers_job(
         send("elsewhere", context="absent")
 
 
+def test_the_manuals_cron_job_is_accepted(cluster):
+    (text,) = re.findall(r"(?s)```yaml\n(apiVersion.*?)```", (ROOT / "docs/suites.md").read_text())
+    created = cluster.run("kubectl", "create", "--validate=strict", "--dry-run=server", "-f-", input=text)
+    assert "cronjob.batch/nemo-rl-nightly created" in created.stdout
+
+
 def test_a_suite_runs_from_a_machine_that_shares_the_volume(cluster, tmp_path):
     root = make_checkout(tmp_path / "checkout")
     shutil.copytree(ROOT / "nemo_rl", root / "nemo_rl", ignore=shutil.ignore_patterns("__pycache__"))
-    add_script(root, "good")
+    chained = add_script(root, "good", overrides="steps=2", steps_per_run=2)
+    chained.write_text(
+        chained.read_text().replace("\ncheck_metrics", '\ntouch "$NEMO_RL_JOB_DIR/saved"\ncheck_metrics')
+    )
     add_script(root, "crashes", overrides="crash=1")
     head = commit(root, "Start")
     (tmp_path / "site.yaml").write_text(yaml.dump(cluster.profile(shared=True)))

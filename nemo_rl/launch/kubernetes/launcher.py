@@ -2,19 +2,17 @@
 
 import base64
 import json
+import logging
 import os
 import re
 import secrets
-import subprocess
-import sys
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
+from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
+from nemo_rl.config.secrets import is_secret
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.files import write_whole
 from nemo_rl.launch.job import Job
@@ -22,83 +20,42 @@ from nemo_rl.launch.job_paths import JobPath, snapshot_path
 from nemo_rl.launch.kubernetes.files import input_keys, inputs_to_send, require_on_volumes, snapshot_parts
 from nemo_rl.launch.kubernetes.kubectl import Kubectl, pinned
 from nemo_rl.launch.kubernetes.manifests import LOG_DIR, OURS, TOKEN, JobObjects, KubernetesObject, PodJob, object_name
-from nemo_rl.launch.kubernetes.pod import REPORT
-from nemo_rl.launch.kubernetes.states import container_state, is_active, pods_of, rank_of, state_of
+from nemo_rl.launch.kubernetes.printing import as_yaml
+from nemo_rl.launch.kubernetes.sent import SentJob
+from nemo_rl.launch.kubernetes.states import is_active, state_of
 from nemo_rl.launch.launcher import JobState, Launcher, record_job
 from nemo_rl.launch.site import Site
-from nemo_rl.tracking.status import read_state
 
-_RECORD, _FORMAT_VERSION = "kubernetes.json", 1
-_FOLLOW_SECONDS = 3
-_REPORT_LINES = 5000  # of a log's end, in which the latest report is looked for
-_PREFACE = """\
-# Submitting adds three things: the Job's id, as the owner of the other objects; a new random token, in the Secret;
-# and the files, in any ConfigMap.
-"""
-
-
-@dataclass(frozen=True)
-class SentJob:
-    """The stored format of kubernetes.json."""
-
-    context: str
-    namespace: str
-    name: str
-    uid: str
-    logs: str
-    cancelled: bool = False
-    format_version: int = _FORMAT_VERSION
-
-    @classmethod
-    def read(cls, folder: Path) -> "SentJob | None":
-        return read_state(folder / _RECORD, _FORMAT_VERSION, "submission", lambda values: cls(**values))
-
-    def write(self, folder: Path) -> None:
-        write_whole(folder / _RECORD, json.dumps(asdict(self), indent=2).encode())
-
-    @property
-    def kubectl(self) -> Kubectl:
-        return Kubectl(self.context, self.namespace)
-
-    def find(self) -> KubernetesObject | None:
-        """A later submission may have taken the name."""
-        jobs = self.kubectl.list_of("jobs", f"--field-selector=metadata.name={self.name}")
-        return next((job for job in jobs if job["metadata"]["uid"] == self.uid), None)
-
-    def heads(self) -> list[str]:
-        """The pods of rank 0 that have a log, oldest first."""
-        pods = (pod for pod in pods_of(self.kubectl, self.uid) if not rank_of(pod))
-        started = (pod for pod in pods if container_state(pod, "running") or container_state(pod, "terminated"))
-        return [pod["metadata"]["name"] for pod in started]
-
-
-class _ManifestDumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        """Kubernetes would read y as true, and 1e3 as a number."""
-        style = "|" if "\n" in data else '"' if re.fullmatch(r"[yYnN]|[-+.]?\d.*", data) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_ManifestDumper.add_representer(str, _ManifestDumper.represent_str)
+logger = logging.getLogger(__name__)
 
 
 class KubernetesLauncher(Launcher):
+    prepares_here = False  # so the image is checked too
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         assert site.kubernetes
         self._settings = site.kubernetes
-        self.shares_files = self.prepares_here = site.kubernetes.shared
+        self.shares_files = site.kubernetes.shared
 
     def require(self) -> None:
         pinned(self._settings.context, self._settings.namespace)
 
+    def check(self, config: Config) -> None:
+        """The recipe was read with this shell's variables, and the pods read it with their own."""
+        used = set(re.findall(r"\$\{oc\.env:(\w+)", json.dumps(config.settings()))) & os.environ.keys()
+        for name in sorted(used - self.site.env.keys()):
+            cause = f"The recipe reads {name}, and the pods do not get this shell's variables."
+            remedy = "Set it under `env` in the site profile, or in a Secret that kubernetes.secrets names."
+            if not (self._settings.secrets or self.site.setup_command):
+                raise UserError(f"{cause}\n  {remedy}")
+            if not is_secret(name, os.environ[name]):
+                logger.warning("%s %s", cause, remedy)
+
     def fitted(self, job: Job, paths: Sequence[JobPath]) -> Job:
         settings, here = self._settings, job.workdir
         if job.segment_size:
-            remedy = "Remove it, and place the pods with node_selector or your queue's annotations."
+            remedy = "Set it to null, and place the pods with node_selector or your queue's annotations."
             raise refuse("cluster.segment_size", "Only Slurm can place a job in segments.", remedy)
         env = {"HF_HOME": str(settings.default_workdir / "huggingface")} | self.site.env | dict(job.env)
         paths = [path for path in paths if not path.key.startswith("HF_") or path.key in self.site.env]
@@ -136,8 +93,7 @@ class KubernetesLauncher(Launcher):
         return objects
 
     def describe(self, job: Job) -> str:
-        texts = yaml.dump_all(self._objects(job), Dumper=_ManifestDumper, sort_keys=False, width=1 << 20)
-        return _PREFACE + texts
+        return as_yaml(self._objects(job))
 
     def submit(self, job: Job) -> list[str]:
         assert isinstance(job, PodJob)
@@ -185,31 +141,29 @@ class KubernetesLauncher(Launcher):
             replace(sent, cancelled=True).write(folder)
 
     def fetch(self, folder: Path, log_dir: Path) -> None:
-        sent = None if self._settings.shared else SentJob.read(folder)
-        for pod in sent.heads()[-1:] if sent else ():
-            assert sent
-            for report in REPORT.findall(sent.kubectl.run("logs", pod, "-c", "node", f"--tail={_REPORT_LINES}"))[-1:]:
-                for name, text in json.loads(report).items():
-                    file = log_dir / "status.json" if name == "status" else folder / Path(name).name / "error"
-                    file.parent.mkdir(exist_ok=True)
-                    write_whole(file, text.encode(), durable=False)
+        if not self._settings.shared and (sent := SentJob.read(folder)):
+            for name, text in sent.latest_report().items():
+                file = log_dir / "status.json" if name == "status" else folder / Path(name).name / "error"
+                file.parent.mkdir(exist_ok=True)
+                write_whole(file, text.encode(), durable=False)
 
     def logs(self, folder: Path, follow: bool) -> None:
-        if self._settings.shared:
-            return super().logs(folder, follow)
-        sent, shown = SentJob.read(folder), set[str]()
-        while sent:
-            goes_on = follow and (job := sent.find()) and is_active(job)
-            for pod in sent.heads():
-                if pod not in shown:
-                    shown.add(pod)
-                    _print_log(sent.kubectl, pod, follow)
-            if not goes_on:
-                break
-            time.sleep(_FOLLOW_SECONDS)
-        if not shown:
-            earlier = f" The output of earlier pods is on the volume, in {sent.logs}." if sent else ""
-            raise UserError(f"Rank 0 has no pod with a log.\n  `nemo-rl status` shows the job.{earlier}")
+        if not self._settings.shared and (sent := SentJob.read(folder)):
+            sent.print_logs(follow)
+        else:
+            super().logs(folder, follow)
+
+    def prepare(self, job: Job) -> None:
+        assert isinstance(job, PodJob)
+        self.submit(replace(job, log_dir=None))
+        sent = SentJob.read(job.folder)
+        assert sent
+        try:
+            sent.print_logs(follow=True)
+        finally:
+            self.cancel(job.folder)  # after Ctrl-C
+        if (state := self.states(job.folder).get(job.name, JobState("failed", "deleted"))).stage != "done":
+            raise RunError(f"The Job {job.name}: {state.text}")
 
 
 def _make_way(kubectl: Kubectl, job: PodJob) -> None:
@@ -225,13 +179,3 @@ def _make_way(kubectl: Kubectl, job: PodJob) -> None:
             remedy = "Wait for it to end, stop it with `nemo-rl cancel`, or give another logger.log_dir and name."
             raise UserError(f"The Job {name} {shared}, and is {state_of(kubectl, other).text}.\n  {remedy}")
     kubectl.run("delete", "job", job.name, "--cascade=foreground", "--ignore-not-found")
-
-
-def _print_log(kubectl: Kubectl, pod: str, follow: bool) -> None:
-    print(f"==> {pod}", file=sys.stderr)
-    command = kubectl.command("logs", pod, "-c", "node", *["--follow"] * follow)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as process:
-        for line in process.stdout or ():
-            print(REPORT.sub("", line), end="", flush=True)
-    if process.returncode:
-        raise RunError(f"The log of {pod} cannot be read.")
