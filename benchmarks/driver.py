@@ -61,7 +61,7 @@ class StandIn(Engine):
     async def wake(self):
         pass
 
-    def forward_backward(self, share, sampling, loss):
+    def forward_backward(self, share, sampling, loss, is_last):
         return PassResult(statistics={"loss": 0, "logprob_error": 0, "samples": len(share.samples)})
 
     def step(self, step):
@@ -110,7 +110,7 @@ async def measure(trajectories: int, folder: Path, supervisor: Supervisor, closi
         clock.append(time.process_time())
         batch = RolloutBatch(groups, groups, 1, 0, 0)
         report.before_refit(metrics := report.of_rollouts(step, batch, samples) | update)
-        report.log_step(step, batch, samples, metrics, None)
+        report.end_step(step, batch, samples, metrics, None).log()
         clock.append(time.process_time())
         assert update["samples"] == sum(own.advantage != 0 for own in samples) > 0.99 * trajectories
         seconds.append(np.diff(clock))

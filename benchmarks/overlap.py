@@ -1,10 +1,12 @@
 """An asynchronous step against generation and training alone, when response times have a long tail.
 
-    python benchmarks/overlap.py
+    python benchmarks/overlap.py        # every row
+    python benchmarks/overlap.py 32     # the rows with that many prompts
 
 The tiny GLM-5.2's trainer has a core to itself, as it would have GPUs; the engine, the driver and Ray share another. An
 environment makes each episode wait for a time that is drawn from a log-normal distribution, as long responses would on
 an engine with room for them all. A synchronous run shows what each phase takes alone. The first steps are not timed.
+Each row is followed by what the asynchronous run's trainer waits for, which adds up to the step less its updates.
 """
 
 import asyncio
@@ -15,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -25,6 +28,13 @@ from nemo_rl.environments.toy import coin_flip
 
 WARM_UP = 4
 CASES = [(256, 0.1, 10), (256, 0.6, 10), (32, 0.04, 24)]  # prompts, the median wait in seconds, steps
+WAITS = {
+    "rollouts and rewards": ("exposed_generation", "reward_calculation"),
+    "the weights to leave": ("prepare_for_generation/total",),
+    "the proof": ("exposed_refit_proof",),
+    "step 20's mismatch breakdown": ("mismatch_breakdown",),
+    "prompts and advantages": ("data_processing", "advantage_calculation", "training_prep"),
+}
 
 
 async def slow_coin_flip(attempt: Attempt, median: float) -> float:
@@ -61,20 +71,26 @@ def seconds(prompts: int, median: float, steps: int, age: int) -> dict[str, floa
         assert run.wait() == 0
         rows = list(map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines()))
     timed = rows[WARM_UP:-1]  # the last has no generation beside it
-    phases = ("generation", "reward_calculation", "policy_training", "total_step_time")
+    phases = ("generation", "policy_training", "total_step_time", *chain.from_iterable(WAITS.values()))
     return {phase: fmean(row.get(f"timing/train/{phase}", 0) for row in timed) for phase in phases}
 
 
 def compare(prompts: int, median: float, steps: int) -> str:
-    alone, step = seconds(prompts, median, steps, age=0), seconds(prompts, median, steps, age=1)["total_step_time"]
+    alone, together = seconds(prompts, median, steps, age=0), seconds(prompts, median, steps, age=1)
+    step, updating = together["total_step_time"], together["policy_training"]
+    waits = {name: sum(together[phase] for phase in phases) for name, phases in WAITS.items()}
+    waits["the rest of the driver"] = step - updating - sum(waits.values())
     generation, training = alone["generation"] + alone["reward_calculation"], alone["policy_training"]
     return (
         f"{prompts} prompts, median {median} s: generation {generation:.2f} s, training {training:.2f} s, synchronous "
         f"step {alone['total_step_time']:.2f} s, asynchronous step {step:.2f} s, "
-        f"{step / max(generation, training):.2f} of the slower"
+        f"{step / max(generation, training):.2f} of the slower\n"
+        f"  Its update takes {updating:.2f} s, and the trainer waits for "
+        + ", ".join(f"{name} {1000 * own:.0f} ms" for name, own in waits.items())
     )
 
 
 if __name__ == "__main__":
     for case in CASES:
-        print(compare(*case), flush=True)
+        if str(case[0]) in sys.argv[1:] or not sys.argv[1:]:
+            print(compare(*case), flush=True)

@@ -11,11 +11,13 @@ from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.dumper import Dumper
 from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.algorithms.mismatch.meter import MismatchMeter
+from nemo_rl.algorithms.report import StepReport
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.config.schema.grpo import OnlineConfig
 from nemo_rl.rollout.batches import Batches, RolloutBatch
 from nemo_rl.rollout.dumps import DumpedBatches
 from nemo_rl.rollout.validation import Validation, Validator
+from nemo_rl.runtime.proof import Proof
 from nemo_rl.runtime.recovery import Recovery
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.phases import in_phase
@@ -42,25 +44,25 @@ class Grpo:
         is_done = self._is_last(step) or self.validator.is_good_enough(logged)
         self.deadline.start_timing()
 
-        while not (is_done or self.deadline.reached):
-            batch = await self.generate(step + 1)
-            if not batch.groups:  # the data ran out
-                await self._validate_at_end(step, logged)
-                break
-            step += 1
-            samples = self.score(batch)
-            metrics = await self.train(step, batch, samples)
-            validation = None
-            try:
-                await self.start_saving(step, metrics)
-                metrics |= await self.recovery.refit(version=step)  # weight sync, which also replaces failed engines
-                validation = await self.validate(step)
-            finally:  # the step has been trained, so it is logged whatever comes of the rest
-                logged = self.metrics.log_step(step, batch, samples, metrics, validation)
-                self.checkpoints.note_metrics(logged, self._is_validated(step, logged))
-            is_done = self._is_last(step) or self.validator.is_good_enough(logged)
-            is_done = is_done or self.deadline.is_near(self.checkpoints.save_seconds)
-            self.status.update(step=step, longest_step_s=self.deadline.longest_step)
+        async with self.recovery.proving_every_refit():  # each beside the next step, before that changes a weight
+            while not (is_done or self.deadline.reached):
+                batch = await self.generate(step + 1)
+                if not batch.groups:  # the data ran out
+                    await self._validate_at_end(step, logged)
+                    break
+                step += 1
+                samples = self.score(batch)
+                metrics = await self.train(step, batch, samples)
+                proof = validation = None
+                try:
+                    await self.start_saving(step, metrics)
+                    proof = await self.recovery.refit(version=step)  # weight sync, which also replaces failed engines
+                    validation = await self.validate(step)
+                finally:  # the step has been trained, so it is logged whatever comes of the rest
+                    logged = self.log(self.metrics.end_step(step, batch, samples, metrics, validation), proof)
+                is_done = self._is_last(step) or self.validator.is_good_enough(logged)
+                is_done = is_done or self.deadline.is_near(self.checkpoints.save_seconds)
+                self.status.update(longest_step_s=self.deadline.longest_step)
 
         with self.metrics.timer("checkpointing"):
             await self.checkpoints.save_last(in_a_hurry=self.deadline.was_signalled)
@@ -91,7 +93,20 @@ class Grpo:
     async def validate(self, step: int) -> Validation | None:
         if not self.validator.is_due(step, self._is_last(step)):
             return None
-        return await self.recovery.replacing_failed_engines(self.deadline.unless_signalled(self.validator.run))
+        validation = await self.recovery.replacing_failed_engines(self.deadline.unless_signalled(self.validator.run))
+        await self.recovery.prove()
+        return validation
+
+    def log(self, report: StepReport, proof: Proof | None) -> Metrics:
+        """The step is logged when its refit's proof ends. The result gets the proof's metrics then."""
+        is_validated = self._is_validated(report.step, report.metrics)
+
+        def note() -> None:
+            self.checkpoints.note_metrics(report.metrics, is_validated)
+            self.status.update(step=report.step)
+
+        report.log_after(proof, then=note)
+        return report.metrics
 
     async def resume(self) -> tuple[int, Metrics]:
         """The step that the run goes on from, which is 0 at the start, and that step's metrics."""

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from nemo_rl.algorithms.advantages import ScoredSample, shaped_reward
+from nemo_rl.algorithms.report import StepReport
 from nemo_rl.config import Config
 from nemo_rl.config.metrics import AGENT_COUNTS, AGENT_FAILURES, TOOL_COUNTS
 from nemo_rl.distributed.monitor import NodeMonitor
@@ -48,7 +50,7 @@ class StepMetrics:
     def log_validation(self, step: int, validation: Validation | None, beside: Metrics | None = None) -> Metrics:
         metrics = (beside or {}) | self._validation(validation)
         if validation or beside is not None:
-            self._log(step, metrics, None, validation)
+            StepReport(self._tracker, step, metrics, None, validation).log()
         self._step_started = time.perf_counter()
         return metrics
 
@@ -58,34 +60,24 @@ class StepMetrics:
         named = {name if name.startswith(_OWN_SECTIONS) else f"train/{name}": value for name, value in train.items()}
         return named | {"timing/train/total_step_time": time.perf_counter() - self._step_started}
 
-    def log_step(
+    def end_step(
         self,
         step: int,
         batch: RolloutBatch,
         scored: Sequence[ScoredSample],
         train: Metrics,
         validation: Validation | None,
-    ) -> Metrics:
+    ) -> StepReport:
+        """The next step's time starts here, so whatever logging the report costs is a part of it."""
         validated, seconds = self._validation(validation), self.timer.take()
         metrics = self.before_refit(train) | validated
-        elapsed = metrics.pop("timing/train/total_step_time")
+        elapsed, self._step_started = metrics.pop("timing/train/total_step_time"), time.perf_counter()
         seconds["total_step_time"] = elapsed - validated.get("timing/validation/total_validation_time", 0)
         performance = self._performance(train, seconds)
         rate = train["global_valid_toks"] / seconds["total_step_time"] / self._plan.devices
         metrics |= under("timing/train", seconds | {"valid_tokens_per_sec_per_gpu": rate})
         metrics |= performance | self._monitor.take()
-        self._log(step, metrics, _training_samples(batch, scored), validation)
-        return metrics
-
-    def _log(
-        self, step: int, metrics: Metrics, samples: Iterable[LoggedSample] | None, validation: Validation | None
-    ) -> None:
-        self._tracker.log(step, metrics)
-        if samples is not None:
-            self._tracker.keep_samples("train", step, samples)
-        if validation:
-            self._tracker.keep_samples("val", step, logged_samples(validation.groups))
-        self._step_started = time.perf_counter()
+        return StepReport(self._tracker, step, metrics, partial(_training_samples, batch, scored), validation)
 
     def _validation(self, validation: Validation | None) -> Metrics:
         if not validation:

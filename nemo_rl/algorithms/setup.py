@@ -93,6 +93,7 @@ class OnlineLaunch(Launch):
         recovery = Recovery(refit, runtime.supervisor, self.restarts, config.max_engine_restarts)
         updater_class = PpoUpdater if config.ppo else Distiller if config.on_policy_distillation.enabled else Updater
         updater = updater_class(config, workers, guard, metrics.timer)
+        updater.prove = recovery.prove
         rounding = await EngineRounding.of(config, workers)
         mismatch = MismatchMeter(
             config, workers, recovery, rounding, guard.step_limit, self.tracker.folder, metrics.timer

@@ -1,7 +1,8 @@
-"""A step's optimizer updates. The guard has its say before the first of them changes a weight."""
+"""A step's optimizer updates. The last refit's proof and the guard have their say before a weight changes."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import batched
 from pathlib import Path
@@ -48,6 +49,7 @@ class Updater(BaseUpdater):
     def __init__(self, config: Config, workers: WorkerGroups, guard: Guard, timer: Timer) -> None:
         super().__init__(config, workers, timer)
         self.guard = guard
+        self.prove: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)  # judges the last refit
         self._sampling = Sampling.of(config.policy.generation)
         self._update_size = config.policy.train_global_batch_size
         self._sample_error_limit = config.online.seq_logprob_error_threshold
@@ -71,11 +73,13 @@ class Updater(BaseUpdater):
             # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
             if samples and (len(scored) * self._epochs > self._update_size or self._sample_error_limit):
                 samples = await self._with_column("old", samples, self._sampling)
+                await self._prove()
                 guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
                 samples = {index: sample for index, sample in samples.items() if self._is_trusted(sample)}
             if samples and self._loss_config.reference_policy_kl_penalty:
                 samples = await self._with_column("reference", samples, Sampling(self._sampling.temperature))
         if not samples:
+            await self._prove()
             logger.warning("Step %d changes no weight: every response is masked.", step)
             return dict(_NO_UPDATE)
 
@@ -142,10 +146,18 @@ class Updater(BaseUpdater):
         )
         return self._statistics(result, samples, loss, asdict(update)) if update else {}
 
+    async def _prove(self) -> None:
+        """After a pass, so that the engines have had time to answer. Before the guard, whose message says less."""
+        with self.timer.apart("exposed_refit_proof"):
+            await self.prove()
+
     async def _judge(self, step: int, samples: list[Sample], mean_error: float, guard: Guard) -> None:
-        if not guard.allows(step, mean_error) and "old" not in samples[0].columns:
+        await self._prove()
+        if self.has_begun or guard.allows(step, mean_error):  # only a step's first update has the sampler's weights
+            return
+        if "old" not in samples[0].columns:
             guard.check_step(step, samples, await self.workers.policy.forward(samples, self._sampling))
-            guard.check_training_pass(step, mean_error)
+        guard.check_training_pass(step, mean_error)
 
     def _statistics(self, result: PassResult, samples: list[Sample], loss: Objective, of_update: Metrics) -> Metrics:
         counts = {"num_valid_samples": len(samples), "num_skipped_samples": loss.skipped_samples}

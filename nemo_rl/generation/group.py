@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import batched
 
@@ -16,6 +16,8 @@ from nemo_rl.generation.replica import Replica
 from nemo_rl.planning.engines import EngineLayout
 from nemo_rl.records.sampling import Completion, Request
 from nemo_rl.records.trajectory import Floats, Tokens
+
+Question = Callable[[EngineClient], Awaitable[None]]
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Engines:
         self._in_flight = in_flight
         self._serving: list[EngineClient] = []  # the engines that have the current weights; none during a refit
         self._woken = asyncio.Event()
+        self._asked: dict[EngineClient, asyncio.Task[None]] = {}
 
     @classmethod
     async def start(
@@ -49,14 +52,19 @@ class Engines:
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         """Samples on the least busy engine. If that fails, the request runs again on another, or on its replacement."""
         while True:
-            if not (up := [client for client in self._serving if client.is_up]):
-                self._woken.clear()
-                await self._woken.wait()
-                continue
+            up = await self.until_serving()
             if affinity.client is None or affinity.client not in up:
                 affinity.client = min(up, key=lambda client: client.load)
             with contextlib.suppress(WorkerLost):
-                return await affinity.client.generate(request)
+                completion = await (client := affinity.client).generate(request)
+                if await self._has_answered(client):
+                    return completion
+
+    async def until_serving(self) -> list[EngineClient]:
+        while not (up := [client for client in self._serving if client.is_up]):
+            self._woken.clear()
+            await self._woken.wait()
+        return up
 
     async def generate_on_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
         results = await asyncio.gather(*(asyncio.gather(*map(client.generate, requests)) for client in self._clients))
@@ -80,19 +88,46 @@ class Engines:
     async def hold(self) -> None:
         """Starts no request until `wake`. Running requests are paused for an in-flight refit, and awaited otherwise."""
         self._serving = []
+        await asyncio.gather(*map(self._has_answered, self._asked))
         up = [client for client in self._clients if client.is_up]
         await asyncio.gather(*(c.worker.call(Engine.pause) if self._in_flight else c.drain() for c in up))
 
-    async def wake(self) -> None:
-        await call_all(self.workers, Engine.wake)
+    async def wake(self, question: Question | None = None) -> None:
+        """Each engine is asked `question` beside its requests. Its responses count only once it has answered."""
+        waking = asyncio.ensure_future(call_all(self.workers, Engine.wake))
+        self._asked = {own: asyncio.create_task(self._ask(own, waking, question)) for own in self._clients if question}
+        for asked in self._asked.values():
+            asked.add_done_callback(lambda task: task.cancelled() or task.exception())  # `waking` may have failed
+        await waking
         self._serving = self._clients
         self._woken.set()
+
+    async def answers(self) -> None:
+        """Waits until every engine has answered or failed, and then raises the first failure."""
+        await asyncio.gather(*map(self._has_answered, self._asked))
+        for asked in self._asked.values():
+            asked.result()
 
     async def make_room(self) -> None:
         """Puts colocated engines to sleep. One that fails has freed its memory too, and the next refit replaces it."""
         if self._colocated:
             await self.hold()
             await asyncio.gather(*(_sleep(client.worker) for client in self._clients if client.is_up))
+
+    async def _ask(self, client: EngineClient, waking: Awaitable[object], question: Question) -> None:
+        try:
+            await waking
+            await question(client)
+        except BaseException:
+            self._serving = [own for own in self._serving if own is not client]
+            raise
+
+    async def _has_answered(self, client: EngineClient) -> bool:
+        if not (asked := self._asked.get(client)):
+            return True
+        if not asked.done():
+            await asyncio.wait([asked])
+        return not (asked.cancelled() or asked.exception())
 
     @property
     def _clients(self) -> list[EngineClient]:

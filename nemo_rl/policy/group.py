@@ -58,9 +58,11 @@ class Policy:
         """The loss's statistics, without gradients."""
         return await self.run_pass(self.spec, samples, False, PolicyWorker.evaluate, sampling, loss)
 
-    async def forward_backward(self, samples: Sequence[Sample], sampling: Sampling, loss: Loss) -> PassResult:
-        """Gradients accumulate until `step`. The result has only statistics."""
-        return await self.run_pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss)
+    async def forward_backward(
+        self, samples: Sequence[Sample], sampling: Sampling, loss: Loss, is_last: bool = True
+    ) -> PassResult:
+        """Gradients accumulate until `step`, and the call that `is_last` before it starts to reduce them."""
+        return await self.run_pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss, is_last)
 
     async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
         """The teacher's log-probabilities of each sample. A teacher makes its own choices."""

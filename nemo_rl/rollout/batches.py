@@ -47,6 +47,7 @@ class Batches:
     def __init__(self, prompts: PromptStream, rollouts: Rollouts, config: OnlineConfig, asynchrony: Asynchrony) -> None:
         self._prompts, self._rollouts, self._config = prompts, rollouts, config
         self._started = deque[tuple[RolloutRound, int, int]]()  # with its dropped prompts, and the next position
+        self._starting: asyncio.Task[None] | None = None
         held = asynchrony.max_held // config.prompts_per_round if asynchrony.max_held else asynchrony.max_age + 1
         self._most_started = min(asynchrony.max_age + 1, held)
         self._phase = "exposed_generation" if self._most_started > 1 else "generation"
@@ -63,7 +64,7 @@ class Batches:
         return not (self._started or self._prompts.remaining)
 
     async def next(self, step: int) -> RolloutBatch:
-        """Short, or empty, only when the last epoch ends. The engines have the weights of the step before."""
+        """Short, or empty, only when the last epoch ends. The refit to the step before has begun."""
         config, wanted = self._config, self._config.num_prompts_per_step
         kept: list[Group] = []
         generated: list[Group] = []
@@ -71,8 +72,10 @@ class Batches:
         while len(kept) < wanted and not self.exhausted:
             if rounds == config.dynamic_sampling_max_gen_batches:
                 raise _too_few(kept, generated, config)
-            self._start_rounds(min(self._most_started, config.max_num_steps - step + 1))
+            with self._rollouts.timer("data_processing"):
+                self._start_rounds(1)
             round_, newly_dropped, drawn = self._started.popleft()
+            self._look_ahead(min(self._most_started - 1, config.max_num_steps - step))
             groups = await round_.finish(self._rollouts.timer, self._phase)
             kept += [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
             generated += groups
@@ -83,11 +86,21 @@ class Batches:
             logger.warning("The data is used up (grpo.max_num_epochs), so the run ends with no further step.")
         return RolloutBatch(kept[:wanted], generated, rounds, dropped, drawn)
 
+    def _look_ahead(self, count: int) -> None:
+        """Later steps' rounds start when the engines have woken. The policy has been given its batch by then."""
+
+        async def start() -> None:
+            await self._rollouts.engines.until_serving()
+            self._start_rounds(count)
+
+        if self._starting and not self._starting.cancel():
+            self._starting.result()
+        self._starting = asyncio.create_task(start()) if count else None
+
     def _start_rounds(self, count: int) -> None:
         stream = self._prompts
         while len(self._started) < count and stream.remaining:
-            with self._rollouts.timer("data_processing"):
-                dropped, prompts = stream.dropped, stream.take(self._config.prompts_per_round)
+            dropped, prompts = stream.dropped, stream.take(self._config.prompts_per_round)
             self._started.append((self._rollouts.start(prompts), stream.dropped - dropped, stream.position))
 
 

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from nemo_rl.config import Config
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.runtime.proof import Proof
 from nemo_rl.runtime.refit import Refit
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.phases import in_phase
@@ -50,43 +51,65 @@ class Recovery:
         self._workers, self._replicas = refit.workers, refit.workers.engines.replicas
         self._has_failed = asyncio.Event()
         self._version = 0
+        self._proof: Proof | None = None  # the one that is open
 
     async def start(self, version: int) -> None:
-        """The first refit. An engine that fails before it is done ends the run."""
+        """The first refit, with its whole proof. An engine that fails before it is done ends the run."""
+        self._version = version
         if self._replicas:
-            metrics = await in_phase("syncing the weights to the engines", self.refit(version))
+            metrics = await in_phase("syncing the weights to the engines", self._refit(version))
             if self._workers.policy.spec.model.lora:
                 await self._refit.check_adapters(version, metrics["refit_probe_error"])
-                await in_phase("syncing the adapter to the engines", self.refit(version))
+                await in_phase("syncing the adapter to the engines", self._refit(version))
         logger.info("The workers are ready. The run's next step is %d.", version + 1)
         self._restarts.has_started = True
         for replica in self._replicas:
             replica.on_failure = self._note_failure
 
-    async def refit(self, version: int) -> Metrics:
+    async def refit(self, version: int) -> Proof | None:
+        """Returns once the policy is free. Its weights must not change before `prove`."""
+        await self.prove()
         self._version = version
         while self._replicas:
-            try:
+            async with self._surviving_a_lost_engine():
                 if self._has_failed.is_set():
                     await self._replace_failed_replicas()
-                return await self._refit(version)
-            except RunError:
-                if not await self._confirms_a_failure():
-                    raise
-                for replica in self._replicas if self._refit.is_transferring else ():  # none can leave it halfway
-                    replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
-        return {}  # a run on dumps has no engines
+                self._proof = await self._refit.start(version)
+                return self._proof
+        return None  # a run on dumps has no engines
+
+    async def prove(self) -> None:
+        """Judges the last refit's proof, if it is still open. The policy must be between two calls."""
+        if proof := self._proof:
+            async with self._surviving_a_lost_engine():
+                await proof.answered
+            await proof.judge(self._workers.policy, self._refit.guard)
+            self._end_proof()
+
+    @contextlib.asynccontextmanager
+    async def proving_every_refit(self) -> AsyncIterator[None]:
+        try:
+            yield
+            await self.prove()
+        finally:
+            self._end_proof()
 
     async def replacing_failed_engines[Result](self, work: Awaitable[Result]) -> Result:
-        """Waits for work that needs only the engines, and replaces those that fail on the way."""
+        """Waits for work that needs only the engines. The idle policy judges an open proof, and refits replacements."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
-        while not task.done():
-            failure = asyncio.create_task(self._has_failed.wait())
-            await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
-            failure.cancel()
-            if not task.done():
-                await self.refit(self._version)
-        return cast(Result, task.result())
+        try:
+            while not task.done():
+                failure = asyncio.create_task(self._has_failed.wait())
+                answered = [self._proof.answered] if self._proof else []
+                await asyncio.wait([task, failure, *answered], return_when=asyncio.FIRST_COMPLETED)
+                failure.cancel()
+                if not task.done():
+                    await (self.refit(self._version) if self._has_failed.is_set() else self.prove())
+            if task.exception():  # wrong weights would be the better explanation
+                await self.prove()
+            return cast(Result, task.result())
+        finally:
+            task.cancel()
 
     async def end_engines(self) -> None:
         """Gives the policy its devices, whatever the engines were doing, for the last save of a run that ends early."""
@@ -95,6 +118,21 @@ class Recovery:
         await policy.close_refit_links(self._supervisor.heartbeat_timeout)
         if self._workers.offload.moves_policy:
             await policy.reload()
+
+    def _end_proof(self) -> None:
+        proof, self._proof = self._proof, None
+        if proof:
+            proof.end()
+
+    @contextlib.asynccontextmanager
+    async def _surviving_a_lost_engine(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except RunError:
+            if not await self._confirms_a_failure():
+                raise
+            for replica in self._replicas if self._refit.is_transferring else ():  # none can leave it halfway
+                replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
 
     async def _confirms_a_failure(self) -> bool:
         """A call often fails on a healthy worker first, because its peer is gone."""

@@ -1,14 +1,14 @@
 """Weight sync, which recipes call a refit: the policy's weights go to the engines, and the result is verified.
 
-The transfer compares checksums. Then engine and trainer score one fixed sequence, the probe, and must agree.
+The transfer compares checksums. Then engine and trainer score one fixed sequence, the probe, and must agree (proof.py).
 """
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import batched, count
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +16,17 @@ import numpy as np
 from nemo_rl.config import Config
 from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.distributed.workers import RemoteWorker
-from nemo_rl.generation.group import Engines
+from nemo_rl.generation.group import Engines, Question
 from nemo_rl.planning.engine_weights import engine_quantisation
 from nemo_rl.policy.spec import PolicySpec
-from nemo_rl.records.sampling import Completion, Request, Sampling
-from nemo_rl.records.trajectory import Floats, Sample, Tokens
+from nemo_rl.records.sampling import Sampling
+from nemo_rl.records.trajectory import Floats, Tokens
 from nemo_rl.refit.coordinator import WeightTransfer
 from nemo_rl.refit.shared_folder import SharedFolder
 from nemo_rl.refit.source import WeightSource
 from nemo_rl.runtime.adapter_probes import AdapterProbes
 from nemo_rl.runtime.guard import Guard
+from nemo_rl.runtime.proof import Proof, score_probe
 from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.metrics import Metrics
 from nemo_rl.tracking.timer import Timer
@@ -33,7 +34,7 @@ from nemo_rl.tracking.timer import Timer
 logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS, _ADAPTER_PROBE_TOKENS = 48, 64
-_AUDITED_RESPONSES, _AUDITED_TOKENS = 8, 12
+_TRANSFER = "prepare_for_generation/transfer_and_update_weights"
 
 
 async def connect(
@@ -74,39 +75,58 @@ class Refit:
         return cls(workers, guard, config.policy.generation.colocated.enabled or config.cluster.in_process, timer)
 
     async def __call__(self, version: int) -> Metrics:
-        engines = self.workers.engines
+        """A refit with its whole proof."""
+        proof = await self.start(version)
+        await proof.answered
+        await proof.judge(self.workers.policy, self.guard)
+        return proof.metrics
+
+    async def start(self, version: int) -> Proof:
+        """As much of a refit as the policy is needed for. Its weights must stay as they are until the proof's end."""
+        proof = Proof(version, self.probe, self.audit_sampling)
+
+        async def wake_and_ask(loading: Awaitable[Metrics], timer: Timer) -> None:
+            proof.metrics |= await self._finish(loading, timer, proof.ask)
+
+        async def until_answered(waking: Awaitable[None]) -> None:
+            await waking
+            await self.workers.engines.answers()
+
         with self.timer("prepare_for_generation/total"):
-            # The trainer scores the probe beside the engines, unless they are about to take its memory.
-            early = await self.score_probe() if self.workers.offload.policy_frees_memory else None
-            sizes = await self.transfer(version)
-            expected, answers, fresh, drafts = await asyncio.gather(
-                self.score_probe() if early is None else asyncio.sleep(0, early),
-                engines.probe(self.probe),
-                self._sample_afresh(version),
-                engines.draft_metrics(),
-            )
-            errors = [self.guard.check_probe(version, *answer, expected) for answer in answers.items()]
-            metrics = {"refit_probe_error": max(errors)} | sizes
-            metrics |= (
-                {"fresh_logprob_error": await self._audit(version, fresh, self.audit_sampling)}
-                if self.audit_sampling
-                else {}
-            )
-        return metrics | drafts
+            if self.workers.offload.policy_frees_memory:  # the engines are about to take the memory for a pass
+                proof.expected = await self.score_probe()
+            loading = await self._send(version)
+            if self.audit_sampling:  # there are older rollouts to train on, so the rest is no phase of a step
+                waking = asyncio.create_task(wake_and_ask(loading, Timer()))
+            else:
+                await (waking := asyncio.create_task(wake_and_ask(loading, self.timer)))
+        proof.answered = asyncio.create_task(until_answered(waking))
+        proof.answered.add_done_callback(lambda task: task.cancelled() or task.exception())  # the run may end first
+        return proof
 
     async def transfer(self, version: int) -> Metrics:
         """Sends the weights and gives the engines the devices. The result has the refit's sizes."""
+        return await self._finish(await self._send(version), self.timer)
+
+    async def _send(self, version: int) -> Awaitable[Metrics]:
+        """Returns once the weights have left the policy. The result ends when the engines have them."""
         with self.timer("prepare_for_generation/offload"):
             await self.workers.share_for_refit()
-        with self.timer("prepare_for_generation/transfer_and_update_weights"):
+        with self.timer(_TRANSFER):
             self.is_transferring = True
             if not self._transfer:
                 self._transfer = await self._connect()
-            sizes = await self._transfer.send(version)
+            return await self._transfer.start(version)
+
+    async def _finish(self, loading: Awaitable[Metrics], timer: Timer, question: Question | None = None) -> Metrics:
+        with timer(_TRANSFER):
+            sizes = await loading
             self.is_transferring = False
-        with self.timer("prepare_for_generation/wake"):
-            await self.workers.give_to_engines()
-        return sizes
+        has_drafts = self.workers.policy.spec.config.generation.speculation
+        drafts = await self.workers.engines.draft_metrics() if has_drafts else {}  # before the next step's begin
+        with timer("prepare_for_generation/wake"):
+            await self.workers.give_to_engines(question)
+        return sizes | drafts
 
     async def _connect(self) -> WeightTransfer:
         policy = self.workers.policy
@@ -131,7 +151,7 @@ class Refit:
         )
 
     async def score_probe(self) -> Floats:
-        return (await self.workers.policy.forward([Sample.scoring(self.probe[:1], self.probe[1:])], Sampling()))[0]
+        return await score_probe(self.workers.policy, self.probe)
 
     async def check_adapters(self, version: int, usual_error: float) -> None:
         """Leaves the engines with a probe's adapter, so a refit must follow."""
@@ -139,30 +159,3 @@ class Refit:
         assert lora
         probes = AdapterProbes(lora, self.workers, self.probe[:_ADAPTER_PROBE_TOKENS], self.guard.adapter_limit)
         await probes.run(partial(self.transfer, version), usual_error)
-
-    @property
-    def _audited_prompt(self) -> Tokens:
-        return self.probe[: -min(_AUDITED_TOKENS, len(self.probe) // 2)]
-
-    async def _sample_afresh(self, version: int) -> dict[str, list[Completion]]:
-        """Each engine samples a little, beside its other work, while the trainer has the very same weights."""
-        if not self.audit_sampling:
-            return {}
-        prompt, seeds = self._audited_prompt, range(version * _AUDITED_RESPONSES, (version + 1) * _AUDITED_RESPONSES)
-        request = Request(
-            prompt, 0, len(self.probe) - len(prompt), self.audit_sampling, ignores_stops=True, is_urgent=True
-        )
-        return await self.workers.engines.generate_on_each([replace(request, seed=seed) for seed in seeds])
-
-    async def _audit(self, version: int, answers: dict[str, list[Completion]], sampling: Sampling) -> float:
-        unused = self.workers.policy.spec.config.measured_kinds
-        samples = [
-            replace(Sample.scoring(self._audited_prompt, completion.tokens), replay=completion.replay.without(*unused))
-            for completions in answers.values()
-            for completion in completions
-        ]
-        trainer = batched(await self.workers.policy.forward(samples, sampling), _AUDITED_RESPONSES)
-        return max(
-            self.guard.check_audit(version, engine, [completion.logprobs for completion in completions], logprobs)
-            for (engine, completions), logprobs in zip(answers.items(), trainer, strict=True)
-        )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nemo_rl.errors import RunError
-from nemo_rl.generation.group import Engines
+from nemo_rl.generation.group import Engines, Question
 from nemo_rl.planning.memory import FULL_OFFLOAD, Offload
 from nemo_rl.policy.group import Policy
 
@@ -31,10 +31,10 @@ class WorkerGroups:
         if self.offload.policy_frees_memory:
             await self.policy.offload(self.offload, for_refit=False)
 
-    async def give_to_engines(self) -> None:
+    async def give_to_engines(self, question: Question | None = None) -> None:
         if self.offload.weights:
             await self.offload_policy()
-        await self.engines.wake()
+        await self.engines.wake(question)
 
     def explain(self, error: RunError) -> None:
         """Adds the remedy, if the plan may have left too much on the GPU."""

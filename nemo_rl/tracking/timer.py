@@ -9,15 +9,28 @@ class Timer:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
+        self._apart = 0.0
         self.on_phase: Callable[[str], None] = lambda phase: None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         self.on_phase(phase)
-        start = time.perf_counter()
+        start = self._now()
         yield
-        self._seconds[phase] += time.perf_counter() - start
+        self._seconds[phase] += self._now() - start
+
+    @contextmanager
+    def apart(self, phase: str) -> Iterator[None]:
+        """An interruption, whose seconds are left out of the phases around it."""
+        start = self._now()
+        yield
+        seconds = self._now() - start
+        self._seconds[phase] += seconds
+        self._apart += seconds
 
     def take(self) -> dict[str, float]:
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._apart

@@ -96,10 +96,14 @@ class Tracker:
             relay.notify()
 
     def keep_samples(self, kind: Kind, step: int, samples: Iterable[LoggedSample]) -> None:
+        show_samples(self.write_samples(kind, step, samples))
+
+    def write_samples(self, kind: Kind, step: int, samples: Iterable[LoggedSample]) -> list[LoggedSample]:
+        """Returns those that the console is to show."""
         rest = iter(samples)
         shown = list(islice(rest, 1 if kind == "train" else self._config.num_val_samples_to_print))
         write_samples(self.folder / file_name(kind, step), chain(shown, rest))
-        show_samples(shown)
+        return shown
 
     def close(self) -> None:
         for relay in self._relays:

@@ -41,6 +41,18 @@ def test_an_engine_that_dies_in_a_refit_is_replaced_and_gets_the_base_too(tmp_pa
         _, errors = driver.communicate(timeout=HUNG_AFTER_S)
     assert driver.returncode == 0, errors
     metrics = read_metrics(tmp_path)
-    assert (
-        series(metrics, "train/engine_restarts") == [1] * 3 and max(series(metrics, "train/fresh_logprob_error")) < 1e-3
-    )
+    assert series(metrics, "step") == [1, 2, 3, 4] and series(metrics, "train/engine_restarts")[-2:] == [1, 1]
+    assert max(series(metrics, "train/fresh_logprob_error")) < 1e-3
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("recipe", [TINY, f"{TINY}-async"])
+def test_nothing_is_trained_on_that_an_engine_sampled_before_it_died_unproven(tmp_path, recipe):
+    overrides = ["--config", recipe, "grpo.max_num_steps=5"]
+    overrides += ["policy.megatron_cfg.optimizer.lr=1e-9"]  # so that age explains no error
+    with running(broken("faults:DiesBeforeItAnswers", tmp_path, *overrides)) as driver:
+        _, errors = driver.communicate(timeout=HUNG_AFTER_S)
+    assert driver.returncode == 0, errors
+    metrics = read_metrics(tmp_path)
+    assert series(metrics, "step") == [1, 2, 3, 4, 5] and metrics[-1]["train/engine_restarts"] == 1
+    assert max(series(metrics, "train/token_mult_prob_error")) < 1.01

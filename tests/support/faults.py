@@ -61,6 +61,28 @@ class TransposesInTheLoader(EmbeddedEngine):
         super()._load(transposed(tensors))
 
 
+class TransposesVersion2(EmbeddedEngine):
+    """Only the probe can tell. It answers late, so the next step is well under way by then."""
+
+    def _load(self, tensors):
+        super()._load(transposed(tensors) if self._version == 1 and self._name == "engine 0" else tensors)
+
+    async def probe(self, tokens):
+        await asyncio.sleep(0.3 * (self._version == 2))
+        return await super().probe(tokens)
+
+
+class DiesBeforeItAnswers(TransposesVersion2):
+    async def probe(self, tokens):
+        answer = await super().probe(tokens)
+        if self._version == 2 and self._name == "engine 0" and self._has_been_there:
+            os._exit(1)
+        self._has_been_there = True
+        return answer
+
+    _has_been_there = False  # its replacement starts at version 2 or later
+
+
 class KeepsOldWeights(EmbeddedEngine):
     def _load(self, tensors):
         if self._version < 0:

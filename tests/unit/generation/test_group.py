@@ -53,6 +53,28 @@ def test_groups_stay_on_the_least_busy_engine_until_it_is_lost(checkpoints):
     asyncio.run(work())
 
 
+def test_a_response_counts_only_once_its_engine_has_answered(checkpoints):
+    workers = [Local(embedded_engine(checkpoints["llama"])) for _ in range(2)]
+    clients = list(map(EngineClient, workers))
+
+    async def work():
+        engines = Engines([SimpleNamespace(clients=clients)])
+        answers = {client: asyncio.Future() for client in clients}
+        await engines.wake(answers.get)
+        request = Request(np.array([2, 3], np.int32), 7, 3, Sampling())
+        response = asyncio.create_task(engines.generate(request, Affinity()))
+        for client, worker, error in zip(clients, workers, [WorkerLost("gone"), None], strict=True):
+            for _ in range(100):
+                await asyncio.sleep(0)
+            assert (worker.seeds, client.load, response.done()) == ([7], 0, False)
+            answers[client].set_exception(error) if error else answers[client].set_result(None)
+        assert len((await response).tokens) == 3
+        with pytest.raises(WorkerLost, match="gone"):
+            await engines.answers()
+
+    asyncio.run(work())
+
+
 @pytest.mark.parametrize("wait", [0, 1, 2, 3, 12])
 def test_a_cancelled_request_frees_the_engine_and_leaves_its_neighbour_alone(checkpoints, wait):
     engine, steps = embedded_engine(checkpoints["llama"]), []

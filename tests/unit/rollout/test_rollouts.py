@@ -74,6 +74,9 @@ class Unsteady(Speaker):
 
     version, random = 0, random.Random(0)
 
+    async def until_serving(self):
+        await asyncio.sleep(0)
+
     async def generate(self, request, affinity):
         started, answer = self.version, await super().generate(request, affinity)
         for _ in range(min(300, int(self.random.paretovariate(0.7)))):
