@@ -16,7 +16,6 @@ def mismatch_sums(sampler: Tensor, trainer: Tensor, estimator: KlEstimator) -> d
     sampler, trainer = sampler.double(), trainer.detach().double()
     difference, middle = trainer - sampler, torch.logaddexp(sampler, trainer) - math.log(2)
     terms = {
-        ERROR: difference.abs(),
         _EXCESS: difference.abs().expm1(),
         _DIFFERS: (difference != 0).double(),
         "gen_kl_error": kl_estimate(difference, estimator),

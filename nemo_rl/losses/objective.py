@@ -17,7 +17,7 @@ from nemo_rl.environments.errors import blaming
 from nemo_rl.errors import RunError
 from nemo_rl.losses.grpo import grpo_loss
 from nemo_rl.losses.interface import LossInputs, LossOutputs, ScoredTokens
-from nemo_rl.losses.mismatch import kl_estimate, mismatch_sums
+from nemo_rl.losses.mismatch import ERROR, kl_estimate, mismatch_sums
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Objective:
 
         seen = self.tokens - self.skipped_tokens
         mismatch = mismatch_sums(sampler, old, config.reference_policy_kl_type)
+        mismatch[ERROR] = (logprobs.detach().double() - sampler).abs().sum()  # of this very pass, even beside `old`
         statistics = {name: total / seen for name, total in mismatch.items()}
         if scored.mtp_logprobs is not None:
             statistics["mtp_loss"] = -scored.mtp_logprobs.sum() / self.tokens
