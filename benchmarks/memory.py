@@ -4,7 +4,7 @@
 
 Each setting runs in its own process: a pass without gradients, then two updates, on full-length random sequences.
 The last columns add what is not a tensor, and compare the whole with what the driver reports for the process.
-Under TP, PP and EP two ranks share the GPU, and each has a row.
+Under TP, PP, CP and EP two ranks share the GPU, and each has a row.
 """
 
 import multiprocessing
@@ -71,6 +71,13 @@ SETTINGS = {  # the length of a sequence, and overrides of the mini GLM-5.2 reci
     "glm 8k, LoRA on INT4": (8192, [SMALL, f"{MEGATRON}.peft={{enabled:true,base_precision:int4}}"]),
     "glm 8k, TP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.tensor_model_parallel_size=2"]),
     "glm 8k, EP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}.expert_model_parallel_size=2"]),
+    **{
+        f"qwen 32k, CP 2, {comm}": (
+            32_768,
+            [QWEN, TWO_RANKS, f"{MEGATRON}={{context_parallel_size:2,cp_comm_type:{comm}}}"],
+        )
+        for comm in ("all_gather", "a2a", "p2p")
+    },
     "glm 8k, PP 2": (8192, [SMALL, TWO_RANKS, f"{MEGATRON}={{pipeline_model_parallel_size:2,{FIRST_STAGE}:1}}"]),
 }
 

@@ -175,8 +175,9 @@ def _model(config: Config, plan: Plan) -> Iterator[Problem]:
         yield Problem(_LENGTH, cause, "That trains well, and shows nothing about longer contexts.")
     if plan.on_gpus and policy.megatron_cfg.reference_kernels:
         yield Problem(f"{_MEGATRON}.reference_kernels", "Plain torch is slower, and needs more memory.", "Remove it.")
-    if plan.on_gpus and model.delta_net and policy.precision == "float32":
-        yield Problem("policy.precision", "In float32, Gated DeltaNet runs as plain torch: slowly.", "Use bfloat16.")
+    if plan.on_gpus and model.linear_attention and policy.precision == "float32":
+        cause = f"In float32, {model.linear_attention.name} runs as plain torch: slowly."
+        yield Problem("policy.precision", cause, "Use bfloat16.")
     if (kernel := policy.megatron_cfg.sparse_attention_kernel) != "triton":
         yield Problem(SPARSE_KERNEL, f"{_KERNELS[kernel]} The predicted memory is that of ours.", "Remove it.")
     differs = policy.engine_precision == "bfloat16" and policy.generation.engine.sets_precision

@@ -1,4 +1,4 @@
-"""Attention under a `KeyMask`. Queries are [tokens, heads, dim]; keys and values are [keys, kv heads, dim].
+"""Attention under a mask. Queries are [tokens, heads, dim]; keys and values are [keys, kv heads, dim].
 
 `factor` multiplies the usual softmax scale. `sinks` is [heads]: an attention sink is one more key, whose value is 0.
 """
@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.kernels import backend
-from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.kernels.key_mask import Mask
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float = 1, sinks: Tensor | None = None
 ) -> Tensor:
     if not backend.is_fused("attention", query.device):
         return attend_reference(query, key, value, mask, factor, sinks)
@@ -23,7 +23,7 @@ def attend(
 
 
 def attend_reference(
-    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float = 1, sinks: Tensor | None = None
 ) -> Tensor:
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     seen = mask.dense()

@@ -8,11 +8,22 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_rl.kernels.blockwise_attention import in_base_2, sink_gradient
-from nemo_rl.kernels.key_mask import TILE, KeyMask
+from nemo_rl.kernels.key_mask import TILE, KeyMask, Mask
+from nemo_rl.kernels.key_mask_triton import words_of_spans
 from nemo_rl.kernels.tiles_triton import LOG2_E, Tiling, load_rows, padded, store_rows
 
 _TILE = tl.constexpr(TILE)
 _LENGTHS = ["num_rows", "num_keys", "num_tiles"]  # specialising on these would recompile for new micro-batches
+
+
+@triton.jit
+def _words(Words, tile, rows, num_rows, BOUNDS: tl.constexpr):
+    """With `BOUNDS`, the mask is a `SpanMask`."""
+    if BOUNDS:
+        words = words_of_spans(Words, tile, rows, num_rows, BOUNDS, _TILE)
+    else:
+        words = tl.load(Words + tile * num_rows + rows, rows < num_rows, 0)
+    return words
 
 
 @triton.jit
@@ -25,7 +36,7 @@ def _is_set(words, bits):
 def _forward(
     Q, K, V, Out, LogSum, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride, k_head, v_stride,
     v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr, VO: tl.constexpr,
-    VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr, BOUNDS: tl.constexpr,
 ):  # fmt: skip
     block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
     rows, bits = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, _TILE)
@@ -37,7 +48,7 @@ def _forward(
     out = tl.zeros([BLOCK, VO_WIDTH], tl.float32)
     for entry in range(tl.load(Counts + block)):
         tile = tl.load(Indices + block * num_tiles + entry)
-        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        words = _words(Words, tile.to(tl.int64), rows, num_rows, BOUNDS)
         keys = tile * _TILE + bits
         k = load_rows(K, keys, keys < num_keys, k_stride, QK, QK_WIDTH)
         v = load_rows(V, keys, keys < num_keys, v_stride, VO, VO_WIDTH)
@@ -57,7 +68,7 @@ def _forward(
 def _query_gradient(
     Q, K, V, Out, DOut, DQ, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride,
     k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
-    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr, BOUNDS: tl.constexpr,
 ):  # fmt: skip
     """Also writes `Delta`, each row's output dotted with its gradient, for `_key_value_gradient`."""
     block, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
@@ -73,7 +84,7 @@ def _query_gradient(
     d_q = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
     for entry in range(tl.load(Counts + block)):
         tile = tl.load(Indices + block * num_tiles + entry)
-        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        words = _words(Words, tile.to(tl.int64), rows, num_rows, BOUNDS)
         keys = tile * _TILE + bits
         k = load_rows(K, keys, keys < num_keys, k_stride, QK, QK_WIDTH)
         v = load_rows(V, keys, keys < num_keys, v_stride, VO, VO_WIDTH)
@@ -88,7 +99,7 @@ def _query_gradient(
 def _key_value_gradient(
     Q, K, V, DOut, DK, DV, LogSum, Delta, Words, Counts, Indices, scale, num_rows, num_keys, num_tiles, k_stride,
     k_head, v_stride, v_head, HEADS: tl.constexpr, GROUP: tl.constexpr, QK: tl.constexpr, QK_WIDTH: tl.constexpr,
-    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    VO: tl.constexpr, VO_WIDTH: tl.constexpr, BLOCK: tl.constexpr, BOUNDS: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head = tl.program_id(0), tl.program_id(1)
     bits = tl.arange(0, _TILE)
@@ -100,7 +111,7 @@ def _key_value_gradient(
     for entry in range(tl.load(Counts + tile) * GROUP):
         head = kv_head * GROUP + entry % GROUP
         rows = tl.load(Indices + tile * num_tiles + entry // GROUP) * BLOCK + tl.arange(0, BLOCK)
-        words = tl.load(Words + tile.to(tl.int64) * num_rows + rows, rows < num_rows, 0)
+        words = _words(Words, tile.to(tl.int64), rows, num_rows, BOUNDS)
         log_sum = tl.load(LogSum + head * num_rows + rows, rows < num_rows, 0.0)
         delta = tl.load(Delta + head * num_rows + rows, rows < num_rows, 0.0)
         q = load_rows(Q + head * QK, rows, rows < num_rows, HEADS * QK, QK, QK_WIDTH)
@@ -122,7 +133,7 @@ _TILINGS = {
 }
 
 
-def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask, factor: float) -> None:
+def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: Mask, factor: float) -> None:
     query, key, value = tensors[:3]
     qk, vo = query.shape[2], value.shape[2]
     qk_width, vo_width = padded(qk), padded(vo)
@@ -130,14 +141,16 @@ def _run(kernel: Any, tensors: tuple[Tensor, ...], mask: KeyMask, factor: float)
     tiling = tilings[(_forward, _query_gradient, _key_value_gradient).index(kernel)]
     by_key = kernel is _key_value_gradient
     tiles = mask.tiles(tiling.block, by_key)
+    seen, bounds = (mask.words, 0) if isinstance(mask, KeyMask) else (mask.spans, mask.spans.shape[1])
+    assert key.stride(2) == value.stride(2) == 1 and seen.is_contiguous()
     kernel[len(tiles.counts), (key if by_key else query).shape[1]](
-        *tensors, mask.words, tiles.counts, tiles.indices, factor * qk**-0.5, len(query), len(key),
+        *tensors, seen, tiles.counts, tiles.indices, factor * qk**-0.5, len(query), len(key),
         tiles.indices.shape[1], *key.stride()[:2], *value.stride()[:2], query.shape[1], query.shape[1] // key.shape[1],
-        qk, qk_width, vo, vo_width, tiling.block, num_warps=tiling.warps, num_stages=tiling.stages,
+        qk, qk_width, vo, vo_width, tiling.block, bounds, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
 
-def forward_fused(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float) -> tuple[Tensor, Tensor]:
+def forward_fused(query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float) -> tuple[Tensor, Tensor]:
     out = query.new_empty(*query.shape[:2], value.shape[2])
     log_sum = query.new_empty(query.shape[1], len(query), dtype=torch.float32)  # to the base 2
     _run(_forward, (query, key, value, out, log_sum), mask, factor)
@@ -145,7 +158,7 @@ def forward_fused(query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, fact
 
 
 def backward_fused(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, d_out: Tensor, log_sum: Tensor, mask: KeyMask, factor: float
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, d_out: Tensor, log_sum: Tensor, mask: Mask, factor: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
     delta = torch.empty_like(log_sum)
@@ -157,7 +170,7 @@ def backward_fused(
 class _MaskedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float, sinks: Tensor | None
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float, sinks: Tensor | None
     ) -> Tensor:
         out, log_sum = forward_fused(query, key, value, mask, factor)
         if sinks is not None:  # with the sink in both results, the backward kernels need not know of it
@@ -175,7 +188,6 @@ class _MaskedAttention(torch.autograd.Function):
 
 
 def attend_fused(
-    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float = 1, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float = 1, sinks: Tensor | None = None
 ) -> Tensor:
-    assert key.stride(2) == value.stride(2) == 1 and mask.words.is_contiguous()
     return _MaskedAttention.apply(query.contiguous(), key, value, mask, factor, sinks)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl.kernels import backend
-from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.kernels.key_mask import Mask
 
 _NO_KEYS = -1e30  # the logarithm of an empty sum, as the kernel gives it
 
@@ -20,7 +20,7 @@ class BlockwiseOutput:
         self._out: Tensor | None = None
         self._log_sum = query.new_full((1, 1), _NO_KEYS, dtype=torch.float32) if sinks is None else in_base_2(sinks)
 
-    def add(self, block: Tensor, mask: KeyMask) -> None:
+    def add(self, block: Tensor, mask: Mask) -> None:
         run = _forward_reference
         if backend.is_fused("attention", block.device):
             from nemo_rl.kernels.attention_triton import forward_fused as run
@@ -44,7 +44,7 @@ class BlockwiseGradients:
         self._results = out, d_out.contiguous(), log_sum
         self._d_query = torch.zeros_like(query, dtype=torch.float32)
 
-    def add(self, block: Tensor, mask: KeyMask) -> Tensor:
+    def add(self, block: Tensor, mask: Mask) -> Tensor:
         """Returns the block's gradient."""
         run = _backward_reference
         if backend.is_fused("attention", block.device):
@@ -71,9 +71,7 @@ def sink_gradient(sinks: Tensor, log_sum: Tensor, delta: Tensor) -> Tensor:
     return -((in_base_2(sinks) - log_sum).exp2() * delta).sum(1).to(sinks.dtype)
 
 
-def _forward_reference(
-    query: Tensor, key: Tensor, value: Tensor, mask: KeyMask, factor: float
-) -> tuple[Tensor, Tensor]:
+def _forward_reference(query: Tensor, key: Tensor, value: Tensor, mask: Mask, factor: float) -> tuple[Tensor, Tensor]:
     scores = _scores(query, key, mask, factor)
     log_sum = scores.logsumexp(3, keepdim=True).clamp(min=_NO_KEYS)
     out = torch.einsum("ghqk,kgd->qghd", (scores - log_sum).exp(), value.float())
@@ -81,7 +79,7 @@ def _forward_reference(
 
 
 def _backward_reference(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, d_out: Tensor, log_sum: Tensor, mask: KeyMask, factor: float
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, d_out: Tensor, log_sum: Tensor, mask: Mask, factor: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     by_group, delta = (key.shape[1], -1), (out.float() * d_out).sum(2).T
     weights = (_scores(query, key, mask, factor) - log_sum.unflatten(0, by_group)[..., None] * math.log(2)).exp()
@@ -94,7 +92,7 @@ def _backward_reference(
     return d_query.to(query.dtype), d_key.to(query.dtype), d_value.to(query.dtype), delta
 
 
-def _scores(query: Tensor, key: Tensor, mask: KeyMask, factor: float) -> Tensor:
+def _scores(query: Tensor, key: Tensor, mask: Mask, factor: float) -> Tensor:
     """[kv heads, heads of each, tokens, keys]."""
     scores = torch.einsum("qghd,kgd->ghqk", query.float().unflatten(1, (key.shape[1], -1)), key.float())
     return scores.mul_(factor * query.shape[2] ** -0.5).masked_fill_(~mask.dense(), -torch.inf)

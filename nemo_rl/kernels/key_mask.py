@@ -19,6 +19,11 @@ class Tiles:
     counts: Tensor  # [blocks]
     indices: Tensor  # [blocks, other blocks]; the first `counts` of a row are valid
 
+    @classmethod
+    def of(cls, occupied: Tensor) -> "Tiles":
+        flags = occupied.contiguous().view(torch.uint8)
+        return cls(flags.sum(1, dtype=torch.int32), flags.argsort(dim=1, descending=True, stable=True).int())
+
 
 @dataclass(eq=False)
 class KeyMask:
@@ -59,11 +64,37 @@ class KeyMask:
         if (row_block, by_key) not in self._tiles:
             padding = -self.words.shape[1] % row_block
             words = F.pad(self.words != 0, (0, padding)) if padding else self.words
-            occupied = words.view(len(words), -1, row_block).any(2).view(torch.uint8)  # [key tiles, row blocks]
-            occupied = occupied if by_key else occupied.T.contiguous()
-            order = occupied.argsort(dim=1, descending=True, stable=True)
-            self._tiles[row_block, by_key] = Tiles(occupied.sum(1, dtype=torch.int32), order.int())
+            occupied = words.view(len(words), -1, row_block).any(2)  # [key tiles, row blocks]
+            self._tiles[row_block, by_key] = Tiles.of(occupied if by_key else occupied.T)
         return self._tiles[row_block, by_key]
+
+
+@dataclass(eq=False)
+class SpanMask:
+    """A mask that stays as `KeyMask.from_spans` takes it. The kernel computes each word as it goes."""
+
+    spans: Tensor
+    keys: int
+    _tiles: dict[tuple[int, bool], Tiles] = field(default_factory=dict)
+
+    def dense(self) -> Tensor:
+        return KeyMask.from_spans(self.spans, self.keys).dense()
+
+    def tiles(self, row_block: int, by_key: bool = False) -> Tiles:
+        """Each range adds 1 at its first tile and takes 1 away after its last, so a running sum finds the tiles."""
+        if (row_block, by_key) not in self._tiles:
+            starts, stops = self.spans[:, ::2], self.spans[:, 1::2]
+            blocks, width = -(-len(starts) // row_block), -(-self.keys // TILE) + 1
+            first = torch.arange(len(starts), device=starts.device)[:, None] // row_block * width
+            steps, is_range = starts.new_zeros(blocks * width), (stops > starts).to(starts.dtype).flatten()
+            steps.index_add_(0, (first + starts // TILE).flatten(), is_range)
+            steps.index_add_(0, (first + (stops + TILE - 1) // TILE).flatten(), -is_range)
+            occupied = steps.view(blocks, width).cumsum_(1)[:, :-1] > 0
+            self._tiles[row_block, by_key] = Tiles.of(occupied.T if by_key else occupied)
+        return self._tiles[row_block, by_key]
+
+
+Mask = KeyMask | SpanMask
 
 
 def mark_keys(indices: Tensor, keys: int) -> Tensor:

@@ -17,14 +17,20 @@ def _below(Spans, inside, first, TILE: tl.constexpr):
     return tl.where(count < TILE, (1 << (count & (TILE - 1))) - 1, -1)
 
 
+@triton.jit
+def words_of_spans(Spans, tile, rows, num_rows, BOUNDS: tl.constexpr, TILE: tl.constexpr):
+    """The words of some rows in one tile of keys, which is an int64."""
+    Spans, inside, first = Spans + rows * BOUNDS, rows < num_rows, tile * TILE
+    words = _below(Spans, inside, first, TILE)
+    for bound in tl.static_range(1, BOUNDS):
+        words ^= _below(Spans + bound, inside, first, TILE)
+    return words
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _set_ranges(Spans, Words, num_rows, BOUNDS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr):
     tile, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    Spans, inside, first = Spans + rows * BOUNDS, rows < num_rows, tile * TILE
-    words = tl.zeros([ROWS], tl.int64)
-    for bound in tl.static_range(BOUNDS):
-        words ^= _below(Spans + bound, inside, first, TILE)
-    tl.store(Words + tile * num_rows + rows, words, inside)
+    tl.store(Words + tile * num_rows + rows, words_of_spans(Spans, tile, rows, num_rows, BOUNDS, TILE), rows < num_rows)
 
 
 def pack_spans(spans: Tensor, keys: int) -> Tensor:

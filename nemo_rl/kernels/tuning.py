@@ -6,6 +6,7 @@ The memory and time models read them too, so this module imports no torch.
 LOGITS_AT_ONCE = 1 << 28
 INDEX_SCORES_AT_ONCE = 1 << 26
 PAIRS_AT_ONCE = 1 << 20  # (query, key) pairs in the backward pass of gathered attention
+MASK_BITS = 1 << 32  # (query, key) pairs beyond which context-parallel attention keeps its mask as ranges of keys
 
 
 def gathers(heads: int, top_k: int, mean_seen: float, keys: int) -> bool:

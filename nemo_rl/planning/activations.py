@@ -3,14 +3,16 @@
 Micro-batches are taken to be full, every token to be in the loss mask, and experts to be evenly loaded.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.kernels.tuning import LOGITS_AT_ONCE, PAIRS_AT_ONCE, gathers
+from nemo_rl.kernels.tuning import LOGITS_AT_ONCE, MASK_BITS, PAIRS_AT_ONCE, gathers
 from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
 from nemo_rl.models.fp8 import BLOCK
+from nemo_rl.planning.context import CpComm, cp_comm_in
 from nemo_rl.planning.indexer_memory import indexer_loss_bytes, selecting_bytes
 from nemo_rl.planning.policy import PolicyLayout
 
@@ -53,7 +55,7 @@ class Pass:
 
     def with_gradients(self, in_flight: float) -> tuple[float, float]:
         """The peak on the device, and what is offloaded to the host."""
-        kept, offloaded, peak = self._masks() + self._state, 0.0, 0.0
+        kept, offloaded, peak, on_host = self._masks() + self._state, 0.0, 0.0, 0.0
         for layer in self._layers():
             cost, on_host = self._layer(layer)
             kept, offloaded = kept + cost.kept, offloaded + on_host
@@ -61,8 +63,9 @@ class Pass:
         head = self._head()
         gradient = self._item * self._vocabulary * self.model.hidden_size * self._trains_base
         embedding = gradient * (1 + self.model.tied_head)
-        peak = max(peak, kept + head.kept + head.backward, embedding if self.stage == 0 else 0)
-        return peak + (in_flight - 1) * kept, offloaded * in_flight
+        # The block that was offloaded last stays until the next copies start.
+        peak = max(peak, kept + on_host + head.kept + head.backward, embedding if self.stage == 0 else 0)
+        return peak + (in_flight - 1) * kept, 2 * offloaded * in_flight  # pinned sizes round up to a power of two
 
     @property
     def _gathers(self) -> bool:
@@ -78,7 +81,7 @@ class Pass:
     def _layer(self, layer: int) -> tuple[Cost, float]:
         """A layer's cost with recompute and offload applied, and its bytes on the host."""
         megatron, blocks = self.config.megatron_cfg, self._blocks(layer)
-        kept = backward = on_host = 0.0
+        kept = backward = on_host = on_its_way = 0.0
         if megatron.recomputes("layer"):
             attention, mlp = blocks.values()
             extra = max(attention.backward, mlp.kept + mlp.backward) - mlp.kept
@@ -86,15 +89,15 @@ class Pass:
         for block, cost in blocks.items():
             stays = self._state if megatron.recomputes(block) else cost.kept
             on_host += stays * megatron.offloads(block)
+            on_its_way = max(on_its_way, stays * megatron.offloads(block))
             stays *= not megatron.offloads(block)
-            # A block that is offloaded and not recomputed comes back one tensor at a time.
-            returns = cost.kept - stays if megatron.recomputes(block) else (cost.kept - stays) / 2
-            kept, backward = kept + stays, max(backward - stays, returns + cost.backward)
-        return Cost(kept, backward + self._state, 0), on_host
+            kept, backward = kept + stays, max(backward - stays, cost.kept - stays + cost.backward)
+        # While a block runs, the offloaded block before it is on its way, and takes memory here too.
+        return Cost(kept, backward + self._state + on_its_way, 0), on_host
 
     def _blocks(self, layer: int) -> dict[Block, Cost]:
         experts, delta_net = self.model.experts_in(layer), self.model.delta_net_in(layer)
-        attention = self._delta_net(delta_net) if delta_net else self._attention()
+        attention = self._delta_net(delta_net) if delta_net else self._attention(layer)
         if (saved := self._saved(layer, "self_attn.o_proj")) < 1:  # attention's kernel keeps its own output too
             out = self._item * self._local_tokens * self.model.attention.heads * self.model.attention.value_dim
             attention = replace(attention, kept=attention.kept + saved * out / self.layout.tensor)
@@ -111,22 +114,36 @@ class Pass:
         """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 tokens."""
         unit = self._item * self._local_tokens / self.layout.tensor
         channels, values = unit * sum(shape.widths), unit * shape.widths[2]
+        if (ranks := self.layout.context) > 1:  # a key head that several context ranks need is repeated
+            repeats = ranks / math.gcd(max(1, shape.key_heads // self.layout.tensor), ranks)
+            channels = values + (channels - values) * repeats
         kept = self._state * (1 + self.layout.tensor) + channels * (shape.kernel + 3) + 10 * values
         return Cost(kept, 2 * values * shape.key_dim / 64 + 4 * channels, 6 * channels + 6 * values)
 
-    def _attention(self) -> Cost:
+    def _attention(self, layer: int) -> Cost:
         shape, item, local, tensor = self.model.attention, self._item, self._local_tokens, self.layout.tensor
         heads, state = shape.heads / tensor, self._state
         out = item * local * heads * shape.value_dim
         if isinstance(shape, GroupedAttention):
-            key = item * self.tokens * max(1, shape.kv_heads / tensor) * shape.head_dim
-            projected = out + 2 * key / self.layout.context
-            kept = state * (1 + tensor) + projected + 2 * out + key * min(self.layout.context, 2)
+            kv_heads = max(1, shape.kv_heads // tensor)
+            key = item * local * kv_heads * shape.head_dim
+            projected = out + 2 * key
+            kept = state * (1 + tensor) + projected + 2 * out
             kept += 3 * out * shape.gated + out * self.config.generation.exact  # vLLM's output, beside ours
-            return Cost(kept + projected * shape.qk_norm, 2 * out + 2 * key, 2 * projected + out)
+            kept += projected * shape.qk_norm
+            if self.layout.context == 1:
+                return Cost(kept + key, 2 * out + 2 * key, 2 * projected + out)
+            crossing = self._crossing(layer, out, 2 * key, out, kv_heads)
+            kept -= projected * (not shape.qk_norm)  # the values are copied, so nothing keeps the projection's output
+            return Cost(kept + crossing.kept, crossing.backward, 2 * projected + crossing.forward)
         query = item * local * heads * (shape.nope_dim + shape.rope_dim)
-        latents = item * (shape.q_rank * local * (1 + 1 / tensor) + shape.kv_rank * (self.tokens + local / tensor))
+        is_gathered = cp_comm_in(self.config.megatron_cfg, self.model, layer) == "all_gather"
+        keys = self.tokens if is_gathered else local
+        latents = item * (shape.q_rank * local * (1 + 1 / tensor) + shape.kv_rank * (keys + local / tensor))
         kept = 2 * state + latents + query + out
+        if not is_gathered:
+            crossing = self._crossing(layer, query, query + out, out, shape.heads // tensor)
+            return Cost(kept + crossing.kept, crossing.backward, kept + query + out + crossing.forward)
         if shape.indexer and self._gathers:
             absorbed, width = item * local * heads * shape.kv_rank, shape.key_value_width
             terms = item * min(local * shape.indexer.top_k, PAIRS_AT_ONCE) * (width + 2 * heads)
@@ -136,6 +153,18 @@ class Pass:
         expanded = item * self.tokens * heads * (shape.nope_dim + shape.value_dim)
         value = item * self.tokens * heads * shape.value_dim
         return Cost(kept + key + expanded, out + query + key + value, kept + key + expanded)
+
+    def _crossing(self, layer: int, query: float, pairs: float, out: float, kv_heads: int) -> Cost:
+        """What crossing the context ranks adds to the local queries and output. `pairs` is the keys with the values."""
+        ranks, wide = self.layout.context, 4 / self._item  # blocks of keys are summed in float32
+        comm = cp_comm_in(self.config.megatron_cfg, self.model, layer)
+        if comm == "a2a":  # a key head that several ranks need is repeated, and the output is kept in both forms
+            pairs *= ranks / math.gcd(kv_heads, ranks)
+            return Cost(pairs + out, 2 * (query + pairs), 2 * (query + pairs + out))
+        of_queries = out + (wide + 1) * query
+        if comm == "p2p":
+            return Cost(pairs, of_queries + (4 + 2 * wide) * pairs, 3 * pairs + (wide + 2) * out)
+        return Cost(ranks * pairs, of_queries + 2 * (ranks - 1) * pairs, 2 * ranks * pairs + (wide + 2) * out)
 
     def _mlp(self, size: int, saved: float) -> Cost:
         units, gathered = self._item * self._local_tokens * size / self.layout.tensor, self._state * self.layout.tensor
@@ -157,6 +186,8 @@ class Pass:
             moving += routed + ranks * self._state * (1 + 8 / self._item)  # every rank's tokens, and float32 sums
         elif ranks > 1:
             moving += 2 * routed
+        if ranks > 1 and megatron.moe_dispatch_chunks > 1 and not megatron.moe_enable_deepep:
+            gradient *= 2.5  # one chunk's gradients of both matrices are held while the next chunk's are computed
         saved, of_shared = (self._saved(layer, f"mlp.{name}.down_proj") for name in ("experts", "shared_experts"))
         shared = self._mlp(experts.shared_size, of_shared) if experts.shared_size else Cost(self._state, 0, 0)
         kept = saved * (routed + units) + (8 if experts.clamped else 2) * units
@@ -172,9 +203,18 @@ class Pass:
         """The attention mask, or each indexer's selection: a bit for each query and key, or each query's indices."""
         indexer, bits = self.model.indexer, self._local_tokens * self.tokens / 8
         if not (indexer and self._is_sparse):
-            return bits
+            comms = {cp_comm_in(self.config.megatron_cfg, self.model, layer) for layer in self._layers()}
+            return sum(map(self._causal_mask, comms))
         selections = sum(layer in indexer.layers for layer in self._layers())
         return selections * (4 * self._local_tokens * indexer.top_k if self._gathers else bits)
+
+    def _causal_mask(self, comm: CpComm) -> float:
+        """Beyond `MASK_BITS`, attention across context ranks keeps only its lists of tiles."""
+        pairs = self.tokens * (self.tokens if comm == "a2a" else self._local_tokens)
+        crosses = self.layout.context > 1 and (
+            comm != "all_gather" or isinstance(self.model.attention, GroupedAttention)
+        )
+        return pairs / (512 if crosses and pairs > MASK_BITS else 8)
 
     def _head(self) -> Cost:
         if not self._is_last:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.profiler import record_function
 
 from nemo_rl.policy.layers.streams import SideStream
 from nemo_rl.policy.layers.tokens import TokenBatch
@@ -59,18 +60,19 @@ class _OffloadedBlock:
 
     def start_offload(self) -> None:
         self._is_on_host = True
-        self._move(device="cpu", pin_memory=self._device.type == "cuda")
+        self._move("activation offload", device="cpu", pin_memory=self._device.type == "cuda")
 
     def _start_reload(self) -> None:
         if self._is_on_host:
             self._is_on_host = False
-            self._move(device=self._device)
+            self._move("activation reload", device=self._device)
 
-    def _move(self, **place: Any) -> None:
+    def _move(self, name: str, **place: Any) -> None:
         _COPIES.finish()
         activations = list(self.saved.values())
         pairs = [(torch.empty_like(saved.values, **place), saved.values) for saved in activations]
-        _COPIES.start(self, pairs, SideStream.of(self._device, "activations"))
+        with record_function(name):
+            _COPIES.start(self, pairs, SideStream.of(self._device, "activations"))
         for saved, (target, _) in zip(activations, pairs, strict=True):
             saved.values = target
 

@@ -12,7 +12,7 @@ from nemo_rl.planning.context import CpComm
 from nemo_rl.policy.layers import collectives
 from nemo_rl.policy.layers.collectives import Collective
 from nemo_rl.policy.layers.mesh import Axis
-from nemo_rl.policy.layers.tokens import TokenBatch
+from nemo_rl.policy.layers.tokens import TokenBatch, joined_chunks
 from nemo_rl.policy.layers.ulysses import own_heads, to_heads, to_tokens
 
 
@@ -52,7 +52,7 @@ def _ulysses(
         (to_heads(part, batch), to_heads(of_keys[index], batch) if index < len(of_keys) else None)
         for index, part in enumerate(parts(query))
     ]
-    mask, leaving = batch.whole_mask(window), []
+    mask, leaving = batch.mask_between(range(ranks), range(ranks), window), []
     for index, (queries, keys) in enumerate(arriving):
         if keys:
             key, value = keys.wait().tensor_split([query.shape[2]], 2)
@@ -70,21 +70,25 @@ class _GatheringAttention(torch.autograd.Function):
     ) -> Tensor:
         axis, output = batch.mesh.context, BlockwiseOutput(query, factor, sinks)
         gathering = collectives.all_gather(pairs, axis.group, "key gather")
-        output.add(pairs, batch.mask(window, axis.rank))
-        gathered = batch.in_token_order(gathering.wait())
-        output.add(gathered, batch.mask_of_others(window))
+        others = [rank for rank in range(axis.size) if rank != axis.rank]
+        masks = [batch.mask_between([axis.rank], ranks, window) for ranks in ([axis.rank], others)]
+        output.add(pairs, masks[0])
+        order = [index for index in batch.chunks.argsort() if index // 2 != axis.rank]
+        gathered = joined_chunks(gathering.wait(), 2 * axis.size, order)
+        output.add(gathered, masks[1])
         out, log_sum = output.result()
         ctx.save_for_backward(query, out, log_sum, sinks, pairs, gathered)
-        ctx.settings = batch, window, factor
+        ctx.settings = axis, masks, order, factor
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (*saved, pairs, gathered), (batch, window, factor) = ctx.saved_tensors, ctx.settings
-        axis, gradients = batch.mesh.context, BlockwiseGradients(d_out, factor, *saved)
-        of_others = batch.in_rank_order(gradients.add(gathered, batch.mask_of_others(window)))
-        scattering = collectives.reduce_scatter(of_others, axis.group, "key gather, backward")
-        d_pairs = gradients.add(pairs, batch.mask(window, axis.rank)) + scattering.wait()
+        (*saved, pairs, gathered), (axis, masks, order, factor) = ctx.saved_tensors, ctx.settings
+        gradients, zeros = BlockwiseGradients(d_out, factor, *saved), torch.zeros_like(pairs[: len(pairs) // 2])
+        chunks = dict(zip(order, gradients.add(gathered, masks[1]).chunk(len(order)), strict=True))
+        by_rank = torch.cat([chunks.pop(index, zeros) for index in range(2 * axis.size)])
+        scattering = collectives.reduce_scatter(by_rank, axis.group, "key gather, backward")
+        d_pairs = gradients.add(pairs, masks[0]) + scattering.wait()
         return gradients.of_query(), d_pairs, gradients.of_sinks(), None, None, None
 
 
@@ -97,7 +101,7 @@ class _RingAttention(torch.autograd.Function):
     ) -> Tensor:
         axis, output = batch.mesh.context, BlockwiseOutput(query, factor, sinks)
         for owner, block in _round_the_ring(pairs, axis, "key ring"):
-            output.add(block, batch.mask(window, owner))
+            output.add(block, batch.mask_between([axis.rank], [owner], window))
         out, log_sum = output.result()
         ctx.save_for_backward(query, out, log_sum, sinks, pairs)
         ctx.settings = batch, window, factor
@@ -109,7 +113,7 @@ class _RingAttention(torch.autograd.Function):
         (*saved, pairs), (batch, window, factor) = ctx.saved_tensors, ctx.settings
         axis, gradients, sums = batch.mesh.context, BlockwiseGradients(d_out, factor, *saved), None
         for owner, block in _round_the_ring(pairs, axis, "key ring, backward"):
-            d_block = gradients.add(block, batch.mask(window, owner)).float()
+            d_block = gradients.add(block, batch.mask_between([axis.rank], [owner], window)).float()
             sums = _pass_on(d_block.add_(sums.wait()) if sums else d_block, axis, "key ring, backward")
         assert sums
         return gradients.of_query(), sums.wait().to(pairs.dtype), gradients.of_sinks(), None, None, None

@@ -1,6 +1,6 @@
 """A micro-batch on this rank's device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from nemo_rl.kernels.key_mask import KeyMask
+from nemo_rl.kernels import tuning
+from nemo_rl.kernels.key_mask import KeyMask, Mask, SpanMask
 from nemo_rl.models.architecture import Rope
 from nemo_rl.policy.layers.collectives import Pending
 from nemo_rl.policy.layers.mesh import Axis, Mesh
@@ -56,8 +57,8 @@ class TokenBatch:
         self.micro_batch, self.mesh, self._rope, self.device = micro_batch, mesh, rope, device
         self.indexer_loss = indexer_loss
         ranks, tokens = mesh.context.size, np.arange(len(micro_batch.tokens))
-        self._chunks = np.array([(rank, 2 * ranks - 1 - rank) for rank in range(ranks)]).flatten()
-        self._by_rank = (tokens.reshape(2 * ranks, -1)[self._chunks] if ranks > 1 else tokens).reshape(ranks, -1)
+        self.chunks = np.array([(rank, 2 * ranks - 1 - rank) for rank in range(ranks)]).flatten()  # by rank
+        self._by_rank = (tokens.reshape(2 * ranks, -1)[self.chunks] if ranks > 1 else tokens).reshape(ranks, -1)
         self._local = self._by_rank[mesh.context.rank]
         self._gathered_at = self._by_rank.flatten().argsort()
         self._spans = micro_batch.visible_spans()
@@ -72,7 +73,8 @@ class TokenBatch:
         self.statistics: dict[str, Tensor] = {}  # this rank's parts of sums over all ranks
         self.last_offloaded: Any = None  # the block whose activations went to the host last
         self._rotations: dict[Rope, Rotation] = {}
-        self._masks: dict[tuple[int, int | str | None], KeyMask] = {}  # by window, and whose keys they cover
+        self._masks: dict[int, KeyMask] = {}  # by window
+        self._masks_between: dict[tuple[object, ...], Mask] = {}
 
     def tensor(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device, through pinned memory so that the host does not wait."""
@@ -113,43 +115,34 @@ class TokenBatch:
 
     def in_token_order(self, x: Tensor) -> Tensor:
         """Reorders rows that list each context rank's tokens in turn."""
-        return x if self.mesh.context.size == 1 else _in_order(x, self._chunks.argsort())
+        return x if self.mesh.context.size == 1 else joined_chunks(x, len(self.chunks), self.chunks.argsort())
 
     def in_rank_order(self, x: Tensor) -> Tensor:
-        return x if self.mesh.context.size == 1 else _in_order(x, self._chunks)
+        return x if self.mesh.context.size == 1 else joined_chunks(x, len(self.chunks), self.chunks)
 
     @cached_property
     def spans(self) -> Tensor:
         return self.local(self._spans)
 
-    def mask(self, window: int = 0, owner: int | None = None) -> KeyMask:
-        """The causal mask, within a sliding window unless that is 0, on all keys or on those of one context rank."""
-        if (window, owner) not in self._masks:
-            spans, keys = self._within(window)[self._local], len(self._spans)
-            if owner is not None:
-                spans, keys = self._by_rank[owner].searchsorted(spans).astype(np.int32), len(self._local)
-            self._masks[window, owner] = KeyMask.from_spans(self.tensor(spans), keys)
-        return self._masks[window, owner]
+    def mask(self, window: int = 0) -> KeyMask:
+        """The causal attention mask, within a sliding window of `window` keys unless that is 0."""
+        if window not in self._masks:
+            self._masks[window] = KeyMask.from_spans(self.tensor(self._within(window, self._local)), len(self._spans))
+        return self._masks[window]
 
-    def mask_of_others(self, window: int) -> KeyMask:
-        """`mask` on all keys, with this context rank's left out."""
-        if (window, "others") not in self._masks:
-            keys, own = len(self._spans), self._local.reshape(2, -1)
-            is_own = KeyMask.from_spans(self.tensor((own[:, [0, -1]] + [0, 1]).reshape(1, 4)), keys)
-            mask = KeyMask.from_spans(self.local(self._within(window)), keys)
-            self._masks[window, "others"] = KeyMask(mask.words.bitwise_and_(~is_own.words), keys)
-        return self._masks[window, "others"]
+    def mask_between(self, queries: Sequence[int], keys: Sequence[int], window: int) -> Mask:
+        """`mask`, for the tokens of some context ranks on the keys of some. Each are in the micro-batch's order."""
+        if (name := (tuple(queries), tuple(keys), window)) not in self._masks_between:
+            rows, columns = (np.sort(self._by_rank[list(ranks)], None) for ranks in (queries, keys))
+            spans = self.tensor(columns.searchsorted(self._within(window, rows)).astype(np.int32))
+            make = SpanMask if len(rows) * len(self._spans) > tuning.MASK_BITS else KeyMask.from_spans
+            self._masks_between[name] = make(spans, len(columns))
+        return self._masks_between[name]
 
-    def whole_mask(self, window: int) -> KeyMask:
-        """`mask` for the tokens of every context rank."""
-        if (window, "whole") not in self._masks:
-            self._masks[window, "whole"] = KeyMask.from_spans(self.tensor(self._within(window)), len(self._spans))
-        return self._masks[window, "whole"]
-
-    def _within(self, window: int) -> np.ndarray:
+    def _within(self, window: int, tokens: np.ndarray) -> np.ndarray:
+        spans = self._spans[tokens]
         if not window:
-            return self._spans
-        spans = self._spans.copy()
+            return spans
         starts, stops = spans[:, ::2], spans[:, 1::2]
         from_start = (stops - starts)[:, ::-1].cumsum(1)[:, ::-1]  # the keys in each range and the later ones
         spans[:, ::2] = np.clip(starts + from_start - window, starts, stops)
@@ -196,7 +189,7 @@ class TokenBatch:
         return Rotation(shard(self.rotate.cos), shard(self.rotate.sin), self.rotate.interleaved)
 
 
-def _in_order(x: Tensor, order: np.ndarray) -> Tensor:
-    """Reorders equal chunks of rows. Unlike indexing, this needs no sum in the backward pass."""
-    chunks = x.chunk(len(order))
+def joined_chunks(x: Tensor, count: int, order: Iterable[int]) -> Tensor:
+    """Cuts the rows into equal chunks, and joins some. Unlike indexing, this needs no sum in the backward pass."""
+    chunks = x.chunk(count)
     return torch.cat([chunks[index] for index in order])
