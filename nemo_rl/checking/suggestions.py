@@ -18,6 +18,7 @@ from nemo_rl.planning.critic import CriticPlan, critic_problems
 from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.flops import Flops
 from nemo_rl.planning.hardware import USABLE, Gpu
+from nemo_rl.planning.interleaving import NOT_INTERLEAVED
 from nemo_rl.planning.memory import estimate_stage
 from nemo_rl.planning.plan import Plan, devices_of
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
@@ -158,6 +159,7 @@ class Search:
             for tensor, context, expert in product(_divisors(per_node), sizes, sizes if model.experts else [1]):
                 change: dict[str, Any] = {policy.TENSOR: tensor, policy.CONTEXT: context, policy.PIPELINE: stages}
                 change |= policy.split_keys(split or []) | {policy.EXPERT: expert, policy.EXPERT_TENSOR: 1}
+                change |= NOT_INTERLEAVED
                 fields = {key.removeprefix(_PREFIX): value for key, value in change.items()}
                 megatron = config.policy.megatron_cfg.model_copy(update=fields)
                 if context * _LEAST_TOKENS > max(config.policy.max_total_sequence_length, _LEAST_TOKENS):

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.kernels.tuning import gathering_cost, gathers
 from nemo_rl.models.model import Model
+from nemo_rl.planning.context import cp_comm_in
 from nemo_rl.planning.flops import Flops, LayerSize
 from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.planning.timing import rates
@@ -26,20 +28,35 @@ class PassTimes:
     rates: Rates
 
     def of_pass(self, work: Work, training: bool) -> float:
+        """The other stages add the time in which the pipeline fills and drains, which interleaving divides."""
+        stages, virtual = self._micro_batch(work, training), self.layout.virtual
+        micro_batches = max(work.micro_batches, len(stages) if virtual > 1 else 1)
+        return max(stages) * micro_batches + (sum(stages) - max(stages)) / virtual
+
+    def of_update(self, work: Work, pass_follows: bool) -> float:
+        """Reducing the gradients, the optimizer's step, and gathering the weights. An adapter's is negligible."""
+        if self.model.lora:
+            return 0
+        settings, last = self.config.distributed_data_parallel_config, len(self._stages) - 1
+        overlaps = settings.overlap_grad_reduce and not settings.reduce_scatter_with_fp32_accumulation
+        shares = (
+            2 / 3 * (overlaps and not self.config.optimizer.votes),
+            settings.overlap_param_gather * pass_follows / 3,
+        )
+        return max(
+            self._update(layers, self.flops.head * self._ends(stage, last), *(share * seconds for share in shares))
+            for stage, (layers, seconds) in enumerate(zip(self._stages, self._micro_batch(work, True), strict=True))
+        )
+
+    def _micro_batch(self, work: Work, training: bool) -> list[float]:
+        """Its time on each stage."""
         of_layer = {layer: self._layer(layer, work, training) for layer in set(self.flops.layers)}
         stages = [sum(of_layer[layer] * count for layer, count in own.items()) for own in self._stages]
         stages[-1] += self._head(work, training) * (1 + self.config.mtp_num_layers * training)
         stages[-1] += of_layer[self.flops.layers[-1]] * self.config.mtp_num_layers * training
-        return sum(stages) + max(stages) * (work.micro_batches - 1)
+        return stages
 
-    def of_update(self) -> float:
-        """Reducing the gradients, the optimizer's step, and gathering the weights. An adapter's is negligible."""
-        if self.model.lora:
-            return 0
-        last = len(self._stages) - 1
-        return max(self._update(own, self.flops.head * self._ends(n, last)) for n, own in enumerate(self._stages))
-
-    @property
+    @cached_property
     def _stages(self) -> list[Counter[LayerSize]]:
         return [Counter(self.flops.layers[layer] for layer in stage) for stage in self.layout.stages]
 
@@ -67,7 +84,8 @@ class PassTimes:
         backward += 0 if self.model.lora else product + timed.of_memory(rates.GRADIENT_BYTES * held)
         forwards = 1 + training * self._recomputed
         launching = rates.LAUNCHING * (_FORWARD_SHARE * forwards + (1 - _FORWARD_SHARE) * training)
-        return max(launching, forward * forwards + backward * training + self._indexer(layer, work))
+        computing = forward * forwards + backward * training + self._indexer(layer, work)
+        return max(launching, computing, self._sharded(held, training))
 
     @property
     def _recomputed(self) -> float:
@@ -93,16 +111,38 @@ class PassTimes:
         return layer.is_sparse and work.lengths.total > layer.most_keys
 
     def _exchanges(self, layer: LayerSize, work: Work) -> float:
-        """In one direction: TP gathers and scatters around both blocks, CP gathers keys, and EP goes out and back."""
-        shape, layout, timed = self.model.architecture, self.layout, self.rates
-        states = timed.item_bytes * shape.hidden_size * work.tokens / layout.context
-        keys = timed.item_bytes * shape.attention.key_value_width * work.tokens
-        seconds = 4 * timed.of_collective(states, layout.tensor, layout.tensor)
-        seconds += timed.of_collective(keys, layout.context, layout.tensor * layout.context)
-        if shape.experts and layer.expert:
-            routed, ranks = states / layout.tensor * shape.experts.per_token, layout.expert * layout.expert_tensor
-            seconds += 2 * timed.of_collective(routed * layout.expert_tensor, ranks, ranks)
-        return seconds
+        """What is not hidden, in one direction. TP gathers and scatters around both blocks, and none of that is."""
+        states = self.rates.item_bytes * self.model.architecture.hidden_size * work.tokens / self.layout.context
+        of_tensor = 4 * self.rates.of_collective(states, self.layout.tensor, self.layout.tensor)
+        return of_tensor + self._of_context(layer, work, states) + self._of_experts(layer, work, states)
+
+    def _of_context(self, layer: LayerSize, work: Work, states: float) -> float:
+        shape, ranks, timed = self.model.architecture, self.layout.context, self.rates
+        comm, span = cp_comm_in(self.config, shape, 0), self.layout.tensor * ranks
+        if comm == "a2a" or not layer.per_key:  # queries, keys, values and outputs, of which half are hidden
+            return 2 * timed.of_collective(states / self.layout.tensor, ranks, span)
+        keys = timed.of_collective(timed.item_bytes * shape.attention.key_value_width * work.tokens, ranks, span)
+        hiding = _FORWARD_SHARE * self._attention(layer, work) * (1 - 1 / ranks if comm == "p2p" else 1 / ranks)
+        return max(0, keys - hiding)
+
+    def _of_experts(self, layer: LayerSize, work: Work, states: float) -> float:
+        """The shared expert hides one chunk's way there and back, and the routed experts hide the other chunks'."""
+        shape, layout, chunks = self.model.architecture, self.layout, self.config.moe_dispatch_chunks
+        if not (shape.experts and layer.expert):
+            return 0
+        ranks, tokens = layout.expert * layout.expert_tensor, work.tokens / layout.tensor / layout.context
+        routed = states / layout.tensor * shape.experts.per_token * layout.expert_tensor
+        each = 2 * self.rates.of_collective(routed / chunks, ranks, ranks)
+        if self.config.moe_enable_deepep:
+            return each * chunks
+        shared = self.rates.of_products(2 * tokens * layer.expert * shape.experts.shared_size / shape.experts.size)
+        others = self.rates.of_products(2 * tokens * layer.expert * shape.experts.per_token / chunks)
+        return max(0, each - shared) + (chunks - 1) * max(0, each - others)
+
+    def _sharded(self, held: float, training: bool) -> float:
+        """FSDP gathers a layer for each direction and reduces its gradient, beside the other layers' work."""
+        replicas, moved = self.layout.ranks // self.layout.tensor, self.rates.item_bytes * (1 + training) + 4 * training
+        return self.rates.of_collective(moved * held, replicas, self.layout.ranks) if self.layout.fsdp else 0
 
     def _head(self, work: Work, training: bool) -> float:
         """With the embedding's gradient."""
@@ -111,18 +151,19 @@ class PassTimes:
         moved = rates.OUTPUT_BYTES * logits * (1 if training else _FORWARD_SHARE)
         moved += rates.GRADIENT_BYTES * head * self._ends(0, 0) * trains_it
         products = (self.flops.per_weight if training else 2) * labels * head
-        return self.rates.of_products(products) + self.rates.of_memory(moved)
+        return self.rates.of_products(products) + self.rates.of_memory(moved) + self._sharded(head, training)
 
-    def _update(self, layers: Counter[LayerSize], at_ends: float) -> float:
+    def _update(self, layers: Counter[LayerSize], at_ends: float, backward: float, forward: float) -> float:
+        """`backward` and `forward` are the times of the passes that hide the reduction and the gathering."""
         layout, timed, optimizer = self.layout, self.rates, self.config.optimizer
-        ranks, seconds = layout.ranks // len(layout.stages), 0.0
+        ranks, reducing, gathering, seconds = layout.ranks // len(layout.stages), 0.0, 0.0, 0.0
         dense, experts = (sum(self._held(layer)[kind] * count for layer, count in layers.items()) for kind in (0, 1))
         shares = (dense + at_ends / layout.tensor, layout.tensor), (experts, layout.expert * layout.expert_tensor)
         for held, parts in (share for share in shares if share[0]):
             replicas = ranks // parts
             updated = held / replicas if optimizer.use_distributed_optimizer else held
-            seconds += timed.of_collective(4 * held, replicas, ranks)
-            seconds += timed.of_collective(timed.item_bytes * held, replicas, ranks)
+            reducing += 0 if layout.fsdp else timed.of_collective(4 * held, replicas, ranks)
+            gathering += timed.of_collective(timed.item_bytes * held, replicas, ranks)
             seconds += timed.of_memory(rates.OPTIMIZER_BYTES * updated)
             seconds += 24 * updated * optimizer.optimizer_cpu_offload / timed.gpu.host_link
-        return seconds
+        return seconds + max(0, reducing - backward) + max(0, gathering - forward * (not layout.fsdp))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from nemo_rl.config import Config
 from nemo_rl.config.schema.policy import PolicyConfig
@@ -73,7 +74,7 @@ class Passes:
 
     def of_update(self) -> float:
         work = self._work(self._update_size, self.layout.data, training=True)
-        return self._times.of_pass(work, training=True) + self._times.of_update()
+        return self._times.of_pass(work, training=True) + self._times.of_update(work, bool(self.config.offline))
 
     def training_flops(self) -> float:
         work = self._work(self._update_size, 1, training=True)
@@ -92,7 +93,7 @@ class Passes:
     def _update_size(self) -> int:
         return self.settings.train_global_batch_size * (self._group if self.config.offline else 1)
 
-    @property
+    @cached_property
     def _times(self) -> PassTimes:
         return PassTimes(self.model, self.flops, self.settings.megatron_cfg, self.layout, self.rates)
 

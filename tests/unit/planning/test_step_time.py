@@ -74,6 +74,25 @@ def test_settings_move_the_phase_that_they_belong_to():
     assert 0.2 < with_kl["log-probabilities"] / usual["training"] < 0.4
 
 
+@pytest.mark.parametrize(
+    ("slower", "faster"),
+    [
+        ("distributed_data_parallel_config.overlap_grad_reduce=false", "moe_dispatch_chunks=2"),
+        ("moe_dispatch_chunks=1", "moe_dispatch_chunks=2"),
+    ],
+)
+def test_overlap_shortens_the_flagships_training(slower, faster):
+    times = [predicted(FLAGSHIP, f"policy.megatron_cfg.{own}").phases["training"] for own in (slower, faster)]
+    assert times[0] > times[1]
+
+
+def test_interleaving_shortens_a_pipelines_idle_time():
+    def training(**layout):
+        return predicted("sft", "cluster.gpus_per_node=2", *megatron(tp=1, pp=2, **layout)).phases["training"]
+
+    assert training(virtual_pipeline_model_parallel_size=2) < training()
+
+
 def test_asynchronous_rollouts_hide_the_shorter_side():
     apart = "policy.generation.colocated={enabled:false,resources:{gpus_per_node:1}}", "cluster.gpus_per_node=2"
     time = predicted(MINI, *apart, "policy.generation.backend=vllm", "grpo.async_grpo.enabled=true")
