@@ -21,6 +21,7 @@ from nemo_rl.distributed.overrides import overriding
 from nemo_rl.tracking.phases import phase
 
 _PR_SET_CHILD_SUBREAPER = 36
+_DEATHS = ("A worker died or was killed", "Raylet is terminated")
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ def _no_reports_of_deaths() -> contextlib.AbstractContextManager[None]:
     show = worker.print_to_stdstream
 
     def unless_a_death(data: dict[str, Any], ignore_prefix: bool) -> None:
-        if not any(line.startswith("A worker died or was killed") for line in data["lines"]):
+        if not any(line.startswith(_DEATHS) for line in data["lines"]):
             show(data, ignore_prefix)
 
     return overriding(vars(worker), "print_to_stdstream", unless_a_death)

@@ -21,6 +21,7 @@ from tests.support.recipes import environment
 
 SLURM = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
 NODES = ("n1", "n2")
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
 NEMO_RL = str(Path(sys.executable).with_name("nemo-rl"))
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
 _CONFIG = """\
@@ -84,7 +85,8 @@ class Slurm:
             with contextlib.suppress(psutil.Error):
                 held = process.environ()
                 is_ours = held.get("SLURM_CONF") == self.env["SLURM_CONF"] and "SLURM_JOB_ID" in held
-                if is_ours and job in (None, held["SLURM_JOB_ID"]):
+                is_a_pause = process.cmdline() == ["sleep", "1"]  # ray.sub's, which would be gone before it is asked
+                if is_ours and not is_a_pause and job in (None, held["SLURM_JOB_ID"]):
                     found.append(process)
         return found
 
@@ -94,7 +96,7 @@ class Slurm:
         wait_until(lambda: not self.run("squeue", "-h").stdout)
 
 
-def _free_ports(count):
+def free_ports(count):
     with contextlib.ExitStack() as closing:
         return [closing.enter_context(socket.create_server(("", 0))).getsockname()[1] for _ in range(count)]
 
@@ -118,7 +120,7 @@ def _cluster(addresses, prefixes):
         folder.chmod(0o755)
         for name in ("state", *(f"spool-{node}" for node in NODES)):
             (folder / name).mkdir()
-        settings = _CONFIG.format(host=host, folder=folder, addresses=addresses, ports=_free_ports(3))
+        settings = _CONFIG.format(host=host, folder=folder, addresses=addresses, ports=free_ports(3))
         (folder / "slurm.conf").write_text(settings)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
@@ -148,9 +150,9 @@ def on_loopback():
 
 
 @contextlib.contextmanager
-def on_separate_networks():
-    """Each node has a network namespace, with one link to the other and no route out."""
-    spaces, addresses = [f"nemo-rl-{os.getpid()}-{node}" for node in NODES], ["10.77.0.1", "10.77.0.2"]
+def separate_networks():
+    """Two network namespaces, with one link between them and no route out. Gives the prefixes that enter them."""
+    spaces = [f"nemo-rl-{os.getpid()}-{node}" for node in NODES]
 
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)
@@ -161,10 +163,16 @@ def on_separate_networks():
             closing.callback(ip, f"netns delete {space}")
         ip(f"-n {spaces[0]} link add link0 type veth peer name link1 netns {spaces[1]}")
         for index, space in enumerate(spaces):
-            ip(f"-n {space} address add {addresses[index]}/24 dev link{index}")
+            ip(f"-n {space} address add {ADDRESSES[index]}/24 dev link{index}")
             ip(f"-n {space} link set link{index} up")
             ip(f"-n {space} link set lo up")
-        yield closing.enter_context(_cluster(addresses, [["nsenter", f"--net=/run/netns/{space}"] for space in spaces]))
+        yield [["nsenter", f"--net=/run/netns/{space}"] for space in spaces]
+
+
+@contextlib.contextmanager
+def on_separate_networks():
+    with separate_networks() as prefixes, _cluster(ADDRESSES, prefixes) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="module")
