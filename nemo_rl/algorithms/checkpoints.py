@@ -22,6 +22,7 @@ from nemo_rl.checkpointing.tensors import RankFile, write_index
 from nemo_rl.config import Config
 from nemo_rl.data.stream import Stream
 from nemo_rl.data.tokenizer import Tokenizer
+from nemo_rl.distributed.staging import Staging
 from nemo_rl.errors import RunError
 from nemo_rl.policy.critic.group import Critic
 from nemo_rl.tracking.metrics import Metrics
@@ -167,8 +168,9 @@ class Checkpointer:
         await self._wait()
         draft = self._store.draft(self._progress.total_steps)
         self._last_begun = self._progress.total_steps
-        copying = asyncio.create_task(self._copy(draft))
-        self._writing = asyncio.create_task(self._commit(draft, copying))
+        staging = Staging(draft.folder)
+        copying = asyncio.create_task(self._copy(draft, staging))
+        self._writing = asyncio.create_task(self._commit(draft, staging, copying))
         await asyncio.wait([copying])
         if copying.cancelled() or copying.exception() or not self._in_background:
             await self._wait()
@@ -179,13 +181,13 @@ class Checkpointer:
             self._writing = None
             writing.result()
 
-    async def _copy(self, draft: Checkpoint) -> Progress:
+    async def _copy(self, draft: Checkpoint, staging: Staging) -> Progress:
         if self._critic:
-            await self._critic.start_save(draft.critic_tensors, self._config.save_optimizer)
-        updates = await self._policy.start_save(draft.tensors, self._config.save_optimizer)
+            await self._critic.start_save(await staging.folder_for(draft.critic_tensors), self._config.save_optimizer)
+        updates = await self._policy.start_save(await staging.folder_for(draft.tensors), self._config.save_optimizer)
         return replace(self._progress, optimizer_updates=updates * self._config.save_optimizer)
 
-    async def _commit(self, draft: Checkpoint, copying: asyncio.Task[Progress]) -> None:
+    async def _commit(self, draft: Checkpoint, staging: Staging, copying: asyncio.Task[Progress]) -> None:
         def describe_and_rename(progress: Progress, blocks: list[RankFile], of_critic: list[RankFile]) -> None:
             write_index(draft.tensors, blocks)
             if self._critic:
@@ -198,6 +200,7 @@ class Checkpointer:
         try:
             progress, blocks = await copying, await self._policy.finish_save()
             of_critic = await self._critic.finish_save() if self._critic else []
+            await staging.collect()
             await asyncio.to_thread(describe_and_rename, progress, blocks, of_critic)
         except Exception as error:  # the tokenizer's writer raises a bare Exception on a full disk
             remedy = "The earlier checkpoints are whole. If the disk is full, make room; the same command resumes."

@@ -12,7 +12,7 @@ from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.resuming import ResumeCandidates, fingerprint, set_other_logs_aside
 from nemo_rl.config import Config
 from nemo_rl.config.import_paths import absolute
-from nemo_rl.distributed.network import joins_a_cluster
+from nemo_rl.distributed.network import joins_a_cluster, staging_folder
 from nemo_rl.errors import RunError, WorkerLost
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.planning.plan import Plan
@@ -22,7 +22,7 @@ from nemo_rl.runtime.recovery import Restarts
 from nemo_rl.runtime.start import Runtime, run
 from nemo_rl.runtime.worker_groups import WorkerGroups
 from nemo_rl.tracking.phases import phase
-from nemo_rl.tracking.status import FINISHED, PAUSED, StatusFile
+from nemo_rl.tracking.status import FINISHED, PAUSED, StatusFile, ask_for_new_attempt
 from nemo_rl.tracking.tracker import Tracker, claim_folder
 
 logger = logging.getLogger(__name__)
@@ -104,6 +104,9 @@ class Launch(ABC):
             if self.deadline.was_signalled:
                 raise
             self.restarts.allow_for_policy(error, config)
+            if staging_folder():  # the other nodes see the new checkpoints only once they have started again
+                ask_for_new_attempt()
+                raise
             return False
         status.enter(PAUSED if self.deadline.reached else FINISHED)
         return True
@@ -124,7 +127,9 @@ class Launch(ABC):
         config = self.config
         names = [config.logger.log_dir, *[config.checkpointing.checkpoint_dir] * config.checkpointing.enabled]
         folders = [Path(name).expanduser().resolve() for name in names]
-        locks = [folder / ".lock" for folder in folders]  # a node with another folder of that name does not see them
+        if staging := staging_folder():  # the other nodes write only there
+            folders = [staging]
+        locks = [folder / ".lock" for folder in folders if not staging]  # another folder of that name lacks them
         self.status.enter("preflight" if joins_a_cluster(config.cluster) else "loading")
         agents = {f"env.{name}.function" for name in config.agents}  # they run on the driver's node alone
         functions = [absolute(path) for key, path in config.functions().items() if key not in agents]

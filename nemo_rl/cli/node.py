@@ -39,7 +39,7 @@ def node(
     time: Annotated[str | None, typer.Option(help="The command's time limit: minutes or H:MM:SS.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="How many attempts may end at the time limit.")] = 1,
     folder: Annotated[Path, typer.Option(help="Gets a log folder for each attempt.")] = Path("logs/nodes"),
-    job: Annotated[str, typer.Option(help="The start of those folders' names.")] = "job",
+    job: Annotated[str, typer.Option(envvar="NEMO_RL_JOB", help="The start of those folders' names.")] = "job",
     slurm_attempt: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run this on every machine of a gang. They form a Ray cluster, and rank 0 runs the command on it."""

@@ -29,9 +29,15 @@ def prepare(
     checksums: Annotated[bool, typer.Option(help="Read the downloaded weights through, for their SHA-256.")] = True,
 ) -> None:
     """Fetch and verify the environment, weights, tokenizer and data, for nodes that have no internet."""
+    from nemo_rl.launch.launcher import launcher_for
     from nemo_rl.launch.site import load_site
+    from nemo_rl.launch.training import prepare_on_cluster
 
     profile = load_site(site)
+    if not launcher_for(profile).prepares_here:
+        with planned_recipe(config, overrides or (), use_published_sizes=True) as (settings, _):
+            prepare_on_cluster(config, overrides or (), settings, profile, checksums)
+        return
     # The job's caches, such as HF_HOME, but not its being offline.
     os.environ.update({name: value for name, value in profile.env.items() if not name.endswith("_OFFLINE")})
     with planned_recipe(config, overrides or ()) as (settings, plan):

@@ -46,6 +46,8 @@ def submit(
         with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, job_name, runs, requeues)
+        if not settings.checkpointing.enabled:
+            logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
         trainings.append((training, describe(job := training.job, profile)))
         logger.info("%s: %s.", job.name, plan.summary())
         shape = job.runs, job.nodes, job.gpus_per_node, job.minutes

@@ -17,9 +17,14 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 def locate(name: str) -> Path:
     """The file that a path in a recipe means. `examples/...` also finds the shipped file, from any folder."""
     path = Path(name).expanduser()
-    if not path.exists() and path.parts[:1] == ("examples",) and (_ROOT / path).exists():
+    if not path.exists() and is_shipped(name):
         return _ROOT / path
     return path
+
+
+def is_shipped(name: str) -> bool:
+    """Whether `locate` finds this in the package from any folder."""
+    return Path(name).parts[:1] == ("examples",) and (_ROOT / name).exists()
 
 
 def is_glob(name: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from pathlib import Path
 
 from nemo_rl.config.schema.cluster import ClusterConfig
 
@@ -17,10 +18,16 @@ NO_REPORTING = {
 # Without these, Ray and vLLM find their own address by connecting to a public DNS server.
 NO_ADDRESS_PROBE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 LOOPBACK = NO_ADDRESS_PROBE | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+STAGING = "NEMO_RL_STAGING_DIR"
 
 
 def joins_a_cluster(cluster: ClusterConfig) -> bool:
     return not cluster.in_process and (cluster.num_nodes > 1 or os.environ.get("RAY_ADDRESS", "local") != "local")
+
+
+def staging_folder() -> Path | None:
+    """A folder on each node's own disk, which is set where the nodes do not see one another's writes."""
+    return Path(name) if (name := os.environ.get(STAGING)) else None
 
 
 def restrict_connections(cluster: ClusterConfig) -> None:

@@ -4,6 +4,7 @@ ray-driver.log, driver.pid  the command's output, and its process
 end_time                    when the time limit ends
 trainer.pid                 the process that saves upon SIGTERM
 saved, finished             the run saved a checkpoint; it came to its end
+again                       the run failed, and asks for another attempt
 error                       the first thing that went wrong
 lost                        the names of the nodes that died
 status                      the nodes' exit status

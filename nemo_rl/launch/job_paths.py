@@ -17,7 +17,7 @@ from nemo_rl.models.saved import find_saved
 from nemo_rl.planning.reward_models import reward_models_of
 from nemo_rl.planning.teachers import teachers_of
 
-_HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def paths_of(config: Config, env: Mapping[str, str], here: Path) -> list[JobPath
         read |= {f"{key}.prompt_file": source.prompt_file, f"{key}.system_prompt_file": source.system_prompt_file}
     stored = {key: name for key, name in _models_and_data(config) if name and name != "bytes"}
     if any(may_be_on_the_hub(name) and not _exists(here, name) for name in stored.values()):
-        read |= {name: env.get(name) for name in _HUB_CACHES}
+        read |= {name: env.get(name) for name in HUB_CACHES}
     return [
         *(JobPath(key, name, is_written=True) for key, name in written.items() if name),
         *(JobPath(key, name) for key, name in (stored | read).items() if name and _exists(here, name)),

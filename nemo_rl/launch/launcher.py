@@ -1,6 +1,6 @@
 """What `submit`, `status`, `logs`, `cancel` and the suites need from Slurm, Kubernetes or Modal."""
 
-import pkgutil
+import importlib
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from nemo_rl.config import Config
 from nemo_rl.errors import UserError
 from nemo_rl.launch.attempts import DRIVER_LOG, LogTail, attempts_of
 from nemo_rl.launch.site import LAUNCHERS, Site
@@ -64,6 +65,9 @@ class Launcher(ABC):
     @abstractmethod
     def cancel(self, folder: Path) -> None: ...
 
+    def check(self, config: Config) -> None:  # noqa: B027
+        """Refuses a recipe that cannot run here."""
+
     def log_dir_here(self, job: "Job", name: str) -> Path:
         """This machine's folder for the job's logger.log_dir."""
         return (job.workdir / Path(name).expanduser()).resolve()
@@ -96,7 +100,12 @@ class Launcher(ABC):
 
 
 def launcher_for(site: Site) -> Launcher:
-    launcher: Launcher = pkgutil.resolve_name(LAUNCHERS[site.launcher])(site)
+    module, _, name = LAUNCHERS[site.launcher].partition(":")
+    try:
+        launcher: Launcher = vars(importlib.import_module(module))[name](site)
+    except ModuleNotFoundError as error:
+        remedy = f"Run `uv sync --extra {site.launcher}`, or install nemo-rl[{site.launcher}]."
+        raise UserError(f"The package {error.name} is not installed.\n  {remedy}") from None
     return launcher
 
 

@@ -7,10 +7,14 @@ from nemo_rl.launch.job import Job
 from nemo_rl.launch.site import Site
 
 
-def node_command(job: Job, site: Site, job_id: str, logs: PurePath | None = None) -> list[str]:
-    """The attempts' folders are made in `logs`, which is the job's folder by default."""
+def node_command(job: Job, site: Site, job_id: str | None, logs: PurePath | None = None) -> list[str]:
+    """The attempts' folders are made in `logs`, which is the job's folder by default.
+
+    Without a `job_id`, the launcher sets NEMO_RL_JOB.
+    """
     options = {"nodes": job.nodes, "gpus": job.gpus_per_node, "time": job.minutes, "runs": job.runs}
-    words = [f"--{name}={value}" for name, value in {**options, "folder": logs or job.folder, "job": job_id}.items()]
+    words = [f"--{name}={value}" for name, value in {**options, "folder": logs or job.folder}.items()]
+    words += [f"--job={job_id}"] * bool(job_id)
     lines = [
         "set -e",
         *(f"export {name}={shlex.quote(value)}" for name, value in {**site.env, **job.env}.items()),

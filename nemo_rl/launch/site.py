@@ -13,6 +13,7 @@ from nemo_rl.config.scalars import shell_variable_in
 from nemo_rl.config.secrets import is_secret, named_secrets, variable_for
 from nemo_rl.errors import UserError, closest, did_you_mean
 from nemo_rl.launch.kubernetes.settings import KubernetesSettings
+from nemo_rl.launch.modal.settings import ModalSettings
 
 DEFAULT_PATH = "~/.config/nemo-rl/site.yaml"
 MAX_BYTES = 64 << 10
@@ -20,6 +21,7 @@ MAX_BYTES = 64 << 10
 LAUNCHERS = {
     "slurm": "nemo_rl.launch.slurm:SlurmLauncher",
     "kubernetes": "nemo_rl.launch.kubernetes.launcher:KubernetesLauncher",
+    "modal": "nemo_rl.launch.modal.launcher:ModalLauncher",
 }
 _SLURM_KEYS = ("account", "partition", "container", "mounts", "sbatch", "gres")
 _UNSET = ("", "null", "~")
@@ -38,6 +40,7 @@ _RESERVED_VARIABLES = {
     "DEDICATED_RAY_HEAD",
     "NEMO_RL_RANK",
     "NEMO_RL_HEAD",
+    "NEMO_RL_JOB",
     "NEMO_RL_JOB_DIR",
 }
 
@@ -71,6 +74,7 @@ class Site(BaseModel):
     env: dict[str, str] = {}
     snapshots: str = "code_snapshots"
     kubernetes: KubernetesSettings | None = None
+    modal: ModalSettings | None = None
 
     @property
     def launcher(self) -> str:

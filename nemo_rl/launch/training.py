@@ -5,7 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -16,7 +16,7 @@ from nemo_rl.config.paths import find_recipe
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.tree import walk
 from nemo_rl.errors import UserError
-from nemo_rl.launch.job import Job, submit
+from nemo_rl.launch.job import Job, check_job, submit
 from nemo_rl.launch.job_paths import paths_of, snapshot_path
 from nemo_rl.launch.launcher import launcher_for
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
@@ -29,6 +29,7 @@ from nemo_rl.tracking.status import read_state
 logger = logging.getLogger(__name__)
 
 RECORD, FORMAT_VERSION = "submission.json", 1
+_PREPARE_TIME = "12:00:00"
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,6 @@ def plan_training(
     saves, cluster = config.checkpointing.enabled, config.cluster
     if not saves and runs > 1:
         raise refuse("checkpointing.enabled", "Each job of a chain would start from step 1.", "Set it to true.")
-    if not saves:
-        logger.warning("checkpointing.enabled is false: what is trained is lost when the job ends.")
     if problems := list(segment_problems(cluster)):
         raise RecipeError(problems)
 
@@ -107,13 +106,28 @@ def plan_training(
         segment_size=cluster.segment_size,
     )
     launcher = launcher_for(site)
+    launcher.check(config)
     job = launcher.fitted(job, [*paths_of(config, os.environ | site.env, job.workdir), snapshot_path(folder)])
     for function in functions.values():
         linked = [entry for entry in function.entries if entry.suffix != ".py"]
         if linked and not launcher.sees(job, function.root):
-            advice = f"If it reads files such as {linked[0].name}, mount {function.root} under the same name."
+            advice = f"If it reads files such as {linked[0].name}, the nodes need {function.root} too."
             logger.warning("%s: the container has only the Python files of its folder. %s", function.key, advice)
     return Training(job, path, launcher.log_dir_here(job, config.logger.log_dir), functions)
+
+
+def prepare_on_cluster(recipe: str, overrides: Sequence[str], config: Config, site: Site, checksums: bool) -> None:
+    """Runs `nemo-rl prepare` on one node without GPUs."""
+    online = {name: value for name, value in site.env.items() if not name.endswith("_OFFLINE")}
+    site = site.model_copy(update={"time": _PREPARE_TIME, "env": online})
+    training = plan_training(recipe, overrides, config, site, f"prepare-{find_recipe(recipe).stem}", 1, 0)
+    _, _, *arguments = shlex.split(training.job.command)
+    command = shlex.join(["nemo-rl", "prepare", *["--no-checksums"] * (not checksums), *arguments])
+    job, launcher = replace(training.job, command=command, nodes=1, gpus_per_node=0), launcher_for(site)
+    launcher.require()
+    check_job(job, site)
+    training.snapshot()
+    launcher.prepare(job)
 
 
 def submitted_folder(log_dir: Path) -> Path | None:

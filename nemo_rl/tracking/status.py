@@ -19,6 +19,7 @@ from nemo_rl.files import write_whole
 
 FORMAT_VERSION = 1
 FINISHED, PAUSED, FAILED = "finished", "paused", "failed"
+AGAIN = "again"
 
 
 @pydantic.dataclasses.dataclass(frozen=True, config={"extra": "forbid"})
@@ -67,6 +68,12 @@ def read_state[State](path: Path, newest: int, writer: str, parse: Callable[[Any
 def job_folder() -> Path | None:
     """The attempt's log folder, under `nemo-rl node`."""
     return Path(folder) if (folder := os.environ.get("NEMO_RL_JOB_DIR")) else None
+
+
+def ask_for_new_attempt() -> None:
+    """Has the nodes end as if one were lost, so that their launcher starts them again."""
+    if folder := job_folder():
+        (folder / AGAIN).touch()
 
 
 def note_first_error(folder: Path, message: str) -> None:

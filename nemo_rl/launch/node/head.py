@@ -16,7 +16,7 @@ from nemo_rl.launch.node.command import DriverCommand
 from nemo_rl.launch.node.gathering import Gathering, Peer
 from nemo_rl.launch.node.link import SILENCE_SECONDS
 from nemo_rl.launch.node.member import POLL_SECONDS, AttemptOver, Member, NodeSettings
-from nemo_rl.tracking.status import FINISHED, note_first_error
+from nemo_rl.tracking.status import AGAIN, FINISHED, note_first_error
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +122,8 @@ class Head(Member):
         if not status:
             return AttemptOver(0)
         note_first_error(self._attempt, command.last_words())
+        if (self._attempt / AGAIN).exists():
+            return AttemptOver(NODE_LOST, command.last_words())
         is_misleading = status in RETRIED and not self.settings.slurm_attempt
         return AttemptOver(
             1 if is_misleading else status, (self._attempt / "error").read_text(errors="replace").rstrip()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from nemo_rl.distributed.network import staging_folder
 from nemo_rl.distributed.ray_cluster import reaping
 from nemo_rl.distributed.ray_node import NodeSpec, RayNode, running_ray_node
 from nemo_rl.errors import UserError
@@ -83,6 +84,8 @@ class Member:
         with contextlib.ExitStack() as closing:
             closing.enter_context(reaping())
             try:
+                if staging := staging_folder():
+                    staging.mkdir(parents=True, exist_ok=True)
                 ports = {
                     key: n for name, key in _PORTS.items() if (n := _number(name)) and not (head and name == "PORT")
                 }

@@ -1,0 +1,1 @@
+"""Jobs as Modal functions. Only `settings` is imported without the modal package."""

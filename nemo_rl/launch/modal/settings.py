@@ -1,0 +1,77 @@
+"""The `modal` section of the site profile."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
+
+
+def _is_a_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        raise ValueError(
+            "It should be the name of an object in Modal, of letters, digits, dots, dashes and underscores"
+        )
+    return name
+
+
+def _is_a_folder(path: str) -> str:
+    if not path.startswith("/") or not path.strip("/") or ".." in PurePosixPath(path).parts or "$" in path:
+        raise ValueError("It should be an absolute path other than /, without .. or variables")
+    return str(PurePosixPath(path))
+
+
+ModalName = Annotated[str, AfterValidator(_is_a_name)]
+ModalFolder = Annotated[str, AfterValidator(_is_a_folder)]
+
+
+class ModalSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    image: str | None = None
+    registry_secret: ModalName | None = None
+    dockerfile: str | None = None
+    volumes: dict[ModalFolder, ModalName]  # by their mount points; the first is the working folder
+    secrets: tuple[ModalName, ...] = ()
+    gpu: str | None = None
+    rdma: bool = True
+    cpus: PositiveInt | None = None
+    memory_gib: PositiveInt | None = None
+    disk_gib: PositiveInt | None = None
+    environment: ModalName | None = None
+    cloud: str | None = None
+    region: str | None = None
+
+    @field_validator("volumes")
+    @classmethod
+    def _are_apart(cls, volumes: dict[str, str]) -> dict[str, str]:
+        if not volumes:
+            raise ValueError("A run needs a volume for its logs. Add one, as in {/runs: my-runs}")
+        mounts = list(map(PurePosixPath, volumes))
+        if len(set(volumes.values())) < len(volumes) or any(one in other.parents for one in mounts for other in mounts):
+            raise ValueError("Mount each volume once, and none inside another")
+        return volumes
+
+    @field_validator("gpu")
+    @classmethod
+    def _has_no_count(cls, gpu: str | None) -> str | None:
+        if gpu and ":" in gpu:
+            raise ValueError("Give only the type, such as H200. The recipe's cluster.gpus_per_node is the number")
+        return gpu
+
+    @model_validator(mode="after")
+    def _has_one_image(self) -> Self:
+        if bool(self.image) == bool(self.dockerfile):
+            raise ValueError("Give either `image`, which is a name in a registry, or `dockerfile`")
+        if self.dockerfile and self.registry_secret:
+            raise ValueError("`registry_secret` is only for an `image`. Leave it out")
+        return self
+
+    @property
+    def workdir(self) -> PurePosixPath:
+        return PurePosixPath(next(iter(self.volumes)))
+
+    def on_volume(self, path: PurePosixPath) -> tuple[str, str] | None:
+        """The volume that holds a container's path, and the path within it."""
+        mounts = (mount for mount in self.volumes if path.is_relative_to(mount))
+        return next(((self.volumes[mount], str("/" / path.relative_to(mount))) for mount in mounts), None)

@@ -1,0 +1,105 @@
+"""What every launcher promises, and Modal's profile and refusals. Nothing here contacts a cluster."""
+
+import json
+import logging
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from nemo_rl.cli.submit import submit
+from nemo_rl.config import load_config
+from nemo_rl.errors import UserError
+from nemo_rl.launch.job import describe
+from nemo_rl.launch.modal.client import build_app
+from nemo_rl.launch.modal.request import ModalRequest
+from nemo_rl.launch.site import load_site
+from nemo_rl.launch.sweep import literal
+from nemo_rl.launch.training import plan_training
+from tests.support.recipes import TINY
+from tests.unit.launch.test_submit import home  # noqa: F401
+
+PIECES = [*" '\"$`\\\n\t;&|*?#!%~={},é", "$HOME", "${HOME}", "$(id)", "$$", "$(NEMO_RL_RANK)", "--", "a"]
+MODAL = "modal:\n  image: example.invalid/nemo-rl\n  gpu: H200\n  volumes: {/runs: runs}\n"
+CLUSTER = "cluster={num_nodes:2,gpus_per_node:8}"
+
+
+def profile(text):
+    Path("site.yaml").write_text(f"time: 5\n{text}")
+    return Path("site.yaml")
+
+
+def through_slurm(job, site):
+    """As far as ray.sub, which gives COMMAND to `bash -c`."""
+    Path("sbatch").write_text('#!/bin/bash\nbash -c "$COMMAND"; echo 1')
+    job.folder.mkdir(parents=True, exist_ok=True)
+    return ["bash", "-c", describe(job, site).partition("\n")[2]]
+
+
+def through_modal(job, site):
+    return json.loads(describe(job, site).partition("\n")[2])["arguments"]["command"]
+
+
+@pytest.mark.parametrize(("section", "command"), [("", through_slurm), (MODAL, through_modal)], ids=["slurm", "modal"])
+def test_overrides_and_variables_arrive_unchanged(home, section, command):  # noqa: F811
+    for name in ("nemo-rl", "python3"):
+        (home / name).write_text(f'#!/bin/bash\nprintf "%s\\0" "$ODD" "$@" >"{home}/arrived"')
+        (home / name).chmod(0o755)
+    rng, site = random.Random(0), load_site(profile(section.replace("/runs", str(home))))
+    texts = ["".join(rng.choices(PIECES, k=rng.randrange(9))) for _ in range(200)]
+    overrides = [literal(f"env.letters.options.text{index}", text) for index, text in enumerate(texts)]
+    site = site.model_copy(update={"env": {"ODD": "".join(PIECES)}})
+    job = plan_training(TINY, overrides, load_config(TINY), site, None, 1, 0).job
+    subprocess.run(command(job, site), check=True, env={"PATH": os.environ["PATH"]})
+    variable, *words = (home / "arrived").read_text().split("\0")[:-1]
+    assert variable == "".join(PIECES) and words[-len(overrides) - 1 :] == ["--", *overrides]
+
+
+def test_the_app_of_a_dry_run_builds_with_modal_and_nothing_is_written(home, caplog):  # noqa: F811
+    with caplog.at_level(logging.INFO, "nemo_rl"):
+        submit(TINY, [CLUSTER], site=profile(MODAL + "  secrets: [hf]\n  memory_gib: 2"), dry_run=True)
+    request = ModalRequest(**json.loads(caplog.text.partition("Modal would get:")[2]))
+    assert (request.options["gpu"], request.options["memory"], request.clustered["size"]) == ("H200:8", 2048, 2)
+    assert build_app(request)[0].name == request.app
+    assert {path.name for path in home.iterdir()} == {"sbatch", "site.yaml"}
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (MODAL + "account: a", {}, r"site.yaml:6: account\n.*`modal`.*would ignore"),
+        (MODAL, {"partition": "gpu"}, r"--partition\n.*would ignore"),
+        (MODAL + "  secret: [a]", {}, r"site.yaml:6: modal.secret\n.*Did you mean secrets"),
+        (MODAL + "  gpu: H100", {}, r"site.yaml:6: modal.gpu\n.*already set"),
+        (MODAL + "  secrets: ['HF_TOKEN=x']", {}, r"modal.secrets.0\n.*name of an object"),
+        (MODAL + "  dockerfile: Dockerfile", {}, "either `image`"),
+        (MODAL.replace("H200", "H200:8"), {}, "only the type"),
+        (MODAL.replace("/runs", "runs"), {}, "absolute path"),
+        (MODAL.replace("runs}", "runs, /runs/a: b}"), {}, "none inside another"),
+        ("modal:", {}, r"site.yaml:2: modal\n.*lacks the key `volumes`"),
+    ],
+)
+def test_a_mistake_in_the_profile_is_named(home, text, options, expected):  # noqa: F811
+    with pytest.raises(UserError, match=expected):
+        load_site(profile(text), **options)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text", "expected"),
+    [
+        (["logger.log_dir=/elsewhere"], MODAL, "log_dir.*\n.*on no volume"),
+        (["logger.log_dir=../up"], MODAL, "on no volume"),
+        ([], MODAL + "env: {HF_HOME: /root/hf}", "HF_HOME.*\n.*on no volume"),
+        ([CLUSTER], MODAL.replace("  gpu: H200\n", ""), "names no GPU"),
+        (["cluster={num_nodes:2,cpu_ranks:2}"], MODAL, "no clusters without GPUs"),
+        ([], MODAL + "setup_command: login a-planted-secret", "holds the value of HF_TOKEN"),
+        (["logger.wandb.name=a-planted-secret"], MODAL, "holds the value of HF_TOKEN"),
+    ],
+)
+def test_modal_refuses_what_it_would_lose_or_disclose(home, monkeypatch, overrides, text, expected):  # noqa: F811
+    monkeypatch.setenv("HF_TOKEN", "a-planted-secret")
+    with pytest.raises(UserError, match=expected) as caught:
+        submit(TINY, overrides, site=profile(text), dry_run=True)
+    assert "planted" not in str(caught.value)
