@@ -106,6 +106,7 @@ def plan_training(
         segment_size=cluster.segment_size,
     )
     launcher = launcher_for(site)
+    check_job(job, site)
     launcher.check(config)
     job = launcher.fitted(job, [*paths_of(config, os.environ | site.env, job.workdir), snapshot_path(folder)])
     for function in functions.values():
@@ -125,7 +126,6 @@ def prepare_on_cluster(recipe: str, overrides: Sequence[str], config: Config, si
     command = shlex.join(["nemo-rl", "prepare", *["--no-checksums"] * (not checksums), *arguments])
     job, launcher = replace(training.job, command=command, nodes=1, gpus_per_node=0), launcher_for(site)
     launcher.require()
-    check_job(job, site)
     training.snapshot()
     launcher.prepare(job)
 

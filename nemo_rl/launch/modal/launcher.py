@@ -20,6 +20,7 @@ from nemo_rl.launch.launcher import JobState, Launcher, submitted_jobs
 from nemo_rl.launch.modal import client
 from nemo_rl.launch.modal.request import JOBS, MAX_MINUTES, ModalRequest, request_for
 from nemo_rl.launch.site import Site
+from nemo_rl.launch.variables import require_variables
 from nemo_rl.tracking.status import read_state
 
 _RECORD = "modal.json"
@@ -44,6 +45,7 @@ class ModalLauncher(Launcher):
 
     def check(self, config: Config) -> None:
         cluster, unseen = config.cluster, "On Modal, a node sees what another writes only in the next attempt."
+        require_variables(config, self.site, bool(self._settings.secrets))
         if cluster.segment_size:
             raise refuse("cluster.segment_size", "Modal places the nodes itself.", "Set it to null.")
         if cluster.gpus_per_node and not self._settings.gpu:

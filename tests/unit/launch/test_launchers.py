@@ -70,6 +70,7 @@ def test_the_app_of_a_dry_run_builds_with_modal_and_nothing_is_written(home, cap
     ("text", "options", "expected"),
     [
         (MODAL + "account: a", {}, r"site.yaml:6: account\n.*`modal`.*would ignore"),
+        (MODAL + "kubernetes: {image: a, volumes: [{claim: a, path: /a}]}", {}, r"site.yaml:2: modal\n.*would ignore"),
         (MODAL, {"partition": "gpu"}, r"--partition\n.*would ignore"),
         (MODAL + "  secret: [a]", {}, r"site.yaml:6: modal.secret\n.*Did you mean secrets"),
         (MODAL + "  gpu: H100", {}, r"site.yaml:6: modal.gpu\n.*already set"),
@@ -94,6 +95,7 @@ def test_a_mistake_in_the_profile_is_named(home, text, options, expected):  # no
         ([], MODAL + "env: {HF_HOME: /root/hf}", "HF_HOME.*\n.*on no volume"),
         ([CLUSTER], MODAL.replace("  gpu: H200\n", ""), "names no GPU"),
         (["cluster={num_nodes:2,cpu_ranks:2}"], MODAL, "no clusters without GPUs"),
+        (["logger.wandb.name=${oc.env:HF_TOKEN}"], MODAL, "reads HF_TOKEN.*\n.*modal.secrets"),
         ([], MODAL + "setup_command: login a-planted-secret", "holds the value of HF_TOKEN"),
         (["logger.wandb.name=a-planted-secret"], MODAL, "holds the value of HF_TOKEN"),
     ],
