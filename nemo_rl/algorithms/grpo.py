@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from nemo_rl.algorithms.advantages import ScoredSample, to_samples
 from nemo_rl.algorithms.checkpoints import Checkpointer
 from nemo_rl.algorithms.deadline import Deadline
 from nemo_rl.algorithms.dumper import Dumper
 from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.algorithms.mismatch.meter import MismatchMeter
+from nemo_rl.algorithms.preparation import Preparer, ScoredBatch
 from nemo_rl.algorithms.report import StepReport
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.config.schema.grpo import OnlineConfig
@@ -28,6 +28,7 @@ from nemo_rl.tracking.status import StatusFile
 class Grpo:
     config: OnlineConfig
     batches: Batches | DumpedBatches
+    preparer: Preparer
     dumps: Dumper
     mismatch: MismatchMeter
     tracing: Callable[[int], AbstractAsyncContextManager[None]]  # profiles the steps that the recipe names
@@ -51,15 +52,15 @@ class Grpo:
                     await self._validate_at_end(step, logged)
                     break
                 step += 1
-                samples = self.score(batch)
-                metrics = await self.train(step, batch, samples)
+                scored = self.score(step, batch)
+                metrics = await self.train(step, scored)
                 proof = validation = None
                 try:
                     await self.start_saving(step, metrics)
                     proof = await self.recovery.refit(version=step)  # weight sync, which also replaces failed engines
                     validation = await self.validate(step)
                 finally:  # the step has been trained, so it is logged whatever comes of the rest
-                    logged = self.log(self.metrics.end_step(step, batch, samples, metrics, validation), proof)
+                    logged = self.log(self.metrics.end_step(step, batch, scored.samples, metrics, validation), proof)
                 is_done = self._is_last(step) or self.validator.is_good_enough(logged)
                 is_done = is_done or self.deadline.is_near(self.checkpoints.save_seconds)
                 self.status.update(longest_step_s=self.deadline.longest_step)
@@ -69,21 +70,22 @@ class Grpo:
 
     async def generate(self, step: int) -> RolloutBatch:
         """Each episode gets its reward as soon as it ends, while the others are still being generated."""
+        self.preparer.stop()
         return await self.recovery.replacing_failed_engines(self.batches.next(step))
 
-    def score(self, batch: RolloutBatch) -> list[ScoredSample]:
+    def score(self, step: int, batch: RolloutBatch) -> ScoredBatch:
         """Turns rewards into advantages."""
         with self.metrics.timer("advantage_calculation"):
-            return to_samples(batch.groups, self.config)
+            return self.preparer.score(step, batch)
 
-    async def train(self, step: int, batch: RolloutBatch, samples: list[ScoredSample]) -> Metrics:
+    async def train(self, step: int, scored: ScoredBatch) -> Metrics:
         """The updater computes the old and the reference log-probabilities, and then the step's updates."""
-        rollout = self.metrics.of_rollouts(step, batch, samples)
+        batch, samples = scored.batch, scored.samples
         causes = await self.mismatch.metrics_if_due(step, batch)
         async with self.dumps.dumping_if_needed(step, batch), self.tracing(step):
             with self.checkpoints.updating(step, batch.prompts_drawn):
                 dump_batch = partial(self.dumps.dump, step, batch)
-                return rollout | causes | await self.updater.train(step, samples, batch.age(step), dump_batch)
+                return scored.metrics | causes | await self.updater.train(step, samples, batch.age(step), dump_batch)
 
     async def start_saving(self, step: int, metrics: Metrics) -> None:
         """A save starts before the refit, while the policy has the devices. Validation's metrics are added later."""

@@ -14,6 +14,7 @@ from nemo_rl.algorithms.metrics import StepMetrics
 from nemo_rl.algorithms.mismatch.meter import MismatchMeter
 from nemo_rl.algorithms.mismatch.quantisation import EngineRounding
 from nemo_rl.algorithms.ppo import PpoUpdater, with_critic
+from nemo_rl.algorithms.preparation import Preparer
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
@@ -29,7 +30,7 @@ from nemo_rl.runtime.refit import Refit
 from nemo_rl.runtime.specs import policy_spec
 from nemo_rl.runtime.start import Runtime
 from nemo_rl.runtime.worker_groups import WorkerGroups
-from nemo_rl.tracking.timer import Timer
+from nemo_rl.tracking.timer import Timer, if_it_lasts
 from nemo_rl.tracking.tracker import claim_folder
 
 logger = logging.getLogger(__name__)
@@ -81,8 +82,8 @@ class OnlineLaunch(Launch):
         config, inputs, model, status = self.config, self.inputs, self.plan.model, self.status
         await inputs.start(runtime)
         metrics = StepMetrics(self.tracker, config, self.plan, workers.policy.peak_flops, self.restarts)
-        metrics.timer.on_phase = status.enter
-        metrics.validation_timer.on_phase = lambda _: status.enter("validation")
+        metrics.timer.on_phase = enter = if_it_lasts(status.enter)
+        metrics.validation_timer.on_phase = lambda _: enter("validation")
         guard = Guard.of(config.policy, model.architecture)
         guard = replace(guard, last_step=self.dumped.last_fresh_step) if self.dumped else guard
 
@@ -99,9 +100,11 @@ class OnlineLaunch(Launch):
             config, workers, recovery, rounding, guard.step_limit, self.tracker.folder, metrics.timer
         )
         writer = DumpWriter(config, model.architecture, inputs)
+        batches = self.dumped or Batches.of(config, inputs, workers.engines, metrics.timer)
         loop = Grpo(
             config=config.online,
-            batches=self.dumped or Batches.of(config, inputs, workers.engines, metrics.timer),
+            batches=batches,
+            preparer=Preparer(config.online, batches, updater, metrics),
             dumps=Dumper(writer, workers, mismatch, self.tracker.folder, metrics.timer),
             mismatch=mismatch,
             tracing=self.tracing(workers),

@@ -70,8 +70,7 @@ class Updater(BaseUpdater):
     ) -> Metrics:
         samples = {index: self._as_trained(entry.sample) for index, entry in enumerate(scored) if entry.sample}
         with self.timer("policy_and_reference_logprobs"):
-            # In a step's only update, the old log-probabilities are the current ones, and need no pass of their own.
-            if samples and (len(scored) * self._epochs > self._update_size or self._sample_error_limit):
+            if samples and self._needs_old(scored):
                 samples = await self._with_column("old", samples, self._sampling)
                 await self._prove()
                 guard.check_step(step, list(samples.values()), [s.columns["old"] for s in samples.values()])
@@ -84,6 +83,23 @@ class Updater(BaseUpdater):
             return dict(_NO_UPDATE)
 
         return await self._updates(step, await self._completed(samples, scored), len(scored), guard, dump_batch)
+
+    def pack_ahead(self, scored: Sequence[ScoredSample]) -> None:
+        """Packs a coming step's pass, unless its samples have to change first."""
+        change = self._needs_old(scored) or self._loss_config.reference_policy_kl_penalty or self._completes_samples
+        samples = [entry.sample for entry in scored if entry.sample]
+        if samples and not (change or self.config.policy.measured_kinds):
+            loss, needed = self._loss(samples)
+            if not (loss.needs_whole_samples and any(sample.branches for sample in needed)):
+                self.workers.policy.pack_ahead(needed)
+
+    def _needs_old(self, scored: Sequence[ScoredSample]) -> bool:
+        """In a step's only update, the old log-probabilities are the current ones, and need no pass of their own."""
+        return bool(len(scored) * self._epochs > self._update_size or self._sample_error_limit)
+
+    @property
+    def _completes_samples(self) -> bool:
+        return bool(self.config.ppo or self.config.on_policy_distillation.enabled)
 
     def _as_trained(self, sample: Sample) -> Sample:
         measured = self.config.policy.measured_kinds
@@ -179,7 +195,7 @@ class Updater(BaseUpdater):
         megatron, totals = self.config.policy.megatron_cfg, (tokens(samples), len(samples), tokens(positive))
         loss = Objective(self._loss_config, *totals, megatron.mtp_loss_scaling_factor, megatron.indexer_loss_coeff > 0)
         loss = self._objective(loss)
-        idle = [sample for sample in samples if loss.needs_advantage and not np.any(sample.columns["advantage"])]
+        idle = [own for own in samples if loss.needs_advantage and not np.count_nonzero(own.columns["advantage"])]
         skipped = set(idle[: max(0, len(samples) - _LEAST_JUDGED)])
         needed = [sample for sample in samples if sample not in skipped]
         return replace(loss, skipped_tokens=tokens(skipped), skipped_samples=len(skipped)), needed

@@ -35,6 +35,7 @@ class Policy:
     def __init__(self, workers: list[RemoteWorker[Any]], spec: PolicySpec, store: StoreAddress, device: str) -> None:
         self.workers, self.spec, self.store = workers, spec, store
         self.peak_flops = (peak_flops(device) or 0) * len(workers)  # 0: unknown
+        self._packed_ahead: dict[tuple[Sample, ...], list[DataParallelShard]] = {}
 
     @classmethod
     async def start(
@@ -63,6 +64,11 @@ class Policy:
     ) -> PassResult:
         """Gradients accumulate until `step`, and the call that `is_last` before it starts to reduce them."""
         return await self.run_pass(self.spec, samples, True, PolicyWorker.forward_backward, sampling, loss, is_last)
+
+    def pack_ahead(self, samples: Sequence[Sample]) -> None:
+        """Does the driver's part of a coming `forward_backward` over these very samples. It calls no rank."""
+        waiting = list(self._packed_ahead.items())[-1:]  # the present step's pass may not have begun
+        self._packed_ahead = dict([*waiting, (tuple(samples), _packed(self.spec, samples, training=True))])
 
     async def teacher_logprobs(self, teacher: int, samples: list[Sample], temperature: float) -> list[TeacherLogprobs]:
         """The teacher's log-probabilities of each sample. A teacher makes its own choices."""
@@ -125,12 +131,17 @@ class Policy:
     ) -> PassResult:
         """Divides the samples among the data-parallel ranks of `spec`, the policy's, a teacher's or the critic's."""
         layout, total = spec.layout, PassResult()
-        shards = pack_sequences(samples, packing_of(spec.config, training, layout.token_multiple), layout.data)
-        shards = [stored_once(pickled(shard)) for shard in shards]
+        ahead = self._packed_ahead.pop(tuple(samples), None) if training and spec is self.spec else None
+        shards = ahead or _packed(spec, samples, training)
         calls = (worker.call(method, shards[layout.data_rank(rank)], *args) for rank, worker in enumerate(self.workers))
         for result in await asyncio.gather(*calls):
             total.add(result)
         return total
+
+
+def _packed(spec: PolicySpec, samples: Sequence[Sample], training: bool) -> list[DataParallelShard]:
+    shards = pack_sequences(samples, packing_of(spec.config, training, spec.layout.token_multiple), spec.layout.data)
+    return [stored_once(pickled(shard)) for shard in shards]
 
 
 async def start_ranks(

@@ -65,26 +65,37 @@ class Batches:
 
     async def next(self, step: int) -> RolloutBatch:
         """Short, or empty, only when the last epoch ends. The refit to the step before has begun."""
-        config, wanted = self._config, self._config.num_prompts_per_step
-        kept: list[Group] = []
-        generated: list[Group] = []
-        rounds, dropped, drawn = 0, 0, self._prompts.position
-        while len(kept) < wanted and not self.exhausted:
-            if rounds == config.dynamic_sampling_max_gen_batches:
-                raise _too_few(kept, generated, config)
+        config, batch = self._config, RolloutBatch([], [], 0, 0, self._prompts.position)
+        while len(batch.groups) < config.num_prompts_per_step and not self.exhausted:
+            if batch.rounds == config.dynamic_sampling_max_gen_batches:
+                raise _too_few(batch, config)
             with self._rollouts.timer("data_processing"):
                 self._start_rounds(1)
-            round_, newly_dropped, drawn = self._started.popleft()
+            round_, dropped, drawn = self._started.popleft()
             self._look_ahead(min(self._most_started - 1, config.max_num_steps - step))
-            groups = await round_.finish(self._rollouts.timer, self._phase)
-            kept += [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
-            generated += groups
-            rounds, dropped = rounds + 1, dropped + newly_dropped
-        if generated and not kept and len(generated) + self._prompts.dropped == self._prompts.position:
-            raise _too_few(kept, generated, config)  # the whole run would end without one update
-        if not kept:
+            batch = self._extended(batch, await round_.finish(self._rollouts.timer, self._phase), dropped, drawn)
+        if not batch.groups:
+            if batch.generated and len(batch.generated) + self._prompts.dropped == self._prompts.position:
+                raise _too_few(batch, config)  # the whole run would end without one update
             logger.warning("The data is used up (grpo.max_num_epochs), so the run ends with no further step.")
-        return RolloutBatch(kept[:wanted], generated, rounds, dropped, drawn)
+        return batch
+
+    async def upcoming(self) -> RolloutBatch | None:
+        """What `next` is going to return, if the rounds that start before that call fill a step. It takes nothing."""
+        if self._starting:
+            await asyncio.shield(self._starting)
+        batch = RolloutBatch([], [], 0, 0, 0)
+        for round_, dropped, drawn in list(self._started)[: self._config.dynamic_sampling_max_gen_batches]:
+            batch = self._extended(batch, await asyncio.shield(round_.groups), dropped, drawn)
+            if len(batch.groups) == self._config.num_prompts_per_step:
+                return batch
+        return None
+
+    def _extended(self, batch: RolloutBatch, groups: list[Group], dropped: int, drawn: int) -> RolloutBatch:
+        config = self._config
+        kept = [group for group in groups if not config.use_dynamic_sampling or len(set(group.rewards)) > 1]
+        kept = (batch.groups + kept)[: config.num_prompts_per_step]
+        return RolloutBatch(kept, batch.generated + groups, batch.rounds + 1, batch.dropped_prompts + dropped, drawn)
 
     def _look_ahead(self, count: int) -> None:
         """Later steps' rounds start when the engines have woken. The policy has been given its batch by then."""
@@ -104,7 +115,8 @@ class Batches:
             self._started.append((self._rollouts.start(prompts), stream.dropped - dropped, stream.position))
 
 
-def _too_few(kept: list[Group], generated: list[Group], config: OnlineConfig) -> RunError:
+def _too_few(batch: RolloutBatch, config: OnlineConfig) -> RunError:
+    kept, generated = batch.groups, batch.generated
     rewards = [reward for group in generated for reward in group.rewards]
     return RunError(
         f"Dynamic sampling found {len(kept)} of the {config.num_prompts_per_step} groups that a step needs: in the "

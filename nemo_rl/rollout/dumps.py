@@ -114,6 +114,9 @@ class DumpedBatches:
         trained = [group for group, (first, *_) in zip(generated, groups, strict=True) if first.trained]
         return RolloutBatch(trained, generated, header.rounds, header.dropped_prompts, header.prompts_drawn)
 
+    async def upcoming(self) -> None:
+        """No dump is read ahead of its step."""
+
     def _group(self, rows: list[DumpRow], step: int) -> Group:
         first, kinds = rows[0].trajectory, self._config.policy.replay_kinds
         example = Example(rows[0].messages, None, {}, str(dump_path(self._folder, step)), "")

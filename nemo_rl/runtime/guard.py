@@ -45,7 +45,7 @@ class Guard:
         if policy.generation.rounds_to_fp8 or policy.megatron_cfg.fp8_cfg.enabled:
             step, probe = 0.3, 0.7
         elif "bfloat16" in precisions:  # two to three times the most that healthy runs show: docs/performance.md
-            step, probe = (0.2, 0.2) if model.delta_net else (0.1, 0.15)  # a recurrent state carries its rounding on
+            step, probe = (0.2, 0.2) if model.linear_attention else (0.1, 0.15)  # a state carries its rounding on
             probe = 0.3 if policy.megatron_cfg.peft.enabled and policy.megatron_cfg.peft.base_precision else probe
         else:  # rounding still flips the odd choice of expert or key, and one flip moves a token far
             step = probe = 0.05 if model.experts or model.indexer else 0.005

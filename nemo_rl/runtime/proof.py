@@ -17,7 +17,7 @@ from nemo_rl.records.trajectory import Floats, Sample, Tokens
 from nemo_rl.runtime.guard import Guard
 from nemo_rl.tracking.metrics import Metrics
 
-_AUDITED_RESPONSES, _AUDITED_TOKENS = 8, 12
+_AUDITED_RESPONSES, _AUDITED_TOKENS = 16, 6  # short, since each token is a step of the engine
 
 
 @dataclass

@@ -1,7 +1,10 @@
+import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_LASTING_SECONDS = 0.05
 
 
 class Timer:
@@ -34,3 +37,15 @@ class Timer:
 
     def _now(self) -> float:
         return time.perf_counter() - self._apart
+
+
+def if_it_lasts(announce: Callable[[str], None]) -> Callable[[str], None]:
+    """Most phases are over in less time than it takes to write their name to a file, while the policy waits."""
+    waiting: list[asyncio.TimerHandle] = []
+
+    def on_phase(phase: str) -> None:
+        if waiting:
+            waiting.pop().cancel()
+        waiting.append(asyncio.get_running_loop().call_later(_LASTING_SECONDS, announce, phase))
+
+    return on_phase

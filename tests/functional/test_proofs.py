@@ -18,12 +18,13 @@ DRAINING = "grpo.async_grpo.in_flight_weight_updates=false"  # so the next batch
 COIN = "env.letters.reward=tests.support.mishaps.parity"
 
 
-def run(folder, engine, *overrides, recipe=TINY, status=0):
+def run(folder, engine, *overrides, recipe=TINY, status=0, slow_updates=0):
     """The run's errors, and its events."""
     algorithm = "ppo" if recipe == PPO else "grpo"
     sizes = [own.replace("grpo", algorithm) for own in SHORT]
     arguments = one_process.training(folder, *sizes, COIN, *overrides, recipe=recipe)
-    prepare = partial(events.record, folder / "events")
+    folder.mkdir(exist_ok=True)
+    prepare = partial(events.record, folder / "events", slow_updates)
     result = one_process.run(*arguments, engine=engine, prepare=prepare, status=status)
     return result.stderr, (folder / "events").read_text().split()
 
@@ -44,6 +45,17 @@ def test_an_asynchronous_update_starts_before_the_engine_has_finished_its_refit(
     for name in ("train/refit_probe_error", "train/fresh_logprob_error"):
         assert len(set(errors := series(metrics, name))) == 3 and max(errors) < 1e-3
     assert len(list(tmp_path.glob("exp_001/train*"))) == 3
+
+
+def test_a_batch_that_is_ready_early_is_packed_before_the_refit_and_trained_alike(tmp_path):
+    settings = ["grpo={max_num_steps:4,mismatch_breakdown:{period:0}}", DRAINING, "policy.generation.max_new_tokens=1"]
+    dumps = f"grpo.rollout_dumps={{write_dir:'{tmp_path}/dumps'}}"
+    _, happened = run(tmp_path / "ahead", None, *settings, dumps, recipe=ASYNC, slow_updates=4)
+    assert happened.count("pack") == 4
+    run(tmp_path / "dumped", None, *settings, dumps.replace("write", "read"), recipe=ASYNC)
+    ahead, dumped = (read_metrics(tmp_path / name) for name in ("ahead", "dumped"))
+    for name in ("train/reward", "train/grad_norm", "train/advantages/max", "train/max_trajectory_age"):
+        assert series(ahead, name) == series(dumped, name)
 
 
 @pytest.mark.parametrize("overrides", [[OFFLOADING], pytest.param([], marks=NIGHTLY)])

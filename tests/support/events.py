@@ -5,13 +5,17 @@ from pathlib import Path
 
 from nemo_rl.distributed.in_process import LocalWorker
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
+from nemo_rl.policy import group
 from nemo_rl.tracking.tracker import Tracker
 
 EVENTS = []
 
 
-def record(path):
-    """A `prepare` for `one_process.run`. Each line is a call that starts, or a step that is logged."""
+def record(path, slow_updates=0):
+    """A `prepare` for `one_process.run`. Each line is a call that starts, a packing or a logged step.
+
+    Each optimizer step before step `slow_updates` lasts until the next step's batch has been packed.
+    """
     file, call, log = Path(path).open("w", buffering=1), LocalWorker.call_within, Tracker.log  # noqa: SIM115
 
     def note(event):
@@ -20,13 +24,20 @@ def record(path):
 
     async def noted_call(self, timeout, method, *arguments):
         note(f"{self.name.split()[0]}.{method.__name__}")
+        if slow_updates and method.__name__ == "step":
+            await _until("pack", min(EVENTS.count("policy.step") + 1, slow_updates))
         return await call(self, timeout, method, *arguments)
 
     def noted_log(self, step, metrics):
         note(f"log.{step}")
         log(self, step, metrics)
 
-    LocalWorker.call_within, Tracker.log = noted_call, noted_log
+    def noted_pack(spec, samples, training):
+        note("pack" if training else "pack.scoring")
+        return pack(spec, samples, training)
+
+    pack = group._packed
+    LocalWorker.call_within, Tracker.log, group._packed = noted_call, noted_log, noted_pack
 
 
 async def _until(event, count):

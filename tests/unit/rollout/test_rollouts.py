@@ -97,8 +97,10 @@ def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_res
             stream.position, batches, seen = position, Batches(stream, rollouts, config, asynchrony), []
             for step in range(first, 10):
                 rollouts.engines.version = step - 1
+                foreseen.append(early := await batches.upcoming() if rng.random() < 0.5 else None)
                 if not (batch := await batches.next(step)).groups:
                     break
+                assert early in (None, batch)
                 seen.append(([own.prompt.serial for own in batch.groups], batch.prompts_drawn, batch.dropped_prompts))
                 ages.append(batch.age(step))
             return seen
@@ -106,8 +108,9 @@ def test_at_any_lead_steps_get_the_same_prompts_within_the_age_limit_and_can_res
         env = {"reward": "tests.support.rewards.lucky_draws_async"}
         return with_rollouts(work, lambda own: Unsteady(str, own), prompts, env, group_size=8, max_total_tokens=40)
 
-    ages = []
+    ages, foreseen = [], []
     in_step = steps(Asynchrony())
     assert set(ages) == {0} and steps(Asynchrony(age, max_held=held)) == in_step
     assert 1 <= max(ages) <= (1 if held else age)
     assert steps(Asynchrony(age), 3, in_step[1][1]) == in_step[2:]
+    assert any(foreseen) or is_dynamic
