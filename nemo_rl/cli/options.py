@@ -14,7 +14,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.recipe import read_despite_mistakes
 from nemo_rl.distributed.network import NO_REPORTING, restrict_connections
-from nemo_rl.planning.hardware import GPUS, gpu_here
+from nemo_rl.planning.hardware import GPUS, Gpu, gpu_here
 from nemo_rl.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -27,11 +27,11 @@ MultirunOption = Annotated[bool, typer.Option("--multirun", "-m", help="Sweep ov
 
 
 def checked_recipe(
-    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False
+    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False, gpu: Gpu | None = None
 ) -> Verdict:
     """Runs the checks of `nemo-rl check`, and raises their errors."""
     os.environ.update(NO_REPORTING)
-    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu_here() or GPUS["H100"])
+    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu or gpu_here() or GPUS["H100"])
     found = verdict.diagnosis
     if found.errors or found.unavailable:
         raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)
@@ -40,10 +40,10 @@ def checked_recipe(
 
 @contextmanager
 def planned_recipe(
-    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False
+    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False, gpu: Gpu | None = None
 ) -> Iterator[tuple[Config, Plan]]:
     """Checks a recipe and logs its warnings. Problems that are raised inside get the recipe's file and line too."""
-    verdict = checked_recipe(name, overrides, trains, use_published_sizes)
+    verdict = checked_recipe(name, overrides, trains, use_published_sizes, gpu)
     found = verdict.diagnosis
     assert found.recipe and found.plan
     if found.recipe.inert:

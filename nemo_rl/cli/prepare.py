@@ -27,15 +27,16 @@ def prepare(
     overrides: Overrides = None,
     site: SiteOption = None,
     checksums: Annotated[bool, typer.Option(help="Read the downloaded weights through, for their SHA-256.")] = True,
+    on_node: Annotated[bool, typer.Option("--on-node", hidden=True)] = False,
 ) -> None:
     """Fetch and verify the environment, weights, tokenizer and data, for nodes that have no internet."""
     from nemo_rl.launch.launcher import launcher_for
-    from nemo_rl.launch.site import load_site
+    from nemo_rl.launch.site import Site, load_site
     from nemo_rl.launch.training import prepare_on_cluster
 
-    profile = load_site(site)
-    if not launcher_for(profile).prepares_here:
-        with planned_recipe(config, overrides or (), use_published_sizes=True) as (settings, _):
+    profile = Site() if on_node else load_site(site)  # a node may share the home folder, and must not submit again
+    if not (launcher := launcher_for(profile)).prepares_here:
+        with planned_recipe(config, overrides or (), use_published_sizes=True, gpu=launcher.gpu) as (settings, _):
             prepare_on_cluster(config, overrides or (), settings, profile, checksums)
         return
     # The job's caches, such as HF_HOME, but not its being offline.

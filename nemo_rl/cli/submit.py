@@ -40,10 +40,11 @@ def submit(
 
     options = {"time": time, "account": account, "partition": partition, "container": container}
     profile, shell = load_site(site, mounts=mounts, sbatch=sbatch, **options), dict(os.environ)
+    launcher = launcher_for(profile)
     points = points_of(config, overrides or ()) if multirun else [Point("", tuple(overrides or ()))]
     trainings = []
     for point in points:  # all are checked before any is sent
-        with planned_recipe(config, point.overrides, use_published_sizes=True) as (settings, plan):
+        with planned_recipe(config, point.overrides, use_published_sizes=True, gpu=launcher.gpu) as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, job_name, runs, requeues)
         if not settings.checkpointing.enabled:
@@ -57,7 +58,7 @@ def submit(
     os.environ.clear()  # checking a recipe sets this machine's network switches, which are not the job's
     os.environ.update(shell)
     if not dry_run:
-        launcher_for(profile).require()
+        launcher.require()
     for training, text in trainings:
         if dry_run:
             logger.info("\n%s", text)

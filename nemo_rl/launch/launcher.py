@@ -13,6 +13,7 @@ from nemo_rl.config import Config
 from nemo_rl.errors import UserError
 from nemo_rl.launch.attempts import DRIVER_LOG, LogTail, attempts_of
 from nemo_rl.launch.site import LAUNCHERS, Site
+from nemo_rl.planning.hardware import Gpu
 from nemo_rl.tracking.status import read_state
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Launcher(ABC):
 
     shares_files = True  # whether this machine sees what the nodes write
     prepares_here = True  # whether `nemo-rl prepare` can fill the nodes' caches from this machine
+    gpu: Gpu | None = None  # the nodes' card, if the profile names one whose memory is known
 
     def __init__(self, site: Site) -> None:
         self.site = site

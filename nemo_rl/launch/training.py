@@ -123,7 +123,7 @@ def prepare_on_cluster(recipe: str, overrides: Sequence[str], config: Config, si
     site = site.model_copy(update={"time": _PREPARE_TIME, "env": online})
     training = plan_training(recipe, overrides, config, site, f"prepare-{find_recipe(recipe).stem}", 1, 0)
     _, _, *arguments = shlex.split(training.job.command)
-    command = shlex.join(["nemo-rl", "prepare", *["--no-checksums"] * (not checksums), *arguments])
+    command = shlex.join(["nemo-rl", "prepare", "--on-node", *["--no-checksums"] * (not checksums), *arguments])
     job, launcher = replace(training.job, command=command, nodes=1, gpus_per_node=0), launcher_for(site)
     launcher.require()
     training.snapshot()

@@ -21,6 +21,7 @@ from nemo_rl.launch.modal import client
 from nemo_rl.launch.modal.request import JOBS, MAX_MINUTES, ModalRequest, request_for
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.variables import require_variables
+from nemo_rl.planning.hardware import GPUS
 from nemo_rl.tracking.status import read_state
 
 _RECORD = "modal.json"
@@ -39,6 +40,7 @@ class ModalLauncher(Launcher):
         super().__init__(site)
         assert site.modal
         self._settings = site.modal
+        self.gpu = GPUS.get((site.modal.gpu or "").upper())
 
     def require(self) -> None:
         """Modal's client says by itself if it has no token."""

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
 
@@ -41,6 +41,16 @@ class ModalSettings(BaseModel):
     environment: ModalName | None = None
     cloud: str | None = None
     region: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty_values(cls, values: Any) -> Any:
+        """As elsewhere in the profile, an empty value is one that is not set."""
+        if not isinstance(values, dict):
+            return values
+        return {
+            key: text for key, text in values.items() if text not in ("", "null", "~") or key not in cls.model_fields
+        }
 
     @field_validator("volumes")
     @classmethod

@@ -59,9 +59,10 @@ def test_overrides_and_variables_arrive_unchanged(home, section, command):  # no
 
 def test_the_app_of_a_dry_run_builds_with_modal_and_nothing_is_written(home, caplog):  # noqa: F811
     with caplog.at_level(logging.INFO, "nemo_rl"):
-        submit(TINY, [CLUSTER], site=profile(MODAL + "  secrets: [hf]\n  memory_gib: 2"), dry_run=True)
+        submit(TINY, [CLUSTER], site=profile(MODAL + "  secrets: [hf]\n  memory_gib: 2\n  cloud: null"), dry_run=True)
     request = ModalRequest(**json.loads(caplog.text.partition("Modal would get:")[2]))
     assert (request.options["gpu"], request.options["memory"], request.clustered["size"]) == ("H200:8", 2048, 2)
+    assert "cloud" not in request.options
     assert build_app(request)[0].name == request.app
     assert {path.name for path in home.iterdir()} == {"sbatch", "site.yaml"}
 
