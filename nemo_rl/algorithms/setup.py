@@ -18,6 +18,7 @@ from nemo_rl.algorithms.preparation import Preparer
 from nemo_rl.algorithms.update import Updater
 from nemo_rl.generation.engine import EngineSpec
 from nemo_rl.generation.group import Engines
+from nemo_rl.models.eagle import fetch_draft
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.records.sampling import Sampling
 from nemo_rl.rollout.batches import Batches
@@ -55,6 +56,8 @@ class OnlineLaunch(Launch):
         files = {file for own in self.inputs.reward_models for file in (own.spec.files or {}).values()}
         if folder := self.config.policy.generation.delta_refit.folder:
             files.add(Path(folder).expanduser().resolve() / ".lock")  # shows that every node has this very folder
+        if (name := self.config.policy.generation.draft_model) and not self.dumped:
+            files.add(fetch_draft(name) / "config.json")
         return sorted(files)
 
     def limits(self) -> dict[str, bool]:

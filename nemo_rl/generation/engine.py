@@ -3,6 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nemo_rl.config.schema.asynchrony import Asynchrony
@@ -45,6 +46,7 @@ class EngineSpec:
     cluster: ClusterConfig = ClusterConfig()  # noqa: RUF009
     limits: VllmLimits | None = None  # None: vLLM's defaults
     offload: EngineOffload | None = None
+    draft_folder: Path | None = None  # of an EAGLE draft
 
     def stop_strings(self, request: Request) -> tuple[str, ...]:
         strings = self.config.stop_strings if request.stop_strings is None else request.stop_strings

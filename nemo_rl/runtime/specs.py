@@ -5,6 +5,7 @@ from nemo_rl.config import Config
 from nemo_rl.data.stop_tokens import default_stop_tokens
 from nemo_rl.data.tokenizer import Tokenizer
 from nemo_rl.generation.engine import EngineSpec, LoadSpec
+from nemo_rl.models.eagle import fetch_draft
 from nemo_rl.models.model import Model
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.engine_weights import engine_quantisation
@@ -40,6 +41,7 @@ def engine_spec(config: Config, plan: Plan, tokenizer: Tokenizer, requests_have_
         may_stop_at_strings=bool(generation.stop_strings) or requests_have_stop_strings,
         is_deterministic=policy.megatron_cfg.deterministic_mode,
         cluster=config.cluster,
+        draft_folder=fetch_draft(generation.draft_model) if generation.draft_model else None,
     )
 
 

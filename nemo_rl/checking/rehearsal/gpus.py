@@ -87,7 +87,7 @@ def _parts(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         "FP8 training": megatron.fp8_cfg.enabled,
         "FP8 cache": generation.has_fp8_cache,
         "MTP training": megatron.mtp_num_layers,
-        "MTP drafts": generation.speculation,
+        "MTP drafts": generation.drafts_with_mtp,
         "Recompute": megatron.activation_checkpointing,
         "Optimizer offload": megatron.optimizer.optimizer_cpu_offload,
         "DeepEP": megatron.moe_enable_deepep,

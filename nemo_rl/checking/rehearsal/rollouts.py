@@ -93,6 +93,9 @@ def _shrink_engines(miniature: Miniature, plan: Plan) -> None:
 def _fit_to_gpus(miniature: Miniature) -> None:
     real = miniature.real
     kwargs = {k: v for k, v in (real.policy.generation.vllm_kwargs or {}).items() if k not in _VLLM_SIZES}
+    if real.policy.generation.draft_model:
+        del kwargs["speculative_config"]
+        miniature.replace("The EAGLE draft: none, as it would not fit.", {f"{_GENERATION}.vllm_kwargs": kwargs})
     miniature.changes |= engine_keys(real) | {
         f"{_GENERATION}.vllm_kwargs": kwargs | {"max_num_seqs": PROMPTS * GROUP},
         f"{_GENERATION}.vllm_cfg.max_model_len": miniature.changes[LENGTH],

@@ -11,6 +11,7 @@ _NO_HTTP = "weights never travel over HTTP"
 _NO_VLLM_METRICS = "vLLM's own metrics are not collected"
 
 LAYERS_IN_BF16 = ("num_first_layers_in_bf16", "num_last_layers_in_bf16")
+EAGLE = "eagle3"  # vLLM's name for the method
 EngineOffload = Literal["nothing", "cache", "everything"]
 
 
@@ -137,6 +138,16 @@ class GenerationConfig(Section):
     def speculation(self) -> Any:
         """vLLM's `speculative_config`."""
         return self.engine_kwargs.get("speculative_config")
+
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return isinstance(self.speculation, dict) and self.speculation.get("method") != EAGLE
+
+    @property
+    def draft_model(self) -> str | None:
+        """The folder or Hub name of an EAGLE draft."""
+        name = self.speculation.get("model") if isinstance(self.speculation, dict) else None
+        return name if isinstance(name, str) and not self.drafts_with_mtp else None
 
     @field_validator("top_k", "val_top_k", mode="before")
     @classmethod

@@ -95,6 +95,12 @@ def engine_arguments(spec: EngineSpec, rank: EngineRank) -> AsyncEngineArgs:
             "master_port": rank.ports[1],
         }
     assert all(any(argument_problems({name: True})) for name in arguments), "vllm_kwargs would be silently overridden"
+    if spec.draft_folder:  # vLLM reads it once, and keeps it through a sleep that discards the policy's weights
+        own = {"model": str(spec.draft_folder), "draft_load_config": {"load_format": "auto"}}
+        arguments["speculative_config"] = spec.config.speculation | own
+        kept = spec.config.engine_kwargs.get("sleep_preserve_parameter_names") or ()
+        arguments["sleep_preserve_parameter_names"] = [*kept, "draft.*"]
+        arguments["worker_extension_cls"] = "nemo_rl.generation.vllm.drafts.EagleExtension"
     if spec.config.exact:  # the plan has refused these in `vllm_kwargs`
         arguments |= exact_arguments(spec.model)
     if limits := spec.limits:  # the plan has taken these from `vllm_kwargs`, if they are there

@@ -1,8 +1,18 @@
-"""Speculative decoding's acceptance rate. A wrong draft model changes no sample, so only this rate can show one."""
+"""Watching speculative decoding. A wrong draft changes no sample, so the guard cannot find one."""
 
 from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
+
+from nemo_rl.generation.vllm.extension import RefitExtension
+from nemo_rl.refit.checksum import checksums
+
+
+class EagleExtension(RefitExtension):
+    def draft_checksums(self: Any) -> list[int]:
+        """Of the draft's own parameters. It may share the policy's embedding and head, which refits change."""
+        shared = set(self.get_model().parameters())
+        return checksums((own for own in self.get_draft_model().parameters() if own not in shared), self.device)
 
 
 class DraftCounter(StatLoggerBase):

@@ -48,6 +48,7 @@ class VllmEngine(Engine):
         self._request_ids = map(str, itertools.count())
         self._adapter = REQUEST if adapted_modules(spec.model) else None
         self._drafts = DraftCounter()
+        self._draft_checksums: list[list[int]] = []  # of an EAGLE draft as it was loaded, by worker
         loggers = [lambda *args, **kwargs: self._drafts] if spec.config.speculation else None
         self._is_data_parallel = rank.data_parallel_size > 1
         self._log = VllmLog()
@@ -108,6 +109,8 @@ class VllmEngine(Engine):
         await self.destinations()  # now, since it reads GPU memory that a sleeping engine has freed
         if self._asleep or self._spec.offload == "nothing":
             return
+        if not self._draft_checksums:  # it may sleep before its first refit
+            await self._check_draft()
         with self._explaining_death():
             if self._spec.offload == "cache":
                 await self._llm.pause_generation(mode="keep")
@@ -151,12 +154,21 @@ class VllmEngine(Engine):
         if self._asleep:
             await self._llm.wake_up()
             self._asleep = False
+        await self._check_draft()
         if self._paused:
             self._salt += not self._spec.asynchrony.recomputes_cache
             await self._llm.resume_generation()
             self._paused = False
         elif not await self._llm.reset_prefix_cache():
             raise RunError("vLLM could not empty its prefix cache, which holds keys from the old weights.")
+
+    async def _check_draft(self) -> None:
+        """No refit sends an EAGLE draft, so it must stay as it was loaded."""
+        if self._spec.draft_folder:
+            found = await self._llm.collective_rpc("draft_checksums")
+            self._draft_checksums = self._draft_checksums or found
+            if found != self._draft_checksums:
+                raise RunError("its EAGLE draft has changed in a sleep or a refit, and would only slow it down.")
 
     async def generate(self, request: Request) -> Completion:
         result, versions = await self._run(
