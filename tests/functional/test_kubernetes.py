@@ -162,7 +162,10 @@ def test_a_killed_pod_is_counted_and_cancelling_saves(cluster, tmp_path):
     wait_until(lambda: "Got SIGTERM" in second.read_text())
     (laptop.logs / "hold").unlink()
     wait_until(lambda: not cluster.job("killed"))
-    assert laptop.status()["jobs"] == {"killed": "CANCELLED"} and (cluster.volume / "results/killed/step_2").exists()
+    status = laptop.status()
+    assert (status["jobs"], status["phase"], status["step"]) == ({"killed": "CANCELLED"}, "paused", 2)
+    assert (cluster.volume / "results/killed/step_2").exists()
+    assert "Saved step 2" in laptop.nemo_rl("logs", laptop.run).stdout
 
 
 @pytest.mark.nightly

@@ -135,21 +135,23 @@ class KubernetesLauncher(Launcher):
         return {sent.name: JobState("failed", "CANCELLED")} if sent.cancelled else {}
 
     def cancel(self, folder: Path) -> None:
-        if (sent := SentJob.read(folder)) and (job := sent.find()) and is_active(job):
+        if (sent := SentJob.read(folder)) and (job := sent.find()) and is_active(job) and not sent.cancelled:
+            if not self._settings.shared:
+                sent.keep_last_log(folder)
             # In the foreground, the Job lasts until its pods have saved, and so keeps another from starting.
             sent.kubectl.run("delete", "job", sent.name, "--cascade=foreground", "--wait=false")
             replace(sent, cancelled=True).write(folder)
 
     def fetch(self, folder: Path, log_dir: Path) -> None:
         if not self._settings.shared and (sent := SentJob.read(folder)):
-            for name, text in sent.latest_report().items():
+            for name, text in sent.latest_report(folder).items():
                 file = log_dir / "status.json" if name == "status" else folder / Path(name).name / "error"
                 file.parent.mkdir(exist_ok=True)
                 write_whole(file, text.encode(), durable=False)
 
     def logs(self, folder: Path, follow: bool) -> None:
         if not self._settings.shared and (sent := SentJob.read(folder)):
-            sent.print_logs(follow)
+            sent.print_logs(folder, follow)
         else:
             super().logs(folder, follow)
 
@@ -159,7 +161,7 @@ class KubernetesLauncher(Launcher):
         sent = SentJob.read(job.folder)
         assert sent
         try:
-            sent.print_logs(follow=True)
+            sent.print_logs(job.folder, follow=True)
         finally:
             self.cancel(job.folder)  # after Ctrl-C
         if (state := self.states(job.folder).get(job.name, JobState("failed", "deleted"))).stage != "done":

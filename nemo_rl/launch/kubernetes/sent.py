@@ -16,7 +16,8 @@ from nemo_rl.launch.kubernetes.states import container_state, pods_of, rank_of, 
 from nemo_rl.tracking.status import read_state
 
 _RECORD, _FORMAT_VERSION = "kubernetes.json", 1
-_FOLLOW_SECONDS = 3
+_LAST_LOG = "cancelled.log"
+_FOLLOW_SECONDS, _ATTACH_SECONDS = 3, 20
 _REPORT_LINES = 5000  # of a log's end, in which the latest report is looked for
 
 
@@ -54,14 +55,29 @@ class SentJob:
         started = (pod for pod in pods if container_state(pod, "running") or container_state(pod, "terminated"))
         return [pod["metadata"]["name"] for pod in started]
 
-    def latest_report(self) -> dict[str, str]:
+    def keep_last_log(self, folder: Path) -> None:
+        """A deleted pod takes its log along, so a kubectl stays behind to copy it until the pod has saved."""
+        for pod in self._heads()[-1:]:
+            with (folder / _LAST_LOG).open("wb") as file:
+                command = self.kubectl.command("logs", pod, "--container=node", "--follow")
+                quiet = subprocess.DEVNULL
+                copier = subprocess.Popen(command, stdin=quiet, stdout=file, stderr=quiet, start_new_session=True)
+            until = time.monotonic() + _ATTACH_SECONDS
+            while not (folder / _LAST_LOG).stat().st_size and copier.poll() is None and time.monotonic() < until:
+                time.sleep(0.1)
+
+    def latest_report(self, folder: Path) -> dict[str, str]:
         """The text of status.json under `status`, and each attempt's first error under its folder's name."""
-        for pod in reversed(self._heads()):
-            if reports := REPORT.findall(self.kubectl.run("logs", pod, "--container=node", f"--tail={_REPORT_LINES}")):
+        tail = "--container=node", f"--tail={_REPORT_LINES}"
+        logs = (self.kubectl.run("logs", pod, *tail) for pod in reversed(self._heads()))
+        for log in [kept] if (kept := _last_log(folder)) else logs:
+            if reports := REPORT.findall(log):
                 return dict(json.loads(reports[-1]))
         return {}
 
-    def print_logs(self, follow: bool) -> None:
+    def print_logs(self, folder: Path, follow: bool) -> None:
+        if (kept := _last_log(folder)) and not self._heads():
+            return print(REPORT.sub("", kept), end="")
         shown, told = set[str](), ""
         while True:
             state = state_of(self.kubectl, job) if (job := self.find()) else None
@@ -86,3 +102,7 @@ class SentJob:
                 print(REPORT.sub("", line), end="", flush=True)
         if process.returncode:
             raise RunError(f"The log of {pod} cannot be read.")
+
+
+def _last_log(folder: Path) -> str:
+    return (folder / _LAST_LOG).read_text(errors="replace") if (folder / _LAST_LOG).exists() else ""
