@@ -2,7 +2,6 @@
 
 import base64
 import json
-import logging
 import os
 import re
 import secrets
@@ -12,7 +11,6 @@ from pathlib import Path
 
 from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
-from nemo_rl.config.secrets import is_secret
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.files import write_whole
 from nemo_rl.launch.job import Job
@@ -25,8 +23,7 @@ from nemo_rl.launch.kubernetes.sent import SentJob
 from nemo_rl.launch.kubernetes.states import is_active, state_of
 from nemo_rl.launch.launcher import JobState, Launcher, record_job
 from nemo_rl.launch.site import Site
-
-logger = logging.getLogger(__name__)
+from nemo_rl.launch.variables import require_variables
 
 
 class KubernetesLauncher(Launcher):
@@ -42,15 +39,7 @@ class KubernetesLauncher(Launcher):
         pinned(self._settings.context, self._settings.namespace)
 
     def check(self, config: Config) -> None:
-        """The recipe was read with this shell's variables, and the pods read it with their own."""
-        used = set(re.findall(r"\$\{oc\.env:(\w+)", json.dumps(config.settings()))) & os.environ.keys()
-        for name in sorted(used - self.site.env.keys()):
-            cause = f"The recipe reads {name}, and the pods do not get this shell's variables."
-            remedy = "Set it under `env` in the site profile, or in a Secret that kubernetes.secrets names."
-            if not (self._settings.secrets or self.site.setup_command):
-                raise UserError(f"{cause}\n  {remedy}")
-            if not is_secret(name, os.environ[name]):
-                logger.warning("%s %s", cause, remedy)
+        require_variables(config, self.site, bool(self._settings.secrets))
 
     def fitted(self, job: Job, paths: Sequence[JobPath]) -> Job:
         settings, here = self._settings, job.workdir
@@ -68,8 +57,8 @@ class KubernetesLauncher(Launcher):
             workdir, logs = settings.default_workdir, settings.default_workdir / "job_logs" / job.folder.name
         names = (workdir / Path(path.name).expanduser() for path in paths if path.key == "logger.log_dir")
         log_dir = next((Path(os.path.normpath(name)) for name in names), None)
-        changes = {"name": object_name(job.name), "workdir": workdir, "env": env}
-        return PodJob(**vars(job) | changes | {"logs": logs, "log_dir": log_dir, "inputs": inputs})
+        job = replace(job, name=object_name(job.name), workdir=workdir, env=env)
+        return PodJob(**vars(job), logs=logs, log_dir=log_dir, inputs=inputs)
 
     def sees(self, job: Job, folder: Path) -> bool:
         return self._settings.shared and bool(self._settings.volume_of(folder))
