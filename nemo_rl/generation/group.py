@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import batched
@@ -35,6 +36,7 @@ class Engines:
         self._serving: list[EngineClient] = []  # the engines that have the current weights; none during a refit
         self._woken = asyncio.Event()
         self._asked: dict[EngineClient, asyncio.Task[None]] = {}
+        self._unanswered = Counter[EngineClient]()  # the questions that each has failed to answer
 
     @classmethod
     async def start(
@@ -55,9 +57,12 @@ class Engines:
             up = await self.until_serving()
             if affinity.client is None or affinity.client not in up:
                 affinity.client = min(up, key=lambda client: client.load)
+            client, unanswered = affinity.client, self._unanswered[affinity.client]
             with contextlib.suppress(WorkerLost):
-                completion = await (client := affinity.client).generate(request)
-                if await self._has_answered(client):
+                completion = await client.generate(request)
+                if (asked := self._asked.get(client)) and not asked.done():
+                    await asyncio.wait([asked])
+                if self._unanswered[client] == unanswered:  # a response may span several refits
                     return completion
 
     async def until_serving(self) -> list[EngineClient]:
@@ -88,7 +93,7 @@ class Engines:
     async def hold(self) -> None:
         """Starts no request until `wake`. Running requests are paused for an in-flight refit, and awaited otherwise."""
         self._serving = []
-        await asyncio.gather(*map(self._has_answered, self._asked))
+        await self._until_answered()
         up = [client for client in self._clients if client.is_up]
         await asyncio.gather(*(c.worker.call(Engine.pause) if self._in_flight else c.drain() for c in up))
 
@@ -104,7 +109,7 @@ class Engines:
 
     async def answers(self) -> None:
         """Waits until every engine has answered or failed, and then raises the first failure."""
-        await asyncio.gather(*map(self._has_answered, self._asked))
+        await self._until_answered()
         for asked in self._asked.values():
             asked.result()
 
@@ -120,14 +125,12 @@ class Engines:
             await question(client)
         except BaseException:
             self._serving = [own for own in self._serving if own is not client]
+            self._unanswered[client] += 1
             raise
 
-    async def _has_answered(self, client: EngineClient) -> bool:
-        if not (asked := self._asked.get(client)):
-            return True
-        if not asked.done():
-            await asyncio.wait([asked])
-        return not (asked.cancelled() or asked.exception())
+    async def _until_answered(self) -> None:
+        if waiting := [asked for asked in self._asked.values() if not asked.done()]:
+            await asyncio.wait(waiting)
 
     @property
     def _clients(self) -> list[EngineClient]:

@@ -75,6 +75,28 @@ def test_a_response_counts_only_once_its_engine_has_answered(checkpoints):
     asyncio.run(work())
 
 
+def test_a_response_that_spans_an_unanswered_question_is_sampled_again(checkpoints):
+    client = EngineClient(worker := Local(embedded_engine(checkpoints["llama"])))
+
+    async def fail(client):
+        raise WorkerLost("a peer is gone")
+
+    async def work():
+        engines = Engines([SimpleNamespace(clients=[client])], in_flight=True)
+        await engines.wake()
+        request = Request(np.array([2, 3], np.int32), 7, 99, Sampling(), ignores_stops=True)
+        response = asyncio.create_task(engines.generate(request, Affinity()))
+        await asyncio.sleep(0)
+        for question in (fail, lambda client: asyncio.sleep(0)):
+            await engines.hold()
+            await engines.wake(question)
+        assert worker.seeds == [7] and client.load == 1
+        await response
+        assert worker.seeds == [7, 7]
+
+    asyncio.run(work())
+
+
 @pytest.mark.parametrize("wait", [0, 1, 2, 3, 12])
 def test_a_cancelled_request_frees_the_engine_and_leaves_its_neighbour_alone(checkpoints, wait):
     engine, steps = embedded_engine(checkpoints["llama"]), []
