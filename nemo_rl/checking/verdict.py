@@ -16,6 +16,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.config.recipe import Recipe
 from nemo_rl.models.hub import Unavailable
+from nemo_rl.planning.drafts import unread_draft
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.reward_models import RewardModelPlan, beside_reward_models, plan_reward_models, with_reward_models
@@ -113,6 +114,9 @@ def judge(subject: Subject, gpu: Gpu, host_memory: float | None = None) -> Verdi
         verdict.skipped.append(f"What needs {whose} config.json: its vocabulary, its layout and memory. {why}")
     elif diagnosis.errors or not plan:
         verdict.skipped.append("Memory, KV cache, checkpoint and refit sizes, until the errors are fixed.")
+    if unread := unread_draft(config.policy.generation):
+        verdict.skipped.append(f"Whether the EAGLE draft fits the policy. {unread.cause} {unread.remedy}")
+        verdict.is_incomplete = True
     if config.policy.generation.engine_kwargs and not vllms_arguments():
         verdict.skipped.append("The names in vllm_kwargs, as vLLM is not installed.")
     if subject.trains:
