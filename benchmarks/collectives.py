@@ -93,6 +93,7 @@ def second_gradients(device: torch.device, overrides: list[str], tokens: int, tr
     batches, loss, trainer = rank.share(samples), WeightedLoss(100), rank.trainer
     with nullcontext() if trace else mock.patch.object(collectives, "Collective", Blocking):
         trainer.forward_backward(batches, SAMPLING, loss, is_last=True)
+        torch.get_device_module(device).synchronize()  # the trace has no kernel without its launch
         with torch.profiler.profile() if trace and dist.get_rank() == 0 else nullcontext() as profiler:
             trainer.step(1, waits=False)
             trainer.forward_backward(batches, SAMPLING, loss, is_last=True)
