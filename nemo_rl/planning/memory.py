@@ -188,7 +188,7 @@ def _workspace(config: MegatronConfig, stage: Stage, optimized: int) -> float:
     recodes = optimizer.votes or config.distributed_data_parallel_config.reduce_scatter_with_fp32_accumulation
     reducing = 20 * min(stage.trained, REDUCED_AT_ONCE) * recodes
     if optimizer.is_plain_adamw:
-        return max(reducing, 16 * STREAMED_AT_ONCE * optimizer.optimizer_cpu_offload)
+        return max(reducing, 3 * 8 * STREAMED_AT_ONCE * optimizer.optimizer_cpu_offload)  # three chunks of two moments
     orthogonalising = 0
     if optimizer.optimizer == "muon":
         largest = max((parameter.largest_matrix for parameter in stage.parameters if parameter.trained), default=0)
@@ -196,4 +196,4 @@ def _workspace(config: MegatronConfig, stage: Stage, optimized: int) -> float:
         # A batch's copies and products; or the batch, and what goes to and comes from the ranks that share matrices.
         travelling = min(batch * (3 if stage.shards_optimizer else ranks), max(batch, optimized))
         orthogonalising = 4 * max(6 * batch, batch + 2 * travelling)
-    return max(reducing, orthogonalising, 48 * min(optimized, UPDATED_AT_ONCE))
+    return max(reducing, orthogonalising, (48 + 16 * optimizer.optimizer_cpu_offload) * min(optimized, UPDATED_AT_ONCE))

@@ -91,7 +91,10 @@ class Rank:
         if self.trainer.adapters:
             return [_piece(shard, shard.within(shard.parameter.grad)) for shard in self.trainer.shards]
         if self.spec.layout.fsdp:
-            whole = {p: sharded.grad.full_tensor() for p, sharded in self.trainer.optimizer._sharded.items()}
+            sharded, replicas = self.trainer.optimizer._sharded, self.trainer.optimizer._replicas
+            rows = [own.grad.to_local().cpu() for own in sharded.values()]
+            dist.all_gather_object(everyone := [None] * replicas.size(), rows, replicas)
+            whole = {parameter: torch.cat(parts) for parameter, *parts in zip(sharded, *everyone, strict=True)}
             return [_piece(shard, shard.within(whole[shard.parameter])) for shard in self.trainer.shards]
         ddp = self.trainer.optimizer.module
         for buffer in ddp.buffers + ddp.expert_parallel_buffers if ddp.ddp_config.use_distributed_optimizer else ():

@@ -7,6 +7,7 @@ from typing import Any
 from nemo_rl.config.critic import in_critics_words
 from nemo_rl.config.schema.distillation import DISTILLATION
 from nemo_rl.models.architecture import Architecture
+from nemo_rl.planning.interleaving import LAYOUT, NOT_INTERLEAVED, balanced_chunks, format_layout
 from nemo_rl.planning.plan import Plan
 from nemo_rl.planning.policy import AXIS_KEYS, PolicyLayout, split_keys, valid_splits
 
@@ -24,7 +25,7 @@ def launch_keys(
     ]
     for all_axes in [[()] * len(layouts)] * 2 if one_rank else zip_longest(*map(passes, layouts), fillvalue=()):
         keys, *of_others = (
-            layout_keys(axes, tiny, is_uneven=len(set(map(len, layout.stages))) > 1)
+            layout_keys(axes, tiny, is_uneven=len(set(map(len, layout.stages))) > 1, interleaves=layout.virtual > 1)
             for axes, tiny, layout in zip(all_axes, [model, *others], layouts, strict=True)
         )
         if plan.critic:
@@ -51,9 +52,16 @@ def passes(layout: PolicyLayout) -> list[tuple[str, ...]]:
     return [*launches, (), ()][: max(2, len(launches))]
 
 
-def layout_keys(axes: tuple[str, ...], model: Architecture, is_uneven: bool) -> dict[str, Any]:
+def layout_keys(
+    axes: tuple[str, ...], model: Architecture, is_uneven: bool, interleaves: bool = False
+) -> dict[str, Any]:
     """The keys for these axes. Stages are uneven if the recipe's are, where the miniature's layers allow it."""
     splits = valid_splits(model, 2 if "PP" in axes else 1)
     split = min(splits, key=lambda sizes: ((len(set(sizes)) > 1) != is_uneven, max(sizes)))
     ranks = 2 ** sum(name not in ("EP", "ETP") for name in axes)
-    return {key: 1 + (name in axes) for name, key in AXIS_KEYS.items()} | split_keys(split) | {RANKS: ranks}
+    keys: dict[str, Any] = {key: 1 + (name in axes) for name, key in AXIS_KEYS.items()} | {RANKS: ranks}
+    if interleaves and "PP" in axes:
+        chunks = balanced_chunks(model, 4)
+        assert chunks, "two stages are valid, and the first and last chunk may be empty"
+        return keys | split_keys([0]) | NOT_INTERLEAVED | {LAYOUT: format_layout(chunks)}
+    return keys | split_keys(split) | NOT_INTERLEAVED

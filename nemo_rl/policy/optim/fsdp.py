@@ -27,7 +27,7 @@ from nemo_rl.policy.shards import KEPT, Shard
 
 class FsdpOptimizer(Optimizer):
     def __init__(self, model: Transformer, shards: Sequence[Shard], config: MegatronConfig) -> None:
-        replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        self._replicas = replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
         settings, self._mesh, self._device = config.optimizer, model.builder.mesh, model.builder.device
         self._max_norm = settings.clip_grad
         self._shards: dict[nn.Parameter, list[Shard]] = {}
@@ -94,13 +94,21 @@ class FsdpOptimizer(Optimizer):
             for part in self._slices:
                 clip(part.gradient, norm, self._max_norm)
             self._update_weights()
+            self._refresh_whole_copies()
         for tensor in (*self.weights, *self._sharded.values()):
             tensor.grad = None
-        for parameter, sharded in self._sharded.items():
-            whole = sharded.detach().to(parameter.dtype).full_tensor()
-            if vars(parameter)[KEPT]:
-                parameter.data.copy_(whole)
         return norm
+
+    def _refresh_whole_copies(self) -> None:
+        replicas, mains = self._replicas, {part.parameter: part.main for part in self._slices}
+        for parameter in self._shards:
+            rows = len(rows_of(len(parameter), 0, replicas.size()))  # the last replicas may have fewer
+            gathered = parameter.data.new_empty(replicas.size(), rows * parameter.numel() // len(parameter))
+            if (main := mains.get(parameter)) is not None:
+                gathered[replicas.rank(), : len(main)] = main
+            dist.all_gather_into_tensor(gathered.view(-1), gathered[replicas.rank()], group=replicas)
+            if vars(parameter)[KEPT]:
+                parameter.data.view(-1).copy_(gathered.view(-1)[: parameter.numel()])
 
 
 def _shard_model(model: Transformer, replicas: dist.ProcessGroup, config: MegatronConfig) -> list[Any]:

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from nemo_rl.checkpointing.checkpoint import MASTER, MOMENTS
 from nemo_rl.config.schema.megatron import MegatronConfig
 from nemo_rl.config.schema.optimizer import OptimizerConfig
-from nemo_rl.distributed.offloading import Offloader
+from nemo_rl.distributed.offloading import Offloader, host_buffer
+from nemo_rl.planning.memory import STREAMED_AT_ONCE
 from nemo_rl.policy.compat.optimizer import ParameterSlice
 from nemo_rl.policy.optim.adamw import adamw_step
 from nemo_rl.policy.optim.rules import UpdateRules, holds_matrices
+from nemo_rl.policy.optim.streaming import chunks_of, streamed
 from nemo_rl.policy.shards import Shard, shards_of
 from nemo_rl.policy.spec import Update
 
@@ -48,9 +50,10 @@ class Optimizer(ABC):
         self.is_sharded, self.updates = is_sharded, 0
         self._groups, self._slices = groups, slices
         self.state: dict[nn.Parameter, OptimizerState] = {}
+        self._on_host: dict[ParameterSlice, list[Tensor]] = {}  # the moments that are offloaded
         self._create_state(settings, passes_read_masters)
         moments = {part: self.state[part.parameter].moments for part in slices}
-        self._rules = None if settings.is_plain_adamw else UpdateRules(moments, settings)
+        self._rules = None if settings.is_plain_adamw else UpdateRules(moments, self._on_host, settings)
         self._schedule = OptimizerParamScheduler(
             SimpleNamespace(param_groups=groups),
             init_lr=min(schedule.lr_warmup_init, settings.lr),
@@ -127,8 +130,10 @@ class Optimizer(ABC):
             self._rules.apply(self.updates + 1)
             return
         for group in self._groups:
-            parts = (part for part in self._slices if part.group is group)
+            parts = (part for part in self._slices if part.group is group and part not in self._on_host)
             adamw_step(((p.main, p.gradient, *self.state[p.parameter].moments) for p in parts), group, self.updates)
+        for part, span, moments in streamed(chunks_of(self._on_host, STREAMED_AT_ONCE)):
+            adamw_step([(part.main.view(-1)[span], part.gradient.view(-1)[span], *moments)], part.group, self.updates)
 
     def _create_state(self, config: OptimizerConfig, passes_read_masters: bool) -> None:
         """The state exists before the first update, so that a checkpoint has somewhere to load into."""
@@ -144,14 +149,23 @@ class Optimizer(ABC):
         for part, master, is_matrix, size in zip(self._slices, masters, for_muon, sizes, strict=True):
             on_host, to_offload = to_offload > 0, to_offload - size
             moments = {
-                name: torch.zeros_like(part.main, dtype=getattr(torch, dtype), device="cpu" if on_host else None)
+                name: _zeros(part.main, getattr(torch, dtype), on_host)
                 for name, dtype in zip(MOMENTS, config.moments(is_matrix), strict=False)
             }
             self.state[part.parameter] = OptimizerState(part.span, master | moments)
             (offloaded if on_host else resident).extend(() if passes_read_masters else master.values())
-            resident.extend(() if on_host else moments.values())
+            if on_host:
+                self._on_host[part] = list(moments.values())
+            else:
+                resident.extend(moments.values())
         self._offloaded_masters, self.resident = Offloader(offloaded), Offloader(resident)
         self._offloaded_masters.offload()
+
+
+def _zeros(like: Tensor, dtype: torch.dtype, on_host: bool) -> Tensor:
+    if on_host:  # pinned, so that copies do not block
+        return host_buffer(like.numel() * dtype.itemsize, like.is_cuda).view(dtype).view(like.shape)
+    return torch.zeros_like(like, dtype=dtype)
 
 
 def holds_vectors(parameter: nn.Parameter) -> bool:

@@ -3,8 +3,9 @@
 A rule turns the gradient, in place, into a direction. The weights then move by the learning rate against it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from nemo_rl.policy.layers.mesh import Axis
 from nemo_rl.policy.optim.adamw import adamw_step
 from nemo_rl.policy.optim.newton_schulz import muon_update
 from nemo_rl.policy.optim.rounding import noise_for, round_stochastically
+from nemo_rl.policy.optim.streaming import chunks_of, streamed
 from nemo_rl.policy.optim.whole_matrices import ElementRange, WholeMatrices
 from nemo_rl.policy.shards import shards_of
 
@@ -28,8 +30,10 @@ def holds_matrices(part: ParameterSlice) -> bool:
 
 
 class UpdateRules:
-    def __init__(self, moments: dict[ParameterSlice, list[Tensor]], config: OptimizerConfig) -> None:
-        self._moments, self._config = moments, config
+    def __init__(
+        self, moments: dict[ParameterSlice, list[Tensor]], on_host: Container[ParameterSlice], config: OptimizerConfig
+    ) -> None:
+        self._moments, self._on_host, self._config = moments, on_host, config
         self._rules = {part: config.rule(holds_matrices(part)) for part in moments}
         self._ranges: dict[ElementRange, tuple[ParameterSlice, int]] = {}  # Muon's, with their starts in their slices
         for part in (p for p in moments if self._rules[p] == "muon"):
@@ -45,25 +49,21 @@ class UpdateRules:
     @torch.no_grad()
     def apply(self, update: int) -> None:
         """Updates count from 1. The gradients are reduced and clipped, and this overwrites them."""
-        for part, chunk in self._chunks():
-            self._find_direction(part, chunk, update)
+        chunks = chunks_of(self._moments, UPDATED_AT_ONCE)  # which bounds the temporary memory
+        resident, offloaded = ([c for c in chunks if (c[0] in self._on_host) == kind] for kind in (False, True))
+        for part, chunk, moments in chain(resident, streamed(offloaded)):
+            self._find_direction(part, chunk, moments, update)
         if self._matrices:
             momenta = {r: part.gradient.view(-1)[start:][: len(r.span)] for r, (part, start) in self._ranges.items()}
             self._matrices.transform(momenta, partial(muon_update, config=self._config))
-        for part, chunk in self._chunks():
+        for part, chunk, _ in chunks:
             self._descend(part.main.view(-1)[chunk], part.gradient.view(-1)[chunk], part.group)
 
-    def _chunks(self) -> Iterator[tuple[ParameterSlice, slice]]:
-        """Working in chunks bounds the temporary memory."""
-        for part in self._rules:
-            for start in range(0, len(part.span), UPDATED_AT_ONCE):
-                yield part, slice(start, start + UPDATED_AT_ONCE)
-
-    def _find_direction(self, part: ParameterSlice, chunk: slice, update: int) -> None:
-        gradient, *stored = (tensor.view(-1)[chunk] for tensor in (part.gradient, *self._moments[part]))
+    def _find_direction(self, part: ParameterSlice, chunk: slice, stored: list[Tensor], update: int) -> None:
+        gradient = part.gradient.view(-1)[chunk]
         if not self._config.decouples_decay:
             gradient.add_(part.main.view(-1)[chunk], alpha=part.group["weight_decay"])
-        moments = [moment.to(gradient.device).float() for moment in stored]
+        moments = [moment.float() for moment in stored]
         match self._rules[part]:
             case "adam":  # from zero, with a rate of 1 and no decay, AdamW moves by minus its direction
                 moved = torch.zeros_like(gradient)

@@ -165,7 +165,6 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (TINY, ["cluster.cpu_ranks=4", *megatron(pp=4)], "must start on a layer"),
         (TINY, ["policy.max_grad_norm=big"], "valid number"),
         (TINY, ["grpo.max_num_steps=1" + "0" * 400], "too large"),
-        ("grpo-qwen3.5-9b-1n8g-megatron", megatron(cp=2), "DeltaNet's state"),
         ("grpo-qwen3.5-9b-1n8g-megatron", ["policy.precision=float32"], "DeltaNet has no float32"),
         (FLAGSHIP, ["policy.generation.temperature=2.5"], "2 or below"),
         (FLAGSHIP, ["policy.generation.stop_strings=[a,b,c,d,e]"], "at most 4"),

@@ -11,7 +11,7 @@ from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.tensors import StoredTensors
 from tests.support.models import load_reference, random_samples, read_tensors, reference_logprobs
 from tests.support.ranks import on_ranks
-from tests.support.recipes import megatron, on_checkpoint
+from tests.support.recipes import FSDP, SMALL_BUCKETS, megatron, on_checkpoint
 from tests.support.saving import go_on, read_with_megatron, save_for_ever, store_at, unbroken
 from tests.support.training import SAMPLING, Outcome, whole, worst_error
 
@@ -25,9 +25,10 @@ UNEVEN = [megatron(pp=2, first=1, ep=2) + SYNC, megatron(tp=2, pp=2, first=3) + 
 # Each loads what the one before it saved.
 CHAINS = {
     "flash": ("glm4.7-flash", MTP, [*UNEVEN, megatron(cp=2, ep=2, etp=2), PLAIN, []]),
-    "tied": ("qwen2", [], [megatron(pp=2, first=1), megatron(tp=2), []]),
+    "tied": ("qwen2", [], [megatron(pp=2, vp=2) + SMALL_BUCKETS, megatron(tp=2) + FSDP, FSDP, []]),
     "untrained mtp": ("glm5.2", [], [megatron(tp=2, ep=4), []]),
     "bfloat16": ("glm5.2", ["policy.precision=bfloat16", *megatron(tp=2, ep=2)], [[], OFFLOAD, OFFLOAD + SYNC]),
+    "bfloat16 fsdp": ("llama", ["policy.precision=bfloat16", *FSDP], [[], OFFLOAD]),
 }  # fmt: skip
 
 
@@ -43,7 +44,7 @@ def runs(checkpoints, folder):
     for name, (family, own, layouts) in CHAINS.items():
         base = [*on_checkpoint(checkpoints[family]), *own]
         jobs |= {(name, step): (go_on, base + layout, folder / name) for step, layout in enumerate(layouts, start=1)}
-        (jobs if name == "bfloat16" else alone)[name] = (unbroken, base, len(layouts))
+        (jobs if "bfloat16" in name else alone)[name] = (unbroken, base, len(layouts))
     results = on_ranks(4, jobs)
     alone["megatron"] = (read_with_megatron, store_at(folder / "flash").newest_first()[-1].tensors)
     return results | on_ranks(1, alone)
@@ -54,7 +55,7 @@ def test_after_each_load_the_next_update_is_that_of_an_unbroken_run(runs, name):
     start = whole(rank[0] for rank in runs[name])
     for step in range(1, len(CHAINS[name][2]) + 1):
         actual, expected = Outcome.of(runs[name, step]), Outcome.of([rank[step] for rank in runs[name]])
-        assert worst_error(actual.weights, expected.weights, start)[0] <= (0 if name == "bfloat16" else 1e-3)
+        assert worst_error(actual.weights, expected.weights, start)[0] <= (0 if "bfloat16" in name else 1e-3)
 
 
 def test_megatrons_own_loader_reads_the_same_tensors(runs, folder):

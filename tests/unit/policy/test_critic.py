@@ -51,10 +51,10 @@ def both_passes(device, overrides):
     spec = with_critic(policy_spec(config, plan := make_plan(config)), config, plan, tokenizer=None)
     policy = as_rank(Trainer(spec, device, TIMEOUT), spec)
     critic = as_rank(build_critic(spec, policy.trainer, TIMEOUT), spec.critic)
-    for shard in critic.trainer.shards:
-        if shard.weight.name == SCORE_HEAD:
-            assert not shard.data.any()
-            shard.data.copy_(torch.linspace(-0.1, 0.1, shard.size))
+    head = [shard for shard in critic.trainer.shards if shard.weight.name == SCORE_HEAD]
+    assert not any(shard.data.any() for shard in head if shard.is_kept is not False)
+    for shard in critic.trainer.optimizer.loading(head):
+        shard.data.copy_(torch.linspace(-0.1, 0.1, shard.size))
     samples = batch()
     tokens = sum(sample.loss_mask.sum() for sample in samples)
     objective = Objective(config.loss_fn, tokens, len(samples), 0)

@@ -93,6 +93,8 @@ CASES = {
     "fsdp": (2, "llama", FSDP + OFFLOAD),
     "fsdp with uneven rows": (3, "tied", FSDP + RECOMPUTE),
     "fsdp tp2": (4, "filtered", FSDP + megatron(tp=2)),
+    "fsdp with idle ranks": (8, "tied", FSDP),
+    "interleaved pp2 cp2 dp2 tied": (8, "tied", megatron(pp=2, vp=2, cp=2) + SMALL_BUCKETS),
     "fsdp cp2": (4, "tied", FSDP + megatron(cp=2)),
 }
 for model in ("lora", "shared lora"):
@@ -100,7 +102,7 @@ for model in ("lora", "shared lora"):
     CASES[f"{model} tp2 dp2 ep2 etp2"] = (4, model, megatron(tp=2, ep=2, etp=2))
     CASES[f"{model} tp2 pp2 cp2 ep2"] = (8, model, megatron(tp=2, pp=2, cp=2, ep=2) + RECOMPUTE)
 each_case = pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=[pytest.mark.nightly] * (ranks == 8)) for name, (ranks, *_) in CASES.items()]
+    "case", [pytest.param(name, marks=[pytest.mark.nightly] * (ranks in (3, 8))) for name, (ranks, *_) in CASES.items()]
 )
 
 
