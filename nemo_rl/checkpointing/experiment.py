@@ -30,7 +30,9 @@ _DEFINES_THE_EXPERIMENT = re.compile(
     re.VERBOSE,
 )
 _NAMES_THE_DATA = re.compile(r"data\.(train|default)\..+")
-_CHANGES_NO_RESULT = re.compile(r"(logger|cluster|checkpointing)\..+|.+_parallel_size")
+_CHANGES_NO_RESULT = re.compile(
+    r"(logger|cluster|checkpointing)\..+|.+_parallel_(size|layout)|.+\.(overlap_\w+|bucket_size|use_custom_fsdp)"
+)
 _DECAY_STEPS = [f"{section}.megatron_cfg.scheduler.lr_decay_iters" for section in ("policy", "value")]
 
 

@@ -47,7 +47,7 @@ class PolicySpec:
 
     @property
     def weight_sets(self) -> dict[WeightSet, list[Weight]]:
-        return weight_sets_of(self.model, drafts=bool(self.config.generation.speculation))
+        return weight_sets_of(self.model, drafts=self.config.generation.drafts_with_mtp)
 
     def held_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor | QuantisedMatrix:
         """As `initial_value`, but a matrix of a quantised base is not dequantised."""

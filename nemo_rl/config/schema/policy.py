@@ -122,7 +122,9 @@ class PolicyConfig(Section):
     dtensor_cfg: Any = switched_off("Megatron is the only training back end")
     optimizer: Any = inert("it configures DTensor; see `policy.megatron_cfg.optimizer`")
     scheduler: Any = inert("it configures DTensor; see `policy.megatron_cfg.scheduler`")
-    draft: Any = switched_off("draft models are not implemented")
+    draft: Any = switched_off(
+        "training a draft is not implemented, though `speculative_config` drafts with a frozen one"
+    )
 
     @property
     def replay_kinds(self) -> tuple[ReplayKind, ...]:
@@ -174,7 +176,7 @@ class PolicyConfig(Section):
     @property
     def mtp_layers_needed(self) -> int:
         """The MTP layers that are trained, or that draft tokens."""
-        return max(self.megatron_cfg.mtp_num_layers, bool(self.generation.speculation))
+        return max(self.megatron_cfg.mtp_num_layers, self.generation.drafts_with_mtp)
 
     @property
     def item_bytes(self) -> int:

@@ -102,7 +102,7 @@ def test_a_recipe_that_would_get_our_prompt_for_its_own_is_refused(tmp_path):
         "policy.megatron_cfg.converter_type=Qwen2ForCausalLM",
         "policy.megatron_cfg.model_overrides.tp_comm_overlap=true",
         "policy.megatron_cfg.moe_aux_loss_coeff=0.0",
-        "policy.megatron_cfg.virtual_pipeline_model_parallel_size=null",
+        "policy.megatron_cfg.account_for_loss_in_pipeline_split=false",
         "policy.generation.sglang_cfg={a:1}",
         "policy.a_future_feature={enabled:false,size:3}",
         "policy.draft={enabled:false,model_name:'${no.such.key}'}",
