@@ -20,6 +20,7 @@ from nemo_rl.checkpointing.peft import write_adapter
 from nemo_rl.checkpointing.quantised_export import Held, as_held, in_fp8, stored_tensors
 from nemo_rl.checkpointing.tensors import StoredTensors
 from nemo_rl.errors import UserError
+from nemo_rl.models.families import NESTED
 from nemo_rl.models.locations import exported
 from nemo_rl.models.model import Model
 from nemo_rl.models.quantised import Quantisation
@@ -103,7 +104,7 @@ def export_as_trained(
         tensors = _merged(adapted, merged, kept)
         _write_model(checkpoint, draft / "base" if rest else draft, model, tensors, file_bytes, kept or quantisation)
         if rest:
-            model = replace(model, lora=replace(model.lora, targets=rest))
+            model = replace(model.without_vision_tower(), lora=replace(model.lora, targets=rest))
             _write_adapter(checkpoint, draft / "adapter", model, stored, str(target.resolve() / "base"))
     if rest:
         logger.info("The trained model is %s with %s on top of it.", target / "base", target / "adapter")
@@ -122,7 +123,7 @@ def _write_model(
     file_bytes: int,
     quantisation: Quantisation | None,
 ) -> None:
-    config = checkpoint.hf_config()
+    config = {name: value for name, value in checkpoint.hf_config().items() if name != NESTED}
     _copy_model_files(checkpoint, folder)
     if model.architecture.score_head:
         config = with_class(config, folder)

@@ -1,4 +1,4 @@
-"""LoRA adapters as PEFT's files. Except in gpt-oss, experts are stored one by one, which PEFT and vLLM both read."""
+"""LoRA adapters as PEFT's files. Except in gpt-oss and Nemotron, experts are stored one by one."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from nemo_rl.models.hub import MAX_CONFIG_BYTES, fetch
 from nemo_rl.models.lora import Lora, kind_of
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import SCORE_HEAD, Weight
-from nemo_rl.models.targets import ALWAYS_MERGED, PEFT, has_interleaved_experts
+from nemo_rl.models.targets import ALWAYS_MERGED, PEFT, has_interleaved_experts, is_mambas_output
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ _HARMLESS = """
 auto_mapping base_model_name_or_path exclude_modules inference_mode layers_pattern layers_to_transform lora_alpha
 lora_dropout megatron_core peft_version qalora_group_size r revision target_modules task_type
 """
+_UNKNOWN_TO_PEFT = ("qwen3_5_moe_text", "glm5_next", "minimax_m2")  # under the names of our targets
 _PLAIN: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
@@ -43,17 +44,21 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
     weights = [w for w in model.weights if lora.adapts(w) or (w.unit in expert_units and w.is_projection)]
     tensors = {}
     for weight in weights:
-        for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
+        for key, factor in zip(_keys(weight, model), lora.factors_of(weight), strict=True):
             tensors[key] = read(factor) if lora.adapts(weight) else torch.zeros(factor.shape)
-    tensors = _as_stacks(tensors) if has_interleaved_experts(model.served_outline) else tensors
+    tensors = _as_stacks(tensors) if _is_stored_in_stacks(model) else tensors
     tensors |= {_PREFIX + weight.name: read(weight) for weight in model.weights if weight.name == SCORE_HEAD}
     save_file(tensors, folder / TENSORS, {"format": "pt"})
-    modules = sorted({weight.module for weight in weights})
+    modules = sorted({model.name_in_peft(weight.module) for weight in weights})
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base_name}
     config |= {"r": lora.rank, "lora_alpha": lora.alpha, "bias": "none", "target_modules": modules}
     if model.architecture.score_head:
         config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     (folder / CONFIG).write_text(json.dumps(config | _stacked_experts(model, lora), indent=2))
+    if any(map(is_mambas_output, lora.targets)):
+        logger.warning("PEFT refuses an adapter on Mamba's out_proj. For transformers, export with --merged.")
+    if expert_units and model.architecture.activation.inputs == 1:
+        logger.warning("These files are for PEFT. vLLM cannot read the experts' adapter, so give it a --merged export.")
     if dropped := sorted({kind_of(module) for module in lora.targets if module.endswith(ALWAYS_MERGED)}):
         kinds = " and ".join(dropped)
         logger.warning("These files are for PEFT. vLLM would leave out the adapter of %s, and may not say so.", kinds)
@@ -61,7 +66,7 @@ def write_adapter(folder: Path, model: Model, read: Callable[[Weight], Tensor], 
 
 def can_be_read_back(model: Model) -> bool:
     adapts_experts = model.lora and any(".experts." in module for module in model.lora.targets)
-    return not (adapts_experts and has_interleaved_experts(model.served_outline))
+    return not (adapts_experts and _is_stored_in_stacks(model))
 
 
 def find_adapter(name: str, model: Model) -> Path:
@@ -69,7 +74,7 @@ def find_adapter(name: str, model: Model) -> Path:
     assert model.lora
     if not can_be_read_back(model):
         raise _error(
-            "Refused: reading an adapter of gpt-oss's experts is not implemented.", "Merge it, and train on that."
+            "Refused: reading an adapter of this family's experts is not implemented.", "Merge it, and train on that."
         )
     folder = fetch(name, f"{PEFT}.restore_from", [CONFIG, TENSORS])
     try:
@@ -87,9 +92,9 @@ def find_adapter(name: str, model: Model) -> Path:
     return folder / TENSORS
 
 
-def read_factor(file: Path, factor: Weight) -> Tensor:
-    is_shared = factor.expert is None
-    return read_tensor(file, _PREFIX + factor.name.replace(".experts.", ".experts.0.", is_shared)).float()
+def read_factor(file: Path, factor: Weight, model: Model) -> Tensor:
+    name = factor.name.replace(".experts.", ".experts.0.", factor.expert is None)
+    return read_tensor(file, _key(name, model)).float()
 
 
 def holds_head(file: Path) -> bool:
@@ -99,33 +104,43 @@ def holds_head(file: Path) -> bool:
 
 
 def _stacked_experts(model: Model, lora: Lora) -> dict[str, Any]:
-    """The config keys that point PEFT to a MoE layer's stacked experts, which Qwen3.5 and gpt-oss need."""
-    layers = sorted({module.rpartition(".")[0] for module in lora.targets if ".experts." in module})
-    if not (layers and (_keeps_stacks(model) or has_interleaved_experts(model.served_outline))):
+    """The config keys that point PEFT to a MoE layer's stacked experts, where it does not find them by itself."""
+    targets = sorted(map(model.name_in_peft, lora.targets))
+    layers = sorted({module.rpartition(".")[0] for module in targets if ".experts." in module})
+    is_stacked = _is_stored_in_stacks(model)
+    if not (layers and (is_stacked or model.hf_config.get("model_type") in _UNKNOWN_TO_PEFT)):
         return {}
+    inner = "gate_up" if model.architecture.activation.inputs == 2 else "up"
     two_adapters = {"rank_pattern": {"gate_up_proj": 2 * lora.rank}, "alpha_pattern": {"gate_up_proj": 2 * lora.alpha}}
     return {
-        "target_modules": sorted(module for module in lora.targets if ".experts." not in module),
-        "target_parameters": [f"{experts}.{name}_proj" for experts in layers for name in ("gate_up", "down")],
-    } | (two_adapters if _keeps_stacks(model) else {})
+        "target_modules": [module for module in targets if ".experts." not in module],
+        "target_parameters": [f"{experts}.{name}_proj" for experts in layers for name in (inner, "down")],
+    } | ({} if is_stacked else two_adapters)
 
 
-def _keeps_stacks(model: Model) -> bool:
-    """PEFT finds the stacks by itself only where transformers makes them from a checkpoint's single experts."""
-    return model.hf_config.get("model_type") == "qwen3_5_moe_text"
+def _is_stored_in_stacks(model: Model) -> bool:
+    """PEFT stacks single experts' factors only if they have a gate's matrix and an up projection's."""
+    return has_interleaved_experts(model.served_outline) or model.architecture.activation.inputs == 1
 
 
 def _as_stacks(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """PEFT wraps the experts' module once for each stack, so the first stack's adapter is in the base layer."""
     parts: dict[str, list[Tensor]] = {}
     for key, tensor in tensors.items():
-        key = re.sub(r"experts\.\d+\.gate_up_proj", "experts.base_layer", key)
+        key = re.sub(r"experts\.\d+\.(gate_)?up_proj", "experts.base_layer", key)
         parts.setdefault(re.sub(r"experts\.\d+\.down_proj", "experts", key), []).append(tensor)
     return {key: torch.cat(p) if ".lora_A." in key else torch.stack(p, 2).flatten(1) for key, p in parts.items()}
 
 
-def _keys(weight: Weight) -> list[str]:
-    return [f"{_PREFIX}{weight.name.removesuffix('.weight')}.lora_{kind}.weight" for kind in "AB"]
+def _keys(weight: Weight, model: Model) -> list[str]:
+    return [_key(f"{weight.name.removesuffix('.weight')}.lora_{kind}.weight", model) for kind in "AB"]
+
+
+def _key(name: str, model: Model) -> str:
+    """A single expert is no module in transformers, so PEFT knows it by its name in a checkpoint."""
+    if ".mlp.experts." in name:
+        name = model.architecture.names.published(name)
+    return _PREFIX + model.name_in_peft(name)
 
 
 def _check_config(config: dict[str, Any], lora: Lora) -> None:
@@ -142,7 +157,7 @@ def _check_tensors(file: Any, model: Model, lora: Lora) -> None:
     unread, first = set(file.keys()), dict[str, str]()
     remedy = f"Make {PEFT}.target_modules name the adapter's own targets."
     for weight in filter(lora.adapts, model.weights):
-        for key, factor in zip(_keys(weight), lora.factors_of(weight), strict=True):
+        for key, factor in zip(_keys(weight, model), lora.factors_of(weight), strict=True):
             if key not in unread:
                 raise _error(f"It lacks {key}.", remedy)
             unread.remove(key)

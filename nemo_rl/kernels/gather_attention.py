@@ -5,6 +5,7 @@ its first part is also the value. `indices` is [tokens, slots]: a token's keys, 
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.kernels import backend
@@ -18,6 +19,8 @@ def attend_gathered(query: Tensor, query_rope: Tensor, latents: Tensor, indices:
 
     from nemo_rl.kernels.gather_attention_triton import attend_gathered_fused
 
+    if not query_rope.shape[2]:  # the kernel's products need columns, and zeros add nothing to a score
+        query_rope, latents = F.pad(query_rope, (0, 16)), F.pad(latents, (0, 16))
     return attend_gathered_fused(query, query_rope, latents, indices, scale)
 
 

@@ -8,6 +8,8 @@ from nemo_rl.kernels import backend
 
 def keys_and_values(expanded: Tensor, k_rope: Tensor, nope: int) -> tuple[Tensor, Tensor]:
     """`expanded` is [tokens, heads, nope + value], and `k_rope` is [tokens, rope]."""
+    if not k_rope.shape[1]:
+        return expanded[..., :nope], expanded[..., nope:]
     if not backend.is_fused("attention", expanded.device):
         return keys_and_values_reference(expanded, k_rope, nope)
 

@@ -241,9 +241,6 @@ class Architecture:
     def delta_net(self) -> LinearAttention | None:
         return self.linear_attention
 
-    def delta_net_in(self, layer: int) -> LinearAttention | None:
-        return self.linear_attention_in(layer)
-
     def linear_attention_in(self, layer: int) -> LinearAttention | None:
         return self.linear_attention if self.linear_attention and layer in self.linear_attention.layers else None
 

@@ -63,6 +63,16 @@ def read_sigmoid_experts(config: HfConfig, default_scale: float, default_groups:
     routing = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     config.require(moe_layer_freq=1, **routing)
     config.values |= routing
+    experts = read_sigmoid_routing(config, _sparse_layers(config), default_scale, default_groups)
+    return replace(
+        experts, shared_size=experts.size * config.fixed("n_shared_experts", config.size("n_shared_experts", 1))
+    )
+
+
+def read_sigmoid_routing(
+    config: HfConfig, layers: frozenset[int], default_scale: float, default_groups: tuple[int, int] = (1, 1)
+) -> Experts:
+    """The routed experts alone."""
     size, per_token = config.size("moe_intermediate_size"), config.size("num_experts_per_tok")
     count = config.size("n_routed_experts", least=max(per_token, 2))
     groups, chosen = (
@@ -76,10 +86,9 @@ def read_sigmoid_experts(config: HfConfig, default_scale: float, default_groups:
         count=count,
         per_token=per_token,
         size=size,
-        shared_size=size * config.fixed("n_shared_experts", config.size("n_shared_experts", 1)),
         scale=config.fixed("routed_scaling_factor", config.number("routed_scaling_factor", default_scale)),
         normalize=config.fixed("norm_topk_prob", bool(config.get("norm_topk_prob", True))),
-        layers=_sparse_layers(config),
+        layers=layers,
         groups=groups,
         groups_per_token=chosen,
     )

@@ -7,7 +7,20 @@ from collections.abc import Callable
 from nemo_rl.config.import_paths import import_function
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.schema.engines import EngineType
-from nemo_rl.models import bridged, deepseek, glm, gpt_oss, llama, olmo, qwen, qwen3_5
+from nemo_rl.models import (
+    bridged,
+    deepseek,
+    gemma,
+    glm,
+    glm5_next,
+    gpt_oss,
+    llama,
+    minimax,
+    nemotron,
+    olmo,
+    qwen,
+    qwen3_5,
+)
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.blocks import weight_table
 from nemo_rl.models.hf_config import HfConfig
@@ -20,6 +33,7 @@ FAMILIES: dict[str, tuple[str, Callable[[HfConfig, EngineType], Architecture]]] 
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen3_5.dense),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen3_5.moe),
     "olmo2": ("Olmo2ForCausalLM", olmo.olmo2),
@@ -30,8 +44,14 @@ FAMILIES: dict[str, tuple[str, Callable[[HfConfig, EngineType], Architecture]]] 
     "glm4_moe": ("Glm4MoeForCausalLM", glm.glm45),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm47_flash),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", glm.glm5),
+    "glm5_next": ("Glm5NextForCausalLM", glm5_next.flash),
+    "glm5_next_text": ("Glm5NextForCausalLM", glm5_next.flash),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", minimax.m2),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3),
+    "nemotron_h": ("NemotronHForCausalLM", nemotron.nemotron_h),
 }
-MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "kimi_k25")  # only their text model is loaded
+MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "gemma3", "glm5_next")  # only their text model is loaded
+NESTED = "text_model_of"  # a key of ours, in a config whose language model transformers loads with its vision tower
 
 
 def read_architecture(config: HfConfig, engine: EngineType, path: str | None) -> tuple[str, Architecture]:
@@ -42,7 +62,10 @@ def read_architecture(config: HfConfig, engine: EngineType, path: str | None) ->
     if path:
         return class_name or _class_in(config), _call(path, config, engine)
     if not (class_name and family):
-        known, others = ", ".join([*FAMILIES, *MULTIMODAL]), f"For others, see {MODEL_FAMILY} and policy.{bridged.KEY}."
+        known, others = (
+            ", ".join(dict.fromkeys([*FAMILIES, *MULTIMODAL])),
+            f"For others, see {MODEL_FAMILY} and policy.{bridged.KEY}.",
+        )
         raise config.lacks("model_type", f"the family {kind} is not implemented, only {known}. {others}")
     return class_name, family(config, engine)
 

@@ -21,14 +21,14 @@ def glm47_flash(config: HfConfig, engine: EngineType) -> Architecture:
 def glm5(config: HfConfig, engine: EngineType) -> Architecture:
     config.require(indexer_rope_interleave=True)
     config.fixed("indexer_rope_interleave", True)
-    kinds = config.per_layer("indexer_types", ["full", "shared"], lambda layer: _indexer_type(config, layer))
+    kinds = config.per_layer("indexer_types", ["full", "shared"], lambda layer: indexer_type(config, layer))
     if kinds[0] != "full":
         raise config.error("indexer_types", "the first layer has no earlier index to share.")
     indexer = read_indexer(config, kinds, interleaved=True)
     return read_latent_decoder(config, engine, read_sigmoid_experts(config, default_scale=2.5), indexer, 1e-5)
 
 
-def _indexer_type(config: HfConfig, layer: int) -> str:
+def indexer_type(config: HfConfig, layer: int) -> str:
     if pattern := config.get("index_topk_pattern"):
         return {"F": "full", "S": "shared"}.get(pattern[layer], pattern[layer]) if layer < len(pattern) else "missing"
     distance = max(layer - config.size("index_skip_topk_offset", 2, least=0) + 1, 0)

@@ -17,10 +17,14 @@ def read_grouped_attention(
     config: HfConfig, head_dim: int | None = None, rotary_fraction: float | None = None, **features: Any
 ) -> dict[str, Any]:
     """The attention and its RoPE, as arguments for `read_decoder`. `features` are fields of `GroupedAttention`."""
+    attention = read_heads(config, head_dim, **features)
+    return {"attention": attention, "rope": read_rope(config, attention.head_dim, fraction=rotary_fraction)}
+
+
+def read_heads(config: HfConfig, head_dim: int | None = None, **features: Any) -> GroupedAttention:
     heads = config.size("num_attention_heads")
     kv_heads = config.fixed("num_key_value_heads", config.size("num_key_value_heads", heads))
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"{kv_heads} key-value heads do not divide {heads} heads.")
     head_dim = config.size("head_dim", head_dim or config.size("hidden_size") // heads)
-    attention = GroupedAttention(heads, kv_heads, head_dim, **features)
-    return {"attention": attention, "rope": read_rope(config, head_dim, fraction=rotary_fraction)}
+    return GroupedAttention(heads, kv_heads, head_dim, **features)

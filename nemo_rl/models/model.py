@@ -17,7 +17,7 @@ from nemo_rl.models import bridged
 from nemo_rl.models.architecture import Architecture
 from nemo_rl.models.base_precision import published_quantisation, read_quantisation
 from nemo_rl.models.blocks import weight_table
-from nemo_rl.models.families import MULTIMODAL, read_architecture
+from nemo_rl.models.families import MULTIMODAL, NESTED, read_architecture
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.hub import fetch, read_json
 from nemo_rl.models.locations import QUANTISATIONS, is_readable
@@ -81,6 +81,16 @@ class Model:
         labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         architecture = replace(self.architecture, score_head=True, tied_head=False)
         return replace(self, architecture=architecture, hf_config=self.hf_config | labels | {"architectures": [name]})
+
+    def name_in_peft(self, name: str) -> str:
+        """A module's or a tensor's name in the model that transformers loads from the base."""
+        name = self.architecture.names.loaded(name)
+        is_nested = NESTED in self.hf_config or self.hf_config.get("model_type") == "glm5_next"
+        return re.sub(r"^model\.", "model.language_model.", name) if is_nested else name
+
+    def without_vision_tower(self) -> "Model":
+        """As an export holds it."""
+        return replace(self, hf_config={name: value for name, value in self.hf_config.items() if name != NESTED})
 
     def copies(self, weight: Weight) -> int:
         """How many tensors an entry of the outline stands for."""
@@ -162,8 +172,9 @@ def has_published_sizes(name: str) -> bool:
 
 
 def describe(config: HfConfig, backend: str, generation_config: dict[str, Any], family: str | None = None) -> Model:
-    if config.get("model_type") in MULTIMODAL and "text_config" in config.stored:
+    if (kind := config.get("model_type")) in MULTIMODAL and "text_config" in config.stored:
         config = config.text_model()
+        config.values |= {NESTED: kind} if kind == "gemma3" else {}
     if (quantization := config.get("quantization_config")) and not is_readable(quantization):
         raise config.lacks("quantization_config", f"the weights are quantised, and only {QUANTISATIONS} can be read.")
     config.values.pop("quantization_config", None)  # the trainer dequantises as it reads, so engines never see it

@@ -36,7 +36,7 @@ _ENDS = ("model.embed_tokens.", "model.embeddings."), ("model.norm.", "model.nor
 _BY_MODEL_TYPE = {
     "minimax_m2": Names((_BIAS, *_MIXTRAL), (_BIAS,)),
     "nemotron_h": Names((*_ENDS, ("model.", "backbone.")), _ENDS),
-    "glm5_next_text": Names(
+    "glm5_next": Names(
         in_transformers=(
             *((f"self_attn.{name}", f"self_attn.forget_gate.{name}") for name in ("f_", "dt_bias", "A_log")),
             *((f".hc_{block}_", f".{block}_hc.") for block in ("attn", "ffn")),

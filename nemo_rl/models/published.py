@@ -34,11 +34,16 @@ _QWEN_3_5 = {
     "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "vocab_size": 248_320, "rope_theta": 1e7,
     "max_position_embeddings": 262_144, "eos_token_id": 248_044,
 }  # fmt: skip
+_NEMOTRON = {
+    "model_type": "nemotron_h", "vocab_size": 131_072, "head_dim": 128, "n_groups": 8, "ssm_state_size": 128,
+}  # fmt: skip
+_GEMMA_3 = {"model_type": "gemma3_text", "eos_token_id": [1, 106]}
 
 # The other models are published in bfloat16.
 PUBLISHED_FORMS = {
     "deepseek-ai/DeepSeek-V3": "fp8", "deepseek-ai/DeepSeek-V3.2": "fp8", "moonshotai/Kimi-K2-Instruct": "fp8",
     "moonshotai/Kimi-K2.5": "int4", "openai/gpt-oss-20b": "mxfp4", "zai-org/GLM-5.2-FP8": "fp8",
+    "MiniMaxAI/MiniMax-M2": "fp8",
 }  # fmt: skip
 
 PUBLISHED: dict[str, dict[str, Any]] = {
@@ -46,6 +51,14 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "zai-org/GLM-5.1": _GLM_5,
     "zai-org/GLM-5.2": _GLM_5_2,
     "zai-org/GLM-5.2-FP8": _GLM_5_2,
+    "zai-org/GLM-5.3": _GLM_5_2,  # vLLM gives it the same experts and hidden size; the rest is assumed
+    "zai-org/GLM-5.3-Flash": {
+        "model_type": "glm5_next_text", "num_hidden_layers": 45, "hidden_size": 4096, "intermediate_size": 12_288,
+        "num_attention_heads": 64, "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 256, "v_head_dim": 256,
+        "n_routed_experts": 288, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "index_n_heads": 32,
+        "index_head_dim": 128, "index_topk": 2048, "vocab_size": 154_880, "max_position_embeddings": 1_048_576,
+        "eos_token_id": _GLM["eos_token_id"],
+    },
     "zai-org/GLM-4.7-Flash": _GLM | {
         "model_type": "glm4_moe_lite", "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10_240,
         "num_attention_heads": 20, "q_lora_rank": 768, "first_k_dense_replace": 1, "n_routed_experts": 64,
@@ -91,6 +104,31 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "hidden_size": 2048, "num_key_value_heads": 2,
         "head_dim": 256, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+    },
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": _QWEN_3_5 | {
+        "model_type": "qwen3_next", "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 2,
+        "head_dim": 256, "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "vocab_size": 151_936, "eos_token_id": 151_645,
+    },
+    "MiniMaxAI/MiniMax-M2": {
+        "model_type": "minimax_m2", "num_hidden_layers": 62, "hidden_size": 3072, "intermediate_size": 1536,
+        "num_attention_heads": 48, "num_key_value_heads": 8, "rotary_dim": 64, "num_local_experts": 256,
+        "num_experts_per_tok": 8, "vocab_size": 200_064, "max_position_embeddings": 196_608, "eos_token_id": 200_020,
+    },
+    "google/gemma-3-1b-it": _GEMMA_3 | {
+        "num_hidden_layers": 26, "hidden_size": 1152, "intermediate_size": 6912, "num_attention_heads": 4,
+        "num_key_value_heads": 1, "sliding_window": 512, "vocab_size": 262_144, "max_position_embeddings": 32_768,
+    },
+    "google/gemma-3-27b-it": _GEMMA_3 | {
+        "num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21_504, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": _NEMOTRON | {
+        "hybrid_override_pattern": "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME", "hidden_size": 2688,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "mamba_num_heads": 64, "n_routed_experts": 128,
+        "num_experts_per_tok": 6, "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5, "max_position_embeddings": 262_144, "eos_token_id": 2,
     },
     "Qwen/Qwen3-30B-A3B": {
         "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32,

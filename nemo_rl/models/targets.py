@@ -37,7 +37,8 @@ def choose_targets(config: PeftConfig, served: Sequence[Weight]) -> Lora:
         return list({weight.name: weight for matches in found.values() for weight in matches}.values())
 
     named = select("target_modules", config.target_modules or [ALL_LINEAR], linear, "module that can be adapted")
-    excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, named, "target")}
+    excludable = named + [weight for weight in linear if is_mambas_output(weight.module)]  # as NeMo-RL's recipes do
+    excluded = {weight.name for weight in select("exclude_modules", config.exclude_modules, excludable, "target")}
     targets = [weight for weight in named if weight.name not in excluded]
     select("merged_modules", config.merged_modules, targets, "target")
     if problems := problems or _unusable(targets, served):
@@ -56,7 +57,12 @@ def merged_units(patterns: Sequence[str], targets: Sequence[Weight], served: Seq
     merged = [weight for weight in targets if any(_matches(pattern, weight) for pattern in patterns)]
     merged += [weight for weight in targets if weight.module.endswith(ALWAYS_MERGED)]
     merged += [weight for weight in targets if weight.expert is not None] * has_interleaved_experts(served)
-    return frozenset(weight.unit for weight in merged)
+    return frozenset(weight.unit for weight in (targets if takes_no_adapter(served) else merged))
+
+
+def takes_no_adapter(weights: Sequence[Weight]) -> bool:
+    """vLLM's class for the text model of GLM-5.3-Flash has no LoRA. Only that family has hyper-connections."""
+    return any(weight.name.endswith(".hc_attn_fn") for weight in weights)
 
 
 def has_interleaved_experts(weights: Sequence[Weight]) -> bool:
@@ -72,10 +78,15 @@ def is_experts_output(module: str) -> bool:
     return module.endswith(".experts.down_proj")
 
 
+def is_mambas_output(module: str) -> bool:
+    """PEFT refuses an adapter on it."""
+    return module.endswith(".mixer.out_proj")
+
+
 def _matches(pattern: str, weight: Weight) -> bool:
     is_opt_in = weight.name == HEAD or weight.role is Role.FROZEN
     if pattern == ALL_LINEAR:
-        return not is_opt_in and not is_experts_output(weight.module)
+        return not is_opt_in and not (is_experts_output(weight.module) or is_mambas_output(weight.module))
     if is_opt_in and "*" in pattern.rpartition(".")[2] and not any(word in pattern for word in ("head", "indexer")):
         return False
     return any(fnmatchcase(f".{name}", f"*.{pattern}") for name in _names(weight))

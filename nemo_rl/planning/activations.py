@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from nemo_rl.config.schema.megatron import Block
 from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.kernels.tuning import LOGITS_AT_ONCE, MASK_BITS, PAIRS_AT_ONCE, gathers
-from nemo_rl.models.architecture import Architecture, DeltaNet, Experts, GroupedAttention
+from nemo_rl.models.architecture import Activation, Architecture, Experts, GroupedAttention, KimiDelta, LinearAttention
 from nemo_rl.models.fp8 import BLOCK
 from nemo_rl.planning.context import CpComm, cp_comm_in
 from nemo_rl.planning.indexer_memory import indexer_loss_bytes, selecting_bytes
@@ -22,6 +22,11 @@ class Cost:
     kept: float  # from the forward pass to the backward one
     backward: float  # at the backward pass's peak, beyond that
     forward: float  # at the peak of a pass without gradients
+
+
+def _kept_units(activation: Activation) -> int:
+    """How many tensors of an MLP's width its activation keeps. Only SwiGLU has a kernel, and a clamp copies."""
+    return 2 + (activation.kind == "geglu") + 2 * (activation.limit is not None)
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Pass:
         self._local_tokens = self.tokens / layout.context
         # Between layers, each tensor-parallel rank has a shard of the local tokens' hidden states.
         self._state = self._item * model.hidden_size * self._local_tokens / layout.tensor
+        self._streams = self._state * model.streams
         self._vocabulary = 1 if model.score_head else model.vocab_size // layout.tensor
         self._is_last = self.stage == len(layout.stages) - 1
         self._is_sparse = bool(model.indexer and config.max_total_sequence_length > model.indexer.top_k)
@@ -51,11 +57,11 @@ class Pass:
 
     def without_gradients(self) -> float:
         blocks = [cost.forward for layer in self._layers() for cost in self._blocks(layer).values()]
-        return self._masks() + 3 * self._state + max(*blocks, self._selecting, self._head().forward)
+        return self._masks() + 3 * self._streams + max(*blocks, self._selecting, self._head().forward)
 
     def with_gradients(self, in_flight: float) -> tuple[float, float]:
         """The peak on the device, and what is offloaded to the host."""
-        kept, offloaded, peak, on_host = self._masks() + self._state, 0.0, 0.0, 0.0
+        kept, offloaded, peak, on_host = self._masks() + self._streams, 0.0, 0.0, 0.0
         for layer in self._layers():
             cost, on_host = self._layer(layer)
             kept, offloaded = kept + cost.kept, offloaded + on_host
@@ -83,34 +89,47 @@ class Pass:
         megatron, blocks = self.config.megatron_cfg, self._blocks(layer)
         kept = backward = on_host = on_its_way = 0.0
         if megatron.recomputes("layer"):
-            attention, mlp = blocks.values()
+            attention, mlp = [Cost(0, 0, 0), *blocks.values()][-2:]  # a layer may have only one
             extra = max(attention.backward, mlp.kept + mlp.backward) - mlp.kept
             blocks = {"layer": Cost(attention.kept + mlp.kept, extra, 0)}
         for block, cost in blocks.items():
-            stays = self._state if megatron.recomputes(block) else cost.kept
+            stays = self._streams if megatron.recomputes(block) else cost.kept
             on_host += stays * megatron.offloads(block)
             on_its_way = max(on_its_way, stays * megatron.offloads(block))
             stays *= not megatron.offloads(block)
             kept, backward = kept + stays, max(backward - stays, cost.kept - stays + cost.backward)
         # While a block runs, the offloaded block before it is on its way, and takes memory here too.
-        return Cost(kept, backward + self._state + on_its_way, 0), on_host
+        return Cost(kept, backward + self._streams + on_its_way, 0), on_host
 
     def _blocks(self, layer: int) -> dict[Block, Cost]:
-        experts, delta_net = self.model.experts_in(layer), self.model.delta_net_in(layer)
-        attention = self._delta_net(delta_net) if delta_net else self._attention(layer)
-        if (saved := self._saved(layer, "self_attn.o_proj")) < 1:  # attention's kernel keeps its own output too
-            out = self._item * self._local_tokens * self.model.attention.heads * self.model.attention.value_dim
-            attention = replace(attention, kept=attention.kept + saved * out / self.layout.tensor)
-        if experts:
-            return {"core_attn": attention, "moe": self._moe(experts, layer)}
-        return {"core_attn": attention, "mlp": self._mlp(self.model.mlp_size, self._saved(layer, "mlp.down_proj"))}
+        model, blocks = self.model, dict[Block, Cost]()
+        if recurrent := model.linear_attention_in(layer):
+            blocks["core_attn"] = self._linear_attention(recurrent)
+        elif model.has_attention(layer):
+            blocks["core_attn"] = attention = self._attention(layer)
+            if (saved := self._saved(layer, "self_attn.o_proj")) < 1:  # attention's kernel keeps its own output too
+                out = self._item * self._local_tokens * model.attention.heads * model.attention.value_dim
+                blocks["core_attn"] = replace(attention, kept=attention.kept + saved * out / self.layout.tensor)
+        if experts := model.experts_in(layer):
+            blocks["moe"] = self._moe(experts, layer)
+        elif model.has_mlp(layer):
+            blocks["mlp"] = self._mlp(model.mlp_size, self._saved(layer, "mlp.down_proj"))
+        return {name: self._with_residual(cost) for name, cost in blocks.items()}
+
+    def _with_residual(self, block: Cost) -> Cost:
+        """Hyper-connections keep the streams and the block's output, and find their weights from a float32 copy."""
+        kept = block.kept + self._state * (self.model.norms == "both")
+        if not self.model.hyper_connections:
+            return replace(block, kept=kept)
+        wide = self._streams * 4 / self._item
+        return Cost(kept + self._streams + self._state, max(block.backward, 4 * wide), max(block.forward, 2 * wide))
 
     def _saved(self, layer: int, module: str) -> float:
         """The share of its input's bytes that a product keeps. An adapter keeps the input as it is."""
         keeps_fp8 = self._trains_base and f"model.layers.{layer}.{module}" in self.in_fp8
         return (1 + 4 / BLOCK) / self._item if keeps_fp8 else 1
 
-    def _delta_net(self, shape: DeltaNet) -> Cost:
+    def _linear_attention(self, shape: LinearAttention) -> Cost:
         """The convolution keeps its input once for each tap, and the backward kernel a state for each 64 tokens."""
         unit = self._item * self._local_tokens / self.layout.tensor
         channels, values = unit * sum(shape.widths), unit * shape.widths[2]
@@ -118,6 +137,8 @@ class Pass:
             repeats = ranks / math.gcd(max(1, shape.key_heads // self.layout.tensor), ranks)
             channels = values + (channels - values) * repeats
         kept = self._state * (1 + self.layout.tensor) + channels * (shape.kernel + 3) + 10 * values
+        kept += 2 * values * max(0, shape.key_dim / shape.value_dim - 1)  # each value head gets a query and a key
+        kept += 4 * values * 4 / self._item * isinstance(shape, KimiDelta)  # the steps to a decay for each channel
         return Cost(kept, 2 * values * shape.key_dim / 64 + 4 * channels, 6 * channels + 6 * values)
 
     def _attention(self, layer: int) -> Cost:
@@ -169,12 +190,12 @@ class Pass:
     def _mlp(self, size: int, saved: float) -> Cost:
         units, gathered = self._item * self._local_tokens * size / self.layout.tensor, self._state * self.layout.tensor
         gradient = self._item * 2 * size / self.layout.tensor * self.model.hidden_size * self._trains_base
-        kept = self._state + saved * gathered + (2 + saved) * units
+        kept = self._state + saved * gathered + (_kept_units(self.model.activation) + saved) * units
         return Cost(kept, max(2 * units, gradient - units), gathered + 3 * units)
 
     def _moe(self, experts: Experts, layer: int) -> Cost:
-        megatron, layout, hidden = self.config.megatron_cfg, self.layout, self.model.hidden_size
-        routed = self._state * experts.per_token * layout.expert_tensor
+        megatron, layout, hidden = self.config.megatron_cfg, self.layout, experts.latent_size or self.model.hidden_size
+        routed = self._state * hidden / self.model.hidden_size * experts.per_token * layout.expert_tensor
         if self.in_fp8:  # each expert's rows are padded to whole blocks
             routed += self._item * hidden * (BLOCK - 1) * experts.count / layout.expert
         units = routed / hidden * experts.size / layout.expert_tensor
@@ -190,7 +211,7 @@ class Pass:
             gradient *= 2.5  # one chunk's gradients of both matrices are held while the next chunk's are computed
         saved, of_shared = (self._saved(layer, f"mlp.{name}.down_proj") for name in ("experts", "shared_experts"))
         shared = self._mlp(experts.shared_size, of_shared) if experts.shared_size else Cost(self._state, 0, 0)
-        kept = saved * (routed + units) + (8 if experts.clamped else 2) * units
+        kept = saved * (routed + units) + (8 if experts.clamped else _kept_units(experts.activation)) * units
         kept += router_input * (not megatron.freeze_moe_router)
         backward = max(moving, routed + units + gradient / 2, routed + gradient - units) + self._state
         forward = routed + max(3 * units, moving + units) + self._state

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.megatron import SPARSE_KERNEL
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models.architecture import LatentAttention
+from nemo_rl.models.architecture import LatentAttention, Mamba
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
 from nemo_rl.planning.indexer import INDEXER_REPLAY, indexer_replay_problems
@@ -60,8 +60,9 @@ def _engine_limits(policy: PolicyConfig, model: Model | None) -> Iterator[Proble
     if (hottest := engine.max_temperature) and max(generation.temperature, generation.val_temperature) > hottest:
         name = "temperature" if generation.temperature > hottest else "val_temperature"  # which follows the first
         yield Problem(f"policy.generation.{name}", f"The engine samples at {hottest} or below.", "Lower it.")
-    if model and model.architecture.delta_net and engine.sets_precision and policy.engine_precision == "float32":
-        key, cause = f"{_VLLM}.precision", "vLLM's Gated DeltaNet has no float32."
+    recurrent = model.architecture.linear_attention if model and engine.sets_precision else None
+    if recurrent and not isinstance(recurrent, Mamba) and policy.engine_precision == "float32":
+        key, cause = f"{_VLLM}.precision", f"vLLM's {recurrent.name} has no float32."
         yield Problem(key, cause, "Set it to bfloat16.", ("policy.precision",), ({key: "bfloat16"},))
 
 
@@ -116,7 +117,7 @@ def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator
         yield Problem(key, "It should be a whole number from 1.", "Set it to 1, say.", fixes=({key: 1},))
     if model and model.architecture.mtp_layers != 1:
         cause = f"Drafting takes one multi-token prediction layer, and the model has {model.architecture.mtp_layers}."
-        cause = "Refused: Qwen3.5's MTP layer is not read." if model.architecture.delta_net else cause
+        cause = "Refused: this family's MTP layer is not read." if model.architecture.linear_attention else cause
         yield Problem(_SPECULATION, cause, "Remove it.", fixes=off)
     if policy.generation.vllm_cfg.pipeline_parallel_size > 1:
         cause = "Refused: refitting a draft under pipeline parallelism is not implemented."

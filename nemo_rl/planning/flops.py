@@ -33,7 +33,7 @@ class LayerSize:
         def uses(weight: Weight) -> int:
             return experts.per_token if experts and weight.expert is not None else ".indexer." not in weight.name
 
-        attends = not shape.delta_net_in(layer)
+        attends = shape.has_attention(layer) and not shape.linear_attention_in(layer)
         return cls(
             dense=sum(weight.size for weight in weights if weight.expert is None),
             expert=sum(weight.size for weight in weights if weight.expert is not None),
@@ -42,7 +42,9 @@ class LayerSize:
             per_key=attention.heads * width * attends,
             most_keys=shape.window_in(layer) or (indexer.top_k if indexer else shape.context),
             is_sparse=bool(indexer) and attends,
-            per_indexed_key=indexer.heads * indexer.head_dim if indexer and layer in indexer.layers else 0,
+            per_indexed_key=indexer.heads * indexer.head_dim // indexer.pool
+            if indexer and layer in indexer.layers
+            else 0,
         )
 
 

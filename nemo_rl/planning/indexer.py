@@ -17,6 +17,9 @@ def indexer_replay_problems(policy: PolicyConfig, model: Model | None) -> Iterat
     off, kwargs = ({INDEXER_REPLAY: False},), policy.generation.engine_kwargs
     if model and not model.architecture.indexer:
         yield Problem(INDEXER_REPLAY, "The model has no sparse attention.", "Turn it off.", fixes=off)
+    elif model and _pools_keys(model):
+        cause = "Refused: replaying an indexer that selects pools of keys is not implemented."
+        yield Problem(INDEXER_REPLAY, cause, "Turn it off.", fixes=off)
     elif model and policy.generation.engine.shards and not model.architecture.route_shape:
         cause = "Refused: vLLM returns the selections with the routed experts, and the model has no experts."
         yield Problem(INDEXER_REPLAY, cause, "Turn it off.", fixes=off)
@@ -32,16 +35,25 @@ def indexer_replay_problems(policy: PolicyConfig, model: Model | None) -> Iterat
         yield Problem(key, cause, f"Remove it, or turn off {INDEXER_REPLAY}.", (INDEXER_REPLAY,), ({key: ...},))
 
 
+def _pools_keys(model: Model) -> bool:
+    return bool((indexer := model.architecture.indexer) and indexer.pool > 1)
+
+
 def indexer_loss_problems(config: MegatronConfig, model: Model | None) -> Iterator[Problem]:
     if not model:
         return
     targets = f"{PEFT}.target_modules"
-    if adapts_indexer(model.lora) and not config.indexer_loss_coeff:
+    if adapts_indexer(model.lora) and _pools_keys(model):
+        cause = "Refused: the loss of an indexer that selects pools of keys is not implemented."
+        yield Problem(targets, cause, "Leave the indexer out.")
+    elif adapts_indexer(model.lora) and not config.indexer_loss_coeff:
         cause = "The adapter on the indexer would never train: selecting keys has no gradient, and its own loss is off."
         remedy = f"Set {INDEXER_LOSS} to {_USUAL_COEFFICIENT}, say, or leave the indexer out of {targets}."
         yield Problem(INDEXER_LOSS, cause, remedy, (targets,), ({INDEXER_LOSS: _USUAL_COEFFICIENT},))
     elif config.indexer_loss_coeff and not adapts_indexer(model.lora):
         cause = "Refused: the indexer's loss trains only a LoRA adapter on the indexer, and the recipe has none."
-        other_way = f", or add 'indexer.*' to {targets}" if model.architecture.indexer else ""
+        other_way = (
+            f", or add 'indexer.*' to {targets}" if model.architecture.indexer and not _pools_keys(model) else ""
+        )
         remedy = f"Set {INDEXER_LOSS} to 0{other_way}."
         yield Problem(INDEXER_LOSS, cause, remedy, (targets,), ({INDEXER_LOSS: 0},))

@@ -57,12 +57,12 @@ class PolicySpec:
 
     def initial_value(self, weight: Weight, device: torch.device, region: Region = ()) -> Tensor:
         if weight.name == SCORE_HEAD and self.adapter_file and holds_head(self.adapter_file):
-            return read_factor(self.adapter_file, weight)[region]
+            return read_factor(self.adapter_file, weight, self.model)[region]
         if not is_factor(weight.name) or self.continues_adapter:
             files = None if weight.name == SCORE_HEAD and self.model.has_new_head else self.files
             return BaseWeights(self.model, files, self.seed, device).read(weight, region)
         if self.adapter_file:
-            return read_factor(self.adapter_file, weight)[region]
+            return read_factor(self.adapter_file, weight, self.model)[region]
         peft, (outputs, inputs) = self.config.megatron_cfg.peft, weight.shape
         variances = {"zero": 0, "normal": 0.02**2, "xavier": 2 / (inputs + outputs), "kaiming": 1 / (3 * inputs)}
         method = peft.lora_A_init_method if ".lora_A." in weight.name else peft.lora_B_init_method

@@ -5,9 +5,8 @@ import re
 import torch
 from peft import PeftModel
 from torch.func import functional_call
-from transformers import AutoModelForCausalLM
 
-from tests.support.models import load_reference
+from tests.support.models import load_reference, name_in_table
 from tests.support.recipes import lora
 
 EVERYTHING = "[all-linear,experts.down_proj,lm_head]"
@@ -22,14 +21,14 @@ class Float64:
     """Calls like the model, with `W + scale * B @ A` for each weight that has factors."""
 
     def __init__(self, folder, factors, scale=3):
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, experts_implementation="eager")
+        self._model = load_reference(folder, torch.float64, experts_implementation="eager")
         self.factors = {name: tensor.double().requires_grad_() for name, tensor in factors.items()}
         self._scale, self.device = scale, self._model.device
 
     def __call__(self, ids, **options):
         weights = {}
         for name, weight in self._model.named_parameters(remove_duplicate=False):
-            module, _, kind = name.rpartition(".")
+            module, _, kind = name_in_table(name).rpartition(".")
             if module.endswith(".experts") and self._model.config.model_type == "gpt_oss":
                 weights[name] = torch.stack(
                     [self._adapted(f"{module}.{n}.{kind}", w.t()).t() for n, w in enumerate(weight)]

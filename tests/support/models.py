@@ -1,12 +1,14 @@
 """Tiny random checkpoints, written by transformers, that look like published ones."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from nemo_rl.distributed.imports import hiding
 from nemo_rl.records.replay import Replay
@@ -68,6 +70,40 @@ FAMILIES = {
         "sliding_window": 7, "rope_parameters": _YARN | {"truncate": False},
     },
 }  # fmt: skip
+_NEMOTRON = _GROUPED | {
+    "model_type": "nemotron_h", "mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 4, "ssm_state_size": 16,
+    "chunk_size": 16,
+}  # fmt: skip
+# Their whole matrix of tests is in the nightly tier.
+NIGHTLY_FAMILIES = {
+    "qwen3-next": _DELTA_NET | _SOFTMAX | {
+        "model_type": "qwen3_next", "shared_expert_intermediate_size": 48, "partial_rotary_factor": 0.25,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    },
+    "minimax-m2": _GROUPED | {
+        "model_type": "minimax_m2", "num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32,
+        "rotary_dim": 8,
+    },
+    "gemma3": _GROUPED | {
+        "model_type": "gemma3_text", "sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 24,
+        "pad_token_id": None, "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        },
+    },
+    "nemotron-h": _NEMOTRON | {"hybrid_override_pattern": "M-*M"},
+    "nemotron3": _NEMOTRON | {
+        "hybrid_override_pattern": "ME*EM-", "num_hidden_layers": 6, "n_routed_experts": 8, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48, "moe_latent_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    "glm5.3-flash": {k: v for k, v in _SPARSE.items() if k != "first_k_dense_replace"} | {
+        "model_type": "glm5_next_text", "qk_rope_head_dim": 0, "index_kpool": 4, "linear_num_heads": 4,
+        "linear_head_dim": 16, "swiglu_limit": 1.0, "pad_token_id": None, "mlp_layer_types": ["dense", *["sparse"] * 3],
+        "layer_types": ["linear_attention", "indexed_attention"] * 2, "num_nextn_predict_layers": 0,
+    },
+}  # fmt: skip
+EVERY_FAMILY = FAMILIES | NIGHTLY_FAMILIES
 BRIDGED = {
     "mistral": _GROUPED | {"model_type": "mistral", "sliding_window": 7},
     "olmoe": _BASE | {"model_type": "olmoe", "num_experts": 8, "num_experts_per_tok": 2, "pad_token_id": None},
@@ -96,7 +132,10 @@ for _family in ("glm4.5", "qwen3-moe", "qwen3.5-moe", "olmo2", "gpt-oss"):
 # vLLM does not pad this vocabulary, and two ranks share the one key-value head.
 FOR_VLLM["vllm-llama"] = FAMILIES["llama"] | {"hidden_size": 128, "vocab_size": 320, "num_key_value_heads": 1}
 FOR_VLLM["vllm-tied"] = FOR_VLLM["vllm-dense"] | {"vocab_size": 320, "tie_word_embeddings": True}
-FOR_VLLM["vllm-qwen3.5-moe"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+for _family in ("qwen3-next", "minimax-m2", "gemma3", "nemotron-h", "nemotron3"):
+    FOR_VLLM[f"vllm-{_family}"] = NIGHTLY_FAMILIES[_family] | {"hidden_size": 128, "head_dim": 32}
+for _family in ("qwen3.5-moe", "qwen3-next"):
+    FOR_VLLM[f"vllm-{_family}"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 class Checkpoints:
@@ -105,20 +144,32 @@ class Checkpoints:
 
     def __getitem__(self, family):
         if not (self.folder / family).exists():
-            write_checkpoint((FAMILIES | BRIDGED | FOR_VLLM)[family], self.folder / family)
+            write_checkpoint((EVERY_FAMILY | BRIDGED | FOR_VLLM)[family], self.folder / family)
         return self.folder / family
+
+
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 64}
+_VISION |= {"projection_intermediate_size": 16}
+
+
+def _auto_class(config):
+    return AutoModelForImageTextToText if config["model_type"] == "glm5_next" else AutoModelForCausalLM
 
 
 @hiding(["fla"])  # transformers 5.17 would give it CPU tensors
 def write_checkpoint(config, folder):
     """Norms and biases are random too, since ones and zeros hide faults."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+    if config["model_type"] == "glm5_next_text":
+        config = {"model_type": "glm5_next", "text_config": config, "vision_config": _VISION}
+    model = _auto_class(config).from_config(AutoConfig.for_model(**deepcopy(config)), dtype=torch.float32)
     for name, tensor in model.state_dict().items():
         if name.endswith("gate_up_proj_bias"):
             tensor.normal_(0, 4)  # so that some values are clamped
         elif name.endswith("experts.down_proj") and config["model_type"] == "gpt_oss":
             tensor /= 20
+        elif "index_kpool" in name:
+            tensor.normal_(0, 0.3)
         elif tensor.dim() == 1 or "bias" in name:
             tensor.normal_(0 if "bias" in name or "A_log" in name or not tensor.any() else 1, 0.1)
     model.save_pretrained(folder, max_shard_size="300KB")
@@ -160,8 +211,11 @@ def read_tensors(folder):
     return {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()}
 
 
-def load_reference(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+def load_reference(folder, dtype=torch.float32, **options):
+    config = json.loads(Path(folder, "config.json").read_text()) if Path(folder).is_dir() else {"model_type": None}
+    if config["model_type"] == "glm5_next" and "text_config" not in config:  # an export, loaded as the docs say
+        options |= {"key_mapping": {r"^model\.": "model.language_model."}, "vision_config": _VISION}
+    return _auto_class(config).from_pretrained(folder, dtype=dtype, **options)
 
 
 def reference_logprobs(model, sample, temperature=1.0):
@@ -171,20 +225,33 @@ def reference_logprobs(model, sample, temperature=1.0):
     return logits.log_softmax(1).gather(1, ids[len(sample.prompt) :, None])[:, 0][sample.loss_mask]
 
 
+def name_in_table(name):
+    """Of a parameter of transformers' model."""
+    renames = {".language_model.": ".", ".forget_gate.": ".", ".embeddings.": ".embed_tokens.", ".norm_f.": ".norm."}
+    for theirs, ours in (renames | {".attn_hc.": ".hc_attn_", ".ffn_hc.": ".hc_ffn_"}).items():
+        name = name.replace(theirs, ours)
+    return name
+
+
 def gradients_by_stored_name(model):
     gradients = {}
     for name, parameter in model.named_parameters():
         if parameter.grad is None:
             continue
+        name = name_in_table(name)
         experts, _, kind = name.rpartition(".")
+        if name.endswith("self_attn.conv1d.weight"):
+            thirds = zip("qkv", parameter.grad.squeeze(1).chunk(3), strict=True)
+            gradients |= {name.replace("conv1d", f"{part}_conv1d"): gradient for part, gradient in thirds}
+            continue
         if not experts.endswith(".experts"):
-            gradients[name] = parameter.grad.squeeze(1) if "conv1d" in name else parameter.grad
+            gradients[name] = parameter.grad.squeeze(1) if "conv1d.weight" in name else parameter.grad
             continue
         if model.config.model_type == "gpt_oss":
             ending = kind.replace("_bias", ".bias") if "bias" in kind else f"{kind}.weight"
             gradients |= {f"{experts}.{index}.{ending}": own.t() for index, own in enumerate(parameter.grad)}
             continue
-        parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
+        parts = kind.split("_")[:-1]
         for index, expert in enumerate(parameter.grad):
             for part, gradient in zip(parts, expert.chunk(len(parts)), strict=True):
                 gradients[f"{experts}.{index}.{part}_proj.weight"] = gradient

@@ -149,7 +149,7 @@ def test_todays_checkpoint_has_these_files_and_keys(resumed):
 def test_an_exported_adapter_opens_and_is_still_exported_the_same(tmp_path):
     model = read_model(load_config(CHECKPOINTS["lora"] / "step_2/config.yaml").policy)
     file = find_adapter(str(ADAPTERS), model)
-    assert_equal({f.name: read_factor(file, f) for f in model.lora.factors(model.weights)}, factors_in(ADAPTERS))
+    assert_equal({f.name: read_factor(file, f, model) for f in model.lora.factors(model.weights)}, factors_in(ADAPTERS))
 
     export_adapter(find_checkpoint(CHECKPOINTS["lora"]), tmp_path)
     assert_equal(factors_in(tmp_path), factors_in(ADAPTERS))

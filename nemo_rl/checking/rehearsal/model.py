@@ -1,6 +1,7 @@
 """A tiny model of the same family and layer pattern."""
 
 import json
+from copy import deepcopy
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from nemo_rl.checking.rehearsal.changes import CONTEXT, Miniature
 from nemo_rl.config.problems import refuse
 from nemo_rl.models.architecture import Architecture, GroupedAttention, Yarn
-from nemo_rl.models.families import MODEL_FAMILY
+from nemo_rl.models.families import MODEL_FAMILY, NESTED
 from nemo_rl.models.model import Model
 
 # Each size is applied where the config has the key. Few index heads would make ties, which engines break differently.
@@ -18,15 +19,17 @@ _SIZES = {
     "moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 2, "index_n_heads": 32,
     "index_head_dim": 16, "index_topk": 16, "num_experts": 8, "num_local_experts": 8, "sliding_window": 16,
     "shared_expert_intermediate_size": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
-    "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_heads": 4, "linear_head_dim": 16,
+    "index_kpool": 4, "mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16,
+    "moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32, "query_pre_attn_scalar": 16,
 }  # fmt: skip
 # vLLM's GPU kernels exist only for real heads, latents and index_topk, which therefore stay. FP8 blocks divide these.
 _SIZES_ON_GPUS = {
     "hidden_size": 1024, "intermediate_size": 1024, "q_lora_rank": 512, "moe_intermediate_size": 256,
     "shared_expert_intermediate_size": 256, "n_routed_experts": 16, "num_experts": 16, "num_local_experts": 16,
-    "num_experts_per_tok": 4,
+    "num_experts_per_tok": 4, "moe_shared_expert_intermediate_size": 256, "moe_latent_size": 256,
 }  # fmt: skip
-_NOT_KEPT = ("bos_token_id", "pad_token_id", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
+_NOT_KEPT = ("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset", "rotary_dim", NESTED)
 
 
 def write_config(miniature: Miniature, model: Model, vocabulary: int, ends: list[int], folder: Path) -> str:
@@ -34,7 +37,8 @@ def write_config(miniature: Miniature, model: Model, vocabulary: int, ends: list
     config = tiny_config(model, vocabulary, [token for token in ends if token < vocabulary], miniature.on_gpus)
     config["max_position_embeddings"] = max(model.architecture.context, CONTEXT)
     if model.architecture.context < CONTEXT and isinstance(model.architecture.rope.scaling, Yarn):
-        config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": CONTEXT}
+        rope = config["rope_parameters"] = deepcopy(config["rope_parameters"])
+        rope.get("full_attention", rope)["original_max_position_embeddings"] = CONTEXT
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     layers = ", ".join(map(str, kept_layers(model.architecture)))
@@ -50,7 +54,7 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: b
     config: dict[str, Any] = {
         name: value and sizes.get(name, value) for name, value in model.hf_config.items() if name not in _NOT_KEPT
     }
-    for name in ("layer_types", "mlp_layer_types", "indexer_types"):
+    for name in ("layer_types", "mlp_layer_types", "indexer_types", "layers_block_type"):
         if config.get(name):
             config[name] = [config[name][layer] for layer in layers]
     if real.experts and real.experts.groups > 1:
@@ -65,6 +69,8 @@ def tiny_config(model: Model, vocab_size: int, end_tokens: list[int], on_gpus: b
         "num_key_value_heads": 2 if is_grouped else config["num_attention_heads"],
         "vocab_size": vocab_size,
         "eos_token_id": end_tokens,
+        "bos_token_id": None,
+        "pad_token_id": None,
         # At 0.02, a random recurrent layer magnifies bfloat16's rounding beyond what the guard allows.
         "initializer_range": (0.007 if real.linear_attention else 0.02) if on_gpus else 0.1,
     }

@@ -4,9 +4,7 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
 
 from nemo_rl.checkpointing.fp8 import dequantise
 from nemo_rl.distributed.determinism import make_deterministic
@@ -16,9 +14,9 @@ from nemo_rl.distributed.threads import in_thread
 from nemo_rl.errors import RunError
 from nemo_rl.generation.embedded.adapter import TransformersLora
 from nemo_rl.generation.embedded.decoding import Decoder
+from nemo_rl.generation.embedded.language_model import language_model
 from nemo_rl.generation.embedded.queue import RequestQueue
 from nemo_rl.generation.engine import Engine, EngineRank, EngineSpec, Probe
-from nemo_rl.models.families import unknown_to
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.locations import in_transformers
 from nemo_rl.models.lora import is_factor
@@ -42,11 +40,7 @@ class EmbeddedEngine(Engine):
         self._device = torch.device("cuda", 0) if spec.on_gpus else torch.device("cpu")
         # transformers 5.17 would give CPU tensors to flash-linear-attention's GPU kernels.
         with self._device, no_init_weights(), hiding([] if spec.on_gpus else ["fla"]):
-            if spec.model.family and (kind := str(spec.model.hf_config.get("model_type"))) not in CAUSAL_MODELS:
-                raise unknown_to("transformers", kind)
-            config = AutoConfig.for_model(**spec.model.hf_config)
-            self._model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, spec.precision))
-        self._model.tie_weights()
+            self._model = language_model(spec.model, getattr(torch, spec.precision))
         self._model.eval().requires_grad_(False)
         self._tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
         self._locations = {w.name: in_transformers(w, spec.model.architecture) for w in spec.model.weights}

@@ -32,7 +32,7 @@ def left_out(config: Config, plan: Plan) -> Iterator[str]:
         yield from ["the gain from drafts"] if generation.speculation else []
         yield from ["exact mode's cost"] if generation.exact else []
     yield from ["uneven routing"] if plan.policy.expert > 1 else []
-    yield from ["recurrences"] if plan.model.architecture.delta_net else []
+    yield from ["recurrences"] if plan.model.architecture.linear_attention else []
     yield from ["Muon's orthogonalisation"] if "muon" in megatron.optimizer.optimizer else []
     yield from ["offloading activations"] if megatron.fine_grained_activation_offloading else []
     yield from ["ranks that share a GPU"] if config.cluster.ranks_per_gpu > 1 else []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl.config.schema.megatron import Block, MegatronConfig
-from nemo_rl.models.architecture import Architecture, DeltaNet, GroupedAttention
+from nemo_rl.models.architecture import Architecture, DeltaNet, GroupedAttention, KimiDelta, Mamba
 from nemo_rl.models.model import Model
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.table import Weight
@@ -20,8 +20,10 @@ from nemo_rl.policy.layers.activation_offloading import offloaded
 from nemo_rl.policy.layers.delta_net import DeltaNetLayer
 from nemo_rl.policy.layers.grouped_attention import GroupedAttentionLayer
 from nemo_rl.policy.layers.hyper_connections import HyperConnection
+from nemo_rl.policy.layers.kimi_delta import KimiDeltaLayer
 from nemo_rl.policy.layers.latent_attention import LatentAttentionLayer
 from nemo_rl.policy.layers.linear import Linear
+from nemo_rl.policy.layers.mamba import MambaLayer
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.mlp import Mlp
 from nemo_rl.policy.layers.moe import MoELayer
@@ -30,6 +32,11 @@ from nemo_rl.policy.layers.quantised_weight import QuantisedWeight
 from nemo_rl.policy.layers.tokens import TokenBatch
 
 _Function = Callable[[Tensor, TokenBatch], Tensor]
+_LINEAR_ATTENTION: dict[type, Callable[..., nn.Module]] = {
+    DeltaNet: DeltaNetLayer,
+    KimiDelta: KimiDeltaLayer,
+    Mamba: MambaLayer,
+}
 
 
 @dataclass(frozen=True)
@@ -132,13 +139,13 @@ def _mlp(builder: LayerBuilder, layer: int) -> nn.Module:
     model, mesh = builder.model, builder.mesh
     if experts := model.experts_in(layer):
         return MoELayer(experts, model.hidden_size, layer, builder.config, mesh)
-    return Mlp(model.hidden_size, model.mlp_size, mesh)
+    return Mlp(model.hidden_size, model.mlp_size, mesh, model.activation)
 
 
 def _attention(builder: LayerBuilder, layer: int) -> nn.Module:
     model, mesh = builder.model, builder.mesh
-    if isinstance(recurrent := model.linear_attention_in(layer), DeltaNet):
-        return DeltaNetLayer(recurrent, model.hidden_size, model.norm_eps, mesh)
+    if recurrent := model.linear_attention_in(layer):
+        return _LINEAR_ATTENTION[type(recurrent)](recurrent, model.hidden_size, model.norm_eps, mesh)
     comm, kernel = cp_comm_in(builder.config, model, layer), builder.config.sparse_attention_kernel
     if isinstance(model.attention, GroupedAttention):
         return GroupedAttentionLayer(model.attention, model, layer, mesh, comm)

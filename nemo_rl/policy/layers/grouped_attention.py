@@ -19,6 +19,7 @@ class GroupedAttentionLayer(nn.Module):
         super().__init__()
         self.shape, self.mesh, self._comm = shape, mesh, comm
         self._window = model.window_in(layer)
+        self._rope = shape.windowed_rope if self._window and shape.windowed_rope else model.rope
         width, kv_width = (heads * shape.head_dim // mesh.tensor.size for heads in (shape.heads, shape.kv_heads))
         self._widths = [width * (1 + shape.gated), kv_width, kv_width]
         self.sinks = nn.Parameter(torch.empty(shape.heads // mesh.tensor.size)) if shape.sinks else None
@@ -48,7 +49,7 @@ class GroupedAttentionLayer(nn.Module):
         return out + self.o_proj.bias_of_sum if shape.output_bias else out  # type: ignore[operator]
 
     def _rotate(self, x: Tensor, batch: TokenBatch) -> Tensor:
-        return batch.rotate(x)
+        return batch.rotation(self._rope)(x)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, batch: TokenBatch) -> Tensor:
         return attend_in_context(

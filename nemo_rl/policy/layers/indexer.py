@@ -13,6 +13,7 @@ from nemo_rl.kernels.indexer import rounded_to_fp8, select_keys
 from nemo_rl.kernels.indexer_loss import backward_index_kl
 from nemo_rl.kernels.indexer_replay import replay_selections
 from nemo_rl.models.architecture import Indexer
+from nemo_rl.policy.layers.key_pools import select_pools
 from nemo_rl.policy.layers.linear import Linear
 from nemo_rl.policy.layers.mesh import Mesh
 from nemo_rl.policy.layers.rope import Rotation
@@ -27,6 +28,9 @@ class IndexerLayer(nn.Module):
         super().__init__()
         self.shape, self.mesh = shape, mesh
         self._column = sorted(shape.layers).index(layer)
+        if shape.pool > 1:
+            self.pool_ape = nn.Parameter(torch.empty(shape.pool, shape.head_dim))
+            self.pool_gate = nn.Parameter(torch.empty(shape.head_dim, hidden))
         self.wq_b = Linear(q_rank, shape.heads * shape.head_dim)
         self.wk = Linear(hidden, shape.head_dim)
         self.k_norm = nn.LayerNorm(shape.head_dim, eps=1e-6)
@@ -40,7 +44,11 @@ class IndexerLayer(nn.Module):
     def forward(self, x: Tensor, q_latent: Tensor, batch: TokenBatch) -> Tensor:
         """Each tensor rank selects for its own shard. Positive scale factors are left out: they change no order."""
         shape, spans = self.shape, self.mesh.tensor.shard(batch.spans)
-        indices = select_keys(*self._project(x, q_latent, batch, shape.in_fp8), spans, batch.longest, shape.top_k)
+        query, key, head_weights = self._project(x, q_latent, batch, shape.in_fp8)
+        if shape.pool > 1:
+            gates = batch.all_keys(self.mesh.tensor.all_gather(F.linear(x, self.pool_gate)))
+            return select_pools(query, key, gates, self.pool_ape, head_weights, shape.top_k, batch)
+        indices = select_keys(query, key, head_weights, spans, batch.longest, shape.top_k)
         if (selections := batch.micro_batch.replay.selections) is not None:
             tokens, positions = batch.shard_tokens, batch.micro_batch.positions
             padded = np.append(selections, np.full(len(positions) - len(selections), b"", object))
