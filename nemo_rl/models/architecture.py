@@ -237,10 +237,6 @@ class Architecture:
         """The hidden states that a token has between two layers."""
         return self.hyper_connections.streams if self.hyper_connections else 1
 
-    @property
-    def delta_net(self) -> LinearAttention | None:
-        return self.linear_attention
-
     def linear_attention_in(self, layer: int) -> LinearAttention | None:
         return self.linear_attention if self.linear_attention and layer in self.linear_attention.layers else None
 

@@ -6,6 +6,7 @@ from nemo_rl.config import Config
 from nemo_rl.models.architecture import Architecture, GroupedAttention
 from nemo_rl.models.model import Model
 from nemo_rl.models.table import Role, Weight
+from nemo_rl.planning.drafts import eagle_bytes
 from nemo_rl.planning.engine_weights import held_bytes
 from nemo_rl.planning.hardware import Gpu
 from nemo_rl.planning.refit_sizes import bucket_bytes, layerwise_bytes, received_bytes
@@ -31,7 +32,7 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
     vllm, item = generation.vllm_cfg, policy.engine_item_bytes
     tensor, expert, stages = vllm.tensor_parallel_size, vllm.expert_parallel_size, vllm.pipeline_parallel_size
 
-    served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.speculation else [])
+    served = model.served_outline + (model.outline[model.architecture.num_layers] if generation.drafts_with_mtp else [])
     served = [weight for weight in served if weight.role is not Role.CARRIED]
     factors, merged = [], served
     if lora := model.lora:
@@ -45,11 +46,14 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
 
     size = held_bytes(policy, model)
     weights = sum(size(w) * share(w) for w in served) + sum(item * w.size * share(w) for w in factors)
+    draft_weights, draft_cache = eagle_bytes(policy)
+    weights += draft_weights
     bucket = bucket_bytes(config, served)
 
     length = policy.max_total_sequence_length
     if generation.engine.paged_cache:
         per_token = _compressed_cache(model.architecture, tensor, 1 if generation.has_fp8_cache else item) / stages
+        per_token += draft_cache
         workspace = vllm_workspace(config, model)
         limits, cache = vllm_limits(config, model.architecture, gpu, per_token, weights + workspace)
         loading = layerwise_bytes(config, model) if model.lora else 0

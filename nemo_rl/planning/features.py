@@ -1,4 +1,4 @@
-"""What replay, speculative decoding, LoRA and Megatron's kernels ask of the model and of other settings."""
+"""What replay, LoRA and Megatron's kernels ask of the model and of other settings."""
 
 from collections.abc import Iterator
 
@@ -8,13 +8,11 @@ from nemo_rl.config.schema.policy import PolicyConfig
 from nemo_rl.models.architecture import LatentAttention, Mamba
 from nemo_rl.models.model import Model
 from nemo_rl.models.targets import PEFT
+from nemo_rl.planning.drafts import draft_problems
 from nemo_rl.planning.indexer import INDEXER_REPLAY, indexer_replay_problems
 
 _REPLAY, _VLLM, _KWARGS = "policy.router_replay.enabled", "policy.generation.vllm_cfg", "policy.generation.vllm_kwargs"
 _SAMPLING_REPLAY = "policy.sampling_replay.enabled"
-_SPECULATION = f"{_KWARGS}.speculative_config"
-_MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
-_SPECULATION_KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
 
 
 def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -> Iterator[Problem]:
@@ -25,7 +23,7 @@ def feature_problems(policy: PolicyConfig, model: Model | None, on_gpus: bool) -
     if policy.indexer_replay.enabled:
         yield from indexer_replay_problems(policy, model)
         yield from _capture_problems(policy, INDEXER_REPLAY, "choices of the indexer")
-    yield from _speculation_problems(policy, model) if policy.generation.speculation else ()
+    yield from draft_problems(policy, model) if policy.generation.speculation else ()
     yield from _lora_problems(policy, model) if model and policy.generation.engine.shards else ()
     yield from _engine_limits(policy, model)
     yield from _switched_off_in_vllm(policy)
@@ -101,27 +99,6 @@ def _capture_problems(policy: PolicyConfig, replay: str, choices: str) -> Iterat
         if is_set:
             cause = f"Refused: with this setting vLLM cannot return the {choices} that are to be replayed."
             yield Problem(key, cause, f"Remove it, or turn off {replay}.", (replay,), ({key: value},))
-
-
-def _speculation_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
-    settings, off = policy.generation.speculation, ({_SPECULATION: None},)
-    if not isinstance(settings, dict) or settings.get("method") not in _MTP_METHODS:
-        cause = "Refused: drafts other than the model's own MTP layer are not implemented."
-        yield Problem(_SPECULATION, cause, "Set its method to mtp, or remove it.", fixes=off)
-        return
-    for name in settings.keys() - set(_SPECULATION_KEYS):
-        cause = f"Refused: other settings than {', '.join(_SPECULATION_KEYS)} are not implemented."
-        yield Problem(f"{_SPECULATION}.{name}", cause, "Remove it.")
-    if type(count := settings.get("num_speculative_tokens")) is not int or count < 1:
-        key = f"{_SPECULATION}.num_speculative_tokens"
-        yield Problem(key, "It should be a whole number from 1.", "Set it to 1, say.", fixes=({key: 1},))
-    if model and model.architecture.mtp_layers != 1:
-        cause = f"Drafting takes one multi-token prediction layer, and the model has {model.architecture.mtp_layers}."
-        cause = "Refused: this family's MTP layer is not read." if model.architecture.linear_attention else cause
-        yield Problem(_SPECULATION, cause, "Remove it.", fixes=off)
-    if policy.generation.vllm_cfg.pipeline_parallel_size > 1:
-        cause = "Refused: refitting a draft under pipeline parallelism is not implemented."
-        yield Problem(_SPECULATION, cause, "Remove it, or use one stage.", (f"{_VLLM}.pipeline_parallel_size",), off)
 
 
 def _lora_problems(policy: PolicyConfig, model: Model) -> Iterator[Problem]:
