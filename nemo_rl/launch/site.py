@@ -181,10 +181,12 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 def _keys(node: yaml.Node, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, int]]:
     """Each dotted key, with its line. The depth is limited, since aliases can make a small file vast."""
-    if depth and isinstance(node, yaml.MappingNode):
+    if not depth or isinstance(node, yaml.ScalarNode):
+        return
+    if isinstance(node, yaml.MappingNode):
         children = [(key.value, key, value) for key, value in node.value]
     else:
-        children = [(n, item, item) for n, item in enumerate(node.value)] if depth and node.id == "sequence" else []
+        children = [(index, item, item) for index, item in enumerate(node.value)]
     for name, start, child in children:
         yield f"{prefix}{name}", start.start_mark.line + 1
         yield from _keys(child, f"{prefix}{name}.", depth - 1)

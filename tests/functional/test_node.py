@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 
 import pytest
 
@@ -66,6 +67,7 @@ def test_two_networks_train_and_resume_after_a_node_is_killed(apart, tmp_path):
     other.kill()
     again = apart.start(1, *TRAIN)  # it comes while the old head still lives, as a pod's replacement does
     assert apart.statuses(head) == [NODE_LOST] and "Lost rank 1, n1." in head.output()
+    assert "state-dump" not in head.output()
     (tmp_path / "hold-2").unlink()
 
     head = apart.start(0, *TRAIN)
@@ -97,6 +99,7 @@ def test_sigterm_on_one_node_or_on_all_saves_and_the_run_ends_as_if_unbroken(apa
     assert everything(tmp_path) == everything(whole)
 
 
+@pytest.mark.nightly
 def test_nodes_that_come_and_go_wait_for_each_other_and_share_a_mistakes_status(gang, tmp_path):
     (tmp_path / "token").write_text(gang.token + "\n")
     early = gang.start(1, nodes=3)
@@ -109,6 +112,7 @@ def test_nodes_that_come_and_go_wait_for_each_other_and_share_a_mistakes_status(
     assert all("Did you mean" in node.output() and "Traceback" not in node.output() for node in (head, *others))
 
 
+@pytest.mark.nightly
 def test_a_wrong_token_is_named_on_both_sides(gang):
     head = gang.start(0, "--start-timeout=8", "--", "true")
     gang.until(lambda: "Waiting" in head.output(), head)
@@ -139,6 +143,15 @@ def test_a_killed_head_takes_its_command_and_the_other_node_with_it(gang, tmp_pa
     head.kill()
     assert gang.statuses(other) == [NODE_LOST] and "Lost rank 0" in other.output()
     wait_until(lambda: not gang.processes(), seconds=60)
+
+
+@needs_root
+@pytest.mark.nightly
+def test_nodes_whose_link_goes_silent_both_exit(apart, tmp_path):
+    head, other = apart.start(0, "--", "sleep", "9999"), apart.start(1)
+    apart.until((tmp_path / "logs/nodes/job-logs/driver.pid").exists, head, other)
+    subprocess.run([*apart.prefixes[1], "ip", "link", "set", "link1", "down"], check=True)
+    assert apart.statuses(head, other) == [NODE_LOST] * 2
 
 
 @pytest.mark.nightly

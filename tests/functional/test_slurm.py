@@ -346,6 +346,16 @@ def test_a_gpu_job_that_may_lock_little_memory_is_warned_once(cluster, tmp_path)
     assert (tmp_path / f"slurm-{job}.out").read_text().count("may lock only 64 KiB") == 1
 
 
+@pytest.mark.nightly
+def test_logs_shows_a_chains_output_and_cancel_ends_it(cluster, monkeypatch, tmp_path):
+    jobs = chain(cluster, monkeypatch, tmp_path, "echo step 1; sleep 9999", 2, Site())
+    (tmp_path / "submission.json").write_text(json.dumps({"format_version": 1, "folder": str(tmp_path)}))
+    while_running(cluster, jobs[0], lambda: cluster.run(NEMO_RL, "logs", tmp_path, check=False).stdout == "step 1\n")
+    assert f"cancelled {jobs[0]}" in cluster.run(NEMO_RL, "cancel", tmp_path).stdout.replace(f"{jobs[1]}, ", "")
+    assert cluster.run(NEMO_RL, "logs", tmp_path, "--follow").stdout == "step 1\n"
+    assert [cluster.wait(job)[0] for job in jobs] == ["CANCELLED"] * 2
+
+
 def test_slurms_refusal_reaches_the_user(cluster, tmp_path):
     result = cluster.run(NEMO_RL, "submit", "--config", TINY, "--time=5", "--partition=none", cwd=tmp_path, check=False)
     assert result.returncode == 2 and "nvalid partition" in result.stderr and "Traceback" not in result.stderr

@@ -1,8 +1,8 @@
 """Every call to Modal from the machine that submits."""
 
 import contextlib
+import itertools
 import secrets
-import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -42,7 +42,7 @@ def build_app(request: ModalRequest) -> tuple[modal.App, "modal.Function[..., An
     image = image.add_local_dir(snapshot, request.snapshot, ignore=lambda path: _is_linked(snapshot, path))
     token = modal.Secret.from_dict({"RAY_AUTH_TOKEN": secrets.token_hex(32)})
     app = modal.App(request.app)
-    body = {"train": functions.train, "prepare": functions.prepare}[request.function]
+    body = vars(functions)[request.function]
     register = app.function(
         image=image,
         volumes={mount: modal.Volume.from_name(name) for mount, name in request.volumes.items()},
@@ -99,10 +99,8 @@ def cancel(job: str) -> None:
 def print_logs(job: str, follow: bool) -> None:
     with _asking():
         logs = modal.FunctionCall.from_id(job).logs
-        for read in [logs.fetch, *[logs.stream] * follow]:
-            for entry in read():
-                sys.stdout.write(printable(entry.message))
-                sys.stdout.flush()
+        for entry in itertools.chain(logs.fetch(), logs.stream() if follow else ()):
+            print(printable(entry.message), end="", flush=True)
 
 
 class ModalFiles:

@@ -24,6 +24,9 @@ class Link:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in [(socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)]:
             connected.setsockopt(socket.IPPROTO_TCP, option, value)
+        connected.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS
+        )  # if data is in flight
         self._connection: Connection[Any, Any] = Connection(connected.detach())
         steps = (deliver_challenge, answer_challenge)
         for step in steps if is_head else reversed(steps):
