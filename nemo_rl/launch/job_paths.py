@@ -12,6 +12,7 @@ from nemo_rl.config.paths import before_wildcards
 from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.data.sources import format_of
 from nemo_rl.launch.container import Container
+from nemo_rl.models.eagle import DRAFT_MODEL
 from nemo_rl.models.hub import may_be_on_the_hub
 from nemo_rl.models.saved import find_saved
 from nemo_rl.planning.reward_models import reward_models_of
@@ -72,6 +73,7 @@ def _models_and_data(config: Config) -> Iterator[tuple[str, str | None]]:
             names["policy.tokenizer.name"] = policy.tokenizer.name
         names |= _bases_of("policy.model_name", policy.model_name)
         yield from ((teacher.renamed(key) if teacher else key, name) for key, name in names.items())
+    yield DRAFT_MODEL, config.policy.generation.draft_model
     if (peft := config.policy.megatron_cfg.peft).enabled:
         yield "policy.megatron_cfg.peft.restore_from", peft.restore_from
     if (critic := config.critic) and critic.model_name != config.policy.model_name:

@@ -23,6 +23,7 @@ from nemo_rl.data.tokenizer_files import load_tokenizer
 from nemo_rl.errors import UserError
 from nemo_rl.launch.container import read_mounts
 from nemo_rl.launch.site import Site
+from nemo_rl.models.eagle import fetch_draft
 from nemo_rl.models.model import Model
 from nemo_rl.models.saved import INDEX
 from nemo_rl.models.stored import find_tensors
@@ -99,6 +100,8 @@ def _fetch_for_rollouts(config: Config, model: Model, checksums: bool) -> None:
     held_out = len(inputs.validation) + len(inputs.overlong_validation)
     logger.info("data         %d prompts, and %d for validation", len(inputs.examples), held_out)
     logger.info("rewards      %s", ", ".join(inputs.environments))
+    if draft := config.policy.generation.draft_model:
+        logger.info("draft        %s", fetch_draft(draft))
     plan = make_plan(config, model=model)
     distillation = find_teachers(config, plan, inputs.tokenizer)
     for planned, spec in zip(plan.teachers, distillation.teachers if distillation else (), strict=True):
