@@ -57,14 +57,15 @@ def has_own_class(config: dict[str, Any]) -> bool:
 def with_class(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config with the class that loads the model. If transformers has none, one is written into `folder`."""
     import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_MODELS
 
     if config.get("pad_token_id") is None:
         logger.warning("The tokenizer has no token to pad with, so transformers scores one conversation at a time.")
     if name := _class_in_transformers(config):
         return config | {"architectures": [name], "model_type": _model_type(config)}
     family = str(config["architectures"][0]).removesuffix(_ENDING)
-    if config["model_type"] not in transformers.CONFIG_MAPPING or not hasattr(transformers, f"{family}PreTrainedModel"):
-        logger.warning("transformers has no %s, so only nemo-rl can load this reward model.", family)
+    if config["model_type"] not in CAUSAL_MODELS or not hasattr(transformers, f"{family}PreTrainedModel"):
+        logger.warning("transformers has no text model %s, so only nemo-rl can load this reward model.", family)
         return config
     source = _SOURCE.format(family=family, config=transformers.CONFIG_MAPPING[config["model_type"]].__name__)
     (folder / f"{_MODULE}.py").write_text(source)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nemo_rl.models.fp8 import BLOCK, SCALE, quantization_config, scale_shape
+from nemo_rl.models.fp8 import BLOCK, SCALE, quantization_config, scale_shape, with_fused_names
 from nemo_rl.models.locations import GROUP, INT4, INT4_WEIGHTS, MXFP4
 from nemo_rl.models.table import Role, Weight
 
@@ -49,12 +49,13 @@ class Quantisation:
             return quantization_config(weights, self.modules)
         if self.form == "mxfp4":
             return {"quant_method": "mxfp4"}
+        others = [w.name.removesuffix(".weight") for w in weights if len(w.shape) == 2 and not self.covers(w)]
         return {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": {"base": {"targets": ["Linear"], "weights": INT4_WEIGHTS}},
-            "ignore": [w.name.removesuffix(".weight") for w in weights if len(w.shape) == 2 and not self.covers(w)],
+            "ignore": sorted(with_fused_names(others)),
         }
 
     def group(self, weight: Weight, column_shards: int = 1) -> int:

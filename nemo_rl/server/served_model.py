@@ -13,7 +13,11 @@ from nemo_rl.records.trajectory import Tokens
 from nemo_rl.server.errors import ApiError, unsupported
 
 # The SDK's flags, each with the prefixes of the kinds of LoRA target that it selects.
-TARGET_FLAGS = {"train_attn": ("self_attn", "linear_attn"), "train_mlp": ("mlp",), "train_unembed": ("lm_head",)}
+TARGET_FLAGS = {
+    "train_attn": ("self_attn", "linear_attn", *(f"mixer.{name}_proj" for name in ("q", "k", "v", "o", "in", "out"))),
+    "train_mlp": ("mlp", *(f"mixer.{name}" for name in ("up_proj", "down_proj", "experts", "shared_experts", "fc"))),
+    "train_unembed": ("lm_head",),
+}
 
 
 @dataclass(frozen=True)

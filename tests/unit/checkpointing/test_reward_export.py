@@ -21,7 +21,7 @@ from nemo_rl.records.sampling import Sampling
 from nemo_rl.runtime.reward_ranks import as_samples
 from nemo_rl.runtime.specs import policy_spec
 from tests.support.adapters import trained_adapter
-from tests.support.models import FAMILIES, VOCAB
+from tests.support.models import FAMILIES, NIGHTLY_FAMILIES, VOCAB
 from tests.support.ranks import on_ranks
 from tests.support.recipes import megatron, on_checkpoint, tiny
 from tests.support.saving import save, store_at
@@ -80,9 +80,11 @@ def modules_apart(tmp_path, monkeypatch):
 
 
 OTHERS = pytest.param([name for name in FAMILIES if name not in ("qwen2", "glm5.2")], marks=pytest.mark.nightly)
+# transformers has no text model for GLM-5.3-Flash.
+HYBRIDS = pytest.param(sorted(NIGHTLY_FAMILIES.keys() - {"glm5.3-flash"}), marks=pytest.mark.nightly, id="hybrids")
 
 
-@pytest.mark.parametrize("families", [pytest.param(["qwen2", "glm5.2"], marks=pytest.mark.slow), OTHERS])
+@pytest.mark.parametrize("families", [pytest.param(["qwen2", "glm5.2"], marks=pytest.mark.slow), OTHERS, HYBRIDS])
 def test_a_whole_model(checkpoints, tmp_path, families):
     trained = on_ranks(1, {f: (scores, settings(checkpoints[f], tmp_path), tmp_path / f) for f in families})
     for family in families:

@@ -7,13 +7,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from nemo_rl.checkpointing.quantised_export import in_fp8 as export_in_fp8
 from nemo_rl.errors import UserError
 from nemo_rl.generation.embedded.language_model import language_model
 from nemo_rl.models.hf_config import HfConfig
 from nemo_rl.models.locations import in_transformers
+from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import describe
 from nemo_rl.models.published import PUBLISHED
 from nemo_rl.planning.plan import make_plan
+from nemo_rl.server.served_model import targets_of
 from tests.support.models import NIGHTLY_FAMILIES, read_tensors
 from tests.support.quantised import CONFIGS, in_fp8, write
 from tests.support.recipes import lora, tiny
@@ -131,3 +134,38 @@ def test_an_indexer_of_pools_is_neither_replayed_nor_trained(tmp_path, overrides
     (tmp_path / "config.json").write_text(json.dumps(NIGHTLY_FAMILIES["glm5.3-flash"]))
     with pytest.raises(UserError, match="pools of keys"):
         make_plan(tiny(f"policy.model_name={tmp_path}/config.json", *overrides))
+
+
+def test_vllm_quantises_none_of_glm_flashs_fused_attention():
+    from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+
+    model = described(NIGHTLY_FAMILIES["glm5.3-flash"])
+    kept = export_in_fp8(model).hf_config(model.table)["modules_to_not_convert"]
+    fused = [
+        "0.self_attn.in_proj_qkvbfg_a",
+        "1.self_attn.indexer.wk_weights_proj",
+        "0.mlp.gate_up_proj",
+        "1.mlp.experts",
+    ]
+    assert [is_layer_skipped(f"model.layers.{name}", kept) for name in fused] == [True, True, False, False]
+
+
+def test_the_servers_flags_divide_nemotrons_mixers_between_them():
+    model = described(NIGHTLY_FAMILIES["nemotron3"])
+    adapter = Lora(
+        4, 4, False, frozenset(w.module for w in model.served_outline if w.is_projection and w.layer is not None)
+    )
+    for flag, block in (("train_attn", "self_attn."), ("train_mlp", "mlp.")):
+        expected = {w.module for w in model.served_outline if w.is_projection and w.parameter.startswith(block)}
+        assert targets_of(adapter, flag) == expected
+
+
+@pytest.mark.vllm
+def test_vllm_reads_glm_flashs_flat_config_as_a_hybrid_text_model(tmp_path):
+    from vllm.config import ModelConfig
+
+    (tmp_path / "config.json").write_text(json.dumps(described(PUBLISHED["zai-org/GLM-5.3-Flash"]).hf_config))
+    config = ModelConfig(model=str(tmp_path), skip_tokenizer_init=True, dtype="bfloat16", max_model_len=4096)
+    assert config.is_hybrid and config.is_deepseek_mla and not config.is_multimodal_model
+    text = config.hf_text_config
+    assert (text.mhc, text.mla_use_nope, text.topk_method, text.scoring_func) == (True, True, "noaux_tc", "sigmoid")
