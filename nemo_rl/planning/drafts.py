@@ -13,6 +13,7 @@ _SPECULATION, _VLLM = "policy.generation.vllm_kwargs.speculative_config", "polic
 _MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
 _KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
 _OFF = ({_SPECULATION: None},)
+_LEAST_LAYERS = 7  # vLLM's choice is layer 2, the middle one and the third from the end
 WITHOUT_EAGLE = ("Glm4MoeForCausalLM", "Glm4MoeLiteForCausalLM")  # vLLM's classes that give out no hidden states
 
 
@@ -83,5 +84,7 @@ def _misfits(draft: EagleDraft, model: Model, ranks: int) -> Iterator[str]:
         yield f"The draft is for a vocabulary of {draft.vocab_size} tokens, and the policy has {shape.vocab_size}."
     if (last := max(draft.target_layers, default=0)) > shape.num_layers:
         yield f"The draft reads the input of layer {last}, and the policy has {shape.num_layers} layers."
+    if not draft.target_layers and shape.num_layers < _LEAST_LAYERS:
+        yield f"The draft names no layers to read, and vLLM finds three only in a policy of {_LEAST_LAYERS} or more."
     if draft.heads % ranks:
         yield f"The draft's {draft.heads} heads cannot be divided among {ranks} tensor-parallel ranks."

@@ -145,7 +145,7 @@ def test_mistakes_of_every_kind_come_at_once_and_each_fix_mends_its_own():
         (FLAGSHIP, [*REPLAY, f"{VLLM}.enable_prefix_caching=false"], "cannot return the routed"),
         (FLAGSHIP, [*REPLAY, f"{VLLM}.pipeline_parallel_size=2"], "cannot return the routed"),
         (FLAGSHIP, [*REPLAY, f"+{KWARGS}.decode_context_parallel_size=2"], "cannot return the routed"),
-        (FLAGSHIP, [f"+{KWARGS}.speculative_config={{method:eagle3}}"], "Refused: drafts other than"),
+        (FLAGSHIP, [f"+{KWARGS}.speculative_config={{method:ngram}}"], "Refused: drafts other than"),
         (FLAGSHIP, [f"+{KWARGS}.enable_lora=true"], "refits depend on"),
         (FLAGSHIP, [f"+{KWARGS}.master_port=1234"], "refits depend on"),
         (FLAGSHIP, [*REPLAY, f"+{KWARGS}.enable_return_routed_experts=false"], "router_replay.enabled needs this"),
