@@ -98,7 +98,7 @@ class GenerationConfig(Section):
     cpu_replicas: PositiveInt = 1
     """Engine replicas when there are no GPUs. With GPUs there are as many as fit."""
     refit_bucket_mb: PositiveFloat = 512
-    """Weights move in buckets of this size, or of the largest tensor's."""
+    """Weights move in buckets of this size. A buffer holds two of them, or the largest tensor."""
     delta_refit: DeltaRefitConfig
     colocated: ColocationConfig
     guard: GuardConfig
