@@ -149,27 +149,22 @@ def _weights(model: Model, config: MegatronConfig, layout: PolicyLayout, stage: 
         yield ends[EMBEDDING]
 
 
-def _buckets(parameters: list[Parameter], bucket_size: int) -> list[list[Parameter]]:
-    buckets: list[list[Parameter]] = [[]]
+def _buckets(parameters: list[Parameter], bucket_size: int) -> Iterator[list[Parameter]]:
+    bucket, end = list[Parameter](), 0
     for parameter in parameters:
-        buckets += [[]] * parameter.has_a_bucket
-        buckets[-1].append(parameter)
-        if parameter.has_a_bucket or _spans(buckets[-1])[-1][1] >= bucket_size:
-            buckets.append([])
-    return [bucket for bucket in buckets if bucket]
-
-
-def _spans(bucket: list[Parameter]) -> list[tuple[int, int]]:
-    spans, end = [], 0
-    for parameter in bucket:
-        start = end + -end % _PARAMETER_ALIGNMENT
-        spans.append((start, end := start + parameter.size))
-    return spans
+        if bucket and (end >= bucket_size or parameter.has_a_bucket or bucket[-1].has_a_bucket):
+            yield bucket
+            bucket, end = [], 0
+        bucket.append(parameter)
+        end += -end % _PARAMETER_ALIGNMENT + parameter.size
+    yield bucket
 
 
 def _share(bucket: list[Parameter], replica: int, replicas: int) -> list[int]:
     """Each replica takes an equal slice of the padded bucket, and has no state for the padding in it."""
-    spans = _spans(bucket)
-    end = spans[-1][1]
+    spans, end = [], 0
+    for parameter in bucket:
+        start = end + -end % _PARAMETER_ALIGNMENT
+        spans.append((start, end := start + parameter.size))
     width = (end + -end % math.lcm(replicas, _BUCKET_ALIGNMENT)) // replicas
     return [max(0, min(stop, width * (replica + 1)) - max(start, width * replica)) for start, stop in spans]

@@ -82,7 +82,13 @@ class Rank:
             sum(len(state.span) for state in states),
             sum(moment.nbytes for state in states for moment in state.moments),
         ]
-        return actual, [sum(parameter.size for parameter in stage.parameters), *stage.optimized(rank)]
+        predicted = [sum(parameter.size for parameter in stage.parameters), *stage.optimized(rank)]
+        if layout.fsdp:  # and the most that any rank keeps whole
+            originals = {shard.parameter for shard in self.trainer.shards}
+            kept = sum(own.untyped_storage().nbytes() // own.itemsize for own in originals)
+            dist.all_gather_object(by_rank := [None] * layout.ranks, kept)
+            return [*actual, max(by_rank)], [*predicted, stage.kept_whole]
+        return actual, predicted
 
     def weights(self):
         return [_piece(shard, shard.data) for shard in self.trainer.shards if shard.is_kept is not False]

@@ -116,7 +116,7 @@ def _shard_model(model: Transformer, replicas: dist.ProcessGroup, config: Megatr
     dtype, in_float32 = model.builder.dtype, config.distributed_data_parallel_config.grad_reduce_in_fp32
     precision = MixedPrecisionPolicy(dtype, torch.float32 if in_float32 else dtype, cast_forward_inputs=False)
     mesh, units = DeviceMesh.from_group(replicas, model.builder.device.type), list[Any]()
-    for unit in (*model.layers.values(), model):
+    for unit in list[nn.Module]([*model.layers.values(), model]):
         for module in unit.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if KEPT in vars(parameter):

@@ -87,3 +87,12 @@ def test_glm_5_2_interleaves_at_a_cost_in_activations_and_its_rehearsal_interlea
         make_plan(small.changed(keys)).policy for keys in launch_keys(plan, make_plan(small).model.architecture, [])
     ]
     assert {(len(own.stages), own.virtual) for own in launches} == {(2, 2), (1, 1)}
+
+
+def test_under_fsdp_a_rank_holds_about_18_bytes_for_each_of_its_share_of_the_parameters():
+    config = load_config("grpo-olmo2-7b-1n8g-megatron", [*megatron(tp=1, pp=1), *FSDP])
+    plan = make_plan(config, model=read_model(config.policy, True))
+    parts = estimate_memory(config, plan, GPUS["H100"]).stages[0].phases["training"]
+    share = plan.model.parameters / 8
+    assert parts["weights"] + parts["optimizer"] == pytest.approx(14 * share, rel=0.01)
+    assert 4 * share < parts["gradients"] < 4 * plan.model.parameters / 2
