@@ -20,6 +20,7 @@ from tests.support.recipes import megatron, on_checkpoint
 from tests.support.saving import store_at
 from tests.support.training import Outcome, Rank, whole, worst_error
 from tests.unit.policy.test_families import reference_pass
+from tests.unit.policy.test_trees import SPLIT, WHOLE, one_update, transformers_side
 
 pytestmark = pytest.mark.slow
 each_family = pytest.mark.parametrize("family", NIGHTLY_FAMILIES)
@@ -96,3 +97,13 @@ def test_an_adapter_on_every_projection_is_float64s_and_pefts_and_is_read_back(c
     restored = trained_adapter(target_modules=targets, restore_from=tmp_path / "adapter", lora_B_init_method="zero")
     (read_back,) = on_ranks(1, {0: (start_of, on_checkpoint(checkpoints[family]) + restored)})[0]
     torch.testing.assert_close(whole([read_back]), start, rtol=0, atol=0)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", ["nemotron3", "glm5.3-flash"])
+def test_a_tree_has_the_gradients_of_its_separate_paths(checkpoints, family):
+    """Its branches part within a convolution's reach, and within pools of keys."""
+    jobs = {n: (one_update, on_checkpoint(checkpoints[family]) + size) for n, size in enumerate((WHOLE, SPLIT))}
+    logprobs, gradients = transformers_side(checkpoints[family], replays=False)
+    for records in on_ranks(1, jobs).values():
+        assert_alike(Outcome.of(records), enumerate(logprobs), lambda: gradients)
