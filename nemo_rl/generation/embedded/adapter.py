@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nemo_rl.generation.factors import by_module
-from nemo_rl.kernels.activations import activate
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import Model
 
@@ -40,11 +39,10 @@ class TransformersLora:
         numbers = torch.arange(len(module.down_proj), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
         permuted = x[order // choices.shape[1]]  # [tokens * top_k, hidden], sorted by expert
-        activation = self._shape.activation
-        kinds = ["gate", "up"][-activation.inputs :]
+        kinds = ["gate", "up"] if module.has_gate else ["up"]
         outputs = _product(permuted, module.get_parameter("_".join([*kinds, "proj"])), ends).chunk(len(kinds), 1)
         parts = [self._adapted(f"{name}.{k}_proj", permuted, out, ends) for k, out in zip(kinds, outputs, strict=True)]
-        inner = activate(torch.cat(parts, 1), activation.kind, activation.limit)
+        inner = module._apply_gate(torch.cat(parts, 1)) if module.has_gate else module.act_fn(*parts)
         out = self._adapted(f"{name}.down_proj", inner, _product(inner, module.down_proj, ends), ends)
         return (out[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
