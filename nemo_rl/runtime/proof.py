@@ -34,9 +34,8 @@ class Proof:
     _fresh: dict[str, list[Completion]] = field(default_factory=dict)
 
     async def ask(self, engine: EngineClient) -> None:
-        probe, *fresh = await asyncio.gather(
-            engine.worker.call(Engine.probe, self.probe), *map(engine.generate, self._fresh_requests())
-        )
+        sampling = asyncio.gather(*map(engine.generate, self._fresh_requests()))
+        probe, fresh = await asyncio.gather(engine.worker.call(Engine.probe, self.probe), sampling)
         self._probes[engine.worker.name], self._fresh[engine.worker.name] = probe, fresh
 
     async def judge(self, policy: Policy, guard: Guard) -> None:
