@@ -30,7 +30,8 @@ class MoELayer(nn.Module):
         shared, is_local = self.shared_experts, self.mesh.moe.size == 1
         # With nothing to hide, it keeps the device busy while the router's small kernels are launched.
         units = shared.activate(x) if shared and is_local else None
-        arriving = self.dispatch.start(self.fc1_latent_proj(x), *self.gate(x, batch), batch, self.gate.column)
+        choices, weights = self.gate(x, batch)
+        arriving = self.dispatch.start(self.fc1_latent_proj(x), choices, weights, batch, self.gate.column)
         units = shared.activate(x) if shared and not is_local else units
         leaving = [chunk(self.experts) for chunk in arriving]
         if shared is None or units is None:
