@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nemo_rl.config import Config
 from nemo_rl.config.problems import Problem
 from nemo_rl.config.schema.policy import PolicyConfig
-from nemo_rl.models.architecture import LatentAttention
+from nemo_rl.models.architecture import LatentAttention, LinearScaling
 from nemo_rl.models.model import Model
 
 EXACT = "policy.generation.exact"
@@ -54,6 +54,7 @@ def _of_model(model: Model) -> list[str]:
         f"in {recurrent and recurrent.name}, vLLM's prefill sums by chunks and its decoding token by token": recurrent,
         "attention sinks and the clamped SwiGLU have no exact layer": experts and experts.clamped,
         "the norms after each block have no exact layer": shape.norms != "input",
+        "linearly scaled RoPE has no exact layer": isinstance(shape.rope.scaling, LinearScaling),
         f"the operations of vLLM's {model.hf_config['architectures'][0]} have no exact layers": (
             model.family or model.hf_config.get("model_type") not in _FAMILIES
         ),

@@ -52,7 +52,7 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope, context: int) -> Tensor:
 def _angles(rope: Rope, head_dim: int, context: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """vLLM's table of cosines and sines. It is computed on the GPU, whose last bits are not the host's."""
     parameters: dict[str, Any] = {"rope_theta": rope.theta, "rope_dim": rope.dim}
-    if rope.scaling:
+    if isinstance(rope.scaling, Yarn | Llama3Scaling):
         parameters |= asdict(rope.scaling) | {"original_max_position_embeddings": rope.scaling.original_context}
     if isinstance(rope.scaling, Yarn):
         parameters |= {"rope_type": "yarn", "attention_factor": rope.scaling.magnitude}

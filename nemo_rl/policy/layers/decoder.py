@@ -128,7 +128,8 @@ class DecoderLayer(nn.Module):
 
 
 def _streams(model: Architecture) -> HyperConnection | None:
-    return model.hyper_connections and HyperConnection(model.hyper_connections, model.hidden_size, model.norm_eps)
+    shape = model.hyper_connections
+    return HyperConnection(shape, model.hidden_size, model.norm_eps) if shape else None
 
 
 def _norm(builder: LayerBuilder, side: str) -> nn.Module:

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nemo_rl.checkpointing.quantised_export import in_fp8 as export_in_fp8
+from nemo_rl.config import load_config
 from nemo_rl.errors import UserError
 from nemo_rl.generation.embedded.language_model import language_model
 from nemo_rl.models.hf_config import HfConfig
@@ -15,9 +16,10 @@ from nemo_rl.models.locations import in_transformers
 from nemo_rl.models.lora import Lora
 from nemo_rl.models.model import describe
 from nemo_rl.models.published import PUBLISHED
+from nemo_rl.planning.exact import EXACT, exact_problems
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.server.served_model import targets_of
-from tests.support.models import NIGHTLY_FAMILIES, read_tensors
+from tests.support.models import FAMILIES, NIGHTLY_FAMILIES, read_tensors
 from tests.support.quantised import CONFIGS, in_fp8, write
 from tests.support.recipes import lora, tiny
 from tests.unit.models.test_published_layouts import config_of, loaded
@@ -169,3 +171,11 @@ def test_vllm_reads_glm_flashs_flat_config_as_a_hybrid_text_model(tmp_path):
     assert config.is_hybrid and config.is_deepseek_mla and not config.is_multimodal_model
     text = config.hf_text_config
     assert (text.mhc, text.mla_use_nope, text.topk_method, text.scoring_func) == (True, True, "noaux_tc", "sigmoid")
+
+
+@pytest.mark.parametrize("family", [*NIGHTLY_FAMILIES, "llama"])
+def test_exact_mode_refuses_them_and_linear_rope(family):
+    linear = FAMILIES["llama"] | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}
+    config = load_config("grpo-qwen3-30b-a3b-2n8g-megatron").changed({EXACT: True})
+    (problem,) = exact_problems(config, described(NIGHTLY_FAMILIES.get(family, linear)))
+    assert problem.key == EXACT and ("linearly" in problem.cause) == (family == "llama")
