@@ -89,15 +89,13 @@ class Laptop:
         wait_until(is_held)
         (self.logs / "held").unlink()
 
-
-def evict_in_the_second_step(laptop, rank):
-    cluster, name = laptop.cluster, laptop.name
-    laptop.wait_for_the_second_step()
-    cluster.evict(cluster.pods(name)[rank])
-    (driver_log,) = cluster.volume.glob(f"job_logs/{name}-001/{name}-logs/ray-driver.log")
-    wait_until(lambda: "Got SIGTERM" in driver_log.read_text())
-    assert laptop.status()["jobs"] == {name: f"SAVING (rank {rank} was told to leave)"}
-    (laptop.logs / "hold").unlink()
+    def release_once_signalled(self):
+        """Returns what `status` said of the job meanwhile."""
+        driver_log = self.cluster.volume / f"job_logs/{self.name}-001/{self.name}-logs/ray-driver.log"
+        wait_until(lambda: "Got SIGTERM" in driver_log.read_text())
+        state = self.status()["jobs"][self.name]
+        (self.logs / "hold").unlink()
+        return state
 
 
 def test_a_laptops_run_trains_to_the_end_through_an_eviction_and_shows_no_secret(cluster, tmp_path):
@@ -105,7 +103,9 @@ def test_a_laptops_run_trains_to_the_end_through_an_eviction_and_shows_no_secret
     (laptop.logs / "hold").touch()
     said = laptop.submit("--requeues=0")
     before = wait_until(lambda: len(pods := cluster.pods("evicted")) == 2 and pods)
-    evict_in_the_second_step(laptop, rank=1)
+    laptop.wait_for_the_second_step()
+    cluster.evict(before[1])
+    assert laptop.release_once_signalled() == "SAVING (rank 1 was told to leave)"
     output = laptop.nemo_rl("logs", laptop.run, "--follow").stdout
 
     status, after = laptop.status(), cluster.pods("evicted")
@@ -131,41 +131,23 @@ def test_a_laptops_run_trains_to_the_end_through_an_eviction_and_shows_no_secret
 
 
 @pytest.mark.nightly
-def test_a_run_survives_the_eviction_of_rank_0_and_is_continued_once_it_has_finished(cluster, tmp_path):
-    laptop = Laptop(cluster, tmp_path, "continued")
+def test_a_cancelled_run_saves_and_is_continued_by_submitting_it_again(cluster, tmp_path):
+    laptop, one_node = Laptop(cluster, tmp_path, "continued"), ["cluster.num_nodes=1", "cluster.cpu_ranks=1"]
     (laptop.logs / "hold").touch()
-    laptop.submit()
+    laptop.submit(*one_node)
     again = laptop.submit("--name=another", check=False)
     assert again.returncode == 2 and "The Job continued writes to /data/logs/continued" in again.stderr
-    evict_in_the_second_step(laptop, rank=0)
-    assert cluster.wait("continued") == "Complete"
-    laptop.submit("grpo.max_num_steps=4")
-    assert cluster.wait("continued") == "Complete"
-    assert laptop.status()["step"] == 4 and series(read_metrics(laptop.logs), "step") == [1, 2, 3, 4]
-
-
-@pytest.mark.nightly
-def test_a_killed_pod_is_counted_and_cancelling_saves(cluster, tmp_path):
-    laptop = Laptop(cluster, tmp_path, "killed")
-    (laptop.logs / "hold").touch()
-    laptop.submit("checkpointing.save_period=1")
     laptop.wait_for_the_second_step()
-    wait_until((cluster.volume / "results/killed/step_1").exists)
-    cluster.kubelet.containers[cluster.pods("killed")[1]["metadata"]["name"]].signal(signal.SIGKILL)
-    second = cluster.volume / "job_logs/killed-001/killed-1-logs/ray-driver.log"
-    wait_until(second.exists)
-    (laptop.logs / "held").unlink(missing_ok=True)
-    laptop.wait_for_the_second_step()
-    assert cluster.job("killed")["status"]["failed"] == 1 and "Lost rank 1" in laptop.status()["first_error"]
-
     laptop.nemo_rl("cancel", laptop.run)
-    wait_until(lambda: "Got SIGTERM" in second.read_text())
-    (laptop.logs / "hold").unlink()
-    wait_until(lambda: not cluster.job("killed"))
+    laptop.release_once_signalled()
+    wait_until(lambda: not cluster.job("continued"))
     status = laptop.status()
-    assert (status["jobs"], status["phase"], status["step"]) == ({"killed": "CANCELLED"}, "paused", 2)
-    assert (cluster.volume / "results/killed/step_2").exists()
+    assert (status["jobs"], status["phase"], status["step"]) == ({"continued": "CANCELLED"}, "paused", 2)
     assert "Saved step 2" in laptop.nemo_rl("logs", laptop.run).stdout
+
+    laptop.submit(*one_node)
+    assert cluster.wait("continued") == "Complete" and series(read_metrics(laptop.logs), "step") == [1, 2, 3]
+    assert "Resumed from /data/results/continued/step_2" in laptop.nemo_rl("logs", laptop.run).stdout
 
 
 @pytest.mark.nightly
@@ -184,10 +166,12 @@ def send(cluster, tmp_path, monkeypatch):
     for name in ("PATH", *cluster.variables):
         monkeypatch.setenv(name, cluster.env[name])
 
-    def send(name, *command, nodes=1, gpus=0, setup="", **settings):
+    def send(name, *command, nodes=1, gpus=0, requeues=2, setup="", **settings):
         site = Site(**cluster.profile(**settings), setup_command=setup)
         launcher, folder = launcher_for(site), tmp_path / str(len(list(tmp_path.iterdir())))
-        job = Job(name, shlex.join(command or ["true"]), nodes, gpus, 10, folder, tmp_path, (folder,))
+        job = Job(
+            name, shlex.join(command or ["true"]), nodes, gpus, 10, folder, tmp_path, (folder,), requeues=requeues
+        )
         job = launcher.fitted(job, [])
         snapshot_package(folder) if command else folder.mkdir()
         submit(job, site)
@@ -286,6 +270,27 @@ def test_a_mistake_is_not_retried_and_the_mended_job_takes_the_failed_ones_place
     assert mended().stage == "running" and failed() is None
     (cluster.volume / "go").touch()
     assert cluster.wait("mistake") == "Complete" and mended().stage == "done"
+
+
+@pytest.mark.nightly
+def test_the_gang_starts_again_and_only_killed_pods_count(cluster, send):
+    starts = cluster.volume / "starts"
+    state = send("gang", "bash", "-c", "echo >>starts; exec sleep infinity", nodes=2, requeues=1)
+
+    def running_pod(rank, start):
+        wait_until(lambda: starts.exists() and len(starts.read_text()) == start)
+        return [pod for pod in cluster.pods("gang") if pod["status"]["phase"] == "Running"][rank]
+
+    def kill(pod):
+        cluster.kubelet.containers[pod["metadata"]["name"]].signal(signal.SIGKILL)
+
+    cluster.evict(running_pod(0, start=1))
+    kill(running_pod(1, start=2))
+    last = running_pod(0, start=3)
+    assert cluster.job("gang")["status"]["failed"] == 1
+    kill(last)
+    assert cluster.wait("gang") == "Failed"
+    assert re.fullmatch(r"FAILED \(rank 0 on node-. was killed, and --requeues is used up\)", state().text)
 
 
 def test_a_submission_that_is_refused_leaves_nothing_and_spares_a_strangers_job(cluster, send):

@@ -150,7 +150,7 @@ def running_cluster(folder: Path):
 
     def start(name):
         with (folder / f"{name}.log").open("w") as log:
-            command = [PROGRAMS / name, *commands[name]]
+            command = ["setpriv", "--pdeathsig=KILL", PROGRAMS / name, *commands[name]]  # even if pytest is killed
             daemons[name] = subprocess.Popen(command, env={}, stdout=log, stderr=log, start_new_session=True)
         closing.callback(daemons[name].wait)
         closing.callback(daemons[name].kill)
