@@ -1,7 +1,7 @@
 """Time and peak host memory of loading, saving, refitting and exporting, at two model sizes, on 2 CPU ranks.
 
 Usage: python benchmarks/weight_movement.py [SCRATCH_FOLDER]
-A row fails if a rank's memory grows by more than one bucket plus a quarter of its own shard; an asynchronous save
+A row fails if a rank's memory grows by more than four buckets plus a quarter of its own shard; an asynchronous save
 may also stage the shard once. The model is GLM-5.2's shape at a hidden size of 512, in float32, with TP 2 and EP 2.
 """
 
@@ -13,10 +13,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -26,19 +28,24 @@ from nemo_rl.checkpointing.export import export
 from nemo_rl.checkpointing.tensors import write_index
 from nemo_rl.config import load_config
 from nemo_rl.distributed.network import restrict_connections
+from nemo_rl.distributed.process_group import Membership, StoreAddress
 from nemo_rl.models.stored import find_tensors
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.policy.checkpoint import restore, start_save
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
-from nemo_rl.refit.assembly import Assembler
 from nemo_rl.refit.checksum import checksums
-from nemo_rl.refit.plan import Destination, find_holders, make_refit_plan
-from nemo_rl.refit.receiver import Connection, Receiver
-from nemo_rl.refit.transports import SharedBuffer, buffer_bytes
+from nemo_rl.refit.encoding import PartEncoder, RefitEncoding
+from nemo_rl.refit.plan import Destination, find_holders
+from nemo_rl.refit.receiver import ROUNDS_PER_CALL, Connection, Receiver
+from nemo_rl.refit.routing import make_refit_plan
+from nemo_rl.refit.sender import Sender, Transport
+from nemo_rl.refit.table import Inventory
+from nemo_rl.refit.transports import SharedBuffer
+from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
 from nemo_rl.refit.weight_sets import WeightSet
 
-RANKS, BUCKET, LAYERS, CPU = 2, 32 << 20, (2, 20), torch.device("cpu")
+RANKS, BUCKET, LAYERS, CPU = 2, 16 << 20, (2, 20), torch.device("cpu")
 SHAPE = "hidden_size:512,moe_intermediate_size:512,n_routed_experts:16,first_k_dense_replace:0,indexer_types:null"
 
 
@@ -80,23 +87,24 @@ def load(trainer: Trainer, spec: PolicySpec) -> None:
 
 def refit(trainer: Trainer, spec: PolicySpec) -> None:
     """To an engine worker beside each rank that wants the whole model, and only verifies what it gets."""
-    tensors, name = {shard.weight.name: shard.data for shard in trainer.shards}, str(dist.get_rank())
-    holders = find_holders(gathered({shard.weight.name: shard.part for shard in trainer.shards}))
-    workers = [Destination(str(rank), "cpu") for rank in range(RANKS)]
-    plan = make_refit_plan(spec.model.weights, holders, workers, range(RANKS), RANKS, "float32", BUCKET)
-    buffer, shared = SharedBuffer.create(buffer_bytes(plan.deliveries[name].buckets), CPU)
-    assembler, receiver = (
-        Assembler(holders, plan.buckets_by_rank),
-        Receiver(name, Connection({WeightSet.MODEL: plan.deliveries[name].buckets}, shared), CPU),
-    )
-    receiver._buffer = buffer  # a second mapping in one process would be counted twice
-    sent = gathered(dict(zip(tensors, checksums(tensors.values(), trainer.device), strict=True)))
-    for round_ in range(plan.rounds):
-        assembler.assemble(round_, tensors.__getitem__, buffer)
-        receiver.receive(round_, lambda tensors: None)
-    assert dict(receiver.receipt([]).received) == {
-        k: [sent[ranks[0]][k] for ranks in parts] for k, parts in holders.items()
-    }
+    tensors, rank = {shard.weight.name: shard.data for shard in trainer.shards}, dist.get_rank()
+    parts, key = {shard.weight.name: shard.part for shard in trainer.shards}, WeightSet.MODEL
+    workers = [Destination(str(own), "cpu") for own in range(RANKS)]
+    inventory = Inventory(spec.model.weights, find_holders(gathered(parts)), workers, RANKS, "float32")
+    plan, table = make_refit_plan(inventory, range(RANKS), 2 * BUCKET, colocated=True), inventory.table
+    encoder = PartEncoder(RefitEncoding("float32"), parts, tensors.__getitem__, CPU)
+    member = Membership(rank, RANKS, StoreAddress("127.0.0.1", 0, 600), on_gpu=False)
+    sender = Sender(member, "127.0.0.1", CPU, {key: (table, plan.by_rank[rank], encoder)}, Transport(None))
+    connection = Connection({key: (table, plan.deliveries[str(rank)])}, sender.endpoints[str(rank)])
+    with patch.object(SharedBuffer, "open", return_value=sender._buffer):  # a second mapping would be counted twice
+        receiver = Receiver(str(rank), connection, CPU)
+    sender.open_links()
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(sender.send, key)
+        for round_ in range(0, plan.rounds, ROUNDS_PER_CALL):
+            receiver.receive(round_, lambda tensors: None)
+    answer = Acknowledgement("engine", 0, gathered(receiver.receipt([])))
+    ChecksumVerifier(inventory).verify(0, gathered(sending.result().checksums), [answer])
 
 
 def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
@@ -126,7 +134,7 @@ def one_size(layers: int, folder: Path) -> dict[str, tuple[float, int, int]]:
         "refit": lambda: refit(trainer, spec),
         "asynchronous save": lambda: save(trainer, specified(async_save=True), checkpoint),
     }
-    limit = BUCKET + shard // 4
+    limit = 4 * BUCKET + shard // 4
     results = {name: (*measure(work), limit + shard * name.startswith("async")) for name, work in works.items()}
     assert checksums(trainer.model.parameters(), trainer.device) == original
     if dist.get_rank() == 0:

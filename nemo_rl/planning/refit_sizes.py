@@ -24,8 +24,9 @@ def received_bytes(config: Config, model: Model, weights: Iterable[Weight]) -> f
 
 
 def bucket_bytes(config: Config, weights: Iterable[Weight]) -> float:
+    """A refit's buffer, which holds two buckets or the largest tensor."""
     largest = config.policy.engine_item_bytes * max(weight.size for weight in weights)
-    return max(config.policy.generation.refit_bucket_mb * 2**20, largest)
+    return max(2 * config.policy.generation.refit_bucket_mb * 2**20, largest)
 
 
 def layerwise_bytes(config: Config, model: Model) -> float:
@@ -42,7 +43,8 @@ def layerwise_bytes(config: Config, model: Model) -> float:
     padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
     generation = config.policy.generation
     is_repacked = engine_quantisation(generation, model) and not generation.in_fp8  # Marlin transposes, and reorders
-    return min(bucket_bytes(config, served), units.total()) + (4 if is_repacked else 2) * max(units.values()) + padded
+    bucket = max(bucket_bytes(config, served) / 2, *(size for w, size in sizes.items() if w.expert is None))
+    return min(bucket, units.total()) + (4 if is_repacked else 2) * max(units.values()) + padded
 
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:

@@ -36,10 +36,10 @@ def _add_rows(Table, Totals):
         tl.atomic_add(Totals + tensor, tl.sum(by_column * _factors(columns)), sem="relaxed")
 
 
-def positional_sums(tensors: Iterable[Tensor]) -> list[int]:
+def positional_sums(tensors: Iterable[Tensor]) -> Tensor:
     """Each tensor's sum, modulo 2^64, of every 32-bit word times odd factors for its row and its column.
 
-    A launch takes longer than reading an expert, so many tensors share one, and the device is waited for only once.
+    A launch takes longer than reading an expert, so many tensors share one.
     """
     sums, batch, size = [], [], 0
     for tensor in map(_whole_words, tensors):
@@ -50,7 +50,7 @@ def positional_sums(tensors: Iterable[Tensor]) -> list[int]:
             batch, size = [], 0
     if batch:
         sums.append(_launch(batch))
-    return torch.cat(sums).tolist() if sums else []
+    return torch.cat(sums) if sums else torch.zeros(0, dtype=torch.int64)
 
 
 def _whole_words(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The driver's side of a refit. The driver calls the workers and compares checksums; no weight passes through it."""
+"""The driver's side of a refit. It calls each worker once and compares checksums; no weight passes through it."""
 
 import asyncio
 import logging
@@ -11,12 +11,15 @@ from nemo_rl.distributed.workers import RemoteWorker, call_all
 from nemo_rl.models.quantised import ITEM_BYTES, Quantisation
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.encoding import RefitEncoding
-from nemo_rl.refit.plan import choose_senders, dtype_of, find_holders, make_refit_plan
+from nemo_rl.refit.plan import choose_senders, find_holders
 from nemo_rl.refit.receiver import Connection
+from nemo_rl.refit.routing import make_refit_plan
+from nemo_rl.refit.sender import SenderReport, Transport
 from nemo_rl.refit.shared_folder import SharedFolder
-from nemo_rl.refit.source import Traffic, WeightSource
+from nemo_rl.refit.source import WeightSource
+from nemo_rl.refit.table import Inventory
 from nemo_rl.refit.target import WeightTarget
-from nemo_rl.refit.verification import ChecksumVerifier
+from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
 from nemo_rl.refit.weight_sets import WeightSet
 
 logger = logging.getLogger(__name__)
@@ -36,9 +39,7 @@ class WeightTransfer:
     _trainers: Sequence[RemoteWorker[WeightSource]]
     _engines: Sequence[RemoteWorker[WeightTarget]]
     _transfers: dict[WeightSet, _Transfer]
-    _transmitters: Sequence[RemoteWorker[WeightSource]]  # the trainers, unless they share memory with the engines
     _sends_deltas: bool
-    _through_folder: bool
     _large_deltas: int = 0  # the first is always whole
 
     @classmethod
@@ -55,43 +56,38 @@ class WeightTransfer:
         powers_of_two: bool = False,
     ) -> "WeightTransfer":
         """Plans the refits and opens the transports. The two sides meet at `store`, which is None if colocated."""
-        holders = find_holders(await call_all(trainers, WeightSource.shard_indices))
-        by_engine = await call_all(engines, WeightTarget.destinations)
-        destinations = [destination for workers in by_engine for destination in workers]
-        devices = await call_all(trainers, WeightSource.device_identity)
-        senders = choose_senders(destinations, devices, colocated=store is None)
-        # The buffer may have to hold the largest tensor anyway, and a round costs the same calls whatever its size.
-        bucket_bytes = max(bucket_bytes, ITEM_BYTES[dtype] * max(w.size for w in weight_sets[WeightSet.MODEL]))
-        powers_of_two |= any(destination.needs_powers_of_two for destination in destinations)
-        plans, encodings, transfers = {}, {}, {}
-        for weight_set, unencoded in weight_sets.items():
-            encodings[weight_set] = encoding = RefitEncoding.of(unencoded, holders, dtype, quantisation, powers_of_two)
-            weights, held = encoding.tensors(unencoded, holders)
-            plan = make_refit_plan(weights, held, destinations, senders, len(trainers), dtype, bucket_bytes)
-            size = sum(weight.size * ITEM_BYTES[dtype_of(weight, dtype)] for weight in weights)
-            plans[weight_set] = plan
-            transfers[weight_set] = _Transfer(plan.rounds, size, ChecksumVerifier(weights, held, destinations))
-
-        await call_all(trainers, WeightSource.plan_refit, stored_once(plans), stored_once(encodings))
-        sources = [store] * len(trainers) if store else await call_all(trainers, WeightSource.share_refit_buffer)
-        connections = {
-            d.name: Connection(
-                {key: plan.deliveries[d.name].buckets for key, plan in plans.items()}, sources[sender], sends_deltas
-            )
-            for d, sender in zip(destinations, senders, strict=True)
-        }
-        calls = [trainer.call(WeightSource.open_refit_links, store) for trainer in trainers if store]
-        for engine, workers in zip(engines, by_engine, strict=True):
-            calls.append(engine.call(WeightTarget.connect, {d.name: connections[d.name] for d in workers}))
-        await asyncio.gather(*calls)
-        return cls(
-            trainers,
-            engines,
-            transfers,
-            () if store is None else trainers,
-            sends_deltas,
-            isinstance(store, SharedFolder),
+        parts, devices, by_engine = await asyncio.gather(
+            call_all(trainers, WeightSource.shard_indices),
+            call_all(trainers, WeightSource.device_identity),
+            call_all(engines, WeightTarget.destinations),
         )
+        holders, destinations = find_holders(parts), [destination for workers in by_engine for destination in workers]
+        senders = choose_senders(destinations, devices, colocated=store is None)
+        # The buffer may have to hold the largest tensor anyway, and fewer rounds are faster.
+        buffer_bytes = max(2 * bucket_bytes, ITEM_BYTES[dtype] * max(w.size for w in weight_sets[WeightSet.MODEL]))
+        powers_of_two |= any(destination.needs_powers_of_two for destination in destinations)
+        tensors, plans, transfers = {}, {}, {}
+        for key, unencoded in weight_sets.items():
+            encoding = RefitEncoding.of(unencoded, holders, dtype, quantisation, powers_of_two)
+            inventory = Inventory(*encoding.tensors(unencoded, holders), destinations, len(trainers), dtype)
+            tensors[key] = inventory.table, encoding
+            plans[key] = plan = make_refit_plan(inventory, senders, buffer_bytes, colocated=store is None)
+            transfers[key] = _Transfer(plan.rounds, int(inventory.tensor_bytes.sum()), ChecksumVerifier(inventory))
+
+        calls, shared, transport = [], stored_once(tensors), Transport(store, sends_deltas)
+        for rank, trainer in enumerate(trainers):
+            own = {key: plan.by_rank[rank] for key, plan in plans.items()}
+            calls.append(trainer.call(WeightSource.plan_refit, shared, own, transport, trainer.address))
+        connections = {}
+        for name, endpoint in (item for endpoints in await asyncio.gather(*calls) for item in endpoints.items()):
+            deliveries = {key: (tensors[key][0], plan.deliveries[name]) for key, plan in plans.items()}
+            connections[name] = Connection(deliveries, endpoint, sends_deltas)
+        connecting = (
+            engine.call(WeightTarget.connect, {worker.name: connections[worker.name] for worker in workers})
+            for engine, workers in zip(engines, by_engine, strict=True)
+        )
+        await asyncio.gather(call_all(trainers, WeightSource.open_refit_links), *connecting)
+        return cls(trainers, engines, transfers, sends_deltas)
 
     async def send(self, version: int) -> dict[str, float]:
         """Runs one refit, and returns its sizes as metrics. Under LoRA, only the first carries the frozen base."""
@@ -99,35 +95,50 @@ class WeightTransfer:
 
     async def start(self, version: int) -> asyncio.Task[dict[str, float]]:
         """Returns once the weights have left the trainers. The task is the rest of the refit."""
-        traffic: list[Traffic] = []
-        for weight_set, transfer in self._transfers.items():
-            beginning = call_all(self._engines, WeightTarget.begin_refit, weight_set)
-            sent = (await asyncio.gather(call_all(self._trainers, WeightSource.checksums, weight_set), beginning))[0]
-            for round_ in range(transfer.rounds):
-                await call_all(self._trainers, WeightSource.stage, weight_set, round_)
-                if self._sends_deltas:
-                    traffic += await self._send_delta(weight_set, round_)
-                    continue
-                sending = call_all(self._transmitters, WeightSource.transmit, weight_set, round_)
-                await asyncio.gather(sending, call_all(self._engines, WeightTarget.receive, round_))
-            if weight_set is not list(self._transfers)[-1]:
-                await self._verify(version, transfer, sent)
-        return asyncio.create_task(self._finish(version, transfer, sent, traffic))
+        reports: list[SenderReport] = []
+        *earlier, last = self._transfers
+        for weight_set in earlier:
+            reports += await self._verify(version, weight_set, *await self._hand_over(version, weight_set))
+        handed_over = await self._hand_over(version, last)
 
-    async def _verify(self, version: int, transfer: _Transfer, sent: list[dict[str, list[int]]]) -> None:
-        transfer.verifier.verify(version, sent, await call_all(self._engines, WeightTarget.finish_refit, version))
+        async def finish() -> dict[str, float]:
+            metrics = self._metrics(reports + await self._verify(version, last, *handed_over))
+            if WeightSet.ADAPTER in self._transfers:
+                self._transfers = {WeightSet.ADAPTER: self._transfers[WeightSet.ADAPTER]}
+            return metrics
 
-    async def _finish(
-        self, version: int, last: _Transfer, sent: list[dict[str, list[int]]], traffic: list[Traffic]
-    ) -> dict[str, float]:
-        await self._verify(version, last, sent)
+        return asyncio.create_task(finish())
+
+    async def _hand_over(
+        self, version: int, weight_set: WeightSet
+    ) -> tuple[list[SenderReport], asyncio.Future[list[Acknowledgement]]]:
+        rounds = self._transfers[weight_set].rounds
+        sending = asyncio.ensure_future(call_all(self._trainers, WeightSource.send_refit, weight_set))
+        loading = asyncio.ensure_future(call_all(self._engines, WeightTarget.take_refit, weight_set, rounds, version))
+        for calls in (sending, loading):  # one failure is enough to report
+            calls.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([sending, loading], return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()  # a sender would go on waiting for an engine that has failed
+        return await sending, loading
+
+    async def _verify(
+        self,
+        version: int,
+        weight_set: WeightSet,
+        reports: list[SenderReport],
+        loading: asyncio.Future[list[Acknowledgement]],
+    ) -> list[SenderReport]:
+        self._transfers[weight_set].verifier.verify(version, [report.checksums for report in reports], await loading)
+        return reports
+
+    def _metrics(self, reports: list[SenderReport]) -> dict[str, float]:
         metrics: dict[str, float] = {"refit_bytes": sum(transfer.size for transfer in self._transfers.values())}
         if self._sends_deltas:
-            moved = sum(own.sent for own in traffic)
-            metrics |= {"refit_delta_bytes": moved, "refit_delta_share": moved / sum(own.full for own in traffic)}
-            self._warn_once_of(metrics["refit_delta_share"])
-        if WeightSet.ADAPTER in self._transfers:
-            self._transfers = {WeightSet.ADAPTER: self._transfers[WeightSet.ADAPTER]}
+            moved = sum(report.delta_bytes for report in reports)
+            share = moved / sum(report.full_bytes for report in reports)
+            metrics |= {"refit_delta_bytes": moved, "refit_delta_share": share}
+            self._warn_once_of(share)
         return metrics
 
     def _warn_once_of(self, share: float) -> None:
@@ -135,11 +146,3 @@ class WeightTransfer:
         if share > _NO_SAVING and self._large_deltas == 2:
             cause = "This delta was %.0f%% of a full refit, as the step changed most weights."
             logger.warning(f"{cause} At this learning rate, turn policy.generation.delta_refit off.", 100 * share)
-
-    async def _send_delta(self, weight_set: WeightSet, round_: int) -> list[Traffic]:
-        sending = call_all(self._transmitters, WeightSource.transmit_delta, weight_set, round_)
-        if not self._through_folder:
-            return (await asyncio.gather(sending, call_all(self._engines, WeightTarget.receive, round_)))[0]
-        traffic = await sending  # first, since a file system may remember that a file was missing
-        await call_all(self._engines, WeightTarget.receive, round_)
-        return traffic

@@ -8,19 +8,15 @@ engine's own parameters are fused, transposed or quantised. A bucket is encoded 
               in its block, then the new words
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from nemo_rl.errors import RunError
-from nemo_rl.refit.plan import Bucket
-from nemo_rl.refit.transports import contiguous_ranges
 
 BLOCK = 1 << 14  # words, so that an offset and a count each fit a word
 CHUNK_BYTES = 1 << 24
-
-Span = tuple[int, int]  # a chunk's bytes in the buffer
 
 
 def encode(previous: Tensor, current: Tensor) -> Tensor:
@@ -46,33 +42,23 @@ def apply(words: Tensor, delta: Tensor) -> None:
     words[positions] = values
 
 
-def spans_of(bucket: Bucket) -> list[Span]:
-    ranges = contiguous_ranges(bucket)
-    return [(at, min(at + CHUNK_BYTES, end)) for start, end in ranges for at in range(start, end, CHUNK_BYTES)]
-
-
 class DeltaEncoder:
-    """A sender's end. Workers that keep the same shards share one copy of the previous words."""
+    """A sender's end. Workers that keep the same shards get the same buckets, so they share the previous words."""
 
     def __init__(self) -> None:
-        self._previous: dict[tuple[Hashable, Span], Tensor] = {}
+        self._previous: dict[tuple[Hashable, int], Tensor] = {}
 
-    def messages(self, key: Hashable, buffer: Tensor, buckets: Mapping[str, Bucket]) -> Iterator[tuple[str, Tensor]]:
-        """The bytes for each worker that reads from `buffer`. `key` names this round in every refit."""
-        chunks: dict[Span, Tensor] = {}
-        for name, bucket in buckets.items():
-            spans = spans_of(bucket)
-            chunks |= {span: self._chunk(key, span, buffer) for span in spans if span not in chunks}
-            if spans:
-                lengths = torch.tensor([len(chunks[span]) for span in spans], dtype=torch.int32, device=buffer.device)
-                yield name, torch.cat([lengths.view(torch.int16), *(chunks[span] for span in spans)]).view(torch.uint8)
+    def message(self, key: Hashable, bucket: Tensor) -> Tensor:
+        """`key` names this bucket in every refit."""
+        chunks = [self._chunk((key, index), words) for index, words in enumerate(_chunks(bucket))]
+        lengths = torch.tensor(list(map(len, chunks)), dtype=torch.int32, device=bucket.device)
+        return torch.cat([lengths.view(torch.int16), *chunks]).view(torch.uint8)
 
-    def _chunk(self, key: Hashable, span: Span, buffer: Tensor) -> Tensor:
-        current, previous = _words(buffer, span), self._previous.get((key, span))
-        if previous is None:
-            self._previous[key, span] = current.to("cpu", copy=True)
+    def _chunk(self, key: tuple[Hashable, int], current: Tensor) -> Tensor:
+        if (previous := self._previous.get(key)) is None:
+            self._previous[key] = current.to("cpu", copy=True)
             return current
-        delta = encode(previous.to(buffer.device), current)
+        delta = encode(previous.to(current.device), current)
         previous.copy_(current)
         return delta
 
@@ -81,26 +67,25 @@ class DeltaDecoder:
     """An engine worker's end. It rebuilds the whole bucket, which is then verified and loaded as in a full refit."""
 
     def __init__(self) -> None:
-        self._previous: dict[tuple[Hashable, Span], Tensor] = {}
+        self._previous: dict[tuple[Hashable, int], Tensor] = {}
 
-    def fill(self, key: Hashable, buffer: Tensor, bucket: Bucket, message: Tensor) -> None:
-        spans = spans_of(bucket)
-        header = 4 * len(spans)
+    def fill(self, key: Hashable, bucket: Tensor, message: Tensor) -> None:
+        targets = _chunks(bucket)
+        header = 4 * len(targets)
         _require(len(message) >= header and len(message) % 2 == 0)
         message = message.cpu()
         lengths, chunks = message[:header].view(torch.int32).tolist(), message[header:].view(torch.int16)
         _require(min(lengths) >= 0 and sum(lengths) == len(chunks))
-        for span, delta in zip(spans, chunks.split(lengths), strict=True):
-            target = _words(buffer, span)
-            if (key, span) not in self._previous:
+        for index, (target, delta) in enumerate(zip(targets, chunks.split(lengths), strict=True)):
+            if (key, index) not in self._previous:
                 _require(len(delta) == len(target))
-                self._previous[key, span] = torch.empty_like(delta)
-            apply(self._previous[key, span], delta)
-            target.copy_(self._previous[key, span])
+                self._previous[key, index] = torch.empty_like(delta)
+            apply(self._previous[key, index], delta)
+            target.copy_(self._previous[key, index])
 
 
-def _words(buffer: Tensor, span: Span) -> Tensor:
-    return buffer[span[0] : span[1]].view(torch.int16)
+def _chunks(bucket: Tensor) -> tuple[Tensor, ...]:
+    return tuple(bucket.view(torch.int16).split(CHUNK_BYTES // 2))
 
 
 def _require(condition: bool | Tensor) -> None:

@@ -27,8 +27,8 @@ class RefitEncoding:
     dtype: str  # of the other weights, and of a matrix before it is quantised
     quantisation: Quantisation | None = None
     powers_of_two: bool = False
-    matrices: tuple[Weight, ...] = ()  # those that are quantised
-    divided: frozenset[str] = frozenset()  # those of them that no rank has whole
+    matrices: frozenset[str] = frozenset()  # those that are quantised
+    divided: tuple[Weight, ...] = ()  # those of them that no rank has whole
 
     @classmethod
     def of(
@@ -40,20 +40,23 @@ class RefitEncoding:
         powers_of_two: bool = False,
     ) -> "RefitEncoding":
         matrices = tuple(filter(quantisation.covers, weights)) if quantisation else ()
-        divided = frozenset(weight.name for weight in matrices if len(holders[weight.name]) > 1)
-        return cls(dtype, quantisation, powers_of_two, matrices, divided)
+        divided = tuple(weight for weight in matrices if len(holders[weight.name]) > 1)
+        return cls(dtype, quantisation, powers_of_two, frozenset(weight.name for weight in matrices), divided)
 
     def tensors(self, weights: Sequence[Weight], holders: Holders) -> tuple[list[Weight], Holders]:
         """What is sent for these weights, and the ranks that have it. FP8's few scales are never divided."""
         tensors: list[Weight] = []
         held: Holders = {}
         for weight in weights:
-            own, parts = [weight], holders[weight.name]
-            if self.quantisation and self.quantisation.covers(weight):
+            parts = holders[weight.name]
+            if self.quantisation and weight.name in self.matrices:
                 values, scales = self.quantisation.stored_tensors(weight)
-                own = [replace(scales, split=None) if self.quantisation.form == "fp8" else scales, values]
-            tensors += own
-            held |= {t.name: [list(chain(*parts))] if t.name.endswith(SCALE) else parts for t in own}
+                is_fp8 = self.quantisation.form == "fp8"
+                tensors += replace(scales, split=None) if is_fp8 else scales, values
+                held[scales.name], held[values.name] = [list(chain(*parts))] if is_fp8 else parts, parts
+            else:
+                tensors.append(weight)
+                held[weight.name] = parts
         return tensors, held
 
 
@@ -72,18 +75,19 @@ class PartEncoder:
         self._held = held
         self._device = device
         self._dtype = getattr(torch, encoding.dtype)
-        self._matrices = {weight.name: weight for weight in encoding.matrices}
+        self._matrices = encoding.matrices
+        self._divided = {weight.name: weight for weight in encoding.divided}
         self._scales: dict[str, Tensor] = {}  # of whole FP8 matrices
 
     def find_scales(self) -> None:
         """Every rank calls this as a refit begins. A block that ranks divide gets the largest of their scales."""
         if not (self._encoding.quantisation and self._encoding.quantisation.form == "fp8"):
             return
-        divided = [weight for weight in self._encoding.matrices if weight.name in self._encoding.divided]
+        divided = self._encoding.divided
         sizes = [math.prod(scale_shape(weight.shape)) for weight in divided]
         shared = torch.zeros(sum(sizes), device=self._device)
         views = {w.name: own.view(scale_shape(w.shape)) for w, own in zip(divided, shared.split(sizes), strict=True)}
-        for name in self._matrices.keys() & self._parts.keys():
+        for name in self._parts.keys() & self._matrices:
             offsets = self._offsets(name)
             self._scales[name] = scales = self._own_scales(self._held(name), offsets)
             if name in views:
@@ -107,8 +111,10 @@ class PartEncoder:
 
     def _offsets(self, name: str) -> list[int]:
         """Where this rank's part starts in the matrix."""
-        weight, part = self._matrices[name], self._parts[name]
-        return [size // part.count * part.index * (axis == weight.split) for axis, size in enumerate(weight.shape)]
+        if not (weight := self._divided.get(name)):
+            return [0, 0]
+        part, split = self._parts[name], weight.split or 0
+        return [size // part.count * part.index * (axis == split) for axis, size in enumerate(weight.shape)]
 
     def _own_scales(self, held: Tensor | QuantisedMatrix, offsets: list[int]) -> Tensor:
         """One for each block that the part reaches into."""

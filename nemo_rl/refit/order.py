@@ -1,37 +1,42 @@
 """The order in which an engine worker gets its tensors.
 
 Under LoRA, vLLM keeps each tensor until its module is complete. So the tensors that an engine fuses, a `Weight.unit`,
-arrive together, and the ranks that hold them alternate only between units, or inside one.
+arrive together. Inside a unit, the ranks that hold its tensors alternate. Units follow the trainer's pipeline stages,
+and workers start at different stages, so that every stage sends in every round.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections import Counter, defaultdict
 
-from nemo_rl.models.table import Weight
+import numpy as np
 
-
-def load_orders(weights: Sequence[Weight], holders: Mapping[str, list[list[int]]]) -> list[list[Weight]]:
-    """One order for each pipeline stage that has experts. Each starts its experts with that stage's.
-
-    A layer's experts can fill many rounds. With the senders spread over these orders, every stage is busy in each.
-    """
-    rank_of = {weight.name: holders[weight.name][0][0] for weight in weights}
-    units: dict[str, list[Weight]] = {}
-    for weight in weights:
-        units.setdefault(weight.unit, []).append(weight)
-    dense = _interleaved([unit for unit in units.values() if unit[0].expert is None], rank_of)
-    layers = _interleaved([unit for unit in units.values() if unit[0].expert is not None], rank_of)
-    stages = len({rank_of[layer[0].name] for layer in layers})
-    layers = [list(chain(*_interleaved([[weight] for weight in layer], rank_of))) for layer in layers]
-    return [list(chain(*dense, *layers[first:], *layers[:first])) for first in range(max(1, stages))]
+from nemo_rl.refit.table import Integers, Inventory, KeptShards, numbered
 
 
-def _interleaved(groups: list[list[Weight]], rank_of: dict[str, int]) -> list[list[Weight]]:
-    """Sorts the groups so that the next always comes from the rank that has sent the least."""
-    sent: Counter[int] = Counter()
-    sent_before = {}
-    for group in groups:
-        sent_before[group[0].name] = sent[rank := rank_of[group[0].name]]
-        sent[rank] += sum(weight.size for weight in group)
-    return sorted(groups, key=lambda group: sent_before[group[0].name])
+class LoadOrder:
+    def __init__(self, inventory: Inventory) -> None:
+        weights, self._bytes = inventory.weights, inventory.tensor_bytes
+        _, self._unit = numbered(weight.unit for weight in weights)
+        blocks, block = numbered(weight.unit if weight.layer is None else weight.layer for weight in weights)
+        group = inventory.group[inventory.table.first_piece[:-1]]
+
+        groups_of = defaultdict[int, set[int]](set)
+        by_piece = np.repeat(block, np.diff(inventory.table.first_piece)).astype(np.int64)
+        for pair in np.unique(by_piece * len(inventory.members) + inventory.group).tolist():
+            groups_of[pair // len(inventory.members)].add(pair % len(inventory.members))
+        ranks = [np.flatnonzero(inventory.is_member[:, list(groups_of[n])].any(1)) for n in range(len(blocks))]
+        self.stages = inventory.ranks // max(map(len, ranks), default=1)
+
+        sent, sent_before = Counter[tuple[int, int]](), []
+        holder = inventory.members[group, 0].tolist()
+        for key, size in zip(zip(self._unit.tolist(), holder, strict=True), self._bytes.tolist(), strict=True):
+            sent_before.append(before := sent.get(key, 0))
+            sent[key] = before + size
+        first_rank = np.array([own[0] for own in ranks], np.int64)[block]
+        self._position: Integers = np.argsort(np.lexsort((sent_before, self._unit, first_rank)))
+
+    def of(self, shards: KeptShards, first_stage: int) -> KeptShards:
+        rows = np.argsort(self._position[shards.tensors])
+        sizes = self._bytes[shards.tensors[rows]] // shards.count[rows]
+        units = np.flatnonzero(np.diff(self._unit[shards.tensors[rows]], prepend=-1))  # where each starts
+        distances = np.abs((sizes.cumsum() - sizes)[units] - sizes.sum() * first_stage // self.stages)
+        return shards[np.roll(rows, -units[distances.argmin()])] if len(rows) else shards

@@ -5,6 +5,7 @@ import mmap
 import os
 import socket
 import weakref
+from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from nemo_rl.distributed.allocator import shareable_allocations
 from nemo_rl.distributed.overrides import overriding
 from nemo_rl.distributed.process_group import StoreAddress
-from nemo_rl.refit.plan import ALIGNMENT, Bucket, BucketEntry
+from nemo_rl.refit.signals import Signals
 
 _DEVICE_ARGUMENT = 6  # rebuild_cuda_tensor's device: the same GPU has another index in another process
 
@@ -28,14 +29,6 @@ def device_identity(device: torch.device) -> str:
     if device.type == "cpu":
         return socket.gethostname()
     return f"GPU {torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}".strip()
-
-
-def view(buffer: Tensor, entry: BucketEntry) -> Tensor:
-    return buffer[entry.offset : entry.end].view(getattr(torch, entry.dtype)).view(entry.shape)
-
-
-def buffer_bytes(buckets: list[Bucket]) -> int:
-    return max((end for bucket in buckets for _, end in contiguous_ranges(bucket)), default=1)
 
 
 def synchronize(device: torch.device) -> None:
@@ -81,21 +74,43 @@ def _anonymous_file() -> int:
     return descriptor
 
 
-class Link:
+class SharedLink:
+    """A sender and a colocated worker, which take turns with each bucket in a shared buffer."""
+
+    def __init__(self, signals: Signals, device: torch.device) -> None:
+        self._signals, self._device = signals, device
+
+    def start(self, bucket: Tensor) -> None:
+        """Gives the bucket to the other end, once this end's kernels are done with it."""
+        synchronize(self._device)
+        self._signals.give()
+
+    def wait(self) -> None:
+        self._signals.wait()
+
+    def abort(self) -> None:
+        self._signals.abort()
+
+
+class NetworkLink:
     """A communicator between a sender and one engine worker, apart from either side's process groups."""
 
     def __init__(self, address: StoreAddress, name: str, sending: bool, device: torch.device) -> None:
         self._device = device
+        self._started: deque[dist.Work] = deque()
         store = dist.PrefixStore(f"refit/{address.connection}/{name}", address.connect())
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         # An NCCL error then raises where the link is waited for. torch's watchdog would end the process.
         with overriding(os.environ, "TORCH_NCCL_BLOCKING_WAIT", "1"):
             self._group = backend(store, 0 if sending else 1, 2, timedelta(seconds=address.timeout_s))
 
-    def transfer(self, buffer: Tensor, bucket: Bucket) -> None:
-        """Both ends call this, with the same bucket."""
-        for work in [self._group.broadcast(buffer[start:end], 0) for start, end in contiguous_ranges(bucket)]:
-            work.wait()
+    def start(self, bucket: Tensor) -> None:
+        """Both ends call this. On a GPU, the transfer follows the kernels that are already in the current stream."""
+        self._started.append(self._group.broadcast(bucket, 0))
+
+    def wait(self) -> None:
+        """Waits for the oldest transfer."""
+        self._started.popleft().wait()
 
     def send(self, message: Tensor) -> None:
         """Sends bytes whose number the other end, which calls `receive`, does not know."""
@@ -112,12 +127,3 @@ class Link:
     def abort(self) -> None:
         """Ends a transfer in another thread. NCCL would wait for a dead peer, and keep the GPU busy meanwhile."""
         self._group.abort()
-
-
-def contiguous_ranges(bucket: Bucket) -> list[tuple[int, int]]:
-    """Each ends on a whole 16-bit word, which is what a delta compares."""
-    runs: list[tuple[int, int]] = []
-    for entry in bucket:
-        goes_on = runs and 0 <= entry.offset - runs[-1][1] < ALIGNMENT
-        runs.append((runs.pop()[0] if goes_on else entry.offset, entry.end + entry.end % 2))
-    return runs

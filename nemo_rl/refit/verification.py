@@ -1,15 +1,14 @@
 """Verifying a refit: every worker received what was sent, and its parameters changed."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nemo_rl.errors import RunError, first_of
-from nemo_rl.models.table import Weight
-from nemo_rl.refit.plan import Destination, Holders, ShardIndex, shards_by_layout
-from nemo_rl.refit.receiver import Receipt
+import numpy as np
 
-Checksums = dict[str, list[int]]  # for each tensor, one checksum a piece
+from nemo_rl.errors import RunError, first_of
+from nemo_rl.refit.checksum import PieceChecksums
+from nemo_rl.refit.receiver import Receipt
+from nemo_rl.refit.table import Integers, Inventory
 
 
 @dataclass(frozen=True)
@@ -22,13 +21,14 @@ class Acknowledgement:
 
 
 class ChecksumVerifier:
-    def __init__(self, weights: Sequence[Weight], holders: Holders, destinations: list[Destination]) -> None:
-        self._holders = holders
-        wanted = shards_by_layout(weights, destinations)  # not from the plan's buckets, so that a fault in them shows
-        self._expected = {destination.name: wanted[destination.layout] for destination in destinations}
+    def __init__(self, inventory: Inventory) -> None:
+        self._table, self._held = inventory.table, inventory.held_pieces()
+        # Not from the plan's buckets, so that a fault in them shows.
+        pieces = {layout: shards.pieces(self._table)[0] for layout, shards in inventory.kept.items()}
+        self._expected = {worker.name: pieces[worker.layout] for worker in inventory.destinations}
         self._previous: dict[tuple[str, str], tuple[list[int], list[int]]] = {}  # by engine and block
 
-    def verify(self, version: int, by_rank: Sequence[Checksums], answers: Sequence[Acknowledgement]) -> None:
+    def verify(self, version: int, by_rank: Sequence[PieceChecksums], answers: Sequence[Acknowledgement]) -> None:
         sent = self._agreed_checksums(version, by_rank)
         if silent := self._expected.keys() - {receipt.destination for answer in answers for receipt in answer.receipts}:
             raise refit_error(version, f"{min(silent)} gave no receipt.")
@@ -39,26 +39,30 @@ class ChecksumVerifier:
                 raise refit_error(version, f"{answer.engine} acknowledged version {answer.version}.")
             self._check_applied(version, answer)
 
-    def _agreed_checksums(self, version: int, by_rank: Sequence[Checksums]) -> Checksums:
-        for name, parts in self._holders.items():
-            for first, *others in parts:
-                if drifted := [rank for rank in others if by_rank[rank][name] != by_rank[first][name]]:
-                    cause = f"policy ranks {first} and {drifted[0]} hold different values of {name}."
-                    raise refit_error(version, cause)
-        return {name: [n for ranks in parts for n in by_rank[ranks[0]][name]] for name, parts in self._holders.items()}
+    def _agreed_checksums(self, version: int, by_rank: Sequence[PieceChecksums]) -> Integers:
+        """By piece."""
+        sent, first_holder = np.zeros((2, self._table.first_piece[-1]), np.int64)
+        for rank, (own, held) in reversed(list(enumerate(zip(by_rank, self._held, strict=True)))):
+            assert np.array_equal(own.pieces, held)
+            sent[held], first_holder[held] = own.sums, rank
+        for rank, own in enumerate(by_rank):
+            if len(drifted := own.pieces[sent[own.pieces] != own.sums]):
+                ranks, name = f"{first_holder[drifted[0]]} and {rank}", self._table.names_of(drifted)[0]
+                raise refit_error(version, f"policy ranks {ranks} hold different values of {name}.")
+        return sent
 
-    def _check_receipt(self, version: int, receipt: Receipt, sent: Checksums) -> None:
-        counts, expected = Counter(name for name, _ in receipt.received), self._expected[receipt.destination]
-        damaged = [n for n, sums in receipt.received if n in expected and sums != _of_shard(sent[n], expected[n])]
-        faults = {
-            "never received": sorted(expected.keys() - counts.keys()),
-            "should not have received": sorted(counts.keys() - expected.keys()),
-            "received more than one copy of": [name for name, count in counts.items() if count > 1],
-            "computed another checksum than the sender's for": damaged,
-        }
-        for fault, names in faults.items():
-            if names:
-                raise refit_error(version, f"{receipt.destination} {fault} {first_of(names)}.")
+    def _check_receipt(self, version: int, receipt: Receipt, sent: Integers) -> None:
+        pieces, expected = receipt.received.pieces, self._expected[receipt.destination]
+        faults = {}
+        if not np.array_equal(np.sort(pieces), expected):
+            distinct, counts = np.unique(pieces, return_counts=True)
+            faults["never received"] = np.setdiff1d(expected, distinct)
+            faults["should not have received"] = np.setdiff1d(distinct, expected)
+            faults["received more than one copy of"] = distinct[counts > 1]
+        faults["computed another checksum than the sender's for"] = pieces[sent[pieces] != receipt.received.sums]
+        for fault, wrong in faults.items():
+            if len(wrong):
+                raise refit_error(version, f"{receipt.destination} {fault} {first_of(self._table.names_of(wrong))}.")
 
     def _check_applied(self, version: int, answer: Acknowledgement) -> None:
         """Finds stale weights. No probe could: one update moves log-probabilities less than bfloat16 rounding does.
@@ -78,11 +82,6 @@ class ChecksumVerifier:
         if stale:
             cause = f"{answer.engine} kept its old {first_of(stale)}: it received new ones, and none changed."
             raise refit_error(version, cause)
-
-
-def _of_shard(pieces: list[int], shard: ShardIndex) -> list[int]:
-    count = len(pieces) // shard.count
-    return pieces[shard.index * count : (shard.index + 1) * count]
 
 
 def refit_error(version: int, cause: str) -> RunError:

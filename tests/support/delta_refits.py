@@ -2,7 +2,11 @@
 
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 
 from nemo_rl.generation.embedded.engine import EmbeddedEngine
 from nemo_rl.refit import delta
@@ -38,14 +42,13 @@ class Recording:
 class Spoiling:
     """Spoils the files of the second delta, between their writer and their reader."""
 
-    async def connect(self, connections):
-        self._folder = next(iter(connections.values())).source.path
-        await super().connect(connections)
-
     async def receive(self, round_):
-        for path in self._folder.iterdir() if self._version == 1 else ():
-            self.spoil(path)
-        await super().receive(round_)
+        with patch("numpy.fromfile", self._read_spoiled) if self._version == 1 else nullcontext():
+            await super().receive(round_)
+
+    def _read_spoiled(self, path, dtype):
+        self.spoil(path)
+        return np.frombuffer(bytearray(path.read_bytes()), dtype)
 
     def spoil(self, path):
         path.write_bytes(path.read_bytes()[:-2])
@@ -74,7 +77,7 @@ class SkipsADelta(EmbeddedEngine):
 
 
 class DiesOnce(Records):
-    async def receive(self, round_):
-        if self._version == 1 and round_ == 1:  # its replacement starts at a later version
+    def _load(self, tensors):
+        if self._version == 1:  # between two buckets; its replacement starts at a later version
             os._exit(1)
-        await super().receive(round_)
+        super()._load(tensors)

@@ -11,7 +11,7 @@ from nemo_rl.generation.vllm.engine import VllmEngine
 from nemo_rl.generation.vllm.extension import RefitExtension
 from nemo_rl.records.sampling import Request, Sampling
 from nemo_rl.refit.weight_sets import WeightSet
-from tests.support.delta_refits import Recording, Spoiling
+from tests.support.delta_refits import Recording
 from tests.support.faults import with_first_values
 from tests.support.processes import writers_of
 
@@ -62,10 +62,10 @@ class LosesItsCoreTwice(VllmEngine):
 
 
 class LosesAWorkerInATransfer(VllmEngine):
-    """In the second round of the second step's refit, which the policy has begun to send."""
+    """In the second step's refit, whose first buckets the policy has begun to send."""
 
     async def receive(self, round_):
-        if self._version == 1 and round_ == 1 and self._is_the_first_time():
+        if self._version == 1 and self._is_the_first_time():
             await asyncio.sleep(0.2)
             for process in self._victims():
                 process.kill()
@@ -88,8 +88,9 @@ class CountsItsBytes(VllmEngine):
     """It is healthy, and logs what a worker is sent in the first refit, on average."""
 
     async def connect(self, connections):
-        entries = (entry for own in connections.values() for bucket in own.buckets[WeightSet.MODEL] for entry in bucket)
-        print(f"{sum(entry.end - entry.offset for entry in entries) / len(connections)} bytes a worker", flush=True)
+        deliveries = (own.deliveries[WeightSet.MODEL] for own in connections.values())
+        entries = (entry for table, own in deliveries for bucket in own.buckets(table) for entry in bucket.entries)
+        print(f"{sum(entry.nbytes for entry in entries) / len(connections)} bytes a worker", flush=True)
         await super().connect(connections)
 
 
@@ -178,5 +179,14 @@ class Records(Recording, VllmEngine):
     pass
 
 
-class GetsHalfAFile(Spoiling, VllmEngine):
-    pass
+class GetsHalfAFile(WithBrokenWorkers):
+    workers = "Truncating"
+
+
+class Truncating(RefitExtension):
+    def refit_begin(self, weight_set):
+        self.refits = getattr(self, "refits", 0) + 1
+        if self.refits == 3:
+            read = np.fromfile
+            np.fromfile = lambda path, dtype: read(path, dtype)[:-2]
+        super().refit_begin(weight_set)

@@ -20,6 +20,7 @@ from nemo_rl.generation.engine import LoadSpec
 from nemo_rl.generation.vllm.adapter import adapter_buffers, replace_adapter, unwrapped
 from nemo_rl.generation.vllm.experts import ExpertPlacementCheck
 from nemo_rl.generation.vllm.kept_sets import limit_in_worker
+from nemo_rl.generation.vllm.planned import PlannedLoader
 from nemo_rl.generation.vllm.reloading import finish_experts, share_scales
 from nemo_rl.generation.vllm.shards import absent_layers, local_experts, local_shards
 from nemo_rl.generation.vllm.stored import as_stored
@@ -51,8 +52,9 @@ class VerifiedTransfer(WeightTransferEngine):
         self._loading: LoadSpec
         connections, self._loading = pickle.loads(init_info.pickled)
         self.receiver = Receiver(self.name, connections[self.name], self.device)
-        entries = (e for buckets in connections[self.name].buckets.values() for bucket in buckets for e in bucket)
-        self._sharded = {entry.name: entry for entry in entries if entry.shard.count > 1}
+        entries = {key: [e for bucket in own for e in bucket.entries] for key, own in self.receiver.buckets.items()}
+        self._sharded = {entry.name: entry for own in entries.values() for entry in own if entry.shard.count > 1}
+        self._planned = PlannedLoader(entries[WeightSet.MODEL], _is_gpt_oss(self.model_config))
         self._factors: dict[str, Tensor] = {}
         if (
             (held := self._loading.quantisation)
@@ -70,6 +72,9 @@ class VerifiedTransfer(WeightTransferEngine):
         self._experts = ExpertPlacementCheck(counts_codes=self._has_quantised_base)
         with unwrapped(self.model):
             start_reload(self.model)
+        self._is_planned = self.receiver.weight_set is WeightSet.MODEL and reloads_directly(self.model)
+        if self._is_planned:
+            self._planned.begin(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         """Omits the base class's wait for an accelerator: the receiver waits for whichever device it has."""
@@ -97,16 +102,18 @@ class VerifiedTransfer(WeightTransferEngine):
 
     def _load(self, tensors: NamedTensors) -> None:
         weights: NamedTensors = []
-        for name, tensor in tensors:
+        for name, tensor in self._planned.load(tensors) if self._is_planned else tensors:
             if is_factor(name):
                 self._factors[name] = tensor.clone()
                 continue
             # A layer-wise reload keeps tensors until their layer is whole, and the buffer is reused before that.
             tensor = tensor if reloads_directly(self.model) else tensor.clone()
             weights += as_stored(name, tensor, self._sharded.get(name), _is_gpt_oss(self.model_config))
+        if not weights:
+            return
         with unwrapped(self.model):
             self.model.load_weights(weights)
-            if weights and self._has_quantised_base:
+            if self._has_quantised_base:
                 finish_experts(self.model, tensors[-1][0])
 
 

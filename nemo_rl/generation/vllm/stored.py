@@ -8,7 +8,7 @@ from torch import Tensor
 from nemo_rl.generation.vllm.shards import ShardProxy
 from nemo_rl.models.locations import INT4, MXFP4
 from nemo_rl.models.table import CONVOLUTION
-from nemo_rl.refit.plan import BucketEntry
+from nemo_rl.refit.buckets import BucketEntry
 
 
 def as_stored(name: str, tensor: Tensor, entry: BucketEntry | None, is_gpt_oss: bool) -> Iterator[tuple[str, Tensor]]:
@@ -24,3 +24,8 @@ def as_stored(name: str, tensor: Tensor, entry: BucketEntry | None, is_gpt_oss: 
         yield name.replace(".weight_", "_"), tensor
     else:
         yield name, tensor.t() if is_gpt_oss and ".experts." in name else tensor
+
+
+def is_stored_as_sent(name: str, is_gpt_oss: bool) -> bool:
+    tensor = torch.empty(1, 1, device="meta")
+    return all(own == name and values is tensor for own, values in as_stored(name, tensor, None, is_gpt_oss))

@@ -1,12 +1,9 @@
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nemo_rl.config import load_config
-from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.planning.delta_memory import PREVIOUS_WEIGHTS, copies_by_rank
 from nemo_rl.planning.engines import EngineLayout
@@ -15,15 +12,11 @@ from nemo_rl.planning.offload import plan_memory
 from nemo_rl.planning.plan import make_plan
 from nemo_rl.refit import delta, shared_folder
 from nemo_rl.refit.delta import BLOCK, DeltaDecoder, DeltaEncoder, apply, encode
-from nemo_rl.refit.plan import WHOLE, BucketEntry, Destination, choose_senders
+from nemo_rl.refit.plan import Destination, choose_senders
 from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
-from nemo_rl.refit.transports import Link, view
+from nemo_rl.refit.signals import SignalListener
 from tests.support.delta_refits import APART, DELTA, deltas
 from tests.support.recipes import TINY, lora, tiny
-
-A = BucketEntry("a", (300, 128), "bfloat16", 0, 0, WHOLE, 1)
-B = BucketEntry("b", (1001,), "float32", 76_800, 0, WHOLE, 1)
-C = BucketEntry("c", (7,), "bfloat16", 80_896, 0, WHOLE, 1)
 
 
 def random_words(count):
@@ -59,58 +52,32 @@ def test_a_block_in_which_every_word_changed():
     assert torch.equal(before, after)
 
 
-@pytest.fixture(params=["gloo", "folder"])
-def ends(request, tmp_path):
-    if request.param == "folder":
-        folder = SharedFolder.replacing_earlier(tmp_path)
-        yield FolderLink(folder, "engine 0"), FolderLink(folder, "engine 0")
-        assert not list(folder.path.iterdir())
-        return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = StoreAddress("127.0.0.1", free.getsockname()[1], 60)
-    store = address.serve()
-    with ThreadPoolExecutor() as threads:
-        yield list(threads.map(lambda sending: Link(address, "w", sending, torch.device("cpu")), (True, False)))
-    del store
-
-
-def test_workers_with_different_shards_follow_the_sender_over_each_transport(ends, monkeypatch):
+def test_buckets_of_several_chunks_follow_the_sender(monkeypatch):
     monkeypatch.setattr(delta, "CHUNK_BYTES", 50_000)
     torch.manual_seed(0)
-    buckets = {"whole": [A, B, C], "twin": [A, B, C], "with a gap": [A, C], "idle": []}
-    encoder, decoders = DeltaEncoder(), {name: DeltaDecoder() for name in buckets}
-    rounds = [random_words(C.end // 2) for _ in range(2)]
+    encoder, decoder, buckets = DeltaEncoder(), DeltaDecoder(), [random_words(40_448) for _ in range(2)]
     for refit, share in enumerate([0, 0.01, 0, 1, 0.01]):
-        for round_, words in enumerate(rounds):
+        for round_, words in enumerate(buckets):
             words += torch.rand(len(words)) < share
-            sent, names = words.view(torch.uint8), []
-            for name, message in encoder.messages(round_, sent, buckets):
-                with ThreadPoolExecutor() as threads:
-                    sending = threads.submit(ends[0].send, message)
-                    arrived = ends[1].receive()
-                    sending.result()
-                decoders[name].fill(round_, got := torch.zeros_like(sent), buckets[name], arrived)
-                for entry in buckets[name]:
-                    assert torch.equal(view(got, entry).view(torch.uint8), view(sent, entry).view(torch.uint8))
-                assert (len(message) < 0.03 * len(sent)) == (refit > 0 and share < 1)
-                names.append(name)
-            assert names == list(buckets)[:3]
+            message = encoder.message(round_, sent := words.view(torch.uint8))
+            decoder.fill(round_, got := torch.zeros_like(sent), message)
+            assert torch.equal(got, sent) and (len(message) < 0.03 * len(sent)) == (refit > 0 and share < 1)
 
 
 def test_a_damaged_message_is_refused_or_gives_other_weights():
     torch.manual_seed(0)
-    encoder, words = DeltaEncoder(), random_words(A.end // 2)
-    ((_, first),) = encoder.messages(0, words.view(torch.uint8), {"w": [A]})
+    encoder, words = DeltaEncoder(), random_words(38_400)
+    first = encoder.message(0, words.view(torch.uint8))
     words[::1500] += 1
-    ((_, second),) = encoder.messages(0, words.view(torch.uint8), {"w": [A]})
-    got = torch.empty(A.end, dtype=torch.uint8)
+    second = encoder.message(0, words.view(torch.uint8))
+    got = torch.empty(words.nbytes, dtype=torch.uint8)
     with pytest.raises(RunError, match="belongs to other weights"):
-        DeltaDecoder().fill(0, got, [A], second)
+        DeltaDecoder().fill(0, got, second)
     flipped = [second ^ (torch.arange(len(second)) == at).byte() * bit for at in range(len(second)) for bit in (1, 128)]
     for damaged in [*flipped, *(second[:end] for end in range(len(second)))]:
-        (decoder := DeltaDecoder()).fill(0, got, [A], first)
+        (decoder := DeltaDecoder()).fill(0, got, first)
         try:
-            decoder.fill(0, got, [A], damaged)
+            decoder.fill(0, got, damaged)
         except RunError:
             continue
         assert not torch.equal(got, words.view(torch.uint8))
@@ -119,8 +86,9 @@ def test_a_damaged_message_is_refused_or_gives_other_weights():
 def test_a_folder_loses_only_our_leftovers_and_a_missing_file_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_folder, "VISIBLE_AFTER_S", 0)
     (tmp_path / "refit_notes").mkdir()
-    FolderLink(SharedFolder.replacing_earlier(tmp_path), "w").send(torch.ones(4, dtype=torch.uint8))
-    link = FolderLink(SharedFolder.replacing_earlier(tmp_path), "w")
+    signals = (listener := SignalListener("127.0.0.1")).address.connect()
+    FolderLink(SharedFolder.replacing_earlier(tmp_path), "w", listener.accept()).send(torch.ones(4, dtype=torch.uint8))
+    link = FolderLink(SharedFolder.replacing_earlier(tmp_path), "w", signals)
     assert [path.name for path in tmp_path.iterdir()] == ["refit_notes"]
     with pytest.raises(RunError, match=r"w\.0\.delta: No such file"):
         link.receive()

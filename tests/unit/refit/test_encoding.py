@@ -7,23 +7,16 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl.checkpointing.fp8 import dequantise, quantise
-from nemo_rl.distributed.process_group import Membership
 from nemo_rl.errors import RunError
 from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.models.fp8 import SCALE
 from nemo_rl.models.quantised import Quantisation
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
-from nemo_rl.refit.delta import DeltaDecoder, DeltaEncoder
-from nemo_rl.refit.encoding import RefitEncoding
-from nemo_rl.refit.plan import Destination, ShardIndex, find_holders, make_refit_plan
-from nemo_rl.refit.receiver import Connection, Receiver
-from nemo_rl.refit.source import WeightSource
-from nemo_rl.refit.transports import buffer_bytes, view
-from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
-from nemo_rl.refit.weight_sets import WeightSet
+from nemo_rl.refit.plan import Destination, ShardIndex
 from tests.support.ranks import on_ranks
+from tests.support.refits import Refits, Source
 
-RANKS, MODEL, SHAPE = 4, WeightSet.MODEL, (384, 384)  # so two ranks cut one block, and four cut all three
+RANKS, SHAPE = 4, (384, 384)  # so two ranks cut one block, and four cut all three
 WEIGHTS = {w.name: w for w in (Weight(f"m{axis}.weight", SHAPE, f"m{axis}", axis) for axis in (ROWS, COLUMNS))}
 _SEEDED = torch.Generator().manual_seed(0)
 VALUES = torch.randn(SHAPE, generator=_SEEDED) * torch.rand(SHAPE[0], 1, generator=_SEEDED).exp()
@@ -40,63 +33,29 @@ def held(form):
     return QuantisedMatrix(form, CODES, SCALES) if form else VALUES
 
 
-class Source(WeightSource):
-    def __init__(self, device, parts, form):
-        self.member, self.device = Membership(dist.get_rank(), RANKS, None, False), device
-        self._part, self._whole = ShardIndex(self.member.rank % parts, parts), held(form)
+def refit(device, parts, shards, held_as, sent_as, powers_of_two=False):
+    """What the workers got, after the refit's own verification."""
 
-    def shard_indices(self):
-        return dict.fromkeys(WEIGHTS, self._part)
-
-    def tensor(self, name):
+    def part(name):
         def cut(tensor):
-            return tensor.chunk(self._part.count, WEIGHTS[name].split)[self._part.index].contiguous().to(self.device)
+            return tensor.chunk(parts, WEIGHTS[name].split)[index].contiguous().to(device)
 
-        whole = self._whole
         return (
             cut(whole) if torch.is_tensor(whole) else QuantisedMatrix(whole.form, cut(whole.values), cut(whole.scales))
         )
 
-
-def gathered(own):
-    dist.all_gather_object(everyone := [None] * RANKS, own)
-    return everyone
-
-
-def refit(device, parts, shards, held_as, sent_as, powers_of_two=False):
-    """What the workers got, after the refit's own verification."""
-    source, weights, modules = Source(device, parts, held_as), list(WEIGHTS.values()), frozenset(["m0", "m1"])
+    index, whole, modules = dist.get_rank() % parts, held(held_as), frozenset(["m0", "m1"])
     workers = [Destination(str(n), "cpu", shards=dict.fromkeys(modules, ShardIndex(n, shards))) for n in range(shards)]
-    holders = find_holders(gathered(source.shard_indices()))
-    encoding = RefitEncoding.of(weights, holders, "bfloat16", sent_as and Quantisation(sent_as, modules), powers_of_two)
-    tensors, holders = encoding.tensors(weights, holders)
-    plan = make_refit_plan(tensors, holders, workers, range(shards), RANKS, "bfloat16", 60_000)
-    source.plan_refit({MODEL: plan}, {MODEL: encoding})
-    shared, name, loaded = source.share_refit_buffer(), str(dist.get_rank()), {}
-    delivery = plan.deliveries.get(name)
-    receiver = delivery and Receiver(name, Connection({MODEL: delivery.buckets}, shared), device)
-    sent = gathered(source.checksums(MODEL))
-    for round_ in range(plan.rounds):
-        source.stage(MODEL, round_)
-        if receiver:
-            receiver.receive(round_, lambda own: loaded.update((key, t.view(torch.uint8).clone()) for key, t in own))
-    answer = Acknowledgement("e", 0, list(filter(None, gathered(receiver and receiver.receipt([])))))
-    verifier = ChecksumVerifier(tensors, holders, workers)
-    verifier.verify(0, sent, [answer])
-    answer.receipts[0].received[0][1][0] ^= 1
+    source = Source(device, dict.fromkeys(WEIGHTS, ShardIndex(index, parts)), part)
+    encoding = "bfloat16", sent_as and Quantisation(sent_as, modules), powers_of_two
+    refits = Refits(source, list(WEIGHTS.values()), workers, 120_000, *encoding)
+    loaded = {key: tensor.view(torch.uint8) for key, tensor in refits.run().items()}
+    refits.receipts[0].received.sums[0] ^= 1
     with pytest.raises(RunError, match="0 computed another checksum"):
-        verifier.verify(1, sent, [answer])
-    by_worker = gathered(loaded)[:shards]
-    return (
-        {
-            t.name: (
-                by_worker[0][t.name] if t.split is None else torch.cat([own[t.name] for own in by_worker], t.split)
-            )
-            for t in tensors
-        }
-        if dist.get_rank() == 0
-        else None
-    )
+        refits.verify()
+    own = {t: [loaded[worker.name, t.name] for worker in workers] for t in refits.inventory.weights}
+    joined = {t.name: each[0] if t.split is None else torch.cat(each, t.split) for t, each in own.items()}
+    return joined if dist.get_rank() == 0 else None
 
 
 @pytest.fixture(scope="module")
@@ -127,15 +86,3 @@ def test_four_bits_arrive_as_a_checkpoint_stores_them_and_nf4_dequantised(arrive
         assert torch.equal(tensors[f"{name}_scales"].view(torch.float8_e8m0fnu).bfloat16(), SCALES)
     for name, tensors in arrived("nf4", None):
         assert torch.equal(tensors[name].view(torch.bfloat16), held("nf4").dequantised(torch.bfloat16))
-
-
-def test_a_delta_carries_a_matrix_of_an_odd_number_of_bytes():
-    weight = Weight("m.weight", (3, 5), "m", dtype="float8_e4m3fn")
-    plan = make_refit_plan([weight], {weight.name: [[0]]}, [Destination("w", "cpu")], [0], 1, "bfloat16", 1)
-    (bucket,), encoder, decoder = plan.deliveries["w"].buckets, DeltaEncoder(), DeltaDecoder()
-    ours, theirs = torch.zeros(2, buffer_bytes([bucket]), dtype=torch.uint8)
-    for value in (1, 2):
-        view(ours, bucket[0])[-1, -1] = value
-        ((_, message),) = encoder.messages(0, ours, {"w": bucket})
-        decoder.fill(0, theirs, bucket, message)
-        assert view(theirs, bucket[0])[-1, -1].item() == value

@@ -9,11 +9,12 @@ import pytest
 
 from nemo_rl.models.lora import is_factor
 from nemo_rl.models.model import read_model
-from nemo_rl.models.quantised import ITEM_BYTES
 from nemo_rl.planning.engine_memory import engine_memory
 from nemo_rl.planning.hardware import GPUS
 from nemo_rl.planning.refit_sizes import layerwise_bytes, received_bytes
-from nemo_rl.refit.plan import Destination, ShardIndex, choose_senders, find_holders, make_refit_plan
+from nemo_rl.refit.plan import Destination, ShardIndex, choose_senders, find_holders
+from nemo_rl.refit.routing import make_refit_plan
+from nemo_rl.refit.table import Inventory
 from nemo_rl.refit.weight_sets import WeightSet, weight_sets_of
 from tests.support.recipes import lora, tiny
 
@@ -52,10 +53,26 @@ def engine(tensor=1, has_own_experts=False, stages=1, name="e"):
     ]
 
 
-def plan_for(workers, holders, limit, weights=None, dtype="bfloat16", colocated=False):
-    ranks = 1 + max(rank for parts in holders.values() for own in parts for rank in own)
-    senders = choose_senders(workers, ["cpu"] * ranks, colocated)
-    return make_refit_plan(weights or list(WEIGHTS.values()), holders, workers, senders, ranks, dtype, limit)
+class Planned:
+    def __init__(self, workers, holders, limit, weights=None, dtype="bfloat16", colocated=False):
+        """`limit` is a bucket's."""
+        self.ranks = 1 + max(rank for parts in holders.values() for own in parts for rank in own)
+        self.workers, self.holders, self.limit = workers, holders, limit
+        inventory = Inventory(weights or list(WEIGHTS.values()), holders, workers, self.ranks, dtype)
+        senders = choose_senders(workers, ["cpu"] * self.ranks, colocated)
+        self.plan, self.table = make_refit_plan(inventory, senders, 2 * limit, colocated), inventory.table
+        self.piece_bytes = np.repeat(inventory.tensor_bytes // (n := np.diff(self.table.first_piece)), n)
+
+    def buckets(self, worker):
+        return self.plan.deliveries[worker.name].buckets(self.table)
+
+    def entries(self, worker):
+        return [entry for bucket in self.buckets(worker) for entry in bucket.entries]
+
+    def sent(self):
+        """The bytes to other ranks, by rank and round."""
+        outgoing = (own.outgoing for own in self.plan.by_rank)
+        return np.array([np.bincount(own[0], self.piece_bytes[own[2]], self.plan.rounds) for own in outgoing])
 
 
 def seeded(seed):
@@ -63,50 +80,56 @@ def seeded(seed):
     stages, tensor, owners, engine_tensor, engine_stages = (int(rng.choice([1, 2, 4])) for _ in range(5))
     kind, limit = (engine_tensor, rng.random() < 0.5, engine_stages), int(rng.integers(1_000, 100_000))
     workers = [worker for replica in range(rng.integers(1, 3)) for worker in engine(*kind, name=replica)]
-    holders = holders_of(WEIGHTS.values(), stages, tensor, owners)
-    return workers, plan_for(workers, holders, limit, colocated=seed % 2), limit
-
-
-def entries_of(plan, worker):
-    return [entry for bucket in plan.deliveries[worker.name].buckets for entry in bucket]
+    return Planned(workers, holders_of(WEIGHTS.values(), stages, tensor, owners), limit, colocated=seed % 2)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_worker_gets_its_shards_once_in_bounded_buckets(seed):
-    workers, plan, limit = seeded(seed)
-    for worker in workers:
+def test_each_worker_gets_its_shards_once_in_bounded_buckets_and_a_unit_before_the_next(seed):
+    planned = seeded(seed)
+    for worker in planned.workers:
         own = [w for w in WEIGHTS.values() if w.layer not in worker.absent_layers]
         own = [w for w in own if w.expert is None or worker.experts is None or w.expert in worker.experts]
         expected = [(w.name, w.size // worker.shards.get(w.module, ShardIndex(0, 1)).count) for w in own]
-        assert sorted((entry.name, math.prod(entry.shape)) for entry in entries_of(plan, worker)) == sorted(expected)
-        delivery = plan.deliveries[worker.name]
-        for bucket, staged in zip(delivery.buckets, plan.buckets_by_rank[delivery.sender], strict=True):
-            assert set(bucket) <= set(staged) and (len(staged) <= 1 or staged[-1].end <= limit)
-            assert all(a.end <= b.offset for a, b in pairwise(staged))
-            assert all(entry.end - entry.offset == math.prod(entry.shape) * ITEM_BYTES[entry.dtype] for entry in staged)
+        assert sorted((entry.name, math.prod(entry.shape)) for entry in planned.entries(worker)) == sorted(expected)
+        units = [WEIGHTS[entry.name].unit for entry in planned.entries(worker)]
+        assert sum(a != b for a, b in pairwise(units)) == len(set(units)) - 1
+        size = planned.plan.deliveries[worker.name].buffer_bytes
+        assert size <= max(2 * planned.limit, 2 * max(w.size for w in WEIGHTS.values()) + 255)
+        assert all(a.round < b.round for a, b in pairwise(planned.buckets(worker)))
+        for bucket in planned.buckets(worker):
+            length, last = bucket.slot.stop - bucket.slot.start, bucket.entries[-1]
+            assert 0 <= bucket.slot.start < bucket.slot.stop <= size and last.offset + last.nbytes <= length
+            assert len(bucket.entries) == 1 or length <= planned.limit
+            assert all(a.offset + a.nbytes <= b.offset for a, b in pairwise(bucket.entries))
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_unit_is_complete_before_the_next_begins(seed):
-    workers, plan, _ = seeded(seed)
-    for worker in workers:
-        units = [WEIGHTS[entry.name].unit for entry in entries_of(plan, worker)]
-        assert sum(a != b for a, b in pairwise(units)) == len(set(units)) - 1
+def test_a_rank_sends_just_what_others_expect_of_it_and_at_most_a_buffer_in_a_round(seed):
+    planned, expected = seeded(seed), {}
+    for sender, plan in enumerate(planned.plan.by_rank):
+        for route in plan.routes:
+            pieces = (
+                (b.round, e, n) for b in route.delivery.buckets(planned.table) for e in b.entries for n in e.pieces
+            )
+            for (round_, entry, piece), source in zip(pieces, route.sources.tolist(), strict=True):
+                parts, count = planned.holders[entry.name], len(entry.pieces) * entry.shard.count
+                holders = parts[(entry.shard.index * len(entry.pieces) + piece - entry.pieces[0]) * len(parts) // count]
+                assert source == sender if sender in holders else source in holders
+                expected.setdefault(source, []).extend([[round_, sender, piece]] * (source != sender))
+    for rank, plan in enumerate(planned.plan.by_rank):
+        assert sorted(plan.outgoing.T.tolist()) == sorted(expected.get(rank, []))
+    assert planned.sent().max() <= max(2 * planned.limit, 2 * max(w.size for w in WEIGHTS.values()))
 
 
-@pytest.mark.parametrize(("stages", "owners"), [(1, 4), (2, 2), (4, 1), (4, 2)])
-def test_stages_and_expert_ranks_alternate(stages, owners):
+@pytest.mark.parametrize(("stages", "tensor", "owners"), [(1, 1, 4), (2, 2, 2), (4, 1, 1), (4, 1, 2), (4, 2, 4)])
+def test_most_ranks_send_in_a_round_and_replicas_share_the_load(stages, tensor, owners):
     """A bucket holds two thirds of a layer's experts."""
-    holders = holders_of(WEIGHTS.values(), stages, owners=owners)
     limit = 2 * sum(w.size for w in WEIGHTS.values() if w.unit == "1/experts") * 2 // 3
-    plan = plan_for([engine(name=n)[0] for n in range(stages * owners)], holders, limit)
-    rounds = [[entry for bucket in buckets for entry in bucket] for buckets in zip(*plan.buckets_by_rank, strict=True)]
-    senders = [{holders[entry.name][0][0] for entry in entries} for entries in rounds]
-    assert len({rank // owners for rank in senders[0] | senders[1]}) == stages
-    of_experts = [
-        own for own, entries in zip(senders, rounds, strict=True) if WEIGHTS[entries[0].name].expert is not None
-    ]
-    assert np.median(list(map(len, of_experts))) >= 0.75 * stages * owners
+    workers = [engine(name=n)[0] for n in range(stages * tensor * owners)]
+    sent = Planned(workers, holders_of(WEIGHTS.values(), stages, tensor, owners), limit).sent()
+    assert np.median((sent > 0).mean(0)) >= 0.75
+    by_stage = sent.sum(1).reshape(stages, -1)
+    assert (by_stage.max(1) < 1.4 * by_stage.mean(1)).all()
 
 
 @pytest.mark.parametrize("layout", [(1, False, 1), (4, False, 1), (4, True, 1), (2, False, 2), (2, True, 4)])
@@ -117,16 +140,14 @@ def test_planning_knows_what_a_worker_receives_and_holds(layout):
     config = tiny(LARGER, *lora(target_modules="[all-linear]"), f"policy.generation={{{generation}}}")
     model, workers, plan = read_model(config.policy), engine(*layout), {}
     for weight_set, weights in weight_sets_of(model, drafts=False).items():
-        plan[weight_set] = plan_for(workers, holders_of(weights, 2, 2, 2), int(0.1 * 2**20), weights, "float32")
+        plan[weight_set] = Planned(workers, holders_of(weights, 2, 2, 2), int(0.1 * 2**20), weights, "float32")
         modules = {weight.module for weight in weights}
         outline = {w for w in model.with_factors(model.served_outline) if w.module in modules}
         assert any(is_factor(w.name) for w in outline) == (weight_set is WeightSet.ADAPTER)
-        received = [
-            sum(entry.end - entry.offset for entry in entries_of(plan[weight_set], worker)) for worker in workers
-        ]
+        received = [sum(entry.nbytes for entry in plan[weight_set].entries(worker)) for worker in workers]
         assert received_bytes(config, model, outline) == np.mean(received)
 
-    peak = max(layerwise_peak(plan[WeightSet.MODEL].deliveries[worker.name].buckets) for worker in workers)
+    peak = max(layerwise_peak(plan[WeightSet.MODEL].buckets(worker)) for worker in workers)
     assert peak <= layerwise_bytes(config, model) <= 2 * peak
     plain = tiny(LARGER, f"policy.generation={{{generation}}}")
     assert engine_memory(plain, read_model(plain.policy), GPUS["H100"]).loading == 0
@@ -134,7 +155,7 @@ def test_planning_knows_what_a_worker_receives_and_holds(layout):
 
 def layerwise_peak(buckets):
     """A bucket's copies are made at once. A unit's go after its last has come, and it has been built."""
-    sizes = [[(WEIGHTS[entry.name].unit, entry.end - entry.offset) for entry in bucket] for bucket in buckets]
+    sizes = [[(WEIGHTS[entry.name].unit, entry.nbytes) for entry in bucket.entries] for bucket in buckets]
     missing, kept, peak = Counter(unit for bucket in sizes for unit, _ in bucket), Counter(), 0
     for bucket in sizes:
         for unit, size in bucket:

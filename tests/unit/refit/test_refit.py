@@ -7,10 +7,12 @@ import torch
 
 from nemo_rl.errors import RunError
 from nemo_rl.models.model import read_model
-from nemo_rl.refit.checksum import checksums, digests
+from nemo_rl.refit.checksum import PieceChecksums, checksums, digests
 from nemo_rl.refit.checksum_triton import positional_sums
 from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import Receipt
+from nemo_rl.refit.signals import SignalListener
+from nemo_rl.refit.table import Inventory
 from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
 from tests.support.recipes import tiny
 from tests.unit.kernels.cases import gpu, interpreted
@@ -32,7 +34,7 @@ def test_a_checksum_sees_every_change_and_every_move(device, dtype):
     last_bit.view(torch.uint8)[-1, -1] ^= 1
     variants = [original, original.T, original.flip(0), original.roll(2), signs, last_bit, original * 0]
     assert len(set(checksums(variants, original.device))) == len(variants)
-    assert len(set(positional_sums(own.contiguous() for own in variants))) == len(variants)
+    assert len(set(positional_sums(own.contiguous() for own in variants).tolist())) == len(variants)
     elsewhere = torch.cat([original.new_zeros(1), original.flatten()])[1:]
     assert len(set(checksums([original, elsewhere, original.T.contiguous().T], original.device))) == 1
     original.untyped_storage().resize_(0)  # offloading must still be possible
@@ -56,7 +58,7 @@ def test_the_gpus_checksum_is_its_formula_in_exact_integers(monkeypatch, device,
     data = np.random.default_rng(0).integers(256, size=300_009, dtype=np.uint8)
     spans = [slice(*own) for own in [(0, 0), (0, 3), (2, 10), (0, 65_536), (4, 65_544), (1, 300_001), (8, 12)]]
     on_device = torch.tensor(data, device=device)
-    assert positional_sums(on_device[span] for span in spans) == [formula(data[span]) for span in spans]
+    assert positional_sums(on_device[span] for span in spans).tolist() == [formula(data[span]) for span in spans]
 
 
 @gpu
@@ -67,38 +69,55 @@ def test_a_checksum_reaches_words_beyond_32_bit_offsets():
     assert checksums([data], data.device) != [0]
 
 
-def verifier_and_truth(value):
-    verifier = ChecksumVerifier(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [Destination("w", "cpu")])
-    return (
-        verifier,
-        [{w.name: [value] for w in WEIGHTS}] * 2,
-        Receipt("w", [(w.name, [value]) for w in WEIGHTS], {}, {}),
-    )
+def summed(pieces, value=1):
+    return PieceChecksums(np.array(pieces, int), np.full(len(pieces), value))
+
+
+def verifier_and_truth():
+    """The worker has every tensor but those of layer 0, each in one piece."""
+    worker = Destination("w", "cpu", absent_layers=frozenset([0]))
+    verifier = ChecksumVerifier(Inventory(WEIGHTS, {w.name: [[0, 1]] for w in WEIGHTS}, [worker], 2, "float32"))
+    kept = [number for number, weight in enumerate(WEIGHTS) if weight.layer != 0]
+    return verifier, [summed(range(len(WEIGHTS))) for _ in range(2)], Receipt("w", summed(kept), {}, {})
 
 
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda received: received[:-1], "w never received lm_head.weight"),
-        (lambda received: [*received, received[-1]], "more than one copy of lm_head.weight"),
-        (lambda received: [*received, ("other", [1])], "should not have received other"),
-        (lambda received: [(name, [2]) for name, _ in received], r"another checksum .* and \d+ more"),
+        (lambda pieces: summed(pieces[:-1]), "w never received lm_head.weight"),
+        (lambda pieces: summed([*pieces, pieces[-1]]), "more than one copy of lm_head.weight"),
+        (lambda pieces: summed([*pieces, 1]), "should not have received model.layers.0"),
+        (lambda pieces: summed(pieces, 2), r"another checksum .* and \d+ more"),
     ],
 )
 def test_a_receipt_must_match_what_was_sent(change, expected):
-    verifier, sent, receipt = verifier_and_truth(1)
+    verifier, sent, receipt = verifier_and_truth()
     with pytest.raises(RunError, match=expected):
-        verifier.verify(3, sent, [Acknowledgement("e", 3, [replace(receipt, received=change(receipt.received))])])
+        verifier.verify(
+            3, sent, [Acknowledgement("e", 3, [replace(receipt, received=change(receipt.received.pieces))])]
+        )
 
 
 def test_versions_replicas_and_silent_workers():
-    verifier, sent, receipt = verifier_and_truth(1)
+    verifier, sent, receipt = verifier_and_truth()
     with pytest.raises(RunError, match="acknowledged version 2"):
         verifier.verify(3, sent, [Acknowledgement("e", 2, [receipt])])
     with pytest.raises(RunError, match="w gave no receipt"):
         verifier.verify(3, sent, [Acknowledgement("e", 3, [])])
+    sent[1].sums[-1] = 9
     with pytest.raises(RunError, match="ranks 0 and 1 hold different values of lm_head"):
-        verifier.verify(3, [sent[0], sent[0] | {"lm_head.weight": [9]}], [Acknowledgement("e", 3, [receipt])])
+        verifier.verify(3, sent, [Acknowledgement("e", 3, [receipt])])
+
+
+def test_a_sender_takes_signals_only_from_its_worker_and_an_abort_ends_both_waits():
+    listener = SignalListener("127.0.0.1")
+    stray, worker = replace(listener.address, token=bytes(16)).connect(), listener.address.connect()
+    (sender := listener.accept()).give()
+    worker.wait()
+    sender.abort()
+    for end in (stray, sender, worker):
+        with pytest.raises(RunError, match="other end of the refit is gone"):
+            end.wait()
 
 
 UP, FUSED = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_up_proj.weight"
@@ -117,12 +136,12 @@ OTHER = "model.layers.11.mlp.down_proj.weight"
     ],
 )
 def test_a_block_is_stale_when_it_was_handed_new_values_and_none_of_its_parameters_changed(loaded, held, is_stale):
-    verifier = ChecksumVerifier([], {}, [Destination(str(index), "cpu") for index in range(len(held))])
+    verifier = ChecksumVerifier(Inventory([], {}, [Destination(str(n), "cpu") for n in range(len(held))], 1, "float32"))
 
     def refit(version):
         sides = [[digests((name, n * version) for name, n in own.items()) for own in side] for side in (loaded, held)]
-        receipts = [Receipt(str(index), [], *own) for index, own in enumerate(zip(*sides, strict=True))]
-        verifier.verify(version, [], [Acknowledgement("e", version, receipts)])
+        receipts = [Receipt(str(index), summed([]), *own) for index, own in enumerate(zip(*sides, strict=True))]
+        verifier.verify(version, [summed([])], [Acknowledgement("e", version, receipts)])
 
     refit(0)
     with pytest.raises(RunError, match="weights in layer 1's MLP: it") if is_stale else nullcontext():

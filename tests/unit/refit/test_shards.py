@@ -1,80 +1,116 @@
 """Shards on their way from real ranks into vLLM's loaders."""
 
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_rl.distributed.process_group import Membership
+from nemo_rl.distributed.process_group import StoreAddress
 from nemo_rl.errors import RunError
 from nemo_rl.models.table import COLUMNS, ROWS, Weight
-from nemo_rl.refit.encoding import RefitEncoding
-from nemo_rl.refit.plan import Destination, ShardIndex, find_holders, make_refit_plan
-from nemo_rl.refit.receiver import Connection, Receiver
-from nemo_rl.refit.source import WeightSource
-from nemo_rl.refit.verification import Acknowledgement, ChecksumVerifier
-from nemo_rl.refit.weight_sets import WeightSet
+from nemo_rl.refit.plan import Destination, ShardIndex
+from nemo_rl.refit.sender import Transport
+from nemo_rl.refit.shared_folder import SharedFolder
 from tests.support.ranks import on_ranks
+from tests.support.refits import MODEL, Refits, Source
 
 RANKS, LAYOUTS = 4, list(product([1, 2, 4], [1, 2, 3, 4, 6]))
-WEIGHTS = {w.name: w for w in (Weight(f"m{axis}.weight", (12, 24), f"m{axis}", axis) for axis in (ROWS, COLUMNS))}
+SPLITS = [ROWS, COLUMNS, None] * 4  # ranks may divide a weight that an engine does not, by rows
+WEIGHTS = {f"m{n}.weight": Weight(f"m{n}.weight", (12, 24), f"m{n}.weight", axis) for n, axis in enumerate(SPLITS)}
 VALUES = torch.arange(12 * 24.0).view(12, 24)
+CARRIERS = ["memory", "network", "network deltas", "folder deltas"]
 
 
-class Source(WeightSource):
-    def __init__(self, device, parts):
-        self.member, self.device, self._parts = Membership(dist.get_rank(), RANKS, None, False), device, parts
-
-    def shard_indices(self):
-        return dict.fromkeys(WEIGHTS, ShardIndex(self.member.rank % self._parts, self._parts))
-
-    def tensor(self, name):
-        return VALUES.chunk(self._parts, WEIGHTS[name].split)[self.member.rank % self._parts].contiguous()
+def value_of(name, version):
+    return VALUES + 1000 * list(WEIGHTS).index(name) + version * (VALUES % 50 == 0)
 
 
-def workers_of(shards):
-    """And one that wants everything."""
-    own = [Destination(str(n), "cpu", shards=dict.fromkeys(("m0", "m1"), ShardIndex(n, shards))) for n in range(shards)]
-    return [*own, Destination("whole", "cpu")]
+def connected(device, parts, shards, versions, buffer_bytes=2_600, transport=Transport(None)):  # noqa: B008
+    """To `shards` workers, and to one that wants everything."""
+
+    def part(name):
+        return value_of(name, versions[-1]).chunk(parts, WEIGHTS[name].split or 0)[index].to(device)
+
+    index, modules = dist.get_rank() % parts, [weight.module for weight in WEIGHTS.values()]
+    workers = [Destination(str(n), "cpu", shards=dict.fromkeys(modules, ShardIndex(n, shards))) for n in range(shards)]
+    source = Source(device, dict.fromkeys(WEIGHTS, ShardIndex(index, parts)), part)
+    workers.append(Destination("whole", "cpu"))
+    return Refits(source, list(WEIGHTS.values()), workers, buffer_bytes, "float32", transport=transport)
 
 
-def refit(device, parts, shards):
-    source, workers, shard_indices = Source(device, parts), workers_of(shards), [None] * RANKS
-    dist.all_gather_object(shard_indices, source.shard_indices())
-    holders, senders = find_holders(shard_indices), [index % RANKS for index in range(len(workers))]
-    plan = make_refit_plan(list(WEIGHTS.values()), holders, workers, senders, RANKS, "float32", 1_200)
-    source.plan_refit({WeightSet.MODEL: plan}, {WeightSet.MODEL: RefitEncoding("float32")})
-    shared = source.share_refit_buffer()
-    receivers = {
-        name: Receiver(name, Connection({WeightSet.MODEL: delivery.buckets}, shared), device)
-        for name, delivery in plan.deliveries.items()
-        if delivery.sender == dist.get_rank()
-    }
-    loaded = {}
-    for round_ in range(plan.rounds):
-        source.stage(WeightSet.MODEL, round_)
-        for worker, receiver in receivers.items():
-            tensors = []
-            receiver.receive(round_, tensors.extend)
-            loaded |= {(worker, name): tensor.clone() for name, tensor in tensors}
-    return holders, source.checksums(WeightSet.MODEL), [receiver.receipt([]) for receiver in receivers.values()], loaded
+def check(loaded, shards, version):
+    assert len(loaded) == len(WEIGHTS) * (shards + 1)
+    for (worker, name), tensor in loaded.items():
+        whole, split = value_of(name, version), WEIGHTS[name].split
+        is_whole = worker == "whole" or split is None
+        assert torch.equal(tensor, whole if is_whole else whole.chunk(shards, split)[int(worker)]), (worker, name)
 
 
-def test_shards_arrive_and_are_verified_at_any_ratio_of_trainer_and_engine():
-    for (_, shards), by_rank in on_ranks(RANKS, {layout: (refit, *layout) for layout in LAYOUTS}).items():
-        (holders, *_), sent, receipts, loaded = zip(*by_rank, strict=True)
-        loaded = {key: tensor for own in loaded for key, tensor in own.items()}
-        for name, weight in WEIGHTS.items():
-            assert torch.equal(torch.cat([loaded[str(n), name] for n in range(shards)], weight.split), VALUES)
-            assert torch.equal(loaded["whole", name], VALUES)
-        receipts = {receipt.destination: receipt for own in receipts for receipt in own}
-        verifier = ChecksumVerifier(list(WEIGHTS.values()), holders, workers_of(shards))
-        verifier.verify(0, sent, [Acknowledgement("e", 0, list(receipts.values()))])
-        if shards > 1:
-            receipts["0"].received[:] = receipts["1"].received
-            with pytest.raises(RunError, match="0 computed another checksum"):
-                verifier.verify(1, sent, [Acknowledgement("e", 1, list(receipts.values()))])
+def at_any_ratio(device, parts, shards):
+    refits = connected(device, parts, shards, [0])
+    with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as collective:
+        check(refits.run(), shards, 0)
+    assert collective.call_count == refits.plan.rounds
+    if shards > 1:
+        first, second = (next(r for r in refits.receipts if r.destination == name).received for name in "01")
+        first.sums[:] = second.sums
+        with pytest.raises(RunError, match=r"0 computed another checksum than the sender's for m\d"):
+            refits.verify()
+
+
+def transport_of(carrier, folder):
+    if carrier.startswith("network"):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            store = StoreAddress("127.0.0.1", free.getsockname()[1], 60)
+        return Transport(store, "deltas" in carrier), store.serve()
+    return (Transport(None) if carrier == "memory" else Transport(SharedFolder(folder), True)), None
+
+
+def with_slow_readers(device, carrier, buffer_bytes, folder):
+    """A sender that did not wait would overwrite a bucket while its reader sleeps."""
+    transport, _server = transport_of(carrier, folder)
+    refits = connected(device, 2, 4, versions := [0], buffer_bytes, transport)
+    with patch("nemo_rl.refit.receiver.ROUNDS_PER_CALL", 5), patch("tests.support.refits.ROUNDS_PER_CALL", 5):
+        for version in range(3):
+            versions.append(version)
+            check(refits.run(lambda worker: time.sleep(0.003 * (worker in ("1", "whole")))), 4, version)
+    sent, full = (sum(getattr(own, kind) for own in refits.reports) for kind in ("delta_bytes", "full_bytes"))
+    assert 0 < sent < 0.3 * full if transport.sends_deltas else sent == full == 0
+
+
+def with_a_lost_worker(device):
+    """Worker 1 is gone, and its sender has parts that all others need."""
+    refits, names = connected(device, 4, 2, [0]), []
+    refits.receivers.pop("1", None)
+    with ThreadPoolExecutor() as threads:
+        takes = [threads.submit(refits.receive, name, names.extend) for name in refits.receivers]
+        error = threads.submit(refits.sender.send, MODEL).exception()
+    return str(error), len(names), [take.exception() for take in takes if take.exception()]
+
+
+def with_drift(device):
+    with pytest.raises(RunError, match=r"policy ranks 1 and 3 hold different values of m0\.weight"):
+        connected(device, 2, 1, [dist.get_rank() == 3]).run()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_shards_arrive_and_are_verified_at_any_ratio_and_by_every_transport(tmp_path, device):
+    """One process cannot be both ends of CUDA IPC or NCCL, so on a GPU the buckets go on through a folder."""
+    folder = ("folder deltas", 2_600, tmp_path)
+    if device == "nccl":
+        on_ranks(RANKS, {"folder": (with_slow_readers, *folder)}, device)
+        return
+    jobs = {layout: (at_any_ratio, *layout) for layout in LAYOUTS}
+    # In the smaller buffer, two whole tensors overlap.
+    jobs |= {own: (with_slow_readers, *own, tmp_path) for own in product(CARRIERS, [1_400, 2_600])}
+    lost = on_ranks(RANKS, jobs | {"drift": (with_drift,), "lost": (with_a_lost_worker,)})["lost"]
+    gone = "the refit of 1 broke off: the other end of the refit is gone."
+    assert lost == [("None", len(WEIGHTS), []), (gone, 0, []), ("None", len(WEIGHTS), []), ("None", 0, [])]
 
 
 @pytest.mark.vllm
