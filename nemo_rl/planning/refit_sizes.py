@@ -73,7 +73,7 @@ def _shards(config: Config, model: Model, weight: Weight) -> int:
         return 1 if _is_padded(model) else tensor
     if weight.expert is not None:
         return tensor if owners == 1 else 1
-    if ".mlp." in weight.name:
+    if weight.parameter.startswith("mlp."):
         return 1 if owners > tensor else tensor  # data-parallel engines divide the tokens there instead
     if isinstance(attention, GroupedAttention) and weight.module.endswith((".k_proj", ".v_proj")):
         return min(tensor, attention.kv_heads)

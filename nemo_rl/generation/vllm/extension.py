@@ -5,10 +5,11 @@ vLLM's calls carry only plain types, so our records cross as pickles. Both ends 
 
 import logging
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, layerwise, start_reload
@@ -25,6 +26,7 @@ from nemo_rl.generation.vllm.reloading import finish_experts, share_scales
 from nemo_rl.generation.vllm.shards import absent_layers, local_experts, local_shards
 from nemo_rl.generation.vllm.stored import as_stored
 from nemo_rl.models.lora import is_factor
+from nemo_rl.models.names import Names, names_of
 from nemo_rl.refit.plan import Destination
 from nemo_rl.refit.receiver import NamedTensors, Receiver
 from nemo_rl.refit.transports import device_identity
@@ -54,7 +56,8 @@ class VerifiedTransfer(WeightTransferEngine):
         self.receiver = Receiver(self.name, connections[self.name], self.device)
         entries = {key: [e for bucket in own for e in bucket.entries] for key, own in self.receiver.buckets.items()}
         self._sharded = {entry.name: entry for own in entries.values() for entry in own if entry.shard.count > 1}
-        self._planned = PlannedLoader(entries[WeightSet.MODEL], _is_gpt_oss(self.model_config))
+        self._names = _names(self.model_config)
+        self._planned = PlannedLoader(entries[WeightSet.MODEL], self._names, _is_gpt_oss(self.model_config))
         self._factors: dict[str, Tensor] = {}
         if (
             (held := self._loading.quantisation)
@@ -112,9 +115,9 @@ class VerifiedTransfer(WeightTransferEngine):
         if not weights:
             return
         with unwrapped(self.model):
-            self.model.load_weights(weights)
+            self.model.load_weights([(self._names.published(name), tensor) for name, tensor in weights])
             if self._has_quantised_base:
-                finish_experts(self.model, tensors[-1][0])
+                finish_experts(self.model, self._names.published(tensors[-1][0]))
 
 
 WeightTransferEngineFactory.register_engine(TRANSPORT, VerifiedTransfer)
@@ -131,20 +134,31 @@ class RefitExtension:
         transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
         with unwrapped(model := self.get_model()):
             shards = {} if _is_gpt_oss(self.model_config) else local_shards(model)  # its loader slices for itself
+        shards = {_names(self.model_config).of_published(module): shard for module, shard in shards.items()}
         layout, device = (local_experts(model), shards, absent_layers(model)), device_identity(self.device)
         in_fp8 = self.model_config.quantization == "fp8"
         return pickle.dumps(Destination(transfer.name, device, *layout, in_fp8 and is_deep_gemm_e8m0_used()))
 
     def refit_begin(self: Any, weight_set: str) -> None:
-        self.weight_transfer_engine.receiver.begin(WeightSet(weight_set), self.get_model().named_parameters())
+        parameters = _parameters(self.get_model(), self.model_config)
+        self.weight_transfer_engine.receiver.begin(WeightSet(weight_set), parameters)
 
     def refit_receipt(self: Any) -> bytes:
         receiver = self.weight_transfer_engine.receiver
         model = self.get_draft_model() if receiver.weight_set is WeightSet.DRAFT else self.get_model()
         # A draft model shares the embedding and head, whose changes would hide that its other weights are stale.
         shared = set(self.get_model().parameters()) if receiver.weight_set is WeightSet.DRAFT else ()
-        parameters = ((name, parameter) for name, parameter in model.named_parameters() if parameter not in shared)
+        parameters = ((name, own) for name, own in _parameters(model, self.model_config) if own not in shared)
         return pickle.dumps(receiver.receipt(parameters, adapter_buffers(model)))
+
+
+def _parameters(model: nn.Module, model_config: Any) -> Iterator[tuple[str, Tensor]]:
+    names = _names(model_config)
+    return ((names.of_published(name), parameter) for name, parameter in model.named_parameters())
+
+
+def _names(model_config: Any) -> Names:
+    return names_of(model_config.hf_config.model_type)
 
 
 def _is_gpt_oss(model_config: Any) -> bool:

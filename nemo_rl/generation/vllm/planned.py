@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload import LoadPlan, plan_loads
 from vllm.model_executor.model_loader.reload.direct import mark_loaded
 
 from nemo_rl.generation.vllm.stored import is_stored_as_sent
+from nemo_rl.models.names import Names
 from nemo_rl.refit.buckets import BucketEntry
 from nemo_rl.refit.copies import copy_all
 from nemo_rl.refit.receiver import NamedTensors
@@ -29,7 +30,8 @@ class _Write:
 
 
 class PlannedLoader:
-    def __init__(self, entries: Iterable[BucketEntry], is_gpt_oss: bool) -> None:
+    def __init__(self, entries: Iterable[BucketEntry], names: Names, is_gpt_oss: bool) -> None:
+        self._names = names
         self._entries = [entry for entry in entries if is_stored_as_sent(entry.name, is_gpt_oss)]
         self._writes: dict[str, list[_Write]] = {}
         self._addresses: list[int] = []
@@ -40,13 +42,14 @@ class PlannedLoader:
         if addresses == self._addresses or not self._entries:
             return
         self._addresses, self._writes = addresses, {}
+        entries = {self._names.published(entry.name): entry for entry in self._entries}
         try:
-            plan = plan_loads(model, [ParamMeta(e.name, getattr(torch, e.dtype), _whole(e)) for e in self._entries])
+            plan = plan_loads(model, [_as_whole(name, entry) for name, entry in entries.items()])
         except RuntimeError as error:
             logger.warning("Refits load each tensor by itself, which is slower, as vLLM cannot plan them: %s", error)
             self._entries = []
             return
-        self._writes = {e.name: writes for e in self._entries if (writes := _writes_of(e, plan)) is not None}
+        self._writes = {e.name: own for name, e in entries.items() if (own := _writes_of(name, e, plan)) is not None}
 
     def load(self, tensors: NamedTensors) -> NamedTensors:
         """Returns the tensors that need their loaders, which do more than copy them."""
@@ -62,16 +65,17 @@ class PlannedLoader:
         return others
 
 
-def _whole(entry: BucketEntry) -> tuple[int, ...]:
-    return tuple(size * entry.shard.count if axis == entry.axis else size for axis, size in enumerate(entry.shape))
+def _as_whole(name: str, entry: BucketEntry) -> ParamMeta:
+    shape = tuple(size * entry.shard.count if axis == entry.axis else size for axis, size in enumerate(entry.shape))
+    return ParamMeta(name, getattr(torch, entry.dtype), shape)
 
 
-def _writes_of(entry: BucketEntry, plan: LoadPlan) -> list[_Write] | None:
+def _writes_of(name: str, entry: BucketEntry, plan: LoadPlan) -> list[_Write] | None:
     """None if the loader must run. That includes one that reads outside the shard, which it is then stopped at."""
-    if (targets := plan.get_dest(entry.name)) is None:
+    if (targets := plan.get_dest(name)) is None:
         return None
     origin, writes = [entry.shard.index * size * (axis == entry.axis) for axis, size in enumerate(entry.shape)], []
-    for (box, target), write in zip(targets, plan.entries[entry.name].writes, strict=True):
+    for (box, target), write in zip(targets, plan.entries[name].writes, strict=True):
         region = tuple(slice(start - first, stop - first) for (start, stop), first in zip(box, origin, strict=True))
         if any(span.start < 0 or span.stop > size for span, size in zip(region, entry.shape, strict=True)):
             return None
