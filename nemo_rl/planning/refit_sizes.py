@@ -58,12 +58,12 @@ def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weig
     def shard(weight: Weight) -> int:
         """Every worker gets all of a matrix's FP8 scales."""
         scales = 4 * math.prod(scale_shape(weight.shape)) if held and held.form == "fp8" and held.covers(weight) else 0
-        return scales + (whole(weight) - scales) // (1 if is_gpt_oss else _shards(config, model, weight))
+        return scales + (whole(weight) - scales) // (1 if is_gpt_oss else engine_shards(config, model, weight))
 
     return {w: shard(w) * (1 if w.expert is None else model.copies(w) // owners) for w in weights}
 
 
-def _shards(config: Config, model: Model, weight: Weight) -> int:
+def engine_shards(config: Config, model: Model, weight: Weight) -> int:
     vllm, attention = config.policy.generation.vllm_cfg, model.architecture.attention
     tensor, owners = vllm.tensor_parallel_size, vllm.expert_parallel_size
     is_draft = weight.layer == model.architecture.num_layers
