@@ -1,4 +1,4 @@
-"""Time and peak memory of saving, resuming and exporting at two model sizes, and of the index of GLM-5.2 on 512 ranks.
+"""Time and peak memory of saving, resuming and exporting at two model sizes.
 
 Usage: python benchmarks/checkpoints.py [SCRATCH_FOLDER]
 The models have GLM-5.2's shape at a hidden size of 512, in float32, on one CPU rank, with 16 and 170 experts a layer.
@@ -7,17 +7,14 @@ A row fails if its user time or its added memory grows over 1.5 times as fast as
 """
 
 import gc
-import itertools
 import json
 import os
-import pickle
 import re
 import shutil
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -27,20 +24,18 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
-from nemo_rl.checkpointing.checkpoint import OPTIMIZER_STATE, Checkpoint, Progress
+from nemo_rl.checkpointing.checkpoint import Checkpoint, Progress
 from nemo_rl.checkpointing.export import export
-from nemo_rl.checkpointing.tensors import Piece, RankFile, StoredTensors, write_index
+from nemo_rl.checkpointing.tensors import write_index
 from nemo_rl.config import load_config
 from nemo_rl.distributed.network import restrict_connections
-from nemo_rl.models.model import Model, read_model
 from nemo_rl.planning.plan import make_plan
-from nemo_rl.planning.policy import PolicyLayout
 from nemo_rl.policy.checkpoint import restore, start_save
 from nemo_rl.policy.spec import PolicySpec
 from nemo_rl.policy.trainer import Trainer
 from nemo_rl.refit.checksum import checksums
 
-TINY, LARGEST = "grpo-glm5.2-tiny-1n0g-megatron", "grpo-glm5.2-64n8g-megatron-6K-colocated"
+TINY = "grpo-glm5.2-tiny-1n0g-megatron"
 SHAPE = "hidden_size:512,moe_intermediate_size:512,num_hidden_layers:2,first_k_dense_replace:0,indexer_types:null"
 CONTROL, READING_CONTROL = "Writing as many bytes, with nothing else", "Reading as many bytes, with nothing else"
 EXPERTS, FILE_BYTES, NOISE_BYTES = (16, 170), 32 << 20, 8 << 20
@@ -141,62 +136,12 @@ def one_size(experts: int, folder: Path) -> tuple[int, dict[str, Cost]]:
     return size, costs
 
 
-def pieces_of(model: Model, layout: PolicyLayout, stage: int) -> Iterator[tuple[int, Piece]]:
-    """Each with the stage's rank that writes it. They have no values, and are in bfloat16 with Adam's state."""
-    assert model.architecture.experts
-    ranks, turns = layout.ranks // len(layout.stages), itertools.count()
-    for weight in model.weights:
-        if weight.layer in layout.stages[stage] if weight.layer is not None else stage == 0:
-            parts = layout.tensor if weight.expert is None and weight.split is not None else 1
-            for prefix, part in itertools.product(("", *OPTIMIZER_STATE), range(parts)):
-                whole = torch.empty(weight.shape, dtype=torch.float32 if prefix else torch.bfloat16, device="meta")
-                data = whole.chunk(parts, weight.split or 0)[part]
-                offsets = tuple(part * size * (axis == weight.split) for axis, size in enumerate(data.shape))
-                rank = (
-                    next(turns) if weight.expert is None else weight.expert * ranks // model.architecture.experts.count
-                )
-                yield rank % ranks, Piece(prefix + weight.name, weight.shape, offsets, data)
-
-
-def largest_index(folder: Path) -> None:
-    config = load_config(LARGEST)
-    plan = make_plan(config, model=read_model(config.policy, use_published_sizes=True))
-    ranks, answers, costs, count = plan.policy.ranks // len(plan.policy.stages), [], {}, 0
-    for stage in range(len(plan.policy.stages)):
-        shares = defaultdict[int, list[Piece]](list)
-        for rank, piece in pieces_of(plan.model, plan.policy, stage):
-            shares[rank] += piece.in_blocks()
-        for rank, share in shares.items():
-            name, starts = (
-                f"__{stage * ranks + rank}_0.distcp",
-                [0, *itertools.accumulate(p.data.nbytes for p in share)],
-            )
-            blocks = [own.as_block(name, at, own.data.nbytes, "0" * 16) for own, at in zip(share, starts, strict=False)]
-            with (folder / name).open("wb") as file:
-                file.truncate(starts[-1])  # a hole, which takes no room
-            answers.append(pickle.dumps(RankFile.of(blocks)))
-            count += len(blocks)
-    # The last rank reads its own experts, and all else that its stage holds.
-    keys = {own.key for rank, share in shares.items() for own in share if ".experts." not in own.key}
-    keys |= {block.key for block in blocks}
-    costs["A rank describes its blocks"], _ = measure(lambda: pickle.dumps(RankFile.of(blocks)))
-    costs["The driver, at a save"], _ = measure(lambda: write_index(folder, list(map(pickle.loads, answers))))
-    costs["The driver, before a resume"], _ = measure(lambda: StoredTensors(folder))
-    costs["A rank finds its blocks"], stored = measure(lambda: StoredTensors(folder, keys))
-    assert all(block in stored.blocks[block.key] for block in blocks)
-    found = sum(map(len, stored.blocks.values()))
-    print(f"\n{count:,} blocks on {plan.policy.ranks} ranks. A rank writes {len(blocks):,} and looks up {found:,}.")
-    print("\n| Work | Time | Processor | Added peak |\n|---|---|---|---|")
-    print("\n".join(f"| {name} | {cost} |" for name, cost in costs.items()))
-
-
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     _, (few, small), (many, large) = (one_size(experts, folder / str(experts)) for experts in (8, *EXPERTS))
     print("\n| Work | Small: time | Processor | Added peak | Large: time | Processor | Added peak |\n|" + "---|" * 7)
     print("\n".join(f"| {name} | {small[name]} | {large[name]} |" for name in small), flush=True)
-    largest_index(folder)
     limit = 1.5 * many / few
     for name, cost in large.items():
         assert name in (CONTROL, READING_CONTROL) or cost.user_seconds <= limit * small[name].user_seconds, name

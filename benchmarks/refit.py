@@ -1,10 +1,10 @@
 """A colocated refit of 10 GB on one GPU, against a plain copy of as many bytes on the card.
 
-    python benchmarks/refit.py [--tiny]
+    python benchmarks/refit.py [--embedded] [--cpu]
 
-The policy and the embedded engine are Ray workers, and the refit is a run's own, so a time counts only after every
-check has passed. The model is the mini GLM-5.2 with 30 experts. Times are medians, and the last column has the driver's
-wait for each kind of call. `--tiny` tries the script on a CPU, with the tiny GLM-5.2.
+The policy and vLLM, or the embedded engine, are Ray workers, and the refit is a run's own, so a time counts only after
+every check has passed. The model is the mini GLM-5.2 with 30 experts. Times are medians. The last column has the
+driver's waits for the policy and the engine, which overlap. `--cpu` tries the script with 4 layers of SmolLM2.
 """
 
 import sys
@@ -34,21 +34,27 @@ from nemo_rl.runtime.specs import policy_spec  # noqa: E402
 from nemo_rl.runtime.start import Runtime, run  # noqa: E402
 from nemo_rl.tracking.timer import Timer  # noqa: E402
 
-IS_TINY = "--tiny" in sys.argv
-RECIPE = "grpo-glm5.2-tiny-1n0g-megatron" if IS_TINY else "grpo-glm5.2-mini-1n1g-megatron"
+ON_CPU = "--cpu" in sys.argv
 TEN_GB = [
     "+policy.hf_config_overrides.n_routed_experts=30",
     "policy.megatron_cfg.optimizer={optimizer:sgd,sgd_momentum:0}",  # so that it fits 80 GB
     "data.train={dataset_name:Sums,num_shots:0}",
     "policy.generation.colocated={offload_policy:false,offload_engine:everything}",
 ]
-CONFIG = load_config(RECIPE, [] if IS_TINY else TEN_GB)
-BUCKETS_MB, REPEATS = (512, 4096, 10240), 9
+SMALL = ["+policy.hf_config_overrides.num_hidden_layers=4", "policy.random_init=true"]
+VLLM = [
+    "policy.generation={backend:vllm,vllm_cfg:{enforce_eager:true}}",
+    f"+policy.generation.vllm_kwargs.kv_cache_memory_bytes={2**27 if ON_CPU else 2**31}",
+    *["+policy.generation.vllm_cfg.env_vars.TORCHDYNAMO_DISABLE='1'"] * ON_CPU,
+]
+RECIPE = "grpo-smollm2-135m-1n0g-megatron" if ON_CPU else "grpo-glm5.2-mini-1n1g-megatron"
+CONFIG = load_config(RECIPE, [*(SMALL if ON_CPU else TEN_GB), *VLLM * ("--embedded" not in sys.argv)])
+BUCKETS_MB, REPEATS = ((128,), 3) if ON_CPU else ((512, 2048), 9)
 WAITS: Counter[str] = Counter()
 
 
 def plain_copy(size: int) -> float:
-    device = torch.device("cpu" if IS_TINY else "cuda")
+    device = torch.device("cpu" if ON_CPU else "cuda")
     source, seconds = torch.randint(256, (size,), dtype=torch.uint8, device=device), []
     target = torch.empty_like(source)
     for _ in range(REPEATS):
@@ -89,8 +95,9 @@ async def measure(runtime: Runtime) -> tuple[int, dict[str, list[Counter[str]]]]
                 if sleeps:
                     await workers.give_to_policy()
                 WAITS.clear()
+                start = time.perf_counter()
                 size = int((await refit(version))["refit_bytes"])
-                row.append(WAITS + Counter(timer.take()))
+                row.append(WAITS + Counter(timer.take(), whole=time.perf_counter() - start))
     return size, rows
 
 
@@ -99,10 +106,10 @@ if __name__ == "__main__":
         size, rows = run(CONFIG, make_plan(CONFIG), Path(folder), measure)
     copy = plain_copy(size)
     print(f"A plain copy of {size / 1e9:.2f} GB takes {copy * 1000:.2f} ms.")
-    print("| Buckets | The engine was | Transfer and checksums | With the probe | Calls, in ms |")
+    print("| Buckets | The engine was | Transfer and checksums | The step waits | With the probe | Calls, in ms |")
     for name, repeats in rows.items():
         typical = {key: median(own[key] for own in repeats[1:]) for key in repeats[-1]}
         phases = [typical.pop(f"prepare_for_generation/{own}") for own in ("transfer_and_update_weights", "total")]
-        cells = [f"{own * 1000:.1f} ms, {own / copy:.1f}x" for own in phases]
-        calls = ", ".join(f"{key} {own * 1000:.1f}" for key, own in typical.items())
+        cells = [f"{own * 1000:.1f} ms, {own / copy:.1f}x" for own in (*phases, typical["whole"])]
+        calls = ", ".join(f"{key} {typical[key] * 1000:.1f}" for key in ("send_refit", "take_refit"))
         print(f"| {name} | {' | '.join(cells)} | {calls} |")

@@ -12,6 +12,7 @@ The last table is a model, from the plan at the real sizes.
 """
 
 import asyncio
+import gc
 import itertools
 import pickle
 import sys
@@ -148,10 +149,14 @@ def save_and_resume(plan: Plan, folder: Path) -> None:
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
+    gc.set_threshold(200_000)  # as the command sets it
     RankFile.of([piece_of("", Weight("w", (1,), "w"), ShardIndex(0, 1), "cpu").as_block("f", 0, 0, "")])  # its imports
     configs = {placement: load_config(RECIPE, overrides) for placement, overrides in PLACEMENTS.items()}
-    plans = {key: make_plan(own, model=read_model(own.policy, use_published_sizes=True)) for key, own in configs.items()}
+    plans = {
+        key: make_plan(own, model=read_model(own.policy, use_published_sizes=True)) for key, own in configs.items()
+    }
     with ray_cluster(CPUS):
+        gc.freeze()
         for placement, plan in plans.items():
             asyncio.run(refit(placement, configs[placement], plan, folder))
     save_and_resume(plans["colocated"], folder)

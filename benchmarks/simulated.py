@@ -18,7 +18,9 @@ def policy_parts(plan: Plan, weights: Sequence[Weight]) -> list[dict[str, ShardI
     layout, experts = plan.policy, plan.model.architecture.experts
     per_stage, by_rank = layout.ranks // len(layout.stages), [{} for _ in range(layout.ranks)]
     stage_of = {layer: stage for stage, layers in enumerate(layout.stages) for layer in layers}
-    dense, of_experts = ([ShardIndex(n, count) for n in range(count)] for count in (layout.tensor, layout.expert_tensor))
+    dense, of_experts = (
+        [ShardIndex(n, count) for n in range(count)] for count in (layout.tensor, layout.expert_tensor)
+    )
     for weight in weights:
         stage = stage_of.get(weight.layer, 0 if weight.name == EMBEDDING else len(layout.stages) - 1)
         ranks, parts = range(per_stage), dense

@@ -89,11 +89,8 @@ class Cluster(Worker):
 
         return in_thread(run)
 
-    async def shard_indices(self, rank: int) -> dict[str, ShardIndex]:
-        return {name: ShardIndex(part.index, part.count) for name, part in self._parts[rank].items()}
-
-    async def device_identity(self, rank: int) -> str:
-        return f"GPU {rank}"
+    async def holdings(self, rank: int) -> tuple[str, dict[str, ShardIndex]]:
+        return f"GPU {rank}", self._parts[rank]
 
     async def destinations(self, engine: int) -> list[Any]:
         workers = self._workers[engine * self._per_engine :][: self._per_engine]
@@ -105,18 +102,18 @@ class Cluster(Worker):
         if (pieces := plan.outgoing.shape[1] + sum(len(route.sources) for route in plan.routes)) <= self._most:
             return dict.fromkeys(readers, Endpoint(self._store, None))
         self._most, pickled = pieces, pickle.dumps(args, 5)
-        self._real[rank] = Rank(Membership(rank, len(self._parts), self._store, False), self._parts[rank], self._weights)
+        self._real[rank] = Rank(
+            Membership(rank, len(self._parts), self._store, False), self._parts[rank], self._weights
+        )
         self._receivers |= dict.fromkeys(readers)
         return await self._timed(("rank", rank), lambda: self._real[rank].plan_refit(*pickle.loads(pickled)))
-
-    async def open_refit_links(self, rank: int) -> None:
-        if rank in self._real:
-            await self._timed(("rank", rank), self._real[rank]._sender.open_links)
 
     async def connect(self, engine: int, connections: dict[str, Any]) -> None:
         pickled = pickle.dumps(connections)
         for name, connection in connections.items():
-            self._received[name] = connection.deliveries[MODEL][1].packing.shards.pieces(self._table)[0].astype(np.int32)
+            self._received[name] = (
+                connection.deliveries[MODEL][1].packing.shards.pieces(self._table)[0].astype(np.int32)
+            )
             if name in self._receivers:
                 self._receivers[name] = await self._timed(
                     ("worker", name), lambda name=name: Receiver(name, pickle.loads(pickled)[name], CPU)

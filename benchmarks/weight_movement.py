@@ -98,7 +98,6 @@ def refit(trainer: Trainer, spec: PolicySpec) -> None:
     connection = Connection({key: (table, plan.deliveries[str(rank)])}, sender.endpoints[str(rank)])
     with patch.object(SharedBuffer, "open", return_value=sender._buffer):  # a second mapping would be counted twice
         receiver = Receiver(str(rank), connection, CPU)
-    sender.open_links()
     with ThreadPoolExecutor() as threads:
         sending = threads.submit(sender.send, key)
         for round_ in range(0, plan.rounds, ROUNDS_PER_CALL):

@@ -56,11 +56,10 @@ class WeightTransfer:
         powers_of_two: bool = False,
     ) -> "WeightTransfer":
         """Plans the refits and opens the transports. The two sides meet at `store`, which is None if colocated."""
-        parts, devices, by_engine = await asyncio.gather(
-            call_all(trainers, WeightSource.shard_indices),
-            call_all(trainers, WeightSource.device_identity),
-            call_all(engines, WeightTarget.destinations),
+        holdings, by_engine = await asyncio.gather(
+            call_all(trainers, WeightSource.holdings), call_all(engines, WeightTarget.destinations)
         )
+        devices, parts = zip(*holdings, strict=True)
         holders, destinations = find_holders(parts), [destination for workers in by_engine for destination in workers]
         senders = choose_senders(destinations, devices, colocated=store is None)
         # The buffer may have to hold the largest tensor anyway, and fewer rounds are faster.
@@ -86,7 +85,7 @@ class WeightTransfer:
             engine.call(WeightTarget.connect, {worker.name: connections[worker.name] for worker in workers})
             for engine, workers in zip(engines, by_engine, strict=True)
         )
-        await asyncio.gather(call_all(trainers, WeightSource.open_refit_links), *connecting)
+        await asyncio.gather(*connecting)
         return cls(trainers, engines, transfers, sends_deltas)
 
     async def send(self, version: int) -> dict[str, float]:

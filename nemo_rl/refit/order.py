@@ -5,7 +5,7 @@ arrive together. Inside a unit, the ranks that hold its tensors alternate. Units
 and workers start at different stages, so that every stage sends in every round.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class LoadOrder:
         ranks = [np.flatnonzero(inventory.is_member[:, list(groups_of[n])].any(1)) for n in range(len(blocks))]
         self.stages = inventory.ranks // max(map(len, ranks), default=1)
 
-        sent, sent_before = Counter[tuple[int, int]](), []
+        sent, sent_before = dict[tuple[int, int], int](), []
         holder = inventory.members[group, 0].tolist()
         for key, size in zip(zip(self._unit.tolist(), holder, strict=True), self._bytes.tolist(), strict=True):
             sent_before.append(before := sent.get(key, 0))
@@ -34,9 +34,11 @@ class LoadOrder:
         first_rank = np.array([own[0] for own in ranks], np.int64)[block]
         self._position: Integers = np.argsort(np.lexsort((sent_before, self._unit, first_rank)))
 
-    def of(self, shards: KeptShards, first_stage: int) -> KeptShards:
-        rows = np.argsort(self._position[shards.tensors])
-        sizes = self._bytes[shards.tensors[rows]] // shards.count[rows]
-        units = np.flatnonzero(np.diff(self._unit[shards.tensors[rows]], prepend=-1))  # where each starts
-        distances = np.abs((sizes.cumsum() - sizes)[units] - sizes.sum() * first_stage // self.stages)
-        return shards[np.roll(rows, -units[distances.argmin()])] if len(rows) else shards
+    def of(self, shards: KeptShards) -> tuple[KeptShards, list[int]]:
+        """The shards in order, and for each stage the row at which a worker may start, which begins a unit."""
+        shards = shards[np.argsort(self._position[shards.tensors])]
+        sizes = self._bytes[shards.tensors] // shards.count
+        units = np.flatnonzero(np.diff(self._unit[shards.tensors], prepend=-1))
+        shares = sizes.sum() * np.arange(self.stages) // self.stages
+        distances = np.abs((sizes.cumsum() - sizes)[units, None] - shares)
+        return shards, units[distances.argmin(0)].tolist() if len(units) else [0] * self.stages

@@ -87,12 +87,15 @@ def _drafts(inventory: Inventory, senders: Sequence[int], bucket_bytes: int) -> 
     for worker, sender in sorted(served, key=lambda own: (min(own[0].experts or [0]), numbers[own[0].layout])):
         readers[sender, worker.layout].append(worker.name)
 
-    drafts, packings = [], dict[Hashable, tuple[Packing, Integers, Integers]]()
+    drafts, packings = [], dict[Hashable, tuple[Packing, *tuple[Integers, ...]]]()
+    orders = {layout: order.of(shards) for layout, shards in inventory.kept.items()}
     for position, ((sender, layout), names) in enumerate(readers.items()):
         turn, stage = divmod(position, order.stages)
         if (layout, stage) not in packings:
-            packing = Packing.of(order.of(inventory.kept[layout], stage), inventory.tensor_bytes, bucket_bytes)
-            packings[layout, stage] = packing, *packing.shards.pieces(table)
+            shards, starts = orders[layout]
+            rotated = shards[np.roll(np.arange(len(shards.tensors)), -starts[stage])]
+            packing = Packing.of(rotated, inventory.tensor_bytes, bucket_bytes)
+            packings[layout, stage] = packing, *(own.astype(np.int32) for own in rotated.pieces(table))
         packing, pieces, rows = packings[layout, stage]
         tensors, group = packing.shards.tensors[rows], inventory.group[pieces]
         bucket = np.repeat(np.arange(len(packing.sizes)), np.diff(packing.firsts))[rows]
@@ -101,7 +104,7 @@ def _drafts(inventory: Inventory, senders: Sequence[int], bucket_bytes: int) -> 
         loads = np.bincount(bucket * ranks + sources, piece_bytes[tensors], len(packing.sizes) * ranks)
         loads = loads.astype(np.int64).reshape(-1, ranks)
         loads[:, sender] = 0
-        drafts.append(_Draft(sender, names, packing, pieces, bucket, sources, loads))
+        drafts.append(_Draft(sender, names, packing, pieces, bucket.astype(np.int32), sources, loads))
     return sorted(drafts, key=lambda draft: draft.sender)
 
 

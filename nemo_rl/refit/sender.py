@@ -1,5 +1,6 @@
 """A trainer rank's side of a refit: it takes part in every round, and hands its buckets to its engine workers."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -73,26 +74,30 @@ class Sender:
         self._links: dict[str, SharedLink | NetworkLink | FolderLink] = {}
         self._unread: deque[tuple[Bucket, Sequence[str]]] = deque()
         self._failure: RunError | None = None
+        self._opening = threading.Thread(target=self._open_links, daemon=True)
+        self._opening.start()
 
-    def open_links(self) -> None:
+    def _open_links(self) -> None:
         """Waits until each of its engine workers has connected."""
         for name in self.endpoints:
-            if isinstance(self._store, StoreAddress):
-                self._links[name] = NetworkLink(self._store, name, sending=True, device=self._buffer.device)
-            elif self._store:
-                self._links[name] = FolderLink(self._store, name, self._listeners[name].accept())
-            else:
-                self._links[name] = SharedLink(self._listeners[name].accept(), self._buffer.device)
+            with self._noting_failure(name):
+                if isinstance(self._store, StoreAddress):
+                    self._links[name] = NetworkLink(self._store, name, sending=True, device=self._buffer.device)
+                elif self._store:
+                    self._links[name] = FolderLink(self._store, name, self._listeners[name].accept())
+                else:
+                    self._links[name] = SharedLink(self._listeners[name].accept(), self._buffer.device)
 
     def close_links(self) -> None:
         """A refit in another thread then runs to its end without them."""
         self._failure = self._failure or RunError("the refit's links were closed.")
         links, self._links = self._links, {}
-        for link in links.values():
-            link.abort()
+        for own in (*links.values(), *self._listeners.values()):
+            own.abort()
 
     def send(self, weight_set: WeightSet) -> SenderReport:
         """Every rank calls this. A rank that loses a worker raises only at the end, as the others need its pieces."""
+        self._opening.join()
         assembler, encoder = self._sets[weight_set]
         encoder.find_scales()
         delta_bytes = full_bytes = 0
@@ -137,7 +142,7 @@ class Sender:
     def _noting_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (RunError, RuntimeError) as error:  # torch's, if NCCL or Gloo lose their peer
+        except (RunError, OSError, RuntimeError) as error:  # torch's, if NCCL or Gloo lose their peer
             self._failure = self._failure or RunError(f"the refit of {name} broke off: {error}")
             if link := self._links.pop(name, None):
                 link.abort()

@@ -41,6 +41,11 @@ class SignalListener:
                         return Signals(connection)
                 connection.close()
 
+    def abort(self) -> None:
+        """Ends a wait in another thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
 
 class Signals:
     def __init__(self, connection: socket.socket) -> None:

@@ -34,8 +34,11 @@ class WeightSource(Worker, ABC):
     def tensor(self, name: str) -> Tensor | QuantisedMatrix:
         """This rank's part of a tensor that `shard_indices` names, as it is held. No other rank is involved."""
 
-    def device_identity(self) -> str:
-        return device_identity(self.device)
+    def holdings(self) -> tuple[str, dict[str, ShardIndex]]:
+        """This rank's device and parts. Equal indices become one object, which the driver unpickles once."""
+        distinct: dict[ShardIndex, ShardIndex] = {}
+        parts = {name: distinct.setdefault(part, part) for name, part in self.shard_indices().items()}
+        return device_identity(self.device), parts
 
     def plan_refit(
         self,
@@ -44,7 +47,7 @@ class WeightSource(Worker, ABC):
         transport: Transport,
         host: str,
     ) -> dict[str, Endpoint]:
-        """`host` is this node's address. The result is by engine worker."""
+        """`host` is this node's address. The result tells each of its engine workers how to connect."""
         self._sender, parts = None, self.shard_indices()  # an earlier connection's buffer goes first
         sets = {
             key: (table, plans[key], PartEncoder(encoding, parts, self.tensor, self.device))
@@ -52,10 +55,6 @@ class WeightSource(Worker, ABC):
         }
         self._sender = Sender(self.member, host, self.device, sets, transport)
         return self._sender.endpoints
-
-    async def open_refit_links(self) -> None:
-        assert self._sender
-        await in_thread(self._sender.open_links)
 
     async def send_refit(self, weight_set: WeightSet) -> SenderReport:
         """Runs in a thread, so that `close_refit_links` can end its waits."""

@@ -49,12 +49,9 @@ class Refits:
         own = {MODEL: self.plan.by_rank[rank]}
         endpoints = source.plan_refit({MODEL: (table, encoding)}, own, transport, "127.0.0.1")
         self.sender, self.receivers = source._sender, {}
-        with ThreadPoolExecutor() as threads:
-            opening = threads.submit(self.sender.open_links)
-            for name, endpoint in endpoints.items():
-                connection = Connection({MODEL: (table, self.plan.deliveries[name])}, endpoint, transport.sends_deltas)
-                self.receivers[name] = Receiver(name, connection, source.device)
-            opening.result()
+        for name, endpoint in endpoints.items():
+            connection = Connection({MODEL: (table, self.plan.deliveries[name])}, endpoint, transport.sends_deltas)
+            self.receivers[name] = Receiver(name, connection, source.device)
 
     def receive(self, name, load):
         for round_ in range(0, self.plan.rounds, ROUNDS_PER_CALL):

@@ -134,7 +134,8 @@ class RefitExtension:
         transfer.name, transfer.worker = f"{engine} worker {self.rank}", self
         with unwrapped(model := self.get_model()):
             shards = {} if _is_gpt_oss(self.model_config) else local_shards(model)  # its loader slices for itself
-        shards = {_names(self.model_config).of_published(module): shard for module, shard in shards.items()}
+        names, distinct = _names(self.model_config), {shard: shard for shard in shards.values()}  # to pickle each once
+        shards = {names.of_published(module): distinct[shard] for module, shard in shards.items()}
         layout, device = (local_experts(model), shards, absent_layers(model)), device_identity(self.device)
         in_fp8 = self.model_config.quantization == "fp8"
         return pickle.dumps(Destination(transfer.name, device, *layout, in_fp8 and is_deep_gemm_e8m0_used()))
