@@ -28,4 +28,5 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         else:
             alike[target.dtype].append((target, source))
     for own in alike.values():
-        torch._foreach_copy_(*zip(*own, strict=True))
+        targets, sources = zip(*own, strict=True)
+        torch._foreach_copy_(targets, sources)

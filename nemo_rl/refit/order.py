@@ -32,7 +32,7 @@ class LoadOrder:
             sent_before.append(before := sent.get(key, 0))
             sent[key] = before + size
         first_rank = np.array([own[0] for own in ranks], np.int64)[block]
-        self._position: Integers = np.argsort(np.lexsort((sent_before, self._unit, first_rank)))
+        self._position: Integers = np.argsort(np.lexsort((np.array(sent_before), self._unit, first_rank)))
 
     def of(self, shards: KeptShards) -> tuple[KeptShards, list[int]]:
         """The shards in order, and for each stage the row at which a worker may start, which begins a unit."""

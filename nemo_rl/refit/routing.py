@@ -64,7 +64,7 @@ def make_refit_plan(inventory: Inventory, senders: Sequence[int], buffer_bytes: 
         queue.sort(key=lambda own: own[1])
     rounds = _schedule(list(queues.values()), buffer_bytes)
 
-    routes, deliveries = defaultdict[int, list[Route]](list), {}
+    routes, deliveries = defaultdict[int, list[Route]](list), dict[str, Delivery]()
     for draft in drafts:
         queue = queues[draft.sender]
         starts, size = place([owner.packing.sizes[bucket] for owner, bucket in queue], buffer_bytes)
@@ -87,7 +87,7 @@ def _drafts(inventory: Inventory, senders: Sequence[int], bucket_bytes: int) -> 
     for worker, sender in sorted(served, key=lambda own: (min(own[0].experts or [0]), numbers[own[0].layout])):
         readers[sender, worker.layout].append(worker.name)
 
-    drafts, packings = [], dict[Hashable, tuple[Packing, *tuple[Integers, ...]]]()
+    drafts, packings = [], dict[Hashable, tuple[Packing, Integers, Integers]]()
     orders = {layout: order.of(shards) for layout, shards in inventory.kept.items()}
     for position, ((sender, layout), names) in enumerate(readers.items()):
         turn, stage = divmod(position, order.stages)
@@ -95,7 +95,8 @@ def _drafts(inventory: Inventory, senders: Sequence[int], bucket_bytes: int) -> 
             shards, starts = orders[layout]
             rotated = shards[np.roll(np.arange(len(shards.tensors)), -starts[stage])]
             packing = Packing.of(rotated, inventory.tensor_bytes, bucket_bytes)
-            packings[layout, stage] = packing, *(own.astype(np.int32) for own in rotated.pieces(table))
+            pieces, rows = rotated.pieces(table)
+            packings[layout, stage] = packing, pieces.astype(np.int32), rows.astype(np.int32)
         packing, pieces, rows = packings[layout, stage]
         tensors, group = packing.shards.tensors[rows], inventory.group[pieces]
         bucket = np.repeat(np.arange(len(packing.sizes)), np.diff(packing.firsts))[rows]

@@ -87,7 +87,7 @@ class Inventory:
                 raise RunError(f"An engine has {shards.count[row]} shards of {weight.name}, which is {weight.shape}.")
             pieces[shards.tensors] = np.lcm(pieces[shards.tensors], shards.count)
         cuts = zip(weights, parts.tolist(), pieces.tolist(), strict=True)
-        kinds, kind = numbered((w.shape, dtype_of(w, dtype), w.split or 0, *own) for w, *own in cuts)
+        kinds, kind = numbered((w.shape, dtype_of(w, dtype), w.split or 0, held, cut) for w, held, cut in cuts)
         names, firsts = [weight.name for weight in weights], np.append(0, pieces.cumsum())
         self.table = TensorTable(names, [TensorKind(*own) for own in kinds], kind, firsts)
         self.tensor_bytes = np.array([own.nbytes for own in self.table.kinds], np.int64)[kind]
