@@ -45,7 +45,7 @@ class PlannedLoader:
         entries = {self._names.published(entry.name): entry for entry in self._entries}
         try:
             plan = plan_loads(model, [_as_whole(name, entry) for name, entry in entries.items()])
-        except RuntimeError as error:
+        except Exception as error:  # a loader may raise anything on a tensor without values
             logger.warning("Refits load each tensor by itself, which is slower, as vLLM cannot plan them: %s", error)
             self._entries = []
             return
