@@ -34,6 +34,7 @@ LAYOUTS = {
     "dp": [],
     "pp": megatron(pp=2),
     "cp": megatron(cp=2, activation_checkpointing="true"),
+    "cp ring": megatron(cp=2, cp_comm_type="p2p"),
     "ep": megatron(ep=2),
     "ep allgather": megatron(ep=2, moe_token_dispatcher_type="allgather"),
 }

@@ -79,6 +79,8 @@ CASES |= {
     "replay pp2": (2, "replay", WHOLE + megatron(pp=2)),
     "replay dp2 split": (2, "replay", SPLIT + megatron(ep=2)),
     "window cp2": (2, "window", WHOLE + megatron(cp=2)),
+    "window cp2 ring": (2, "window", WHOLE + megatron(cp=2, cp_comm_type="p2p")),
+    "delta net cp2 ulysses": (2, "delta net", WHOLE + megatron(cp=2, cp_comm_type="a2a")),
     "delta net tp2": (2, "delta net", WHOLE + megatron(tp=2)),
     "mtp cp2": (2, "mtp", WHOLE + megatron(cp=2)),
     "mtp pp2 split": (2, "mtp", SPLIT + megatron(pp=2)),
