@@ -25,7 +25,8 @@ class BlockwiseOutput:
         if backend.is_fused("attention", block.device):
             from nemo_rl.kernels.attention_triton import forward_fused as run
 
-        out, log_sum = run(self._query, *block.tensor_split([self._query.shape[2]], 2), mask, self._factor)
+        key, value = block.tensor_split([self._query.shape[2]], 2)
+        out, log_sum = run(self._query, key, value, mask, self._factor)
         total = torch.logaddexp2(self._log_sum, log_sum)
         before, added = ((part - total).exp2().T[..., None] for part in (self._log_sum, log_sum))
         self._out = out * added if self._out is None else self._out.mul_(before).addcmul_(out, added)

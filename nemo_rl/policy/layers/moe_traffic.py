@@ -28,7 +28,7 @@ class Traffic:
     @classmethod
     def by_chunk(cls, counts: np.ndarray) -> list["Traffic"]:
         """`counts` has this rank's counts, and then what the other ranks counted for it."""
-        return [cls(*own[..., :-1], int(own[1, :, -1].max())) for own in np.moveaxis(counts, 2, 0)]
+        return [cls(sent[:, :-1], got[:, :-1], int(got[:, -1].max())) for sent, got in np.moveaxis(counts, 2, 0)]
 
 
 def count_stream(batch: TokenBatch) -> SideStream:

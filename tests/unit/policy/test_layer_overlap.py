@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nemo_rl.policy.layers import collectives
 from tests.support.adapters import EVERYTHING, trained_adapter
 from tests.support.host_syncs import host_syncs
-from tests.support.models import FAMILIES
+from tests.support.models import EVERY_FAMILY
 from tests.support.ranks import on_ranks
 from tests.support.recipes import REPLAY, megatron, on_checkpoint
 from tests.support.training import SAMPLING, Rank, WeightedLoss
@@ -126,7 +126,7 @@ def test_latents_are_gathered_behind_the_projection_of_the_queries(on_two_ranks)
 
 @pytest.mark.nightly
 def test_no_family_makes_the_host_wait_on_one_rank(checkpoints):
-    cases = {family: on_checkpoint(checkpoints[family]) for family in FAMILIES}
+    cases = {family: on_checkpoint(checkpoints[family]) for family in EVERY_FAMILY}
     cases["lora"] = cases["glm5.2"] + trained_adapter(target_modules=EVERYTHING) + REPLAY
     cases["mtp"] = cases["glm5.2"] + megatron(mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
     results = on_ranks(1, {name: (watch, own) for name, own in cases.items()})
