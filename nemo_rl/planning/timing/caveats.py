@@ -12,6 +12,8 @@ _LARGEST_MEASURED = 4e9  # parameters
 def extrapolated(config: Config, plan: Plan, gpu: Gpu) -> Iterator[str]:
     if plan.devices > 1:
         yield "all communication between GPUs"
+    if not config.offline:
+        yield "the refit"
     if gpu.name not in ("H100", "H200"):
         yield f"the {gpu.name}'s rates"
     if plan.model.parameters > _LARGEST_MEASURED and not config.offline:

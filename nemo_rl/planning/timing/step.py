@@ -16,6 +16,7 @@ from nemo_rl.planning.timing.caveats import extrapolated, left_out
 from nemo_rl.planning.timing.generation import generation_seconds
 from nemo_rl.planning.timing.passes import PassTimes
 from nemo_rl.planning.timing.rates import Rates
+from nemo_rl.planning.timing.refit import refit_seconds
 from nemo_rl.planning.timing.work import SampleLengths, Work
 
 GENERATION, TRAINING, REFIT = "generation", "training", "refit"
@@ -117,7 +118,7 @@ def _phases(policy: Passes, plan: Plan, memory: Memory) -> Iterator[tuple[str, f
         yield "critic", critic.of_forward() + critic.updates * critic.of_update()
     yield TRAINING, policy.updates * policy.of_update()
     if not config.offline:
-        yield REFIT, policy.rates.of_memory(26 * memory.engine.refit_bytes)
+        yield REFIT, refit_seconds(config, plan, memory.engine, policy.rates)
     if not config.offline and (moved := _offloaded_bytes(memory)):
         yield "offloading", 2 * moved / policy.gpu.host_link
 
