@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -67,6 +68,8 @@ def unwrapped(model: nn.Module) -> Iterator[None]:
     prefixes = {m: m.lora_base_layer_prefix for m in model.modules() if "lora_base_layer_prefix" in vars(m)}
     for parent, name, wrapper in wrapped:
         parent._modules[name] = wrapper.base_layer
+    if wrapped:
+        _name_loaders(model)
     for module in prefixes:
         vars(module)["lora_base_layer_prefix"] = ""
     yield
@@ -74,3 +77,10 @@ def unwrapped(model: nn.Module) -> Iterator[None]:
         parent._modules[name] = wrapper
     for module, prefix in prefixes.items():
         vars(module)["lora_base_layer_prefix"] = prefix
+
+
+def _name_loaders(model: nn.Module) -> None:
+    """Under LoRA, vLLM reloads layer by layer, and asks each loader for its name. MiniMax's norms' have none."""
+    for parameter in model.parameters():
+        if isinstance(loader := vars(parameter).get("weight_loader"), partial):
+            vars(loader).setdefault("__name__", "partial_loader")
