@@ -50,9 +50,10 @@ def test_a_recipe_rehearses(recipe):
 @pytest.mark.parametrize("adapter", [[], ADAPTER], ids=["whole", "adapter"])
 @pytest.mark.parametrize("family", [name for name in NIGHTLY_FAMILIES if f"vllm-{name}" in FOR_VLLM])
 def test_vllm_on_a_cpu_follows_the_trainer(checkpoints, tmp_path, family, adapter):
-    """vLLM's Gated DeltaNet has no float32."""
+    """vLLM's Gated DeltaNet has no float32, and on a CPU its Mamba keeps no states for a prefix cache."""
     precision, limit = ("bfloat16", 1.3) if family == "qwen3-next" else ("float32", 1.001)
     overrides = [*on_checkpoint(checkpoints[f"vllm-{family}"]), "grpo.max_num_steps=2", f"policy.precision={precision}"]
+    overrides += ["policy.generation.vllm_cfg.enable_prefix_caching=false"] * ("nemotron" in family)
     assert max(series(train(tmp_path, *SHORT, *VLLM, *overrides, *adapter), "train/token_mult_prob_error")) < limit
 
 
