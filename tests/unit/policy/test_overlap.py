@@ -194,9 +194,10 @@ def test_overlapping_and_streaming_change_no_bit(runs, name):
 
 def test_reductions_start_inside_the_last_backward_pass_and_only_there(runs):
     for events in runs["order"]:
-        last_pass = len(events) - events[::-1].index("backward 3")
+        last = {event: index for index, event in enumerate(events[: events.index("step")])}
         reductions = [index for index, event in enumerate(events) if event == "reducing"]
-        assert events.index("last call") < last_pass <= reductions[0] < events.index("backward 2", last_pass)
+        assert last["last call"] < last["forward 3"] < reductions[0]
+        assert all("reducing" in events[last[f"backward {n + 1}"] : last[f"backward {n}"]] for n in range(3))
         assert len(reductions) > 4 and reductions[-1] < events.index("step")
 
 
