@@ -223,7 +223,9 @@ def test_a_worker_is_sent_only_what_it_keeps(checkpoints, tmp_path, case):
     assert max(series(read_metrics(tmp_path), "train/refit_probe_error")) < limit
     model = read_model((config := tiny(*overrides)).policy)
     expected = received_bytes(config, model, (weight for weight in model.weights if not weight.expert))
-    assert f"{expected} bytes a worker" in (tmp_path / "exp_001/workers/engine-0.log").read_text()
+    assert f"{expected} bytes a worker" in (log := (tmp_path / "exp_001/workers/engine-0.log").read_text())
+    if case == "experts":  # each worker traces its loaders once, and needs none of them afterwards
+        assert len(re.findall(r"load plan: (\d+) names: \1 direct", log)) == 2
 
 
 @pytest.mark.nightly
