@@ -32,8 +32,7 @@ class WorkerGroups:
             await self.policy.offload(self.offload, for_refit=False)
 
     async def give_to_engines(self, question: Question | None = None) -> None:
-        if self.offload.weights:
-            await self.offload_policy()
+        await self.offload_policy()  # even if its weights stay, since a refit leaves memory in torch's cache
         await self.engines.wake(question)
 
     def explain(self, error: RunError) -> None:
