@@ -224,6 +224,18 @@ def _keys_at(path: Sequence[str]) -> list[str]:
     return [field.alias or name for name, field in fields.items()]
 
 
+def refuse_secret_in(file: Path) -> None:
+    """Refuses a secret in a file of the user's that a job would get a copy of."""
+    content = file.read_bytes()
+    for secret, name in named_secrets():
+        if (start := content.find(os.fsencode(secret))) >= 0:
+            line = content.count(b"\n", 0, start) + 1
+            raise UserError(
+                f"{file}:{line}\n  It holds the value of {name}, and this file would be copied for the job.\n"
+                "  Take the value out and read the variable instead, or move the file to another folder."
+            )
+
+
 def refuse_secret(place: str, text: object, key: str = "") -> None:
     """Refuses a secret in text that will be written to a snapshot. `key` is the text's key in the recipe."""
     if not isinstance(text, str):

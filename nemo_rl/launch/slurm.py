@@ -89,7 +89,8 @@ class SlurmLauncher(Launcher):
         if result.returncode and ids:
             raise RunError(f"Slurm took only {', '.join(ids)} of {job.runs} jobs:\n{result.stderr.rstrip()}")
         if result.returncode:
-            raise UserError(f"{result.stderr.rstrip()}\n  Slurm refused the job. Its options are in {file}.")
+            remedy = "Correct the site profile or the options. A dry run shows what is sent."
+            raise UserError(f"{result.stderr.rstrip()}\n  Slurm refused the job. {remedy}")
         sys.stderr.write(result.stderr)
         return ids
 

@@ -20,7 +20,7 @@ from nemo_rl.launch.job import Job, check_job, submit
 from nemo_rl.launch.job_paths import paths_of, snapshot_path
 from nemo_rl.launch.launcher import launcher_for
 from nemo_rl.launch.site import Site, minutes_of, refuse_secret
-from nemo_rl.launch.snapshot import next_folder, snapshot_package
+from nemo_rl.launch.snapshot import kept_if_sent, next_folder, snapshot_package
 from nemo_rl.launch.sweep import digest
 from nemo_rl.launch.user_code import UserFunction, find_functions, moved_overrides
 from nemo_rl.planning.plan import segment_problems
@@ -49,9 +49,9 @@ class Training:
         (folder / "recipe.yaml").write_text(frozen)
 
     def send(self, site: Site) -> list[str]:
-        self.snapshot()
-        self.log_dir.mkdir(parents=True, exist_ok=True)
-        ids = submit(self.job, site)
+        with kept_if_sent(self.job.folder, self.log_dir):
+            self.snapshot()
+            ids = submit(self.job, site)
         record = {"format_version": FORMAT_VERSION, "folder": str(self.job.folder)}
         (self.log_dir / RECORD).write_text(json.dumps(record))
         return ids
@@ -126,8 +126,9 @@ def prepare_on_cluster(recipe: str, overrides: Sequence[str], config: Config, si
     command = shlex.join(["nemo-rl", "prepare", "--on-node", *["--no-checksums"] * (not checksums), *arguments])
     job, launcher = replace(training.job, command=command, nodes=1, gpus_per_node=0), launcher_for(site)
     launcher.require()
-    training.snapshot()
-    launcher.prepare(job)
+    with kept_if_sent(job.folder):
+        training.snapshot()
+        launcher.prepare(job)
 
 
 def submitted_folder(log_dir: Path) -> Path | None:

@@ -17,6 +17,7 @@ from nemo_rl.config import Config
 from nemo_rl.config.problems import refuse
 from nemo_rl.environments.functions import check_custom_functions, check_step, checked_import
 from nemo_rl.environments.rewards import rewards_of
+from nemo_rl.launch.site import refuse_secret_in
 from nemo_rl.launch.sweep import literal, quoted
 
 MAX_ENTRIES = 10_000
@@ -33,11 +34,15 @@ class UserFunction:
         for entry in self.entries:
             target = destination / entry.relative_to(self.root)
             target.parent.mkdir(parents=True, exist_ok=True)
-            if entry.suffix == ".py" and entry.is_file():
+            if _is_copied(entry):
                 shutil.copyfile(entry, target)
                 target.chmod(entry.stat().st_mode & 0o777 | 0o600)
             else:
                 target.symlink_to(entry)
+
+
+def _is_copied(entry: Path) -> bool:
+    return entry.suffix == ".py" and entry.is_file()
 
 
 def find_functions(config: Config) -> list[UserFunction]:
@@ -91,6 +96,8 @@ def _in_folder(key: str, root: Path, in_root: str | None) -> UserFunction:
     if len(entries) > MAX_ENTRIES:
         cause = f"Its folder, {root}, has more than {MAX_ENTRIES} entries to snapshot."
         raise refuse(key, cause, "Move the function into a folder of its own.")
+    for entry in filter(_is_copied, entries):
+        refuse_secret_in(entry)
     return UserFunction(key, root, entries, in_root)
 
 

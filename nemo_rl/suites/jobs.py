@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.job_paths import JobPath, snapshot_path
-from nemo_rl.launch.launcher import launcher_for, launcher_of
+from nemo_rl.launch.launcher import launcher_for, launcher_of, submitted_jobs
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
 from nemo_rl.suites.lists import Suite
@@ -100,6 +101,8 @@ def submit_suite(
             logger.warning("%s was not submitted: %s", script.name, error)
             (exp_dir / OUTPUT).write_text(f"{error}\n")
             refused.append(script.name)
+    if not any(submitted_jobs(folder / script.name) for script in sites):
+        shutil.rmtree(snapshot)
     return refused
 
 

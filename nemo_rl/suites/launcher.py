@@ -12,7 +12,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import Job, submit
 from nemo_rl.launch.site import Site, load_site
 from nemo_rl.launch.slurm import SlurmLauncher
-from nemo_rl.launch.snapshot import next_folder, snapshot_checkout
+from nemo_rl.launch.snapshot import kept_if_sent, next_folder, snapshot_checkout
 from nemo_rl.suites.jobs import job_of, path_in_checkout, wait_for
 from nemo_rl.suites.lists import find_checkout
 from nemo_rl.suites.mounts import checked_site
@@ -58,16 +58,17 @@ def _start(script: Script, site: Site, overrides: list[str], submits: bool) -> J
     root = find_checkout(script.path.parent)
     snapshot = _snapshot_of(script, site)
     copy = snapshot / path_in_checkout(root, script)
-    snapshot_checkout(root, snapshot)
-    if _switch("IS_RELEASE"):
-        commit = subprocess.run(["git", "-C", root, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
-        name = f"logger.wandb.name={script.name}-{commit.stdout.strip()}"
-        overrides = ["logger.wandb.project=nemo-rl-release", name, *overrides]
-    job = job_of(script, copy, overrides, site, snapshot, folder=snapshot, EXP_DIR=str(copy.with_suffix("")))
-    if submits:
-        print(f"[INFO]: Submitted {script.name} as job {', '.join(submit(job, site))}, from {snapshot}")
-    else:
-        print(f"[INFO]: Submit {script.name} with {SlurmLauncher(site).write_script(job)}")
+    with kept_if_sent(snapshot):
+        snapshot_checkout(root, snapshot)
+        if _switch("IS_RELEASE"):
+            commit = subprocess.run(["git", "-C", root, "rev-parse", "--short", "HEAD"], capture_output=True, text=True)
+            name = f"logger.wandb.name={script.name}-{commit.stdout.strip()}"
+            overrides = ["logger.wandb.project=nemo-rl-release", name, *overrides]
+        job = job_of(script, copy, overrides, site, snapshot, folder=snapshot, EXP_DIR=str(copy.with_suffix("")))
+        if submits:
+            print(f"[INFO]: Submitted {script.name} as job {', '.join(submit(job, site))}, from {snapshot}")
+        else:
+            print(f"[INFO]: Submit {script.name} with {SlurmLauncher(site).write_script(job)}")
     return job
 
 

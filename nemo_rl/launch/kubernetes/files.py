@@ -11,7 +11,7 @@ from nemo_rl.config.problems import Problem, RecipeError
 from nemo_rl.errors import UserError
 from nemo_rl.launch.job_paths import JobPath
 from nemo_rl.launch.kubernetes.settings import KubernetesSettings
-from nemo_rl.launch.site import refuse_secret
+from nemo_rl.launch.site import refuse_secret_in
 
 # A fixed number, so that a dry run can print the Job before there is a snapshot to measure.
 SNAPSHOT_PARTS = 4
@@ -44,7 +44,7 @@ def inputs_to_send(paths: Sequence[JobPath], settings: KubernetesSettings, here:
         elif not (_is_an_example(path, here) or (Path(path.name).is_absolute() and settings.volume_of(inside))):
             with_it = inputs | {inside: here / path.name}
             if with_it[inside].is_file() and sum(f.stat().st_size for f in with_it.values()) <= _CONFIG_MAP_BYTES:
-                refuse_secret(str(with_it[inside]), with_it[inside].read_text(errors="replace"))
+                refuse_secret_in(with_it[inside])
                 inputs = with_it
             else:
                 cause = f"Only this machine has {path.name}, and only single files of 1 MB in all are sent with a job."
@@ -76,15 +76,13 @@ def _problem(path: JobPath, inside: Path, settings: KubernetesSettings) -> Probl
 
 def snapshot_parts(folder: Path) -> list[bytes]:
     """The folder as a .tar.gz, cut into pieces that each fit a ConfigMap."""
-    for file in folder.glob("reward-*/**/*.py"):
-        refuse_secret(str(file), file.read_text(errors="replace") if file.is_file() else None)
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
         for entry in sorted(folder.iterdir()):
             archive.add(entry, entry.name)
     data = packed.getvalue()
     if (size := -(-len(data) // SNAPSHOT_PARTS)) > _CONFIG_MAP_BYTES:
         raise UserError(
-            f"{folder}: it packs to {len(data) / 1e6:.1f} MB, and {SNAPSHOT_PARTS} MB can be sent with a job.\n"
+            f"The snapshot packs to {len(data) / 1e6:.1f} MB, and {SNAPSHOT_PARTS} MB can be sent with a job.\n"
             "  Move your functions into a folder of their own, or install large packages in the image."
         )
     return [data[number * size : (number + 1) * size] for number in range(SNAPSHOT_PARTS)]

@@ -93,7 +93,7 @@ class KubernetesLauncher(Launcher):
         try:
             namespace, uid = kubectl.create(indexed).split()
         except RunError as error:
-            raise UserError(f"{error}\n  Kubernetes refused the Job in {job.folder / 'manifests.yaml'}.") from None
+            raise UserError(f"{error}\n  Kubernetes refused the Job. `submit --dry-run` prints it.") from None
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.name, "uid": uid, "blockOwnerDeletion": True}
         for item in owned:
             item["metadata"]["ownerReferences"] = [owner]

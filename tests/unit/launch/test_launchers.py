@@ -11,11 +11,12 @@ import pytest
 
 from nemo_rl.cli.submit import submit
 from nemo_rl.config import load_config
-from nemo_rl.errors import UserError
+from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import describe
 from nemo_rl.launch.modal.client import build_app
 from nemo_rl.launch.modal.request import ModalRequest
 from nemo_rl.launch.site import load_site
+from nemo_rl.launch.snapshot import snapshot_checkout
 from nemo_rl.launch.sweep import literal
 from nemo_rl.launch.training import plan_training
 from tests.support.recipes import TINY
@@ -23,6 +24,7 @@ from tests.unit.launch.test_submit import home  # noqa: F401
 
 PIECES = [*" '\"$`\\\n\t;&|*?#!%~={},é", "$HOME", "${HOME}", "$(id)", "$$", "$(NEMO_RL_RANK)", "--", "a"]
 MODAL = "modal:\n  image: example.invalid/nemo-rl\n  gpu: H200\n  volumes: {/runs: runs}\n"
+KUBERNETES = "kubernetes:\n  image: a\n  volumes: [{claim: a, path: /data}]\n"
 CLUSTER = "cluster={num_nodes:2,gpus_per_node:8}"
 
 
@@ -106,3 +108,45 @@ def test_modal_refuses_what_it_would_lose_or_disclose(home, monkeypatch, overrid
     with pytest.raises(UserError, match=expected) as caught:
         submit(TINY, overrides, site=profile(text), dry_run=True)
     assert "planted" not in str(caught.value)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("section", ["", KUBERNETES, MODAL], ids=["slurm", "kubernetes", "modal"])
+def test_a_secret_beside_a_reward_is_refused_before_anything_is_written(home, monkeypatch, section, dry_run):  # noqa: F811
+    monkeypatch.setenv("LAB_API_KEY", "a-planted-secret")
+    monkeypatch.setattr("nemo_rl.launch.training.Training.send", lambda *_: pytest.fail("it would be sent"))
+    (home / "beside.py").write_text("def reward(attempt): return 1")
+    (home / "scratch.py").write_text("\nKEY = 'a-planted-secret'")
+    with pytest.raises(UserError, match=f"^{home}/scratch.py:2\n.*value of LAB_API_KEY"):
+        submit(TINY, ["env.letters.reward=beside.py:reward"], site=profile(section), dry_run=dry_run)
+    assert not (home / "code_snapshots").exists()
+
+
+def test_a_secret_in_a_checkouts_new_file_is_not_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAB_API_KEY", "a-planted-secret")
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (tmp_path / "my keys").write_text("a-planted-secret")
+    with pytest.raises(UserError, match="my keys:1"):
+        snapshot_checkout(tmp_path, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+
+
+@pytest.mark.parametrize(
+    ("section", "program", "script", "is_kept"),
+    [
+        ("", "sbatch", "exit 1", False),
+        ("", "sbatch", "mkdir once && echo 1", True),
+        (
+            KUBERNETES,
+            "kubectl",
+            """[[ $1 == config ]] && echo '{"contexts":[{"name":"a"}],"current-context":"a"}'""",
+            False,
+        ),
+    ],
+)
+def test_a_snapshot_stays_only_if_a_job_was_sent(home, section, program, script, is_kept):  # noqa: F811
+    (home / program).write_text(f"#!/bin/bash\n{script}")
+    (home / program).chmod(0o755)
+    with pytest.raises((UserError, RunError), match=r"Slurm refused|Slurm took only 1|kubectl get failed"):
+        submit(TINY, ["checkpointing.enabled=true"], site=profile(section), runs=2)
+    assert (home / "code_snapshots").exists() == (home / "logs").exists() == is_kept
