@@ -22,7 +22,7 @@ from nemo_rl.models.table import Weight
 from nemo_rl.planning.plan import Plan
 from nemo_rl.refit.checksum import PieceChecksums, checksums, digests
 from nemo_rl.refit.plan import ShardIndex
-from nemo_rl.refit.receiver import ROUNDS_PER_CALL, Receipt, Receiver
+from nemo_rl.refit.receiver import Receipt, Receiver
 from nemo_rl.refit.sender import Endpoint, SenderReport
 from nemo_rl.refit.source import WeightSource
 from nemo_rl.refit.verification import Acknowledgement
@@ -124,9 +124,9 @@ class Cluster(Worker):
             return await self._timed(("rank", rank), lambda: self._real[rank]._sender.send(weight_set))
         return SenderReport(self._of_zeros(self._held[rank]), 0, 0)
 
-    async def take_refit(self, engine: int, weight_set: WeightSet, rounds: int, version: int) -> Acknowledgement:
+    async def take_refit(self, engine: int, weight_set: WeightSet, rounds: range, version: int) -> Acknowledgement:
         def receive(receiver: Receiver) -> Receipt:
-            for round_ in range(0, rounds, ROUNDS_PER_CALL):
+            for round_ in rounds:
                 receiver.receive(round_, lambda tensors: None)
             return receiver.receipt(self._parameters)
 

@@ -12,7 +12,7 @@ from nemo_rl.models.quantised import ITEM_BYTES, Quantisation
 from nemo_rl.models.table import Weight
 from nemo_rl.refit.encoding import RefitEncoding
 from nemo_rl.refit.plan import choose_senders, find_holders
-from nemo_rl.refit.receiver import Connection
+from nemo_rl.refit.receiver import Connection, rounds_per_call
 from nemo_rl.refit.routing import make_refit_plan
 from nemo_rl.refit.sender import SenderReport, Transport
 from nemo_rl.refit.shared_folder import SharedFolder
@@ -111,7 +111,7 @@ class WeightTransfer:
     async def _hand_over(
         self, version: int, weight_set: WeightSet
     ) -> tuple[list[SenderReport], asyncio.Future[list[Acknowledgement]]]:
-        rounds = self._transfers[weight_set].rounds
+        rounds = range(0, self._transfers[weight_set].rounds, rounds_per_call(self._sends_deltas))
         sending = asyncio.ensure_future(call_all(self._trainers, WeightSource.send_refit, weight_set))
         loading = asyncio.ensure_future(call_all(self._engines, WeightTarget.take_refit, weight_set, rounds, version))
         for calls in (sending, loading):  # one failure is enough to report

@@ -1,5 +1,7 @@
 """An engine worker's side of a refit, which both engines use."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -18,9 +20,14 @@ from nemo_rl.refit.table import TensorTable
 from nemo_rl.refit.transports import NetworkLink, SharedBuffer, SharedLink
 from nemo_rl.refit.weight_sets import WeightSet
 
-ROUNDS_PER_CALL = 64  # vLLM answers its heartbeats only between calls
+ROUNDS_PER_CALL = 32
 
 NamedTensors = list[tuple[str, Tensor]]
+
+
+def rounds_per_call(sends_deltas: bool) -> int:
+    """vLLM answers its heartbeats only between calls, and deltas are for slow networks."""
+    return 1 if sends_deltas else ROUNDS_PER_CALL
 
 
 @dataclass(frozen=True)
@@ -82,11 +89,18 @@ class Receiver:
 
     @torch.no_grad()
     def receive(self, round_: int, load: Callable[[NamedTensors], object]) -> None:
-        """Checksums and loads the buckets of `ROUNDS_PER_CALL` rounds. `load` gets views of the buffer."""
-        due = [own for own in self._views[self.weight_set] if 0 <= own.bucket.round - round_ < ROUNDS_PER_CALL]
-        for own in self._arrivals(due):
-            self._received.append((own, start_checksums(own.pieces, self._device)))
-            load(list(own.tensors))
+        """Checksums and loads the buckets of one call's rounds, from this one on. `load` gets views of the buffer."""
+        rounds = range(round_, round_ + rounds_per_call(self._decoder is not None))
+        arrivals = self._arrivals([own for own in self._views[self.weight_set] if own.bucket.round in rounds])
+        try:
+            for own in arrivals:
+                self._received.append((own, start_checksums(own.pieces, self._device)))
+                load(list(own.tensors))
+        except Exception:
+            # vLLM reports an error only once its other workers have answered, and their rounds wait for this one's.
+            with contextlib.suppress(RunError, RuntimeError):
+                deque(arrivals, maxlen=0)
+            raise
 
     def _arrivals(self, due: list[_BucketViews]) -> Iterator[_BucketViews]:
         """A bucket is valid until the next is asked for."""

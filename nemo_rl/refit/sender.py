@@ -92,8 +92,12 @@ class Sender:
         """A refit in another thread then runs to its end without them."""
         self._failure = self._failure or RunError("the refit's links were closed.")
         links, self._links = self._links, {}
-        for own in (*links.values(), *self._listeners.values()):
-            own.abort()
+        # All at once, since NCCL's abort of one link may wait for the kernel of another.
+        aborts = [threading.Thread(target=own.abort) for own in (*links.values(), *self._listeners.values())]
+        for thread in aborts:
+            thread.start()
+        for thread in aborts:
+            thread.join()
 
     def send(self, weight_set: WeightSet) -> SenderReport:
         """Every rank calls this. A rank that loses a worker raises only at the end, as the others need its pieces."""

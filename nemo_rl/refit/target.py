@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from nemo_rl.distributed.actor import Worker
 from nemo_rl.refit.plan import Destination
-from nemo_rl.refit.receiver import ROUNDS_PER_CALL, Connection
+from nemo_rl.refit.receiver import Connection
 from nemo_rl.refit.verification import Acknowledgement
 from nemo_rl.refit.weight_sets import WeightSet
 
@@ -16,9 +16,9 @@ class WeightTarget(Worker, ABC):
     @abstractmethod
     async def connect(self, connections: dict[str, Connection]) -> None: ...
 
-    async def take_refit(self, weight_set: WeightSet, rounds: int, version: int) -> Acknowledgement:
+    async def take_refit(self, weight_set: WeightSet, first_rounds: range, version: int) -> Acknowledgement:
         await self.begin_refit(weight_set)
-        for round_ in range(0, rounds, ROUNDS_PER_CALL):
+        for round_ in first_rounds:
             await self.receive(round_)
         return await self.finish_refit(version)
 
@@ -27,7 +27,7 @@ class WeightTarget(Worker, ABC):
 
     @abstractmethod
     async def receive(self, round_: int) -> None:
-        """Loads the buckets of `ROUNDS_PER_CALL` rounds, from this one on. It must not block the event loop."""
+        """Loads the buckets of `rounds_per_call` rounds, from this one on. It must not block the event loop."""
 
     @abstractmethod
     async def finish_refit(self, version: int) -> Acknowledgement: ...

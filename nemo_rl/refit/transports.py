@@ -103,6 +103,8 @@ class NetworkLink:
         # An NCCL error then raises where the link is waited for. torch's watchdog would end the process.
         with overriding(os.environ, "TORCH_NCCL_BLOCKING_WAIT", "1"):
             self._group = backend(store, 0 if sending else 1, 2, timedelta(seconds=address.timeout_s))
+        # NCCL makes its communicator in the first call. Until then, `abort` could not end a wait for a dead peer.
+        self._group.broadcast(torch.zeros(1, dtype=torch.uint8, device=device), 0).wait()
 
     def start(self, bucket: Tensor) -> None:
         """Both ends call this. On a GPU, the transfer follows the kernels that are already in the current stream."""

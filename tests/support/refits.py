@@ -8,7 +8,7 @@ import torch.distributed as dist
 from nemo_rl.distributed.process_group import Membership
 from nemo_rl.refit.encoding import RefitEncoding
 from nemo_rl.refit.plan import find_holders
-from nemo_rl.refit.receiver import ROUNDS_PER_CALL, Connection, Receiver
+from nemo_rl.refit.receiver import Connection, Receiver, rounds_per_call
 from nemo_rl.refit.routing import make_refit_plan
 from nemo_rl.refit.sender import Transport
 from nemo_rl.refit.source import WeightSource
@@ -45,7 +45,7 @@ class Refits:
         self.inventory = Inventory(*encoding.tensors(weights, holders), workers, ranks, encoding.dtype)
         senders, table = [index % ranks for index in range(len(workers))], self.inventory.table
         self.plan = make_refit_plan(self.inventory, senders, buffer_bytes, colocated=transport.store is None)
-        self.verifier = ChecksumVerifier(self.inventory)
+        self.verifier, self._sends_deltas = ChecksumVerifier(self.inventory), transport.sends_deltas
         own = {MODEL: self.plan.by_rank[rank]}
         endpoints = source.plan_refit({MODEL: (table, encoding)}, own, transport, "127.0.0.1")
         self.sender, self.receivers = source._sender, {}
@@ -54,7 +54,7 @@ class Refits:
             self.receivers[name] = Receiver(name, connection, source.device)
 
     def receive(self, name, load):
-        for round_ in range(0, self.plan.rounds, ROUNDS_PER_CALL):
+        for round_ in range(0, self.plan.rounds, rounds_per_call(self._sends_deltas)):
             self.receivers[name].receive(round_, load)
         return self.receivers[name].receipt([])
 

@@ -75,7 +75,7 @@ def with_slow_readers(device, carrier, buffer_bytes, folder):
     """A sender that did not wait would overwrite a bucket while its reader sleeps."""
     transport, _server = transport_of(carrier, folder)
     refits = connected(device, 2, 4, versions := [0], buffer_bytes, transport)
-    with patch("nemo_rl.refit.receiver.ROUNDS_PER_CALL", 5), patch("tests.support.refits.ROUNDS_PER_CALL", 5):
+    with patch("nemo_rl.refit.receiver.ROUNDS_PER_CALL", 5):
         for version in range(3):
             versions.append(version)
             check(refits.run(lambda worker: time.sleep(0.003 * (worker in ("1", "whole")))), 4, version)
@@ -93,6 +93,16 @@ def with_a_lost_worker(device):
     return str(error), len(names), [take.exception() for take in takes if take.exception()]
 
 
+def with_a_failing_loader(device):
+    """Worker 1's loader raises at once. The others' rounds must still end, or vLLM would never report it."""
+    refits, names = connected(device, 4, 2, [0]), []
+    loaders = {name: (lambda tensors: 1 / 0) if name == "1" else names.extend for name in refits.receivers}
+    with ThreadPoolExecutor() as threads:
+        takes = [threads.submit(refits.receive, *own) for own in loaders.items()]
+        refits.sender.send(MODEL)
+    return len(names), [str(take.exception()) for take in takes if take.exception()]
+
+
 def with_drift(device):
     with pytest.raises(RunError, match=r"policy ranks 1 and 3 hold different values of m0\.weight"):
         connected(device, 2, 1, [dist.get_rank() == 3]).run()
@@ -108,7 +118,9 @@ def test_shards_arrive_and_are_verified_at_any_ratio_and_by_every_transport(tmp_
     jobs = {layout: (at_any_ratio, *layout) for layout in LAYOUTS}
     # In the smaller buffer, two whole tensors overlap.
     jobs |= {own: (with_slow_readers, *own, tmp_path) for own in product(CARRIERS, [1_400, 2_600])}
-    lost = on_ranks(RANKS, jobs | {"drift": (with_drift,), "lost": (with_a_lost_worker,)})["lost"]
+    faults = {"drift": (with_drift,), "failing": (with_a_failing_loader,), "lost": (with_a_lost_worker,)}
+    lost = (results := on_ranks(RANKS, jobs | faults))["lost"]
+    assert results["failing"] == [(len(WEIGHTS), []), (0, ["division by zero"]), (len(WEIGHTS), []), (0, [])]
     gone = "the refit of 1 broke off: the other end of the refit is gone."
     assert lost == [("None", len(WEIGHTS), []), (gone, 0, []), ("None", len(WEIGHTS), []), ("None", 0, [])]
 
