@@ -75,4 +75,8 @@ def values_of(held: Tensor | QuantisedMatrix, dtype: torch.dtype) -> Tensor:
 
 
 def matrix_product(x: Tensor, matrix: Tensor, ends: Tensor | None, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, matrix, bias) if matrix.dim() == 2 else torch._grouped_mm(x, matrix.transpose(1, 2), ends)
+    if matrix.dim() == 2:
+        return F.linear(x, matrix, bias)
+    if not len(x):  # a rank may get no tokens, and a grouped product does not promise a gradient of zeros then
+        return F.linear(x, matrix[0])
+    return torch._grouped_mm(x, matrix.transpose(1, 2), ends)

@@ -13,7 +13,17 @@ from nemo_rl.kernels.rotation import rotate_reference
 from nemo_rl.kernels.rotation_triton import rotate_fused
 from nemo_rl.kernels.swiglu import swiglu_reference
 from nemo_rl.kernels.swiglu_triton import swiglu_fused
+from nemo_rl.policy.layers.quantised_weight import matrix_product
 from tests.unit.kernels.cases import assert_as_exact_as_torch, generator, gpu, results, seeded
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_experts_without_any_token_get_a_gradient_of_zeros(device):
+    shapes = (0, 16), (3, 32, 16)
+    x, matrices = (torch.ones(own, device=device, dtype=torch.bfloat16, requires_grad=True) for own in shapes)
+    out = matrix_product(x, matrices, torch.zeros(3, dtype=torch.int32, device=device))
+    out.sum().backward()
+    assert out.shape == (0, 32) and x.grad.shape == x.shape and not matrices.grad.any()
 
 
 def test_permutation_sorts_by_expert_and_has_exact_gradients():
