@@ -11,6 +11,10 @@ from nemo_rl.refit.receiver import Receipt
 from nemo_rl.refit.table import Integers, Inventory
 
 
+class WrongRefit(RunError):
+    """A check has found wrong weights. No engine's death explains that, so it is never retried."""
+
+
 @dataclass(frozen=True)
 class Acknowledgement:
     """An engine's answer at the end of a refit."""
@@ -84,5 +88,7 @@ class ChecksumVerifier:
             raise refit_error(version, cause)
 
 
-def refit_error(version: int, cause: str) -> RunError:
-    return RunError(f"The refit to version {version} failed: {cause}\n  The run stops, as its rollouts would be wrong.")
+def refit_error(version: int, cause: str) -> WrongRefit:
+    return WrongRefit(
+        f"The refit to version {version} failed: {cause}\n  The run stops, as its rollouts would be wrong."
+    )
