@@ -10,6 +10,7 @@ from typing import Any, cast
 from nemo_rl.config import Config
 from nemo_rl.distributed.supervisor import Supervisor
 from nemo_rl.errors import RunError, WorkerLost
+from nemo_rl.refit.verification import WrongRefit
 from nemo_rl.runtime.proof import Proof
 from nemo_rl.runtime.refit import Refit
 from nemo_rl.tracking.metrics import Metrics
@@ -128,8 +129,8 @@ class Recovery:
     async def _surviving_a_lost_engine(self) -> AsyncIterator[None]:
         try:
             yield
-        except RunError:
-            if not await self._confirms_a_failure():
+        except RunError as error:
+            if isinstance(error, WrongRefit) or not await self._confirms_a_failure():
                 raise
             for replica in self._replicas if self._refit.is_transferring else ():  # none can leave it halfway
                 replica.give_up(WorkerLost("Another replica was lost in the middle of a refit."))
