@@ -41,7 +41,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Packing:
+class BucketContents:
     """Shards in the order in which they are sent, cut into buckets."""
 
     shards: KeptShards
@@ -50,7 +50,7 @@ class Packing:
     sizes: list[int]  # by bucket
 
     @classmethod
-    def of(cls, shards: KeptShards, tensor_bytes: Integers, limit: int) -> "Packing":
+    def of(cls, shards: KeptShards, tensor_bytes: Integers, limit: int) -> "BucketContents":
         """A shard larger than `limit` has a bucket to itself."""
         starts = np.append(0, aligned(tensor_bytes[shards.tensors] // shards.count, ALIGNMENT).cumsum())
         firsts = [0]
@@ -64,7 +64,7 @@ class Packing:
 class Delivery:
     """The buckets for an engine worker, as they lie in one buffer."""
 
-    packing: Packing
+    packing: BucketContents
     rounds: list[int]  # by bucket
     starts: list[int]
     buffer_bytes: int

@@ -14,10 +14,9 @@ from nemo_rl.refit.buckets import Bucket, Delivery
 from nemo_rl.refit.checksum import ADAPTER, Digests, PieceChecksums, checksums, digests, start_checksums
 from nemo_rl.refit.copies import cut, view
 from nemo_rl.refit.delta import DeltaDecoder
-from nemo_rl.refit.sender import Endpoint
 from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
 from nemo_rl.refit.table import TensorTable
-from nemo_rl.refit.transports import NetworkLink, SharedBuffer, SharedLink
+from nemo_rl.refit.transports import NetworkLink, SenderAddress, SharedBuffer, SharedLink
 from nemo_rl.refit.weight_sets import WeightSet
 
 ROUNDS_PER_CALL = 32
@@ -33,7 +32,7 @@ def rounds_per_call(sends_deltas: bool) -> int:
 @dataclass(frozen=True)
 class Connection:
     deliveries: dict[WeightSet, tuple[TensorTable, Delivery]]
-    endpoint: Endpoint
+    endpoint: SenderAddress
     sends_deltas: bool = False
 
 

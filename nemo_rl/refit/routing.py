@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nemo_rl.refit.buckets import Delivery, Packing, aligned, place
+from nemo_rl.refit.buckets import BucketContents, Delivery, aligned, place
 from nemo_rl.refit.order import LoadOrder
 from nemo_rl.refit.table import Integers, Inventory
 
@@ -46,7 +46,7 @@ class _Draft:
 
     sender: int
     readers: list[str]
-    packing: Packing
+    packing: BucketContents
     pieces: Integers
     bucket: Integers  # by piece
     sources: Integers  # by piece
@@ -87,14 +87,14 @@ def _drafts(inventory: Inventory, senders: Sequence[int], bucket_bytes: int) -> 
     for worker, sender in sorted(served, key=lambda own: (min(own[0].experts or [0]), numbers[own[0].layout])):
         readers[sender, worker.layout].append(worker.name)
 
-    drafts, packings = [], dict[Hashable, tuple[Packing, Integers, Integers]]()
+    drafts, packings = [], dict[Hashable, tuple[BucketContents, Integers, Integers]]()
     orders = {layout: order.of(shards) for layout, shards in inventory.kept.items()}
     for position, ((sender, layout), names) in enumerate(readers.items()):
         turn, stage = divmod(position, order.stages)
         if (layout, stage) not in packings:
             shards, starts = orders[layout]
             rotated = shards[np.roll(np.arange(len(shards.tensors)), -starts[stage])]
-            packing = Packing.of(rotated, inventory.tensor_bytes, bucket_bytes)
+            packing = BucketContents.of(rotated, inventory.tensor_bytes, bucket_bytes)
             pieces, rows = rotated.pieces(table)
             packings[layout, stage] = packing, pieces.astype(np.int32), rows.astype(np.int32)
         packing, pieces, rows = packings[layout, stage]

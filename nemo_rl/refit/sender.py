@@ -18,9 +18,9 @@ from nemo_rl.refit.delta import DeltaEncoder
 from nemo_rl.refit.encoding import PartEncoder
 from nemo_rl.refit.routing import RankPlan
 from nemo_rl.refit.shared_folder import FolderLink, SharedFolder
-from nemo_rl.refit.signals import SignalAddress, SignalListener
+from nemo_rl.refit.signals import SignalListener
 from nemo_rl.refit.table import TensorTable
-from nemo_rl.refit.transports import NetworkLink, SharedBuffer, SharedLink
+from nemo_rl.refit.transports import NetworkLink, SenderAddress, SharedBuffer, SharedLink
 from nemo_rl.refit.weight_sets import WeightSet
 
 
@@ -28,14 +28,6 @@ from nemo_rl.refit.weight_sets import WeightSet
 class Transport:
     store: StoreAddress | SharedFolder | None  # where the two sides meet; None if they share memory
     sends_deltas: bool = False
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """How an engine worker reaches its sender."""
-
-    source: SharedBuffer | StoreAddress | SharedFolder
-    signals: SignalAddress | None
 
 
 @dataclass(frozen=True)
@@ -68,7 +60,7 @@ class Sender:
         readers = dict.fromkeys(name for route in routes for name in route.readers)
         self._listeners = {} if isinstance(store, StoreAddress) else {name: SignalListener(host) for name in readers}
         addresses = {name: listener.address for name, listener in self._listeners.items()}
-        self.endpoints = {name: Endpoint(source, addresses.get(name)) for name in readers}
+        self.endpoints = {name: SenderAddress(source, addresses.get(name)) for name in readers}
         self._store = store
         self._deltas = DeltaEncoder() if transport.sends_deltas else None  # empty, so the first refit is whole
         self._links: dict[str, SharedLink | NetworkLink | FolderLink] = {}

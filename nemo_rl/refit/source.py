@@ -13,9 +13,9 @@ from nemo_rl.kernels.quantised import QuantisedMatrix
 from nemo_rl.refit.encoding import PartEncoder, RefitEncoding
 from nemo_rl.refit.plan import ShardIndex
 from nemo_rl.refit.routing import RankPlan
-from nemo_rl.refit.sender import Endpoint, Sender, SenderReport, Transport
+from nemo_rl.refit.sender import Sender, SenderReport, Transport
 from nemo_rl.refit.table import TensorTable
-from nemo_rl.refit.transports import device_identity
+from nemo_rl.refit.transports import SenderAddress, device_identity
 from nemo_rl.refit.weight_sets import WeightSet
 
 
@@ -46,7 +46,7 @@ class WeightSource(Worker, ABC):
         plans: dict[WeightSet, RankPlan],
         transport: Transport,
         host: str,
-    ) -> dict[str, Endpoint]:
+    ) -> dict[str, SenderAddress]:
         """`host` is this node's address. The result tells each of its engine workers how to connect."""
         self._sender, parts = None, self.shard_indices()  # an earlier connection's buffer goes first
         sets = {

@@ -19,7 +19,8 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from nemo_rl.distributed.allocator import shareable_allocations
 from nemo_rl.distributed.overrides import overriding
 from nemo_rl.distributed.process_group import StoreAddress
-from nemo_rl.refit.signals import Signals
+from nemo_rl.refit.shared_folder import SharedFolder
+from nemo_rl.refit.signals import SignalAddress, Signals
 
 _DEVICE_ARGUMENT = 6  # rebuild_cuda_tensor's device: the same GPU has another index in another process
 
@@ -63,6 +64,14 @@ class SharedBuffer:
             return rebuild_cuda_tensor(*arguments)
         with Path(str(self.file)).open("r+b") as file:
             return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class SenderAddress:
+    """How an engine worker reaches its sender."""
+
+    source: SharedBuffer | StoreAddress | SharedFolder
+    signals: SignalAddress | None
 
 
 def _anonymous_file() -> int:
