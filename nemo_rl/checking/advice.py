@@ -59,7 +59,7 @@ def _keys_without_effect(recipe: Recipe) -> Iterator[Problem]:
     chosen_in = max((origin.layer for key, origin in written.items() if key.endswith(".env_name")), default=0)
     for key in written:
         section, _, name = key.rpartition(".")
-        is_inherited = written[key].layer < chosen_in
+        is_inherited = written[key].layer < max(chosen_in, 1)  # layer 0 is a snapshot's, which `submit` checked
         if section == "env" and name not in used and "nemo_gym" not in name and not is_inherited:
             yield Problem(key, "No data set uses this environment.", "Name it in an env_name, or remove it.")
     agents, turns = recipe.config.agents, "grpo.max_rollout_turns"

@@ -73,7 +73,9 @@ def node(
     )
     end = (Follower if rank else Head)(settings).run()
     if end.status in (PAUSED, STOPPED):
-        logger.info("Stopped before the end. Start every node again to go on from the last checkpoint.")
+        logger.info("Stopped before the end. When the run starts again, it goes on from its last checkpoint.")
+    elif end.is_shown:
+        print(f"The command failed, and the nodes exit with status {end.status}.", file=sys.stderr)
     elif str(end):
         print(printable(str(end)), file=sys.stderr)
     raise typer.Exit(end.status)

@@ -4,17 +4,19 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from nemo_rl.checking.diagnosis import Subject
+from nemo_rl.checking.functions import FunctionReport
 from nemo_rl.checking.verdict import Verdict, judge
 from nemo_rl.config import Config
 from nemo_rl.config.problems import RecipeError, refuse
 from nemo_rl.config.recipe import read_despite_mistakes
 from nemo_rl.distributed.network import NO_REPORTING, restrict_connections
-from nemo_rl.planning.hardware import GPUS, Gpu, gpu_here
+from nemo_rl.planning.hardware import GPUS, Gpu, gpu_here, gpu_problems
 from nemo_rl.planning.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,10 @@ def checked_recipe(
 ) -> Verdict:
     """Runs the checks of `nemo-rl check`, and raises their errors."""
     os.environ.update(NO_REPORTING)
-    verdict = judge(Subject(name, overrides, trains, use_published_sizes), gpu or gpu_here() or GPUS["H100"])
+    card = gpu or gpu_here() or replace(GPUS["H100"], name="assumed H100")
+    verdict = judge(Subject(name, overrides, trains, use_published_sizes), card)
+    if gpu and (recipe := verdict.diagnosis.recipe):
+        verdict.add_problems(FunctionReport(list(gpu_problems(recipe.config, gpu))))
     found = verdict.diagnosis
     if found.errors or found.unavailable:
         raise RecipeError([*found.errors, *filter(None, [found.unavailable])], found.origins)
@@ -40,10 +45,18 @@ def checked_recipe(
 
 @contextmanager
 def planned_recipe(
-    name: str, overrides: Sequence[str], trains: bool = True, use_published_sizes: bool = False, gpu: Gpu | None = None
+    name: str,
+    overrides: Sequence[str],
+    trains: bool = True,
+    use_published_sizes: bool = False,
+    gpu: Gpu | None = None,
+    saves_here: bool = True,
 ) -> Iterator[tuple[Config, Plan]]:
     """Checks a recipe and logs its warnings. Problems that are raised inside get the recipe's file and line too."""
     verdict = checked_recipe(name, overrides, trains, use_published_sizes, gpu)
+    if verdict.resources and not saves_here:  # this machine's disk is not the job's
+        for warning in verdict.resources.disk_warnings():
+            verdict.warnings.remove(warning)
     found = verdict.diagnosis
     assert found.recipe and found.plan
     if found.recipe.inert:

@@ -36,7 +36,10 @@ def prepare(
 
     profile = Site() if on_node else load_site(site)  # a node may share the home folder, and must not submit again
     if not (launcher := launcher_for(profile)).prepares_here:
-        with planned_recipe(config, overrides or (), use_published_sizes=True, gpu=launcher.gpu) as (settings, _):
+        planned = planned_recipe(
+            config, overrides or (), use_published_sizes=True, gpu=launcher.gpu, saves_here=launcher.shares_files
+        )
+        with planned as (settings, _):
             prepare_on_cluster(config, overrides or (), settings, profile, checksums)
         return
     # The job's caches, such as HF_HOME, but not its being offline.

@@ -44,7 +44,10 @@ def submit(
     points = points_of(config, overrides or ()) if multirun else [Point("", tuple(overrides or ()))]
     trainings = []
     for point in points:  # all are checked before any is sent
-        with planned_recipe(config, point.overrides, use_published_sizes=True, gpu=launcher.gpu) as (settings, plan):
+        planned = planned_recipe(
+            config, point.overrides, use_published_sizes=True, gpu=launcher.gpu, saves_here=launcher.shares_files
+        )
+        with planned as (settings, plan):
             job_name = name and "-".join(filter(None, [name, point.label]))
             training = plan_training(config, point.overrides, settings, profile, job_name, runs, requeues)
         if not settings.checkpointing.enabled:

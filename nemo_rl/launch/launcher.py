@@ -78,6 +78,10 @@ class Launcher(ABC):
         """Whether the nodes have this folder of this machine, under the same name."""
         return True
 
+    def job_logs(self, folder: Path) -> str:
+        """The folder of the attempts' logs, as the nodes name it."""
+        return str(folder)
+
     def fetch(self, folder: Path, log_dir: Path) -> None:  # noqa: B027
         """Brings this machine the files that `status` reads, unless it shares them."""
 

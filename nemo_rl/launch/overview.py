@@ -1,14 +1,14 @@
 """What `nemo-rl status` shows of a run, from its status file, its jobs' folders and its launcher."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.attempts import attempts_of, status_of
 from nemo_rl.launch.launcher import JobState, launcher_of, submitted_jobs
 from nemo_rl.launch.slurm import job_states
-from nemo_rl.launch.training import FORMAT_VERSION, RECORD, submitted_folder
+from nemo_rl.launch.training import FORMAT_VERSION, RECORD, submitted_at, submitted_folder
 from nemo_rl.tracking.status import FAILED, FINISHED, PAUSED, Status, read_status
 
 
@@ -57,8 +57,13 @@ def overview(log_dir: Path) -> Overview:
     status = read_status(log_dir)
     ids = submitted_jobs(folder) if folder else _own_jobs(log_dir)
     jobs = {job: unknown if states is None else _describe(job, states, folder) for job in ids}
-    error = _first_error(folder, ids) if folder else None
-    known = status or Status(phase=FAILED if error else "not started")
+    chain = _newest_chain(folder, ids) if folder else ids
+    error = _first_error(folder, chain) if folder else None
+    stages = {state.stage for state in (states or {}).values()}
+    known = status or Status()
+    if not status or _is_of_an_earlier_job(status, chain, ids, submitted_at(log_dir)):  # only its progress holds
+        phase = FAILED if error else "starting" if "running" in stages else "not started"
+        status, known = None, replace(known, phase=phase, error=None)
     is_killed = status and status.phase not in (FINISHED, PAUSED, FAILED) and _is_gone(status, ids, states)
     return Overview(
         run=str(log_dir),
@@ -69,7 +74,7 @@ def overview(log_dir: Path) -> Overview:
         seconds_since_update=round(time.time() - status.updated) if status else None,
         checkpoint=known.checkpoint,
         first_error=error or known.error,
-        job_logs=str(folder) if folder else None,
+        job_logs=launcher_of(folder).job_logs(folder) if folder else None,
     )
 
 
@@ -95,11 +100,19 @@ def _describe(job: str, states: dict[str, JobState], folder: Path | None) -> str
     return "ended"
 
 
-def _first_error(folder: Path, ids: list[str]) -> str | None:
-    """The first error of the newest chain of jobs. Each run of continue.sh starts a chain."""
+def _newest_chain(folder: Path, ids: list[str]) -> list[str]:
+    """Each run of continue.sh starts a chain."""
     followers = {path.read_text().strip() for path in folder.glob("*.next")}
     start = max((index for index, job in enumerate(ids) if job not in followers), default=0)
-    for job in ids[start:]:
+    return ids[start:]
+
+
+def _is_of_an_earlier_job(status: Status, chain: list[str], ids: list[str], submitted: float) -> bool:
+    return status.slurm_job not in chain and (status.slurm_job in ids or status.updated < submitted)
+
+
+def _first_error(folder: Path, chain: list[str]) -> str | None:
+    for job in chain:
         for attempt in attempts_of(folder, job):
             if (error := attempt / "error").exists():
                 return f"job {job}: {error.read_text(errors='replace').rstrip()}"

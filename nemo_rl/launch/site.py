@@ -24,6 +24,8 @@ LAUNCHERS = {
     "modal": "nemo_rl.launch.modal.launcher:ModalLauncher",
 }
 _SLURM_KEYS = ("account", "partition", "container", "mounts", "sbatch", "gres")
+_MAPPING = "a mapping, as in {name: value}"
+_SHAPES = {"tuple_type": "a list, as in [a, b]", "dict_type": _MAPPING, "model_type": _MAPPING}
 _UNSET = ("", "null", "~")
 # nemo-rl sets these itself, and its costs and chains of jobs rely on them.
 _RESERVED_OPTIONS = re.compile(r"--(nodes|time|job-name|dependency|chdir|export|array|wrap|wait)(=|$)|-[NtJdDaW]")
@@ -162,7 +164,10 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, str]]:
         loader = yaml.BaseLoader(file.read_bytes())
         root = loader.get_single_node()
         values = loader.construct_document(root) if root else {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except OSError as error:
+        remedy = f"Give --site the path of a site profile, or leave it out to use {DEFAULT_PATH}."
+        raise UserError(f"{file}: cannot be read: {error.strerror}.\n  {remedy}") from None
+    except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         remedy = "A site profile is a YAML file in UTF-8, with plain spaces and no tabs or no-break spaces."
         raise UserError(f"{file}: cannot be read: {cause}\n  {remedy}") from None
@@ -200,14 +205,26 @@ def _validated(values: dict[str, Any], places: dict[str, str]) -> Site:
         for problem in error.errors(include_input=False):
             path, cause = list(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ") + "."
             if problem["type"] == "extra_forbidden":
-                known = _keys_at(path[:-1])
-                remedy = did_you_mean(closest(path[-1], known), f"The keys are {', '.join(known)}.")
-                cause = f"This is an unknown key. {remedy}"
+                cause = f"This is an unknown key. {_remedy_for_unknown(path, values)}"
+            elif problem["type"] in _SHAPES:
+                cause = f"It should be {_SHAPES[problem['type']]}."
             elif problem["type"] == "missing":
                 cause = f"It lacks the key `{path[-1]}`."
             keys = (".".join(path[:length]) for length in range(len(path), 0, -1))
             messages.append(f"{next(places[key] for key in keys if key in places)}\n  {cause}")
         raise UserError("\n".join(messages)) from None
+
+
+def _remedy_for_unknown(path: Sequence[str], values: dict[str, Any]) -> str:
+    *section, key = path
+    homes = [name for name in LAUNCHERS if name in Site.model_fields and key in _keys_at([name])]
+    if homes and not section:
+        names = " or ".join(f"`{name}`" for name in [name for name in homes if name in values] or homes)
+        return f"Indent it under {names}."
+    if len(section) == 1 and key in Site.model_fields and key not in _SLURM_KEYS:
+        return "It belongs at the top level, without indentation."
+    known = _keys_at(section)
+    return did_you_mean(closest(key, known), f"The keys are {', '.join(known)}.")
 
 
 def _keys_at(path: Sequence[str]) -> list[str]:

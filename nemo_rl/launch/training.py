@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shlex
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,10 +50,10 @@ class Training:
         (folder / "recipe.yaml").write_text(frozen)
 
     def send(self, site: Site) -> list[str]:
+        record = {"format_version": FORMAT_VERSION, "folder": str(self.job.folder), "time": time.time()}
         with kept_if_sent(self.job.folder, self.log_dir):
             self.snapshot()
             ids = submit(self.job, site)
-        record = {"format_version": FORMAT_VERSION, "folder": str(self.job.folder)}
         (self.log_dir / RECORD).write_text(json.dumps(record))
         return ids
 
@@ -134,3 +135,8 @@ def prepare_on_cluster(recipe: str, overrides: Sequence[str], config: Config, si
 def submitted_folder(log_dir: Path) -> Path | None:
     """The folder of the run's latest submission."""
     return read_state(log_dir / RECORD, FORMAT_VERSION, "submission", lambda record: Path(record["folder"]))
+
+
+def submitted_at(log_dir: Path) -> float:
+    """The time of that submission, or 0 if it is not known."""
+    return read_state(log_dir / RECORD, FORMAT_VERSION, "submission", lambda record: float(record.get("time", 0))) or 0

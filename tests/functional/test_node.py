@@ -110,6 +110,7 @@ def test_nodes_that_come_and_go_wait_for_each_other_and_share_a_mistakes_status(
         others = [gang.start(rank, "--token-file=token", nodes=3, env={"RAY_AUTH_TOKEN": ""}) for rank in (1, 2)]
         assert gang.statuses(head, *others) == [2, 2, 2]
     assert all("Did you mean" in node.output() and "Traceback" not in node.output() for node in (head, *others))
+    assert head.output().count("Did you mean") == 1
 
 
 @pytest.mark.nightly

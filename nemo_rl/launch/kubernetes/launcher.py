@@ -24,6 +24,7 @@ from nemo_rl.launch.kubernetes.states import is_active, state_of
 from nemo_rl.launch.launcher import JobState, Launcher, record_job
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.variables import require_variables
+from nemo_rl.planning.hardware import GPUS
 
 
 class KubernetesLauncher(Launcher):
@@ -34,6 +35,9 @@ class KubernetesLauncher(Launcher):
         assert site.kubernetes
         self._settings = site.kubernetes
         self.shares_files = site.kubernetes.shared
+        product = site.kubernetes.node_selector.get("nvidia.com/gpu.product", "")
+        if found := re.fullmatch(r"NVIDIA-(H100|H200|B200|GB200)(-80GB-HBM3)?", product):
+            self.gpu = GPUS[found[1]]
 
     def require(self) -> None:
         pinned(self._settings.context, self._settings.namespace)
@@ -130,6 +134,9 @@ class KubernetesLauncher(Launcher):
             # In the foreground, the Job lasts until its pods have saved, and so keeps another from starting.
             sent.kubectl.run("delete", "job", sent.name, "--cascade=foreground", "--wait=false")
             replace(sent, cancelled=True).write(folder)
+
+    def job_logs(self, folder: Path) -> str:
+        return sent.logs if (sent := SentJob.read(folder)) else str(folder)
 
     def fetch(self, folder: Path, log_dir: Path) -> None:
         if not self._settings.shared and (sent := SentJob.read(folder)):

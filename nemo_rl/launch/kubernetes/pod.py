@@ -11,6 +11,7 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from nemo_rl.launch.exits import NODE_LOST, RETRIED, STOPPED
 KILLED = 128 + signal.SIGKILL
 # A line in rank 0's log, by which a machine without the volume learns the run's status.
 REPORT = re.compile(r"nemo-rl-status: (\{.*\})\n")
+# The last line of a rank 0 that failed, since Kubernetes keeps only the end of a log in the pod's state.
+FAILURE = re.compile(r"nemo-rl-failure: (.*)\n")
 _POLL_SECONDS, _REPORT_SECONDS = 0.2, 10
 _HEAD_START_SECONDS = 30
 
@@ -34,7 +37,7 @@ class PodSupervisor:
         self._is_leaving = True
 
     def run(self, command: list[str], requeues: int) -> int:
-        losses, saves = 0, self._saves()
+        losses, saves, earlier = 0, self._saves(), attempts_of(self._logs, self._job)
         while (status := self._attempt(command)) in RETRIED and not self._is_leaving:
             # An eviction that left no time to save looks like a loss, so only losses with no progress between count.
             if self._saves() > saves:
@@ -46,6 +49,11 @@ class PodSupervisor:
                 )
                 break
             _say("The gang starts again, and resumes from its last checkpoint.")
+        if not self._rank and status not in (0, *RETRIED):
+            for attempt in attempts_of(self._logs, self._job)[len(earlier) :][-1:]:
+                with contextlib.suppress(OSError):
+                    error = (attempt / "error").read_text(errors="replace")
+                    _say(f"nemo-rl-failure: {_summary(error)}")
         if self._rank and status not in (0, KILLED):
             # The first pod to fail has the others deleted. It should be rank 0, whose log says most.
             until = time.monotonic() + _HEAD_START_SECONDS
@@ -82,6 +90,16 @@ class PodSupervisor:
         if texts and (report := json.dumps(texts)) != self._reported:
             self._reported = report
             _say(f"nemo-rl-status: {report}")
+
+
+def _summary(error: str) -> str:
+    """An error's start says most, unless it only quotes the end of a log."""
+    quoted = re.findall(r"(?m)^  \| (\S.*)", error) if error.startswith("The command ended") else []
+    return textwrap.shorten(quoted[-1] if quoted else error, 200, placeholder=" ...")
+
+
+def without_reports(log: str) -> str:
+    return FAILURE.sub("", REPORT.sub("", log))
 
 
 def _reaped(awaited: int) -> int | None:

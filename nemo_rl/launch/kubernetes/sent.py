@@ -11,7 +11,7 @@ from nemo_rl.errors import RunError, UserError
 from nemo_rl.files import write_whole
 from nemo_rl.launch.kubernetes.kubectl import Kubectl
 from nemo_rl.launch.kubernetes.manifests import KubernetesObject
-from nemo_rl.launch.kubernetes.pod import REPORT
+from nemo_rl.launch.kubernetes.pod import REPORT, without_reports
 from nemo_rl.launch.kubernetes.states import container_state, pods_of, rank_of, state_of
 from nemo_rl.tracking.status import read_state
 
@@ -77,7 +77,7 @@ class SentJob:
 
     def print_logs(self, folder: Path, follow: bool) -> None:
         if (kept := _last_log(folder)) and not self._heads():
-            return print(REPORT.sub("", kept), end="")
+            return print(without_reports(kept), end="")
         shown, told = set[str](), ""
         while True:
             state = state_of(self.kubectl, job) if (job := self.find()) else None
@@ -99,7 +99,7 @@ class SentJob:
         command = self.kubectl.command("logs", pod, "--container=node", *["--follow"] * follow)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as process:
             for line in process.stdout or ():
-                print(REPORT.sub("", line), end="", flush=True)
+                print(without_reports(line), end="", flush=True)
         if process.returncode:
             raise RunError(f"The log of {pod} cannot be read.")
 

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -79,6 +79,11 @@ class KubernetesSettings(BaseModel):
     annotations: dict[str, str] = {}
     grace_seconds: Annotated[int, Field(ge=1)] = 900
     network_policy: bool = True
+
+    @field_validator("volumes", "secrets", "image_pull_secrets", "tolerations", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] * (value not in ("", "null", "~")) if isinstance(value, str | dict) else value
 
     @field_validator("volumes")
     @classmethod

@@ -7,7 +7,7 @@ from nemo_rl.errors import RunError, first_of
 from nemo_rl.launch.exits import STOPPED
 from nemo_rl.launch.kubernetes.kubectl import Kubectl
 from nemo_rl.launch.kubernetes.manifests import QUEUE, RANK, KubernetesObject
-from nemo_rl.launch.kubernetes.pod import KILLED, REPORT
+from nemo_rl.launch.kubernetes.pod import FAILURE, KILLED, REPORT
 from nemo_rl.launch.launcher import JobState
 
 _CUT_AT = 2000  # about the most that the kubelet keeps of a failed container's log
@@ -90,5 +90,5 @@ def _why_failed(condition: KubernetesObject, pods: Sequence[KubernetesObject]) -
         how = "ran out of memory" if end.get("reason") == "OOMKilled" else "was killed"
         return f"{place} {how}, and --requeues is used up"
     message = end.get("message", "")
-    lines = REPORT.sub("", message).strip().splitlines()[len(message.encode()) > _CUT_AT :]
+    lines = FAILURE.findall(message) or REPORT.sub("", message).strip().splitlines()[len(message.encode()) > _CUT_AT :]
     return f"{place} ended with status {end['exitCode']}" + "".join(f": {line.strip()[:300]}" for line in lines[-1:])

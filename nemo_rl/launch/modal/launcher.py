@@ -19,9 +19,9 @@ from nemo_rl.launch.job_paths import HUB_CACHES, JobPath, snapshot_path
 from nemo_rl.launch.launcher import JobState, Launcher, submitted_jobs
 from nemo_rl.launch.modal import client
 from nemo_rl.launch.modal.request import JOBS, MAX_MINUTES, ModalRequest, request_for
+from nemo_rl.launch.modal.settings import MODAL_GPUS
 from nemo_rl.launch.site import Site
 from nemo_rl.launch.variables import require_variables
-from nemo_rl.planning.hardware import GPUS
 from nemo_rl.tracking.status import read_state
 
 _RECORD = "modal.json"
@@ -40,7 +40,7 @@ class ModalLauncher(Launcher):
         super().__init__(site)
         assert site.modal
         self._settings = site.modal
-        self.gpu = GPUS.get((site.modal.gpu or "").upper())
+        self.gpu = MODAL_GPUS.get((site.modal.gpu or "").upper())
 
     def require(self) -> None:
         """Modal's client says by itself if it has no token."""
@@ -86,7 +86,9 @@ class ModalLauncher(Launcher):
         return False
 
     def describe(self, job: Job) -> str:
-        return f"Modal would get:\n{json.dumps(asdict(self._request(job, 'train')), indent=2)}"
+        assert isinstance(job, ModalJob)
+        uploads = "".join(f"{path.key}: a volume must have {path.name}. {self._upload(path)}\n" for path in job.inputs)
+        return f"{uploads}Modal would get:\n{json.dumps(asdict(self._request(job, 'train')), indent=2)}"
 
     def _request(self, job: Job, function: str) -> ModalRequest:
         return request_for(job, self.site, self._settings, function)
@@ -111,11 +113,13 @@ class ModalLauncher(Launcher):
         for path in job.inputs:
             inside = self._inside(path.name)
             if str(inside) not in self._settings.volumes and inside.name not in files.names_in(inside.parent):
-                volume, within = self._settings.on_volume(inside) or ("", "")
-                remedy = f"Upload it with: {shlex.join(['modal', 'volume', 'put', volume, path.name, within])}"
-                problems.append(Problem(path.key, f"Only this machine has {path.name}.", remedy))
+                problems.append(Problem(path.key, f"Only this machine has {path.name}.", self._upload(path)))
         if problems:
             raise RecipeError(problems)
+
+    def _upload(self, path: JobPath) -> str:
+        volume, within = self._settings.on_volume(self._inside(path.name)) or ("", "")
+        return f"Upload it with: {shlex.join(['modal', 'volume', 'put', volume, path.name, within])}"
 
     def _require_no_twin(self, job: ModalJob) -> None:
         """Volumes have no locks, which would keep two runs out of one folder."""
@@ -136,6 +140,9 @@ class ModalLauncher(Launcher):
             if job in states and states[job].active and attempts and status_of(attempts[-1]) is None:
                 states[job] = JobState("running", f"RUNNING, attempt {len(attempts)}")
         return states
+
+    def job_logs(self, folder: Path) -> str:
+        return str(self._settings.workdir / JOBS)
 
     def fetch(self, folder: Path, log_dir: Path) -> None:
         if status := client.ModalFiles(self._settings).read(PurePosixPath(_log_dir(folder), "status.json")):

@@ -1,10 +1,19 @@
 """The `modal` section of the site profile."""
 
 import re
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, PositiveInt, field_validator, model_validator
+
+from nemo_rl.planning.hardware import GIB, GPUS
+
+# Modal's types, with the GiB that a program can use. Only the memory and the architecture of these are checked.
+_OTHER_GPUS = {"T4": 15, "L4": 22, "A10": 22, "A10G": 22, "L40S": 44, "A100": 39, "A100-40GB": 39, "A100-80GB": 79}
+_OTHER_GPUS |= {"RTX-PRO-6000": 95, "B300": 268}
+MODAL_GPUS = {name: replace(GPUS["A100"], name=name, memory=size * GIB) for name, size in _OTHER_GPUS.items()}
+MODAL_GPUS |= {name: GPUS[name.rstrip("!+")] for name in ("H100", "H100!", "H200", "B200", "B200+")}
 
 
 def _is_a_name(name: str) -> str:
@@ -52,6 +61,11 @@ class ModalSettings(BaseModel):
             key: text for key, text in values.items() if text not in ("", "null", "~") or key not in cls.model_fields
         }
 
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
     @field_validator("volumes")
     @classmethod
     def _are_apart(cls, volumes: dict[str, str]) -> dict[str, str]:
@@ -64,9 +78,11 @@ class ModalSettings(BaseModel):
 
     @field_validator("gpu")
     @classmethod
-    def _has_no_count(cls, gpu: str | None) -> str | None:
+    def _is_a_type(cls, gpu: str | None) -> str | None:
         if gpu and ":" in gpu:
             raise ValueError("Give only the type, such as H200. The recipe's cluster.gpus_per_node is the number")
+        if gpu and gpu.upper() not in MODAL_GPUS:
+            raise ValueError(f"{gpu} is not a known type. Use one of {', '.join(MODAL_GPUS)}")
         return gpu
 
     @model_validator(mode="after")

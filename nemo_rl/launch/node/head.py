@@ -122,12 +122,12 @@ class Head(Member):
         if not status:
             return AttemptOver(0)
         note_first_error(self._attempt, command.last_words())
+        is_shown = not self.settings.slurm_attempt
         if (self._attempt / AGAIN).exists():
-            return AttemptOver(NODE_LOST, command.last_words())
+            return AttemptOver(NODE_LOST, command.last_words(), is_shown)
         is_misleading = status in RETRIED and not self.settings.slurm_attempt
-        return AttemptOver(
-            1 if is_misleading else status, (self._attempt / "error").read_text(errors="replace").rstrip()
-        )
+        error = (self._attempt / "error").read_text(errors="replace").rstrip()
+        return AttemptOver(1 if is_misleading else status, error, is_shown)
 
     def _runs_so_far(self) -> int:
         """This one, and those that paused since the job last ended for good."""

@@ -50,9 +50,10 @@ class NodeSettings:
 
 
 class AttemptOver(Exception):
-    def __init__(self, status: int, error: str = "") -> None:
+    def __init__(self, status: int, error: str = "", is_shown: bool = False) -> None:
+        """`is_shown`: this node has printed the error already, as part of the command's output."""
         super().__init__(error)
-        self.status = status
+        self.status, self.is_shown = status, is_shown
 
 
 def _number(name: str) -> int | None:

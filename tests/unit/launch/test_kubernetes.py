@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,8 +15,9 @@ from nemo_rl.errors import UserError
 from nemo_rl.launch.job import Job, describe
 from nemo_rl.launch.job_paths import JobPath
 from nemo_rl.launch.kubernetes.files import snapshot_parts
-from nemo_rl.launch.kubernetes.manifests import object_name
-from nemo_rl.launch.kubernetes.pod import REPORT
+from nemo_rl.launch.kubernetes.manifests import RANK, object_name
+from nemo_rl.launch.kubernetes.pod import REPORT, without_reports
+from nemo_rl.launch.kubernetes.states import state_of
 from nemo_rl.launch.launcher import launcher_for
 from nemo_rl.launch.site import Site, load_site
 from nemo_rl.launch.snapshot import snapshot_package
@@ -170,3 +172,15 @@ def test_a_pod_that_is_told_to_leave_waits_for_its_node_and_does_not_count_as_fa
     wait_until((tmp_path / "up").exists, seconds=60)
     process.terminate()
     assert process.wait() == 143 and (tmp_path / "saved").exists()
+
+
+def test_a_failed_job_is_described_by_the_start_of_its_error(tmp_path):
+    script = r"mkdir a-logs; printf 'The reward raised.\n  More may have failed.\n' | tee a-logs/error; exit 1"
+    log = supervisor(tmp_path, script).communicate()[0]
+    container = {"name": "node", "state": {"terminated": {"exitCode": 1, "message": log}}}
+    pod = {"metadata": {"annotations": {RANK: "0"}}, "spec": {"nodeName": "n"}}
+    kubectl = SimpleNamespace(list_of=lambda *_: [pod | {"status": {"containerStatuses": [container]}}])
+    failed = {"type": "Failed", "status": "True", "reason": "PodFailurePolicy"}
+    state = state_of(kubectl, {"metadata": {"uid": "a"}, "status": {"conditions": [failed]}})
+    assert state.text == "FAILED (rank 0 on n ended with status 1: The reward raised. More may have failed.)"
+    assert without_reports(log).count("The reward raised") == 1

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,12 +14,16 @@ from nemo_rl.cli.submit import submit
 from nemo_rl.config import load_config
 from nemo_rl.errors import RunError, UserError
 from nemo_rl.launch.job import describe
+from nemo_rl.launch.kubernetes.launcher import KubernetesLauncher
+from nemo_rl.launch.launcher import JobState, launcher_for
 from nemo_rl.launch.modal.client import build_app
 from nemo_rl.launch.modal.request import ModalRequest
+from nemo_rl.launch.overview import overview
 from nemo_rl.launch.site import load_site
 from nemo_rl.launch.snapshot import snapshot_checkout
 from nemo_rl.launch.sweep import literal
 from nemo_rl.launch.training import plan_training
+from nemo_rl.tracking.status import StatusFile
 from tests.support.recipes import TINY
 from tests.unit.launch.test_submit import home  # noqa: F401
 
@@ -82,6 +87,10 @@ def test_the_app_of_a_dry_run_builds_with_modal_and_nothing_is_written(home, cap
         (MODAL.replace("H200", "H200:8"), {}, "only the type"),
         (MODAL.replace("/runs", "runs"), {}, "absolute path"),
         (MODAL.replace("runs}", "runs, /runs/a: b}"), {}, "none inside another"),
+        (MODAL.replace("H200", "H2000"), {}, r"modal.gpu\n.*H2000 is not a known type.*T4.*H200"),
+        (MODAL + "image: a", {}, r"Indent it under `modal`\."),
+        (MODAL + "  env: {A: b}", {}, "belongs at the top level"),
+        (KUBERNETES + "  labels: a", {}, "should be a mapping"),
         ("modal:", {}, r"site.yaml:2: modal\n.*lacks the key `volumes`"),
     ],
 )
@@ -150,3 +159,44 @@ def test_a_snapshot_stays_only_if_a_job_was_sent(home, section, program, script,
     with pytest.raises((UserError, RunError), match=r"Slurm refused|Slurm took only 1|kubectl get failed"):
         submit(TINY, ["checkpointing.enabled=true"], site=profile(section), runs=2)
     assert (home / "code_snapshots").exists() == (home / "logs").exists() == is_kept
+
+
+def test_one_secret_needs_no_list_and_a_missing_profile_is_named(home):  # noqa: F811
+    assert load_site(profile(MODAL + "  secrets: keys")).modal.secrets == ("keys",)
+    assert load_site(profile(KUBERNETES + "  secrets: keys")).kubernetes.secrets == ("keys",)
+    with pytest.raises(UserError, match=r"No such file or directory.\n  Give --site"):
+        load_site(Path("nope.yaml"))
+
+
+def test_a_recipe_is_checked_against_the_profiles_gpu_and_not_this_machines_disk(home, caplog, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr("nemo_rl.cli.options.gpu_here", lambda: None)
+    h200 = KUBERNETES + "  node_selector: {nvidia.com/gpu.product: NVIDIA-H200}"
+    assert launcher_for(load_site(profile(h200))).gpu.name == "H200"
+    for section, card in [(MODAL.replace("H200", "t4"), "the T4 has 15.0 GiB"), ("", "the assumed H100 has 79.0 GiB")]:
+        caplog.clear()
+        submit("grpo-glm5.2-8n8g-megatron-lora", ["checkpointing.enabled=true"], site=profile(section), dry_run=True)
+        assert card in caplog.text and ("free there" in caplog.text) == (not section)
+
+
+def test_modals_dry_run_says_what_to_upload(home, caplog):  # noqa: F811
+    (home / "my rows.jsonl").write_text('{"input": "a", "output": "b"}')
+    with caplog.at_level(logging.INFO, "nemo_rl"):
+        submit(TINY, ["+data.train.data_path='my rows.jsonl'"], site=profile(MODAL), dry_run=True)
+    assert "modal volume put runs 'my rows.jsonl' '/my rows.jsonl'" in caplog.text
+
+
+def test_status_after_a_resubmission_keeps_only_the_earlier_jobs_progress(home, monkeypatch):  # noqa: F811
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    (home / "kubectl").write_text("""#!/bin/bash
+        case $* in config*) echo '{"contexts":[{"name":"a"}],"current-context":"a"}';;
+        *create*) cat >/dev/null; echo space uid;; *) echo '{"items":[]}';; esac""")
+    (home / "kubectl").chmod(0o755)
+    monkeypatch.setattr(KubernetesLauncher, "states", lambda *_: {"mine": JobState("running", "RUNNING")})
+    (run := home / "run").mkdir()
+    StatusFile(run, last_step=9).update(step=3, phase="failed", error="old")
+    submit(TINY, ["logger.log_dir=run"], site=profile(KUBERNETES), name="mine")
+    seen = overview(run)
+    assert (seen.phase, seen.first_error, seen.step, seen.job_logs) == ("starting", None, 3, "/data/job_logs/mine-001")
+    StatusFile(run, last_step=9).update(phase="failed", error="new")
+    assert (overview(run).phase, overview(run).first_error) == ("failed", "new")

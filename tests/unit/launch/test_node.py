@@ -1,10 +1,13 @@
 """What `nemo-rl node` refuses before it listens or starts Ray."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from nemo_rl.cli.node import node
 from nemo_rl.errors import UserError
 from nemo_rl.launch.attempts import LogTail, attempts_of, new_attempt
+from nemo_rl.launch.node.head import Head
 
 
 @pytest.mark.parametrize(
@@ -48,3 +51,11 @@ def test_a_secret_that_is_written_in_two_parts_is_not_shown(tmp_path, monkeypatc
         tail.show()
     tail.show(to_the_end=True)
     assert capsys.readouterr().out == "a\n${oc.env:HF_TOKEN}\nb"
+
+
+def test_rank_0_passes_on_an_error_that_its_log_has_shown(tmp_path):
+    head = Head.__new__(Head)  # without its signal handlers
+    head.settings, head.was_signalled = SimpleNamespace(slurm_attempt=None), False
+    head._attempt, head._lost = tmp_path, {}
+    end = head._outcome(SimpleNamespace(status=2, last_words=lambda: "A mistake."), is_late=False)
+    assert (end.status, str(end), end.is_shown) == (2, "A mistake.", True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl.cli.options import planned_recipe
 from nemo_rl.cli.submit import submit
 from nemo_rl.config import load_config
 from nemo_rl.errors import UserError
@@ -82,10 +83,13 @@ def test_a_sweep_keeps_names_as_typed_and_variables_as_references(home, monkeypa
     assert not any("of-the-day" in script.read_text() for script in home.glob("code_snapshots/*/continue.sh"))
 
 
-def test_the_job_accepts_what_a_parent_left_over(home):
+def test_the_job_accepts_what_a_parent_left_over(home, caplog):
     (home / "my.yaml").write_text(f"defaults: {TINY}\ndata: {{train: {{_override_: true, dataset_name: Sums}}}}")
     submit("my.yaml", time="5")
     assert sent(home)[0][0] == load_config("my.yaml")
+    caplog.clear()
+    with planned_recipe(str(next(home.glob("code_snapshots/*/recipe.yaml"))), []):
+        assert "No data set uses" not in caplog.text
 
 
 def test_sweeps_multiply_and_keep_quoted_text_whole():
