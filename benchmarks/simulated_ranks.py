@@ -23,8 +23,9 @@ from nemo_rl.planning.plan import Plan
 from nemo_rl.refit.checksum import PieceChecksums, checksums, digests
 from nemo_rl.refit.plan import ShardIndex
 from nemo_rl.refit.receiver import Receipt, Receiver
-from nemo_rl.refit.sender import Endpoint, SenderReport
+from nemo_rl.refit.sender import SenderReport
 from nemo_rl.refit.source import WeightSource
+from nemo_rl.refit.transports import SenderAddress
 from nemo_rl.refit.verification import Acknowledgement
 from nemo_rl.refit.weight_sets import WeightSet
 
@@ -96,11 +97,11 @@ class Cluster(Worker):
         workers = self._workers[engine * self._per_engine :][: self._per_engine]
         return [pickle.loads(pickle.dumps(worker)) for worker in workers]  # each comes from its own process
 
-    async def plan_refit(self, rank: int, *args: Any) -> dict[str, Endpoint]:
+    async def plan_refit(self, rank: int, *args: Any) -> dict[str, SenderAddress]:
         self._table, plan = args[0][MODEL][0], args[1][MODEL]
         self._held[rank], readers = plan.held, [name for route in plan.routes for name in route.readers]
         if (pieces := plan.outgoing.shape[1] + sum(len(route.sources) for route in plan.routes)) <= self._most:
-            return dict.fromkeys(readers, Endpoint(self._store, None))
+            return dict.fromkeys(readers, SenderAddress(self._store, None))
         self._most, pickled = pieces, pickle.dumps(args, 5)
         self._real[rank] = Rank(
             Membership(rank, len(self._parts), self._store, False), self._parts[rank], self._weights
