@@ -14,7 +14,8 @@ _MTP_METHODS = ("mtp", "deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp")
 _KEYS = ("method", "num_speculative_tokens", "draft_tensor_parallel_size", "enforce_eager", "max_model_len")
 _OFF = ({_SPECULATION: None},)
 _LEAST_LAYERS = 7  # vLLM's choice is layer 2, the middle one and the third from the end
-WITHOUT_EAGLE = ("Glm4MoeForCausalLM", "Glm4MoeLiteForCausalLM")  # vLLM's classes that give out no hidden states
+# vLLM's classes that give out no hidden states.
+WITHOUT_EAGLE = ("Glm4MoeForCausalLM", "Glm4MoeLiteForCausalLM", "Gemma3ForCausalLM")
 
 
 def draft_problems(policy: PolicyConfig, model: Model | None) -> Iterator[Problem]:
@@ -73,7 +74,9 @@ def _eagle_problems(generation: GenerationConfig, model: Model | None) -> Iterat
             yield Problem(DRAFT_MODEL, cause, "Name a draft that fits, or remove speculative_config.", fixes=_OFF)
     if model and (name := model.hf_config["architectures"][0]) in WITHOUT_EAGLE:
         cause = f"Refused: vLLM's {name} gives no hidden states to an EAGLE-3 draft."
-        yield Problem(_SPECULATION, cause, "Use the method mtp, or remove it.", fixes=_OFF)
+        yield Problem(
+            _SPECULATION, cause, "Remove it, or use the method mtp if the model has such a layer.", fixes=_OFF
+        )
 
 
 def _misfits(draft: EagleDraft, model: Model, ranks: int) -> Iterator[str]:
