@@ -61,8 +61,8 @@ def merged_units(patterns: Sequence[str], targets: Sequence[Weight], served: Seq
 
 
 def takes_no_adapter(weights: Sequence[Weight]) -> bool:
-    """vLLM's class for the text model of GLM-5.3-Flash has no LoRA. Only that family has hyper-connections."""
-    return any(weight.name.endswith(".hc_attn_fn") for weight in weights)
+    """vLLM's text model of GLM-5.3-Flash has no LoRA, and its Nemotron with an adapter fails the refit's probe."""
+    return any(weight.name.endswith(".hc_attn_fn") or ".mixer." in weight.name for weight in weights)
 
 
 def has_interleaved_experts(weights: Sequence[Weight]) -> bool:

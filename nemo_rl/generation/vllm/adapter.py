@@ -16,17 +16,13 @@ from nemo_rl.models.names import names_of
 
 REQUEST = LoRARequest("policy", 1, "in-memory")
 _STACKED_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-_WITHOUT_GATE = {"up_proj": "w1", "down_proj": "w2"}
 
 
 def replace_adapter(worker: Any, lora: Lora, tensors: dict[str, Tensor]) -> None:
-    names, is_gated = (
-        names_of(worker.model_config.hf_config.model_type),
-        not getattr(worker.get_model(), "is_non_gated_moe", False),
-    )
+    names = names_of(worker.model_config.hf_config.model_type)
     named = {
         f"base_model.model.{names.published(module)}.lora_{kind}.weight": factor
-        for module, pair in _with_vllm_names(tensors, lora.shared_outer, is_gated)
+        for module, pair in _with_vllm_names(tensors, lora.shared_outer)
         for kind, factor in zip("AB", pair, strict=True)
     }
     config = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": []}
@@ -36,9 +32,7 @@ def replace_adapter(worker: Any, lora: Lora, tensors: dict[str, Tensor]) -> None
     )
 
 
-def _with_vllm_names(
-    tensors: dict[str, Tensor], shared_outer: bool, is_gated: bool
-) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+def _with_vllm_names(tensors: dict[str, Tensor], shared_outer: bool) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
     """vLLM needs all three projections of an expert, so a projection without an adapter gets one of zeros."""
     pairs = by_module(tensors)
     local_experts = sorted({int(match[1]) for name in tensors if (match := re.search(r"\.experts\.(\d+)\.", name))})
@@ -46,7 +40,7 @@ def _with_vllm_names(
     for experts in {module.rpartition(".")[0] for module in pairs if ".experts." in module}:
         a, b = pairs.get(f"{experts}.up_proj") or pairs[f"{experts}.down_proj"]
         opposite = b.new_zeros(b.mT.shape), a.new_zeros(a.mT.shape)
-        for name, stacked_name in (_STACKED_NAMES if is_gated else _WITHOUT_GATE).items():
+        for name, stacked_name in _STACKED_NAMES.items():
             pair = pairs.get(f"{experts}.{name}", opposite)
             if shared_outer:
                 yield f"{experts}.{stacked_name}", pair
