@@ -74,9 +74,7 @@ def _eagle_problems(generation: GenerationConfig, model: Model | None) -> Iterat
             yield Problem(DRAFT_MODEL, cause, "Name a draft that fits, or remove speculative_config.", fixes=_OFF)
     if model and (name := model.hf_config["architectures"][0]) in WITHOUT_EAGLE:
         cause = f"Refused: vLLM's {name} gives no hidden states to an EAGLE-3 draft."
-        yield Problem(
-            _SPECULATION, cause, "Remove it, or use the method mtp if the model has such a layer.", fixes=_OFF
-        )
+        yield Problem(_SPECULATION, cause, "Remove it, or use mtp if the model has such a layer.", fixes=_OFF)
 
 
 def _misfits(draft: EagleDraft, model: Model, ranks: int) -> Iterator[str]:
