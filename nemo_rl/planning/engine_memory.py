@@ -9,7 +9,7 @@ from nemo_rl.models.table import Role, Weight
 from nemo_rl.planning.drafts import eagle_bytes
 from nemo_rl.planning.engine_weights import held_bytes
 from nemo_rl.planning.hardware import Gpu
-from nemo_rl.planning.refit_sizes import bucket_bytes, layerwise_bytes, received_bytes
+from nemo_rl.planning.refit_sizes import bucket_bytes, largest_bucket, layerwise_bytes, received_bytes
 from nemo_rl.planning.vllm_limits import VllmLimits, vllm_limits, vllm_workspace
 
 PREFILL_TOKENS = 4096  # at once in the embedded engine, with padding: transformers' attention is quadratic in memory
@@ -23,6 +23,7 @@ class EngineMemory:
     refit_bytes: float  # that each worker receives
     loading: float  # the further bytes that it holds while the first refit comes in
     limits: VllmLimits | None
+    gathered: float = 0  # the most that its sender gets from the other policy ranks in a round
 
 
 def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
@@ -67,7 +68,8 @@ def engine_memory(config: Config, model: Model, gpu: Gpu) -> EngineMemory:
         workspace = float(item * max(length, PREFILL_TOKENS) * length * attention.heads)
     parts = {"engine weights": weights, "KV cache": cache, "engine work": workspace}
     first, later = received_bytes(config, model, served), received_bytes(config, model, factors + merged)
-    return EngineMemory(parts, int(cache // per_token), min(bucket, first), later, loading, limits)
+    gathered = min(largest_bucket(config, model), first)
+    return EngineMemory(parts, int(cache // per_token), min(bucket, first), later, loading, limits, gathered)
 
 
 def _compressed_cache(model: Architecture, tensor: int, item: int) -> float:

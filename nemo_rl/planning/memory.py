@@ -175,7 +175,7 @@ def estimate_stage(config: Config, plan: Plan, index: int, engine: EngineMemory)
         if plan.colocated and phase not in ("generation", "refit"):
             parts["buffers"] += capture_buffer(config, plan.model.architecture)
     phases["refit"]["buffers"] += engine.loading * plan.colocated
-    phases["refit"]["buffers"] += 2 * engine.bucket * (layout.ranks > 1)  # a round's messages to and from other ranks
+    phases["refit"]["buffers"] += (engine.bucket + engine.gathered) * (layout.ranks > 1)  # a round's messages
     phases["refit"]["buffers"] += 2 * engine.bucket * uses_deltas(config)  # a message, and its chunks
     if config.offline:
         del phases["generation"], phases["refit"]

@@ -29,6 +29,13 @@ def bucket_bytes(config: Config, weights: Iterable[Weight]) -> float:
     return max(2 * config.policy.generation.refit_bucket_mb * 2**20, largest)
 
 
+def largest_bucket(config: Config, model: Model) -> float:
+    """Half of the buffer, or a worker's largest shard, which has a bucket to itself."""
+    served = [weight for weight in model.served_outline if weight.role is not Role.CARRIED]
+    shards = (size for weight, size in _sizes(config, model, served).items() if weight.expert is None)
+    return max(bucket_bytes(config, served) / 2, *shards)
+
+
 def layerwise_bytes(config: Config, model: Model) -> float:
     """The most that vLLM adds to its weights and the bucket in the first refit, if it has an adapter.
 
@@ -43,8 +50,7 @@ def layerwise_bytes(config: Config, model: Model) -> float:
     padded = sum(size for weight, size in sizes.items() if weight.layer is None and _is_padded(model))
     generation = config.policy.generation
     is_repacked = engine_quantisation(generation, model) and not generation.in_fp8  # Marlin transposes, and reorders
-    bucket = max(bucket_bytes(config, served) / 2, *(size for w, size in sizes.items() if w.expert is None))
-    return min(bucket, units.total()) + (4 if is_repacked else 2) * max(units.values()) + padded
+    return min(largest_bucket(config, model), units.total()) + (4 if is_repacked else 2) * max(units.values()) + padded
 
 
 def _sizes(config: Config, model: Model, weights: Iterable[Weight]) -> dict[Weight, int]:

@@ -73,7 +73,7 @@ NEED_H200S = """
 dapo-glm5.1-8n8g-megatron-lora dapo-glm5.2-16n8g-megatron-lora-cp dapo-glm5.2-8n8g-megatron-lora
 dapo-glm5.2-8n8g-megatron-lora-fp8 grpo-glm5.1-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora
 grpo-glm5.2-8n8g-megatron-lora-calculator ppo-glm5.2-8n8g-megatron-lora grpo-glm5.2-8n8g-megatron-lora-agent
-grpo-glm5.2-1n8g-megatron-qlora
+grpo-glm5.2-1n8g-megatron-qlora grpo-glm5.3-8n8g-megatron-lora
 """
 NEVER_SPARSE = "policy.max_total_sequence_length"
 WARNINGS = {
@@ -81,6 +81,7 @@ WARNINGS = {
     "grpo-glm5.1-8n8g-megatron-lora": [NEVER_SPARSE],
     "grpo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "grpo-glm5.2-1n8g-megatron-qlora": [NEVER_SPARSE],
+    "grpo-glm5.3-8n8g-megatron-lora": [NEVER_SPARSE],
     "ppo-glm5.2-8n8g-megatron-lora": [NEVER_SPARSE],
     "distillation-glm5.2-tiny-1n0g-megatron": ["on_policy_distillation.teacher_overrides.untrained.random_init"],
     "grpo-glm5.2-tiny-1n0g-megatron-rm": ["env.reward_model.random_init"],
@@ -180,7 +181,7 @@ def test_a_mistake_is_found_and_mended(recipe, overrides, expected):
 
 
 def test_no_fix_changes_the_model_or_the_data(tmp_path):
-    (other := tmp_path / "config.json").write_text('{"model_type": "nemotron_h"}')
+    (other := tmp_path / "config.json").write_text('{"model_type": "rwkv"}')
     verdict = verdict_on(FLAGSHIP, f"policy.model_name={other}", "data.train.dataset_name=Mine")
     assert [(error.cause[:8], error.verified) for error in verdict.diagnosis.errors] == [("Refused:", ())] * 2
 
