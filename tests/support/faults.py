@@ -42,18 +42,22 @@ def with_first_values(tensors, first):
 class InTransit(EmbeddedEngine):
     async def connect(self, connections):
         await super().connect(connections)
-        fetch = self._receiver._read
-        self._receiver._read = lambda bucket: self.damage(fetch(bucket)) if self._version >= 0 else fetch(bucket)
+        arrivals = self._receiver._arrivals
+        self._receiver._arrivals = lambda due: map(self.damage, arrivals(due)) if self._version >= 0 else arrivals(due)
 
 
 class SkipsATensor(InTransit):
-    def damage(self, tensors):
-        return [(name, tensor) for name, tensor in tensors if name != SQUARE]
+    def damage(self, views):
+        bucket = views.bucket
+        entries = [entry for entry in bucket.entries if entry.name != SQUARE]
+        return type(views)(replace(bucket, slot=slice(None), entries=entries), views.slot)
 
 
 class TransposesInTransit(InTransit):
-    def damage(self, tensors):
-        return transposed(tensors)
+    def damage(self, views):
+        if (square := dict(views.tensors).get(SQUARE)) is not None:
+            square.copy_(square.T.clone())
+        return views
 
 
 class TransposesInTheLoader(EmbeddedEngine):
