@@ -27,6 +27,7 @@ from nemo_rl.planning.timing.step import Passes
 from nemo_rl.planning.timing.work import SampleLengths
 
 SHOWN = 8
+_ENGINES_TRIED = 2  # a larger replica leaves more of each GPU to the policy
 _LEAST_TOKENS = 512  # of a sequence, on each context-parallel rank
 _PREFIX = "policy.megatron_cfg."
 _RECOMPUTE, _GRANULARITY = f"{_PREFIX}activation_checkpointing", f"{_PREFIX}recompute_granularity"
@@ -69,11 +70,11 @@ class Search:
             reward_models = plan_reward_models(self.config, use_published_sizes=self.subject.use_published_sizes)
         except RecipeError:  # the report says what is wrong with the reward model
             return []
-        engine: Change | None = {} if self.config.offline else next(self._engines(reward_models), None)
-        teachers = self._teachers()
-        if engine is None or teachers is None:
+        if (teachers := self._teachers()) is None:
             return []
-        return list(islice(self._policies(engine, teachers, reward_models), SHOWN))
+        tried = [{}] if self.config.offline else islice(self._engines(reward_models), _ENGINES_TRIED)
+        found = (list(islice(self._policies(engine, teachers, reward_models), SHOWN)) for engine in tried)
+        return next(filter(None, found), [])
 
     def current_cost(self) -> float | None:
         """The cost of the recipe as it is, if its layout is valid."""
@@ -97,18 +98,22 @@ class Search:
         return plan_teachers(config, models, ranks)
 
     def _engines(self, reward_models: list[RewardModelPlan]) -> Iterator[Change]:
-        """The recipe's own layout if it will do, and otherwise the smallest replica."""
+        """The recipe's own layout if it will do, and then ever larger replicas."""
         config, gpus, per_node = self.config, devices_of(self.config)[1], self.config.cluster.ranks_per_node
         generation, sizes = config.policy.generation, _divisors(gpus)
         shapes = sorted(product(sizes, sizes), key=lambda shape: (max(shape), -shape[1], shape[0] > 8, -shape[0]))
         gpu = beside_reward_models(self.gpu, config, reward_models)
         share = max(0.8, generation.vllm_cfg.gpu_memory_utilization)
         others = ({engines.TENSOR: t, engines.EXPERT: e, engines.PIPELINE: 1, _UTILIZATION: share} for t, e in shapes)
+        least = 0
         for change in ({}, *others) if generation.engine.shards else [{}]:
             tried = config.changed(change)
-            if any(engines.engine_problems(tried.policy.generation, self.model, gpus, per_node)):
+            vllm = tried.policy.generation.vllm_cfg
+            size = max(vllm.tensor_parallel_size, vllm.expert_parallel_size) * vllm.pipeline_parallel_size
+            if size <= least or any(engines.engine_problems(tried.policy.generation, self.model, gpus, per_node)):
                 continue
             if engine_memory(tried, self.model, gpu).cache_tokens >= generation.vllm_cfg.max_model_len:
+                least = size
                 yield change
 
     def _policies(
