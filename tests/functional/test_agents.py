@@ -28,6 +28,7 @@ SDKS = ["chat_completions", "responses", "messages", "framework"]
 
 
 @pytest.mark.vllm
+@pytest.mark.nightly
 def test_agents_of_both_sdks_and_of_pydantic_ai_train_against_vllm(checkpoints, tmp_path):
     overrides = [*SHORT, *VLLM, *on_checkpoint(checkpoints["vllm-dense"]), *mix_of(tmp_path, VOCAB, SDKS)]
     overrides = [own for own in overrides if not own.startswith("env.letters")]

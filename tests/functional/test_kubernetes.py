@@ -314,6 +314,7 @@ def test_the_manuals_cron_job_is_accepted(cluster):
     assert "cronjob.batch/nemo-rl-nightly created" in created.stdout
 
 
+@pytest.mark.nightly
 def test_a_suite_runs_from_a_machine_that_shares_the_volume(cluster, tmp_path):
     root = make_checkout(tmp_path / "checkout")
     shutil.copytree(ROOT / "nemo_rl", root / "nemo_rl", ignore=shutil.ignore_patterns("__pycache__"))

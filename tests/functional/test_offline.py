@@ -66,6 +66,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, algorithm, adapter):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_dpo_keeps_its_starting_weights_as_the_reference_when_a_run_is_extended_or_its_scores_are_lost(tmp_path):
     one_process.run(*arguments("dpo", tmp_path / "unbroken"))
     one_process.run(*arguments("dpo", folder := tmp_path / "extended", steps=2))

@@ -17,6 +17,7 @@ GUIDE = (ROOT / "docs/experiments.md").read_text()
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_the_guide_leads_from_a_csv_to_a_table_of_base_against_trained(tmp_path):
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", GUIDE, re.S):
         (tmp_path / name).write_text(text)

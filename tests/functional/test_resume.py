@@ -87,6 +87,7 @@ def test_a_run_that_stops_and_resumes_is_the_unbroken_run_bit_for_bit(tmp_path, 
     assert everything(folder) == everything(tmp_path / "unbroken")
 
 
+@pytest.mark.nightly
 def test_after_kill_9_and_damage_the_run_goes_on_from_the_last_whole_checkpoint(tmp_path):
     arguments = saving(tmp_path, "checkpointing={save_period:1,keep_top_k:null}", "grpo.max_num_steps=30")
     with running(arguments) as driver:

@@ -148,6 +148,7 @@ def check_three_adapters(server, alpha):
         assert error[0] < 5e-3, error
 
 
+@pytest.mark.nightly
 def test_three_adapters_with_room_for_two_end_as_each_does_alone_and_as_float64_does(first):
     check_three_adapters(first, ALPHA)
 
@@ -177,6 +178,7 @@ def test_ppo_importance_sampling_and_a_custom_loss_have_the_gradients_of_their_f
         assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(gradients)), rel=1e-4)
 
 
+@pytest.mark.nightly
 def test_samplers_keep_their_own_weights_and_heed_their_settings(first):
     trainer, service = first.trainer(seed=2), first.service()
     base = service.create_sampling_client(base_model=first.base).result()
@@ -370,6 +372,7 @@ def second(first, killed):
         yield server
 
 
+@pytest.mark.nightly
 def test_after_kill_9_every_acknowledged_state_loads_at_another_layout(killed, second):
     assert len(killed.workers) >= 2 and survivors(killed.workers) == []
     service = second.service()
@@ -391,6 +394,7 @@ def test_three_adapters_end_as_each_does_alone_under_ep_2(second):
     check_three_adapters(second, 7)
 
 
+@pytest.mark.nightly
 def test_engines_of_their_own_sample_for_one_client_while_another_trains(second):
     trainers = [second.trainer(rank, key, seed=0) for rank, key in zip((2, 11), KEYS, strict=False)]
     with ThreadPoolExecutor(2) as threads:
@@ -398,6 +402,7 @@ def test_engines_of_their_own_sample_for_one_client_while_another_trains(second)
     assert rewards[0][0] == rewards[1][0]  # both start as the base
 
 
+@pytest.mark.nightly
 def test_a_workers_death_ends_the_server_and_its_waiting_requests(second):
     trainer, family = second.trainer(), second.family
     (rank,) = writers_of("policy-rank-1.log", family)

@@ -56,6 +56,7 @@ def cards(page, section):
     )
 
 
+@pytest.mark.nightly
 def test_a_crash_and_a_rerun_of_an_older_commit_leave_a_failed_check_as_it_was(project):
     project.commit("start", sums="")
     project.commit("flatten", sums=FAILS)

@@ -69,14 +69,11 @@ def test_the_metrics_show_the_recipe_at_work(one_rank):
     assert 0 < one_rank[0]["train/kl_penalty"] < one_rank[-1]["train/kl_penalty"]
 
 
-@slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param(
-            ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
-            marks=pytest.mark.nightly,
-        ),
+        ["cluster.cpu_ranks=2", "policy.generation.colocated.enabled=false", "policy.generation.cpu_replicas=2"],
         ["cluster.cpu_ranks=4", *megatron(tp=2, pp=2, ep=2)],
     ],
     ids=["dp2, with two engines of their own", "tp2 pp2 ep2"],

@@ -1,6 +1,7 @@
 """Whole commands with `cluster.in_process`, each in a fork of a process that has already done the imports."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,8 @@ multiprocessing.set_forkserver_preload(["tests.support.warm"])
 
 def _command(arguments, engine, prepare, folder):
     torch.set_num_threads(1)
+    # A sweep forks. torch then makes its pool again at the first use, and two threads must not both be the first.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     if engine:
         replica.ENGINES = dict.fromkeys(replica.ENGINES, f"tests.support.{engine}")
     if prepare:

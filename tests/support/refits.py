@@ -1,8 +1,10 @@
 """Refits between real ranks and receivers in their threads, without Ray or an engine."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from nemo_rl.distributed.process_group import Membership
@@ -75,7 +77,8 @@ class Refits:
             # There are no parameters here, so none could change.
             self.receipts = [replace(receipt, loaded={}) for own in gathered(list(receipts)) for receipt in own]
         self.verify()
-        return {key: tensor for own in gathered(loaded) for key, tensor in own.items()}
+        torch.save(loaded, file := io.BytesIO())  # pickle cannot hold FP8
+        return {key: t for own in gathered(file.getvalue()) for key, t in torch.load(io.BytesIO(own)).items()}
 
     def verify(self):
         self.verifier.verify(0, [own.checksums for own in self.reports], [Acknowledgement("e", 0, self.receipts)])

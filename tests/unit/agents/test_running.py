@@ -63,7 +63,8 @@ def episodes(folder, prompts, kind="function", meanwhile=lambda: None, seconds=0
     before = psutil.Process().children()
     with ExitStack() as closing:
         result = asyncio.run(work(read_inputs(config, read_model(config.policy), closing)))
-    assert [own for own in psutil.Process().children() if own not in before and "reaper" in str(own.cmdline())] == []
+    new = (own.as_dict(["cmdline"]) for own in psutil.Process().children() if own not in before)  # None for a zombie
+    assert [own for own in new if "reaper" in str(own)] == []
     return result
 
 

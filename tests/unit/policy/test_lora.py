@@ -115,6 +115,7 @@ def test_a_checkpoint_holds_the_adapter_alone_and_resumes_at_another_layout(chai
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.nightly
 def test_an_export_gives_the_same_logprobs_in_peft_and_merged_in_transformers(
     chains, folder, checkpoints, tmp_path, caplog, name
 ):
